@@ -1,0 +1,1 @@
+"""The Lightning suite: thin adapters, and the only place that imports Lightning."""

@@ -1,0 +1,1 @@
+"""Rungs, the ladder, and putting them on a model."""

@@ -1,0 +1,172 @@
+"""Reading `compile=` and `fallback=` into a ladder of rungs."""
+
+import difflib
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from guardtrain import torch_internals as internals
+
+RungSpec = str | dict[str, Any]
+
+_REMOVED = ("aot_ts_nvfuser", "nvprims_nvfuser", "nvprims_aten", "ts_nvfuser", "aot_nvfuser", "nvfuser", "ofi")
+_GRAPH_MODES = ("reduce-overhead", "max-autotune")
+
+
+@dataclass(frozen=True)
+class Rung:
+    """One way to run the model.
+
+    Attributes:
+        backend: A name or a callable; None for `EAGER` and `USER`, which the guard does not compile.
+        keywords: The other arguments of ``torch.compile``.
+    """
+
+    label: str
+    backend: Any = None
+    mode: str | None = None
+    options: dict[str, Any] | None = None
+    keywords: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def uses_cuda_graphs(self) -> bool:
+        by_default = self.mode in _GRAPH_MODES or self.backend == "cudagraphs"
+        return bool((self.options or {}).get("triton.cudagraphs", by_default))
+
+    @property
+    def is_unfused(self) -> bool:
+        """Whether it keeps every activation, as eager does."""
+        return self == EAGER or self.backend in ("aot_eager", "eager")
+
+    @property
+    def signature(self) -> str:
+        """Text that is the same in another process if, and only if, the settings are."""
+        settings = {**(self.options or {}), **self.keywords}
+        plain = {key: value for key, value in settings.items() if isinstance(value, (str, int, float))}
+        return f"{self.label} {sorted(plain.items())}" if plain else self.label
+
+    def make_backend(self) -> Any:
+        options = dict(self.options) if self.options else None
+        return internals.make_backend(self.backend, self.mode, options, self.keywords.get("dynamic"))
+
+
+EAGER = Rung("eager")
+USER = Rung("user")
+_INDUCTOR = Rung("inductor", "inductor")
+_AOT_EAGER = Rung("aot_eager", "aot_eager")
+
+
+def parse_rung(value: object, option: str = "compile") -> Rung:
+    """Read one rung.
+
+    Raises:
+        ValueError: If it names no mode or backend, or has an argument that ``torch.compile`` would refuse.
+    """
+    given = f"{option}={value!r}"
+    if value is True:
+        return _INDUCTOR
+    if isinstance(value, Mapping):
+        return _from_keywords(dict(value), given)
+    if callable(value):
+        return _from_keywords({"backend": value}, given)
+    if not isinstance(value, str):
+        raise ValueError(f"{given} is not a rung. {_choices()}")
+    name, _, mode = (part.strip() for part in value.partition(":"))
+    if mode:
+        return _from_keywords({"backend": name, "mode": mode}, given)
+    if name.lower() == "eager":
+        return EAGER
+    is_mode = name.lower() in internals.inductor_modes()
+    return _from_keywords({"mode" if is_mode else "backend": name}, given)
+
+
+def build_ladder(compile: object, fallback: object) -> list[Rung]:
+    """The rungs from the top down. The top is `USER` when the guard compiles nothing itself."""
+    top = USER if compile is None or compile is False else parse_rung(compile)
+    if fallback is None:
+        below = _default_below(top)
+    elif isinstance(fallback, Sequence) and not isinstance(fallback, str):
+        below = [parse_rung(each, "fallback") for each in fallback]
+    elif isinstance(fallback, bool):
+        raise ValueError(f"fallback={fallback!r} is not a rung. Use None for the usual ladder, or [] for none.")
+    else:
+        below = [parse_rung(fallback, "fallback")]
+    ladder = [top]
+    for rung in below:
+        if rung not in ladder:
+            if EAGER in ladder:
+                raise ValueError(f"fallback={fallback!r} has {rung.label!r} below 'eager'. Put 'eager' last.")
+            ladder.append(rung)
+    return ladder
+
+
+def _default_below(top: Rung) -> list[Rung]:
+    if top == EAGER:
+        return []
+    if top.is_unfused:
+        return [EAGER]
+    is_plain_inductor = top.label == "inductor" and not top.options and not top.keywords.get("fullgraph")
+    return [_AOT_EAGER, EAGER] if top == USER or is_plain_inductor else [_INDUCTOR, _AOT_EAGER, EAGER]
+
+
+def _from_keywords(keywords: dict[str, Any], given: str) -> Rung:
+    allowed = [name for name in inspect.signature(torch.compile).parameters if name != "model"]
+    for key, value in keywords.items():
+        if key not in allowed:
+            raise ValueError(f"{given} has the unknown key {key!r}.{_nearest(key, allowed)} Use {', '.join(allowed)}.")
+        if key in ("dynamic", "fullgraph") and not isinstance(value, (bool, type(None))):
+            raise ValueError(f"{given} has {key}={value!r}. Use True or False.")
+    backend = _check_backend(keywords.pop("backend", None) or "inductor", given)
+    mode = _check_mode(keywords.pop("mode", None), backend, given)
+    name = backend if isinstance(backend, str) else getattr(backend, "__name__", type(backend).__name__)
+    options = keywords.pop("options", None) or None
+    if not isinstance(options, (dict, type(None))):
+        raise ValueError(f"{given} has options={options!r}. Use a dict.")
+    rung = Rung(f"{name}:{mode}" if mode else name, backend, mode, options, keywords)
+    if options:
+        try:
+            rung.make_backend()
+        except (RuntimeError, TypeError) as error:
+            reason = str(error).partition(", known options")[0]
+            raise ValueError(f"{given}: {reason}. torch._inductor.list_options() lists the options.") from None
+    return rung
+
+
+def _check_backend(backend: object, given: str) -> Any:
+    if callable(backend):
+        return backend
+    known = torch.compiler.list_backends(exclude_tags=())
+    name = backend if backend in known else str(backend).lower()
+    if name in known:
+        return name
+    if name in _REMOVED:
+        raise ValueError(f"{given}: torch has removed the {name!r} backend. Use 'inductor', or 'aot_eager' to debug.")
+    nearest = _nearest(str(name), [*internals.inductor_modes(), *known])
+    raise ValueError(f"{given}: {backend!r} is neither a mode nor a backend.{nearest} {_choices()}")
+
+
+def _check_mode(mode: object, backend: object, given: str) -> str | None:
+    name, modes = str(mode).strip().lower(), internals.inductor_modes()
+    if mode is None or name == "default":
+        return None
+    if name in modes:
+        return name
+    if isinstance(mode, str) and backend not in ("inductor", "aot_eager", "eager"):
+        return mode  # another backend may have modes of its own
+    raise ValueError(f"{given}: {mode!r} is not a mode.{_nearest(name, modes)} Use {', '.join(modes)}.")
+
+
+def _nearest(name: object, known: list[str]) -> str:
+    close = difflib.get_close_matches(str(name), known, n=1)
+    return f" Did you mean {close[0]!r}?" if close else ""
+
+
+def _choices() -> str:
+    backends = sorted({"aot_eager", *torch.compiler.list_backends()})
+    return (
+        f"Use 'eager', a mode ({', '.join(internals.inductor_modes())}), a backend ({', '.join(backends)}), "
+        "'backend:mode', or a dict of torch.compile arguments."
+    )

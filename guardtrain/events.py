@@ -1,0 +1,76 @@
+"""What the guard tells its user."""
+
+from dataclasses import dataclass, fields
+from typing import Any, Literal
+
+Kind = Literal["growth", "leak", "release", "fallback", "restore", "stop", "oom", "notice"]
+Cause = Literal[
+    "compile",
+    "autograd_graph",
+    "retained_tensors",
+    "metric_state",
+    "python_objects",
+    "reference_cycles",
+    "dataloader_workers",
+    "allocator",
+    "native",
+    "unknown",
+]
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """The current best account of one thing that grows.
+
+    Attributes:
+        cause: The kind of growth, such as ``"retained_tensors"``.
+        device: ``"cpu"`` for the host, or a device such as ``"cuda:0"``.
+        holder: The path to what holds the memory, then the multiplying type in brackets where that helps.
+        location: ``file.py:line in function``, in the user's code.
+        bytes_per_step: How fast it grows.
+        steps_left: Steps until the limit, or None if it is no longer on its way there.
+        advice: What to change.
+    """
+
+    cause: Cause
+    device: str
+    holder: str | None
+    location: str | None
+    bytes_per_step: float
+    steps_left: int | None
+    advice: str
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that the guard saw or did, at a step of the logger's x-axis, on one rank."""
+
+    kind: Kind
+    step: int
+    rank: int
+    message: str
+    diagnosis: Diagnosis | None = None
+    checkpoint: str | None = None
+
+
+class MemoryLimitReached(RuntimeError):
+    """The guard stopped the job before a limit could kill it.
+
+    Attributes:
+        checkpoint: The path to resume from, or None if nothing could be saved.
+    """
+
+    def __init__(self, message: str, checkpoint: str | None = None) -> None:
+        super().__init__(message)
+        self.checkpoint = checkpoint
+
+
+def diagnosis_from(data: dict[str, Any]) -> Diagnosis:
+    """Rebuild a diagnosis from `dataclasses.asdict`, leaving out fields that a later release added."""
+    return Diagnosis(**{field.name: data[field.name] for field in fields(Diagnosis)})
+
+
+def event_from(data: dict[str, Any]) -> Event:
+    """Rebuild an event from `dataclasses.asdict`, leaving out fields that a later release added."""
+    known = {field.name: data[field.name] for field in fields(Event)}
+    return Event(**{**known, "diagnosis": known["diagnosis"] and diagnosis_from(known["diagnosis"])})

@@ -1,0 +1,1 @@
+"""Detector and forecast: numbers in, numbers out."""

@@ -1,0 +1,1 @@
+"""Attributing tensors to the modules, operators and lines that made them."""

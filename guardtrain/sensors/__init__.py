@@ -1,0 +1,1 @@
+"""Readings of host and device memory. Sensors only read."""

@@ -1,0 +1,28 @@
+"""A time budget for a reading whose cost depends on the process."""
+
+import time
+
+
+class Pace:
+    """Spaces the calls of a reading so that it takes a small share of the run's time.
+
+    Args:
+        share: The share of the time that the reading may take while it finds nothing new.
+        busy_share: The share while its value moves.
+    """
+
+    def __init__(self, share: float, busy_share: float | None = None) -> None:
+        self._slowest = 1 / share
+        self._fastest = 1 / (busy_share or share)
+        self._spacing = self._fastest
+        self._began = 0.0
+        self.due_at = 0.0
+
+    def begin(self) -> None:
+        # CPU time, so that being descheduled in mid-reading does not blind the sensor for long.
+        self._began = time.thread_time()
+
+    def end(self, *, moved: bool = False) -> None:
+        cost = max(time.thread_time() - self._began, 1e-5)
+        self._spacing = max(self._spacing / 4, self._fastest) if moved else min(self._spacing * 2, self._slowest)
+        self.due_at = time.monotonic() + cost * self._spacing

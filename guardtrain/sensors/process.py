@@ -1,0 +1,110 @@
+"""One process's memory: from /proc on Linux, and from psutil elsewhere."""
+
+import os
+import re
+import sys
+from typing import Protocol
+
+import psutil
+
+USE_PROC = sys.platform == "linux" and os.path.exists("/proc/self/statm")
+GONE = (OSError, psutil.Error, IndexError)  # what reading a process that has ended raises
+_PAGE = os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 4096
+
+
+def kib_field(text: bytes, name: bytes) -> int | None:
+    """The bytes of a ``Name:  123 kB`` line in a /proc file."""
+    start = text.find(b"\n" + name + b":")
+    match = _NUMBER.search(text, start) if start >= 0 else None
+    return int(match[0]) * 1024 if match else None
+
+
+_NUMBER = re.compile(rb"\d+")
+
+
+class ProcessMemory(Protocol):
+    def resident(self) -> tuple[int, int]:
+        """RSS, and its anonymous part. Cheap enough for every batch."""
+
+    def detail(self) -> tuple[int, int]:
+        """Resident shared memory, and the highest RSS so far; 0 where unknown."""
+
+    def mapped(self) -> tuple[int, int] | None:
+        """All address space, and its private writable part, touched or not."""
+
+    def proportional(self) -> int:
+        """Unreclaimable memory, with pages that other processes share counted in part. Slow."""
+
+    def descriptors(self) -> int: ...
+
+    def close(self) -> None: ...
+
+
+class ProcFiles:
+    def __init__(self, pid: int) -> None:
+        self._folder = f"/proc/{pid}"
+        self._statm = os.open(f"{self._folder}/statm", os.O_RDONLY)
+
+    def resident(self) -> tuple[int, int]:
+        fields = os.pread(self._statm, 128, 0).split()
+        rss = int(fields[1])
+        return rss * _PAGE, (rss - int(fields[2])) * _PAGE
+
+    def detail(self) -> tuple[int, int]:
+        status = self._read("status")
+        return kib_field(status, b"RssShmem") or 0, kib_field(status, b"VmHWM") or 0
+
+    def mapped(self) -> tuple[int, int] | None:
+        fields = os.pread(self._statm, 128, 0).split()
+        return int(fields[0]) * _PAGE, int(fields[5]) * _PAGE
+
+    def proportional(self) -> int:
+        rollup = self._read("smaps_rollup")
+        anonymous = kib_field(rollup, b"Pss_Anon")
+        if anonymous is None:  # before Linux 5.3
+            return kib_field(rollup, b"Pss") or 0
+        return anonymous + (kib_field(rollup, b"Pss_Shmem") or 0)
+
+    def descriptors(self) -> int:
+        # Since Linux 6.2 the folder's size is the count.
+        return os.stat(f"{self._folder}/fd").st_size or len(os.listdir(f"{self._folder}/fd"))
+
+    def close(self) -> None:
+        os.close(self._statm)
+
+    def _read(self, name: str) -> bytes:
+        with open(f"{self._folder}/{name}", "rb", buffering=0) as file:
+            return file.read(16384)
+
+
+class Portable:
+    def __init__(self, pid: int) -> None:
+        self._process = psutil.Process(pid)
+
+    def resident(self) -> tuple[int, int]:
+        info = self._process.memory_info()
+        return info.rss, getattr(info, "private", info.rss - getattr(info, "shared", 0))
+
+    def detail(self) -> tuple[int, int]:
+        return 0, getattr(self._process.memory_info(), "peak_wset", 0)
+
+    def mapped(self) -> tuple[int, int] | None:
+        info = self._process.memory_info()
+        return (info.vms, info.data) if hasattr(info, "data") else None
+
+    def proportional(self) -> int:
+        try:
+            info = self._process.memory_full_info()
+        except psutil.AccessDenied:  # macOS, where workers are spawned and so share little
+            return self.resident()[1]
+        return int(getattr(info, "pss", info.uss))
+
+    def descriptors(self) -> int:
+        return self._process.num_fds() if hasattr(self._process, "num_fds") else 0
+
+    def close(self) -> None:
+        pass
+
+
+def open_process(pid: int) -> ProcessMemory:
+    return ProcFiles(pid) if USE_PROC else Portable(pid)

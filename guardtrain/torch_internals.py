@@ -1,0 +1,153 @@
+"""Every private torch name that guardtrain uses. tests/test_upstream.py fails when one moves."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any
+
+import torch
+import torch._dynamo
+import torch._functorch.config
+from torch._dynamo import eval_frame, exc, utils
+from torch._dynamo.backends.registry import lookup_backend as lookup_backend
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
+# Dispatch and autograd
+
+current_dispatch_mode: Callable[[], object] = _get_current_dispatch_mode
+dispatch_mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack
+without_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = torch._C.DisableTorchFunction
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def node_number(node: Any) -> int:
+    """The order in which an autograd node was made."""
+    return int(node._sequence_nr())
+
+
+def saved_tensor_fields(node_type: type) -> list[str]:
+    """The attributes that give a node's saved tensors without unpacking them, which could run a recomputation."""
+    return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    """The identity of a storage, for as long as it lives."""
+    return int(storage._cdata)
+
+
+def storage_users(tensor: torch.Tensor, storage: torch.UntypedStorage) -> int:
+    """How many tensors share `storage`, leaving out its Python object and the base that a view keeps."""
+    return max(1, torch._C._storage_Use_Count(storage._cdata) - 1 - tensor._is_view())
+
+
+def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The plain tensors that hold the bytes of a tensor, be it sparse, sharded or another wrapper."""
+    kind = type(tensor)
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if not hasattr(kind, "__tensor_flatten__"):
+            return []
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])  # type: ignore[attr-defined]
+        return [part for each in inner if isinstance(each, torch.Tensor) for part in dense_parts(each)]
+    layout = tensor.layout
+    if layout is torch.strided:
+        return [tensor] if torch._C._has_storage(tensor) and not tensor.is_meta else []
+    if layout is torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()]
+    if layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()]
+    return []
+
+
+# Modules
+
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+COMPILED_CALL = "_compiled_call_impl"
+
+
+def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """What calling the module does when it is not compiled: its hooks and its forward."""
+    return module._call_impl
+
+
+# Dynamo and inductor
+
+# Dynamo steers itself with these, so a backend wrapper has to let them through.
+DYNAMO_SIGNALS = (exc.RestartAnalysis, exc.SkipFrame)
+TRACING_ERRORS = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)
+_COMPILER_FAULTS = ("BackendCompilerFailed", "InductorError", "InternalTorchDynamoError")
+
+
+def is_compiled(value: object) -> bool:
+    """Whether a module or function came out of ``torch.compile``."""
+    if issubclass(type(value), eval_frame.OptimizedModule):
+        return not isinstance(vars(value)["dynamo_ctx"], eval_frame.DisableContext)
+    if type(value) is not type(is_compiled):
+        return False
+    marks = vars(value)
+    return "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable")
+
+
+def graphs_compiled() -> int:
+    return utils.counters["stats"].get("unique_graphs", 0)
+
+
+def frames_failed() -> int:
+    frames = utils.counters["frames"]
+    return frames.get("total", 0) - frames.get("ok", 0)
+
+
+def compiler_fault_since(timestamp: float) -> str | None:
+    """The reason of the latest failure that was the compiler's and not the traced program's."""
+    for record in reversed(utils.get_compilation_metrics()):
+        if (record.start_time or 0) >= timestamp and any(name in (record.fail_type or "") for name in _COMPILER_FAULTS):
+            return record.fail_reason or record.fail_type
+    return None
+
+
+def recompile_reasons() -> list[str]:
+    """The guards that failed lately, for the function that was recompiled most."""
+    return [str(reason) for reason in max(utils.guard_failures.values(), key=len, default=[])[-8:]]
+
+
+def make_backend(backend: Any, mode: str | None, options: dict[str, Any] | None, dynamic: bool | None) -> Any:
+    """The callable that ``torch.compile`` would hand to dynamo."""
+    if backend == "inductor":
+        return torch._TorchCompileInductorWrapper(mode, options, dynamic)
+    return torch._TorchCompileWrapper(backend, mode, options, dynamic)
+
+
+def inductor_modes() -> list[str]:
+    from torch._inductor import list_mode_options
+
+    return list(list_mode_options())
+
+
+def never_compile_frame(code: CodeType) -> None:
+    eval_frame.skip_code(code)
+
+
+def forget_compiled(code: CodeType) -> None:
+    eval_frame.reset_code(code)  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def compile_errors_survivable(*, backward_too: bool) -> Iterator[None]:
+    """Make dynamo finish a frame in eager when it fails, and have backward compile, and so fail, with forward."""
+    aot = torch._functorch.config
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch._dynamo.config.patch(suppress_errors=True))
+        if backward_too and hasattr(aot, "force_non_lazy_backward_lowering"):
+            # Lowering backward early breaks retain_graph=True unless buffers are not donated.
+            stack.enter_context(aot.patch(force_non_lazy_backward_lowering=True, donated_buffer=False))
+        yield
+
+
+def allocator_snapshot() -> dict[str, Any]:
+    return dict(torch.cuda.memory._snapshot())
