@@ -1,0 +1,165 @@
+"""Finding a steady rise in a series, at any time scale, in bounded state."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+_KEPT = 28  # windows a level: enough for nine blocks of three
+_LEVELS = 24
+
+
+@dataclass(frozen=True)
+class Rise:
+    """A steady rise, in the units of the series.
+
+    Attributes:
+        start: The index of the sample at which it was first seen.
+        base: The level there.
+        rate: The gain a sample.
+        block: The number of samples over which it reliably shows.
+    """
+
+    start: int
+    base: float
+    rate: float
+    block: int
+
+
+def is_steady(floors: Sequence[float]) -> bool:
+    """Whether nine floors rise throughout: no mere jump or two, no fall, and no levelling off."""
+    total = floors[8] - floors[0]
+    gaps = [after - before for before, after in pairwise(floors)]
+    return (
+        sum(gap >= total / 32 for gap in gaps) >= 5
+        and -total / 10 <= min(gaps)
+        and max(gaps) <= 0.35 * total
+        and floors[8] - floors[4] >= 0.7 * (floors[4] - floors[0])
+        and floors[8] - floors[5] >= 0.2 * total
+    )
+
+
+def is_climbing(floors: Sequence[float]) -> bool:
+    """Whether four floors rise about evenly. It is weaker evidence, for when there is no time to wait for nine."""
+    gaps = [after - before for before, after in pairwise(floors)]
+    return min(gaps) >= (floors[3] - floors[0]) / 6 and gaps[2] >= 0.6 * gaps[0]
+
+
+class _Floors:
+    """The minima of the latest windows. A minimum ignores the peaks of steps, validation and saving."""
+
+    def __init__(self) -> None:
+        self.latest: deque[float] = deque(maxlen=_KEPT)
+        self._highest_dropped = -math.inf
+
+    def add(self, floor: float) -> None:
+        if len(self.latest) == _KEPT and self.latest[0] > self._highest_dropped:
+            self._highest_dropped = self.latest[0]
+        self.latest.append(floor)
+
+    def rising(
+        self, count: int, group: int, threshold: float, rule: Callable[[Sequence[float]], bool]
+    ) -> list[float] | None:
+        """The floors of the last `count` blocks of `group` windows, if they rise by `threshold` and obey `rule`."""
+        windows = list(self.latest)
+        first = len(windows) - count * group
+        if first < 0:
+            return None
+        floors = [min(windows[at : at + group]) for at in range(first, len(windows), group)]
+        total = floors[-1] - floors[0]
+        if total < threshold or not rule(floors):
+            return None
+        # Climbing back to where the series has been before is a sawtooth, or noise.
+        return floors if floors[-1] - max([self._highest_dropped, *windows[:first]]) >= total / 2 else None
+
+
+class Detector:
+    """Keeps window minima of a series at every power-of-two width, and across epochs and validation runs."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.cycle_length: int | None = None
+        self._levels = [_Floors()]
+        self._lowest = math.inf
+        self._cycles = _Floors()
+        self._cycle_floor = math.inf
+        self._cycle_starts = deque([0], maxlen=5)
+        self._highest = -math.inf
+        self._highest_at = 0
+        self._jumps: deque[tuple[int, float]] = deque(maxlen=64)
+
+    def add(self, value: float, threshold: float) -> Rise | None:
+        """Take the next sample, and return the rise of at least `threshold` that it completes, if any."""
+        self.count = count = self.count + 1
+        if value < self._cycle_floor:
+            self._cycle_floor = value
+            self._lowest = min(self._lowest, value)
+        if value > self._highest:
+            self._note_high(value)
+        rise, level = None, 0
+        while True:
+            floors = self._levels[level]
+            floors.add(value)
+            if rise is None and value - self._lowest >= threshold and value - min(floors.latest) >= threshold:
+                rise = self._rise_at(level, 9, threshold, is_steady)
+            level += 1
+            if count % (1 << level) or level == _LEVELS:
+                return rise
+            value = min(value, floors.latest[-2])
+            if level == len(self._levels):
+                self._levels.append(_Floors())
+
+    def end_cycle(self, threshold: float) -> Rise | None:
+        """Mark the end of an epoch or a validation run, and return a rise from each to the next, if any."""
+        if self.count == self._cycle_starts[-1]:
+            return None
+        self.cycle_length = self.count - self._cycle_starts[-1]
+        self._cycles.add(self._cycle_floor)
+        self._cycle_floor = math.inf
+        self._cycle_starts.append(self.count)
+        return self._rise_over_cycles(threshold)
+
+    def trend(self, threshold: float) -> Rise | None:
+        """The shortest climb of at least `threshold` that reaches up to now."""
+        climbs = (self._rise_at(level, 4, threshold, is_climbing) for level in range(len(self._levels)))
+        return next(filter(None, climbs), None) or self._rise_over_cycles(threshold)
+
+    def rate(self, span: int) -> float:
+        """The gain a sample over the last `span` samples, from the floors of their first and last thirds."""
+        level = min(max(0, math.ceil(math.log2(max(1, span) / _KEPT))), len(self._levels) - 1)
+        windows = list(self._levels[level].latest)[-max(2, span >> level) :]
+        if len(windows) < 2:
+            return 0.0
+        third = max(1, len(windows) // 3)
+        return (min(windows[-third:]) - min(windows[:third])) / ((len(windows) - third) << level)
+
+    def next_high(self, since: int) -> float:
+        """The highest sample, plus the largest leap to a new high from sample `since` on; 0 if there was none."""
+        if self._highest_at < since:
+            return 0.0
+        return self._highest + next((jump for at, jump in self._jumps if at >= since), 0.0)
+
+    def _note_high(self, value: float) -> None:
+        jump = value - self._highest if self.count > 2 else 0.0  # the first steps' leaps are warm-up
+        while self._jumps and self._jumps[-1][1] <= jump:
+            self._jumps.pop()
+        self._jumps.append((self.count, jump))
+        self._highest, self._highest_at = value, self.count
+
+    def _rise_at(self, level: int, count: int, threshold: float, rule: Callable[[Sequence[float]], bool]) -> Rise | None:
+        for group in (2, 3) if level else (1, 2, 3):
+            if floors := self._levels[level].rising(count, group, threshold, rule):
+                block = group << level
+                recent = floors[count // 3 :]  # the first blocks may predate a rise that began late
+                rate = (recent[-1] - recent[0]) / ((len(recent) - 1) * block)
+                return Rise((self.count >> level << level) - count * block, floors[0], rate, block)
+        return None
+
+    def _rise_over_cycles(self, threshold: float) -> Rise | None:
+        floors = self._cycles.rising(4, 1, threshold, is_climbing)
+        if floors is None:
+            return None
+        starts = self._cycle_starts
+        block = max(after - before for before, after in pairwise(starts))
+        return Rise(starts[0], floors[0], (floors[3] - floors[0]) / (starts[3] - starts[0]), block)

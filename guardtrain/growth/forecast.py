@@ -1,0 +1,71 @@
+"""How long until a limit."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """Where one growing quantity is heading, all in its own unit.
+
+    Attributes:
+        level: Its level between steps.
+        high: The level that one more of its leaps would reach; at least `level`.
+        rate: Its gain a step.
+        swing: What a step or a validation run needs on top, for a moment.
+        save: What a checkpoint needs on top.
+        most: The most that it can still gain, if its holders are bounded.
+    """
+
+    level: float
+    high: float
+    rate: float
+    limit: float
+    swing: float = 0.0
+    save: float = 0.0
+    most: float = math.inf
+
+    @property
+    def steps_left(self) -> float:
+        """Steps until a step no longer fits under the limit."""
+        return self._steps_until(self.limit - self.swing - self.level)
+
+    @property
+    def safe_steps(self) -> float:
+        """Steps for which it is sure to fit, leaps included."""
+        return self._steps_until(self.limit - self.swing - self.high)
+
+    @property
+    def steps_to_save(self) -> float:
+        """Steps until either a step or a checkpoint might no longer fit."""
+        return self._steps_until(self.limit - max(self.swing, self.save) - self.high)
+
+    def _steps_until(self, room: float) -> float:
+        if self.rate <= 0 or self.most < room:
+            return math.inf
+        return max(0.0, room / self.rate)
+
+
+class Swing:
+    """How far above its resting level a quantity goes, learnt from a peak counter that is never reset."""
+
+    def __init__(self) -> None:
+        self._peak: float | None = None
+        self._training = self._validation = 0.0
+
+    def observe(self, level: float, peak: float, *, validating: bool, resting: float) -> None:
+        if self._peak is not None and peak > self._peak:
+            if validating:
+                self._validation = max(peak - resting, self._validation)
+            else:
+                # Steps differ, so a larger swing is forgotten only by degrees.
+                self._training = max(peak - level, 0.9 * self._training)
+        elif not validating and self._training > peak - level:
+            self._training = max(0.0, peak - level)  # the counter stood still, so this step's swing was no larger
+        if validating and level - resting > self._validation:
+            self._validation = level - resting
+        self._peak = peak
+
+    @property
+    def size(self) -> float:
+        return max(self._training, self._validation)

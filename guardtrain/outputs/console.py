@@ -1,0 +1,33 @@
+"""Showing events on the console, through the `guardtrain` logger."""
+
+import logging
+import sys
+
+from tqdm import tqdm
+
+from guardtrain.outputs.text import terminal_text
+
+logger = logging.getLogger("guardtrain")
+if logger.level == logging.NOTSET:
+    logger.setLevel(logging.INFO)
+logger.addHandler(logging.NullHandler())
+
+
+def show(message: str, level: int, rank: int | None = None) -> None:
+    """Log a message, and print it unless the user's logging set-up already does."""
+    if not logger.isEnabledFor(level):
+        return
+    text = terminal_text(f"guardtrain{'' if rank is None else f' [rank {rank}]'}: {message}")
+    with tqdm.external_write_mode(file=sys.stderr):  # lifts a progress bar, and draws it again below
+        logger.log(level, "%s", text)
+        if not _reaches_console(level):
+            print(text, file=sys.stderr, flush=True)
+
+
+def _reaches_console(level: int) -> bool:
+    handlers = [*logger.handlers, *(logging.root.handlers if logger.propagate else ())]
+    consoles = (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__)
+    return any(
+        handler.level <= level and (hasattr(handler, "console") or getattr(handler, "stream", 0) in consoles)
+        for handler in handlers
+    )

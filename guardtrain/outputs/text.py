@@ -1,0 +1,21 @@
+"""Keeping users' paths, keys and names as text wherever they are shown."""
+
+import re
+
+_CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_MARKUP = re.compile(r"[\\`*_{}\[\]<>()#+!|&~]")
+
+
+def terminal_text(text: str) -> str:
+    """Spell out the characters that a terminal would obey. Line breaks stay."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def markdown_text(text: str) -> str:
+    """One line of text that Markdown shows as it is, in a table cell too."""
+    return _MARKUP.sub(lambda match: f"&#{ord(match[0])};", terminal_text(text).replace("\n", " "))
+
+
+def markdown_block(text: str) -> str:
+    """Text that Markdown shows as it is, with its lines and columns. No content can end an indented block."""
+    return "\n".join("    " + line for line in terminal_text(text).split("\n"))
