@@ -25,6 +25,31 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+backward_pass_id: Callable[[], int] = torch._C._current_graph_task_id  # -1 outside one
+running_node: Callable[[], Any] = torch._C._current_autograd_node
+AccumulateGrad: Any = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+
+
+def enter_dispatch_mode(mode: TorchDispatchMode) -> None:
+    if not hasattr(TorchDispatchMode, "supports_higher_order_operators"):
+        # In older torch, `cond` and `flex_attention` raise under a mode unless its class is registered with each.
+        for op in torch._ops._higher_order_ops.values():
+            if type(mode) not in op.python_key_table:
+                op.py_impl(type(mode))(lambda mode, *a, _op=op, **k: mode.__torch_dispatch__(_op, (), a, k))
+    TorchDispatchMode.__enter__(mode)
+
+
+def leave_dispatch_mode(mode: TorchDispatchMode) -> None:
+    """Take a mode off this thread's stack, even from under others: callbacks end in the order that they began."""
+    stack = [torch._C._get_dispatch_stack_at(index) for index in range(dispatch_mode_count())]
+    if mode in stack:
+        above = stack[stack.index(mode) + 1 :]
+        for each in reversed((mode, *above)):
+            TorchDispatchMode.__exit__(each, None, None, None)
+        for each in above:
+            TorchDispatchMode.__enter__(each)
+
+
 def node_number(node: Any) -> int:
     """The order in which an autograd node was made."""
     return int(node._sequence_nr())
@@ -147,6 +172,20 @@ def compile_errors_survivable(*, backward_too: bool) -> Iterator[None]:
             # Lowering backward early breaks retain_graph=True unless buffers are not donated.
             stack.enter_context(aot.patch(force_non_lazy_backward_lowering=True, donated_buffer=False))
         yield
+
+
+def force_eager() -> Callable[[], None]:
+    """Run compiled code in eager until the result is called. Another stance may begin meanwhile, and end later."""
+    holder: Any = torch.compiler.set_stance("force_eager")
+    # Turning this stance into the one it replaced also serves whoever has saved it, to restore it later.
+    return lambda: vars(holder.stance).update(vars(holder.prev))
+
+
+def cpp_compiler() -> str:
+    """The compiler that inductor would use for CPU kernels. Raises if there is none."""
+    from torch._inductor.cpp_builder import get_cpp_compiler
+
+    return get_cpp_compiler()
 
 
 def allocator_snapshot() -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Seeing each storage as an operator makes it. Tracing and diagnosis both build on this."""
 
+import contextlib
 import os
 import weakref
 from collections.abc import Iterable, Iterator
@@ -31,26 +32,26 @@ class StorageWatcher(internals.TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self) -> None:
+    def __init__(self) -> None:  # torch's own has no types
         super().__init__()
-        self._stance: Any = None
 
     def on_result(self, op: Any, tensor: torch.Tensor, storage: torch.UntypedStorage, *, is_new: bool) -> None:
-        """Called for each storage of each result. It is not new if an argument had it: a view, or an in-place result."""
+        """Called for each storage of each result. It is not new if an argument had it: a view, or in place."""
         raise NotImplementedError
 
     def start(self) -> None:
-        self._stance = torch.compiler.set_stance("force_eager")
-        self.__enter__()
+        if not _running:
+            _eager.callback(internals.force_eager())
+        internals.enter_dispatch_mode(self)
         _running.add(self)
 
     def stop(self) -> None:
         if self not in _running:
             return
         _running.discard(self)
-        if internals.current_dispatch_mode() is self:
-            self.__exit__(None, None, None)
-        self._stance.__exit__(None, None, None)
+        internals.leave_dispatch_mode(self)
+        if not _running:
+            _eager.close()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -67,11 +68,12 @@ class StorageWatcher(internals.TorchDispatchMode):
 
 
 _running: "weakref.WeakSet[StorageWatcher]" = weakref.WeakSet()
+_eager = contextlib.ExitStack()  # one stance for all watchers, so that they may stop in any order
 
 
 def _stop_in_child() -> None:
     # A DataLoader worker that is forked meanwhile would otherwise be watched, and slow, for life.
-    for watcher in sorted(_running, key=lambda each: each is not internals.current_dispatch_mode()):
+    for watcher in list(_running):
         watcher.stop()
 
 
