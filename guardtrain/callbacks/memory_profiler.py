@@ -1,0 +1,116 @@
+"""`MemoryProfiler`: `trace` over chosen training steps, logged to TensorBoard."""
+
+import contextlib
+import numbers
+import os
+import warnings
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from guardtrain.callbacks.base import Callback
+from guardtrain.callbacks.lightning_internals import current_step, event_writer, is_accumulating, tensorboard_logger
+from guardtrain.outputs.tensorboard import open_event_file
+from guardtrain.profiling.publish import publish
+from guardtrain.profiling.tracing import Recorder
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
+
+class MemoryProfiler(Callback):
+    """Trace chosen training steps, and log tables by module, operator and line, and a chart, under ``profile/``.
+
+    A compiled model runs in eager during those steps. Every rank traces, and rank 0 logs.
+
+    Args:
+        steps: A step, or several, as on the logger's x-axis, which starts at 0. A step is all the batches that go
+            into one optimizer step.
+        dirpath: The folder of the log if there is no TensorBoardLogger. None: ``default_root_dir/guardtrain/profile``.
+
+    Raises:
+        ValueError: If `steps` is empty, or holds anything but whole numbers from 0 up.
+        TypeError: If `dirpath` is not a path.
+
+    Example:
+        >>> trainer = Trainer(callbacks=[MemoryProfiler(steps=[0, 100])])
+    """
+
+    def __init__(
+        self, *, steps: int | list[int] | Iterable[int], dirpath: str | os.PathLike[str] | None = None
+    ) -> None:
+        if not isinstance(dirpath, (str, os.PathLike, type(None))):
+            raise TypeError(f"dirpath={dirpath!r} is not a path. Give a folder, or leave it out.")
+        self._steps = _check_steps(steps)
+        self._dirpath = None if dirpath is None else os.path.expanduser(dirpath)
+        self._recorder: Recorder | None = None
+        self._step: int | None = None
+
+    def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        self._step = None
+
+    def on_train_batch_start(
+        self, trainer: "Trainer", pl_module: "LightningModule", batch: Any, batch_idx: int
+    ) -> None:
+        step = current_step(trainer)
+        if step != self._step:
+            self._finish(trainer)
+        if step not in self._steps:
+            return
+        if self._recorder is None:
+            self._recorder, self._step = Recorder(pl_module), step
+            for optimizer in trainer.optimizers:
+                self._recorder.note_optimizer(optimizer)
+        self._recorder.stop()  # a batch that the module skipped may have had no end
+        self._recorder.origins.outer_phase = "forward"  # training_step is not called as a module is
+        self._recorder.start()
+
+    def on_before_backward(self, trainer: "Trainer", pl_module: "LightningModule", loss: Any) -> None:
+        if self._recorder is not None and pl_module.automatic_optimization:
+            self._recorder.origins.outer_phase = "other"
+
+    def on_train_batch_end(self, trainer: "Trainer", *args: Any, **kwargs: Any) -> None:
+        if self._recorder is not None:
+            self._recorder.stop()
+            if not is_accumulating(trainer):
+                self._finish(trainer)
+
+    def on_train_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if self._recorder is not None:
+            self._recorder.stop()
+
+    def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        self._finish(trainer)
+        if self._step is None and trainer.is_global_zero:
+            warnings.warn(
+                f"MemoryProfiler traced nothing: this run took none of steps={self._steps!r}, and ended before step "
+                f"{current_step(trainer)}. Steps are counted from 0.",
+                stacklevel=1,
+            )
+
+    def on_exception(self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException) -> None:
+        # A step that ran out of memory is the one whose trace is wanted most.
+        self._finish(trainer)
+
+    def _finish(self, trainer: "Trainer") -> None:
+        recorder, self._recorder = self._recorder, None
+        if recorder is None or self._step is None:
+            return
+        recorder.stop()
+        if not trainer.is_global_zero:
+            return
+        if (logger := tensorboard_logger(trainer)) is not None:
+            publish(recorder, self._step, event_writer(logger))
+            return
+        folder = self._dirpath or os.path.join(trainer.default_root_dir, "guardtrain", "profile")
+        with contextlib.closing(open_event_file(folder, f".profile{self._step}")) as writer:
+            publish(recorder, self._step, writer)
+
+
+def _check_steps(steps: object) -> range | list[int]:
+    if isinstance(steps, range) and steps and min(steps[0], steps[-1]) >= 0:
+        return steps
+    given = list(steps) if isinstance(steps, Iterable) and not isinstance(steps, (str, bytes, range)) else [steps]
+    whole = [int(each) for each in given if isinstance(each, numbers.Integral) and not isinstance(each, bool)]
+    if not whole or len(whole) < len(given) or min(whole) < 0:
+        raise ValueError(f"steps={steps!r} must be one or more whole numbers from 0 up, such as [0, 100] or range(3).")
+    return sorted(set(whole))
