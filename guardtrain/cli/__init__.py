@@ -1,0 +1,39 @@
+"""The `guardtrain` command. It starts without torch: whatever needs torch runs in a child process."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from guardtrain import __version__
+from guardtrain.cli.errors import CommandError
+from guardtrain.outputs.text import terminal_text
+
+# Each is a module here, with a docstring, `add_arguments(parser)`, and `run(arguments)`, which returns the exit status.
+_COMMANDS = (
+    "compare",
+    "doctor",
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="guardtrain", description="Find and explain memory leaks in PyTorch training."
+    )
+    parser.add_argument("--version", action="version", version=f"guardtrain {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name in _COMMANDS:
+        module = import_module(f"{__name__}.{name}")
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    arguments = parser.parse_args(argv)
+    try:
+        status: int = arguments.run(arguments)
+    except CommandError as error:
+        message = terminal_text(" ".join(str(error).splitlines()))
+        print(f"guardtrain {arguments.command}: error: {message}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status

@@ -1,0 +1,87 @@
+"""Check the installation: versions, devices, limits, compilers and known faults."""
+
+import argparse
+import math
+import os
+import platform
+
+from guardtrain import __version__
+from guardtrain.cli.child import ChildFailed, call_in_child
+from guardtrain.cli.faults import TRITON_NAMES, find_faults, installed_version
+from guardtrain.outputs.text import terminal_text
+from guardtrain.sensors.heap import allocator_name
+from guardtrain.sensors.host import SHM, descriptor_limit, shm_usage
+from guardtrain.sensors.limits import find_scopes
+from guardtrain.sizes import format_size
+
+Facts = list[tuple[str, str]]
+_TIMEOUT_SECONDS = 120
+_PACKAGES = ("torch", "lightning", "torchmetrics", "tensorboard", "psutil", "triton", "memray", "nvidia-ml-py")
+_ALLOCATOR_SETTINGS = ("LD_PRELOAD", "MALLOC_ARENA_MAX", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The exit status is 1 if there is a fault."
+
+
+def run(arguments: argparse.Namespace) -> int:
+    sections = {"Versions": _versions(), "Devices": [], "Limits": _limits(), "Allocator": _allocator(), "Compiling": []}
+    torch_error = None
+    try:
+        basics = call_in_child("guardtrain.cli.torch_facts:basics", {}, timeout_seconds=_TIMEOUT_SECONDS)
+    except ChildFailed as error:
+        torch_error = str(error)
+    else:
+        for title, facts in basics.items():
+            sections.setdefault(title, []).extend(facts)
+        sections["Compiling"] = _compilers()
+    faults = find_faults(torch_error)
+    width = max(len(label) for facts in sections.values() for label, _ in facts)
+    lines = []
+    for title, facts in sections.items():
+        rows = [f"  {label:<{width}}  {value}" for label, value in facts] or ["  unknown without torch"]
+        lines += [title, *rows, ""]
+    lines += ["Faults", *(f"  - {fault}" for fault in faults)] if faults else ["No known fault found."]
+    print(terminal_text("\n".join(lines)))
+    return 1 if faults else 0
+
+
+def _versions() -> Facts:
+    facts = [("guardtrain", __version__), ("Python", platform.python_version()), ("system", platform.platform())]
+    for name in dict.fromkeys((*_PACKAGES, "pytorch-lightning", *TRITON_NAMES)):
+        if (version := installed_version(name)) or name in _PACKAGES:
+            facts.append((name, version or "not installed"))
+    return facts
+
+
+def _limits() -> Facts:
+    rooms = [(scope, max(0, scope.room(0))) for scope in find_scopes()]
+    tightest = min(rooms, key=lambda pair: pair[1])[0]
+    facts = []
+    for scope, room in rooms:
+        mark = " (the tightest)" if scope is tightest else ""
+        facts.append(
+            (scope.name, f"{format_size(scope.capacity)}, {format_size(room)} free, from {scope.source}{mark}")
+        )
+    used, size = shm_usage()
+    descriptors = descriptor_limit()
+    return [
+        *facts,
+        (SHM, f"{format_size(size)}, {format_size(used)} used" if size < math.inf else "no limit found"),
+        ("file descriptors", f"{descriptors:,.0f} (ulimit -n)" if descriptors < math.inf else "no limit found"),
+    ]
+
+
+def _allocator() -> Facts:
+    return [
+        ("malloc", allocator_name()),
+        *((name, os.environ[name]) for name in _ALLOCATOR_SETTINGS if name in os.environ),
+    ]
+
+
+def _compilers() -> Facts:
+    try:
+        facts: Facts = call_in_child("guardtrain.cli.torch_facts:compilers", {}, timeout_seconds=_TIMEOUT_SECONDS)
+    except ChildFailed as error:
+        return [("usable backends", f"unknown: {error}")]
+    return facts
