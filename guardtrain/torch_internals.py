@@ -70,6 +70,14 @@ def storage_users(tensor: torch.Tensor, storage: torch.UntypedStorage) -> int:
     return max(1, torch._C._storage_Use_Count(storage._cdata) - 1 - tensor._is_view())
 
 
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def writes_in_place(op: Any) -> bool:
+    return bool(getattr(getattr(op, "_schema", None), "is_mutable", False))
+
+
 def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     """The plain tensors that hold the bytes of a tensor, be it sparse, sharded or another wrapper."""
     kind = type(tensor)

@@ -21,6 +21,27 @@ def is_accumulating(trainer: "Trainer") -> bool:
     return trainer.fit_loop.epoch_loop._should_accumulate()
 
 
+def is_last_batch(trainer: "Trainer") -> bool:
+    return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+
+
+def batches_this_epoch(trainer: "Trainer") -> int:
+    return trainer.fit_loop.epoch_loop.batch_progress.current.ready
+
+
+def evaluation_batches_to_go(trainer: "Trainer", stage: str) -> float:
+    loop = getattr(trainer, f"{stage}_loop")
+    return float(sum(loop.max_batches) - loop.batch_progress.current.ready)
+
+
+def gathers_checkpoint(trainer: "Trainer") -> bool:
+    """Whether a sharded model is gathered on rank 0 to be saved."""
+    strategy = trainer.strategy
+    return getattr(strategy, "_state_dict_type", "") == "full" or not getattr(
+        strategy, "_save_distributed_checkpoint", True
+    )
+
+
 def is_logging_step(trainer: "Trainer") -> bool:
     return trainer._logger_connector.should_update_logs
 
@@ -51,8 +72,7 @@ def after_this_step(trainer: "Trainer", action: Callable[[], None]) -> Callable[
     Returns:
         A function that cancels it.
     """
-    epoch_loop = trainer.fit_loop.epoch_loop
-    loop: Any = trainer.fit_loop if epoch_loop._num_ready_batches_reached() else epoch_loop
+    loop: Any = trainer.fit_loop if is_last_batch(trainer) else trainer.fit_loop.epoch_loop
     finish_step = loop.on_advance_end
 
     def cancel() -> None:
@@ -65,3 +85,20 @@ def after_this_step(trainer: "Trainer", action: Callable[[], None]) -> Callable[
 
     loop.on_advance_end = on_advance_end
     return cancel
+
+
+def save_between_steps(trainer: "Trainer", path: str) -> None:
+    """Save a checkpoint from `after_this_step`, such that a resume runs every later step once."""
+    epoch_loop = trainer.fit_loop.epoch_loop
+    # If validation has just run in mid-epoch, a resume ends this step a second time, and would count it twice.
+    counts_twice = not is_last_batch(trainer) and epoch_loop._should_check_val_fx(trainer.fit_loop._data_fetcher)  # type: ignore[arg-type]
+    epoch_loop._batches_that_stepped -= counts_twice
+    try:
+        trainer.save_checkpoint(path, weights_only=False)
+    except Exception:
+        trainer.strategy.barrier()  # where the ranks that did not fail are waiting
+        raise
+    finally:
+        epoch_loop._batches_that_stepped += counts_twice
+    if is_a(trainer.strategy.checkpoint_io, "AsyncCheckpointIO"):
+        trainer.strategy.checkpoint_io.teardown()  # waits for the write

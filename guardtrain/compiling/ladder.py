@@ -4,6 +4,7 @@ import contextlib
 import gc
 import importlib.metadata
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -56,7 +57,7 @@ class Ladder:
         self._failures_seen = internals.frames_failed()
         self._entered_at = time.time()
         self._user_compiled = self._is_shielded = self._marks_steps = False
-        self.prepare()
+        self._resume: Callable[[], None] | None = None
 
     @property
     def rung(self) -> Rung:
@@ -78,7 +79,7 @@ class Ladder:
 
     def prepare(self) -> None:
         """Make the model safe to run compiled. It may be called again once the model has more parts."""
-        if self.rungs[0] == USER:
+        if self.rungs[0] == USER and not self._user_compiled:
             self._user_compiled = find_user_compiled(self._model) is not None or has_compiled_neighbour(self._model)
         if self._is_shielded or not self.is_in_use or self.rungs[0] == EAGER:
             return
@@ -92,6 +93,7 @@ class Ladder:
 
     def install(self, index: int = 0) -> None:
         """Go to a rung. Call it between batches only."""
+        self.prepare()
         held_cuda_graphs = self._marks_steps or (self.index == 0 < index and self.rungs[0] == USER)
         self._leave_rung()
         if held_cuda_graphs and torch.cuda.is_initialized():
@@ -110,6 +112,14 @@ class Ladder:
             stance = "force_eager" if self._backend is None else "default"
             self._for_the_rung.push(torch.compiler.set_stance(stance, force_backend=self._backend))
 
+    def pause(self, is_paused: bool) -> None:
+        """Run compiled code in eager for a while, keeping its graphs."""
+        if is_paused and self._resume is None:
+            self._resume = internals.force_eager()
+        elif self._resume is not None and not is_paused:
+            self._resume()
+            self._resume = None
+
     def begin_batch(self) -> None:
         if self._marks_steps:  # tells CUDA graphs that the last batch's outputs may be overwritten
             torch.compiler.cudagraph_mark_step_begin()
@@ -124,6 +134,7 @@ class Ladder:
         return internals.compiler_fault_since(self._entered_at) if self.index + 1 < len(self.rungs) else None
 
     def remove(self) -> None:
+        self.pause(False)
         self._leave_rung()
         self._for_the_run.close()
 

@@ -188,6 +188,16 @@ def find_user_compiled(model: nn.Module) -> str | None:
     return None
 
 
+def uses_flex_attention(model: nn.Module) -> bool:
+    """Whether the model seems to call flex_attention, whose eager form builds the whole attention matrix."""
+    homes = {type(module).__module__ for module in model.modules()}
+    configs = (vars(module).get("config") for module in model.modules())  # as Hugging Face models choose it
+    return any("flex_attention" in getattr(sys.modules.get(home), "__dict__", ()) for home in homes) or any(
+        "flex_attention" in (value for value in getattr(config, "__dict__", {}).values() if type(value) is str)
+        for config in configs
+    )
+
+
 def has_compiled_neighbour(model: nn.Module) -> bool:
     """Whether the file that defines the model holds a compiled function, which the model may well call."""
     home = sys.modules.get(type(model).__module__)

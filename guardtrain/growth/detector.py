@@ -125,6 +125,14 @@ class Detector:
         climbs = (self._rise_at(level, 4, threshold, is_climbing) for level in range(len(self._levels)))
         return next(filter(None, climbs), None) or self._rise_over_cycles(threshold)
 
+    def surge(self, threshold: float) -> Rise | None:
+        """Two even gains in a row that come to `threshold`: all that can be known of a leak after three samples."""
+        last = list(self._levels[0].latest)[-3:]
+        if len(last) < 3 or last[2] < self._highest or last[2] - last[0] < threshold:
+            return None
+        first, second = last[1] - last[0], last[2] - last[1]
+        return Rise(self.count - 3, last[0], (first + second) / 2, 1) if 0.7 * first <= second <= 1.5 * first else None
+
     def rate(self, span: int) -> float:
         """The gain a sample over the last `span` samples, from the floors of their first and last thirds."""
         level = min(max(0, math.ceil(math.log2(max(1, span) / _KEPT))), len(self._levels) - 1)
@@ -133,6 +141,19 @@ class Detector:
             return 0.0
         third = max(1, len(windows) // 3)
         return (min(windows[-third:]) - min(windows[:third])) / ((len(windows) - third) << level)
+
+    def history(self) -> list[tuple[int, float]]:
+        """A few floors of the past, oldest first, each with how many samples ago it was."""
+        past = [
+            (self.count % (1 << at) + (1 << at), level.latest[-1])
+            for at, level in enumerate(self._levels)
+            if level.latest
+        ]
+        return past[:: math.ceil(len(past) / 5) or 1][::-1]
+
+    @property
+    def largest_jump(self) -> float:
+        return self._jumps[0][1] if self._jumps else 0.0
 
     def next_high(self, since: int) -> float:
         """The highest sample, plus the largest leap to a new high from sample `since` on; 0 if there was none."""
@@ -147,7 +168,9 @@ class Detector:
         self._jumps.append((self.count, jump))
         self._highest, self._highest_at = value, self.count
 
-    def _rise_at(self, level: int, count: int, threshold: float, rule: Callable[[Sequence[float]], bool]) -> Rise | None:
+    def _rise_at(
+        self, level: int, count: int, threshold: float, rule: Callable[[Sequence[float]], bool]
+    ) -> Rise | None:
         for group in (2, 3) if level else (1, 2, 3):
             if floors := self._levels[level].rising(count, group, threshold, rule):
                 block = group << level

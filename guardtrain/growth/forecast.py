@@ -51,20 +51,31 @@ class Swing:
 
     def __init__(self) -> None:
         self._peak: float | None = None
-        self._training = self._validation = 0.0
+        self._training = self._validation = self._last_validation = 0.0
 
-    def observe(self, level: float, peak: float, *, validating: bool, resting: float) -> None:
-        if self._peak is not None and peak > self._peak:
-            if validating:
-                self._validation = max(peak - resting, self._validation)
-            else:
-                # Steps differ, so a larger swing is forgotten only by degrees.
-                self._training = max(peak - level, 0.9 * self._training)
-        elif not validating and self._training > peak - level:
-            self._training = max(0.0, peak - level)  # the counter stood still, so this step's swing was no larger
-        if validating and level - resting > self._validation:
-            self._validation = level - resting
+    def observe(self, peak: float, above_now: float, validation_gain: float | None = None) -> None:
+        """Take a reading of the peak counter.
+
+        Args:
+            above_now: How far the counter is above the present level.
+            validation_gain: In validation, how far the present level is above the last training step's.
+        """
+        has_moved = self._peak is not None and peak > self._peak
         self._peak = peak
+        if validation_gain is not None:
+            self._validation = max(self._validation, validation_gain + (above_now if has_moved else 0.0))
+        elif has_moved:
+            # Steps differ, so a larger swing is forgotten only by degrees.
+            self._training = max(above_now, 0.9 * self._training)
+        elif self._training > above_now:
+            self._training = max(
+                0.0, above_now, 0.9 * self._training
+            )  # the counter stood still: this one was no larger
+
+    def end_validation(self, kept: float) -> None:
+        """Take off what a validation run left behind, which is part of the resting level from now on."""
+        self._validation = max(self._last_validation, self._validation - max(0.0, kept))
+        self._last_validation = self._validation
 
     @property
     def size(self) -> float:

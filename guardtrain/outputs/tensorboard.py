@@ -36,6 +36,12 @@ def open_event_file(folder: str, suffix: str = "") -> Writer:
     return writer
 
 
+def own_log(folder: str, prefix: str = "") -> "RunLog":
+    """A log in an event file of its own."""
+    writer = open_event_file(folder)
+    return RunLog(lambda: writer, owns_writer=True, prefix=prefix)
+
+
 class RunLog:
     """Buffers points and writes them once a second. Events and records are written at once.
 

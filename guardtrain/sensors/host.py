@@ -4,6 +4,8 @@ import math
 import os
 import sys
 import time
+from collections.abc import Callable
+from typing import Any
 
 from guardtrain.sensors import heap
 from guardtrain.sensors.limits import find_scopes
@@ -42,7 +44,10 @@ class HostSensor:
         peak_rss: The highest RSS so far, or 0 if the system does not tell.
     """
 
-    def __init__(self, local_ranks: int = 1) -> None:
+    def __init__(
+        self, local_ranks: int = 1, attempt: Callable[..., Any] = lambda part, call, *args: call(*args)
+    ) -> None:
+        self._attempt = attempt  # runs a part of the reading, so that its failure need not cost the others
         self._scopes = find_scopes(local_ranks)
         self._process = open_process(os.getpid())
         self.children = Workers(self._process)
@@ -57,12 +62,12 @@ class HostSensor:
         self.rss, anonymous = self._process.resident()
         # A budget must not hide a fast change, so a large move forces the reading too.
         if exact or now >= self._detail_pace.due_at or abs(self.rss - self._detail_at) > 16 * MIB:
-            self._read_detail()
+            self._attempt("reading shared memory and descriptors", self._read_detail)
         own = anonymous + self.shared
-        self.workers = self.children.read(now, anonymous, own, exact=exact)
+        self.workers = self._attempt("reading the workers", self.children.read, now, anonymous, own, exact) or 0
         self.used = own + self.workers
         if exact or now >= self._limit_pace.due_at or abs(self.used - self._limit_at) > (self.limit - self.used) / 32:
-            self._read_limit()
+            self._attempt("reading the limit", self._read_limit)
 
     def allocated(self) -> int:
         """Bytes that this process has asked for and not freed, touched or not. Only changes in it mean anything.

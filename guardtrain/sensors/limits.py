@@ -37,7 +37,9 @@ class _CgroupFiles:
     reclaimable: re.Pattern[str]
 
 
-_V1 = _CgroupFiles("memory.limit_in_bytes", "memory.usage_in_bytes", re.compile(r"^total_(?:in)?active_file (\d+)", re.M))
+_V1 = _CgroupFiles(
+    "memory.limit_in_bytes", "memory.usage_in_bytes", re.compile(r"^total_(?:in)?active_file (\d+)", re.M)
+)
 _V2 = _CgroupFiles("memory.max", "memory.current", re.compile(r"^(?:(?:in)?active_file|slab_reclaimable) (\d+)", re.M))
 
 
@@ -64,7 +66,9 @@ def _slurm_scopes(environ: Mapping[str, str], local_ranks: int) -> Iterator[Scop
     capacity = MIB * (number("SLURM_MEM_PER_NODE") or number("SLURM_MEM_PER_CPU") * number("SLURM_CPUS_ON_NODE"))
     if capacity:
         # The environment does not tell what the node's other ranks use, so they are taken to be like this one.
-        yield Scope("Slurm", "SLURM_MEM_PER_NODE or SLURM_MEM_PER_CPU", capacity, lambda used: capacity - used * local_ranks)
+        yield Scope(
+            "Slurm", "SLURM_MEM_PER_NODE or SLURM_MEM_PER_CPU", capacity, lambda used: capacity - used * local_ranks
+        )
 
 
 def _cgroup_scopes() -> Iterator[Scope]:

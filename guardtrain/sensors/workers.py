@@ -35,7 +35,7 @@ class Workers:
     def __len__(self) -> int:
         return len(self._workers)
 
-    def read(self, now: float, parent_anonymous: int, parent_used: int, *, exact: bool = False) -> int:
+    def read(self, now: float, parent_anonymous: int, parent_used: int, exact: bool) -> int:
         children = _children()
         if not children and not self._known:
             return 0

@@ -1,0 +1,27 @@
+"""The ladder alone."""
+
+from collections.abc import Sequence
+
+from guardtrain.callbacks.watching_callback import StatefulCallback
+from guardtrain.compiling.rungs import RungSpec, build_ladder
+from guardtrain.options import Options
+
+
+class AutoCompile(StatefulCallback):
+    """Compiles the model, and steps down the ladder when a rung fails to compile. It does not watch memory.
+
+    Args:
+        compile, fallback: As in `MemoryGuard`.
+
+    Raises:
+        ValueError: If a rung is not valid; or, as a run starts, if the model is compiled already.
+
+    Example::
+
+        trainer = L.Trainer(callbacks=[AutoCompile(compile="reduce-overhead")])
+    """
+
+    def __init__(
+        self, *, compile: bool | RungSpec | None = True, fallback: RungSpec | Sequence[RungSpec] | None = None
+    ) -> None:
+        super().__init__(Options(rungs=build_ladder(compile, fallback), tracks=False))

@@ -1,0 +1,62 @@
+"""The callback that does it all."""
+
+import os
+from collections.abc import Callable, Sequence
+
+from guardtrain.callbacks.watching_callback import StatefulCallback
+from guardtrain.compiling.rungs import RungSpec
+from guardtrain.events import Event
+from guardtrain.options import check_options
+
+
+class MemoryGuard(StatefulCallback):
+    """Tracks memory each step, names a leak, falls back from a leaky compiler, and saves the job before its limit.
+
+    Args:
+        compile: None or False compiles nothing. Otherwise True, or a rung: ``"eager"``, a mode, a backend,
+            ``"backend:mode"``, or a dict of ``torch.compile`` arguments.
+        fallback: A rung, or a list of them. None is inductor, aot_eager and eager, from below `compile`; [] is never.
+        max_growth: The sustained growth, on host or device, that triggers a fallback: a size, or a share of the limit.
+        host_limit: Bounds this rank's unreclaimable memory, workers included. None is the tightest of container,
+            scheduler and machine.
+        device_limit: Bounds peak allocated memory plus what lies outside torch's allocator. None is the most that this
+            process could have.
+        on_limit: ``"stop"`` saves a checkpoint and raises `MemoryLimitReached`; ``"warn"`` only warns.
+        ignore: Glob patterns of holders that grow on purpose. They are forecast, but never called a leak.
+        dirpath: For checkpoints, and for the log if there is no TensorBoardLogger. None is ``guardtrain`` in the
+            Trainer's `default_root_dir`.
+        on_event: Called with each `Event`, on the rank that saw it; with a `stop`, on every rank, after the save.
+
+    Raises:
+        ValueError: If an option is not valid; or, as a run starts, if `compile` is given for a compiled model.
+
+    Example::
+
+        trainer = L.Trainer(callbacks=[MemoryGuard(compile="max-autotune")])
+    """
+
+    def __init__(
+        self,
+        *,
+        compile: bool | RungSpec | None = None,
+        fallback: RungSpec | Sequence[RungSpec] | None = None,
+        max_growth: float | str = "10%",
+        host_limit: float | str | None = None,
+        device_limit: float | str | None = None,
+        on_limit: str = "stop",
+        ignore: str | Sequence[str] = (),
+        dirpath: str | os.PathLike[str] | None = None,
+        on_event: Callable[[Event], object] | None = None,
+    ) -> None:
+        options = check_options(
+            compile=compile,
+            fallback=fallback,
+            max_growth=max_growth,
+            host_limit=host_limit,
+            device_limit=device_limit,
+            on_limit=on_limit,
+            ignore=ignore,
+            dirpath=dirpath,
+            on_event=on_event,
+        )
+        super().__init__(options)

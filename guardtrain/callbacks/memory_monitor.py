@@ -1,0 +1,21 @@
+"""The curves alone."""
+
+import os
+
+from guardtrain.callbacks.watching_callback import WatchingCallback
+from guardtrain.options import Options, check_dirpath
+
+
+class MemoryMonitor(WatchingCallback):
+    """Logs the memory curves of `MemoryGuard`, and never intervenes.
+
+    Args:
+        dirpath: For the log, if there is no TensorBoardLogger. None is ``guardtrain`` in `default_root_dir`.
+
+    Example::
+
+        trainer = L.Trainer(callbacks=[MemoryMonitor()])
+    """
+
+    def __init__(self, *, dirpath: str | os.PathLike[str] | None = None) -> None:
+        super().__init__(Options(dirpath=check_dirpath(dirpath), compiles=False))

@@ -1,0 +1,110 @@
+"""Describing a Trainer's run to the guard."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from guardtrain.callbacks import lightning_internals as lightning
+from guardtrain.diagnosis.census import Roots
+from guardtrain.diagnosis.subject import Subject
+from guardtrain.options import Options
+from guardtrain.outputs.tensorboard import RunLog, own_log
+from guardtrain.watching.run import Run, Schedule
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+
+def describe(trainer: "Trainer", options: Options, stage: str, state: dict[str, Any] | None) -> Run:
+    folder = options.dirpath or os.path.join(trainer.default_root_dir, "guardtrain")
+    is_fit, savers = stage == "fit", trainer.checkpoint_callbacks
+    return Run(
+        subject=Subject(trainer.lightning_module, lambda: _roots(trainer), lambda: list(trainer.optimizers), trainer),
+        stage=stage,
+        first_step=lightning.current_step(trainer) if is_fit else 0,
+        schedule=partial(_fit_schedule, trainer) if is_fit else partial(_evaluation_schedule, trainer, stage),
+        folder=folder,
+        open_log=_log_opener(trainer, options, stage, folder),
+        device=trainer.strategy.root_device,
+        rank=trainer.global_rank,
+        world_size=trainer.world_size,
+        local_ranks=trainer.num_devices,
+        save=partial(lightning.save_between_steps, trainer) if is_fit else None,
+        save_factor=2 * trainer.world_size if lightning.gathers_checkpoint(trainer) else 1,
+        saves_anyway=bool(savers),
+        resume_hint="trainer.fit(..., ckpt_path=guardtrain.latest_checkpoint({folder!r}))",
+        resume_caveat=partial(_resume_caveat, trainer),
+        user_folders=tuple(str(path) for each in savers if (path := getattr(each, "dirpath", None))),
+        saved_state=state,
+    )
+
+
+def _log_opener(trainer: "Trainer", options: Options, stage: str, folder: str) -> Callable[[], RunLog | None]:
+    logger = lightning.tensorboard_logger(trainer)
+    # After a fit, batches of a test would overwrite the steps of its curves.
+    prefix = f"{stage}/" if stage != "fit" and lightning.current_step(trainer) else ""
+    if trainer.fast_dev_run or not options.tracks or (not trainer.loggers and options.dirpath is None):
+        return lambda: None
+    if logger is None:
+        return partial(own_log, folder, prefix)
+    # Only rank 0 knows the run's version. Other ranks write just what they could not pass on before failing.
+    run_folder = trainer.strategy.broadcast(logger.log_dir if trainer.is_global_zero else None)
+    if trainer.is_global_zero:
+        return partial(RunLog, partial(lightning.event_writer, logger), owns_writer=False, prefix=prefix)
+    return partial(own_log, run_folder, prefix)
+
+
+def _roots(trainer: "Trainer") -> Roots:
+    def numbered(name: str, values: list[Any]) -> Iterator[tuple[str, Any]]:
+        return ((name if len(values) == 1 else f"{name}s[{at}]", value) for at, value in enumerate(values))
+
+    datasets = [getattr(loader, "__dict__", {}).get("dataset", loader) for loader in lightning.train_loaders(trainer)]
+    return [
+        ("datamodule", getattr(trainer, "datamodule", None)),
+        *numbered("dataset", datasets),
+        *((type(callback).__name__, callback) for callback in trainer.callbacks),  # type: ignore[attr-defined]
+        *numbered("optimizer", list(trainer.optimizers)),
+        *numbered("logger", list(trainer.loggers)),
+    ]
+
+
+def _fit_schedule(trainer: "Trainer") -> Schedule:
+    epochs = trainer.max_epochs if trainer.max_epochs is not None and trainer.max_epochs >= 0 else math.inf
+    epochs_to_go = epochs - trainer.current_epoch - 1
+    to_go = math.inf
+    if trainer.max_steps >= 0:
+        # With several optimizers, global_step runs faster than the x-axis.
+        pace = max(1.0, round(trainer.global_step / (lightning.current_step(trainer) + 1)))
+        to_go = max(0, trainer.max_steps - trainer.global_step) / pace
+    if (
+        trainer.should_stop
+        and trainer.current_epoch >= (trainer.min_epochs or 0)
+        and trainer.global_step >= (trainer.min_steps or 0)
+    ):
+        to_go = 0
+    batches = trainer.num_training_batches
+    if math.isinf(batches):
+        # A stream with no count of epochs is taken to be endless, until it has ended once.
+        has_epochs = epochs_to_go > 0 and (trainer.current_epoch > 0 or 1 < epochs < 1000)
+        return Schedule(to_go if math.isfinite(to_go) or math.isinf(epochs) else None, None if has_epochs else math.inf)
+    accumulation = trainer.accumulate_grad_batches
+    in_epoch = math.ceil(max(0, batches - lightning.batches_this_epoch(trainer)) / accumulation)
+    to_go = min(to_go, in_epoch + max(0, epochs_to_go) * max(1, math.ceil(batches / accumulation)))
+    return Schedule(to_go, in_epoch if in_epoch < to_go else math.inf)
+
+
+def _evaluation_schedule(trainer: "Trainer", stage: str) -> Schedule:
+    to_go = lightning.evaluation_batches_to_go(trainer, stage)
+    return Schedule(to_go if math.isfinite(to_go) else None, math.inf)
+
+
+def _resume_caveat(trainer: "Trainer") -> str | None:
+    is_stateful = all(hasattr(loader, "load_state_dict") for loader in lightning.train_loaders(trainer))
+    if is_stateful or lightning.is_last_batch(trainer):
+        return None
+    return (
+        "the DataLoader will restart its data from the first batch, for the rest of this epoch; "
+        "a stateful loader (torchdata's StatefulDataLoader) would carry on where it was"
+    )

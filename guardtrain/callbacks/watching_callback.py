@@ -1,0 +1,226 @@
+"""The hooks that `MemoryGuard`, `MemoryMonitor` and `AutoCompile` share."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from guardtrain.callbacks import lightning_internals as lightning
+from guardtrain.callbacks.base import Callback, join_loaded_namespaces
+from guardtrain.callbacks.mailbox import Mailbox
+from guardtrain.callbacks.trainer_run import describe
+from guardtrain.compiling.ladder import refuse_compiling_twice
+from guardtrain.compiling.rungs import USER
+from guardtrain.events import Diagnosis, Event
+from guardtrain.guard import Watch
+from guardtrain.options import Options
+from guardtrain.watching.journal import Results
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
+
+class WatchingCallback(Callback):
+    """Turns Lightning's hooks into calls on a `Watch`, which exists only while a stage runs."""
+
+    def __init__(self, options: Options) -> None:
+        join_loaded_namespaces()
+        self._options = options
+        self._own_results = Results(rung="eager" if options.rungs[0] == USER else options.rungs[0].label)
+        self._mailbox = Mailbox()
+        self._watch: Watch | None = None
+        self._stage = ""
+        self._state: dict[str, Any] | None = None
+        self._batches = 0
+        self._other_loggers: list[Any] = []
+        self._cancel_stop: Callable[[], None] | None = None
+
+    @property
+    def events(self) -> list[Event]:
+        """What the guard saw and did since the last fit began, oldest first."""
+        return self._results.events
+
+    @property
+    def diagnoses(self) -> list[Diagnosis]:
+        """The current best account of each thing that grows, largest first."""
+        return self._results.diagnoses
+
+    @property
+    def rung(self) -> str:
+        """The label of the rung that the model runs on."""
+        return self._results.rung
+
+    @property
+    def _results(self) -> Results:
+        if self._watch is None:
+            self._own_results = self._mailbox.collect() or self._own_results
+        return self._own_results
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A model that is pickled or copied in mid-run may bring its Trainer's callbacks along.
+        return {**vars(self), "_watch": None, "_cancel_stop": None, "_other_loggers": []}
+
+    def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
+        self._refuse_overlap(trainer)
+        refuse_compiling_twice(pl_module, self._options.rungs)
+        self._stage = str(getattr(stage, "value", stage))
+        if self._stage == "fit":
+            self._own_results, self._state = Results(rung=self._own_results.rung), None
+
+    def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
+        self._close(trainer)
+        self._forget_model()
+
+    def on_exception(self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException) -> None:
+        self._close(trainer, exception)
+        self._forget_model()
+
+    # Training
+
+    def on_sanity_check_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        self._open(trainer)
+
+    def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        # Not sooner: the model summary runs under a dispatch mode, which would leave compiled code eager for good.
+        self._open(trainer).start()
+
+    def on_train_batch_start(
+        self, trainer: "Trainer", pl_module: "LightningModule", batch: Any, batch_idx: int
+    ) -> None:
+        self._begin_batch(batch)
+
+    def on_before_backward(self, trainer: "Trainer", pl_module: "LightningModule", loss: torch.Tensor) -> None:
+        self._enter("backward")
+
+    def on_after_backward(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        self._enter("optimizer" if pl_module.automatic_optimization else "forward")
+
+    def on_train_batch_end(
+        self, trainer: "Trainer", pl_module: "LightningModule", outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        watch = self._watch
+        if watch is None:
+            return
+        if lightning.is_accumulating(trainer):
+            watch.gauges.read()
+        else:
+            step = lightning.current_step(trainer)
+            if watch.end_step(step) and self._cancel_stop is None:
+                self._cancel_stop = lightning.after_this_step(trainer, self._stop)
+            if self._other_loggers and lightning.is_logging_step(trainer):
+                watch.journal.attempt("logging to your logger", self._log_scalars, watch, step)
+        self._enter("callbacks")
+
+    def on_train_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if self._watch is not None:
+            self._watch.end_cycle(is_epoch=True)
+
+    def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        self._close(trainer)
+
+    # Validation, test and predict
+
+    def on_validation_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if self._stage != "fit":
+            self._open(trainer).start()
+
+    def on_validation_batch_start(
+        self, trainer: "Trainer", pl_module: "LightningModule", batch: Any, *_: Any, **__: Any
+    ) -> None:
+        self._begin_batch(batch)
+
+    def on_validation_batch_end(self, trainer: "Trainer", pl_module: "LightningModule", *_: Any, **__: Any) -> None:
+        if self._watch is None:
+            return
+        if self._stage == "fit":
+            self._watch.gauges.read(validating=True)
+        else:
+            self._watch.end_step(self._batches)
+            self._batches += 1
+        self._enter("callbacks")
+
+    def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if self._stage != "fit":
+            self._close(trainer)
+        elif self._watch is not None:
+            self._watch.end_cycle(is_epoch=False)
+
+    on_test_start = on_predict_start = on_validation_start
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+    on_test_end = on_predict_end = on_validation_end
+
+    def _open(self, trainer: "Trainer") -> Watch:
+        if self._watch is None:
+            refuse_compiling_twice(trainer.lightning_module, self._options.rungs)  # configure_model has run by now
+            run = describe(trainer, self._options, self._stage, self._state)
+            self._watch, self._batches = Watch(run, self._options, self._own_results), 0
+            if self._options.tracks and trainer.is_global_zero:
+                self._other_loggers = [
+                    each for each in trainer.loggers if each is not lightning.tensorboard_logger(trainer)
+                ]
+        return self._watch
+
+    def _close(self, trainer: "Trainer", error: BaseException | None = None) -> None:
+        watch, self._watch, self._other_loggers = self._watch, None, []
+        if self._cancel_stop is not None:
+            self._cancel_stop()
+            self._cancel_stop = None
+        if watch is not None:
+            watch.close(error)
+            self._state = watch.state()
+            if lightning.is_spawned(trainer):
+                watch.journal.attempt(
+                    "telling the parent process", self._mailbox.post, self._own_results, trainer.global_rank
+                )
+
+    def _forget_model(self) -> None:
+        # Lightning gives every callback the module's bound `log`, which would keep the model alive.
+        vars(self).pop("log", None)
+        vars(self).pop("log_dict", None)
+
+    def _begin_batch(self, batch: Any) -> None:
+        if (watch := self._watch) is not None:
+            watch.fallback.ladder.begin_batch()
+            if watch.is_probing:
+                watch.enter_phase("forward", hash(tuple(_shapes(batch))))
+
+    def _enter(self, phase: str) -> None:
+        if self._watch is not None and self._watch.is_probing:
+            self._watch.enter_phase(phase)
+
+    def _stop(self) -> None:
+        assert self._watch is not None
+        raise self._watch.stop()
+
+    def _log_scalars(self, watch: Watch, step: int) -> None:
+        for logger in self._other_loggers:
+            logger.log_metrics({**watch.dense, **watch.curves()}, step=step)
+
+    def _refuse_overlap(self, trainer: "Trainer") -> None:
+        mine = self._options
+        for other in trainer.callbacks:  # type: ignore[attr-defined]
+            if other is not self and isinstance(other, WatchingCallback):
+                theirs = other._options
+                if mine.intervenes or theirs.intervenes or mine.tracks == theirs.tracks:
+                    raise ValueError(
+                        f"{type(self).__name__} and {type(other).__name__} do the same work twice. "
+                        "Keep one: MemoryGuard includes both MemoryMonitor and AutoCompile."
+                    )
+
+
+class StatefulCallback(WatchingCallback):
+    """Keeps the job's name and its verdict on compilation in checkpoints, as plain data."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._watch.state() if self._watch is not None else dict(self._state or {})
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._state = dict(state_dict)
+
+
+def _shapes(batch: Any, depth: int = 0) -> list[tuple[int, ...]]:
+    if isinstance(batch, torch.Tensor):
+        return [] if batch.is_nested else [tuple(batch.shape)]
+    parts = list(dict.values(batch)) if isinstance(batch, dict) else batch if type(batch) in (list, tuple) else ()
+    return [shape for part in parts[:8] for shape in _shapes(part, depth + 1)] if depth < 3 else []

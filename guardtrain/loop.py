@@ -1,0 +1,159 @@
+"""The guard for a plain PyTorch or Fabric loop."""
+
+import math
+import numbers
+import os
+from collections.abc import Callable, Sequence
+from types import TracebackType
+
+import torch
+import torch.distributed as dist
+
+from guardtrain.compiling.ladder import refuse_compiling_twice
+from guardtrain.compiling.rungs import RungSpec
+from guardtrain.diagnosis.subject import Subject
+from guardtrain.events import Diagnosis, Event
+from guardtrain.guard import Watch
+from guardtrain.options import check_options
+from guardtrain.outputs.tensorboard import own_log
+from guardtrain.watching.journal import Results
+from guardtrain.watching.run import Run, Schedule
+
+
+class Guard:
+    """Gives a loop of your own the tracking, diagnosis, fallback, stop and log of `MemoryGuard`.
+
+    Args:
+        model: The module that is trained.
+        save: Writes a checkpoint to the path that it is given, before a stop. Every rank calls it.
+        total_steps: How many times `step` will be called, so that a run that will finish is not stopped.
+        compile, fallback, max_growth, host_limit, device_limit, on_limit, ignore, on_event: As in `MemoryGuard`.
+        dirpath: For checkpoints and the log. None is ``guardtrain`` in the working folder.
+
+    Raises:
+        ValueError: If an option is not valid, or `compile` is given for a model that is compiled already.
+
+    Example::
+
+        with Guard(model, save=lambda path: torch.save(model.state_dict(), path)) as guard:
+            for epoch in range(10):
+                for batch in loader:
+                    train_on(batch)
+                    guard.step()
+                guard.epoch_end()
+    """
+
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        *,
+        save: Callable[[str], object] | None = None,
+        total_steps: int | None = None,
+        compile: bool | RungSpec | None = None,
+        fallback: RungSpec | Sequence[RungSpec] | None = None,
+        max_growth: float | str = "10%",
+        host_limit: float | str | None = None,
+        device_limit: float | str | None = None,
+        on_limit: str = "stop",
+        ignore: str | Sequence[str] = (),
+        dirpath: str | os.PathLike[str] | None = None,
+        on_event: Callable[[Event], object] | None = None,
+    ) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise ValueError(f"model is a {type(model).__name__}. Pass the torch.nn.Module that is trained.")
+        if save is not None and not callable(save):
+            raise ValueError(f"save={save!r} is not callable. Use a function that takes a path, or None.")
+        is_count = isinstance(total_steps, numbers.Integral) and not isinstance(total_steps, bool)
+        if total_steps is not None and not (is_count and total_steps > 0):
+            raise ValueError(f"total_steps={total_steps!r} is not a number of steps. Use a positive integer, or None.")
+        self._options = check_options(
+            compile=compile,
+            fallback=fallback,
+            max_growth=max_growth,
+            host_limit=host_limit,
+            device_limit=device_limit,
+            on_limit=on_limit,
+            ignore=ignore,
+            dirpath=dirpath,
+            on_event=on_event,
+        )
+        refuse_compiling_twice(model, self._options.rungs)
+        self._model: torch.nn.Module | None = model
+        self._save, self._total_steps = save, total_steps
+        self._results = Results()
+        self._watch: Watch | None = None
+        self._steps = self._epoch_began = 0
+        self._epoch_length: int | None = None
+
+    @property
+    def events(self) -> list[Event]:
+        """What the guard saw and did, oldest first."""
+        return self._results.events
+
+    @property
+    def diagnoses(self) -> list[Diagnosis]:
+        """The current best account of each thing that grows, largest first."""
+        return self._results.diagnoses
+
+    @property
+    def rung(self) -> str:
+        """The label of the rung that the model runs on."""
+        return self._results.rung
+
+    def __enter__(self) -> "Guard":
+        if self._model is None:
+            raise RuntimeError("A Guard serves one `with` block. Make a new one for this loop.")
+        model, self._model = self._model, None
+        is_distributed = dist.is_available() and dist.is_initialized()
+        rank, world_size = (dist.get_rank(), dist.get_world_size()) if is_distributed else (0, 1)
+        folder = self._options.dirpath or os.path.abspath("guardtrain")
+        run = Run(
+            subject=Subject(model),
+            stage="fit",
+            first_step=0,
+            schedule=self._schedule,
+            folder=folder,
+            open_log=lambda: own_log(folder),
+            device=next((parameter.device for parameter in model.parameters()), None),
+            rank=rank,
+            world_size=world_size,
+            local_ranks=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
+            save=self._save,
+        )
+        self._watch = Watch(run, self._options, self._results)
+        self._watch.start()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        watch, self._watch, self._save = self._active(), None, None
+        watch.close(error)
+
+    def step(self) -> None:
+        """Call after each optimizer step, on every rank.
+
+        Raises:
+            MemoryLimitReached: After saving, if a limit is about to be reached.
+        """
+        watch = self._active()
+        self._steps += 1
+        if watch.end_step(self._steps - 1):
+            raise watch.stop()
+        watch.fallback.ladder.begin_batch()
+
+    def epoch_end(self) -> None:
+        """Call after each epoch, once what it collected has been cleared: growth that outlives it is a leak."""
+        self._active().end_cycle(is_epoch=True)
+        self._epoch_length, self._epoch_began = self._steps - self._epoch_began, self._steps
+
+    def _active(self) -> Watch:
+        if self._watch is None:
+            raise RuntimeError("This Guard is not running. Use it as `with Guard(model) as guard:`.")
+        return self._watch
+
+    def _schedule(self) -> Schedule:
+        to_go = self._total_steps - self._steps if self._total_steps and self._steps <= self._total_steps else None
+        to_epoch = self._epoch_began + (self._epoch_length or 0) - self._steps
+        follows = self._epoch_length is not None and 0 <= to_epoch < (math.inf if to_go is None else to_go)
+        return Schedule(to_go, to_epoch if follows else math.inf)

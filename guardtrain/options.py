@@ -1,0 +1,104 @@
+"""The options that `MemoryGuard` and `Guard` share, checked at construction."""
+
+import fnmatch
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from guardtrain.compiling.rungs import USER, Rung, build_ladder
+from guardtrain.events import Event
+from guardtrain.sizes import Size, parse_size
+
+
+@dataclass(frozen=True)
+class Options:
+    """Attributes:
+    tracks: Whether memory is read and logged. Not so for `AutoCompile`.
+    compiles: Whether compiled code is looked after. Not so for `MemoryMonitor`.
+    intervenes: Whether growth is diagnosed and acted on. Not so for `MemoryMonitor` or `AutoCompile`.
+    """
+
+    rungs: list[Rung] = field(default_factory=lambda: [USER])
+    max_growth: Size = field(default=Size(0.1, is_share=True))
+    host_limit: Size | None = None
+    device_limit: Size | None = None
+    stops: bool = False
+    ignore: tuple[str, ...] = ()
+    dirpath: str | None = None
+    on_event: Callable[[Event], object] | None = None
+    tracks: bool = True
+    compiles: bool = True
+    intervenes: bool = False
+
+    def ignores(self, holder: str | None) -> bool:
+        """Whether a pattern names the holder, an object that it is inside, or the end of its path."""
+        if holder is None:
+            return False
+        ends = [holder, *(holder[at + 1 :] for at, letter in enumerate(holder) if letter == ".")]
+        # Brackets are far more often an index, as the card shows it, than a set of characters.
+        patterns = [form for each in self.ignore for form in (each, each.replace("[", "[[]"))]
+        tails = ("", ".*", "[[]*", " (*)")
+        return any(fnmatch.fnmatchcase(end, each + tail) for end in ends for each in patterns for tail in tails)
+
+
+def check_options(
+    *,
+    compile: object,
+    fallback: object,
+    max_growth: object,
+    host_limit: object,
+    device_limit: object,
+    on_limit: object,
+    ignore: object,
+    dirpath: object,
+    on_event: object,
+) -> Options:
+    """Raises:
+    ValueError: Naming the value that is wrong, and the choices.
+    """
+    action = on_limit.strip().lower() if isinstance(on_limit, str) else None
+    if action not in ("stop", "warn"):
+        raise ValueError(f"on_limit={on_limit!r} is not a choice. Use 'stop' or 'warn'.")
+    if on_event is not None and not callable(on_event):
+        raise ValueError(f"on_event={on_event!r} is not callable. Use a function that takes an Event, or None.")
+    return Options(
+        rungs=build_ladder(compile, fallback),
+        max_growth=parse_size(max_growth, "max_growth"),
+        host_limit=None if host_limit is None else parse_size(host_limit, "host_limit"),
+        device_limit=None if device_limit is None else parse_size(device_limit, "device_limit"),
+        stops=action == "stop",
+        ignore=_check_patterns(ignore),
+        dirpath=check_dirpath(dirpath),
+        on_event=on_event,
+        intervenes=True,
+    )
+
+
+def check_dirpath(dirpath: object) -> str | None:
+    if dirpath is None:
+        return None
+    path = os.fspath(dirpath) if isinstance(dirpath, (str, os.PathLike)) else None
+    if not isinstance(path, str) or not path.strip() or "\0" in path:
+        raise ValueError(f"dirpath={dirpath!r} is not a path. Use a folder, an fsspec URL, or None.")
+    if "://" in path:
+        import fsspec
+
+        try:
+            fsspec.get_filesystem_class(path.partition("://")[0].rpartition("::")[2])
+        except (ValueError, ImportError) as error:
+            raise ValueError(f"dirpath={dirpath!r} cannot be opened: {error}. Use a folder, or a known URL.") from None
+        return path.rstrip("/")
+    path = os.path.abspath(os.path.expanduser(path))
+    if os.path.isfile(path):
+        raise ValueError(f"dirpath={dirpath!r} is a file. Use a folder.")
+    return path
+
+
+def _check_patterns(ignore: object) -> tuple[str, ...]:
+    if ignore is None or isinstance(ignore, str):
+        return (ignore,) if ignore else ()
+    patterns = tuple(ignore) if isinstance(ignore, Iterable) else (ignore,)
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise ValueError(f"ignore has {pattern!r:.80}, which is not text. Use patterns such as 'model.replay*'.")
+    return patterns

@@ -1,0 +1,1 @@
+"""The parts of one guarded run, which `guard.py` calls in order."""

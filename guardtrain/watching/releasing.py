@@ -1,0 +1,39 @@
+"""Repeating a release for as long as it works."""
+
+import time
+
+from guardtrain.diagnosis.releases import Release
+from guardtrain.sizes import MIB
+from guardtrain.watching.gauges import Gauge, Gauges
+
+_FAILURES_ALLOWED = 3
+
+
+class Releaser:
+    """Applies a release whenever its gauge has gained some slack, which widens if releasing takes much time."""
+
+    def __init__(self, release: Release, gauge: Gauge, gauges: Gauges) -> None:
+        self.release, self.gauge, self._gauges = release, gauge, gauges
+        self._slack = min(16 * MIB, gauge.threshold / 2)
+        self._failures = 0
+        self._released_at = time.monotonic()
+        release.apply(first=True)
+        gauges.read()
+        self._floor = gauge.level
+
+    def keep_in_check(self) -> bool:
+        """Returns whether the release still works."""
+        gauge = self.gauge
+        before = gauge.level
+        self._floor = min(self._floor, before)
+        if before - self._floor < self._slack:
+            return True
+        began = time.monotonic()
+        self.release.apply()
+        ended = time.monotonic()
+        self._gauges.read()
+        self._failures = 0 if before - gauge.level >= (before - self._floor) / 5 else self._failures + 1
+        if ended - began > 0.01 * (ended - self._released_at):
+            self._slack = max(self._slack, min(1.1 * self._slack, gauge.max_growth, (gauge.limit - gauge.level) / 4))
+        self._floor, self._released_at = gauge.level, ended
+        return self._failures < _FAILURES_ALLOWED
