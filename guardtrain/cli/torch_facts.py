@@ -3,10 +3,12 @@
 import contextlib
 import os
 import shutil
+from collections.abc import Callable
 from importlib.util import find_spec
 
 import torch
 
+from guardtrain.cli.errors import describe
 from guardtrain.sizes import format_size
 
 
@@ -17,9 +19,12 @@ def basics() -> dict[str, list[tuple[str, str]]]:
     cudnn = torch.backends.cudnn
     return {
         "Versions": [("torch build", f"{torch.__version__}, {build}")],
-        "Devices": [("cpu", f"{os.cpu_count()} cores, {torch.get_num_threads()} torch threads"), *_accelerators()],
+        "Devices": [
+            ("cpu", f"{os.cpu_count()} cores, {torch.get_num_threads()} torch threads"),
+            *_unless_broken("accelerators", _accelerators),
+        ],
         "Determinism": [
-            ("cuDNN", str(cudnn.version()) if cudnn.is_available() else "not available"),
+            *_unless_broken("cuDNN", lambda: [("cuDNN", str(cudnn.version() or "not available"))]),
             ("cudnn.benchmark", str(cudnn.benchmark)),
             ("cudnn.deterministic", str(cudnn.deterministic)),
             ("deterministic algorithms", str(torch.are_deterministic_algorithms_enabled())),
@@ -46,6 +51,14 @@ def compilers() -> list[tuple[str, str]]:
     ]
 
 
+def _unless_broken(label: str, read: Callable[[], list[tuple[str, str]]]) -> list[tuple[str, str]]:
+    """A driver or a cuDNN of the wrong version raises, which must not pass for a torch that does not import."""
+    try:
+        return read()
+    except Exception as error:
+        return [(label, f"cannot be read: {describe(error)}")]
+
+
 def _accelerators() -> list[tuple[str, str]]:
     facts = []
     for kind in ("cuda", "xpu"):
@@ -67,7 +80,7 @@ def _context_size() -> str:
     try:
         torch.ones(1, device=device).add_(1).item()  # a context is complete only once a kernel has run
     except RuntimeError as error:
-        return f"cannot be made: {str(error).partition(chr(10))[0]}"
+        return f"cannot be made: {describe(error)}"
     with contextlib.closing(DeviceSensor(device)) as sensor:
         sensor.read(exact=True)
         return (

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from guardtrain.cli import main
+from guardtrain.cli import main, torch_facts
 from guardtrain.cli.faults import find_faults
 
 
@@ -59,6 +59,16 @@ def test_it_works_when_torch_does_not_import_and_names_a_stray_library(tmp_path,
     assert reason in result.stdout
     assert f"{tmp_path} is on LD_LIBRARY_PATH and holds libshm.so" in result.stdout
     assert "machine" in facts(result.stdout)
+
+
+def test_a_broken_cudnn_is_one_line_of_the_report(monkeypatch):
+    def mismatch():
+        raise RuntimeError("cuDNN version incompatibility")
+
+    monkeypatch.setattr(torch.backends.cudnn, "version", mismatch)
+    settings = dict(torch_facts.basics()["Determinism"])
+    assert settings["cuDNN"] == "cannot be read: RuntimeError: cuDNN version incompatibility"
+    assert "cudnn.benchmark" in settings
 
 
 def test_torchs_own_libraries_are_not_strays(monkeypatch):
