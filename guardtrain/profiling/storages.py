@@ -33,7 +33,7 @@ class StorageWatcher(internals.TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self) -> None:  # torch's own has no types
-        super().__init__()
+        internals.TorchDispatchMode.__init__(self)
 
     def on_result(self, op: Any, tensor: torch.Tensor, storage: torch.UntypedStorage, *, is_new: bool) -> None:
         """Called for each storage of each result. It is not new if an argument had it: a view, or in place."""
