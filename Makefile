@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-gpu lint score bench
+.PHONY: setup demo test test-gpu test-browser test-hub lint score bench
 
 setup: $(READY)
 
@@ -22,6 +22,16 @@ test: $(READY)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -q -m gpu
+
+# Needs Chromium or Chrome, on PATH or named by CHROMIUM.
+test-browser: $(READY)
+	$(BIN)/pip install --quiet 'playwright>=1.50,<2'
+	$(BIN)/pytest -q -m browser
+
+# Downloads distilgpt2. Naming torch keeps pip from replacing it.
+test-hub: $(READY)
+	$(BIN)/pip install --quiet '$(TORCH)' 'transformers>=5,<6'
+	$(BIN)/pytest -q -m hub
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ from guardtrain.outputs.text import terminal_text
 
 # Each is a module here, with a docstring, `add_arguments(parser)`, and `run(arguments)`, which returns the exit status.
 _COMMANDS = (
+    "report",
     "compare",
     "doctor",
 )

@@ -1,32 +1,28 @@
 """Writing a run's curves, events and records to a TensorBoard event file."""
 
-import json
 import math
+import threading
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
-from typing import Any, Protocol
-
-from tensorboard.compat.proto import event_pb2, types_pb2
+from typing import Any
 
 from guardtrain.events import Event
-from guardtrain.outputs.text import markdown_block
+from guardtrain.outputs import markdown, records
+from guardtrain.outputs.courier import ROUND_SECONDS, Courier
+from guardtrain.outputs.layout import LAYOUT_TAG, layout_to_write
+from guardtrain.outputs.story import Part, Story
+from guardtrain.outputs.writers import Writer, image_event, scalars_event, string_event, write_events
 
-LOG_FORMAT = 1
-RECORD_TAG = "guard/record"
+__all__ = ["RunLog", "Writer", "open_event_file", "own_log"]
+
 TEXT_TAG = "guard/events/text_summary"
+SUMMARY_TAG = "guard/summary"
+CHART_TAG = "guard/chart"
 DENSE_STEPS = 10_000
 _WINDOW = 100
-_FLUSH_SECONDS = 1.0
 _REFRESH_STEPS = 1000
-
-
-class Writer(Protocol):
-    def add_event(self, event: Any) -> None: ...
-
-    def flush(self) -> None: ...
-
-    def close(self) -> None: ...
+_LAYOUT_ROUNDS = (1, 3, 30)  # the user may write a layout of their own after ours
 
 
 def open_event_file(folder: str, suffix: str = "") -> Writer:
@@ -38,45 +34,57 @@ def open_event_file(folder: str, suffix: str = "") -> Writer:
 
 def own_log(folder: str, prefix: str = "") -> "RunLog":
     """A log in an event file of its own."""
-    writer = open_event_file(folder)
-    return RunLog(lambda: writer, owns_writer=True, prefix=prefix)
+    opened: list[Writer] = []
+
+    def writer() -> Writer:  # opening touches the disk, so it too is left to the log's thread
+        opened[:] = opened or [open_event_file(folder)]
+        return opened[0]
+
+    return RunLog(writer, owns_writer=True, prefix=prefix)
 
 
 class RunLog:
-    """Buffers points and writes them once a second. Events and records are written at once.
+    """Buffers points, which a thread writes once a second. Events and records are written at once.
 
     Args:
         writer: Gives the writer. It is asked each time, since a logger may close and reopen its own.
         owns_writer: Whether `close` closes it.
-        prefix: Put before each curve's tag.
+        prefix: Put before each tag that TensorBoard shows.
     """
 
     def __init__(self, writer: Callable[[], Writer], *, owns_writer: bool, prefix: str = "") -> None:
         self._writer, self._owns_writer, self._prefix = writer, owns_writer, prefix
+        self._lock = threading.RLock()  # of the three buffers
         self._points: list[tuple[float, int, Mapping[str, float]]] = []
         self._window: dict[str, tuple[float, int]] = {}
+        self._messages: list[Any] = []
         self._written: dict[str, tuple[float, int]] = {}
+        self._part = Part()
         self._text_step = -1
-        self._flush_at = 0.0
+        self._due_at = 0.0
+        self._rounds = 0
+        self._last_writer: Writer | None = None
+        self._courier = Courier(self._deliver, self._finish)
 
     def add_step(self, step: int, dense: Mapping[str, float], sparse: Callable[[], Mapping[str, float]]) -> None:
         """Log one step: `dense` each time, or as window maxima in a long run, and `sparse` when it has changed."""
         now = time.time()
-        is_due = not self._flush_at - _FLUSH_SECONDS <= now < self._flush_at  # the clock may be set back
-        if step < DENSE_STEPS:
-            self._points.append((now, step, dense))
-            looks_at_sparse = step % 10 == 0
-        else:
-            for tag, value in dense.items():
-                if value >= self._window.get(tag, (-math.inf,))[0]:
-                    self._window[tag] = (value, step)
-            looks_at_sparse = step % _WINDOW == _WINDOW - 1
-            if looks_at_sparse:
-                self._close_window()
-        if looks_at_sparse or is_due:
+        with self._lock:
+            if step < DENSE_STEPS:
+                self._points.append((now, step, dense))
+                looks_at_sparse = step % 10 == 0
+            else:
+                for tag, value in dense.items():
+                    if value >= self._window.get(tag, (-math.inf,))[0]:
+                        self._window[tag] = (value, step)
+                looks_at_sparse = step % _WINDOW == _WINDOW - 1
+                if looks_at_sparse:
+                    self._close_window()
+        if not self._due_at - ROUND_SECONDS <= now < self._due_at:  # the clock may be set back
+            self._due_at, looks_at_sparse = now + ROUND_SECONDS, True
+            self._courier.check()
+        if looks_at_sparse:
             self.add_changed(step, sparse())
-        if is_due:
-            self.flush()
 
     def add_changed(self, step: int, scalars: Mapping[str, float], *, always: bool = False) -> None:
         changed = {}
@@ -87,46 +95,80 @@ class RunLog:
                 changed[tag] = value
                 self._written[tag] = (value, step)
         if changed:
-            self._points.append((time.time(), step, changed))
+            with self._lock:
+                self._points.append((time.time(), step, changed))
 
     def add_event(self, event: Event) -> None:
         # TensorBoard keeps one text a step, so a second event goes one further. Its heading has the true step.
         self._text_step = max(event.step, self._text_step + 1)
-        text = f"**{event.kind}** at step {event.step:,} on rank {event.rank}\n\n{markdown_block(event.message)}"
-        self._write_string(TEXT_TAG, "text", self._text_step, text)
+        card = markdown.event_card(event, shows_rank=self._part.world_size > 1)
+        self._queue(string_event(self._prefix + TEXT_TAG, "text", self._text_step, card))
         self.add_record(event.step, "event", event=asdict(event))
 
     def add_record(self, step: int, kind: str, **fields: Any) -> None:
         """Write data for `guardtrain report`, under a plugin name that TensorBoard does not show."""
-        record = json.dumps({"format": LOG_FORMAT, "record": kind, **fields})
-        self._write_string(RECORD_TAG, "guardtrain", step, record)
+        self._queue(string_event(records.RECORD_TAG, "guardtrain", step, records.encode(kind, fields)))
         self.flush()
+        records.apply(self._part, {"record": kind, **fields}, step, time.time())
+        if kind == "end":
+            self._summarise(step)
 
     def flush(self) -> None:
-        self._close_window()
-        points, self._points = self._points, []
-        writer = self._writer()
-        for wall_time, step, scalars in points:
-            event = event_pb2.Event(wall_time=wall_time, step=step)
-            for tag, value in scalars.items():
-                event.summary.value.add(tag=self._prefix + tag, simple_value=value)
-            writer.add_event(event)
-        writer.flush()
-        self._flush_at = time.time() + _FLUSH_SECONDS
+        self._courier.send()
 
     def close(self) -> None:
-        if self._owns_writer:
-            self._writer().close()
+        self._courier.close()
+
+    def _queue(self, message: Any) -> None:
+        with self._lock:
+            self._messages.append(message)
 
     def _close_window(self) -> None:
-        self._points.extend((time.time(), step, {tag: value}) for tag, (value, step) in self._window.items())
+        by_step: dict[int, dict[str, float]] = {}
+        for tag, (value, step) in self._window.items():
+            by_step.setdefault(step, {})[tag] = value
+        self._points.extend((time.time(), step, scalars) for step, scalars in by_step.items())
         self._window.clear()
 
-    def _write_string(self, tag: str, plugin: str, step: int, text: str) -> None:
-        event = event_pb2.Event(wall_time=time.time(), step=step)
-        value = event.summary.value.add(tag=tag)
-        value.metadata.plugin_data.plugin_name = plugin
-        value.tensor.dtype = types_pb2.DT_STRING
-        value.tensor.tensor_shape.dim.add(size=1)
-        value.tensor.string_val.append(text.encode(errors="backslashreplace"))
-        self._writer().add_event(event)
+    def _summarise(self, step: int) -> None:
+        with self._lock:
+            story = Story([self._part])
+            self._queue(string_event(self._prefix + SUMMARY_TAG, "text", step, markdown.summary(story)))
+            if story.events:
+                from guardtrain.outputs.picture import draw_summary
+
+                self._queue(image_event(self._prefix + CHART_TAG, step, *draw_summary(story)))
+        self.flush()
+
+    # On the courier's thread
+
+    def _deliver(self) -> None:
+        with self._lock:
+            self._close_window()
+            points, messages, self._points, self._messages = self._points, self._messages, [], []
+            for _, step, scalars in points:
+                for tag, value in scalars.items():
+                    if math.isfinite(value):
+                        self._part.curves[tag].add(step, value)
+        if not points and not messages:
+            return
+        writer, events = self._writer(), [*(scalars_event(*point, self._prefix) for point in points), *messages]
+        if self._last_writer not in (None, writer):
+            record = records.encode("continued", {"job": self._part.job})
+            events.insert(0, string_event(records.RECORD_TAG, "guardtrain", events[0].step, record))
+        self._last_writer = writer
+        write_events(writer, events)
+        self._rounds += bool(points)
+        if points and self._rounds in _LAYOUT_ROUNDS:
+            self._keep_layout(writer)
+
+    def _keep_layout(self, writer: Writer) -> None:
+        if self._prefix:
+            return  # the fit has written it
+        writer.flush()
+        if layout := layout_to_write(str(writer.get_logdir()), self._part.curves, is_first=self._rounds == 1):
+            write_events(writer, [string_event(LAYOUT_TAG, "custom_scalars", 0, layout)])
+
+    def _finish(self) -> None:
+        if self._owns_writer and self._last_writer is not None:
+            self._last_writer.close()

@@ -1,0 +1,80 @@
+"""The callbacks that GUARDTRAIN adds to a Trainer. They give way to the script's own."""
+
+import dataclasses
+import logging
+import os
+from typing import TYPE_CHECKING
+
+from guardtrain.callbacks.auto_compile import AutoCompile
+from guardtrain.callbacks.memory_guard import MemoryGuard
+from guardtrain.callbacks.memory_monitor import MemoryMonitor
+from guardtrain.callbacks.watching_callback import WatchingCallback
+from guardtrain.config import Config, read_config
+from guardtrain.outputs import console
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
+
+class _Added(WatchingCallback):
+    _gives_way = True
+    _stands_for = ""
+    _unused: tuple[str, ...] = ()
+    _is_in_charge = False
+    _default_folder: str | None = None
+
+    @property
+    def state_key(self) -> str:
+        # Checkpoints are the same as with the script's own guard. But a Trainer refuses two callbacks with one key,
+        # so this one takes it only once it is known to be alone.
+        return self._stands_for if self._is_in_charge else f"{type(self).__name__}{id(self)}"
+
+    def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
+        # Not sooner: `configure_callbacks` has only just run.
+        others = [each for each in trainer.callbacks if each is not self]  # type: ignore[attr-defined]
+        rivals = [each for each in others if isinstance(each, WatchingCallback)]
+        self._is_in_charge = not rivals
+        if rivals:
+            trainer.callbacks = others  # type: ignore[attr-defined]  # a new list: Lightning is walking the old one
+            if own := next((each for each in rivals if not each._gives_way), None):
+                _tell(trainer, f"the script has its own {type(own).__name__}, so GUARDTRAIN adds nothing.")
+            return
+        if self._unused:
+            _tell(trainer, f"GUARDTRAIN takes only the guard from its file, and not {', '.join(self._unused)}.")
+            self._unused = ()
+        if self._options.dirpath == self._default_folder:
+            # The log is what the switch is for, so it is written under `logger=False` too.
+            self._default_folder = os.path.join(trainer.default_root_dir, "guardtrain")
+            self._options = dataclasses.replace(self._options, dirpath=self._default_folder)
+        super().setup(trainer, pl_module, stage)
+
+
+class AddedMemoryGuard(_Added, MemoryGuard):
+    _stands_for = "MemoryGuard"
+
+
+class AddedMemoryMonitor(_Added, MemoryMonitor):
+    _stands_for = "MemoryMonitor"
+
+
+class AddedAutoCompile(_Added, AutoCompile):
+    _stands_for = "AutoCompile"
+
+
+def added_callback(path: str | None) -> WatchingCallback:
+    """Raises:
+    ValueError: Naming the file, and what is wrong in it.
+    """
+    kinds = {kind._stands_for: kind for kind in (AddedMemoryGuard, AddedMemoryMonitor, AddedAutoCompile)}
+    try:
+        config = Config() if path is None else read_config(path)
+        callback: _Added = kinds[config.callback](**config.options)
+    except ValueError as error:
+        raise ValueError(f"GUARDTRAIN={path!r}: {error}") from None
+    callback._unused = config.unused
+    return callback
+
+
+def _tell(trainer: "Trainer", message: str) -> None:
+    if trainer.is_global_zero:
+        console.show(message, logging.INFO)
