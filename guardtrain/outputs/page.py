@@ -3,13 +3,14 @@
 import html
 
 from guardtrain.outputs import plots, report
-from guardtrain.outputs.markdown import split_card
+from guardtrain.outputs.markdown import CODE_ROWS, split_card
 from guardtrain.outputs.story import Story
 from guardtrain.outputs.text import terminal_text
 
+_SIZE = (900, 330)
 _STYLE = f"""
 body {{ font: 15px/1.5 system-ui, sans-serif; color: {plots.INK}; background: white; overflow-wrap: anywhere;
-       max-width: {plots.WIDTH}px; margin: 2em auto; padding: 0 1em; }}
+       max-width: {_SIZE[0]}px; margin: 2em auto; padding: 0 1em; }}
 h1 {{ font-size: 1.5em; }} h1.troubled {{ color: {plots.RED}; }} h2 {{ font-size: 1.15em; margin-top: 1.6em; }}
 dl {{ display: grid; grid-template-columns: 5.5em 1fr; gap: .15em .5em; margin: .4em 0; }}
 dt {{ color: {plots.FAINT}; }} dd {{ margin: 0; }}
@@ -17,12 +18,11 @@ article {{ border-left: 4px solid; background: #f9fafb; padding: .5em 1em; margi
 article p {{ margin: 0; }} article:target {{ background: #fff7dd; }}
 svg {{ width: 100%; height: auto; margin-top: 1em; font-size: 14px; }} svg text {{ dominant-baseline: central; }}
 """
-_CODE_ROWS = ("Held by", "Made at", "Kept at", "Line", "Resume", "Run")
 
 
 def as_html(story: Story) -> str:
     body = [f'<h1 class="{"troubled" if story.is_troubled else "fine"}">{_text(story.verdict)}</h1>']
-    body += [_rows(report.overview(story)), *map(_svg, plots.memory_plots(story))]
+    body += [_rows(report.overview(story)), *map(_svg, plots.memory_plots(story, _SIZE))]
     if diagnoses := story.diagnoses:
         body.append("<h2>Diagnoses</h2>")
         for at, (headline, rows) in enumerate(map(report.diagnosis_card, diagnoses), start=1):
@@ -33,7 +33,7 @@ def as_html(story: Story) -> str:
         headline, rows = split_card(event.message)
         heading = f"<b>{number}. {_text(event.kind)}</b> at {_text(report.event_place(part, event))}: {_text(headline)}"
         body.append(_card(f"event-{number}", plots.kind_colour(event.kind), heading, rows))
-    if compiling := plots.compile_plots(story):
+    if compiling := plots.compile_plots(story, _SIZE):
         body += ["<h2>Compiling</h2>", *map(_svg, compiling)]
     head = [
         '<meta charset="utf-8">',
@@ -50,7 +50,7 @@ def _text(text: str) -> str:
 
 
 def _rows(rows: list[tuple[str, str]]) -> str:
-    values = [f"<code>{_text(value)}</code>" if name in _CODE_ROWS else _text(value) for name, value in rows]
+    values = [f"<code>{_text(value)}</code>" if name in CODE_ROWS else _text(value) for name, value in rows]
     cells = "".join(f"<dt>{_text(name)}</dt><dd>{value}</dd>" for (name, _), value in zip(rows, values, strict=True))
     return f"<dl>{cells}</dl>" if rows else ""
 
@@ -60,7 +60,7 @@ def _card(name: str, colour: str, heading: str, rows: list[tuple[str, str]]) -> 
 
 
 def _svg(plot: plots.Plot) -> str:
-    shapes = [f'<svg viewBox="0 0 {plots.WIDTH} {plots.HEIGHT}" role="img" aria-label="{_text(plot.title)}">']
+    shapes = [f'<svg viewBox="0 0 {_SIZE[0]} {_SIZE[1]}" role="img" aria-label="{_text(plot.title)}">']
     for points, colour, width in plot.lines:
         path = " ".join(f"{x:.1f},{y:.1f}" for x, y in (points if len(points) > 1 else points * 2))
         shapes.append(

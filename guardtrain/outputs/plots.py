@@ -5,19 +5,19 @@ import math
 from dataclasses import dataclass, field
 
 from guardtrain.events import Event
-from guardtrain.outputs.curves import main_tag
+from guardtrain.outputs.curves import Curve, main_tag
 from guardtrain.outputs.story import Story
 
-WIDTH, HEIGHT = 900, 330
-MARK_RADIUS = 10
+MARK_RADIUS = 9
 INK, FAINT, GRID = "#1f2937", "#6b7280", "#e5e7eb"
 BLUE, ORANGE, GREEN, RED, PURPLE = "#0072b2", "#b86e00", "#00805e", "#c62828", "#7b4fa3"
-_LEFT, _RIGHT, _TOP, _BOTTOM = 70, WIDTH - 30, 56, HEIGHT - 44
+_LEFT, _TOP, _RIGHT_MARGIN, _BOTTOM_MARGIN = 60, 38, 26, 42
 _KIND_COLOURS = {"leak": RED, "stop": INK, "oom": INK, "growth": ORANGE, "release": GREEN}
 _KIND_COLOURS |= {"fallback": PURPLE, "restore": PURPLE}
 _MOST_MARKS = 50
 
 Point = tuple[float, float]
+Size = tuple[int, int]
 
 
 @dataclass
@@ -31,6 +31,7 @@ class Plot:
     """
 
     title: str
+    size: Size
     lines: list[tuple[list[Point], str, float]] = field(default_factory=list)
     labels: list[tuple[Point, str, str, str]] = field(default_factory=list)
     marks: list[tuple[Point, int, Event]] = field(default_factory=list)
@@ -40,30 +41,28 @@ def kind_colour(kind: str) -> str:
     return _KIND_COLOURS.get(kind, FAINT)
 
 
-def memory_plots(story: Story) -> list[Plot]:
+def memory_plots(story: Story, size: Size) -> list[Plot]:
     """One plot for the host and one for a device. Each event is marked on the one that it is about."""
     plots, devices = [], story.devices
     events = list(enumerate((event for part in story.main_parts for event in part.events), start=1))[:_MOST_MARKS]
     for device in devices:
         names = ["used", "used_worst_rank", "workers"] if device == "host" else ["allocated", "reserved", "peak"]
-        series = {name.replace("_", " "): f"memory/{device}/{name}_mib" for name in names}
-        series = {name: tag for name, tag in series.items() if tag == main_tag(device) or _peak(story, tag) > 0}
-        title = f"{'Host' if device == 'host' else device.upper()} memory (MiB)"
-        if limits := story.curves(limit_tag := f"memory/{device}/limit_mib"):
-            # A limit far above would press the curve flat.
-            if _peak(story, limit_tag) <= 2 * _peak(story, main_tag(device)):
-                series["limit"] = limit_tag
-            else:
-                title += f", limit {limits[-1].last[1]:,.0f}"
+        tags = {name.removeprefix("used_").replace("_", " "): f"memory/{device}/{name}_mib" for name in names}
+        series = {name: story.curves(tag) for name, tag in tags.items() if name == names[0] or _peak(story, tag) > 0}
+        title = f"{'Host' if device == 'host' else device.upper()} (MiB)"
+        limits = story.curves(f"memory/{device}/limit_mib")
+        # A limit far above would press the curve flat.
+        if near := [each for each in limits if each.peak[1] <= 2 * _peak(story, main_tag(device))]:
+            series["limit"] = near
         marked = [(number, event) for number, event in events if _device_of(event, devices) == device]
-        plots.append(_lay_out(story, title, series, marked))
+        plots.append(_lay_out(story, Plot(title, size), series, marked))
     return plots
 
 
-def compile_plots(story: Story) -> list[Plot]:
+def compile_plots(story: Story, size: Size) -> list[Plot]:
     titles = {"graphs": "Compiled graphs", "rung": "Rung (0 is the top of the ladder)"}
     tags = {name: f"compile/{name}" for name in titles if _peak(story, f"compile/{name}") > 0}
-    return [_lay_out(story, titles[name], {name: tag}, []) for name, tag in tags.items()]
+    return [_lay_out(story, Plot(titles[name], size), {name: story.curves(tag)}, []) for name, tag in tags.items()]
 
 
 def _peak(story: Story, tag: str) -> float:
@@ -75,8 +74,9 @@ def _device_of(event: Event, devices: list[str]) -> str:
     return next((device for device in devices if device == named.partition(":")[0]), devices[0])
 
 
-def _lay_out(story: Story, title: str, series: dict[str, str], events: list[tuple[int, Event]]) -> Plot:
-    curves = {name: [curve.points for curve in story.curves(tag)] for name, tag in series.items()}
+def _lay_out(story: Story, plot: Plot, series: dict[str, list[Curve]], events: list[tuple[int, Event]]) -> Plot:
+    right, bottom = plot.size[0] - _RIGHT_MARGIN, plot.size[1] - _BOTTOM_MARGIN
+    curves = {name: [curve.points for curve in pieces] for name, pieces in series.items()}
     points = [point for pieces in curves.values() for piece in pieces for point in piece]
     steps = [*(step for step, _ in points), *(event.step for _, event in events), story.main_parts[-1].last_step]
     first, last = min(steps), max(max(steps), min(steps) + 1)
@@ -85,25 +85,30 @@ def _lay_out(story: Story, title: str, series: dict[str, str], events: list[tupl
     low, high = (max(0.0, low - margin) if low >= 0 else low - margin), high + margin
 
     def place(step: float, value: float) -> Point:
-        x = _LEFT + (_RIGHT - _LEFT) * (step - first) / (last - first)
-        return x, _BOTTOM - (_BOTTOM - _TOP) * (value - low) / (high - low)
+        x = _LEFT + (right - _LEFT) * (step - first) / (last - first)
+        return x, bottom - (bottom - _TOP) * (value - low) / (high - low)
 
-    plot = Plot(title, labels=[((_LEFT, 16), title, INK, "start"), ((WIDTH / 2, HEIGHT - 10), "step", FAINT, "middle")])
-    for value in _ticks(low, high):
+    plot.labels += [((12, 16), plot.title, INK, "start"), (((_LEFT + right) / 2, bottom + 31), "step", FAINT, "middle")]
+    for value in _ticks(low, high, most=6):
         plot.lines.append(([place(first, value), place(last, value)], GRID, 1))
         plot.labels.append(((_LEFT - 8, place(first, value)[1]), f"{value:,}", FAINT, "end"))
-    plot.lines.append(([(_LEFT, _BOTTOM), (_RIGHT, _BOTTOM)], FAINT, 1))
-    plot.labels += [((place(step, low)[0], _BOTTOM + 14), f"{step:,}", FAINT, "middle") for step in _ticks(first, last)]
+    plot.lines.append(([(_LEFT, bottom), (right, bottom)], FAINT, 1))
+    plot.labels += [
+        ((place(step, low)[0], bottom + 14), f"{step:,}", FAINT, "middle")
+        for step in _ticks(first, last, most=plot.size[0] // 100)
+    ]
     for part in story.main_parts[1:]:
         plot.lines.append(([place(part.first_step, low), place(part.first_step, high)], FAINT, 1))
-    right = float(_RIGHT)
+        if len(story.main_parts) <= 5:
+            plot.labels.append(((place(part.first_step, low)[0] - 5, bottom - 10), "restart", FAINT, "end"))
+    legend_end = right
     for (name, pieces), colour in reversed(list(zip(curves.items(), (BLUE, ORANGE, GREEN, RED), strict=False))):
         colour = RED if name == "limit" else colour
         for piece in pieces:
-            drawn = _as_stairs(piece) if series[name].startswith("compile/") else piece
+            drawn = _as_stairs(piece) if name in ("rung", "graphs") else piece
             plot.lines.append(([place(*point) for point in drawn], colour, 2))
-        plot.labels.append(((right, 16), name, colour, "end"))
-        right -= 8 * len(name) + 16
+        plot.labels.append(((legend_end, 16), name, colour, "end"))
+        legend_end -= 7 * len(name) + 12
     main = sorted(point for piece in next(iter(curves.values())) for point in piece)
     for number, event in events:
         nearest = main[max(0, bisect.bisect_right(main, (event.step, math.inf)) - 1)]
@@ -119,7 +124,8 @@ def _add_mark(plot: Plot, on_curve: Point, number: int, event: Event) -> None:
     free = [
         spot
         for spot in spots
-        if _LEFT <= spot[0] <= WIDTH - MARK_RADIUS and 38 <= spot[1] <= _BOTTOM - MARK_RADIUS
+        if _LEFT <= spot[0] <= plot.size[0] - MARK_RADIUS
+        and 36 <= spot[1] <= plot.size[1] - _BOTTOM_MARGIN - MARK_RADIUS
         if all(math.dist(spot, other) >= pitch - 1 for other, _, _ in plot.marks)
     ]
     spot = min(free or [on_curve], key=lambda each: 1.5 * abs(each[0] - x) + abs(each[1] - y + pitch))
@@ -132,9 +138,9 @@ def _as_stairs(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
     return [each for before, point in zip(befores, points, strict=False) for each in ((point[0], before[1]), point)]
 
 
-def _ticks(low: float, high: float) -> range:
-    """Up to seven round, whole numbers."""
-    rough = max(1.0, (high - low) / 6)
+def _ticks(low: float, high: float, *, most: int) -> range:
+    """Round, whole numbers, with at most `most` gaps."""
+    rough = max(1.0, (high - low) / most)
     unit = 10 ** math.floor(math.log10(rough))
     gap = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
     return range(math.ceil(low / gap) * gap, math.floor(high) + 1, gap)

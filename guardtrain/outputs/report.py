@@ -9,6 +9,7 @@ from typing import Any
 
 from guardtrain.events import Diagnosis, Event
 from guardtrain.outputs.cards import about, card, format_duration
+from guardtrain.outputs.markdown import split_card
 from guardtrain.outputs.story import Part, Story
 from guardtrain.outputs.text import terminal_text
 from guardtrain.sizes import format_size
@@ -39,8 +40,8 @@ def event_place(part: Part, event: Event) -> str:
 
 def diagnosis_card(diagnosis: Diagnosis) -> tuple[str, list[tuple[str, str]]]:
     where = "host" if diagnosis.device == "cpu" else diagnosis.device
-    left = None if diagnosis.steps_left is None else f"about {about(diagnosis.steps_left)} steps from the limit"
-    rows = [("Held by", diagnosis.holder), ("Line", diagnosis.location), ("Was", left), ("Fix", diagnosis.advice)]
+    left = None if diagnosis.steps_left is None else f"{about(diagnosis.steps_left)} steps to the limit, when diagnosed"
+    rows = [("Held by", diagnosis.holder), ("Line", diagnosis.location), ("Outlook", left), ("Fix", diagnosis.advice)]
     rate = f", {format_size(diagnosis.bytes_per_step)} a step" if diagnosis.bytes_per_step else ""
     return f"{diagnosis.cause} in {where} memory{rate}", [(name, value) for name, value in rows if value]
 
@@ -85,9 +86,9 @@ def _extremes(story: Story, tag: str) -> dict[str, Any]:
 
 
 def _brief(event: Event) -> str:
-    # The card of a growth is repeated by its leak or its diagnosis.
-    message = event.message.partition("\n")[0] if event.kind == "growth" else event.message
-    return f"{event.kind}: {message}"
+    headline, rows = split_card(event.message)
+    # The rows of a growth are repeated by its leak or its diagnosis.
+    return card(f"{event.kind}: {headline}", [] if event.kind == "growth" else rows)
 
 
 def _section(title: str, items: list[str]) -> str:

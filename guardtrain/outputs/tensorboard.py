@@ -17,12 +17,12 @@ from guardtrain.outputs.writers import Writer, image_event, scalars_event, strin
 __all__ = ["RunLog", "Writer", "open_event_file", "own_log"]
 
 TEXT_TAG = "guard/events/text_summary"
-SUMMARY_TAG = "guard/summary"
+SUMMARY_TAG = "guard/at_a_glance"  # the Text tab is in the order of the tags
 CHART_TAG = "guard/chart"
 DENSE_STEPS = 10_000
 _WINDOW = 100
 _REFRESH_STEPS = 1000
-_LAYOUT_ROUNDS = (1, 3, 30)  # the user may write a layout of their own after ours
+_LAYOUT_ROUNDS = (1, 3, 30)  # and at the end: the user may write a layout of their own after ours
 
 
 def open_event_file(folder: str, suffix: str = "") -> Writer:
@@ -170,5 +170,11 @@ class RunLog:
             write_events(writer, [string_event(LAYOUT_TAG, "custom_scalars", 0, layout)])
 
     def _finish(self) -> None:
-        if self._owns_writer and self._last_writer is not None:
-            self._last_writer.close()
+        if (writer := self._last_writer) is None:
+            return
+        try:
+            if self._rounds:
+                self._keep_layout(writer)
+        finally:
+            if self._owns_writer:
+                writer.close()

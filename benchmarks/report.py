@@ -1,0 +1,95 @@
+"""Time `guardtrain report` on logs of a million steps, and check that TensorBoard's own reader finds every peak.
+
+    python benchmarks/report.py [--steps 1000000]
+
+The logs are written through RunLog, with the curves of a GPU run. Fast steps are reduced to window maxima. A step that
+is slower than a flush keeps its own point, so that log is the largest there can be; it has a loss at every step too.
+"""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+
+from guardtrain.events import Diagnosis, Event
+from guardtrain.outputs.tensorboard import RunLog, open_event_file
+from guardtrain.outputs.writers import scalars_event, write_events
+
+MOST_SECONDS, MOST_MIB = 10, 300
+TAGS = ("memory/host/used_mib", "memory/cuda/allocated_mib")
+SPARSE = {"memory/host/limit_mib": 65536.0, "memory/cuda/reserved_mib": 9000.0, "compile/rung": 0, "compile/graphs": 3}
+
+# A child inherits its parent's peak, so a small process stands between this one and the one that is measured.
+MEASURE = """
+import json, os, subprocess, sys, time
+began = time.monotonic()
+child = subprocess.Popen(sys.argv[1:], stdout=subprocess.PIPE)
+report = json.load(child.stdout)
+usage = os.wait4(child.pid, 0)[2]
+mib = usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+print(json.dumps([report, usage.ru_utime + usage.ru_stime, time.monotonic() - began, mib]))
+"""
+
+
+def write_log(folder: Path, steps: int, *, is_slow: bool) -> set[tuple[str, int, float]]:
+    """Returns the peaks that it planted: one step each, and further apart than a window."""
+    dice, writer = random.Random(0), open_event_file(str(folder))
+    peaks = {
+        tag: {step: 20_000.0 + dice.randrange(9999) for step in range(at, steps, 997)} for at, tag in enumerate(TAGS)
+    }
+    log = RunLog(lambda: writer, owns_writer=True)
+    log.add_record(0, "start", job="benchmark", stage="fit", resumed=False)
+    for step in range(steps):
+        dense = {tag: peaks[tag].get(step, 4000 + step / 1000 + 50 * dice.random()) for tag in TAGS}
+        log.add_step(step, dense, lambda: SPARSE)
+        if step == steps // 2:
+            diagnosis = Diagnosis("retained_tensors", "cpu", "model.kept", "train.py:1", 1024.0, 10**7, "clear it")
+            log.add_event(Event("leak", step, 0, "host memory is leaking 1 KiB a step.", diagnosis))
+        if is_slow:
+            log.flush()
+            write_events(writer, [scalars_event(0.0, step, {"loss": 1.0})])
+    log.add_record(steps - 1, "end", ended="finished", error=None)
+    log.close()
+    return {(tag, step, value) for tag in TAGS for step, value in peaks[tag].items()}
+
+
+def peaks_in_tensorboard(file: Path) -> set[tuple[str, int, float]]:
+    return {
+        (value.tag, event.step, value.simple_value)
+        for event in LegacyEventFileLoader(str(file)).Load()
+        for value in event.summary.value
+        if value.tag in TAGS and value.simple_value >= 20_000
+    }
+
+
+def measure(steps: int, *, is_slow: bool) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        peaks = write_log(Path(folder), steps, is_slow=is_slow)
+        (file,) = Path(folder).iterdir()
+        command = [sys.executable, "-m", "guardtrain", "report", folder, "--json", "--html", f"{folder}/report.html"]
+        report, cpu, wall, mib = json.loads(subprocess.check_output([sys.executable, "-c", MEASURE, *command]))
+        kept, size = len(peaks & peaks_in_tensorboard(file)), file.stat().st_size / 2**20
+    highest = {tag: max(value for each, _, value in peaks if each == tag) for tag in TAGS}
+    is_right = len(report["leaks"]) == 1 and all(report["curves"][tag]["peak"] == highest[tag] for tag in TAGS)
+    print(
+        f"{steps:,} {'slow' if is_slow else 'fast'} steps: log {size:.1f} MiB; report {cpu:.1f} s of CPU "
+        f"({wall:.1f} s of wall time), {mib:.0f} MiB, {'right' if is_right else 'WRONG'}; "
+        f"TensorBoard's reader finds {kept:,} of {len(peaks):,} peaks",
+        flush=True,
+    )
+    return is_right and kept == len(peaks) and cpu < MOST_SECONDS and mib < MOST_MIB
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--steps", type=int, default=1_000_000)
+    steps = parser.parse_args().steps
+    if steps < len(TAGS):
+        parser.error(f"--steps {steps} is too few. Use {len(TAGS)} or more.")
+    results = [measure(steps, is_slow=is_slow) for is_slow in (False, True)]
+    sys.exit(0 if all(results) else 1)

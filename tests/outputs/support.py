@@ -1,0 +1,74 @@
+"""Logs written through RunLog, TensorBoard's own view of them, and the report on them."""
+
+import contextlib
+import io
+import json
+from dataclasses import asdict
+
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from guardtrain.cli import main
+from guardtrain.events import Diagnosis, Event
+from guardtrain.outputs.cards import card
+from guardtrain.outputs.tensorboard import own_log
+from tests.training import block
+
+USED, LIMIT = "memory/host/used_mib", "memory/host/limit_mib"
+HOSTILE = 'cache["<script>|*x*"]'
+
+
+def keep_under_a_hostile_key(model, output):
+    vars(model).setdefault("cache", {}).setdefault("<script>|*x*", []).append(block(1))
+
+
+def diagnosis(holder="model.kept", *, steps_left=500, device="cpu"):
+    return Diagnosis("retained_tensors", device, holder, "train.py:41 in step", 2.0**19, steps_left, "clear it")
+
+
+def leak(step=50, holder="model.kept", *, rank=0, device="cpu"):
+    rows = [("Cause", "tensors are kept"), ("Held by", holder), ("Made at", "train.py:41 in __init__")]
+    message = card("host memory is leaking 0.50 MiB a step.", rows)
+    return Event("leak", step, rank, message, diagnosis(holder, device=device))
+
+
+def withdrawal(step=80, holder="model.kept", *, rank=0):
+    message = f"host memory has levelled off, so the leak in {holder} is withdrawn."
+    return Event("notice", step, rank, message, diagnosis(holder, steps_left=None))
+
+
+def write_run(folder, *events, job="a", steps=range(100), ended="finished", prefix="", dense=None, **start):
+    """A log as the guard writes it, in which `used` is 100 plus the step."""
+    log = own_log(str(folder), prefix)
+    log.add_record(steps[0], "start", **{"job": job, "stage": "fit", "resumed": False, **start})
+    for step in steps:
+        log.add_step(step, dense(step) if dense else {USED: 100.0 + step}, lambda: {LIMIT: 8192.0})
+        for event in events:
+            if event.step == step:
+                log.add_event(event)
+                if event.kind == "leak":
+                    log.add_record(step, "diagnoses", diagnoses=[asdict(event.diagnosis)])
+    if ended:
+        log.add_record(steps[-1], "end", ended=ended, error="KeyError" if ended == "crashed" else None)
+    log.close()
+
+
+def load(folder):
+    return EventAccumulator(str(folder), size_guidance={"scalars": 0, "tensors": 0, "images": 0}).Reload()
+
+
+def texts(folder, tag):
+    return [each.tensor_proto.string_val[0].decode() for each in load(folder).Tensors(tag)]
+
+
+def report(*arguments):
+    """The exit status of `guardtrain report`, and what it printed."""
+    printed = io.StringIO()
+    with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(printed):
+        status = main(["report", *map(str, arguments)])
+    return status, printed.getvalue()
+
+
+def report_json(path):
+    status, printed = report(path, "--json")
+    assert status == 0, printed
+    return json.loads(printed)

@@ -1,0 +1,101 @@
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from guardtrain.outputs import event_files, page, records, report, runs
+from guardtrain.outputs.writers import string_event
+from tests.outputs.support import USED, leak, withdrawal, write_run
+
+JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=3), inner, max_size=2),
+    max_leaves=3,
+)
+
+
+@pytest.fixture(scope="module")
+def stored(tmp_path_factory):
+    """A log's path, and its bytes, which tests write back in other forms."""
+    folder = tmp_path_factory.mktemp("log")
+    write_run(folder, leak(20), leak(25, "model.other"), withdrawal(30), steps=range(40))
+    (path,) = folder.iterdir()
+    content = path.read_bytes()
+    return path, content[: content.index(b'"record": "end"') + 200]
+
+
+def read_in_every_form(path):
+    try:
+        story = runs.read_story(str(path))
+    except runs.NoRun:
+        return None
+    assert story.verdict in report.as_text(story) and "</html>" in page.as_html(story)
+    json.loads(report.as_json(story), parse_constant=pytest.fail)
+    return story
+
+
+@given(st.lists(st.binary(max_size=300), max_size=8))
+def test_frames_are_tensorboards_and_read_back(contents):
+    file = io.BytesIO()
+    for content in contents:
+        RecordWriter(file).write(content)
+    assert file.getvalue() == b"".join(map(event_files.frame, contents))
+    assert list(event_files.read_records(file, 0, len(file.getvalue()))) == contents
+
+
+@given(st.integers(2**20 - 80, 2**20 + 20) | st.integers(0, 3 * 2**20))
+def test_a_record_is_found_wherever_it_lies_after_a_large_one(size):
+    wanted = string_event("guard/record", "guardtrain", 7, "{}").SerializeToString()
+    large = event_files._head(size) + bytes(size + 4)
+    file = io.BytesIO(content := large + event_files.frame(wanted))
+    found = event_files.find_tagged(file, "guard/record", len(content))
+    assert [(offset, event.step) for offset, event in found] == [(len(large), 7)]
+    assert list(event_files.read_records(file, 0, len(content)))[-1] == wanted
+
+
+def test_a_users_text_that_looks_like_a_record_is_none():
+    inner = string_event("guard/record", "guardtrain", 0, "{}").SerializeToString()
+    content = event_files.frame(string_event("notes", "text", 0, inner).SerializeToString())
+    assert list(event_files.find_tagged(io.BytesIO(content), "guard/record", len(content))) == []
+
+
+@given(data=st.data())
+def test_a_cut_file_is_read_as_far_as_it_goes(stored, data):
+    path, content = stored
+    cut = content[: data.draw(st.integers(0, len(content)))]
+    path.write_bytes(cut + data.draw(st.sampled_from([b"", bytes(4096)])))  # a crashed machine may leave zeros
+    whole = list(event_files.read_records(io.BytesIO(cut), 0, len(cut)))
+    story = read_in_every_form(path)
+    assert (story is not None) == any(b'"start"' in each for each in whole)
+    if story is not None:
+        assert len(story.events) == sum(b'"record": "event"' in each for each in whole)
+        points = sum(USED.encode() in each for each in whole)
+        assert [curve.points[:points] for curve in story.curves(USED)][: bool(points)] == [
+            [(step, 100.0 + step) for step in range(points)]
+        ][: bool(points)]
+
+
+@given(data=st.data())
+def test_a_damaged_stretch_costs_no_event_but_the_one_it_hits(stored, data):
+    path, content = stored
+    at, noise = data.draw(st.integers(300, len(content))), data.draw(st.binary(min_size=1, max_size=16))
+    path.write_bytes(content[:at] + noise + content[at + len(noise) :])
+    assert len(read_in_every_form(path).events) >= 2
+
+
+@given(data=st.data())
+def test_a_record_with_any_value_in_any_field_does_not_stop_the_report(stored, data):
+    path, content = stored
+    found = event_files.find_tagged(io.BytesIO(content), records.RECORD_TAG, len(content))
+    record = json.loads(data.draw(st.sampled_from([e.summary.value[0].tensor.string_val[0] for _, e in found])))
+    target = record
+    while isinstance(target[key := data.draw(st.sampled_from(sorted(target)))], dict) and data.draw(st.booleans()):
+        target = target[key]
+    target[key] = data.draw(JSON)
+    extra = string_event(records.RECORD_TAG, "guardtrain", 1, json.dumps(record))
+    extra.wall_time = 1.0  # before the real run
+    path.write_bytes(content + event_files.frame(extra.SerializeToString()))
+    assert "model.other" in read_in_every_form(path).verdict

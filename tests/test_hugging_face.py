@@ -1,0 +1,27 @@
+"""The example that fine-tunes a pretrained model, which it downloads."""
+
+import pytest
+
+from tests.outputs.support import report, report_json
+from tests.training import MIB, ROOT, run_python
+
+pytestmark = pytest.mark.hub
+EXAMPLE = ROOT / "examples/finetune_distilgpt2.py"
+
+
+def test_the_guard_is_silent_when_healthy():
+    done = run_python(EXAMPLE)
+    told = report_json("lightning_logs")
+    assert "guardtrain:" not in done.stdout + done.stderr
+    assert (told["ended"], told["leaks"], told["last_step"]) == ("finished", [], 99)
+    assert told["curves"]["memory/host/workers_mib"]["peak"] > 0
+
+
+def test_the_planted_leak_is_named():
+    done = run_python(EXAMPLE, "--leak")
+    assert "Held by:  model.predictions" in done.stdout + done.stderr
+    diagnosis = report_json("lightning_logs")["diagnoses"][0]
+    assert (diagnosis["cause"], diagnosis["holder"]) == ("retained_tensors", "model.predictions")
+    assert diagnosis["location"].startswith("finetune_distilgpt2.py:")
+    assert diagnosis["bytes_per_step"] == pytest.approx(9.2 * MIB, rel=0.1)
+    assert report("lightning_logs", "--check")[0] == 1
