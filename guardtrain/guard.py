@@ -48,6 +48,7 @@ class Watch:
         self.dense: dict[str, float] = {}
         results.rung = self.fallback.label
         start = {"job": self._stopper.job, "stage": run.stage, "world_size": run.world_size, "version": __version__}
+        start["diagnosing"] = options.intervenes
         journal.write(RunLog.add_record, journal.step, "start", resumed=bool(self._state), **start)
 
     def start(self) -> None:
@@ -71,7 +72,7 @@ class Watch:
             self._explain(cases.advance)
         outcome = self._agree()
         self._record(outcome)
-        return bool(outcome.stop)
+        return bool(outcome.stop) and self._run.schedule().steps_to_go != 0
 
     def enter_phase(self, phase: str, batch_shape: int | None = None) -> None:
         if (probe := self._cases.probe) is not None:
@@ -246,7 +247,7 @@ class Watch:
 
     def _check_state(self, state: dict[str, Any] | None) -> dict[str, Any]:
         if state and state.get("format") != STATE_FORMAT:
-            message = f"the checkpoint's guard state has format {state.get('format')!r}, from a later release, and is not used."
+            message = f"the checkpoint's guard state has the unknown format {state.get('format')!r}, and is not used."
             self.journal.emit("notice", message, on_all_ranks=True)
             return {}
         return state or {}

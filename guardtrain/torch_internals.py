@@ -11,14 +11,17 @@ import torch._functorch.config
 from torch._dynamo import eval_frame, exc, utils
 from torch._dynamo.backends.registry import lookup_backend as lookup_backend
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 # Dispatch and autograd
 
-current_dispatch_mode: Callable[[], object] = _get_current_dispatch_mode
 dispatch_mode_count: Callable[[], int] = torch._C._len_torch_dispatch_stack
 without_torch_function: Callable[[], contextlib.AbstractContextManager[None]] = torch._C.DisableTorchFunction
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]
+
+
+def is_being_traced() -> bool:
+    """Whether a dispatch mode or TorchScript is looking on."""
+    return bool(dispatch_mode_count() or torch._C._is_tracing())
 
 
 def in_backward() -> bool:
@@ -182,11 +185,20 @@ def compile_errors_survivable(*, backward_too: bool) -> Iterator[None]:
         yield
 
 
+_eager_holders: list[Any] = []
+
+
 def force_eager() -> Callable[[], None]:
     """Run compiled code in eager until the result is called. Another stance may begin meanwhile, and end later."""
-    holder: Any = torch.compiler.set_stance("force_eager")
-    # Turning this stance into the one it replaced also serves whoever has saved it, to restore it later.
-    return lambda: vars(holder.stance).update(vars(holder.prev))
+    _eager_holders.append(_eager_holders[0] if _eager_holders else torch.compiler.set_stance("force_eager"))
+
+    def release() -> None:
+        holder = _eager_holders.pop()
+        if not _eager_holders:
+            # Turning this stance into the one it replaced also serves whoever has saved it, to restore it later.
+            vars(holder.stance).update(vars(holder.prev))
+
+    return release
 
 
 def cpp_compiler() -> str:

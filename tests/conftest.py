@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -16,3 +17,15 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def in_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def as_the_first_fit():
+    """Earlier tests are no sweep, and their garbage and compiled code are not this test's."""
+    from guardtrain.diagnosis.releases import trim_heap
+    from guardtrain.watching import between_fits
+
+    between_fits._histories.clear()
+    torch.compiler.reset()
+    gc.collect()
+    trim_heap()

@@ -1,6 +1,7 @@
 """Every private Lightning name that guardtrain uses. tests/test_upstream.py fails when one moves."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -60,8 +61,60 @@ def train_loaders(trainer: "Trainer") -> list[Any]:
     return list(combined.flattened) if combined is not None else []
 
 
+def has_stateful_loaders(trainer: "Trainer") -> bool:
+    return all(hasattr(loader, "load_state_dict") for loader in train_loaders(trainer))
+
+
+def would_lose_loader_state(trainer: "Trainer") -> bool:
+    """Whether the next step is a better place to stop: between epochs, Lightning does not restore a loader."""
+    has_next = trainer.num_training_batches > trainer.accumulate_grad_batches
+    return is_last_batch(trainer) and has_next and has_stateful_loaders(trainer)
+
+
 def is_spawned(trainer: "Trainer") -> bool:
     return is_a(trainer.strategy.launcher, "_MultiProcessingLauncher")
+
+
+def report_failures(trainer: "Trainer", on_failure: Callable[[BaseException], None]) -> None:
+    """Stand in for `on_exception` in a spawned rank: Lightning calls that hook in the parent only."""
+    loop: Any = trainer.fit_loop
+    run_epoch = loop.advance
+
+    def advance() -> None:
+        try:
+            run_epoch()
+        except BaseException as error:
+            on_failure(error)
+            raise
+
+    loop.advance = advance
+
+
+def announce_phases(trainer: "Trainer", enter: Callable[[str], None]) -> Callable[[], None]:
+    """Call `enter` where a phase of a training step begins and no hook does. Returns a function that ends it."""
+    epoch_loop = trainer.fit_loop.epoch_loop
+    places = [
+        (epoch_loop, epoch_loop.advance, "data loading"),
+        (trainer._logger_connector, trainer._logger_connector.on_batch_start, "callbacks"),
+        (epoch_loop, epoch_loop._build_kwargs, "forward"),
+        (epoch_loop, epoch_loop.update_lr_schedulers, "callbacks"),
+    ]
+
+    def announce(method: Any, phase: str, /, *args: Any, **kwargs: Any) -> Any:
+        enter(phase)
+        return method(*args, **kwargs)
+
+    def cancel() -> None:
+        for owner, name in patched:
+            delattr(owner, name)
+
+    patched = []
+    for owner, method, phase in places:
+        name = getattr(method, "__name__", "")
+        if name and name not in vars(owner):  # unless somebody else has patched it
+            setattr(owner, name, partial(announce, method, phase))
+            patched.append((owner, name))
+    return cancel
 
 
 def after_this_step(trainer: "Trainer", action: Callable[[], None]) -> Callable[[], None]:
@@ -90,8 +143,14 @@ def after_this_step(trainer: "Trainer", action: Callable[[], None]) -> Callable[
 def save_between_steps(trainer: "Trainer", path: str) -> None:
     """Save a checkpoint from `after_this_step`, such that a resume runs every later step once."""
     epoch_loop = trainer.fit_loop.epoch_loop
-    # If validation has just run in mid-epoch, a resume ends this step a second time, and would count it twice.
-    counts_twice = not is_last_batch(trainer) and epoch_loop._should_check_val_fx(trainer.fit_loop._data_fetcher)  # type: ignore[arg-type]
+    resumes_in_epoch = not is_last_batch(trainer) or trainer.max_steps >= 0
+    if is_last_batch(trainer):  # or else a run with max_steps would resume into an empty epoch
+        epoch_loop.batch_progress.reset_on_run()
+        epoch_loop.scheduler_progress.reset_on_run()
+        epoch_loop.automatic_optimization.optim_progress.reset_on_run()
+    # Where validation seems due, a resume ends this step a second time, and would count it twice.
+    fetcher: Any = trainer.fit_loop._data_fetcher
+    counts_twice = resumes_in_epoch and epoch_loop._should_check_val_fx(fetcher)
     epoch_loop._batches_that_stepped -= counts_twice
     try:
         trainer.save_checkpoint(path, weights_only=False)

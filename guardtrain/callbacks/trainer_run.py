@@ -45,7 +45,11 @@ def _log_opener(trainer: "Trainer", options: Options, stage: str, folder: str) -
     logger = lightning.tensorboard_logger(trainer)
     # After a fit, batches of a test would overwrite the steps of its curves.
     prefix = f"{stage}/" if stage != "fit" and lightning.current_step(trainer) else ""
-    if trainer.fast_dev_run or not options.tracks or (not trainer.loggers and options.dirpath is None):
+    if (
+        getattr(trainer, "fast_dev_run", False)
+        or not options.tracks
+        or (not trainer.loggers and options.dirpath is None)
+    ):
         return lambda: None
     if logger is None:
         return partial(own_log, folder, prefix)
@@ -53,7 +57,7 @@ def _log_opener(trainer: "Trainer", options: Options, stage: str, folder: str) -
     run_folder = trainer.strategy.broadcast(logger.log_dir if trainer.is_global_zero else None)
     if trainer.is_global_zero:
         return partial(RunLog, partial(lightning.event_writer, logger), owns_writer=False, prefix=prefix)
-    return partial(own_log, run_folder, prefix)
+    return partial(own_log, str(run_folder), prefix)
 
 
 def _roots(trainer: "Trainer") -> Roots:
@@ -101,8 +105,7 @@ def _evaluation_schedule(trainer: "Trainer", stage: str) -> Schedule:
 
 
 def _resume_caveat(trainer: "Trainer") -> str | None:
-    is_stateful = all(hasattr(loader, "load_state_dict") for loader in lightning.train_loaders(trainer))
-    if is_stateful or lightning.is_last_batch(trainer):
+    if lightning.has_stateful_loaders(trainer) or lightning.is_last_batch(trainer):
         return None
     return (
         "the DataLoader will restart its data from the first batch, for the rest of this epoch; "

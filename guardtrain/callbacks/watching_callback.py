@@ -1,6 +1,7 @@
 """The hooks that `MemoryGuard`, `MemoryMonitor` and `AutoCompile` share."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 class WatchingCallback(Callback):
     """Turns Lightning's hooks into calls on a `Watch`, which exists only while a stage runs."""
 
+    _gives_way = False  # whether GUARDTRAIN added it, so that it leaves a Trainer that has another
+
     def __init__(self, options: Options) -> None:
         join_loaded_namespaces()
         self._options = options
@@ -34,6 +37,7 @@ class WatchingCallback(Callback):
         self._batches = 0
         self._other_loggers: list[Any] = []
         self._cancel_stop: Callable[[], None] | None = None
+        self._cancel_phases: Callable[[], None] | None = None
 
     @property
     def events(self) -> list[Event]:
@@ -58,7 +62,7 @@ class WatchingCallback(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         # A model that is pickled or copied in mid-run may bring its Trainer's callbacks along.
-        return {**vars(self), "_watch": None, "_cancel_stop": None, "_other_loggers": []}
+        return {**vars(self), "_watch": None, "_cancel_stop": None, "_cancel_phases": None, "_other_loggers": []}
 
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         self._refuse_overlap(trainer)
@@ -83,6 +87,8 @@ class WatchingCallback(Callback):
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         # Not sooner: the model summary runs under a dispatch mode, which would leave compiled code eager for good.
         self._open(trainer).start()
+        if lightning.is_spawned(trainer):
+            lightning.report_failures(trainer, partial(self._close, trainer))
 
     def on_train_batch_start(
         self, trainer: "Trainer", pl_module: "LightningModule", batch: Any, batch_idx: int
@@ -105,10 +111,11 @@ class WatchingCallback(Callback):
             watch.gauges.read()
         else:
             step = lightning.current_step(trainer)
-            if watch.end_step(step) and self._cancel_stop is None:
-                self._cancel_stop = lightning.after_this_step(trainer, self._stop)
+            if watch.end_step(step) and self._cancel_stop is None and not lightning.would_lose_loader_state(trainer):
+                self._cancel_stop = lightning.after_this_step(trainer, partial(self._stop, trainer))
             if self._other_loggers and lightning.is_logging_step(trainer):
                 watch.journal.attempt("logging to your logger", self._log_scalars, watch, step)
+            self._follow_phases(trainer, watch.is_probing)
         self._enter("callbacks")
 
     def on_train_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
@@ -163,6 +170,7 @@ class WatchingCallback(Callback):
 
     def _close(self, trainer: "Trainer", error: BaseException | None = None) -> None:
         watch, self._watch, self._other_loggers = self._watch, None, []
+        self._follow_phases(trainer, False)
         if self._cancel_stop is not None:
             self._cancel_stop()
             self._cancel_stop = None
@@ -183,15 +191,25 @@ class WatchingCallback(Callback):
         if (watch := self._watch) is not None:
             watch.fallback.ladder.begin_batch()
             if watch.is_probing:
-                watch.enter_phase("forward", hash(tuple(_shapes(batch))))
+                watch.enter_phase("callbacks" if self._stage == "fit" else "forward", hash(tuple(_shapes(batch))))
+
+    def _follow_phases(self, trainer: "Trainer", is_wanted: bool) -> None:
+        if is_wanted and self._cancel_phases is None:
+            self._cancel_phases = lightning.announce_phases(trainer, self._enter)
+        elif self._cancel_phases is not None and not is_wanted:
+            self._cancel_phases()
+            self._cancel_phases = None
 
     def _enter(self, phase: str) -> None:
         if self._watch is not None and self._watch.is_probing:
             self._watch.enter_phase(phase)
 
-    def _stop(self) -> None:
+    def _stop(self, trainer: "Trainer") -> None:
         assert self._watch is not None
-        raise self._watch.stop()
+        error = self._watch.stop()
+        self._close(trainer, error)
+        trainer.strategy.barrier()  # a launcher ends every rank once one has raised, so all finish their logs first
+        raise error
 
     def _log_scalars(self, watch: Watch, step: int) -> None:
         for logger in self._other_loggers:
@@ -200,7 +218,7 @@ class WatchingCallback(Callback):
     def _refuse_overlap(self, trainer: "Trainer") -> None:
         mine = self._options
         for other in trainer.callbacks:  # type: ignore[attr-defined]
-            if other is not self and isinstance(other, WatchingCallback):
+            if other is not self and isinstance(other, WatchingCallback) and not other._gives_way:
                 theirs = other._options
                 if mine.intervenes or theirs.intervenes or mine.tracks == theirs.tracks:
                     raise ValueError(

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import importlib.metadata
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -54,6 +55,7 @@ class Ladder:
         self._backend: Backend | None = None
         self._compiled: CompiledModel | None = None
         self._graphs_before = internals.graphs_compiled()
+        self._counts = deque([(0, self._graphs_before)], maxlen=16)
         self._failures_seen = internals.frames_failed()
         self._entered_at = time.time()
         self._user_compiled = self._is_shielded = self._marks_steps = False
@@ -71,6 +73,14 @@ class Ladder:
     @property
     def graphs(self) -> int:
         return max(0, internals.graphs_compiled() - self._graphs_before)
+
+    def graphs_at(self, step: int) -> int:
+        """Dynamo's count of graphs as it stood at a recent step."""
+        return next((count for at, count in reversed(self._counts) if at <= step), self._counts[0][1])
+
+    def note_graphs(self, step: int) -> None:
+        if (count := internals.graphs_compiled()) != self._counts[-1][1]:
+            self._counts.append((step, count))
 
     @property
     def is_idle(self) -> bool:

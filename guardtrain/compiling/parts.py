@@ -119,7 +119,7 @@ class _Part:
             return self._plain(*args, **kwargs)
         owner = self._owner
         backend = owner.backend
-        if owner.inside or backend.error or internals.dispatch_mode_count() or torch.jit.is_tracing():
+        if owner.inside or backend.error or internals.is_being_traced():
             return self._plain(*args, **kwargs)
         if self._compiled is None:
             if internals.in_backward():  # a recomputation has to match its forward, which ran inside another part
@@ -178,7 +178,7 @@ def find_user_compiled(model: nn.Module) -> str | None:
     classes: set[type] = set()
     for path, module in model.named_modules(prefix="model"):
         if internals.is_compiled(module):
-            return path
+            return str(path)
         unseen = [kind for kind in type(module).__mro__ if kind not in classes and kind is not nn.Module]
         classes.update(unseen)
         for owner in (module, *unseen):

@@ -19,6 +19,7 @@ class Finding:
     kind: The type that multiplies.
     is_kept_at: Whether `location` is where the holder is filled, and not where the memory is made.
     most: How much more it can gain, if its holder is bounded.
+    age: For how many steps its holder seems to have been filling.
     may_be_compile: Whether only a trial in eager can clear compilation.
     recompiles: For a storm of recompiles: the value that forces them, the reason, and the fix.
     is_patient: Whether a cache of kernels for each input shape would look the same for a while.
@@ -34,6 +35,7 @@ class Finding:
     is_kept_at: bool = False
     bytes_per_step: float | None = None
     most: float = math.inf
+    age: float = math.inf
     is_never_harmless: bool = False
     may_be_compile: bool = False
     recompiles: tuple[str | None, str, str] | None = None
@@ -86,6 +88,8 @@ def from_holder(holder: Holder, resource: Resource, steps: int) -> Finding:
     kind = holder.kinds.most_common(1)[0][0] if holder.kinds and not holder.is_metric and holder.added else None
     finding = Finding(cause, rate, explanation, advice, holder.path, kind, is_never_harmless=is_chain)
     finding.bytes_per_step = size / steps
+    if holder.added and node.length:
+        finding.age = node.length / holder.added * steps
     if node.bound is not None and node.length is not None:
         finding.most = gained.of(resource) / holder.added * (node.bound - node.length) if holder.added else 0.0
     return finding

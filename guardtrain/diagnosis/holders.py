@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from guardtrain.diagnosis.amounts import Amounts, Resource
@@ -30,20 +29,18 @@ class Holder:
 
 def find_holders(before: Census, after: Census, resource: Resource) -> list[Holder]:
     """What grew, most first. Holders that differ only in an index, as in a stack of layers, count as one."""
-    merged: dict[str, Holder] = {}
-    for holder in _grown(before.root, after.root, "", after.root, resource):
-        pattern = _INDEX.sub("[*]", holder.path)
-        first = merged.setdefault(pattern, holder)
-        if first is holder:
-            continue
-        mine, theirs = holder.gained.of(resource), first.gained.of(resource)
-        if mine > 10 * theirs:
-            merged[pattern] = holder
-        elif theirs <= 10 * mine:
+    groups: dict[str, list[Holder]] = {}
+    for holder in _compare(before.root, after.root, "", after.root, resource)[1]:
+        groups.setdefault(_INDEX.sub("[*]", holder.path), []).append(holder)
+    merged = []
+    for pattern, group in groups.items():
+        first, *rest = sorted(group, key=lambda holder: -holder.gained.of(resource))
+        for other in [each for each in rest if each.gained.of(resource) >= first.gained.of(resource) / 10]:
             first.path = pattern
-            first.gained.add(holder.gained)
-            first.lines += holder.lines
-    return sorted(merged.values(), key=lambda holder: -holder.gained.of(resource))
+            first.gained.add(other.gained)
+            first.lines += other.lines
+        merged.append(first)
+    return sorted(merged, key=lambda holder: -holder.gained.of(resource))
 
 
 def largest(census: Census, resource: Resource, count: int = 5) -> list[tuple[str, float]]:
@@ -62,36 +59,43 @@ def largest(census: Census, resource: Resource, count: int = 5) -> list[tuple[st
     return sorted(found, key=lambda each: -each[1])[:count]
 
 
-def _grown(before: Node | None, after: Node, path: str, owner: Node, resource: Resource) -> Iterator[Holder]:
-    gained = after.gained or after.total.minus(before.total if before else Amounts())
-    added = (after.length or 0) - ((before.length or 0) if before else 0)
+def _compare(
+    before: Node | None, after: Node, path: str, owner: Node, resource: Resource
+) -> tuple[Amounts, list[Holder]]:
+    """What a node has gained, and the holders that account for it: itself, or some below it."""
+    gained = after.total.minus(before.total if before else Amounts())
     inner: list[Holder] = []
-    if before is not None and before.identity == after.identity:
+    if after.gained is not None:
+        gained = Amounts().add(after.gained)
+    elif before is not None and before.identity == after.identity:
         # Roots of a later tier may repeat a label.
-        earlier = {(child.label, child.identity): child for child in before.children}
+        same = {(child.label, child.identity): child for child in before.children}
         by_label = {child.label: child for child in before.children}
-        child_owner = after if after.length is None else owner
         for child in after.children:
-            match = earlier.get((child.label, child.identity)) or by_label.get(child.label)
+            match = same.get((child.label, child.identity)) or by_label.get(child.label)
             if match is not None or after.length is None:
-                inner += _grown(match, child, path + child.label, child_owner, resource)
-    size, inner_size = gained.of(resource), sum(holder.gained.of(resource) for holder in inner)
-    has_many_new_names = before is not None and len(after.children) - len(before.children) > 8 and after.length is None
-    largest_inner = max((holder.gained.of(resource) for holder in inner), default=0)
-    is_spread = (after.length is not None or has_many_new_names) and largest_inner < 0.25 * size
-    is_whole = after.is_metric or is_spread or inner_size < 0.5 * size or (after.is_sampled and added > 0)
-    if not path or not is_whole or (size <= 0 and gained.opaque <= 0):
-        yield from inner
-    elif added > 0 or not after.is_sampled or size >= 0.05 * after.total.of(resource):  # else it is sampling noise
-        holder = Holder(path, after, owner, Amounts().add(gained), max(0, added), after.is_metric)
-        if inner and after.is_metric:
-            holder.gained, holder.added = Amounts(), max(each.added for each in inner)
-            for each in inner:
-                holder.gained.add(each.gained)
-        _collect(after, holder)
-        if not after.is_sampled and after.length:
-            holder.kinds.update({child.kind: 1 for child in after.children[-1:]})
-        yield holder
+                its_gain, holders = _compare(
+                    match, child, path + child.label, owner if after.length else after, resource
+                )
+                # A sampled child knows its gain better than the difference of two estimates does.
+                gained.add(its_gain).add(child.total.minus(match.total if match else Amounts()), -1.0)
+                inner += holders
+    added = (after.length or 0) - ((before.length or 0) if before else 0)
+    size, sizes = gained.of(resource), [holder.gained.of(resource) for holder in inner]
+    has_many_new_names = before is not None and len(after.children) - len(before.children) > 8
+    is_spread = (after.length is not None or has_many_new_names) and max(sizes, default=0) < 0.25 * size
+    is_whole = after.is_metric or is_spread or sum(sizes) < 0.5 * size
+    if not path or not is_whole or size <= 0:
+        return gained, inner
+    if after.is_sampled and added <= 0 and size < 0.05 * after.total.of(resource):
+        return Amounts(), []  # sampling noise
+    if after.is_metric:
+        added = max((each.added for each in inner), default=0)
+    holder = Holder(path, after, owner, Amounts().add(gained), max(0, added), after.is_metric)
+    _collect(after, holder)
+    if not after.is_sampled and after.length:
+        holder.kinds.update({child.kind: 1 for child in after.children[-1:]})
+    return gained, [holder]
 
 
 def _collect(node: Node, holder: Holder) -> None:

@@ -31,10 +31,12 @@ _CACHE: Any = type(functools.cache(id))
 _CONTAINERS = (OrderedDict, dict, list, tuple, deque, set, frozenset)
 _DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
 _WITH_DESCRIPTOR = (io.FileIO, socket.SocketType, mmap.mmap)
+_SEALED_FLAGS = 1 << 7 | 1 << 8  # not instantiable, or immutable: no class statement makes either
+_FEW_REFERENCES = 32
 _CTYPES_DATA = ctypes.Array.__mro__[1]
 # C types that own nothing beyond what getsizeof and the collector show.
 _SELF_CONTAINED = {"builtins", "collections", "datetime", "decimal", "functools", "numpy", "re", "torch", "types"}
-_SELF_CONTAINED |= {"_io", "_thread", "_queue", "array", "enum", "itertools", "pathlib", "weakref"}
+_SELF_CONTAINED |= {"_io", "_thread", "_queue", "array", "enum", "itertools", "pathlib", "typing", "weakref"}
 
 
 def class_attributes(kind: type) -> Any:
@@ -57,7 +59,7 @@ def module_globals(module: object) -> dict[str, Any]:
     """A module's names, without waking a lazy one."""
     if not issubclass(type(module), types.ModuleType):
         return {}
-    names: dict[str, Any] = types.ModuleType.__dict__["__dict__"].__get__(module)
+    names: dict[str, Any] = class_attributes(types.ModuleType)["__dict__"].__get__(module)
     return names
 
 
@@ -88,7 +90,7 @@ class Layout:
         ancestors = type.__dict__["__mro__"].__get__(kind)
         tables = [class_attributes(ancestor) for ancestor in ancestors]
         container = next((base for base in _CONTAINERS if issubclass(kind, base)), None)
-        maker = next(each for each, table in zip(ancestors, tables, strict=True) if _is_c_new(table.get("__new__")))
+        maker = next(each for each in ancestors if _is_written_in_c(each))
         is_foreign = container is None and maker is not object
         is_known = class_module(maker).partition(".")[0] in _SELF_CONTAINED
         homes = [(class_module(ancestor), class_name(ancestor)) for ancestor in ancestors]
@@ -117,8 +119,9 @@ class Layout:
         )
 
 
-def _is_c_new(method: object) -> bool:
-    return type(method) is types.BuiltinFunctionType
+def _is_written_in_c(kind: type) -> bool:
+    has_c_constructor = type(class_attributes(kind).get("__new__")) is types.BuiltinFunctionType
+    return has_c_constructor or bool(type.__dict__["__flags__"].__get__(kind) & _SEALED_FLAGS)
 
 
 def own_bytes(value: Any, layout: Layout) -> int:
@@ -166,7 +169,17 @@ def attributes(value: Any, layout: Layout) -> list[tuple[str, Any]]:
         for name in internals.MODULE_TABLES:
             if type(table.get(name)) in (dict, OrderedDict):
                 table.update(table.pop(name))
-    return _named(table)
+    named = _named(table)
+    if layout.is_foreign and kind is not _CACHE and not issubclass(kind, _READ_BY_NAME):
+        # A C object's references have no names, so what they hold goes by the object's own path.
+        targets = _references(value, layout)
+        named += [("", each) for each in targets] if len(targets) <= _FEW_REFERENCES else []
+    return named
+
+
+def _references(value: Any, layout: Layout) -> list[Any]:
+    own_dict = layout.dict_slot.__get__(value) if layout.dict_slot else None
+    return [each for each in gc.get_referents(value) if each is not own_dict and each is not layout.kind]
 
 
 def _named(table: dict[Any, Any]) -> list[tuple[str, Any]]:
@@ -224,8 +237,7 @@ class Entries:
             return cls(value, base, base.__len__(value), bound, has_labels=base not in (set, frozenset))
         if not layout.is_foreign or issubclass(layout.kind, _READ_BY_NAME):
             return None
-        own_dict = layout.dict_slot.__get__(value) if layout.dict_slot else None
-        targets = [each for each in gc.get_referents(value) if each is not own_dict and each is not layout.kind]
+        targets = _references(value, layout)
         if layout.kind is _CACHE:
             info = value.cache_info()
             table = next((each for each in targets if type(each) is dict and len(each) == info.currsize), {})
@@ -234,7 +246,7 @@ class Entries:
             # A bounded cache lists the key and the result of each entry first.
             pairs = [each for each in targets if not issubclass(type(each), type)][: 2 * info.currsize]
             return cls(list(zip(pairs[::2], pairs[1::2], strict=False)), list, info.currsize, info.maxsize)
-        return cls([targets], list, 1) if targets else None
+        return cls(targets, list, len(targets)) if len(targets) > _FEW_REFERENCES else None
 
     def labelled(self) -> list[tuple[str, Any]]:
         if issubclass(self.base, dict):

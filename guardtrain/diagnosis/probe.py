@@ -31,6 +31,7 @@ class Level:
     Attributes:
         allocated: What this process has asked for and not freed.
         workers_resident: The workers' RSS, which copy-on-write does not move.
+        sees_heap: Whether `allocated` comes from malloc, and is not merely `used` again.
     """
 
     used: float
@@ -38,6 +39,7 @@ class Level:
     workers: float = 0.0
     workers_resident: float = 0.0
     address_space: float | None = None
+    sees_heap: bool = False
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Growth:
     interval: int
     level: Callable[[], Level]
     allocated: Callable[[], float]
+    graphs: int  # how many had been compiled when it began
 
 
 class Probe:
@@ -145,7 +148,7 @@ class Probe:
                 return
             holders = find_holders(first, second, self._resource)
             is_new_space = before.address_space is None or (after.address_space or 0) - before.address_space > own / 4
-            is_storm = internals.graphs_compiled() - graphs >= 2
+            is_storm = internals.graphs_compiled() > graphs and internals.graphs_compiled() - self._growth.graphs >= 3
             is_hollow = allocated - bounded < 0.25 * own
             gain = own if is_hollow or is_storm else allocated - bounded
             yield from self._name_holders(second, holders, gain, steps, look_closer=not (is_hollow or is_storm))
@@ -154,7 +157,7 @@ class Probe:
                 return
             if is_storm:
                 self.findings.append(findings.in_recompiles(rest, explain_recompiles()))
-            elif not is_new_space or self._resource == "shm":
+            elif self._resource == "shm" or (not is_new_space and (is_hollow or not before.sees_heap)):
                 return  # the first touch of older memory, or somebody else's files
             elif is_hollow:
                 self._blame_allocator(rest, holders)
@@ -172,7 +175,9 @@ class Probe:
         return state.gradients.of(self._resource) + state.optimizer.of(self._resource)
 
     def _blame_workers(self, census: Census, rate: float, by_copying: bool) -> None:
-        data = (path for path, size in largest(census, "host") if "dataset" in path and size >= self._growth.total / 4)
+        data = (
+            path for path, size in largest(census, "host") if path.startswith("data") and size >= self._growth.total / 4
+        )
         self.findings.append(findings.in_workers(rate, by_copying=by_copying, holder=next(data, None)))
 
     def _name_holders(
@@ -243,6 +248,8 @@ class Probe:
             finally:
                 self._is_tagging = False
                 tagger.stop()
+            if tagger.fault is not None:
+                raise RuntimeError(f"tagging tensors with their lines failed. {tagger.fault}")
         finally:
             self.wants_eager = False
 
@@ -273,8 +280,8 @@ class Probe:
         """Look for garbage, then in libraries' globals, then for tensors that nothing names, then at native code."""
         resource, enough = self._resource, _WORTH_HUNTING * rest
         first = self._subject.census(wide=True, first_node=internals.next_node_number())
-        trial, began = GarbageTrial(), self._step
-        with contextlib.closing(trial):
+        began = self._step
+        with contextlib.closing(GarbageTrial()) as trial:
             yield from self._wait(self._growth.interval)
             steps = self._step - began
             garbage = trial.collect(self._growth.allocated, enough * steps) if steps else None

@@ -5,12 +5,28 @@ import re
 from guardtrain import torch_internals as internals
 
 _READINGS = (
-    (r"tensor '(.+?)' (?:size|stride|rank) mismatch", "the shape of {} keeps changing", "pad to a few fixed shapes, or compile with dynamic=True"),
-    (r"tensor '(.+?)' (?:dtype|requires_grad|dispatch key set) mismatch", "the dtype or grad mode of {} keeps changing", "keep it the same on every call"),
-    (r"___check_(?:type|obj)_id\((.+?), \d", "{} is a new object or class each time", "build and compile it once, then update it in place"),
+    (
+        r"tensor '(.+?)' (?:size|stride|rank) mismatch",
+        "the shape of {} keeps changing",
+        "pad to a few fixed shapes, or compile with dynamic=True",
+    ),
+    (
+        r"tensor '(.+?)' (?:dtype|requires_grad|dispatch key set) mismatch",
+        "the dtype or grad mode of {} keeps changing",
+        "keep it the same on every call",
+    ),
+    (
+        r"___check_(?:type|obj)_id\((.+?), \d",
+        "{} is a new object or class each time",
+        "build and compile it once, then update it in place",
+    ),
     (r"len\((.+?)\) ==", "the length of {} keeps changing", "keep it out of the compiled code"),
-    (r"^(\S+) (?:==|!=|<=?|>=?) ", "the Python value {} keeps changing", "make it a tensor, or keep it out of the compiled code"),
-)  # fmt: skip
+    (
+        r"^(\S+) (?:==|!=|<=?|>=?) ",
+        "the Python value {} keeps changing",
+        "make it a tensor, or keep it out of the compiled code",
+    ),
+)
 
 
 def explain_recompiles() -> tuple[str | None, str, str]:

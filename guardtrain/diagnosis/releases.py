@@ -1,6 +1,8 @@
 """Giving memory back: a garbage collection, a trim of the heap, or an empty device cache."""
 
 import gc
+import sys
+import types
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,6 +11,8 @@ import torch
 
 from guardtrain.diagnosis import objects
 from guardtrain.sensors import heap
+
+_MANY_OBJECTS = 6_000_000
 
 
 def trim_heap() -> None:
@@ -33,7 +37,7 @@ class Release:
 
     def apply(self, *, first: bool = False) -> None:
         if self.generation is not None:
-            gc.collect(2 if first else self.generation)
+            gc.collect(self.generation)
         if not self.on_device:
             trim_heap()
         elif first and torch.cuda.is_initialized():  # later the cached blocks are reused, and freeing them is slow
@@ -41,26 +45,36 @@ class Release:
 
 
 class GarbageTrial:
-    """Finds out what a collection gives back of the objects made from now on.
+    """Finds out how much garbage is made from now on.
 
-    Older objects are frozen meanwhile. Collecting them is slow, and would copy the pages that forked workers share.
+    In a process with very many objects the older ones are frozen meanwhile, and so only short-lived cycles show.
+    Collecting them all would be slow, and would copy the pages that forked workers share.
     """
 
     def __init__(self) -> None:
-        self._froze = gc.get_freeze_count() < 1000  # Python 3.12 starts with a few hundred; more are the user's
+        # Python 3.12 starts with a few hundred frozen objects; more are the user's, and must stay so.
+        self._froze = sys.getallocatedblocks() > _MANY_OBJECTS and gc.get_freeze_count() < 1000
         if self._froze:
             gc.freeze()
+        else:
+            gc.collect()
 
     def collect(self, level: Callable[[], float], enough: float) -> tuple[int, float, str | None] | None:
         """The generation whose collection frees `enough` of `level`, what it freed, and the type that was garbage."""
-        before = level()
-        kinds: Counter[tuple[bool, bool, str]] = Counter()
-        for generation in (1, 2):
-            kinds += _collect_and_count(generation)
-            if kinds and (freed := before - level()) >= enough:
-                # The user's own class says more than the dicts and cells around it.
-                return generation, freed, max(kinds, key=lambda kind: (kind[:2], kinds[kind]))[2]
-        return None
+        before, flags, kept = level(), gc.get_debug(), len(gc.garbage)
+        gc.set_debug(flags | gc.DEBUG_SAVEALL)
+        try:
+            young, old = gc.collect(1), gc.collect(2)
+        finally:
+            gc.set_debug(flags)
+        kinds = Counter(map(type, gc.garbage[kept:]))
+        if kinds and not flags & gc.DEBUG_SAVEALL:
+            del gc.garbage[kept:]
+            gc.collect()
+        if not kinds or (freed := before - level()) < enough:
+            return None
+        kind = max(kinds, key=lambda each: (*_interest(each), kinds[each]))
+        return 1 if old < young / 10 else 2, freed, objects.class_name(kind)
 
     def close(self) -> None:
         if self._froze:
@@ -68,20 +82,7 @@ class GarbageTrial:
             gc.unfreeze()
 
 
-def _collect_and_count(generation: int) -> Counter[tuple[bool, bool, str]]:
-    flags, kept = gc.get_debug(), len(gc.garbage)
-    gc.set_debug(flags | gc.DEBUG_SAVEALL)
-    try:
-        gc.collect(generation)
-    finally:
-        gc.set_debug(flags)
-    kinds: Counter[tuple[bool, bool, str]] = Counter()
-    for kind, count in Counter(map(type, gc.garbage[kept:])).items():
-        home, name = objects.class_module(kind), objects.class_name(kind)
-        if not home.startswith("guardtrain.") and (count > 1 or objects.is_user_module(home)):
-            is_telling = issubclass(kind, BaseException) or name in ("function", "generator")
-            kinds[objects.is_user_module(home), is_telling, name] += count
-    if not flags & gc.DEBUG_SAVEALL:
-        del gc.garbage[kept:]
-        gc.collect(min(2, generation + 1))  # what was saved has moved up a generation
-    return kinds
+def _interest(kind: type) -> tuple[bool, bool]:
+    """The user's own class, or else an exception or a closure, says more than the dicts and cells around it."""
+    is_telling = issubclass(kind, (BaseException, types.FunctionType, types.GeneratorType))
+    return objects.is_user_module(objects.class_module(kind)), is_telling

@@ -2,7 +2,7 @@
 
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,9 +44,9 @@ class Subject:
     ) -> Census:
         """Count what the program holds. `wide` searches libraries' globals too."""
         modules = list(sys.modules.items())
-        own = [("model", self.model), *self.roots()]
+        own = [[root] for root in (("model", self.model), *self.roots())]
         last = [("trainer", self.framework)]
-        tiers = [own[:1], own[1:], _user_globals(modules), list(_user_locals()), last]
+        tiers = [*own, _user_globals(modules), list(_user_locals()), last]
         if wide:
             tiers.append(_library_globals(modules))
         barred = [self.framework, sys.modules, *(objects.module_globals(module) for _, module in modules)]
@@ -68,8 +68,9 @@ class Subject:
         )
 
     def waiting_frames(self) -> list[types.FrameType]:
-        """The frames that wait for the framework to finish, whose lines make nothing."""
-        return list(_stack(sys._getframe(1))) if self.framework is not None else []
+        """The user's frames that wait for the framework to finish, whose lines make nothing."""
+        stack = _stack(sys._getframe(1) if self.framework is not None else None)
+        return [frame for frame in stack if is_user_file(frame.f_code.co_filename)]
 
 
 class TrainingState:
@@ -98,7 +99,7 @@ class TrainingState:
         # A device's tensors pass through the host one at a time.
         return saved.host_tensors + saved.device_tensors + (self.largest if saved.device_tensors else 0)
 
-    def _weigh(self, tensors: list[torch.Tensor]) -> Amounts:
+    def _weigh(self, tensors: Sequence[torch.Tensor]) -> Amounts:
         amounts = Amounts()
         for tensor in tensors:
             for storage in () if torch.nn.parameter.is_lazy(tensor) else storages_of(tensor):

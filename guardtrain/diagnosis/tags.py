@@ -29,6 +29,10 @@ class LineTagger(StorageWatcher):
         self._waiting_frames = waiting_frames
         self._tags: dict[int, _Tag] = {}
         self._is_suspended = False
+        self.fault: str | None = None
+
+    def on_fault(self, error: Exception) -> None:
+        self.fault = f"{type(error).__name__}: {error}"  # not the error, whose traceback would keep the tensors
 
     def suspend(self, suspended: bool) -> None:
         if suspended and not self._is_suspended:

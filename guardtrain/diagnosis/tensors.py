@@ -20,7 +20,7 @@ def is_on_device(tensor: torch.Tensor) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _saved_fields(node_type: type) -> list[str]:
+def _saved_fields(node_type: Any) -> list[str]:
     return internals.saved_tensor_fields(node_type)
 
 
@@ -88,7 +88,8 @@ class TensorScale:
 
     def _saved_by(self, node: Any) -> list[torch.Tensor]:
         tensors = []
-        for field in _saved_fields(type(node)):
+        node_type: Any = type(node)
+        for field in _saved_fields(node_type):
             try:
                 saved = getattr(node, field)
             except RuntimeError:  # freed by backward

@@ -1,6 +1,5 @@
 """Seeing each storage as an operator makes it. Tracing and diagnosis both build on this."""
 
-import contextlib
 import os
 import weakref
 from collections.abc import Iterable, Iterator
@@ -39,9 +38,12 @@ class StorageWatcher(internals.TorchDispatchMode):
         """Called for each storage of each result. It is not new if an argument had it: a view, or in place."""
         raise NotImplementedError
 
+    def on_fault(self, error: Exception) -> None:
+        """Called when the watching fails, in the midst of the user's step."""
+        raise error
+
     def start(self) -> None:
-        if not _running:
-            _eager.callback(internals.force_eager())
+        self._end_eager = internals.force_eager()
         internals.enter_dispatch_mode(self)
         _running.add(self)
 
@@ -50,25 +52,30 @@ class StorageWatcher(internals.TorchDispatchMode):
             return
         _running.discard(self)
         internals.leave_dispatch_mode(self)
-        if not _running:
-            _eager.close()
+        self._end_eager()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        # lift_fresh hands on a tensor that was just made from Python or NumPy data.
-        arguments = () if func is torch.ops.aten.lift_fresh.default else tensors_in((*args, *kwargs.values()))
-        given = {internals.storage_id(storage) for tensor in arguments for storage in storages_of(tensor)}
+        given: set[int] = set()
+        try:
+            # lift_fresh hands on a tensor that was just made from Python or NumPy data.
+            arguments = () if func is torch.ops.aten.lift_fresh.default else tensors_in((*args, *kwargs.values()))
+            given = {internals.storage_id(storage) for tensor in arguments for storage in storages_of(tensor)}
+        except Exception as error:
+            self.on_fault(error)
         result = func(*args, **kwargs)
-        for tensor in tensors_in((result,)):
-            for storage in storages_of(tensor):
-                identity = internals.storage_id(storage)
-                self.on_result(func, tensor, storage, is_new=identity not in given)
-                given.add(identity)
+        try:
+            for tensor in tensors_in((result,)):
+                for storage in storages_of(tensor):
+                    identity = internals.storage_id(storage)
+                    self.on_result(func, tensor, storage, is_new=identity not in given)
+                    given.add(identity)
+        except Exception as error:
+            self.on_fault(error)
         return result
 
 
 _running: "weakref.WeakSet[StorageWatcher]" = weakref.WeakSet()
-_eager = contextlib.ExitStack()  # one stance for all watchers, so that they may stop in any order
 
 
 def _stop_in_child() -> None:

@@ -35,10 +35,14 @@ def glibc() -> Any:
     return _libc() if allocator_name() == "glibc" else None
 
 
+def is_visible() -> bool:
+    return hasattr(glibc(), "mallinfo2")
+
+
 def free_bytes() -> int | None:
     """Bytes that malloc holds and nothing uses; None without glibc 2.33. Slow on a fragmented heap."""
-    mallinfo2 = getattr(glibc(), "mallinfo2", None)
-    if mallinfo2 is None:
+    if not is_visible():
         return None
+    mallinfo2 = glibc().mallinfo2
     mallinfo2.restype = _Mallinfo2
     return int(mallinfo2().fordblks)

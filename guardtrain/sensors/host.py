@@ -15,6 +15,7 @@ from guardtrain.sensors.workers import Workers
 from guardtrain.sizes import MIB
 
 SHM = "/dev/shm"
+_DETAIL = "reading shared memory and descriptors"
 
 
 def descriptor_limit() -> float:
@@ -51,7 +52,7 @@ class HostSensor:
         self._scopes = find_scopes(local_ranks)
         self._process = open_process(os.getpid())
         self.children = Workers(self._process)
-        self._detail_pace, self._limit_pace = Pace(share=0.002), Pace(share=0.001)
+        self._detail_pace, self._limit_pace = Pace(share=0.002, busy_share=0.1), Pace(share=0.001)
         self._detail_at = self._limit_at = 0
         self.used = self.rss = self.workers = self.shared = self.peak_rss = self.descriptors = self.shm_used = 0
         self.limit = self.shm_limit = self.descriptor_limit = math.inf
@@ -62,7 +63,7 @@ class HostSensor:
         self.rss, anonymous = self._process.resident()
         # A budget must not hide a fast change, so a large move forces the reading too.
         if exact or now >= self._detail_pace.due_at or abs(self.rss - self._detail_at) > 16 * MIB:
-            self._attempt("reading shared memory and descriptors", self._read_detail)
+            self._attempt(_DETAIL, self._read_detail)
         own = anonymous + self.shared
         self.workers = self._attempt("reading the workers", self.children.read, now, anonymous, own, exact) or 0
         self.used = own + self.workers
@@ -77,7 +78,8 @@ class HostSensor:
         mapped, free = self._process.mapped(), heap.free_bytes()
         if mapped is None or free is None:
             return self.used - self.workers
-        return mapped[1] - free + self._process.detail()[0]
+        self._attempt(_DETAIL, self._read_detail)
+        return mapped[1] - free + self.shared
 
     def address_space(self) -> int | None:
         mapped = self._process.mapped()
@@ -91,9 +93,12 @@ class HostSensor:
         self._detail_pace.begin()
         self._detail_at = self.rss
         self.shared, self.peak_rss = self._process.detail()
+        descriptors, shm_used = self.descriptors, self.shm_used
         self.descriptors = self._process.descriptors()
         self.shm_used, self.shm_limit = shm_usage()
-        self._detail_pace.end()
+        # Either may have little room, as in a container's 64 MiB of /dev/shm.
+        is_filling = 128 * (self.descriptors - descriptors) > self.descriptor_limit - self.descriptors
+        self._detail_pace.end(moved=is_filling or 128 * (self.shm_used - shm_used) > self.shm_limit - self.shm_used)
 
     def _read_limit(self) -> None:
         self._limit_pace.begin()

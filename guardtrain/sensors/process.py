@@ -33,7 +33,10 @@ class ProcessMemory(Protocol):
         """All address space, and its private writable part, touched or not."""
 
     def proportional(self) -> int:
-        """Unreclaimable memory, with pages that other processes share counted in part. Slow."""
+        """Unreclaimable memory, with pages that other processes share counted in part, or not at all. Slow."""
+
+    def lent(self, used: int) -> int:
+        """The part of `used` that its children's `proportional` counts too."""
 
     def descriptors(self) -> int: ...
 
@@ -64,6 +67,9 @@ class ProcFiles:
         if anonymous is None:  # before Linux 5.3
             return kib_field(rollup, b"Pss") or 0
         return anonymous + (kib_field(rollup, b"Pss_Shmem") or 0)
+
+    def lent(self, used: int) -> int:
+        return max(0, used - self.proportional())
 
     def descriptors(self) -> int:
         # Since Linux 6.2 the folder's size is the count.
@@ -97,7 +103,10 @@ class Portable:
             info = self._process.memory_full_info()
         except psutil.AccessDenied:  # macOS, where workers are spawned and so share little
             return self.resident()[1]
-        return int(getattr(info, "pss", info.uss))
+        return int(info.uss)
+
+    def lent(self, used: int) -> int:
+        return 0
 
     def descriptors(self) -> int:
         return self._process.num_fds() if hasattr(self._process, "num_fds") else 0

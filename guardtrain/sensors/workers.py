@@ -75,7 +75,7 @@ class Workers:
         before = self._total()
         try:
             # What the parent shares with its workers is already in its own figure.
-            shared = max(0, parent_used - self._parent.proportional()) / len(self._workers)
+            shared = self._parent.lent(parent_used) / len(self._workers)
             for worker in self._workers.values():
                 worker.inherited = worker.anonymous - (worker.memory.proportional() - shared)
         except GONE:

@@ -43,14 +43,13 @@ def compare_with_last_fits(
     history = _histories.setdefault(gauge.device, _History())
     levels, before, history.census = history.levels, history.census, None
     levels.append(allocated())
-    if not _is_climbing(levels, gauge.threshold):
+    if len(levels) < 2:
         return None
-    gc.collect()  # a finished Trainer and its model refer to each other
-    trim_heap()
-    freed, levels[-1] = levels[-1] - allocated(), allocated()
+    if levels[-1] - levels[-2] >= gauge.threshold / 2 or _is_climbing(levels, gauge.threshold):
+        gc.collect()  # a finished Trainer and its model refer to each other
+        levels[-1] = allocated()
+    trim_heap()  # the holes that the last fit left would hide this one's growth
     if not _is_climbing(levels, gauge.threshold):
-        if freed >= gauge.threshold / 2:
-            journal.emit("release", f"earlier fits had left {format_size(freed)} of garbage; gc.collect gave it back.")
         return None
     history.census = run.subject.census(previous=before)
     if before is None:

@@ -33,6 +33,7 @@ class Case:
     probed_at: int = 0
     grown_when_probed: float = 0.0
     review_at: int = 0
+    level_reviews: int = 0
     survivors: set[str] | None = None
     was_tried: bool = False
 

@@ -107,7 +107,9 @@ class Cases:
         case.review_at = detector.count + max(1, block // 2)
         span = 6 * block << 2 * self._withdrawals  # growth that comes in spells is not withdrawn again and again
         case.rate = max(0.0, detector.rate(9 * block)) if detector.count - case.rise.start >= 9 * block else case.rate
-        if detector.count - case.opened_at >= span / 2 and detector.rate(span) < 0.15 * case.rise.rate:
+        is_level = detector.count - case.opened_at >= span / 2 and detector.rate(span) < 0.15 * case.rise.rate
+        case.level_reviews = case.level_reviews + 1 if is_level else 0
+        if case.level_reviews >= 3:  # not at once: a holder that is freed as the run ends was a leak all the same
             self._level_off(case)
             return
         if case.probe is not None:
@@ -132,8 +134,9 @@ class Cases:
         if cycle and cycle <= 2 * interval:  # over whole epochs, what each one gives back cancels out
             interval = cycle * max(1, round(interval / cycle))
         level = partial(self._gauges.exact_level, gauge)
-        growth = Growth(gauge.resource, rise.rate, case.grown, interval, level, self._gauges.allocated(gauge))
         fallback = self._fallback
+        graphs = fallback.ladder.graphs_at(case.first_step + rise.block)
+        growth = Growth(gauge.resource, rise.rate, case.grown, interval, level, self._gauges.allocated(gauge), graphs)
         self.probe = Probe(
             self._run.subject, growth, is_compiled=fallback.is_compiled, may_run_eager=fallback.may_probe()
         )
@@ -209,18 +212,24 @@ class Cases:
             next_epoch = steps_left  # half the room is gone, and the epoch has not ended yet
         has_held_its_rate = detector.count - case.opened_at >= 18 * block and case.rate >= 0.7 * case.rise.rate
         for finding in undecided:
+            if finding.cause == "dataloader_workers" and not self._workers_keep_growing(case, finding, is_last_step):
+                continue
             if finding.is_patient and not has_held_its_rate:
                 continue
             if finding.may_be_compile and not is_last_step and self._fallback.will_try_soon(case):
                 continue
             fits = finding.most < case.gauge.limit - case.gauge.level
             is_excused = fits or self._options.ignores(finding.holder)
+            # Beside a true leak, a list that each epoch empties grows too.
+            was_emptied = len(case.findings) > 1 and self._was_filled_across_epochs(case, finding) is False
+            outlived = not is_excused and self._outlived_epoch(case, finding)
+            was_emptied |= case.survivors is not None and finding.path not in case.survivors
             verdict = policy.judge(
                 is_excused=is_excused,
                 is_never_harmless=finding.is_never_harmless,
-                outlived_epoch=not is_excused and self._outlived_epoch(case, finding, is_last_step),
+                outlived_epoch=outlived,
                 steps_left=steps_left,
-                steps_to_next_epoch=next_epoch,
+                steps_to_next_epoch=None if was_emptied else next_epoch,
                 steps_to_go=schedule.steps_to_go,
             )
             if verdict is not None:
@@ -230,7 +239,16 @@ class Cases:
                 message = case.card(finding, verb, self._outlook(case))
                 self._journal.emit("leak", message, case.diagnosis(finding), level=level)
 
-    def _outlived_epoch(self, case: Case, finding: Finding, is_last_step: bool) -> bool:
+    def _workers_keep_growing(self, case: Case, finding: Finding, is_last_step: bool) -> bool:
+        """New workers copy pages for a while, whatever else grows, so their share is measured a second time."""
+        span = 4 * case.rise.block
+        if case.gauge.detector.count - case.probed_at < span and not is_last_step:
+            return False
+        if self._gauges.workers.rate(span) < 0.6 * finding.rate and len(case.findings) > 1:
+            case.findings.remove(finding)
+        return finding in case.findings
+
+    def _outlived_epoch(self, case: Case, finding: Finding) -> bool:
         detector, block = case.gauge.detector, case.rise.block
         first_end = next((end for end in self._epoch_ends if end > case.first_step + block), None)
         since = -1 if first_end is None else self._journal.step - first_end
@@ -239,14 +257,19 @@ class Cases:
         if finding.path is None or finding.cause in ("dataloader_workers", "native") or case.probe is None:
             return True
         # Something grew past the boundary. Was it this holder, or was this one cleared there?
+        if self._was_filled_across_epochs(case, finding):
+            return True
         since_probe = detector.count - case.probed_at
-        if case.survivors is None:
-            if is_last_step or (detector.cycle_length or math.inf) <= 4 * block:
-                return True  # the diagnosis itself spanned whole epochs
-            if since_probe < 2 * block:
-                return False
+        later_end = next((end for end in self._epoch_ends if end >= self._journal.step - since_probe), None)
+        if case.survivors is None and later_end is not None and self._journal.step - later_end >= 2 * block:
             case.survivors = case.probe.still_growing(since_probe)
-        return finding.path in case.survivors
+        return finding.path in (case.survivors or ())
+
+    def _was_filled_across_epochs(self, case: Case, finding: Finding) -> bool | None:
+        """Whether the holder, when diagnosed, had entries from before that epoch; None in the first one."""
+        diagnosed_at = self._journal.step - (case.gauge.detector.count - case.probed_at)
+        last_end = max((end for end in self._epoch_ends if end < diagnosed_at), default=None)
+        return None if last_end is None else finding.age > 1.15 * (diagnosed_at - last_end) + 2
 
     def _outlook(self, case: Case) -> str | None:
         return case.outlook(self._gauges.seconds_a_step, self._run.schedule().steps_to_go)

@@ -83,6 +83,7 @@ class Fallback:
         """Step down if the rung failed to compile, and say so if it compiled nothing."""
         ladder = self.ladder
         self._steps_on_rung += 1
+        ladder.note_graphs(self._journal.step)
         if self.wanted <= ladder.index and (reason := ladder.failure()):
             self.wanted = ladder.index + 1
             self.settled = self.settled if self._trial else self.wanted
@@ -143,29 +144,29 @@ class Fallback:
         if trial.steps < (length / 2 if is_last_step else length):
             return None
         suspects = [each for each in case.findings if each.may_be_compile]
-        if self._has_stopped(trial, sum(each.rate for each in suspects) / sum(each.rate for each in case.findings)):
+        rate = sum(each.rate for each in suspects)
+        before, after = self._rates(trial)
+        if policy.growth_stopped(
+            before=before, after=after, suspect_share=rate / sum(each.rate for each in case.findings)
+        ):
             self._trial, case.was_tried, self.settled = None, True, self.ladder.index
-            rate = sum(each.rate for each in suspects)
-            return findings.in_compilation(
-                rate, self.ladder.rungs[trial.origin].label, self.label, suspects[0].recompiles
-            )
-        if not is_last_step:
+            leaky = self.ladder.rungs[trial.origin].label
+            return findings.in_compilation(rate, leaky, self.label, suspects[0].recompiles)
+        # Noise can pass for growth over a short trial, so a rate unlike the old one is measured for twice as long.
+        is_sure = trial.steps >= 2 * length or case.forecast().steps_left < 8 * length or (0.8 < after / before < 1.25)
+        if is_sure and not is_last_step:
             self._step_down(f"{case.gauge.name} grows on {self.label!r} too", suspects[0])
         return None
 
-    def _has_stopped(self, trial: _Trial, share: float) -> bool:
+    def _rates(self, trial: _Trial) -> tuple[float, float]:
+        """The gain a step before the trial and during it, by the quietest signal that showed the growth."""
         case, samples = trial.case, trial.allocated
-        rate = case.gauge.detector.rate(trial.steps - trial.steps // 8)
-        if not policy.growth_stopped(before=case.rise.rate, after=rate, suspect_share=share):
-            return False
         before = case.probe.allocated_rate if case.probe else 0.0
         if before < case.rise.rate / 4 or len(samples) < 3:
-            return True
+            return case.rise.rate, case.gauge.detector.rate(trial.steps - trial.steps // 8)
         third = len(samples) // 3
         gain = min(level for _, level in samples[-third:]) - min(level for _, level in samples[:third])
-        return policy.growth_stopped(
-            before=before, after=gain / (samples[-third][0] - samples[0][0]), suspect_share=share
-        )
+        return before, gain / (samples[-third][0] - samples[0][0])
 
     def _step_down(self, reason: str, suspect: Finding) -> None:
         trial = self._trial

@@ -10,6 +10,7 @@ from guardtrain.diagnosis.probe import Level
 from guardtrain.growth.detector import Detector, Rise
 from guardtrain.growth.forecast import Forecast, Swing
 from guardtrain.options import Options
+from guardtrain.sensors import heap
 from guardtrain.sensors.device import DeviceSensor, open_device
 from guardtrain.sensors.host import HostSensor
 from guardtrain.sizes import MIB, Size, format_size
@@ -80,6 +81,7 @@ class Gauges:
         self.shm = Gauge("shm", "/dev/shm")
         self.descriptors = Gauge("descriptors", "the number of open files")
         self.shm.limit_name, self.descriptors.limit_name = "/dev/shm", "open-file (ulimit -n)"
+        self.workers = Detector()
         self.device: Gauge | None = None
         self.all = [self.host, self.descriptors, self.shm]
         self.device_sensor: DeviceSensor | None = None
@@ -121,6 +123,8 @@ class Gauges:
             for gauge in self.all:
                 gauge.resting = gauge.level
                 gauge.rise = gauge.detector.add(gauge.level, gauge.threshold) or gauge.rise
+            if self._host_sensor is not None and (self._host_sensor.workers or self.workers.count):
+                self.workers.add(self._host_sensor.workers, math.inf)
         (used, allocated), self._highs = self._highs, [0.0, 0.0]
         dense = {"memory/host/used_mib": used / MIB} if used else {}
         if self.device_sensor is not None:
@@ -164,7 +168,8 @@ class Gauges:
             return Level(0, 0)
         host.read(exact=True)
         if gauge.resource == "host":
-            return Level(host.used, host.allocated(), host.workers, host.children.resident, host.address_space())
+            workers = (host.workers, host.children.resident)
+            return Level(host.used, host.allocated(), *workers, host.address_space(), heap.is_visible())
         level = host.shm_used if gauge.resource == "shm" else host.descriptors
         return Level(level, level)
 

@@ -70,7 +70,8 @@ class Lookout:
         level, detector = gauge.level, gauge.detector
         peak = level + gauge.swing.size if gauge.resource == "device" else level
         if peak > gauge.explicit:
-            reason = f"{gauge.name} is at {gauge.format(peak)}, past the {gauge.format(gauge.explicit)} {gauge.resource}_limit."
+            limit = f"{gauge.format(gauge.explicit)} {gauge.resource}_limit"
+            reason = f"{gauge.name} is at {gauge.format(peak)}, past the {limit}."
             if detector.count <= 2:
                 reason += " The job cannot advance one step under this limit: raise it, or use less memory."
             return reason if self._run.schedule().steps_to_go != 0 else None

@@ -31,6 +31,7 @@ class Stopper:
     def stop(self, alarms: list[Alarm]) -> MemoryLimitReached:
         """Save, record the `stop`, and return the exception to raise."""
         run, alarm = self._run, alarms[0]
+        caveat = run.resume_caveat()
         path, outcome = None, "nothing, since no `save` was given"
         if run.save is not None and all(each.can_save for each in alarms):
             path, outcome = self._save()
@@ -39,7 +40,7 @@ class Stopper:
         where = f" on rank {alarm.rank}" if run.world_size > 1 else ""
         rows = [*alarm.rows, ("Saved", outcome)]
         if path is not None:
-            rows += [("Resume", run.resume_hint.format(folder=run.folder)), ("Data", run.resume_caveat())]
+            rows += [("Resume", run.resume_hint.format(folder=run.folder)), ("Data", caveat)]
         message = card(f"stopped after step {self._journal.step:,}:{where} {alarm.reason}", rows)
         self._journal.emit("stop", message, alarm.diagnosis, checkpoint=path, on_all_ranks=True)
         return MemoryLimitReached(terminal_text(message), path)

@@ -1,0 +1,110 @@
+"""The CPU time that each callback adds to a healthy step, all threads counted.
+
+Each variant has a Trainer and a process of its own. They take turns of a few steps on one core, so that whatever else
+the machine does falls on all alike, and each round is compared with the bare Trainer's turn in that round.
+"""
+
+import argparse
+import importlib.util
+import logging
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+import warnings
+
+VARIANTS = ["bare", "empty callback", "MemoryMonitor", "MemoryGuard", "DeviceStatsMonitor", "TraceML"]
+
+
+def make_callback(variant):
+    import lightning.pytorch as L
+
+    import guardtrain
+
+    if variant == "TraceML":
+        from traceml_ai.integrations import lightning as traceml
+
+        traceml.init()
+        return traceml.TraceMLCallback()
+    if variant == "DeviceStatsMonitor":
+        return L.callbacks.DeviceStatsMonitor(cpu_stats=True)
+    return L.Callback() if variant == "empty callback" else getattr(guardtrain, variant)()
+
+
+def train(variant, pipe, turn):
+    import lightning.pytorch as L
+    import torch
+
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+
+    class Model(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            nn = torch.nn
+            self.net = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10))
+            self.began = time.process_time()
+
+        def training_step(self, batch, batch_idx):
+            return self.net(batch).square().mean()
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if batch_idx % turn == turn - 1:
+                # The clock runs on through the wait, so that a writer thread that works then is counted too.
+                pipe.send(None)
+                self.trainer.should_stop = not pipe.recv()
+                now = time.process_time()
+                pipe.send((now - self.began) / turn)
+                self.began = now
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=1e-3)
+
+    with tempfile.TemporaryDirectory() as folder:
+        L.Trainer(
+            accelerator="cpu",
+            callbacks=[] if variant == "bare" else [make_callback(variant)],
+            log_every_n_steps=1 if variant == "DeviceStatsMonitor" else 50,
+            default_root_dir=folder,
+            max_epochs=1,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        ).fit(Model(), [torch.randn(32, 64)] * 100_000)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--turn", type=int, default=200, help="steps a turn")
+    args = parser.parse_args()
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
+    for variant in VARIANTS:
+        if variant != "TraceML" or importlib.util.find_spec("traceml_ai"):
+            pipes[variant], theirs = context.Pipe()
+            processes.append(context.Process(target=train, args=(variant, theirs, args.turn), daemon=True))
+            processes[-1].start()
+            theirs.close()
+            pipes[variant].recv()
+    times = {variant: [] for variant in pipes}
+    for _ in range(args.rounds + 2):
+        for variant, pipe in pipes.items():
+            pipe.send(True)
+            times[variant].append(pipe.recv() * 1e6)
+            pipe.recv()
+    for pipe, process in zip(pipes.values(), processes, strict=True):
+        pipe.send(False)
+        process.join()
+    print(f"a bare step takes {statistics.mean(times['bare'][2:]):.0f} µs; added to it, over {args.rounds} rounds:")
+    for variant in list(times)[1:]:
+        added = [mine - bare for mine, bare in zip(times[variant][2:], times["bare"][2:], strict=True)]
+        error = statistics.stdev(added) / len(added) ** 0.5
+        print(f"  {variant:20} {statistics.mean(added):6.0f} ± {error:.0f} µs")
+
+
+if __name__ == "__main__":
+    main()

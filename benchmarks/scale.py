@@ -1,0 +1,213 @@
+"""The guard's cost in large processes and long runs. Each case runs in a fresh process.
+
+scale.py [CASE ...]
+"""
+
+import ctypes
+import logging
+import multiprocessing
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import warnings
+
+import lightning.pytorch as L
+import psutil
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+MIB = 2**20
+QUIET = {
+    "accelerator": "cpu",
+    "enable_checkpointing": False,
+    "enable_progress_bar": False,
+    "enable_model_summary": False,
+}
+HOOKS = ("on_train_batch_start", "on_before_backward", "on_after_backward", "on_train_batch_end", "on_train_epoch_end")
+
+
+class Model(L.LightningModule):
+    def __init__(self, seconds=0.0, leak_mib=0.0):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 64))
+        self.seconds, self.leak_mib, self.kept = seconds, leak_mib, []
+
+    def training_step(self, batch, batch_idx):
+        time.sleep(self.seconds)  # stands in for a device's work, which costs the host nothing
+        if self.leak_mib:
+            self.leak()
+        return self.net(batch).square().mean()
+
+    def leak(self):
+        self.kept.append(torch.ones(int(self.leak_mib * MIB) // 4))
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1e-3)
+
+
+def make_batch(index):
+    return torch.randn(32, 64)
+
+
+def timed_guard():
+    """A guard that adds the CPU time of its hooks to `seconds`."""
+    from guardtrain import MemoryGuard
+
+    def timed(hook):
+        def call(self, *args):
+            began = time.thread_time()
+            hook(self, *args)
+            self.seconds += time.thread_time() - began
+
+        return call
+
+    return type(
+        "MemoryGuard", (MemoryGuard,), {"seconds": 0.0, **{name: timed(getattr(MemoryGuard, name)) for name in HOOKS}}
+    )()
+
+
+def fit(model, callbacks, steps, workers=0):
+    with tempfile.TemporaryDirectory() as folder:
+        loader = DataLoader(range(steps), batch_size=None, collate_fn=make_batch, num_workers=workers)
+        L.Trainer(callbacks=callbacks, max_epochs=1, default_root_dir=folder, **QUIET).fit(model, loader)
+
+
+def healthy(steps=3000, mib=400, objects=1_000_000):
+    """A 20 ms step with 4 workers and a fragmented heap."""
+    ballast = [
+        torch.ones(mib * MIB // 4),
+        [[number] for number in range(objects // 2)],
+        [bytes(900) for _ in range(400_000)],
+    ]
+    del ballast[2][::2]
+
+    class OtherThreads(L.Callback):
+        def on_train_batch_end(self, *args):
+            if args[-1] == steps - 1:
+                writers = {each.native_id for each in threading.enumerate() if "AsyncWriter" in type(each).__name__}
+                self.seconds = sum(
+                    each.user_time + each.system_time for each in psutil.Process().threads() if each.id in writers
+                )
+
+    guard, others, began = timed_guard(), OtherThreads(), time.monotonic()
+    fit(Model(seconds=0.02), [guard, others], steps, workers=4)
+    cost, size = guard.seconds + others.seconds, psutil.Process().memory_info().rss / 2**30
+    share = cost / (time.monotonic() - began)
+    assert not guard.events
+    return f"{cost / steps * 1e6:.0f} µs a step, {share:.2%} of the run ({steps:,} steps, {size:.1f} GiB)"
+
+
+def own_memory():
+    """A million steps of `Guard`, with its log, around a step that does nothing."""
+    from guardtrain import Guard
+    from guardtrain.sensors.host import HostSensor
+
+    sensor, levels, clock = HostSensor(), [], []
+    with tempfile.TemporaryDirectory() as folder, Guard(nn.Linear(1, 1), dirpath=folder) as guard:
+        for step in range(1, 1_000_001):
+            guard.step()
+            if step % 1000 == 0:
+                guard.epoch_end()
+            if step in (10_000, 100_000, 1_000_000):
+                sensor.read(exact=True)
+                levels.append((sensor.used, sys.getallocatedblocks()))
+                clock.append(time.process_time())
+    (used, blocks), (used_later, blocks_later) = levels[0], levels[-1]
+    return (
+        f"{(used_later - used) / 1024:+.0f} KiB and {blocks_later - blocks:+} Python objects from step 10,000 to 1,000,000; "
+        f"{(clock[1] - clock[0]) / 0.09:.0f} µs a step up to step 100,000, then {(clock[2] - clock[1]) / 0.9:.0f} µs"
+    )
+
+
+def crowded(native=False):
+    """A diagnosis among ten million Python objects, with two live forked workers."""
+    from guardtrain.sensors.host import HostSensor
+
+    model, guard, sensor, levels = Model(leak_mib=0.5), timed_guard(), HostSensor(), []
+    model.records = [{"id": 1000 + number, "tags": [float(number)]} for number in range(2_500_000)]
+    if native:
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype = ctypes.c_void_p
+        model.leak = lambda: ctypes.memset(libc.malloc(MIB // 2), 1, MIB // 2)
+
+    class Witness(L.Callback):
+        def on_train_batch_end(self, *args):
+            if args[-1] % 20 == 0:
+                sensor.read(exact=True)
+                levels.append(sensor.used - args[-1] * MIB // 2 + max(0, sensor.peak_rss - sensor.rss))
+
+    fit(model, [guard, Witness()], 500, workers=2)
+    top, extra = guard.diagnoses[0], max(levels[4:]) - levels[4]
+    return (
+        f"{top.cause} in {guard.seconds:.1f} s of CPU, {extra / MIB:.0f} MiB ({extra / levels[4]:.1%}) of extra memory"
+    )
+
+
+def compiled():
+    """A small transformer compiled by the guard, against the same part compiled by hand, in alternating turns."""
+    from guardtrain.compiling.ladder import Ladder
+    from guardtrain.compiling.rungs import build_ladder
+
+    def make():
+        layer = nn.TransformerEncoderLayer(64, 4, 256, dropout=0.0, batch_first=True)
+        return nn.ModuleDict({"net": nn.TransformerEncoder(layer, 2)})
+
+    def seconds(part):
+        began = time.process_time()
+        for _ in range(5):
+            part(batch).square().mean().backward()
+        return (time.process_time() - began) / 5
+
+    batch, by_hand, guarded = torch.randn(8, 32, 64), torch.compile(make()["net"]), make()
+    seconds(by_hand)
+    ladder = Ladder(guarded, build_ladder(True, None))
+    ladder.install()
+    seconds(guarded["net"])
+    pairs = [(seconds(by_hand), seconds(guarded["net"])) for _ in range(300)]
+    assert ladder.graphs == 1
+    ratio = statistics.median(ours / theirs for theirs, ours in pairs)
+    return f"{ratio - 1:+.1%} on a {statistics.median(theirs for theirs, _ in pairs) * 1e3:.1f} ms step"
+
+
+def importing():
+    program = (
+        "import time, lightning.pytorch; began = time.process_time(); "
+        "from guardtrain import MemoryGuard; MemoryGuard(); print(time.process_time() - began)"
+    )
+    times = [float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(5)]
+    return f"{statistics.median(times) * 1e3:.0f} ms"
+
+
+CASES = {
+    "4GiB": lambda: healthy(mib=3400),
+    "base": healthy,
+    "size-x10": lambda: healthy(mib=10_000),
+    "objects-x10": lambda: healthy(objects=10_000_000),
+    "own-memory": own_memory,
+    "crowded": crowded,
+    "crowded-native": lambda: crowded(native=True),
+    "compiled": compiled,
+    "import": importing,
+}
+
+
+def run(name):
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    logging.getLogger("guardtrain").setLevel(logging.ERROR)
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    print(f"{name:15} {CASES[name]()}", flush=True)
+
+
+if __name__ == "__main__":
+    failures = 0
+    for case in sys.argv[1:] or CASES:
+        process = multiprocessing.Process(target=run, args=(case,))
+        process.start()
+        process.join()
+        failures += process.exitcode != 0
+    sys.exit(failures)

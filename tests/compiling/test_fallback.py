@@ -1,0 +1,195 @@
+import lightning.pytorch as L
+import pytest
+import torch
+from torch import nn
+
+from guardtrain import AutoCompile, MemoryGuard
+from tests.training import (
+    MIB,
+    Model,
+    assert_same_weights,
+    block,
+    curves,
+    fit,
+    keep_a_block,
+    kinds,
+    leak_natively,
+    leaking_backend,
+)
+
+pytestmark = pytest.mark.usefixtures("as_the_first_fit")
+LADDER = {"fallback": ["aot_eager", "eager"], "max_growth": "12MiB"}
+
+
+def test_leaking_inductor_ends_flat_on_aot_eager_with_eagers_weights(tmp_path):
+    model, eager = Model(), Model()
+    guard = MemoryGuard(compile={"backend": leaking_backend("inductor")}, dirpath=tmp_path, **LADDER)
+    fit(model, guard, steps=300)
+    fit(eager, steps=300)
+    used = [value for _, value in curves(tmp_path)["memory/host/used_mib"]]
+    assert (guard.rung, kinds(guard)) == ("aot_eager", ["growth", "fallback", "leak"])
+    assert guard.diagnoses[0].cause == "compile"
+    assert guard.diagnoses[0].bytes_per_step == pytest.approx(0.5 * MIB, rel=0.25)
+    assert used[-1] - used[-100] < 3
+    assert curves(tmp_path)["compile/rung"][-1][1] == 1
+    assert_same_weights(model, eager, 1e-4)
+
+
+def test_a_backend_that_keeps_python_objects_is_still_to_blame():
+    kept = []
+    guard = MemoryGuard(compile={"backend": leaking_backend(leak=lambda: kept.append(block(0.5)))}, **LADDER)
+    fit(Model(), guard, steps=200)
+    assert (guard.rung, guard.diagnoses[0].cause) == ("aot_eager", "compile")
+
+
+def test_the_users_own_compilation_falls_back_and_is_left_as_it_was():
+    model, guard = Model(), MemoryGuard(max_growth="12MiB")
+    calls = []
+    model.net = torch.compile(model.net, backend=leaking_backend(leak=lambda: calls.append(leak_natively(0.5))))
+    fit(model, guard, steps=200)
+    assert (guard.rung, guard.diagnoses[0].cause) == ("aot_eager", "compile")
+    before = len(calls)
+    model.net(torch.randn(8, 16))
+    assert len(calls) == before + 1
+
+
+def test_the_rung_is_restored_if_eager_grows_too():
+    guard = MemoryGuard(compile="aot_eager", max_growth="12MiB")
+    fit(Model(lambda model, output: leak_natively(0.5)), guard, steps=250)
+    assert [kind for kind in kinds(guard) if kind not in ("growth", "leak")] == ["fallback", "restore"]
+    assert (guard.rung, guard.diagnoses[0].cause) == ("aot_eager", "native")
+
+
+def test_a_holder_that_grows_in_eager_clears_compilation_without_a_fallback():
+    calls = []
+    guard = MemoryGuard(compile={"backend": leaking_backend(leak=lambda: calls.append(0))}, **LADDER)
+    fit(Model(keep_a_block), guard, steps=120)
+    assert kinds(guard) == ["growth", "leak"]
+    assert 110 <= len(calls) < 120  # compiled again after the few steps in eager
+
+
+def test_with_an_empty_fallback_compiled_code_always_runs_compiled():
+    calls = []
+    backend = leaking_backend(leak=lambda: calls.append(leak_natively(0.5)))
+    guard = MemoryGuard(compile={"backend": backend}, fallback=[], max_growth="12MiB")
+    fit(Model(keep_a_block), guard, steps=120)
+    assert len(calls) == 120
+    assert "fallback" not in kinds(guard)
+    assert "model.kept" in [diagnosis.holder for diagnosis in guard.diagnoses]
+
+
+class NormThenBreak(nn.Module):
+    def __init__(self, rest):
+        super().__init__()
+        self.norm, self.rest = nn.BatchNorm1d(16), rest
+
+    def forward(self, batch):
+        batch = self.norm(batch)
+        torch._dynamo.graph_break()
+        return self.rest(batch)
+
+
+def with_batch_norm(rest=None):
+    model = Model()
+    model.net = NormThenBreak(rest or model.net)
+    return model
+
+
+def raises(graph, inputs):
+    raise NotImplementedError("this backend knows no such operator")
+
+
+def raises_in_backward(graph, inputs):
+    from torch._dynamo.backends.common import aot_autograd
+
+    return aot_autograd(fw_compiler=lambda forward, _: forward.forward, bw_compiler=raises)(graph, inputs)
+
+
+@pytest.mark.filterwarnings("ignore:.*boxed")
+@pytest.mark.parametrize("callback", [MemoryGuard, AutoCompile])
+@pytest.mark.parametrize(
+    "rung", [{"backend": raises}, {"backend": raises_in_backward}, {"backend": "eager", "fullgraph": True}]
+)
+def test_a_rung_that_fails_to_compile_is_left_without_running_a_batch_twice(callback, rung):
+    if rung["backend"] is raises_in_backward and not hasattr(
+        torch._functorch.config, "force_non_lazy_backward_lowering"
+    ):
+        pytest.skip("this torch compiles backward lazily, whatever is asked")
+    model, eager = with_batch_norm(), with_batch_norm()
+    guard = callback(compile=rung, fallback=["aot_eager", "eager"])
+    fit(model, guard, steps=4, accumulate_grad_batches=2)
+    fit(eager, steps=4, accumulate_grad_batches=2)
+    assert (guard.rung, kinds(guard), model.batches_run) == ("aot_eager", ["fallback"], 8)
+    assert_same_weights(model, eager, 1e-6)
+
+
+def test_without_a_cpp_compiler_inductor_gives_way(tmp_path):
+    from tests.training import run_python
+
+    program = """
+from guardtrain import MemoryGuard
+from tests.training import Model, fit
+guard = MemoryGuard(compile=True)
+fit(Model(), guard, steps=3)
+print(guard.rung, guard.events[0].message)
+"""
+    env = {"CXX": str(tmp_path / "no-compiler"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    assert run_python("-c", program, env=env).stdout.startswith("aot_eager 'inductor' failed to compile")
+
+
+def test_a_failure_of_the_users_own_compilation_steps_down_too():
+    model, guard = Model(), MemoryGuard()
+    model.net = torch.compile(model.net, backend=raises)
+    fit(model, guard, steps=3)
+    assert (guard.rung, kinds(guard), model.batches_run) == ("aot_eager", ["fallback"], 3)
+
+
+def test_with_an_empty_fallback_a_compile_error_surfaces():
+    with pytest.raises(Exception, match="no such operator"):
+        fit(Model(), MemoryGuard(compile={"backend": raises}, fallback=[]), steps=1)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_the_users_own_bug_surfaces_as_their_error(fullgraph):
+    guard = MemoryGuard(compile={"backend": "aot_eager", "fullgraph": fullgraph})
+    with pytest.raises(RuntimeError, match="mat1 and mat2 shapes") as caught:
+        fit(with_batch_norm(nn.Linear(7, 16)), guard, steps=1)
+    assert type(caught.value) is RuntimeError
+    assert not guard.events
+
+
+def test_a_resumed_job_keeps_its_verdict_unless_the_ladder_changed():
+    calls = []
+    backend = leaking_backend(leak=lambda: calls.append(leak_natively(0.5)))
+    fit(Model(), MemoryGuard(compile={"backend": backend}, **LADDER), steps=150).save_checkpoint("saved.ckpt")
+    calls.clear()
+    same = MemoryGuard(compile={"backend": backend}, **LADDER)
+    fit(Model(), same, steps=155, ckpt_path="saved.ckpt")
+    assert (same.rung, calls) == ("aot_eager", [])
+    changed = MemoryGuard(compile={"backend": backend}, fallback="eager")
+    fit(Model(), changed, steps=155, ckpt_path="saved.ckpt")
+    assert changed.rung == "leaky"
+    assert "dropped, since ladder changed" in changed.events[0].message
+
+
+def test_a_trial_that_is_under_way_is_not_saved():
+    class SaveInTrial(L.Callback):
+        def on_train_batch_end(self, trainer, *args):
+            if guard.rung == "eager":
+                verdicts.append(guard.state_dict()["verdict"])
+
+    verdicts, guard = [], MemoryGuard(compile="aot_eager", max_growth="12MiB")
+    fit(Model(lambda model, output: leak_natively(0.5)), guard, SaveInTrial(), steps=200)
+    assert verdicts and not any(verdicts)
+
+
+def test_a_storm_of_recompiles_is_explained_in_plain_words():
+    class Growing(Model):
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            return batch.repeat(1 + self.global_step, 1)
+
+    guard = MemoryGuard(compile={"backend": "aot_eager", "dynamic": False}, max_growth="4MiB")
+    with torch._dynamo.config.patch(cache_size_limit=256):
+        fit(Growing(), guard, steps=120)
+    assert (guard.rung, guard.diagnoses[0].cause, guard.diagnoses[0].holder) == ("eager", "compile", "args[0]")
+    assert "the shape of args[0] keeps changing" in guard.diagnoses[0].advice

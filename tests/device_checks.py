@@ -1,0 +1,90 @@
+"""Checks of the whole guard on a device. tests/sensors/test_device.py simulates it; tests/gpu runs on hardware.
+
+A subclass gives the `card` fixture: `options` for the Trainer, `block(mib)`, `fill(share, cached=False)`.
+"""
+
+import pickle
+from pathlib import Path
+
+import pytest
+import torch
+
+from guardtrain import MemoryGuard, MemoryLimitReached
+from tests.training import MIB, Model, curves, fit, kinds, leaking_backend
+
+
+def leaks_on(card):
+    return Model(lambda model, output: model.kept.append(card.block(2)))
+
+
+@pytest.mark.usefixtures("as_the_first_fit")
+class DeviceChecks:
+    def test_a_leak_is_named_and_logged(self, card):
+        guard = MemoryGuard(dirpath="log")
+        fit(leaks_on(card), guard, steps=120, **card.options)
+        (top,) = guard.diagnoses
+        assert (top.cause, top.device, top.holder) == ("retained_tensors", "cuda:0", "model.kept")
+        assert top.bytes_per_step == pytest.approx(2 * MIB, rel=0.1)
+        logged = curves("log")
+        assert len(logged["memory/cuda/allocated_mib"]) == 120
+        assert all(logged[f"memory/cuda/{name}_mib"][-1][1] > 100 for name in ("reserved", "peak", "other", "limit"))
+
+    def test_the_users_peak_counter_is_left_alone(self, card):
+        card.block(300)
+        fit(Model(), MemoryGuard(), steps=20, **card.options)
+        assert torch.cuda.memory_stats_as_nested_dict(0)["allocated_bytes"]["all"]["peak"] >= 300 * MIB
+
+    def test_a_cache_that_fills_the_card_is_healthy(self, card):
+        guard = MemoryGuard()
+        fit(
+            Model(lambda model, _: card.fill(0.1 + model.global_step / 115, cached=True)),
+            guard,
+            steps=100,
+            **card.options,
+        )
+        assert guard.events == []
+
+    def test_a_run_that_sits_flat_on_a_full_card_is_healthy(self, card):
+        guard, ballast = MemoryGuard(), card.fill(0.98)
+        fit(Model(), guard, steps=100, **card.options)
+        assert guard.events == []
+        del ballast
+
+    def test_growth_in_compiled_code_falls_back(self, card):
+        kept = []
+        backend = leaking_backend(leak=lambda: kept.append(card.block(2)))
+        guard = MemoryGuard(compile={"backend": backend}, fallback=["aot_eager", "eager"], max_growth="64MiB")
+        fit(Model(), guard, steps=160, **card.options)
+        assert (guard.rung, guard.diagnoses[0].cause, guard.diagnoses[0].device) == ("aot_eager", "compile", "cuda:0")
+
+    def test_a_card_with_no_room_for_eager_stays_compiled_and_is_stopped(self, card):
+        kept, ballast = [], card.fill(0.95)
+        backend = leaking_backend(leak=lambda: kept.append(card.block(card.total / MIB / 4000)))
+        model, guard = Model(), MemoryGuard(compile={"backend": backend}, fallback="eager", max_growth="32MiB")
+        with pytest.raises(MemoryLimitReached, match="cuda:0 memory") as caught:
+            fit(model, guard, steps=1000, **card.options)
+        assert "fallback" not in kinds(guard)
+        assert any("no room for eager" in event.message for event in guard.events)
+        assert len(kept) == model.batches_run
+        assert Path(caught.value.checkpoint).exists()
+        del ballast
+
+    def test_device_limit_bounds_the_peak_and_what_lies_outside_the_allocator(self, card):
+        free, total = torch.cuda.mem_get_info(0)
+        model = Model(lambda model, output: (model.kept.append(card.block(2)), card.block(100)))
+        with pytest.raises(MemoryLimitReached, match="device_limit"):
+            fit(model, MemoryGuard(device_limit=total - free + 600 * MIB), steps=1000, **card.options)
+        assert 100 < len(model.kept) <= 250
+
+    def test_a_failed_allocation_leaves_a_snapshot(self, card):
+        guard = MemoryGuard()
+        with pytest.raises(torch.OutOfMemoryError):
+            fit(
+                Model(lambda model, _: model.global_step == 5 and card.block(2 * card.total / MIB)),
+                guard,
+                **card.options,
+            )
+        assert kinds(guard) == ["oom"]
+        assert "cuda:0 memory ran out: one oversized batch" in guard.events[0].message
+        (snapshot,) = Path("guardtrain").glob("oom-*.pickle")
+        assert "segments" in pickle.loads(snapshot.read_bytes())

@@ -1,0 +1,83 @@
+"""A SIMULATED CUDA device, since none is present. It answers torch.cuda's queries in torch's own layout.
+
+Its tensors are untouched host tensors, so they take address space and next to no memory.
+"""
+
+import mmap
+import sys
+import weakref
+
+import torch
+
+from guardtrain import torch_internals
+from guardtrain.diagnosis import subject, tags, tensors
+from guardtrain.sizes import GIB, MIB
+
+
+class SimulatedCard:
+    total, context = 8 * GIB, 600 * MIB
+
+    def __init__(self, monkeypatch):
+        self.options = {}
+        self.allocated = self.peak = self.retries = self.stranded = self.emptied = 0
+        self.reserved = 2 * MIB
+        self.fraction = 1.0
+        self._addresses = set()
+        answers = {
+            # torch itself must not believe in the card, or dynamo would reach for it.
+            "is_initialized": lambda: sys._getframe(1).f_globals["__name__"].startswith("guardtrain"),
+            "current_device": lambda: 0,
+            "memory_stats_as_nested_dict": self._stats,
+            "mem_get_info": lambda device: (self.total - self.context - self.reserved, self.total),
+            "get_per_process_memory_fraction": lambda device: self.fraction,
+            "get_allocator_backend": lambda: "native",
+            "empty_cache": self._empty_cache,
+            **dict.fromkeys(("synchronize", "reset_peak_memory_stats", "reset_max_memory_allocated"), self._forbidden),
+        }
+        for name, answer in answers.items():
+            monkeypatch.setattr(torch.cuda, name, answer, raising=False)
+        monkeypatch.setattr(torch_internals, "allocator_snapshot", lambda: {"segments": []})
+        for module in (subject, tags, tensors):
+            monkeypatch.setattr(module, "is_on_device", lambda tensor: tensor.data_ptr() in self._addresses)
+
+    def block(self, mib):
+        size = int(mib * MIB)
+        if self.context + self.allocated + size > self.total:
+            raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {mib:.2f} MiB.")
+        tensor = torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
+        self._addresses.add(tensor.data_ptr())
+        self.allocated += size
+        self.peak, self.reserved = max(self.peak, self.allocated), max(self.reserved, self.allocated)
+        weakref.finalize(tensor, self._free, tensor.data_ptr(), size)
+        return tensor
+
+    def fill(self, share, cached=False):
+        size = share * self.total - self.context
+        if not cached:
+            return self.block((size - self.allocated) / MIB)
+        self.reserved = max(self.reserved, int(size))
+        return None
+
+    def _free(self, address, size):
+        self._addresses.discard(address)
+        self.allocated -= size
+
+    def _empty_cache(self):
+        self.reserved, self.emptied = max(self.allocated, 2 * MIB), self.emptied + 1
+
+    def _forbidden(self, *args):
+        raise AssertionError("the guard must not synchronise, or reset the peak")
+
+    def _stats(self, device):
+        def pools(current, peak):
+            stat = {"current": current, "peak": peak, "allocated": peak, "freed": peak - current}
+            return {"all": stat, "large_pool": stat, "small_pool": dict.fromkeys(stat, 0)}
+
+        in_use = pools(self.allocated, self.peak)
+        return {
+            **dict.fromkeys(("allocated_bytes", "active_bytes", "requested_bytes"), in_use),
+            "reserved_bytes": pools(self.reserved, self.reserved),
+            "inactive_split_bytes": pools(self.stranded, self.stranded),
+            "num_alloc_retries": self.retries,
+            "num_ooms": 0,
+        }

@@ -1,0 +1,74 @@
+import math
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from guardtrain import policy
+from guardtrain.compiling.rungs import build_ladder
+from guardtrain.growth.forecast import Forecast
+from guardtrain.sizes import GIB, MIB
+
+steps = st.one_of(st.integers(0, 10**6), st.just(math.inf))
+sizes = st.integers(0, 64 * GIB)
+facts = st.fixed_dictionaries(
+    {
+        "is_excused": st.booleans(),
+        "is_never_harmless": st.booleans(),
+        "outlived_epoch": st.booleans(),
+        "steps_left": steps,
+        "steps_to_next_epoch": st.none() | steps,
+        "steps_to_go": st.none() | steps,
+    }
+)
+
+
+@given(facts)
+def test_what_is_excused_is_never_a_leak_and_what_outlives_an_epoch_always_is(facts):
+    assert policy.judge(**{**facts, "is_excused": True}) is None
+    assert policy.judge(**{**facts, "is_excused": False, "outlived_epoch": True}) == "leak"
+
+
+@given(facts, st.integers(0, 1000))
+def test_growth_gets_the_benefit_of_the_doubt_while_an_epoch_can_still_end_it(facts, to_epoch):
+    facts |= {"is_never_harmless": False, "outlived_epoch": False, "steps_to_next_epoch": to_epoch}
+    assert policy.judge(**{**facts, "steps_left": to_epoch + 1}) is None
+
+
+def test_a_last_epoch_is_unconfirmed_unless_it_meets_the_limit():
+    facts = {"is_excused": False, "is_never_harmless": False, "outlived_epoch": False, "steps_to_next_epoch": math.inf}
+    assert policy.judge(**facts, steps_left=1000, steps_to_go=10) == "unconfirmed"
+    assert policy.judge(**facts, steps_left=10, steps_to_go=1000) == "leak"
+
+
+@given(sizes, sizes, sizes, st.none() | steps)
+def test_a_flat_run_is_never_stopped(level, limit, save, to_go):
+    assert not policy.must_stop(Forecast(level, level, 0, limit, save=save), steps_to_go=to_go, lead=3, can_save=True)
+
+
+@given(st.integers(MIB, 200 * MIB), st.integers(0, GIB), st.integers(0, GIB), st.integers(1, 3000))
+def test_a_leak_either_finishes_or_stops_with_room_to_save(rate, save, swing, total):
+    limit = 4 * GIB
+    for step in range(total):
+        level = GIB + rate * step
+        assert level + swing <= limit
+        forecast = Forecast(level, level, rate, limit, swing, save)
+        if policy.must_stop(forecast, steps_to_go=total - 1 - step, lead=2, can_save=True):
+            assert limit - 2 * rate <= level + max(save, swing) <= limit
+            assert level + swing + 1.05 * rate * (total - 1 - step) >= limit
+            break
+
+
+@given(
+    st.sampled_from([True, "max-autotune", "aot_eager", None]), st.integers(0, 3), sizes, st.booleans(), st.booleans()
+)
+def test_the_next_rung_is_lower_and_never_one_that_does_not_fit(top, index, room, fits, is_storm):
+    rungs = build_ladder(top, None)
+    chosen = policy.next_rung(rungs, index, host_room=room, eager_fits=fits, is_storm=is_storm)
+    assert chosen is None or (chosen > index and (fits or not rungs[chosen].is_unfused))
+    assert chosen is not None or not fits or index >= len(rungs) - 1
+
+
+def test_near_the_host_limit_the_next_rung_is_eager():
+    rungs = build_ladder("max-autotune", None)
+    assert policy.next_rung(rungs, 0, host_room=100 * MIB, eager_fits=True, is_storm=False) == 3
+    assert policy.next_rung(rungs, 0, host_room=8 * GIB, eager_fits=True, is_storm=False) == 1

@@ -1,0 +1,58 @@
+"""The private names that guardtrain relies on. A failure here means that torch or Lightning has moved one."""
+
+import ast
+import time
+from operator import attrgetter
+
+import pytest
+import torch
+
+from guardtrain import torch_internals
+from guardtrain.callbacks import lightning_internals
+from tests.training import ROOT, Model, fit
+
+
+def dotted_names(module, roots):
+    tree = ast.parse((ROOT / (module.__name__.replace(".", "/") + ".py")).read_text())
+    names = {ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    return sorted(name for name in names if name.partition(".")[0] in roots and "(" not in name and "[" not in name)
+
+
+@pytest.mark.parametrize("name", dotted_names(torch_internals, ("torch", "eval_frame", "exc", "utils", "tensor")))
+def test_torch_still_has(name):
+    root, _, path = name.partition(".")
+    owner = torch.ones(1) if root == "tensor" else getattr(torch_internals, root)
+    if path != "__tensor_flatten__":
+        assert attrgetter(path)(owner) is not NotImplemented, f"torch has moved {name}: mend torch_internals.py"
+
+
+@pytest.fixture(scope="module")
+def trainer():
+    return fit(Model(), steps=1)
+
+
+@pytest.mark.parametrize("name", dotted_names(lightning_internals, ("trainer", "epoch_loop")))
+def test_lightning_still_has(name, trainer):
+    root, _, path = name.partition(".")
+    owner = trainer if root == "trainer" else trainer.fit_loop.epoch_loop
+    assert attrgetter(path)(owner) is not NotImplemented, f"Lightning has moved {name}: mend lightning_internals.py"
+
+
+def test_dynamo_still_counts_graphs_and_tells_why_it_recompiled_or_failed(as_the_first_fit):
+    compiled = torch.compile(lambda x: x + 1, backend="eager", dynamic=False)
+    graphs, began = torch_internals.graphs_compiled(), time.time()
+    compiled(torch.ones(2)), compiled(torch.ones(3))
+    assert torch_internals.is_compiled(compiled)
+    assert not torch_internals.is_compiled(torch.compiler.disable(lambda: None))
+    assert torch_internals.graphs_compiled() == graphs + 2
+    assert "size mismatch" in torch_internals.recompile_reasons()[-1]
+    with torch_internals.compile_errors_survivable(backward_too=True):
+        torch.compile(lambda x: x * 2, backend=lambda graph, inputs: 1 / 0)(torch.ones(1))
+    assert "division by zero" in torch_internals.compiler_fault_since(began)
+
+
+def test_storages_still_count_their_users():
+    tensor = torch.ones(4)
+    assert torch_internals.storage_users(tensor, tensor.untyped_storage()) == 1
+    rows = list(tensor.view(2, 2))
+    assert torch_internals.storage_users(rows[0], tensor.untyped_storage()) == 2

@@ -1,0 +1,137 @@
+"""A small model that tests can make leak, and a real Trainer to run it."""
+
+import ctypes
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import lightning.pytorch as L
+import torch
+import torch.nn.functional as F
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+from torch.utils.data import DataLoader
+
+from guardtrain.sensors.host import HostSensor
+
+MIB = 2**20
+ROOT = Path(__file__).parent.parent
+QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False, "logger": False}
+
+
+class Model(L.LightningModule):
+    """Calls `each_step(model, output)` in every training step."""
+
+    def __init__(self, each_step=None, dropout=0.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Dropout(dropout), nn.Linear(32, 16))
+        self.each_step = each_step
+        self.kept = []
+        self.batches_run = 0
+
+    def training_step(self, batch, batch_idx):
+        output = self.net(batch)
+        self.batches_run += 1
+        if self.each_step:
+            self.each_step(self, output)
+        loss = F.mse_loss(output, batch)
+        self.log("loss", loss)
+        return loss
+
+    def validation_step(self, batch, batch_idx):
+        return self.net(batch)
+
+    test_step = predict_step = validation_step
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), lr=1e-3)
+
+
+def make_batch(index):
+    return torch.randn(8, 16, generator=torch.Generator().manual_seed(index))
+
+
+def batches(count, **options):
+    return DataLoader(range(count), batch_size=None, collate_fn=make_batch, **options)
+
+
+def make_trainer(*callbacks, **options):
+    return L.Trainer(callbacks=list(callbacks), **{"accelerator": "cpu", "devices": 1, **QUIET, **options})
+
+
+def fit(model, *callbacks, steps=100, epoch=None, validation=None, ckpt_path=None, **options):
+    trainer = make_trainer(*callbacks, max_steps=steps, **options)
+    length = epoch or steps * options.get("accumulate_grad_batches", 1)
+    trainer.fit(model, batches(length), batches(validation) if validation else None, ckpt_path=ckpt_path)
+    return trainer
+
+
+def block(mib, **options):
+    return torch.ones(int(mib * MIB) // 4, **options)
+
+
+def keep_a_block(model, output):
+    model.kept.append(block(0.5))
+
+
+_libc = ctypes.CDLL(None)
+_libc.malloc.restype = ctypes.c_void_p
+
+
+def leak_natively(mib):
+    size = int(mib * MIB)
+    ctypes.memset(_libc.malloc(size), 1, size)
+
+
+def leaking_backend(inner="eager", leak=lambda: leak_natively(0.5)):
+    """A backend that calls `leak` on every call of a graph that `inner` compiled."""
+
+    def leaky(graph, inputs):
+        compiled = torch._dynamo.lookup_backend(inner)(graph, inputs)
+
+        def run(*args):
+            leak()
+            return compiled(*args)
+
+        return run
+
+    return leaky
+
+
+def kinds(guard):
+    return [event.kind for event in guard.events]
+
+
+def used_now():
+    from guardtrain.diagnosis.releases import trim_heap
+
+    trim_heap()
+    sensor = HostSensor()
+    sensor.read(exact=True)
+    sensor.close()
+    return sensor.used
+
+
+def curves(folder):
+    log = EventAccumulator(str(folder), size_guidance={"scalars": 0, "tensors": 0}).Reload()
+    return {tag: [(point.step, point.value) for point in log.Scalars(tag)] for tag in log.Tags()["scalars"]}
+
+
+def texts(folder):
+    log = EventAccumulator(str(folder), size_guidance={"tensors": 0}).Reload()
+    tags = [tag for tag in log.Tags()["tensors"] if tag.startswith("guard/events")]
+    return [point.tensor_proto.string_val[0].decode() for tag in tags for point in log.Tensors(tag)]
+
+
+def assert_same_weights(one, other, tolerance=0.0):
+    torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=tolerance)
+
+
+def run_python(*arguments, check=True, env=None):
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
+    assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-5000:]
+    return done

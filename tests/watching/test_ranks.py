@@ -1,0 +1,70 @@
+"""Real gloo processes, on 127.0.0.1."""
+
+import json
+import socket
+from pathlib import Path
+
+import torch
+
+from guardtrain import latest_checkpoint
+from tests.training import ROOT, curves, run_python, texts
+
+JOB = ROOT / "tests/jobs/two_ranks.py"
+ENV = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+
+
+def torchrun(mode, *flags, check=True):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        place = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}", "--local-addr=127.0.0.1"]
+    return run_python(
+        "-m", "torch.distributed.run", "--nproc-per-node=2", *place, *flags, JOB, mode, env=ENV, check=check
+    )
+
+
+def seen_by(rank):
+    return json.loads(Path(f"rank{rank}.json").read_text())
+
+
+def test_restarts_carry_a_job_with_one_leaking_rank_to_the_uninterrupted_weights(tmp_path, monkeypatch):
+    done = torchrun("restart", "--max-restarts=6")
+    expected = [f"{epoch} {batch}" for epoch in range(4) for batch in range(50)]
+    assert [Path(f"steps{rank}.txt").read_text().splitlines() for rank in (0, 1)] == [expected, expected]
+    assert "guardtrain [rank 1]: host memory is leaking" in done.stderr
+    assert set(Path("on_event0.txt").read_text().split()) == {"stop"}
+    assert {"leak", "stop"} <= set(Path("on_event1.txt").read_text().split())
+    assert any("rank 1" in text and "model.kept" in text for text in texts("logs/version_0"))
+    logged = curves("logs/version_0")
+    assert [step for step, _ in logged["memory/host/used_mib"]] == list(range(100))
+    worst, own = (max(value for _, value in logged[f"memory/host/{tag}_mib"]) for tag in ("used_worst_rank", "used"))
+    assert worst > own + 40
+    (tmp_path / "whole").mkdir()
+    monkeypatch.chdir(tmp_path / "whole")
+    torchrun("whole")
+    torch.testing.assert_close(torch.load("weights.pt"), torch.load(tmp_path / "weights.pt"), rtol=0, atol=0)
+
+
+def test_ranks_change_rung_together():
+    torchrun("compile")
+    assert [seen_by(rank)["rung"] for rank in (0, 1)] == ["aot_eager", "aot_eager"]
+    assert ["fallback", 1] in seen_by(0)["events"]
+
+
+def test_fsdp2_stops_with_a_sharded_checkpoint():
+    torchrun("fsdp")
+    assert [seen_by(rank)["error"] for rank in (0, 1)] == ["MemoryLimitReached"] * 2
+    assert seen_by(0)["holders"] == ["model.kept"]
+    assert Path(latest_checkpoint("saved")).is_dir()
+
+
+def test_after_ddp_spawn_the_parent_has_the_events():
+    run_python(JOB, "spawn", env=ENV)
+    seen = seen_by(0)
+    assert (seen["error"], seen["holders"]) == ("ProcessRaisedException", ["model.kept"])
+    assert ["leak", 1] in seen["events"]
+    assert [kind for kind, _ in seen["events"]].count("stop") == 1
+
+
+def test_a_rank_that_raises_hangs_nobody_and_logs_its_own_last_event():
+    assert torchrun("raise", check=False).returncode != 0
+    assert any("**oom**" in text and "rank 1" in text for text in texts("logs/version_0"))

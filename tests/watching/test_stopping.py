@@ -1,0 +1,232 @@
+import errno
+import os
+import resource
+import zipfile
+from pathlib import Path
+
+import fsspec
+import lightning.pytorch as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from guardtrain import MemoryGuard, MemoryLimitReached, checkpoints, latest_checkpoint
+from tests.jobs.resumable import Resumable
+from tests.sensors.fake_cgroup import mount, write_v2
+from tests.training import (
+    MIB,
+    Model,
+    assert_same_weights,
+    batches,
+    block,
+    fit,
+    keep_a_block,
+    kinds,
+    make_trainer,
+    run_python,
+    used_now,
+)
+
+pytestmark = pytest.mark.usefixtures("as_the_first_fit")
+
+
+def leaky():
+    return Model(lambda model, output: model.kept.append(block(1)))
+
+
+def stop(model, *callbacks, room=100, guard=None, dirpath="saved", steps=10_000, **options):
+    guard = guard or MemoryGuard(host_limit=used_now() + room * MIB, dirpath=dirpath)
+    with pytest.raises(MemoryLimitReached) as caught:
+        fit(model, guard, *callbacks, steps=steps, **options)
+    return guard, caught.value
+
+
+def test_a_leaking_job_is_saved_and_stopped_under_its_limit():
+    class Witness(L.Callback):
+        ends = 0
+
+        def on_train_batch_end(self, *args):
+            self.ends += 1
+
+    model, witness, limit = leaky(), Witness(), used_now() + 150 * MIB
+    guard, error = stop(model, witness, guard=MemoryGuard(host_limit=limit), accumulate_grad_batches=3, min_epochs=5)
+    saved = torch.load(error.checkpoint, weights_only=True)
+    assert limit - 45 * MIB < used_now() < limit
+    assert witness.ends == model.batches_run == 3 * saved["global_step"]
+    assert (guard.events[-1].kind, guard.events[-1].checkpoint) == ("stop", error.checkpoint)
+    assert error.checkpoint == latest_checkpoint("guardtrain")
+    for words in ("model.kept", error.checkpoint, "latest_checkpoint(", "DataLoader will restart its data"):
+        assert words in str(error)
+    assert b"guardtrain.events" not in zipfile.ZipFile(error.checkpoint).read("archive/data.pkl")
+
+
+def test_runs_that_are_flat_or_will_finish_are_not_stopped():
+    flat = MemoryGuard(host_limit=used_now() + 14 * MIB)
+    fit(Model(), flat, steps=200)
+    finishing = MemoryGuard(host_limit=used_now() + 90 * MIB)
+    fit(Model(keep_a_block), finishing, steps=140)
+    assert "stop" not in kinds(flat) + kinds(finishing)
+
+
+def test_warn_only_warns_once():
+    guard = MemoryGuard(host_limit=used_now() + 50 * MIB, on_limit="warn")
+    assert fit(leaky(), guard, steps=100).global_step == 100
+    assert kinds(guard).count("notice") == 1
+    assert latest_checkpoint(".") is None
+
+
+def test_a_job_that_cannot_advance_says_so():
+    assert "cannot advance one step" in str(stop(Model(), room=-50)[1])
+
+
+def test_the_containers_limit_stops_a_job(tmp_path, monkeypatch):
+    mount(tmp_path, monkeypatch, "0::/\n", [("/", tmp_path / "cgroup", "cgroup2 cgroup2 rw")])
+
+    def leak_beside_a_neighbour(model, output):
+        model.kept.append(block(1))
+        write_v2(tmp_path / "cgroup", 1024 * MIB, (800 + 2 * len(model.kept)) * MIB)
+
+    write_v2(tmp_path / "cgroup", 1024 * MIB, 800 * MIB)
+    model = Model(leak_beside_a_neighbour)
+    assert "the 1 GiB container limit" in str(stop(model, guard=MemoryGuard())[1])
+    assert 80 < len(model.kept) < 112
+
+
+def test_kept_batches_are_stopped_before_descriptors_run_out():
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    model = Model()
+    model.net.register_forward_pre_hook(lambda module, inputs: model.kept.append(inputs[0]))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 300, hard))
+    try:
+        with pytest.raises(MemoryLimitReached, match=r"(?s)ulimit -n.*model\.kept") as caught:
+            make_trainer(MemoryGuard(), max_epochs=1).fit(model, batches(2000, num_workers=1))
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    assert caught.value.checkpoint
+
+
+def test_shared_memory_is_stopped_before_dev_shm_is_full(monkeypatch):
+    model = Model(lambda model, output: model.kept.append(block(1).share_memory_()))
+    monkeypatch.setattr("guardtrain.sensors.host.shm_usage", lambda: (len(model.kept) * MIB, 64 * MIB))  # a small one
+    assert "the 64 MiB /dev/shm limit" in str(stop(model, guard=MemoryGuard())[1])
+    assert 40 < len(model.kept) < 64
+
+
+class StopsAt(Model):
+    """Passes its limit at the given steps, and notes each step and hook that it runs."""
+
+    def __init__(self, stops, trail):
+        super().__init__()
+        self.stops, self.trail = stops, trail
+
+    def training_step(self, batch, batch_idx):
+        self.trail.append((self.current_epoch, batch_idx, self.trainer.fit_loop.epoch_loop._batches_that_stepped))
+        if self.global_step in self.stops and not self.kept:
+            self.kept.append(block(80))
+        return super().training_step(batch, batch_idx)
+
+    def on_validation_end(self):
+        self.trail.append("validated")
+
+    def on_train_epoch_end(self):
+        self.trail.append("epoch ended")
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+
+@pytest.mark.parametrize("is_stateful", [True, False])
+@pytest.mark.parametrize("length", [{"max_epochs": 3}, {"max_steps": 18}])
+@pytest.mark.parametrize(
+    "options", [{}, {"val_check_interval": 6, "accumulate_grad_batches": 2}, {"limit_val_batches": 0}]
+)
+def test_a_resumed_job_runs_every_step_and_hook_once(is_stateful, length, options):
+    def train(stops):
+        trail, restarts = [], -1
+        while True:
+            model, restarts = StopsAt(stops, trail), restarts + 1
+            guard = MemoryGuard(host_limit=used_now() + 50 * MIB, dirpath=f"saved{len(stops)}")
+            trainer = make_trainer(guard, num_sanity_val_steps=0, **length, **options)
+            loader = Resumable(6 * options.get("accumulate_grad_batches", 1))
+            loader = loader if is_stateful else batches(len(loader))
+            try:
+                trainer.fit(model, loader, batches(1), ckpt_path=latest_checkpoint(f"saved{len(stops)}"))
+            except MemoryLimitReached:
+                model.kept.clear()
+            else:
+                return model, trail, restarts
+
+    stops = {1, 2, 5, 8, 11} if is_stateful else {5, 11}  # a plain loader resumes exactly only between epochs
+    (model, trail, restarts), (whole, whole_trail, _) = train(stops), train(set())
+    assert (restarts, trail) == (len(stops), whole_trail)
+    assert_same_weights(model, whole)
+    assert len(list(Path(f"saved{len(stops)}").glob("*.ckpt"))) == 2
+
+
+def test_jobs_that_share_a_folder_prune_only_their_own():
+    fit(Model(), steps=1).save_checkpoint("saved/mine.ckpt")
+    other = stop(Model(), room=-50)[1].checkpoint
+    path = None
+    for _ in range(4):
+        path = stop(Model(), room=-50, ckpt_path=path)[1].checkpoint
+    assert len(list(Path("saved").glob("*.ckpt"))) == 4
+    assert Path(other).exists() and Path("saved/mine.ckpt").exists()
+    assert latest_checkpoint("saved") == path
+
+
+def test_the_users_newer_checkpoint_wins_wherever_it_is():
+    ours = stop(Model(), room=-50)[1].checkpoint
+    saver = ModelCheckpoint("elsewhere", every_n_train_steps=5)
+    fit(Model(), MemoryGuard(dirpath="saved"), saver, steps=5, ckpt_path=ours, enable_checkpointing=True)
+    assert latest_checkpoint("saved") == saver.best_model_path
+
+
+def test_broken_unfinished_and_weights_only_files_are_passed_over():
+    good = stop(Model(), room=-50, dirpath="run [1]")[1].checkpoint
+    trainer = fit(Model(), steps=9)
+    trainer.save_checkpoint("run [1]/weights.ckpt", weights_only=True)
+    killed = checkpoints.checkpoint_path(os.path.abspath("run [1]"), 9, "0123abcd")
+    checkpoints.begin_save(killed)
+    trainer.save_checkpoint(killed)
+    Path("run [1]/cut.ckpt").write_bytes(Path(killed).read_bytes()[:-100])
+    Path("run [1]/empty.ckpt").touch()
+    assert latest_checkpoint("run [1]", "missing") == good
+    with pytest.raises(ValueError, match="needs one or more folders"):
+        latest_checkpoint()
+
+
+def test_a_full_disk_loses_no_earlier_checkpoint(monkeypatch):
+    good = stop(Model(), room=-50)[1].checkpoint
+
+    def fill_the_disk(self, checkpoint, path, **options):
+        Path(path).write_bytes(b"PK")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(L.plugins.TorchCheckpointIO, "save_checkpoint", fill_the_disk)
+    error = stop(Model(), room=-50, ckpt_path=good)[1]
+    assert error.checkpoint is None
+    assert "No space left" in str(error)
+    assert [str(path.absolute()) for path in Path("saved").glob("*.ckpt*")] == [good]
+
+
+def test_dirpath_may_be_a_url(tmp_path):
+    url = f"memory://{tmp_path.name}"
+    path = stop(Model(), room=-50, dirpath=url)[1].checkpoint
+    assert fsspec.filesystem("memory").exists(path)
+    assert fit(Model(), steps=3, ckpt_path=latest_checkpoint(url)).model.batches_run == 2
+
+
+def test_state_of_format_1_opens_and_a_later_format_is_set_aside():
+    state = {"format": 1, "job": "0123abcd", "saved": [], "verdict": None}
+    for stored, job_is_kept in ((state, True), ({**state, "format": 2}, False)):
+        fit(Model(), steps=1).save_checkpoint("stored.ckpt")
+        torch.save({**torch.load("stored.ckpt"), "callbacks": {"MemoryGuard": stored}}, "stored.ckpt")
+        guard = MemoryGuard()
+        fit(Model(), guard, steps=2, ckpt_path="stored.ckpt")
+        assert (guard.state_dict() == state, kinds(guard)) == (job_is_kept, [] if job_is_kept else ["notice"])
+
+
+def test_a_parent_kills_the_unguarded_job_and_not_the_guarded_one(request):
+    output = run_python(request.config.rootpath / "benchmarks/kill_at_cap.py", "--rates", "20", "--repeats", "1").stdout
+    assert "guarded jobs saved: 1 of 1; unguarded jobs killed: 1 of 1" in output
