@@ -10,11 +10,21 @@ EXAMPLE = ROOT / "examples/finetune_distilgpt2.py"
 
 
 def test_the_guard_is_silent_when_healthy():
-    done = run_python(EXAMPLE)
+    done = run_python(EXAMPLE, env={"MALLOC_MMAP_THRESHOLD_": "65536"})
     told = report_json("lightning_logs")
     assert "guardtrain:" not in done.stdout + done.stderr
-    assert (told["ended"], told["leaks"], told["last_step"]) == ("finished", [], 99)
+    assert (told["ended"], told["events"], told["last_step"]) == ("finished", [], 99)
     assert told["curves"]["memory/host/workers_mib"]["peak"] > 0
+
+
+def test_a_heap_that_the_logits_fragment_is_trimmed_and_is_no_leak():
+    run_python(EXAMPLE)
+    told = report_json("lightning_logs")
+    assert told["ended"] == "finished"
+    assert {(event["kind"], event["diagnosis"]["cause"]) for event in told["events"]} <= {
+        ("growth", "allocator"),
+        ("release", "allocator"),
+    }
 
 
 def test_the_planted_leak_is_named():

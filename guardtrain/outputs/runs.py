@@ -130,8 +130,9 @@ class _Index:
     def _assign(self, stretch: _Stretch) -> None:
         """A stretch with no start is another rank's last words, or a file that the logger opened in mid-run."""
         (first, _, time), folder = stretch.records[0], posixpath.dirname(stretch.path)
-        beside = [e for e in self.found if e.part.folder == folder and first.get("job", e.part.job) == e.part.job]
-        if first["record"] == "start" or not beside:
+        known = [] if first["record"] == "start" else self.found
+        beside = [e for e in known if e.part.folder == folder and first.get("job", e.part.job) == e.part.job]
+        if not beside:
             owner = _Found(Part(folder, first_time=time), [])
             self.found.append(owner)
         else:

@@ -102,6 +102,8 @@ class Story:
             return "No leak remains: memory grew, and levelled off."
         if growing := [_name(each) for each in self.diagnoses if each.steps_left is not None]:
             return f"No leak was declared, but memory was growing: {growing[0]}."
+        if any(event.kind == "release" for event in self.events):
+            return "No leak was found: memory grew, and the guard gave it back."
         return "No leak was found."
 
     def curves(self, tag: str) -> list[Curve]:
