@@ -43,4 +43,9 @@ score: $(READY)
 	$(BIN)/python benchmarks/scenarios/score.py
 
 bench: $(READY)
+	-$(BIN)/pip install --quiet '$(TORCH)' traceml-ai
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python benchmarks/report.py
+	$(BIN)/python benchmarks/tracing.py
+	$(BIN)/python benchmarks/kill_at_cap.py

@@ -5,15 +5,21 @@ the machine does falls on all alike, and each round is compared with the bare Tr
 """
 
 import argparse
+import contextlib
 import importlib.util
 import logging
 import multiprocessing
 import os
+import shutil
+import socket
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 import warnings
 
+SCRIPTS = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
 VARIANTS = ["bare", "empty callback", "MemoryMonitor", "MemoryGuard", "DeviceStatsMonitor", "TraceML"]
 
 
@@ -72,7 +78,34 @@ def train(variant, pipe, turn):
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
-        ).fit(Model(), [torch.randn(32, 64)] * 100_000)
+        ).fit(Model(), torch.utils.data.DataLoader([torch.randn(32, 64)] * 100_000, batch_size=None))
+
+
+@contextlib.contextmanager
+def traceml_aggregator():
+    """TraceML's own server, on loopback, if TraceML is installed. Its CPU time is not counted."""
+    if not importlib.util.find_spec("traceml_ai"):
+        yield
+        return
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"AGGREGATOR_HOST": "127.0.0.1", "AGGREGATOR_PORT": port, "LOGS_DIR": folder, "SESSION_ID": "bench"}
+        os.environ.update({f"TRACEML_{name}": value for name, value in settings.items()})
+        os.environ["TRACEML_ON_MISSING_AGGREGATOR"] = "raise"
+        flags = [
+            "--mode=summary",
+            f"--aggregator-port={port}",
+            "--aggregator-bind-host=127.0.0.1",
+            f"--logs-dir={folder}",
+        ]
+        server = subprocess.Popen([shutil.which("traceml", path=SCRIPTS), "serve", *flags], stdout=subprocess.DEVNULL)
+        try:
+            yield
+        finally:
+            server.kill()
+            server.wait()
 
 
 def main():
@@ -107,4 +140,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with traceml_aggregator():
+        main()

@@ -3,6 +3,7 @@
 scale.py [CASE ...]
 """
 
+import compileall
 import ctypes
 import logging
 import multiprocessing
@@ -118,7 +119,7 @@ def own_memory():
                 clock.append(time.process_time())
     (used, blocks), (used_later, blocks_later) = levels[0], levels[-1]
     return (
-        f"{(used_later - used) / 1024:+.0f} KiB and {blocks_later - blocks:+} Python objects from step 10,000 to 1,000,000; "
+        f"{(used_later - used) / 1024:+.0f} KiB and {blocks_later - blocks:+} Python objects from step 10,000 on; "
         f"{(clock[1] - clock[0]) / 0.09:.0f} µs a step up to step 100,000, then {(clock[2] - clock[1]) / 0.9:.0f} µs"
     )
 
@@ -174,12 +175,22 @@ def compiled():
 
 
 def importing():
-    program = (
-        "import time, lightning.pytorch; began = time.process_time(); "
-        "from guardtrain import MemoryGuard; MemoryGuard(); print(time.process_time() - began)"
-    )
-    times = [float(subprocess.check_output([sys.executable, "-c", program])) for _ in range(5)]
-    return f"{statistics.median(times) * 1e3:.0f} ms"
+    """From bytecode, as after an install: the callback, and then the rest, which loads as the first run starts."""
+    import guardtrain
+
+    compileall.compile_dir(guardtrain.__path__[0], quiet=1)
+    program = """
+import time, lightning.pytorch
+began = time.process_time()
+from guardtrain import MemoryGuard
+MemoryGuard()
+built = time.process_time()
+import guardtrain.guard, guardtrain.callbacks.trainer_run
+print(built - began, time.process_time() - built)
+"""
+    runs = [map(float, subprocess.check_output([sys.executable, "-c", program]).split()) for _ in range(5)]
+    first, rest = (statistics.median(times) * 1e3 for times in zip(*runs, strict=True))
+    return f"{first:.0f} ms, and {rest:.0f} ms more as the first run starts"
 
 
 CASES = {

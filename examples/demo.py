@@ -18,10 +18,10 @@ STEPS, CLASSES = 260, 4
 
 def make_batch(step):
     """Noisy sine waves, to be told apart by their frequency."""
-    labels = torch.randint(CLASSES, (32,))
-    time = torch.arange(8 * (4 + step // 3)) * 0.25
-    waves = torch.sin(time * (1 + labels[:, None]) + 6.3 * torch.rand(32, 1))
-    return (waves + 0.5 * torch.randn_like(waves)).view(32, -1, 8), labels
+    labels = torch.randint(CLASSES, (16,))
+    time = torch.arange(8 * (4 + step // 4)) * 0.25
+    waves = torch.sin(time * (1 + labels[:, None]) + 6.3 * torch.rand(16, 1))
+    return (waves + 0.5 * torch.randn_like(waves)).view(16, -1, 8), labels
 
 
 class Classifier(L.LightningModule):

@@ -4,8 +4,7 @@
     python examples/finetune_distilgpt2.py           # no leak, and no warning
     python examples/finetune_distilgpt2.py --leak    # it names the list that keeps every step's logits
 
-The text is Python's own documentation, so only the model is downloaded. On a CPU the logits can fragment glibc's heap,
-which the guard trims, and says so. With MALLOC_MMAP_THRESHOLD_=65536 set, as it advises, it has nothing to say.
+The text is Python's own documentation, so only the model is downloaded.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """What the guard tells its user."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 Kind = Literal["growth", "leak", "release", "fallback", "restore", "stop", "oom", "notice"]
@@ -53,6 +53,15 @@ class Event:
     checkpoint: str | None = None
 
 
+@dataclass
+class Results:
+    """What outlives a run. It is plain data, so it keeps no model alive."""
+
+    events: list[Event] = field(default_factory=list)
+    diagnoses: list[Diagnosis] = field(default_factory=list)
+    rung: str = "eager"
+
+
 class MemoryLimitReached(RuntimeError):
     """The guard stopped the job before a limit could kill it.
 
@@ -67,10 +76,10 @@ class MemoryLimitReached(RuntimeError):
 
 def diagnosis_from(data: dict[str, Any]) -> Diagnosis:
     """Rebuild a diagnosis from `dataclasses.asdict`, leaving out fields that a later release added."""
-    return Diagnosis(**{field.name: data[field.name] for field in fields(Diagnosis)})
+    return Diagnosis(**{each.name: data[each.name] for each in fields(Diagnosis)})
 
 
 def event_from(data: dict[str, Any]) -> Event:
     """Rebuild an event from `dataclasses.asdict`, leaving out fields that a later release added."""
-    known = {field.name: data[field.name] for field in fields(Event)}
+    known = {each.name: data[each.name] for each in fields(Event)}
     return Event(**{**known, "diagnosis": known["diagnosis"] and diagnosis_from(known["diagnosis"])})

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from guardtrain import __version__
-from guardtrain.events import Diagnosis, MemoryLimitReached
+from guardtrain.events import Diagnosis, MemoryLimitReached, Results
 from guardtrain.options import Options
 from guardtrain.outputs.cards import card
 from guardtrain.outputs.tensorboard import RunLog
@@ -13,7 +13,7 @@ from guardtrain.watching import between_fits, out_of_memory
 from guardtrain.watching.cases import Cases
 from guardtrain.watching.fallback import Fallback
 from guardtrain.watching.gauges import Gauges
-from guardtrain.watching.journal import Journal, Results
+from guardtrain.watching.journal import Journal
 from guardtrain.watching.limits import Alarm, Lookout
 from guardtrain.watching.ranks import ManyRanks, Ranks, Vote
 from guardtrain.watching.run import Run
@@ -31,7 +31,9 @@ class Watch:
         journal.step = run.first_step
         journal.log = journal.attempt("the log", run.open_log) if run.rank == 0 and options.tracks else None
         votes = run.world_size > 1 and run.stage == "fit"
-        self._ranks = (journal.attempt("agreeing with the other ranks", ManyRanks) if votes else None) or Ranks()
+        self._ranks = (
+            journal.attempt("agreeing with the other ranks", ManyRanks, run.device) if votes else None
+        ) or Ranks()
         self._is_alone = run.world_size == 1 or self._ranks.lag > 0  # or in agreement: it may stop
         self._state = self._check_state(run.saved_state)
         self.gauges = Gauges(run, options, journal)
@@ -45,7 +47,6 @@ class Watch:
         self._retries_before = self.gauges.device_sensor.retries if self.gauges.device_sensor else 0
         self._logged: list[tuple[Any, ...]] = []
         self._steps = 0
-        self.dense: dict[str, float] = {}
         results.rung = self.fallback.label
         start = {"job": self._stopper.job, "stage": run.stage, "world_size": run.world_size, "version": __version__}
         start["diagnosing"] = options.intervenes
@@ -63,8 +64,10 @@ class Watch:
         journal, cases, fallback = self.journal, self._cases, self.fallback
         journal.step = step
         self._steps += 1
-        self.gauges.read()
-        self.dense = self.gauges.end_step()
+        is_calm = self.gauges.end_step()
+        if is_calm and cases.is_idle and fallback.is_settled and not self._ranks.lag and self._alarm is None:
+            journal.write(RunLog.add_step, step, self.gauges.dense, self.curves)  # nearly every healthy step ends here
+            return False
         journal.attempt("compiling", fallback.check_rung)
         if self._options.intervenes:
             journal.attempt("releasing memory", cases.release)
@@ -161,7 +164,7 @@ class Watch:
             settled_rung=fallback.settled,
             in_eager=probe is not None and probe.wants_eager,
             has_news=bool(self.journal.unshared),
-            used_mib=self.dense.get("memory/host/used_mib", 0),
+            used_mib=self.gauges.dense.get("memory/host/used_mib", 0),
             allocated_mib=sensor.allocated / 2**20 if sensor else 0,
         )
         outcome = self.journal.attempt("agreeing with the other ranks", self._ranks.vote, vote)
@@ -192,7 +195,7 @@ class Watch:
             self._others = [diagnosis for _, diagnoses in news for diagnosis in diagnoses]
 
     def _record(self, outcome: Vote) -> None:
-        journal, dense = self.journal, self.dense
+        journal, dense = self.journal, self.gauges.dense
         if self._ranks.lag and outcome.used_mib:
             dense["memory/host/used_worst_rank_mib"] = outcome.used_mib
             if sensor := self.gauges.device_sensor:

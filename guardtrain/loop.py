@@ -12,11 +12,10 @@ import torch.distributed as dist
 from guardtrain.compiling.ladder import refuse_compiling_twice
 from guardtrain.compiling.rungs import RungSpec
 from guardtrain.diagnosis.subject import Subject
-from guardtrain.events import Diagnosis, Event
+from guardtrain.events import Diagnosis, Event, Results
 from guardtrain.guard import Watch
 from guardtrain.options import check_options
 from guardtrain.outputs.tensorboard import own_log
-from guardtrain.watching.journal import Results
 from guardtrain.watching.run import Run, Schedule
 
 

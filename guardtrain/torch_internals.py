@@ -134,6 +134,10 @@ def graphs_compiled() -> int:
     return utils.counters["stats"].get("unique_graphs", 0)
 
 
+def frames_seen() -> int:
+    return utils.counters["frames"].get("total", 0)
+
+
 def frames_failed() -> int:
     frames = utils.counters["frames"]
     return frames.get("total", 0) - frames.get("ok", 0)
@@ -206,6 +210,10 @@ def cpp_compiler() -> str:
     from torch._inductor.cpp_builder import get_cpp_compiler
 
     return get_cpp_compiler()
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def allocator_snapshot() -> dict[str, Any]:

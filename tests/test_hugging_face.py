@@ -18,7 +18,8 @@ def test_the_guard_is_silent_when_healthy():
 
 
 def test_a_heap_that_the_logits_fragment_is_trimmed_and_is_no_leak():
-    run_python(EXAMPLE)
+    done = run_python(EXAMPLE)
+    assert "guardtrain:" not in done.stdout + done.stderr
     told = report_json("lightning_logs")
     assert told["ended"] == "finished"
     assert {(event["kind"], event["diagnosis"]["cause"]) for event in told["events"]} <= {

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import lightning.pytorch as L
+import psutil
 import torch
 import torch.nn.functional as F
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -132,6 +133,13 @@ def assert_same_weights(one, other, tolerance=0.0):
 def run_python(*arguments, check=True, env=None):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
+    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as child:
+        try:
+            output = child.communicate(timeout=180)
+        except subprocess.TimeoutExpired:
+            for process in (*psutil.Process(child.pid).children(recursive=True), child):
+                process.kill()
+            raise
+    done = subprocess.CompletedProcess(command, child.returncode, *output)
     assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-5000:]
     return done

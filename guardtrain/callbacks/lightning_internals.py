@@ -19,7 +19,7 @@ def current_step(trainer: "Trainer") -> int:
 
 
 def is_accumulating(trainer: "Trainer") -> bool:
-    return trainer.fit_loop.epoch_loop._should_accumulate()
+    return trainer.accumulate_grad_batches > 1 and trainer.fit_loop.epoch_loop._should_accumulate()
 
 
 def is_last_batch(trainer: "Trainer") -> bool:

@@ -9,8 +9,7 @@ import weakref
 from dataclasses import asdict
 from pathlib import Path
 
-from guardtrain.events import diagnosis_from, event_from
-from guardtrain.watching.journal import Results
+from guardtrain.events import Results, diagnosis_from, event_from
 
 
 class Mailbox:

@@ -9,16 +9,15 @@ import torch
 from guardtrain.callbacks import lightning_internals as lightning
 from guardtrain.callbacks.base import Callback, join_loaded_namespaces
 from guardtrain.callbacks.mailbox import Mailbox
-from guardtrain.callbacks.trainer_run import describe
 from guardtrain.compiling.ladder import refuse_compiling_twice
 from guardtrain.compiling.rungs import USER
-from guardtrain.events import Diagnosis, Event
-from guardtrain.guard import Watch
+from guardtrain.events import Diagnosis, Event, Results
 from guardtrain.options import Options
-from guardtrain.watching.journal import Results
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
+
+    from guardtrain.guard import Watch
 
 
 class WatchingCallback(Callback):
@@ -96,10 +95,12 @@ class WatchingCallback(Callback):
         self._begin_batch(batch)
 
     def on_before_backward(self, trainer: "Trainer", pl_module: "LightningModule", loss: torch.Tensor) -> None:
-        self._enter("backward")
+        if self._cancel_phases is not None:
+            self._enter("backward")
 
     def on_after_backward(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        self._enter("optimizer" if pl_module.automatic_optimization else "forward")
+        if self._cancel_phases is not None:
+            self._enter("optimizer" if pl_module.automatic_optimization else "forward")
 
     def on_train_batch_end(
         self, trainer: "Trainer", pl_module: "LightningModule", outputs: Any, batch: Any, batch_idx: int
@@ -115,8 +116,9 @@ class WatchingCallback(Callback):
                 self._cancel_stop = lightning.after_this_step(trainer, partial(self._stop, trainer))
             if self._other_loggers and lightning.is_logging_step(trainer):
                 watch.journal.attempt("logging to your logger", self._log_scalars, watch, step)
-            self._follow_phases(trainer, watch.is_probing)
-        self._enter("callbacks")
+            if watch.is_probing or self._cancel_phases is not None:
+                self._follow_phases(trainer, watch.is_probing)
+                self._enter("callbacks")
 
     def on_train_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if self._watch is not None:
@@ -157,8 +159,12 @@ class WatchingCallback(Callback):
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
     on_test_end = on_predict_end = on_validation_end
 
-    def _open(self, trainer: "Trainer") -> Watch:
+    def _open(self, trainer: "Trainer") -> "Watch":
         if self._watch is None:
+            # Loaded here, so that a script that only builds or configures the callback does not wait for it.
+            from guardtrain.callbacks.trainer_run import describe
+            from guardtrain.guard import Watch
+
             refuse_compiling_twice(trainer.lightning_module, self._options.rungs)  # configure_model has run by now
             run = describe(trainer, self._options, self._stage, self._state)
             self._watch, self._batches = Watch(run, self._options, self._own_results), 0
@@ -211,9 +217,9 @@ class WatchingCallback(Callback):
         trainer.strategy.barrier()  # a launcher ends every rank once one has raised, so all finish their logs first
         raise error
 
-    def _log_scalars(self, watch: Watch, step: int) -> None:
+    def _log_scalars(self, watch: "Watch", step: int) -> None:
         for logger in self._other_loggers:
-            logger.log_metrics({**watch.dense, **watch.curves()}, step=step)
+            logger.log_metrics({**watch.gauges.dense, **watch.curves()}, step=step)
 
     def _refuse_overlap(self, trainer: "Trainer") -> None:
         mine = self._options

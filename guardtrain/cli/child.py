@@ -44,7 +44,7 @@ def call_in_child(
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,
-                env={**os.environ, **caches, "TMPDIR": name},
+                env={**os.environ, **caches, "TMPDIR": name, "GUARDTRAIN": "0"},
                 start_new_session=True,
             )
         try:

@@ -55,6 +55,7 @@ class Ladder:
         self._backend: Backend | None = None
         self._compiled: CompiledModel | None = None
         self._graphs_before = internals.graphs_compiled()
+        self._frames_seen = -1
         self._counts = deque([(0, self._graphs_before)], maxlen=16)
         self._failures_seen = internals.frames_failed()
         self._entered_at = time.time()
@@ -74,11 +75,18 @@ class Ladder:
     def graphs(self) -> int:
         return max(0, internals.graphs_compiled() - self._graphs_before)
 
+    @property
+    def is_unchanged(self) -> bool:
+        """Whether dynamo has left it as `note_graphs` last found it."""
+        has_failed = self._backend is not None and self._backend.error
+        return internals.frames_seen() == self._frames_seen and self._resume is None and not has_failed
+
     def graphs_at(self, step: int) -> int:
         """Dynamo's count of graphs as it stood at a recent step."""
         return next((count for at, count in reversed(self._counts) if at <= step), self._counts[0][1])
 
     def note_graphs(self, step: int) -> None:
+        self._frames_seen = internals.frames_seen()
         if (count := internals.graphs_compiled()) != self._counts[-1][1]:
             self._counts.append((step, count))
 

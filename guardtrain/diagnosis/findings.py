@@ -135,7 +135,7 @@ def in_orphans(rate: float, line: str | None, *, from_backward: bool) -> Finding
         advice = "use torch.autograd.grad(..., create_graph=True), or set .grad = None after use"
         return Finding("autograd_graph", rate, explanation, advice, location=line, is_never_harmless=True)
     explanation = "tensors stay alive, though no Python object that was searched refers to them"
-    advice = "look for a hook, an autograd Function that stores its output on ctx, or an extension that keeps them"
+    advice = "look for an autograd Function that stores its output on ctx, a long-lived cycle, or an extension"
     return Finding("retained_tensors", rate, explanation, advice, location=line)
 
 

@@ -16,6 +16,7 @@ from guardtrain.diagnosis.recompiles import explain_recompiles
 from guardtrain.diagnosis.releases import GarbageTrial, Release, trim_heap
 from guardtrain.diagnosis.subject import Subject
 from guardtrain.diagnosis.tags import LineTagger
+from guardtrain.sensors.workers import child_processes
 
 Steps = Generator[None, None, None]
 
@@ -281,10 +282,10 @@ class Probe:
         resource, enough = self._resource, _WORTH_HUNTING * rest
         first = self._subject.census(wide=True, first_node=internals.next_node_number())
         began = self._step
-        with contextlib.closing(GarbageTrial()) as trial:
-            yield from self._wait(self._growth.interval)
-            steps = self._step - began
-            garbage = trial.collect(self._growth.allocated, enough * steps) if steps else None
+        trial = GarbageTrial(has_workers=bool(child_processes()))
+        yield from self._wait(self._growth.interval)
+        steps = self._step - began
+        garbage = trial.collect(self._growth.allocated, enough * steps) if steps else None
         if garbage is not None:
             generation, freed, kind = garbage
             self.findings.append(findings.in_cycles(freed / steps, kind, Release(generation, resource == "device")))

@@ -47,39 +47,41 @@ class Release:
 class GarbageTrial:
     """Finds out how much garbage is made from now on.
 
-    In a process with very many objects the older ones are frozen meanwhile, and so only short-lived cycles show.
-    Collecting them all would be slow, and would copy the pages that forked workers share.
+    Among very many objects, with workers alive, only the young generations are collected. A full collection writes
+    to every object, and so would copy every page that forked workers share.
     """
 
-    def __init__(self) -> None:
-        # Python 3.12 starts with a few hundred frozen objects; more are the user's, and must stay so.
-        self._froze = sys.getallocatedblocks() > _MANY_OBJECTS and gc.get_freeze_count() < 1000
-        if self._froze:
-            gc.freeze()
-        else:
-            gc.collect()
+    def __init__(self, *, has_workers: bool) -> None:
+        self.is_full = not has_workers or sys.getallocatedblocks() < _MANY_OBJECTS
+        gc.collect(2 if self.is_full else 1)
 
     def collect(self, level: Callable[[], float], enough: float) -> tuple[int, float, str | None] | None:
         """The generation whose collection frees `enough` of `level`, what it freed, and the type that was garbage."""
-        before, flags, kept = level(), gc.get_debug(), len(gc.garbage)
-        gc.set_debug(flags | gc.DEBUG_SAVEALL)
-        try:
-            young, old = gc.collect(1), gc.collect(2)
-        finally:
-            gc.set_debug(flags)
-        kinds = Counter(map(type, gc.garbage[kept:]))
-        if kinds and not flags & gc.DEBUG_SAVEALL:
-            del gc.garbage[kept:]
-            gc.collect()
+        before = level()
+        generation, kinds = _collect_all() if self.is_full else _collect_young()
         if not kinds or (freed := before - level()) < enough:
             return None
-        kind = max(kinds, key=lambda each: (*_interest(each), kinds[each]))
-        return 1 if old < young / 10 else 2, freed, objects.class_name(kind)
+        return generation, freed, objects.class_name(max(kinds, key=lambda each: (*_interest(each), kinds[each])))
 
-    def close(self) -> None:
-        if self._froze:
-            self._froze = False
-            gc.unfreeze()
+
+def _collect_all() -> tuple[int, Counter[type]]:
+    flags, kept = gc.get_debug(), len(gc.garbage)
+    gc.set_debug(flags | gc.DEBUG_SAVEALL)
+    try:
+        young, old = gc.collect(1), gc.collect(2)
+    finally:
+        gc.set_debug(flags)
+    kinds = Counter(map(type, gc.garbage[kept:]))
+    if kinds and not flags & gc.DEBUG_SAVEALL:
+        del gc.garbage[kept:]
+        gc.collect()
+    return 1 if old < young / 10 else 2, kinds
+
+
+def _collect_young() -> tuple[int, Counter[type]]:
+    # Saving the garbage to look at it would make it old, so the young objects stand in for it.
+    kinds = Counter(type(each) for generation in (0, 1) for each in gc.get_objects(generation))
+    return 1, kinds if gc.collect(1) else Counter()
 
 
 def _interest(kind: type) -> tuple[bool, bool]:

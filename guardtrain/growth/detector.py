@@ -85,7 +85,7 @@ class Detector:
         self._cycles = _Floors()
         self._cycle_floor = math.inf
         self._cycle_starts = deque([0], maxlen=5)
-        self._highest = -math.inf
+        self.highest = -math.inf
         self._highest_at = 0
         self._jumps: deque[tuple[int, float]] = deque(maxlen=64)
 
@@ -95,7 +95,7 @@ class Detector:
         if value < self._cycle_floor:
             self._cycle_floor = value
             self._lowest = min(self._lowest, value)
-        if value > self._highest:
+        if value > self.highest:
             self._note_high(value)
         rise, level = None, 0
         while True:
@@ -128,7 +128,7 @@ class Detector:
     def surge(self, threshold: float) -> Rise | None:
         """Two even gains in a row that come to `threshold`: all that can be known of a leak after three samples."""
         last = list(self._levels[0].latest)[-3:]
-        if len(last) < 3 or last[2] < self._highest or last[2] - last[0] < threshold:
+        if len(last) < 3 or last[2] < self.highest or last[2] - last[0] < threshold:
             return None
         first, second = last[1] - last[0], last[2] - last[1]
         return Rise(self.count - 3, last[0], (first + second) / 2, 1) if 0.7 * first <= second <= 1.5 * first else None
@@ -159,14 +159,14 @@ class Detector:
         """The highest sample, plus the largest leap to a new high from sample `since` on; 0 if there was none."""
         if self._highest_at < since:
             return 0.0
-        return self._highest + next((jump for at, jump in self._jumps if at >= since), 0.0)
+        return self.highest + next((jump for at, jump in self._jumps if at >= since), 0.0)
 
     def _note_high(self, value: float) -> None:
-        jump = value - self._highest if self.count > 2 else 0.0  # the first steps' leaps are warm-up
+        jump = value - self.highest if self.count > 2 else 0.0  # the first steps' leaps are warm-up
         while self._jumps and self._jumps[-1][1] <= jump:
             self._jumps.pop()
         self._jumps.append((self.count, jump))
-        self._highest, self._highest_at = value, self.count
+        self.highest, self._highest_at = value, self.count
 
     def _rise_at(
         self, level: int, count: int, threshold: float, rule: Callable[[Sequence[float]], bool]

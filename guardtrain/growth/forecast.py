@@ -53,8 +53,8 @@ class Swing:
         self._peak: float | None = None
         self._training = self._validation = self._last_validation = 0.0
 
-    def observe(self, peak: float, above_now: float, validation_gain: float | None = None) -> None:
-        """Take a reading of the peak counter.
+    def observe(self, peak: float, above_now: float, validation_gain: float | None = None) -> bool:
+        """Take a reading of the peak counter, and return whether the swing may have grown.
 
         Args:
             above_now: How far the counter is above the present level.
@@ -71,6 +71,7 @@ class Swing:
             self._training = max(
                 0.0, above_now, 0.9 * self._training
             )  # the counter stood still: this one was no larger
+        return has_moved or validation_gain is not None
 
     def end_validation(self, kept: float) -> None:
         """Take off what a validation run left behind, which is part of the resting level from now on."""

@@ -13,6 +13,7 @@ from tensorboard.compat.proto import event_pb2
 # A record is its length, the length's checksum, its data, and the data's checksum.
 _HEAD, _TAIL = 12, 4
 _CHUNK = 2**20
+_SEARCH_CHUNK = 2**16  # small, since a running job searches its own log
 _LONGEST_LEAD = 64  # from the start of a record to the tag of its first value
 
 
@@ -68,9 +69,9 @@ def find_tagged(file: IO[bytes], tag: str, stop: int) -> Iterator[tuple[int, Any
     It searches instead of walking the records, which is faster by far and gets past a damaged stretch.
     """
     needle = bytes([0x0A, len(tag)]) + tag.encode()
-    for base in range(0, stop, _CHUNK):
+    for base in range(0, stop, _SEARCH_CHUNK):
         file.seek(base)
-        chunk, at = file.read(_CHUNK + len(needle) - 1), -1
+        chunk, at = file.read(_SEARCH_CHUNK + len(needle) - 1), -1
         while (at := chunk.find(needle, at + 1)) >= 0:
             offset, event = _event_around(file, base + at, stop)
             if event is not None and event.summary.value and event.summary.value[0].tag == tag:

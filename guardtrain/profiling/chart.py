@@ -1,8 +1,8 @@
 """A bar chart of the bytes that each module made, for TensorBoard."""
 
 import io
-from importlib.util import find_spec
 
+from PIL import Image, ImageDraw
 from tensorboard.compat.proto.summary_pb2 import Summary
 
 from guardtrain.profiling.allocations import PHASES, Group
@@ -14,23 +14,8 @@ _ROW, _LABELS, _BARS, _FIGURES = 22, 330, 480, 90
 _LONGEST_NAME = 44
 
 
-def can_draw() -> bool:
-    """Pillow is not required, but recent releases of TensorBoard bring it."""
-    return find_spec("PIL") is not None
-
-
-def text_chart(groups: dict[str, Group]) -> str:
-    totals = {name: each.by_phase.total() for name, each in list(groups.items())[:MOST_BARS]}
-    longest, width = max(totals.values(), default=1), max(map(len, totals), default=0)
-    return "\n".join(
-        f"{name:<{width}} {'█' * round(40 * total / longest)} {format_size(total)}" for name, total in totals.items()
-    )
-
-
 def image_chart(groups: dict[str, Group]) -> Summary.Image:
     """One bar for each of the largest groups, split by phase."""
-    from PIL import Image, ImageDraw
-
     shown = list(groups.items())[:MOST_BARS]
     scale = _BARS / max((each.by_phase.total() for _, each in shown), default=1)
     image = Image.new("RGB", (_LABELS + _BARS + _FIGURES, _ROW * (len(shown) + 2)), "white")

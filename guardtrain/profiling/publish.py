@@ -7,7 +7,6 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from torch.utils.tensorboard.summary import text
 
 from guardtrain.outputs.tensorboard import Writer
-from guardtrain.outputs.text import markdown_block
 from guardtrain.profiling import chart
 from guardtrain.profiling.allocations import GROUPINGS, group, tabulate
 from guardtrain.profiling.tracing import Recorder
@@ -19,9 +18,6 @@ def publish(recorder: Recorder, step: int, writer: Writer) -> None:
     for by in GROUPINGS:
         summary.MergeFrom(text(f"profile/by_{by}", tabulate(recorder.allocations, by).markdown()))
     modules = group(recorder.allocations, "module")
-    if chart.can_draw():
-        summary.value.add(tag="profile/modules", image=chart.image_chart(modules))
-    else:
-        summary.MergeFrom(text("profile/modules", markdown_block(chart.text_chart(modules))))
+    summary.value.add(tag="profile/modules", image=chart.image_chart(modules))
     writer.add_event(Event(wall_time=time.time(), step=step, summary=summary))
     writer.flush()

@@ -9,7 +9,7 @@ from guardtrain.sensors.process import GONE, ProcessMemory, open_process
 from guardtrain.sizes import MIB
 
 
-def _children() -> set[Any]:
+def child_processes() -> set[Any]:
     # Not active_children(), which would reap a dead worker before its DataLoader can report it. Other ranks and
     # compiler processes are started without multiprocessing, so they are rightly not here.
     return multiprocessing.process._children  # type: ignore[attr-defined,no-any-return]
@@ -36,7 +36,7 @@ class Workers:
         return len(self._workers)
 
     def read(self, now: float, parent_anonymous: int, parent_used: int, exact: bool) -> int:
-        children = _children()
+        children = child_processes()
         if not children and not self._known:
             return 0
         if set(map(hash, children)) != self._known:

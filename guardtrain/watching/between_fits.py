@@ -15,7 +15,7 @@ from guardtrain.options import Options
 from guardtrain.outputs.cards import card
 from guardtrain.sizes import format_size
 from guardtrain.watching.case import finding_rows
-from guardtrain.watching.gauges import Gauge
+from guardtrain.watching.gauge import Gauge
 from guardtrain.watching.journal import Journal
 from guardtrain.watching.run import Run
 

@@ -9,7 +9,7 @@ from guardtrain.events import Diagnosis
 from guardtrain.growth.detector import Rise
 from guardtrain.growth.forecast import Forecast
 from guardtrain.outputs.cards import about, card, format_duration
-from guardtrain.watching.gauges import Gauge
+from guardtrain.watching.gauge import Gauge
 
 
 @dataclass

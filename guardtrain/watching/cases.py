@@ -10,11 +10,12 @@ from guardtrain import policy
 from guardtrain.diagnosis.findings import Finding
 from guardtrain.diagnosis.probe import Growth, Probe
 from guardtrain.events import Diagnosis
-from guardtrain.growth.detector import Detector, Rise
+from guardtrain.growth.detector import Rise
 from guardtrain.options import Options
 from guardtrain.watching.case import Case
 from guardtrain.watching.fallback import Fallback
-from guardtrain.watching.gauges import Gauge, Gauges
+from guardtrain.watching.gauge import Gauge
+from guardtrain.watching.gauges import Gauges
 from guardtrain.watching.journal import Journal
 from guardtrain.watching.releasing import Releaser
 from guardtrain.watching.run import Run
@@ -42,6 +43,10 @@ class Cases:
         self._declared: set[Key] = set()
         self._withdrawals = 0
         self._began, self._seconds_spent = time.monotonic(), 0.0
+
+    @property
+    def is_idle(self) -> bool:
+        return not self.open and not self._releasers
 
     def end_epoch(self) -> None:
         self._epoch_ends.append(self._journal.step)
@@ -163,8 +168,10 @@ class Cases:
                 self._releasers = [each for each in self._releasers if each.release != finding.release]
                 outlook = f"{finding.release.name} gives it back, and is repeated for as long as it does"
                 message = case.card(finding, "was growing", outlook)
-                self._releasers.append(Releaser(finding.release, case.gauge, self._gauges))
-                self._journal.emit("release", message, self._cure(case, [finding], finding))
+                self._releasers.append(Releaser(finding.release, case.gauge, self._gauges, finding.rate))
+                # Sound programs fragment the heap too, and a trim leaves their owner nothing to do.
+                level = logging.DEBUG if finding.cause == "allocator" else logging.INFO
+                self._journal.emit("release", message, self._cure(case, [finding], finding), level=level)
 
     def _cure(self, case: Case, cured: list[Finding], account: Finding) -> Diagnosis:
         """Keep the account of a growth that has been ended. What else grows is found afresh."""
@@ -174,7 +181,7 @@ class Cases:
         case.findings = [each for each in case.findings if each not in cured]
         rest = sum(each.rate for each in case.findings)
         gauge = case.gauge
-        gauge.detector, gauge.rise = Detector(), None
+        gauge.forget_history()
         del self.open[gauge]
         if rest:
             rise = Rise(0, gauge.level, rest, math.ceil(case.rise.block * case.rise.rate / rest))
@@ -244,7 +251,7 @@ class Cases:
         span = 4 * case.rise.block
         if case.gauge.detector.count - case.probed_at < span and not is_last_step:
             return False
-        if self._gauges.workers.rate(span) < 0.6 * finding.rate and len(case.findings) > 1:
+        if self._gauges.workers.detector.rate(span) < 0.6 * finding.rate and len(case.findings) > 1:
             case.findings.remove(finding)
         return finding in case.findings
 

@@ -45,7 +45,7 @@ class Fallback:
             journal.attempt("compiling", self.ladder.prepare)
         self.wanted = self.settled = 0
         self._trial: _Trial | None = None
-        self._steps_on_rung = 0
+        self._entered_at = run.first_step
         # Outside a fit, ranks run different numbers of batches, so they cannot agree on anything.
         self._may_change = len(options.rungs) > 1 and (run.stage == "fit" or run.world_size == 1)
 
@@ -56,6 +56,11 @@ class Fallback:
     @property
     def is_compiled(self) -> bool:
         return self.ladder.rung != EAGER
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether no change of rung is under way, and dynamo has not been at work since the last check."""
+        return self.wanted == self.ladder.index and self.ladder.is_unchanged
 
     @property
     def case(self) -> Case | None:
@@ -82,7 +87,7 @@ class Fallback:
     def check_rung(self, *, is_last_step: bool = False) -> None:
         """Step down if the rung failed to compile, and say so if it compiled nothing."""
         ladder = self.ladder
-        self._steps_on_rung += 1
+        steps_on_rung = self._journal.step + 1 - self._entered_at
         ladder.note_graphs(self._journal.step)
         if self.wanted <= ladder.index and (reason := ladder.failure()):
             self.wanted = ladder.index + 1
@@ -92,7 +97,7 @@ class Fallback:
             self._journal.emit(
                 "fallback", f"{self.label!r} failed to compile, so the job goes on in {below!r}. {first_lines}"
             )
-        elif (self._steps_on_rung == 8 or (is_last_step and 1 < self._steps_on_rung < 8)) and ladder.is_idle:
+        elif steps_on_rung >= (1 if is_last_step and not ladder.index else 8) and ladder.is_idle:
             message = (
                 f"nothing was compiled, though compile={self.label!r} was given: the step calls neither the model's "
                 "forward nor a submodule with parameters that dynamo can trace. Move the computation into one."
@@ -106,7 +111,7 @@ class Fallback:
         self.ladder.pause(in_eager)
         if index != self.ladder.index and not in_eager:
             self.ladder.install(index)
-            self._steps_on_rung = 0
+            self._entered_at = self._journal.step + 1
             if self._trial is not None:
                 self._trial = _Trial(self._trial.case, self._trial.origin)
 

@@ -1,75 +1,20 @@
-"""The quantities that can run out, each with its latest reading and its history."""
+"""Reading the sensors into the gauges."""
 
 import math
 import time
 from collections.abc import Callable
 
-from guardtrain import policy
-from guardtrain.diagnosis.amounts import Resource
 from guardtrain.diagnosis.probe import Level
-from guardtrain.growth.detector import Detector, Rise
-from guardtrain.growth.forecast import Forecast, Swing
 from guardtrain.options import Options
 from guardtrain.sensors import heap
 from guardtrain.sensors.device import DeviceSensor, open_device
 from guardtrain.sensors.host import HostSensor
-from guardtrain.sizes import MIB, Size, format_size
+from guardtrain.sizes import MIB
+from guardtrain.watching.gauge import Gauge
 from guardtrain.watching.journal import Journal
 from guardtrain.watching.run import Run
 
-_DESCRIPTOR_GROWTH = 128
-
-
-class Gauge:
-    """One quantity.
-
-    Attributes:
-        level: The latest reading.
-        limit: The lower of `detected` and `explicit`.
-        sharers: The ranks that draw on the same limit.
-        rise: The latest rise that no case has taken up.
-    """
-
-    def __init__(self, resource: Resource, name: str, device: str = "cpu") -> None:
-        self.resource, self.name, self.device = resource, name, device
-        self.detector = Detector()
-        self.swing = Swing()
-        self.level = self.resting = 0.0
-        self.limit = self.detected = self.explicit = self.max_growth = math.inf
-        self.limit_name = ""
-        self.capacity = math.inf
-        self.sharers = 1
-        self.rise: Rise | None = None
-
-    @property
-    def is_explicit(self) -> bool:
-        return self.explicit <= self.detected and math.isfinite(self.explicit)
-
-    @property
-    def threshold(self) -> float:
-        room = self.limit - self.level
-        if self.resource == "descriptors":
-            return min(_DESCRIPTOR_GROWTH, max(16, room / 4))
-        return policy.growth_threshold(self.max_growth, room)
-
-    def format(self, amount: float) -> str:
-        if self.resource == "descriptors":
-            return f"{amount:,.0f}" if amount >= 10 else f"{amount:.2g}"
-        return format_size(amount)
-
-    def describe_limit(self) -> str:
-        if self.is_explicit:
-            return f"the {self.format(self.explicit)} {self.resource}_limit"
-        return f"the {self.format(self.capacity)} {self.limit_name} limit"
-
-    def set_limits(self, explicit: Size | None, max_growth: Size) -> None:
-        self.explicit = explicit.of(self.detected) if explicit else math.inf
-        self.limit = min(self.explicit, self.detected)
-        self.max_growth = max_growth.of(self.limit)
-
-    def forecast(self, rate: float, *, since: int, save: float = 0.0, most: float = math.inf) -> Forecast:
-        high = max(self.level, self.detector.next_high(since))
-        return Forecast(self.level, high, rate, self.limit, self.swing.size, save, most)
+_MOST_CALM_STEPS = 32
 
 
 class Gauges:
@@ -81,9 +26,11 @@ class Gauges:
         self.shm = Gauge("shm", "/dev/shm")
         self.descriptors = Gauge("descriptors", "the number of open files")
         self.shm.limit_name, self.descriptors.limit_name = "/dev/shm", "open-file (ulimit -n)"
-        self.workers = Detector()
+        self.workers = Gauge("host", "the workers' share")
         self.device: Gauge | None = None
         self.all = [self.host, self.descriptors, self.shm]
+        self._judged = self.all if options.intervenes else []
+        self.dense: dict[str, float] = {}  # the curves that have a point for every step
         self.device_sensor: DeviceSensor | None = None
         self._host_sensor: HostSensor | None = None
         if options.tracks:
@@ -112,24 +59,33 @@ class Gauges:
         if self.device_sensor is not None:
             self._journal.attempt("reading the device", self._read_device, self.device_sensor, validating)
 
-    def end_step(self) -> dict[str, float]:
-        """Feed the detectors, and return the curves that have a point for every step."""
-        self._steps += 1
+    def end_step(self) -> bool:
+        """Take the step's last reading. Returns whether it is calm: too like the steps before to need a closer look."""
+        self.read()
+        self._steps = steps = self._steps + 1
+        (used, allocated), self._highs = self._highs, [0.0, 0.0]
+        self.dense = {"memory/host/used_mib": used / MIB} if used else {}
+        if self.device_sensor is not None:
+            self.dense[f"memory/{self.device_sensor.device.type}/allocated_mib"] = allocated / MIB
+        is_calm = steps > 8 and steps % _MOST_CALM_STEPS > 0
+        for gauge in self._judged:
+            gauge.resting = level = gauge.level
+            gauge.samples.append(level)
+            if level > gauge.calm_level or gauge.limit < gauge.calm_limit:
+                is_calm = False
+        if self._judged and (sensor := self._host_sensor) is not None and (sensor.workers or self.workers.level):
+            self.workers.level = sensor.workers
+            self.workers.samples.append(sensor.workers)
+        if not is_calm:
+            self._catch_up()
+        return is_calm
+
+    def _catch_up(self) -> None:
         if self._steps == 3:  # the first steps compile and warm up, so they say little of the pace
             self._first_step = (self._steps, time.monotonic())
-        if self._steps & (self._steps - 1) == 0:
-            self.find_device()
-        if self._options.intervenes:
-            for gauge in self.all:
-                gauge.resting = gauge.level
-                gauge.rise = gauge.detector.add(gauge.level, gauge.threshold) or gauge.rise
-            if self._host_sensor is not None and (self._host_sensor.workers or self.workers.count):
-                self.workers.add(self._host_sensor.workers, math.inf)
-        (used, allocated), self._highs = self._highs, [0.0, 0.0]
-        dense = {"memory/host/used_mib": used / MIB} if used else {}
-        if self.device_sensor is not None:
-            dense[f"memory/{self.device_sensor.device.type}/allocated_mib"] = allocated / MIB
-        return dense
+        self.find_device()
+        for gauge in (*self._judged, self.workers):
+            gauge.catch_up()
 
     def end_cycle(self, *, after_validation: bool) -> None:
         self.read(validating=after_validation)
@@ -190,7 +146,10 @@ class Gauges:
         host.detected, host.capacity, host.limit_name = sensor.limit, sensor.scope.capacity, sensor.scope.name
         host.limit = min(host.explicit, sensor.limit)
         host.sharers = 1 if host.explicit <= sensor.limit else self._run.local_ranks
-        host.swing.observe(sensor.peak_rss, sensor.peak_rss - sensor.rss, used - host.resting if validating else None)
+        if host.swing.observe(
+            sensor.peak_rss, sensor.peak_rss - sensor.rss, used - host.resting if validating else None
+        ):
+            host.calm_level = 0.0
         shm.level, descriptors.level = sensor.shm_used, sensor.descriptors
         shm.limit = shm.capacity = sensor.shm_limit
         descriptors.limit = descriptors.capacity = sensor.descriptor_limit
@@ -207,7 +166,8 @@ class Gauges:
         if is_first_limit:
             gauge.set_limits(self._options.device_limit, self._options.max_growth)
         gauge.limit = min(gauge.explicit, sensor.limit)
-        gauge.swing.observe(
+        if gauge.swing.observe(
             sensor.peak, sensor.peak - sensor.allocated, gauge.level - gauge.resting if validating else None
-        )
+        ):
+            gauge.calm_level = 0.0
         self._highs[1] = max(self._highs[1], sensor.allocated)

@@ -3,25 +3,15 @@
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from guardtrain.events import Diagnosis, Event, Kind
+from guardtrain.events import Diagnosis, Event, Kind, Results
 from guardtrain.outputs import console
 from guardtrain.outputs.tensorboard import RunLog
 
 T = TypeVar("T")
 
-_LEVELS: dict[Kind, int] = {"growth": logging.DEBUG, "release": logging.INFO, "restore": logging.INFO}
-
-
-@dataclass
-class Results:
-    """What outlives a run. It is plain data, so it keeps no model alive."""
-
-    events: list[Event] = field(default_factory=list)
-    diagnoses: list[Diagnosis] = field(default_factory=list)
-    rung: str = "eager"
+_LEVELS: dict[Kind, int] = {"growth": logging.DEBUG, "restore": logging.INFO}
 
 
 class Journal:

@@ -12,7 +12,8 @@ from guardtrain.sensors.pace import Pace
 from guardtrain.sizes import MIB, format_size
 from guardtrain.watching.case import finding_rows
 from guardtrain.watching.cases import Cases
-from guardtrain.watching.gauges import Gauge, Gauges
+from guardtrain.watching.gauge import Gauge
+from guardtrain.watching.gauges import Gauges
 from guardtrain.watching.run import Run
 
 _SAVE_SLACK = 16 * MIB
@@ -68,6 +69,7 @@ class Lookout:
 
     def _danger(self, gauge: Gauge, cases: Cases) -> str | None:
         level, detector = gauge.level, gauge.detector
+        gauge.calm_level, gauge.calm_limit = level, gauge.limit
         peak = level + gauge.swing.size if gauge.resource == "device" else level
         if peak > gauge.explicit:
             limit = f"{gauge.format(gauge.explicit)} {gauge.resource}_limit"
@@ -79,7 +81,12 @@ class Lookout:
         save = self._save_needs(gauge)
         reach = max(level, detector.next_high(0))
         spare = gauge.limit - max(save, gauge.swing.size) - reach
-        if spare > 32 * unit + _STEPS_TO_DIAGNOSE * gauge.sharers * detector.largest_jump:
+        spare -= 32 * unit + _STEPS_TO_DIAGNOSE * gauge.sharers * detector.largest_jump
+        if spare > 0:
+            gauge.calm_level = detector.highest + min(
+                gauge.threshold / 16, spare / (4 * _STEPS_TO_DIAGNOSE * gauge.sharers)
+            )
+            gauge.calm_limit = gauge.limit - spare / 4
             return None
         # Only a change is worth a second look, so a run that sits near its limit pays nothing.
         room = gauge.limit - level

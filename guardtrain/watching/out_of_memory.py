@@ -13,7 +13,8 @@ from guardtrain.outputs.cards import card
 from guardtrain.sensors.device import DeviceSensor
 from guardtrain.sizes import format_size
 from guardtrain.watching.case import Case, finding_rows
-from guardtrain.watching.gauges import Gauge, Gauges
+from guardtrain.watching.gauge import Gauge
+from guardtrain.watching.gauges import Gauges
 from guardtrain.watching.journal import Journal
 from guardtrain.watching.run import Run
 

@@ -4,7 +4,8 @@ import time
 
 from guardtrain.diagnosis.releases import Release
 from guardtrain.sizes import MIB
-from guardtrain.watching.gauges import Gauge, Gauges
+from guardtrain.watching.gauge import Gauge
+from guardtrain.watching.gauges import Gauges
 
 _FAILURES_ALLOWED = 3
 
@@ -12,10 +13,11 @@ _FAILURES_ALLOWED = 3
 class Releaser:
     """Applies a release whenever its gauge has gained some slack, which widens if releasing takes much time."""
 
-    def __init__(self, release: Release, gauge: Gauge, gauges: Gauges) -> None:
+    def __init__(self, release: Release, gauge: Gauge, gauges: Gauges, rate: float) -> None:
         self.release, self.gauge, self._gauges = release, gauge, gauges
         self._slack = min(16 * MIB, gauge.threshold / 2)
-        self._failures = 0
+        self._rate = rate
+        self._failures = self._steps_since = 0
         self._released_at = time.monotonic()
         release.apply(first=True)
         gauges.read()
@@ -26,6 +28,9 @@ class Releaser:
         gauge = self.gauge
         before = gauge.level
         self._floor = min(self._floor, before)
+        self._steps_since += 1
+        if self._steps_since == 1 and before - self._floor > 4 * self._rate:
+            self._floor = before  # the pages that every step needs are back; trimming them again would only be slow
         if before - self._floor < self._slack:
             return True
         began = time.monotonic()
@@ -35,5 +40,5 @@ class Releaser:
         self._failures = 0 if before - gauge.level >= (before - self._floor) / 5 else self._failures + 1
         if ended - began > 0.01 * (ended - self._released_at):
             self._slack = max(self._slack, min(1.1 * self._slack, gauge.max_growth, (gauge.limit - gauge.level) / 4))
-        self._floor, self._released_at = gauge.level, ended
+        self._floor, self._released_at, self._steps_since = gauge.level, ended, 0
         return self._failures < _FAILURES_ALLOWED

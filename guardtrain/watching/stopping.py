@@ -37,6 +37,7 @@ class Stopper:
             path, outcome = self._save()
         elif run.save is not None:
             outcome = "nothing, since a checkpoint no longer fits in memory; resume from your last one"
+        self._journal.attempt("preparing the restart", self._ranks.prepare_restart)
         where = f" on rank {alarm.rank}" if run.world_size > 1 else ""
         rows = [*alarm.rows, ("Saved", outcome)]
         if path is not None:

@@ -212,7 +212,11 @@ class Knot:
         self.payload, self.itself = block(0.5), self
 
 
-def test_cycles_are_shown_by_a_collection_and_kept_in_check_by_it():
+@pytest.mark.parametrize("is_crowded", [False, True])
+def test_cycles_are_shown_by_a_collection_and_kept_in_check_by_it(is_crowded, monkeypatch):
+    if is_crowded:
+        monkeypatch.setattr("guardtrain.diagnosis.releases._MANY_OBJECTS", 0)
+        monkeypatch.setattr("guardtrain.diagnosis.probe.child_processes", lambda: {"a worker"})
     gc.disable()
     try:
         guard = diagnose(lambda *_: Knot(), steps=250)
@@ -223,7 +227,6 @@ def test_cycles_are_shown_by_a_collection_and_kept_in_check_by_it():
     assert (guard.diagnoses[0].cause, guard.diagnoses[0].holder) == ("reference_cycles", "Knot")
     assert kinds(guard) == ["growth", "release"]
     assert alive < 60
-    assert gc.get_freeze_count() < 1000
 
 
 @pytest.mark.parametrize("name", ["small_tensors_fragment_heap", "worker_copy_on_write"])

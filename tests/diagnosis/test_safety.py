@@ -28,9 +28,7 @@ def trap(name):
     return method
 
 
-TRAPS = {
-    name: trap(name) for name in ["__repr__", "__len__", "__iter__", "__getattribute__", "__sizeof__", "__bool__", "__getitem__"]
-}
+TRAPS = {f"__{name}__": trap(name) for name in ("repr", "len", "iter", "getattribute", "sizeof", "bool", "getitem")}
 TRAPS |= {name: property(trap(name)) for name in ("__class__", "value")}
 
 

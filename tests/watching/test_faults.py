@@ -84,7 +84,7 @@ def installed():
         "modes": torch._C._len_torch_dispatch_stack(),
         "suppress_errors": torch._dynamo.config.suppress_errors,
         "donated_buffer": torch._functorch.config.donated_buffer,
-        "frozen": gc.get_freeze_count() > 1000,
+        "gc flags": gc.get_debug(),
     }
 
 

@@ -10,10 +10,12 @@ from guardtrain import latest_checkpoint
 from tests.training import ROOT, curves, run_python, texts
 
 JOB = ROOT / "tests/jobs/two_ranks.py"
-ENV = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+ENV = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 def torchrun(mode, *flags, check=True):
+    if not hasattr(torch.distributed.Store, "list_keys"):
+        ENV["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"], flags = "1", (*flags, "--standalone")
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         place = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}", "--local-addr=127.0.0.1"]
