@@ -19,6 +19,7 @@ class Case:
     Attributes:
         rate: The latest measure of the gain a step.
         probe: The last diagnosis that was finished.
+        level_since: When the curve was seen to be flat, and what was allocated then.
         survivors: The holders that went on growing past an epoch boundary, once that has been checked.
     """
 
@@ -33,7 +34,7 @@ class Case:
     probed_at: int = 0
     grown_when_probed: float = 0.0
     review_at: int = 0
-    level_reviews: int = 0
+    level_since: tuple[int, float] | None = None
     survivors: set[str] | None = None
     was_tried: bool = False
 

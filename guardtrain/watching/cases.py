@@ -113,8 +113,9 @@ class Cases:
         span = 6 * block << 2 * self._withdrawals  # growth that comes in spells is not withdrawn again and again
         case.rate = max(0.0, detector.rate(9 * block)) if detector.count - case.rise.start >= 9 * block else case.rate
         is_level = detector.count - case.opened_at >= span / 2 and detector.rate(span) < 0.15 * case.rise.rate
-        case.level_reviews = case.level_reviews + 1 if is_level else 0
-        if case.level_reviews >= 3:  # not at once: a holder that is freed as the run ends was a leak all the same
+        if not is_level:
+            case.level_since = None
+        elif self._stays_level(case):
             self._level_off(case)
             return
         if case.probe is not None:
@@ -122,6 +123,19 @@ class Cases:
             self._judge(case)
         if self.probe is None and self._fallback.case is None and self._wants_probe(case):
             self._start_probe(case)
+
+    def _stays_level(self, case: Case) -> bool:
+        """Whether a flat curve is the end of the growth. A leak that fills holes in the heap is flat for a while too."""
+        count = case.gauge.detector.count
+        if case.level_since is None:
+            case.level_since = (count, self._gauges.allocated(case.gauge)())
+        steps = count - case.level_since[0]
+        if steps < max(3, 2 * case.rise.block):  # nor at once: a holder that is freed as the run ends was a leak
+            return False
+        gain = self._gauges.allocated(case.gauge)() - case.level_since[1]
+        case.level_since = None
+        expected = steps * (case.probe.allocated_rate if case.probe and case.findings else 0.0)
+        return expected < steps * case.rise.rate / 4 or gain < expected / 2
 
     def _wants_probe(self, case: Case) -> bool:
         allowance = _TIME_SHARE * (time.monotonic() - self._began) - self._seconds_spent

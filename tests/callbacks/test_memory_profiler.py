@@ -6,12 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 from markdown import markdown
+from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.utils.data import DataLoader
 
 from guardtrain import MemoryProfiler
-from guardtrain.profiling import chart
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 Block = runpy.run_path(str(EXAMPLES / "trace_block.py"))["Block"]
@@ -70,19 +70,12 @@ def test_the_chosen_steps_are_logged_with_the_reference_figures(namespace):
 
 
 def test_the_chart_is_an_image_with_a_bar_for_each_module():
-    image_module = pytest.importorskip("PIL.Image")
     fit(MemoryProfiler(steps=1))
     (event,) = read_log("logs").Images("profile/modules")
-    image = image_module.open(io.BytesIO(event.encoded_image_string))
+    image = Image.open(io.BytesIO(event.encoded_image_string))
     first_pixels = [image.getpixel((330, y)) != (255, 255, 255) for y in range(30, image.height)]
     bars = "".join("#" if is_drawn else " " for is_drawn in first_pixels).split()
     assert (event.step, len(bars)) == (1, len(cells(texts("logs", "by_module")[1])))
-
-
-def test_the_chart_is_text_without_pillow(monkeypatch):
-    monkeypatch.setattr(chart, "find_spec", lambda name: None)
-    fit(MemoryProfiler(steps=1))
-    assert "█" * 40 in texts("logs", "modules")[1]
 
 
 def test_a_step_is_all_of_its_accumulated_batches():
