@@ -17,8 +17,10 @@ _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 
 @dataclass(frozen=True)
 class Config:
-    """Attributes:
-    unused: The keys of a LightningCLI file that only LightningCLI can apply.
+    """What a config file asks for.
+
+    Attributes:
+        unused: The keys of a LightningCLI file that only LightningCLI can apply.
     """
 
     callback: str = "MemoryGuard"

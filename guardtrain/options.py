@@ -12,10 +12,12 @@ from guardtrain.sizes import Size, parse_size
 
 @dataclass(frozen=True)
 class Options:
-    """Attributes:
-    tracks: Whether memory is read and logged. Not so for `AutoCompile`.
-    compiles: Whether compiled code is looked after. Not so for `MemoryMonitor`.
-    intervenes: Whether growth is diagnosed and acted on. Not so for `MemoryMonitor` or `AutoCompile`.
+    """What a guard was asked to do.
+
+    Attributes:
+        tracks: Whether memory is read and logged. Not so for `AutoCompile`.
+        compiles: Whether compiled code is looked after. Not so for `MemoryMonitor`.
+        intervenes: Whether growth is diagnosed and acted on. Not so for `MemoryMonitor` or `AutoCompile`.
     """
 
     rungs: list[Rung] = field(default_factory=lambda: [USER])
@@ -53,8 +55,10 @@ def check_options(
     dirpath: object,
     on_event: object,
 ) -> Options:
-    """Raises:
-    ValueError: Naming the value that is wrong, and the choices.
+    """Read what the user passed.
+
+    Raises:
+        ValueError: Naming the value that is wrong, and the choices.
     """
     action = on_limit.strip().lower() if isinstance(on_limit, str) else None
     if action not in ("stop", "warn"):

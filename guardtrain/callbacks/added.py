@@ -62,8 +62,10 @@ class AddedAutoCompile(_Added, AutoCompile):
 
 
 def added_callback(path: str | None) -> WatchingCallback:
-    """Raises:
-    ValueError: Naming the file, and what is wrong in it.
+    """Read what the user passed.
+
+    Raises:
+        ValueError: Naming the file, and what is wrong in it.
     """
     kinds = {kind._stands_for: kind for kind in (AddedMemoryGuard, AddedMemoryMonitor, AddedAutoCompile)}
     try:

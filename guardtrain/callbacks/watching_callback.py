@@ -92,7 +92,7 @@ class WatchingCallback(Callback):
     def on_train_batch_start(
         self, trainer: "Trainer", pl_module: "LightningModule", batch: Any, batch_idx: int
     ) -> None:
-        self._begin_batch(batch)
+        self._begin_batch(batch, "callbacks")
 
     def on_before_backward(self, trainer: "Trainer", pl_module: "LightningModule", loss: torch.Tensor) -> None:
         if self._cancel_phases is not None:
@@ -136,7 +136,7 @@ class WatchingCallback(Callback):
     def on_validation_batch_start(
         self, trainer: "Trainer", pl_module: "LightningModule", batch: Any, *_: Any, **__: Any
     ) -> None:
-        self._begin_batch(batch)
+        self._begin_batch(batch, "evaluation" if self._stage == "fit" else "forward")
 
     def on_validation_batch_end(self, trainer: "Trainer", pl_module: "LightningModule", *_: Any, **__: Any) -> None:
         if self._watch is None:
@@ -146,7 +146,7 @@ class WatchingCallback(Callback):
         else:
             self._watch.end_step(self._batches)
             self._batches += 1
-        self._enter("callbacks")
+            self._enter("data loading")
 
     def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if self._stage != "fit":
@@ -193,11 +193,11 @@ class WatchingCallback(Callback):
         vars(self).pop("log", None)
         vars(self).pop("log_dict", None)
 
-    def _begin_batch(self, batch: Any) -> None:
+    def _begin_batch(self, batch: Any, phase: str) -> None:
         if (watch := self._watch) is not None:
             watch.fallback.ladder.begin_batch()
             if watch.is_probing:
-                watch.enter_phase("callbacks" if self._stage == "fit" else "forward", hash(tuple(_shapes(batch))))
+                watch.enter_phase(phase, hash(tuple(_shapes(batch))))
 
     def _follow_phases(self, trainer: "Trainer", is_wanted: bool) -> None:
         if is_wanted and self._cancel_phases is None:
@@ -219,7 +219,7 @@ class WatchingCallback(Callback):
 
     def _log_scalars(self, watch: "Watch", step: int) -> None:
         for logger in self._other_loggers:
-            logger.log_metrics({**watch.gauges.dense, **watch.curves()}, step=step)
+            logger.log_metrics({**watch.gauges.dense, **watch.bulletin.curves()}, step=step)
 
     def _refuse_overlap(self, trainer: "Trainer") -> None:
         mine = self._options

@@ -14,15 +14,17 @@ _PLAIN_KINDS = ("Tensor", "")
 
 @dataclass
 class Finding:
-    """Attributes:
-    rate: The gain a step, in the resource's unit.
-    kind: The type that multiplies.
-    is_kept_at: Whether `location` is where the holder is filled, and not where the memory is made.
-    most: How much more it can gain, if its holder is bounded.
-    age: For how many steps its holder seems to have been filling.
-    may_be_compile: Whether only a trial in eager can clear compilation.
-    recompiles: For a storm of recompiles: the value that forces them, the reason, and the fix.
-    is_patient: Whether a cache of kernels for each input shape would look the same for a while.
+    """One thing that grows.
+
+    Attributes:
+        rate: The gain a step, in the resource's unit.
+        kind: The type that multiplies.
+        is_kept_at: Whether `location` is where the holder is filled, and not where the memory is made.
+        most: How much more it can gain, if its holder is bounded.
+        age: For how many steps its holder seems to have been filling.
+        may_be_compile: Whether only a trial in eager can clear compilation.
+        recompiles: For a storm of recompiles: the value that forces them, the reason, and the fix.
+        is_patient: Whether a cache of kernels for each input shape would look the same for a while.
     """
 
     cause: Cause

@@ -12,9 +12,11 @@ _INDEX = re.compile(r"\[\d+\]")
 
 @dataclass
 class Holder:
-    """Attributes:
-    owner: The object that has it as an attribute.
-    added: How many entries it gained; 0 if it is no container, or grew inside its entries.
+    """One path that holds more than it did.
+
+    Attributes:
+        owner: The object that has it as an attribute.
+        added: How many entries it gained; 0 if it is no container, or grew inside its entries.
     """
 
     path: str

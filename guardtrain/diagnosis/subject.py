@@ -24,9 +24,11 @@ _UNSEARCHED |= {"importlib", "_frozen_importlib", "encodings", "google", "tensor
 
 @dataclass(frozen=True)
 class Subject:
-    """Attributes:
-    roots: Gives the objects that the user knows by name, besides the model.
-    framework: What runs the loop, such as the Trainer. It is searched last, since it reaches everything.
+    """The program, as a census sees it.
+
+    Attributes:
+        roots: Gives the objects that the user knows by name, besides the model.
+        framework: What runs the loop, such as the Trainer. It is searched last, since it reaches everything.
     """
 
     model: torch.nn.Module

@@ -22,8 +22,10 @@ def encode(kind: str, fields: dict[str, Any]) -> str:
 
 
 def decode(data: bytes) -> dict[str, Any]:
-    """Raises:
-    ValueError: If it is no record, or `LaterFormat`.
+    """Read what the user passed.
+
+    Raises:
+        ValueError: If it is no record, or `LaterFormat`.
     """
     try:
         record = json.loads(data)

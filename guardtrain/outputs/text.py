@@ -14,8 +14,3 @@ def terminal_text(text: str) -> str:
 def markdown_text(text: str) -> str:
     """One line of text that Markdown shows as it is, in a table cell too."""
     return _MARKUP.sub(lambda match: f"&#{ord(match[0])};", terminal_text(text).replace("\n", " "))
-
-
-def markdown_block(text: str) -> str:
-    """Text that Markdown shows as it is, with its lines and columns. No content can end an indented block."""
-    return "\n".join("    " + line for line in terminal_text(text).split("\n"))

@@ -16,6 +16,7 @@ from guardtrain.outputs.cards import card
 from guardtrain.sizes import format_size
 from guardtrain.watching.case import finding_rows
 from guardtrain.watching.gauge import Gauge
+from guardtrain.watching.gauges import Gauges
 from guardtrain.watching.journal import Journal
 from guardtrain.watching.run import Run
 
@@ -36,10 +37,15 @@ def note_length(steps: int) -> None:
         history.steps = steps
 
 
-def compare_with_last_fits(
+def compare(run: Run, options: Options, gauges: Gauges, journal: Journal) -> list[Diagnosis]:
+    """Call as a fit starts. A steady climb is first collected; if it stays, the next fit names its holder."""
+    memories = filter(None, (gauges.host, gauges.device))
+    return [each for gauge in memories if (each := _compare(run, options, gauge, gauges.allocated(gauge), journal))]
+
+
+def _compare(
     run: Run, options: Options, gauge: Gauge, allocated: Callable[[], float], journal: Journal
 ) -> Diagnosis | None:
-    """Call as a fit starts. A steady climb is first collected; if it stays, the next fit names its holder."""
     history = _histories.setdefault(gauge.device, _History())
     levels, before, history.census = history.levels, history.census, None
     levels.append(allocated())

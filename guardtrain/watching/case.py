@@ -11,6 +11,8 @@ from guardtrain.growth.forecast import Forecast
 from guardtrain.outputs.cards import about, card, format_duration
 from guardtrain.watching.gauge import Gauge
 
+Key = tuple[str, str | None, str]
+
 
 @dataclass
 class Case:
@@ -19,6 +21,7 @@ class Case:
     Attributes:
         rate: The latest measure of the gain a step.
         probe: The last diagnosis that was finished.
+        is_cleared: Whether it went on in eager, so that compilation is not its cause.
         level_since: When the curve was seen to be flat, and what was allocated then.
         survivors: The holders that went on growing past an epoch boundary, once that has been checked.
     """
@@ -37,6 +40,7 @@ class Case:
     level_since: tuple[int, float] | None = None
     survivors: set[str] | None = None
     was_tried: bool = False
+    is_cleared: bool = False
 
     def __post_init__(self) -> None:
         self.rate, self.opened_at, self.limit_then = self.rise.rate, self.gauge.detector.count, self.gauge.limit
@@ -52,6 +56,10 @@ class Case:
             return math.inf
         overhead = max(1.0, self.rise.rate / sum(finding.rate for finding in self.findings))
         return sum(finding.most for finding in self.findings) * overhead - (self.grown - self.grown_when_probed)
+
+    def key(self, finding: Finding) -> Key:
+        """What makes two findings the same, across gauges and diagnoses."""
+        return finding.cause, finding.path, self.gauge.device
 
     def forecast(self) -> Forecast:
         gauge = self.gauge

@@ -30,10 +30,17 @@ class _Trial:
     allocated: list[tuple[int, float]] = field(default_factory=list)
 
 
+def _suspects(case: Case) -> list[Finding]:
+    """What compilation may be the cause of; a storm of recompiles first, since it says most."""
+    return sorted((each for each in case.findings if each.may_be_compile), key=lambda each: not each.recompiles)
+
+
 class Fallback:
-    """Attributes:
-    wanted: The rung that this rank asks for. All ranks go to the lowest that any asks for.
-    settled: The rung that concluded verdicts put the job on.
+    """Owns the ladder for one run.
+
+    Attributes:
+        wanted: The rung that this rank asks for. All ranks go to the lowest that any asks for.
+        settled: The rung that concluded verdicts put the job on.
     """
 
     def __init__(self, run: Run, options: Options, gauges: Gauges, journal: Journal) -> None:
@@ -129,7 +136,7 @@ class Fallback:
         return self._next_rung(case) is not None and self._wants_trial(case, ahead=18 * case.rise.block)
 
     def consider_trial(self, case: Case, *, is_free: bool) -> None:
-        suspect = next((each for each in case.findings if each.may_be_compile), None)
+        suspect = next(iter(_suspects(case)), None)
         if not is_free or self._trial or suspect is None or case.was_tried or not self._wants_trial(case):
             return
         if case.gauge.detector.rate(4 * case.rise.block) >= 0.3 * case.rise.rate:
@@ -148,7 +155,7 @@ class Fallback:
             trial.allocated.append((trial.steps, self._gauges.allocated(case.gauge)()))
         if trial.steps < (length / 2 if is_last_step else length):
             return None
-        suspects = [each for each in case.findings if each.may_be_compile]
+        suspects = _suspects(case)
         rate = sum(each.rate for each in suspects)
         before, after = self._rates(trial)
         if policy.growth_stopped(
@@ -184,7 +191,7 @@ class Fallback:
             self._journal.emit("fallback", message, case.diagnosis(suspect))
             return
         self._trial, case.was_tried = None, True
-        is_cleared = not self.is_compiled
+        case.is_cleared = is_cleared = not self.is_compiled
         for finding in case.findings:
             if is_cleared and finding.may_be_compile:
                 findings.clear_of_compilation(finding)

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 
-from guardtrain.diagnosis.probe import Level
+from guardtrain.diagnosis.inquiry import Level
 from guardtrain.options import Options
 from guardtrain.sensors import heap
 from guardtrain.sensors.device import DeviceSensor, open_device

@@ -15,8 +15,10 @@ _LEVELS: dict[Kind, int] = {"growth": logging.DEBUG, "restore": logging.INFO}
 
 
 class Journal:
-    """Attributes:
-    unshared: This rank's events that the other ranks have not had yet.
+    """Every event passes through here.
+
+    Attributes:
+        unshared: This rank's events that the other ranks have not had yet.
     """
 
     def __init__(

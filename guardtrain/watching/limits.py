@@ -8,12 +8,15 @@ from guardtrain import policy
 from guardtrain.diagnosis.holders import largest
 from guardtrain.events import Diagnosis
 from guardtrain.growth.detector import Rise
+from guardtrain.outputs.cards import card
 from guardtrain.sensors.pace import Pace
 from guardtrain.sizes import MIB, format_size
 from guardtrain.watching.case import finding_rows
 from guardtrain.watching.cases import Cases
 from guardtrain.watching.gauge import Gauge
 from guardtrain.watching.gauges import Gauges
+from guardtrain.watching.journal import Journal
+from guardtrain.watching.out_of_memory import fragmentation
 from guardtrain.watching.run import Run
 
 _SAVE_SLACK = 16 * MIB
@@ -35,13 +38,33 @@ class Alarm:
 class Lookout:
     """Decides, after each step, whether a gauge is about to reach its limit. It needs no diagnosis to do so."""
 
-    def __init__(self, run: Run, gauges: Gauges, lead: int) -> None:
+    def __init__(self, run: Run, gauges: Gauges, cases: Cases, journal: Journal, *, lead: int, may_stop: bool) -> None:
+        self._cases, self._journal, self._may_stop = cases, journal, may_stop
+        self._retries_before = gauges.device_sensor.retries if gauges.device_sensor else 0
         self._run, self._gauges, self._lead = run, gauges, lead
         self._checkpoint_bytes = 0.0
         self._pace = Pace(share=0.0005)
         self._checked: dict[Gauge, float] = {}
 
-    def check(self, cases: Cases) -> Alarm | None:
+    def check(self) -> Alarm | None:
+        """The reason to stop, if there is one. Where the run may not be stopped, it is a notice instead."""
+        self._check_fragmentation()
+        alarm = self._nearest_danger()
+        if alarm is None or self._may_stop:
+            return alarm
+        if not self._journal.has_said(alarm.resource):
+            alarm = self.explain(alarm)
+            self._journal.notice_once(alarm.resource, card(alarm.reason, alarm.rows), alarm.diagnosis)
+        return None
+
+    def _check_fragmentation(self) -> None:
+        sensor = self._gauges.device_sensor
+        account = sensor and fragmentation(sensor, sensor.retries - self._retries_before)
+        if account and not self._journal.has_said("fragmentation"):
+            self._cases.standing.append(account[1])
+            self._journal.notice_once("fragmentation", *account)
+
+    def _nearest_danger(self) -> Alarm | None:
         if self._run.save is not None and (
             self._gauges.host.detector.count <= 2 or time.monotonic() >= self._pace.due_at
         ):
@@ -49,17 +72,17 @@ class Lookout:
             self._checkpoint_bytes = self._run.subject.training_state().checkpoint_bytes * self._run.save_factor
             self._pace.end()
         for gauge in self._gauges.all:
-            if math.isfinite(gauge.limit) and (reason := self._danger(gauge, cases)):
+            if math.isfinite(gauge.limit) and (reason := self._danger(gauge)):
                 host = self._gauges.host
                 return Alarm(
                     self._run.rank, gauge.resource, reason, self._checkpoint_bytes < host.detected - host.level
                 )
         return None
 
-    def explain(self, alarm: Alarm, cases: Cases) -> Alarm:
+    def explain(self, alarm: Alarm) -> Alarm:
         """Add what is known of the cause."""
         gauge = next(each for each in self._gauges.all if each.resource == alarm.resource)
-        case = cases.open.get(gauge)
+        case = self._cases.open.get(gauge)
         if case is not None and case.findings:
             rows, diagnosis = finding_rows(case.findings[0]), case.diagnosis(case.findings[0])
         else:
@@ -67,7 +90,7 @@ class Lookout:
             rows, diagnosis = [("Largest", ", ".join(f"{path} {gauge.format(size)}" for path, size in holders))], None
         return replace(alarm, rows=tuple(rows), diagnosis=diagnosis)
 
-    def _danger(self, gauge: Gauge, cases: Cases) -> str | None:
+    def _danger(self, gauge: Gauge) -> str | None:
         level, detector = gauge.level, gauge.detector
         gauge.calm_level, gauge.calm_limit = level, gauge.limit
         peak = level + gauge.swing.size if gauge.resource == "device" else level
@@ -93,11 +116,11 @@ class Lookout:
         if abs(room - self._checked.get(gauge, math.inf)) < unit / 4:
             return None
         self._checked[gauge] = room
-        case = cases.open.get(gauge)
+        case = self._cases.open.get(gauge)
         rise = detector.trend(gauge.threshold) or detector.surge(max(gauge.threshold, room / 4))
         if case is not None and case.rate > 0:
             rise = rise or Rise(case.rise.start, case.rise.base, case.rate, case.rise.block)
-        if rise is None or (gauge.resource == "shm" and not self._is_own_shm(cases)):
+        if rise is None or (gauge.resource == "shm" and not self._is_own_shm()):
             return None
         rate = max(rise.rate, latest.rate if (latest := detector.trend(4 * unit)) else 0.0)
         most = case.most if case is not None and case.most > 0 else math.inf
@@ -128,8 +151,8 @@ class Lookout:
         # The kernel's own share of a scope moves a little too.
         return 1.05 * self._checkpoint_bytes + _SAVE_SLACK + (0 if gauge.is_explicit else 0.005 * gauge.capacity)
 
-    def _is_own_shm(self, cases: Cases) -> bool:
+    def _is_own_shm(self) -> bool:
         """/dev/shm is the whole machine's, so its growth counts only if this job is seen to grow as well."""
         own = (self._gauges.descriptors, self._gauges.host)
-        case = cases.open.get(self._gauges.shm)
+        case = self._cases.open.get(self._gauges.shm)
         return bool(case and case.findings) or any(each.detector.trend(each.threshold / 8) for each in own)

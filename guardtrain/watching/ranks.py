@@ -13,6 +13,7 @@ from guardtrain import torch_internals as internals
 
 T = TypeVar("T")
 
+AGREEING = "agreeing with the other ranks"  # as a part that may fail
 _TIMEOUT = datetime.timedelta(minutes=30)
 
 

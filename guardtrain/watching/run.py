@@ -20,17 +20,19 @@ class Schedule:
 
 @dataclass(frozen=True)
 class Run:
-    """Attributes:
-    stage: ``"fit"``, ``"validate"``, ``"test"`` or ``"predict"``. Only a fit is stopped.
-    folder: Where checkpoints and snapshots go.
-    open_log: Opens this rank's log, or gives None if there is to be none.
-    save: Writes a checkpoint to a path. Every rank calls it.
-    save_factor: The host memory that a save needs, as a multiple of this rank's share of the checkpoint.
-    saves_anyway: Whether the user's own checkpoints need that memory too.
-    resume_hint: How to resume, given the folder.
-    resume_caveat: What a resume from here would not restore.
-    user_folders: Where the user's own checkpoints are.
-    saved_state: The guard's state from the checkpoint that the run resumes.
+    """One stage of one job, on this rank.
+
+    Attributes:
+        stage: ``"fit"``, ``"validate"``, ``"test"`` or ``"predict"``. Only a fit is stopped.
+        folder: Where checkpoints and snapshots go.
+        open_log: Opens this rank's log, or gives None if there is to be none.
+        save: Writes a checkpoint to a path. Every rank calls it.
+        save_factor: The host memory that a save needs, as a multiple of this rank's share of the checkpoint.
+        saves_anyway: Whether the user's own checkpoints need that memory too.
+        resume_hint: How to resume, given the folder.
+        resume_caveat: What a resume from here would not restore.
+        user_folders: Where the user's own checkpoints are.
+        saved_state: The guard's state from the checkpoint that the run resumes.
     """
 
     subject: Subject

@@ -16,9 +16,11 @@ _KEPT = 2
 
 
 class Stopper:
-    """Attributes:
-    job: Names this job across its restarts.
-    saved: The checkpoints that the guard wrote for it, oldest first. Only these are ever pruned.
+    """Saves and prunes the checkpoints of one job.
+
+    Attributes:
+        job: Names this job across its restarts.
+        saved: The checkpoints that the guard wrote for it, oldest first. Only these are ever pruned.
     """
 
     def __init__(self, run: Run, ranks: Ranks, journal: Journal, state: dict[str, Any]) -> None:

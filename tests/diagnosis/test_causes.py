@@ -216,7 +216,7 @@ class Knot:
 def test_cycles_are_shown_by_a_collection_and_kept_in_check_by_it(is_crowded, monkeypatch):
     if is_crowded:
         monkeypatch.setattr("guardtrain.diagnosis.releases._MANY_OBJECTS", 0)
-        monkeypatch.setattr("guardtrain.diagnosis.probe.child_processes", lambda: {"a worker"})
+        monkeypatch.setattr("guardtrain.diagnosis.hunt.child_processes", lambda: {"a worker"})
     gc.disable()
     try:
         guard = diagnose(lambda *_: Knot(), steps=250)
