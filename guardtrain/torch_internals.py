@@ -68,9 +68,10 @@ def storage_id(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 
 
-def storage_users(tensor: torch.Tensor, storage: torch.UntypedStorage) -> int:
-    """How many tensors share `storage`, leaving out its Python object and the base that a view keeps."""
-    return max(1, torch._C._storage_Use_Count(storage._cdata) - 1 - tensor._is_view())
+def storage_users(tensor: torch.Tensor, storage: torch.UntypedStorage) -> int | None:
+    """How many tensors share `storage`, less its Python object and a view's base. Some older builds do not tell."""
+    count = getattr(torch._C, "_storage_Use_Count", None)
+    return None if count is None else max(1, int(count(storage._cdata)) - 1 - tensor._is_view())
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:

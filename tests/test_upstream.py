@@ -51,6 +51,7 @@ def test_dynamo_still_counts_graphs_and_tells_why_it_recompiled_or_failed(as_the
     assert "division by zero" in torch_internals.compiler_fault_since(began)
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 7), reason="some builds of torch 2.6 do not count them")
 def test_storages_still_count_their_users():
     tensor = torch.ones(4)
     assert torch_internals.storage_users(tensor, tensor.untyped_storage()) == 1

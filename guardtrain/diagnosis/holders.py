@@ -10,7 +10,7 @@ from guardtrain.diagnosis.census import Census, Node
 _INDEX = re.compile(r"\[\d+\]")
 
 
-@dataclass
+@dataclass(eq=False)
 class Holder:
     """One path that holds more than it did.
 

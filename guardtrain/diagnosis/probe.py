@@ -137,7 +137,9 @@ class Probe(Inquiry):
         self, second: Census, holders: list[Holder], gain: float, steps: int, *, look_closer: bool
     ) -> Steps:
         resource = self.resource
-        holders = [each for each in holders if each.gained.of(resource) >= _WORTH_NAMING * gain]
+        # A graph that could not be weighed in full may be any size.
+        unweighed = [each for each in holders[:3] if second.graphs_are_short and each.gained.graph(resource) > 0]
+        holders = [each for each in holders if each.gained.of(resource) >= _WORTH_NAMING * gain or each in unweighed]
         if not holders and not look_closer:
             return
         is_short = look_closer and sum(each.gained.of(resource) for each in holders) <= (1 - WORTH_HUNTING) * gain

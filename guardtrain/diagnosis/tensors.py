@@ -39,12 +39,18 @@ class TensorScale:
         self._first_node, self._exempt, self._known = first_node, exempt, known
         self._nodes: set[int] = set()
         self._pinned: set[int] = set()
+        self._weighed: set[int] = set()
 
     def weigh(self, tensor: torch.Tensor, *, is_fresh: bool) -> Amounts:
         amounts = Amounts(host_tensors=_TENSOR_OVERHEAD)
         for part in internals.dense_parts(tensor):
             storage = part.untyped_storage()
             users = internals.storage_users(part, storage)
+            if users is None:  # then the first tensor that is met bears it all
+                if internals.storage_id(storage) in self._weighed:
+                    continue
+                self._weighed.add(internals.storage_id(storage))
+                users = 1
             if not self._counts(storage, is_fresh=is_fresh, is_shared=users > 1):
                 continue
             # Views split their storage between them, so a sample of a list of views scales up rightly.
@@ -103,7 +109,7 @@ class TensorScale:
         for part in internals.dense_parts(tensor):
             storage = part.untyped_storage()
             identity = internals.storage_id(storage)
-            is_shared = internals.storage_users(part, storage) > 1
+            is_shared = (internals.storage_users(part, storage) or 1) > 1
             if identity not in self._pinned and self._counts(storage, is_fresh=is_fresh, is_shared=is_shared):
                 self._pinned.add(identity)
                 if is_on_device(part):
