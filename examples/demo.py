@@ -27,7 +27,7 @@ def make_batch(step):
 class Classifier(L.LightningModule):
     def __init__(self):
         super().__init__()
-        blocks = (nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32), nn.GELU()) for _ in range(3))
+        blocks = (nn.Sequential(nn.Linear(32, 32), nn.LayerNorm(32), nn.ReLU()) for _ in range(3))
         self.encoder = nn.Sequential(nn.Linear(8, 32), *blocks)
         self.head = nn.Linear(32, CLASSES)
         self.accuracy = MulticlassAccuracy(CLASSES)

@@ -1,7 +1,7 @@
 """The guard's decisions. Facts in, a decision out; nothing here reads or changes anything."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from guardtrain.compiling.rungs import EAGER, USER, Rung
@@ -64,9 +64,20 @@ def eager_fits(*, allocated: float, peak: float, other: float, limit: float, has
     return not has_flex_attention and limit - peak - other >= max(0.5 * (peak - allocated), 0.06 * limit)
 
 
-def growth_stopped(*, before: float, after: float, suspect_share: float) -> bool:
-    """Whether a rate has lost most of the share that was laid to compilation."""
-    return after <= before * (1 - suspect_share * 2 / 3)
+def growth_stopped(share_left: float) -> bool:
+    """Whether a rung has ended the growth, given what is left of the rate that was laid to compilation."""
+    return share_left <= 1 / 3
+
+
+def best_rung(shares_left: Mapping[int, float], *, is_storm: bool) -> int | None:
+    """When no rung ends a growth: the highest that slows it about as much as any, or None if none clearly does.
+
+    Two things grow then, as when the shapes that force recompiles also fill a cache of kernels.
+    """
+    least = min(shares_left.values(), default=1.0)
+    if least > (0.75 if is_storm else 0.5):
+        return None
+    return min(index for index, share in shares_left.items() if share <= least + 0.15)
 
 
 def must_stop(forecast: Forecast, *, steps_to_go: float | None, lead: int, can_save: bool) -> bool:

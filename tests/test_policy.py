@@ -72,3 +72,14 @@ def test_near_the_host_limit_the_next_rung_is_eager():
     rungs = build_ladder("max-autotune", None)
     assert policy.next_rung(rungs, 0, host_room=100 * MIB, eager_fits=True, is_storm=False) == 3
     assert policy.next_rung(rungs, 0, host_room=8 * GIB, eager_fits=True, is_storm=False) == 1
+
+
+@given(st.dictionaries(st.integers(1, 4), st.floats(0.34, 2), min_size=1), st.booleans())
+def test_a_rung_is_kept_only_for_a_clear_gain_and_no_lower_than_needed(shares_left, is_storm):
+    chosen, least = policy.best_rung(shares_left, is_storm=is_storm), min(shares_left.values())
+    if chosen is None:
+        assert least > 0.5
+    else:
+        assert least <= 0.75
+        assert shares_left[chosen] <= least + 0.15
+        assert all(share > shares_left[chosen] for index, share in shares_left.items() if index < chosen)

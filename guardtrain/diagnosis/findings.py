@@ -153,7 +153,7 @@ def in_native(rate: float, phase: str | None, *, on_device: bool, can_name_line:
 
 def unexplained(rate: float, ruled_out: str, advice: str = "") -> Finding:
     advice = advice or "trace a few steps with guardtrain.MemoryProfiler, or run the job under memray"
-    return Finding("unknown", rate, f"unknown; ruled out: {ruled_out}", f"{advice} (ruled out: {ruled_out})")
+    return Finding("unknown", rate, "unknown", f"{advice} (ruled out: {ruled_out})")
 
 
 def in_recompiles(rate: float, recompiles: tuple[str | None, str, str]) -> Finding:

@@ -57,6 +57,11 @@ class Case:
         overhead = max(1.0, self.rise.rate / sum(finding.rate for finding in self.findings))
         return sum(finding.most for finding in self.findings) * overhead - (self.grown - self.grown_when_probed)
 
+    def is_outrun_by(self, rise: Rise) -> bool:
+        """Whether something new grows. A diagnosis or a change of rung takes memory once, and that is not it."""
+        rate = min(rise.rate, self.gauge.detector.rate(3 * rise.block))
+        return rate > 1.6 * self.rise.rate and rise.start > max(self.rise.start, self.probed_at)
+
     def key(self, finding: Finding) -> Key:
         """What makes two findings the same, across gauges and diagnoses."""
         return finding.cause, finding.path, self.gauge.device

@@ -57,7 +57,7 @@ class Cases:
         for case in list(self.open.values()):
             if self._fallback.case is case:
                 if cured := self._fallback.advance_trial():
-                    self._cure_by_fallback(case, cured)
+                    self._cure_by_fallback(case, *cured)
             elif case is not self._probed and case.gauge.detector.count >= case.review_at:
                 self._review(case)
 
@@ -67,7 +67,7 @@ class Cases:
             self.probe.finish()
             self._conclude()
         if (case := self._fallback.case) and (cured := self._fallback.advance_trial(is_last_step=True)):
-            self._cure_by_fallback(case, cured)
+            self._cure_by_fallback(case, *cured)
         for case in list(self.open.values()):
             self.verdicts.judge(case, is_last_step=True)
 
@@ -94,8 +94,7 @@ class Cases:
         case = self.open.get(gauge)
         if rise is None or (case is not None and (case is self._probed or case is self._fallback.case)):
             return
-        is_clearly_faster = case is not None and rise.rate > 1.6 * case.rise.rate and rise.start > case.rise.start
-        if case is None or is_clearly_faster:
+        if case is None or case.is_outrun_by(rise):
             first_step = self._journal.step + 1 - (gauge.detector.count - rise.start)
             self.open[gauge] = Case(gauge, rise, max(0, first_step), findings=case.findings if case else [])
 
@@ -186,8 +185,8 @@ class Cases:
             self.open[gauge].grown_when_probed = gauge.threshold
         return diagnosis
 
-    def _cure_by_fallback(self, case: Case, account: Finding) -> None:
-        message = case.card(account, "was leaking", f"flat on {self._fallback.label!r}, where the job stays")
+    def _cure_by_fallback(self, case: Case, account: Finding, outlook: str) -> None:
+        message = case.card(account, "was leaking", outlook)
         suspects = [each for each in case.findings if each.may_be_compile]
         self.verdicts.forget(case, suspects)
         self._journal.emit("leak", message, self._cure(case, suspects, account))

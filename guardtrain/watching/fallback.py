@@ -22,10 +22,16 @@ _SETTLING_STEPS = 2  # a new rung compiles, and that takes memory once
 
 @dataclass
 class _Trial:
-    """The measuring of one rung. `allocated` has samples of what is not freed, which heap holes cannot hide."""
+    """The measuring of one rung.
+
+    Attributes:
+        shares_left: For each rung measured so far, how much of the rate that was laid to compilation went on there.
+        allocated: Samples of what is not freed, which heap holes cannot hide.
+    """
 
     case: Case
     origin: int
+    shares_left: dict[int, float] = field(default_factory=dict)
     steps: int = -_SETTLING_STEPS
     allocated: list[tuple[int, float]] = field(default_factory=list)
 
@@ -120,7 +126,7 @@ class Fallback:
             self.ladder.install(index)
             self._entered_at = self._journal.step + 1
             if self._trial is not None:
-                self._trial = _Trial(self._trial.case, self._trial.origin)
+                self._trial = _Trial(self._trial.case, self._trial.origin, self._trial.shares_left)
 
     def may_probe(self) -> bool:
         """Whether a diagnosis may run compiled code in eager."""
@@ -143,8 +149,8 @@ class Fallback:
             self._trial = _Trial(case, self.ladder.index)
             self._step_down(f"{case.gauge.name} has grown {case.gauge.format(case.grown)} on {self.label!r}", suspect)
 
-    def advance_trial(self, *, is_last_step: bool = False) -> Finding | None:
-        """Measure the rung on trial. Returns the account of the growth, once a rung is seen to stop it."""
+    def advance_trial(self, *, is_last_step: bool = False) -> tuple[Finding, str] | None:
+        """Measure the rung on trial. Once a rung is seen to help, returns the account of the growth and the outlook."""
         trial = self._trial
         if trial is None or self.ladder.index < self.wanted:
             return None
@@ -156,19 +162,31 @@ class Fallback:
         if trial.steps < (length / 2 if is_last_step else length):
             return None
         suspects = _suspects(case)
-        rate = sum(each.rate for each in suspects)
         before, after = self._rates(trial)
-        if policy.growth_stopped(
-            before=before, after=after, suspect_share=rate / sum(each.rate for each in case.findings)
-        ):
-            self._trial, case.was_tried, self.settled = None, True, self.ladder.index
-            leaky = self.ladder.rungs[trial.origin].label
-            return findings.in_compilation(rate, leaky, self.label, suspects[0].recompiles)
+        suspect_share = sum(each.rate for each in suspects) / sum(each.rate for each in case.findings)
+        trial.shares_left[self.ladder.index] = share_left = 1 - (1 - after / before) / suspect_share
+        if policy.growth_stopped(share_left):
+            return self._settle(trial, self.ladder.index)
         # Noise can pass for growth over a short trial, so a rate unlike the old one is measured for twice as long.
         is_sure = trial.steps >= 2 * length or case.forecast().steps_left < 8 * length or (0.8 < after / before < 1.25)
-        if is_sure and not is_last_step:
-            self._step_down(f"{case.gauge.name} grows on {self.label!r} too", suspects[0])
+        if not is_sure or is_last_step:
+            return None
+        best = policy.best_rung(trial.shares_left, is_storm=bool(suspects[0].recompiles))
+        if best is not None and self._next_rung(case) is None:
+            return self._settle(trial, max(best, self.settled))
+        self._step_down(f"{case.gauge.name} grows on {self.label!r} too", suspects[0])
         return None
+
+    def _settle(self, trial: _Trial, index: int) -> tuple[Finding, str]:
+        self._trial, trial.case.was_tried = None, True
+        self.wanted = self.settled = index
+        suspects, share_left = _suspects(trial.case), trial.shares_left.get(index, 0.0)
+        leaky, sound = (self.ladder.rungs[at].label for at in (trial.origin, index))
+        rate, outlook = sum(each.rate for each in suspects), f"flat on {sound!r}, where the job stays"
+        if not policy.growth_stopped(share_left):
+            rate *= 1 - share_left
+            outlook = f"the job stays on {sound!r}; {share_left:.0%} of the growth goes on there, from another cause"
+        return findings.in_compilation(rate, leaky, sound, suspects[0].recompiles), outlook
 
     def _rates(self, trial: _Trial) -> tuple[float, float]:
         """The gain a step before the trial and during it, by the quietest signal that showed the growth."""

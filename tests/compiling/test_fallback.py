@@ -60,6 +60,14 @@ def test_the_rung_is_restored_if_eager_grows_too():
     assert (guard.rung, guard.diagnoses[0].cause) == ("aot_eager", "native")
 
 
+def test_a_rung_that_ends_part_of_the_growth_is_kept_and_the_rest_is_diagnosed():
+    guard = MemoryGuard(compile={"backend": leaking_backend(leak=lambda: leak_natively(0.6))}, **LADDER)
+    fit(Model(lambda model, output: leak_natively(0.42)), guard, steps=300)
+    rates = {diagnosis.cause: diagnosis.bytes_per_step / MIB for diagnosis in guard.diagnoses}
+    assert guard.rung == "aot_eager"
+    assert rates == pytest.approx({"compile": 0.6, "native": 0.42}, rel=0.25)
+
+
 def test_a_holder_that_grows_in_eager_clears_compilation_without_a_fallback():
     calls = []
     guard = MemoryGuard(compile={"backend": leaking_backend(leak=lambda: calls.append(0))}, **LADDER)
