@@ -77,7 +77,7 @@ def fit(model, callbacks, steps, workers=0):
         L.Trainer(callbacks=callbacks, max_epochs=1, default_root_dir=folder, **QUIET).fit(model, loader)
 
 
-def healthy(steps=3000, mib=400, objects=1_000_000):
+def healthy(steps=1500, mib=400, objects=1_000_000):
     """A 20 ms step with 4 workers and a fragmented heap."""
     ballast = [
         torch.ones(mib * MIB // 4),
@@ -89,7 +89,8 @@ def healthy(steps=3000, mib=400, objects=1_000_000):
     class OtherThreads(L.Callback):
         def on_train_batch_end(self, *args):
             if args[-1] == steps - 1:
-                writers = {each.native_id for each in threading.enumerate() if "AsyncWriter" in type(each).__name__}
+                writers = {each.native_id for each in threading.enumerate() if each.name == "guardtrain-log"}
+                assert writers
                 self.seconds = sum(
                     each.user_time + each.system_time for each in psutil.Process().threads() if each.id in writers
                 )
@@ -196,6 +197,7 @@ print(built - began, time.process_time() - built)
 CASES = {
     "4GiB": lambda: healthy(mib=3400),
     "base": healthy,
+    "steps-x10": lambda: healthy(steps=15_000),
     "size-x10": lambda: healthy(mib=10_000),
     "objects-x10": lambda: healthy(objects=10_000_000),
     "own-memory": own_memory,
