@@ -8,7 +8,7 @@ import posixpath
 import re
 import zipfile
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import fsspec
 
@@ -16,6 +16,11 @@ _NAME = re.compile(r"guard-step=(\d+)-[0-9a-f]{8}\.ckpt")
 _UNFINISHED = ".unfinished"
 _POINTER = re.compile(r"guard-[0-9a-f]{8}\.json")
 POINTER_FORMAT = 1
+
+
+class _Reading(NamedTuple):
+    step: int
+    is_global: bool  # whether the step is the checkpoint's own `global_step`, and not just in the guard's name for it
 
 
 def latest_checkpoint(*dirpaths: str | os.PathLike[str]) -> str | None:
@@ -33,7 +38,9 @@ def latest_checkpoint(*dirpaths: str | os.PathLike[str]) -> str | None:
     """
     if not dirpaths or not all(isinstance(each, (str, os.PathLike)) for each in dirpaths):
         raise ValueError(f"latest_checkpoint{dirpaths!r} needs one or more folders, such as the guard's dirpath.")
-    pending, seen, found = [os.fspath(each) for each in dirpaths], set(), []
+    pending, seen = [os.fspath(each) for each in dirpaths], set()
+    found: list[tuple[int, float, str]] = []
+    uncounted: list[tuple[int, float, str]] = []
     while pending:
         system, root = fsspec.core.url_to_fs(pending.pop())
         if (system.protocol, root) in seen or not system.exists(root):
@@ -44,10 +51,11 @@ def latest_checkpoint(*dirpaths: str | os.PathLike[str]) -> str | None:
             if _POINTER.fullmatch(posixpath.basename(path)):
                 pending += _read_pointer(system, path)
         for path, record in _candidates(files):
-            if (step := _read_step(system, path, record)) is not None:
-                found.append(
-                    (step, _modified(system, record), path if _is_local(system) else system.unstrip_protocol(path))
-                )
+            if (reading := _read_step(system, path, record)) is not None:
+                address = path if _is_local(system) else system.unstrip_protocol(path)
+                (found if reading.is_global else uncounted).append((reading.step, _modified(system, record), address))
+    if uncounted:  # a plain loop counts from 0 in each process, so among these the newest has come furthest
+        found.append((max(uncounted)[0], *max(each[1:] for each in uncounted)))
     return str(max(found)[2]) if found else None
 
 
@@ -111,18 +119,19 @@ def _candidates(files: set[str]) -> Iterator[tuple[str, str]]:
             yield path, file
 
 
-def _read_step(system: Any, path: str, record: str) -> int | None:
+def _read_step(system: Any, path: str, record: str) -> _Reading | None:
     own = _NAME.fullmatch(posixpath.basename(path))
+    by_name = _Reading(int(own[1]), False) if own else None
     try:
         with system.open(record) as file:
             if file.read(2) != b"PK":  # not torch's format: a plain loop's `save` may write anything
-                return int(own[1]) if own and file.tell() else None
+                return by_name if file.tell() else None
             with zipfile.ZipFile(file) as archive:
                 pickles = [name for name in archive.namelist() if name.endswith("data.pkl")]
                 step = _scan_for_step(archive.read(pickles[0])) if pickles else None
     except (OSError, zipfile.BadZipFile, ValueError, EOFError):  # cut short
         return None
-    return int(own[1]) if own and step is None else step
+    return by_name if step is None else _Reading(step, True)
 
 
 def _scan_for_step(pickled: bytes) -> int | None:

@@ -3,6 +3,8 @@
 import math
 import numbers
 import os
+import sys
+import traceback
 from collections.abc import Callable, Sequence
 from types import TracebackType
 
@@ -83,6 +85,7 @@ class Guard:
         self._watch: Watch | None = None
         self._steps = self._epoch_began = 0
         self._epoch_length: int | None = None
+        self._expects_epoch_end = False
 
     @property
     def events(self) -> list[Event]:
@@ -124,9 +127,10 @@ class Guard:
         return self
 
     def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         watch, self._watch, self._save = self._active(), None, None
+        self._expects_epoch_end = False
         watch.close(error)
 
     def step(self) -> None:
@@ -137,6 +141,8 @@ class Guard:
         """
         watch = self._active()
         self._steps += 1
+        if self._steps == 1:
+            self._expects_epoch_end = _is_named_by_callers("epoch_end")
         if watch.end_step(self._steps - 1):
             raise watch.stop()
         watch.fallback.ladder.begin_batch()
@@ -153,6 +159,13 @@ class Guard:
 
     def _schedule(self) -> Schedule:
         to_go = self._total_steps - self._steps if self._total_steps and self._steps <= self._total_steps else None
+        if self._expects_epoch_end and self._epoch_length is None:
+            return Schedule(to_go, None)
         to_epoch = self._epoch_began + (self._epoch_length or 0) - self._steps
         follows = self._epoch_length is not None and 0 <= to_epoch < (math.inf if to_go is None else to_go)
         return Schedule(to_go, to_epoch if follows else math.inf)
+
+
+def _is_named_by_callers(method: str) -> bool:
+    """Whether the code that is running will call `method`, as far as its text tells."""
+    return any(method in frame.f_code.co_names for frame, _ in traceback.walk_stack(sys._getframe()))

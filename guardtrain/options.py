@@ -2,6 +2,7 @@
 
 import fnmatch
 import os
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -99,10 +100,12 @@ def check_dirpath(dirpath: object) -> str | None:
 
 
 def _check_patterns(ignore: object) -> tuple[str, ...]:
-    if ignore is None or isinstance(ignore, str):
-        return (ignore,) if ignore else ()
-    patterns = tuple(ignore) if isinstance(ignore, Iterable) else (ignore,)
+    if ignore is None or (isinstance(ignore, str) and not ignore):
+        return ()
+    patterns = tuple(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else (ignore,)
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise ValueError(f"ignore has {pattern!r:.80}, which is not text. Use patterns such as 'model.replay*'.")
+        if "," in re.sub(r"[\[(].*[\])]", "", pattern):
+            raise ValueError(f"ignore has {pattern!r:.80}, which would match no holder. Give the patterns as a list.")
     return patterns

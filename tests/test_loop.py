@@ -1,3 +1,5 @@
+import gc
+
 import lightning as L
 import pytest
 import torch
@@ -9,7 +11,7 @@ from tests.training import MIB, block, curves, kinds, leaking_backend, make_batc
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
 
 
-def train(model, guard, steps, *, keeps=0.0, clears=False, backward=torch.Tensor.backward):
+def train(model, guard, steps, *, keeps=0.0, clears=False, epoch=20, backward=torch.Tensor.backward):
     optimizer, history = torch.optim.Adam(model.parameters()), []
     with guard:
         for step in range(1, steps + 1):
@@ -18,7 +20,7 @@ def train(model, guard, steps, *, keeps=0.0, clears=False, backward=torch.Tensor
             optimizer.step()
             history.append(block(keeps))
             guard.step()
-            if step % 20 == 0:
+            if step % epoch == 0:
                 if clears:
                     history.clear()
                 guard.epoch_end()
@@ -39,6 +41,45 @@ def test_a_holder_among_the_loops_own_variables_is_named_and_logged():
 def test_what_each_epoch_clears_is_no_leak():
     model = make_model()
     assert "leak" not in kinds(train(model, Guard(model, max_growth="12MiB"), 120, keeps=1, clears=True))
+
+
+def test_a_long_first_epoch_waits_for_the_epoch_end_that_the_loop_will_call():
+    model = make_model()
+    guard = train(model, Guard(model, max_growth="12MiB"), 300, keeps=0.5, clears=True, epoch=100)
+    assert (kinds(guard), guard.diagnoses) == (["growth"], [])
+
+
+def test_an_epoch_end_that_comes_unannounced_withdraws_the_leak():
+    history = []
+    with Guard(make_model(), max_growth="12MiB") as guard:
+        end_epoch = lambda: (history.clear(), guard.epoch_end())  # noqa: E731
+        for step in range(1, 200):
+            history.append(block(0.5))
+            guard.step()
+            if step == 100:
+                end_epoch()
+    assert kinds(guard) == ["growth", "leak", "notice"]
+    assert "did not outlive its epoch" in guard.events[-1].message
+
+
+def test_fabrics_wrapper_is_left_out_of_the_holder():
+    inner = make_model()
+    inner.seen = []
+    inner.register_forward_hook(lambda module, *_: module.seen.append(block(0.5)))
+    fabric = L.Fabric(accelerator="cpu")
+    guard = train(model := fabric.setup(inner), Guard(model, max_growth="12MiB"), 80, backward=fabric.backward)
+    assert guard.diagnoses[0].holder == "model.seen"
+
+
+def test_a_restart_that_stops_sooner_still_has_the_latest_checkpoint():
+    model = make_model()
+    for room in (100, 50):
+        guard = Guard(model, host_limit=used_now() + room * MIB, save=lambda path: torch.save({}, path))
+        with pytest.raises(MemoryLimitReached) as caught:
+            train(model, guard, 1000, keeps=1)
+        assert latest_checkpoint("guardtrain") == caught.value.checkpoint
+        del caught
+        gc.collect()
 
 
 @pytest.mark.parametrize("in_fabric", [False, True])

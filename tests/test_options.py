@@ -65,6 +65,7 @@ def test_a_printed_size_reads_back(size):
         ({"on_limit": "die"}, "'stop' or 'warn'"),
         ({"on_event": "print"}, "not callable"),
         ({"ignore": [3]}, "not text"),
+        ({"ignore": "model.a, model.b"}, "as a list"),
         ({"dirpath": 3}, "not a path"),
         ({"dirpath": __file__}, "is a file"),
         ({"dirpath": "nowhere://bucket"}, "cannot be opened"),

@@ -12,7 +12,7 @@ import torch
 from guardtrain.callbacks.base import Callback
 from guardtrain.compiling.ladder import Ladder
 from guardtrain.compiling.rungs import Rung
-from guardtrain.profiling.meter import Meter
+from guardtrain.profiling.meter import WINDOWS, Meter
 
 _MORE_THAN_NEEDED = 10_000  # schedulers ask the Trainer how long the run is
 
@@ -23,8 +23,11 @@ class _Metered(Callback):
         self.ladder: Ladder | None = None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self.ladder = Ladder(pl_module, [self._rung])
-        self.ladder.install()
+        for scheduler in trainer.lr_scheduler_configs:
+            scheduler.strict = False  # there is no validation to give it the metric that it may follow
+        if self.ladder is None:
+            self.ladder = Ladder(pl_module, [self._rung])
+            self.ladder.install()
 
     def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
         if self.ladder is not None:
@@ -42,14 +45,18 @@ class _MeteredValidation(_Metered):
 
 
 class _Batches:
-    """The same few batches in turn, until the meter has had enough. They are copied, as a step may change its own."""
+    """The same few batches in turn. They are copied, as a step may change its own.
+
+    An epoch lasts from one reading of memory to the next, so that what each epoch clears is no growth.
+    """
 
     def __init__(self, batches: list[Any], meter: Meter) -> None:
         self._batches, self._meter = batches, meter
 
     def __iter__(self) -> Iterator[Any]:
+        readings = self._meter.readings_taken
         for batch in itertools.cycle(self._batches):
-            if self._meter.is_done:
+            if self._meter.is_done or self._meter.readings_taken > readings:
                 return
             yield copy.deepcopy(batch)
 
@@ -67,7 +74,7 @@ def run_metered(
             devices=[device.index or 0] if device.type == "cuda" else 1,
             callbacks=[callback],
             default_root_dir=folder,
-            max_epochs=1,
+            max_epochs=1 + WINDOWS,
             max_steps=_MORE_THAN_NEEDED,
             limit_val_batches=None if forward_only else 0,
             inference_mode=False,
@@ -81,5 +88,7 @@ def run_metered(
         else:
             if type(module).validation_step is base.validation_step:  # type: ignore[attr-defined]
                 module.validation_step = module.training_step
-            trainer.validate(module, _Batches(batches, meter), verbose=False)
+            for _ in range(1 + WINDOWS):
+                if not meter.is_done:
+                    trainer.validate(module, _Batches(batches, meter), verbose=False)
     return callback.ladder

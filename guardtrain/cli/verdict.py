@@ -68,7 +68,8 @@ def _advice(rows: list[Row], eager: Row | None) -> str:
     if eager is None:
         lines.append(f"{best.rung} is the fastest without a leak. Compare with eager, to see when it pays off.")
     elif steps is None:
-        return "\n".join([*lines, "Compiling does not pay off here.", "", "    MemoryGuard()"])
+        lines.append("Compiling does not pay off here." if len(ran) > 1 else "No compiled rung ran.")
+        return "\n".join([*lines, "", "    MemoryGuard()"])
     else:
         speed = (eager.step_ms or 0) / (best.step_ms or 1)
         lines.append(f"{best.rung} runs at {speed:.2f} times eager's speed, and pays off after {steps:,} steps.")

@@ -1,6 +1,7 @@
 """One thing that grows, with the words for its cause and its fix."""
 
 import math
+import re
 from dataclasses import dataclass, field
 
 from guardtrain.diagnosis import source
@@ -10,6 +11,8 @@ from guardtrain.diagnosis.releases import Release
 from guardtrain.events import Cause
 
 _PLAIN_KINDS = ("Tensor", "")
+# Fabric's and torch.compile's wrappers pass attributes through, so nobody types these. DDP may lie within Fabric's.
+_WRAPPERS = re.compile(r"\.(_forward_module(\.module)?|_original_module|_orig_mod)(?=\.)")
 
 
 @dataclass
@@ -48,7 +51,8 @@ class Finding:
     def holder(self) -> str | None:
         if self.path is None:
             return self.kind
-        return f"{self.path} ({self.kind})" if self.kind and self.kind not in _PLAIN_KINDS else self.path
+        path = _WRAPPERS.sub("", self.path)
+        return f"{path} ({self.kind})" if self.kind and self.kind not in _PLAIN_KINDS else path
 
 
 def from_holder(holder: Holder, resource: Resource, steps: int) -> Finding:

@@ -61,6 +61,18 @@ def largest(census: Census, resource: Resource, count: int = 5) -> list[tuple[st
     return sorted(found, key=lambda each: -each[1])[:count]
 
 
+def held_at(node: Node, path: str, resource: Resource) -> float:
+    """What is held at `path`, below `node`."""
+    if not path:
+        return node.total.of(resource)
+    return sum(
+        held_at(child, path.removeprefix(label), resource)
+        for child in node.children
+        for label in {child.label, _INDEX.sub("[*]", child.label)}
+        if path.startswith(label)
+    )
+
+
 def _compare(
     before: Node | None, after: Node, path: str, owner: Node, resource: Resource
 ) -> tuple[Amounts, list[Holder]]:

@@ -6,7 +6,7 @@ import time
 from guardtrain import torch_internals as internals
 from guardtrain.diagnosis import findings, native
 from guardtrain.diagnosis.census import Census
-from guardtrain.diagnosis.holders import Holder, find_holders, largest
+from guardtrain.diagnosis.holders import Holder, find_holders, held_at, largest
 from guardtrain.diagnosis.hunt import hunt
 from guardtrain.diagnosis.inquiry import WORTH_HUNTING, Growth, Inquiry, Steps
 from guardtrain.diagnosis.recompiles import explain_recompiles
@@ -165,6 +165,8 @@ class Probe(Inquiry):
                 is_cleared = (goes_on and self.tagged_steps > 0) or 0 < holder.added < steps
                 is_own = not self.tagged_steps and holder.path.startswith(("model", "trainer", "data"))
                 finding.may_be_compile = self.is_compiled and not is_cleared and not is_own
+                if held_at(third.root, holder.path, resource) < holder.node.total.of(resource) / 2:
+                    finding.age = 0  # it was emptied meanwhile
                 self.add(finding, holder, later.get(holder.path), gain / steps)
 
     def _tag(self, *, with_phases: bool) -> Steps:

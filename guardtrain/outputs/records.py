@@ -22,7 +22,7 @@ def encode(kind: str, fields: dict[str, Any]) -> str:
 
 
 def decode(data: bytes) -> dict[str, Any]:
-    """Read what the user passed.
+    """Parse one record.
 
     Raises:
         ValueError: If it is no record, or `LaterFormat`.
@@ -55,6 +55,7 @@ def _apply(part: Part, record: dict[str, Any], step: int, wall_time: float) -> N
     kind = record["record"]
     if kind == "start":
         part.job, part.stage = _typed(record["job"], str), _typed(record["stage"], str)
+        part.process = _typed(record.get("process", ""), str)
         part.resumed, part.diagnosing = bool(record.get("resumed")), bool(record.get("diagnosing", True))
         part.world_size, part.first_step, part.first_time = _typed(record.get("world_size", 1), int), step, wall_time
     elif kind == "event":

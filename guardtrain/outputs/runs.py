@@ -89,8 +89,9 @@ class _Index:
         return len(files)
 
     def job_of(self, newest: _Found) -> list[_Found]:
-        """The last fit in the folder of `newest`, the fits that it resumes, and the evaluations after it."""
-        beside = _up_to(newest, (each for each in self.found if each.part.folder == newest.part.folder))
+        """The last fit in the folder or process of `newest`, the fits that it resumes, and the evaluations after it."""
+        folder, process = newest.part.folder, newest.part.process or None
+        beside = _up_to(newest, (e for e in self.found if e.part.folder == folder or e.part.process == process))
         last_fit = max((at for at, each in enumerate(beside) if each.part.stage == "fit"), default=None)
         if last_fit is None:
             return [newest]

@@ -16,6 +16,7 @@ class Part:
 
     folder: str = ""
     job: str = ""
+    process: str = ""
     stage: str = "fit"
     resumed: bool = False
     diagnosing: bool = True
@@ -62,12 +63,13 @@ class Story:
 
     @property
     def leaks(self) -> list[Event]:
-        """The latest event of each leak that was not withdrawn."""
+        """The latest event of each leak that was not withdrawn. A restart's doubt does not undo a proof."""
         standing: dict[object, Event] = {}
         for event in self.events:
             key = (event.rank, _identity(event.diagnosis) if event.diagnosis else event.message)
             if event.kind == "leak":
-                standing[key] = event
+                if key not in standing or _is_confirmed(event) >= _is_confirmed(standing[key]):
+                    standing[key] = event
             elif is_withdrawal(event):
                 standing.pop(key, None)
         return list(standing.values())
@@ -92,18 +94,20 @@ class Story:
         if leaks := self.leaks:
             names = list(dict.fromkeys(_name(event.diagnosis) for event in leaks))
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-            is_sure = any("(unconfirmed)" not in event.message.partition("\n")[0] for event in leaks)
+            is_sure = any(map(_is_confirmed, leaks))
             return f"Memory {'leaked' if is_sure else 'may have leaked (unconfirmed)'}: {', '.join(names[:3])}{more}."
         if self.is_troubled:
             return "Memory ran out." if any(each.kind == "oom" for each in self.events) else "Memory reached its limit."
         if not any(part.diagnosing for part in self.parts):
             return "Memory was only monitored: nothing looked for a leak."
         if any(event.kind == "leak" for event in self.events):
-            return "No leak remains: memory grew, and levelled off."
+            return "No leak remains: memory grew, and then stopped growing."
         if growing := [_name(each) for each in self.diagnoses if each.steps_left is not None]:
             return f"No leak was declared, but memory was growing: {growing[0]}."
         if any(event.kind == "release" for event in self.events):
             return "No leak was found: memory grew, and the guard gave it back."
+        if self.decisive.ended != "finished" and sum(part.last_step - part.first_step for part in self.parts) < 9:
+            return "The log has too few steps to judge memory by."
         return "No leak was found."
 
     def curves(self, tag: str) -> list[Curve]:
@@ -132,6 +136,10 @@ def is_withdrawal(event: Event) -> bool:
     # The warning that a limit is near is a notice with the leak's diagnosis too.
     is_over = event.diagnosis is not None and event.diagnosis.steps_left is None
     return event.kind == "notice" and is_over and "withdrawn" in event.message
+
+
+def _is_confirmed(leak: Event) -> bool:
+    return "(unconfirmed)" not in leak.message.partition("\n")[0]
 
 
 def _identity(diagnosis: Diagnosis) -> tuple[str, str, str]:

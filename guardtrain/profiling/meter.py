@@ -13,10 +13,10 @@ import torch
 from guardtrain import torch_internals as internals
 from guardtrain.sensors.device import open_device
 from guardtrain.sensors.host import HostSensor
-from guardtrain.sizes import GIB, KIB
+from guardtrain.sizes import GIB, KIB, MIB
 
 FEWEST_STEPS, MOST_STEPS, PASS_SECONDS = 20, 200, 2.0
-_WINDOWS = 5
+WINDOWS = 5
 _SETTLING_STEPS = 3  # backward compiles on its first call, and CUDA graphs are recorded on a later one
 _LEAST_RATE, _LEAST_GROWTH = KIB, 64 * KIB
 
@@ -34,6 +34,8 @@ def judge_growth(readings: list[int], steps_between: int) -> tuple[float, bool]:
     """The growth a step, and whether it is a leak. The median ignores a one-off jump."""
     rises = [after - before for before, after in itertools.pairwise(readings)]
     rate = statistics.median(rises) / steps_between
+    if min(rises) > -_LEAST_GROWTH and 2 <= sum(rise >= MIB for rise in rises) <= len(rises) - 2:
+        return statistics.mean(rises) / steps_between, True  # it leaks in lumps
     is_steady = sum(rise > 0 for rise in rises) >= len(rises) - 1
     return rate, is_steady and rate >= _LEAST_RATE and readings[-1] - readings[0] >= _LEAST_GROWTH
 
@@ -60,6 +62,10 @@ class Meter:
         self._window = 0
         self._began = 0.0
         self._ceiling = math.inf
+
+    @property
+    def readings_taken(self) -> int:
+        return len(self._readings)
 
     def begin(self) -> None:
         self._synchronize()
@@ -98,7 +104,7 @@ class Meter:
         # A large leak shortens the passes, so that measuring it does not exhaust the machine.
         is_long_enough = count >= FEWEST_STEPS and sum(self._warming) >= PASS_SECONDS
         if is_long_enough or count + len(self._compiling) >= MOST_STEPS or self._host.used > self._ceiling:
-            self._window = self._cycle * math.ceil(max(1, count) / _WINDOWS / self._cycle)
+            self._window = self._cycle * math.ceil(max(1, count) / WINDOWS / self._cycle)
             self._reset_peak()
             gc.collect()
             gc.freeze()  # so that the collection before each reading is quick
@@ -108,7 +114,7 @@ class Meter:
         self._measured.append(seconds)
         if len(self._measured) % self._window == 0:
             self._read()
-            self.is_done = len(self._readings) > _WINDOWS
+            self.is_done = len(self._readings) > WINDOWS
 
     def _read(self) -> None:
         gc.collect()

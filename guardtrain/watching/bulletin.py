@@ -1,6 +1,7 @@
 """Publishing a run: its curves, its diagnoses, and what the other ranks have found."""
 
 import math
+import uuid
 from dataclasses import asdict
 from typing import Any
 
@@ -13,6 +14,8 @@ from guardtrain.watching.gauges import Gauges
 from guardtrain.watching.journal import Journal
 from guardtrain.watching.ranks import AGREEING, Ranks, Vote
 from guardtrain.watching.run import Run
+
+_PROCESS = uuid.uuid4().hex[:8]
 
 
 class Bulletin:
@@ -42,6 +45,7 @@ class Bulletin:
             stage=run.stage,
             world_size=run.world_size,
             version=__version__,
+            process=_PROCESS,
             **fields,
         )
 

@@ -103,7 +103,7 @@ class Cases:
         case.review_at = detector.count + max(1, block // 2)
         if detector.count - case.rise.start >= 9 * block:
             case.rate = max(0.0, detector.rate(9 * block))
-        if self.verdicts.has_levelled_off(case):
+        if self.verdicts.drop_emptied(case) or self.verdicts.has_levelled_off(case):
             del self.open[case.gauge]
             self.verdicts.withdraw(
                 case, still_growing={other.key(each) for other in self.open.values() for each in other.findings}

@@ -52,10 +52,28 @@ class Verdicts:
         withdrawn = [each for each in case.findings if case.key(each) in self._declared - still_growing]
         self._withdrawals += bool(withdrawn)
         for finding in withdrawn:
-            self._declared.remove(case.key(finding))
-            what = f" in {finding.holder}" if finding.holder else ""
-            message = f"{case.gauge.name} has levelled off, so the leak{what} is withdrawn."
-            self._journal.emit("notice", message, case.diagnosis(finding, is_cured=True), level=logging.INFO)
+            self._withdraw(case, finding, f"{case.gauge.name} has levelled off")
+
+    def drop_emptied(self, case: Case) -> bool:
+        """Once an epoch has ended, drop the holders that did not outlive it. Returns whether that was all of them."""
+        doubtful = [each for each in case.findings if self._may_be_emptied(case, each)]
+        end = self._end_since_probe(case)
+        if not doubtful or case.probe is None or case.survivors is not None or end is None:
+            return False
+        if self._journal.step - end < 2 * case.rise.block:
+            return False
+        case.survivors = case.probe.still_growing(case.gauge.detector.count - case.probed_at)
+        for finding in (each for each in doubtful if each.path not in case.survivors):
+            case.findings.remove(finding)
+            if case.key(finding) in self._declared:
+                self._withdraw(case, finding, "the growth did not outlive its epoch")
+        return not case.findings
+
+    def _withdraw(self, case: Case, finding: Finding, reason: str) -> None:
+        self._declared.remove(case.key(finding))
+        what = f" in {finding.holder}" if finding.holder else ""
+        message = f"{reason}, so the leak{what} is withdrawn."
+        self._journal.emit("notice", message, case.diagnosis(finding, is_cured=True), level=logging.INFO)
 
     def judge(self, case: Case, *, is_last_step: bool = False) -> None:
         undecided = [each for each in case.findings if case.key(each) not in self._declared]
@@ -76,16 +94,12 @@ class Verdicts:
                 continue
             fits = finding.most < case.gauge.limit - case.gauge.level
             is_excused = fits or self._options.ignores(finding.holder)
-            # Beside a true leak, a list that each epoch empties grows too.
-            was_emptied = len(case.findings) > 1 and self._was_filled_across_epochs(case, finding) is False
-            outlived = not is_excused and self._outlived_epoch(case, finding)
-            was_emptied |= case.survivors is not None and finding.path not in case.survivors
             verdict = policy.judge(
                 is_excused=is_excused,
                 is_never_harmless=finding.is_never_harmless,
-                outlived_epoch=outlived,
+                outlived_epoch=self._outlived_epoch(case, finding),
                 steps_left=steps_left,
-                steps_to_next_epoch=None if was_emptied else next_epoch,
+                steps_to_next_epoch=None if self._awaits_proof(case, finding, is_last_step) else next_epoch,
                 steps_to_go=schedule.steps_to_go,
             )
             if verdict is not None:
@@ -110,19 +124,31 @@ class Verdicts:
         since = -1 if first_end is None else self._journal.step - first_end
         if since < 3 * block or detector.rate(min(since, 9 * block)) < 0.5 * case.rise.rate:
             return False
-        if finding.path is None or finding.cause in ("dataloader_workers", "native") or case.probe is None:
-            return True
         # Something grew past the boundary. Was it this holder, or was this one cleared there?
-        if self._was_filled_across_epochs(case, finding):
-            return True
-        since_probe = detector.count - case.probed_at
-        later_end = next((end for end in self._epoch_ends if end >= self._journal.step - since_probe), None)
-        if case.survivors is None and later_end is not None and self._journal.step - later_end >= 2 * block:
-            case.survivors = case.probe.still_growing(since_probe)
-        return finding.path in (case.survivors or ())
+        return not self._may_be_emptied(case, finding) or finding.path in (case.survivors or ())
 
-    def _was_filled_across_epochs(self, case: Case, finding: Finding) -> bool | None:
-        """Whether the holder, when diagnosed, had entries from before that epoch; None in the first one."""
-        diagnosed_at = self._journal.step - (case.gauge.detector.count - case.probed_at)
-        last_end = max((end for end in self._epoch_ends if end < diagnosed_at), default=None)
-        return None if last_end is None else finding.age > 1.15 * (diagnosed_at - last_end) + 2
+    def _may_be_emptied(self, case: Case, finding: Finding) -> bool:
+        """Whether it is a holder that, when diagnosed, had no entries from an earlier epoch."""
+        if finding.path is None or finding.is_never_harmless or finding.cause in ("dataloader_workers", "native"):
+            return False
+        end = self._end_before_probe(case)
+        return end is None or finding.age <= 1.15 * (self._probe_step(case) - end) + 2
+
+    def _awaits_proof(self, case: Case, finding: Finding, is_last_step: bool) -> bool:
+        """Whether an epoch's end may have emptied the holder, so that being in the last epoch proves nothing."""
+        if case.survivors is not None or not self._may_be_emptied(case, finding):
+            return False
+        if self._end_since_probe(case) is not None and not is_last_step:
+            return True
+        # Memory was growing before this holder's oldest entry, or grows in another holder too.
+        end = self._end_before_probe(case)
+        return end is not None and (len(case.findings) > 1 or case.first_step + 4 * case.rise.block < end)
+
+    def _probe_step(self, case: Case) -> int:
+        return self._journal.step - (case.gauge.detector.count - case.probed_at)
+
+    def _end_before_probe(self, case: Case) -> int | None:
+        return max((end for end in self._epoch_ends if end < self._probe_step(case)), default=None)
+
+    def _end_since_probe(self, case: Case) -> int | None:
+        return next((end for end in self._epoch_ends if end >= self._probe_step(case)), None)

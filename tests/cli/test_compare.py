@@ -34,17 +34,25 @@ from torch.utils.data import DataLoader
 class Model(L.LightningModule):
     def __init__(self):
         super().__init__()
-        self.net, self.kept = build()[0], []
+        self.net, self.kept, self.outputs = build()[0], [], []
 
     def training_step(self, batch, batch_idx):
         loss = self.net(batch.pop("x")).square().mean()
         self.log("loss", loss, batch_size=4)
         if not torch.is_grad_enabled():
             self.kept.append(torch.ones(32 * 1024))
+        self.outputs.append(torch.ones(16 * 1024))
         return loss
 
+    def on_train_epoch_end(self):
+        self.outputs.clear()
+
+    on_validation_epoch_end = on_train_epoch_end
+
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters())
+        optimizer = torch.optim.SGD(self.parameters())
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        return {{"optimizer": optimizer, "lr_scheduler": scheduler, "monitor": "val_loss"}}
 
 def lit():
     return Model(), DataLoader([{{"x": torch.randn(64)}}] * 12, batch_size=4)

@@ -56,6 +56,19 @@ def test_a_crash_is_named():
         fit(Model(lambda model, output: 1 / (5 - model.batches_run)), MemoryGuard(), logger=True)
     assert report_json(".")["ended"] == "crashed"
     assert "crashed with ZeroDivisionError after step 3" in report(".")[1]
+    assert "too few steps" in report_json(".")["verdict"]
+
+
+def test_a_test_in_a_second_trainer_does_not_hide_the_fits_leak():
+    fit(Model(keep_a_block), MemoryGuard(max_growth="12MiB"), steps=80, epoch=20, logger=True)
+    make_trainer(MemoryGuard(), logger=True).test(Model(), batches(2), verbose=False)
+    assert [part["stage"] for part in report_json("lightning_logs")["parts"]] == ["fit", "test"]
+    assert report("lightning_logs", "--check")[0] == 1
+
+
+def test_a_later_doubt_does_not_undo_a_confirmed_leak():
+    write_run("run", leak(), replace(leak(90), message="host memory may be leaking (unconfirmed)"))
+    assert report_json("run")["verdict"] == "Memory leaked: model.kept."
 
 
 def test_a_run_is_told_while_it_runs():

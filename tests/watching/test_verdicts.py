@@ -61,6 +61,11 @@ def test_what_each_epoch_gives_back_is_no_leak():
     assert kinds(guarded(Clears(keep_a_block), steps=300, epoch=100)) == ["growth"]
 
 
+@pytest.mark.parametrize("epoch", [*range(28, 48, 2), 100])
+def test_nor_is_it_in_the_last_epoch_wherever_the_diagnosis_falls(epoch):
+    assert "leak" not in kinds(guarded(Clears(keep_a_block), steps=2 * epoch, epoch=epoch))
+
+
 def test_only_the_holder_that_outlives_the_epoch_is_a_leak():
     model = Clears(
         lambda model, output: (model.kept.append(np.ones(40 * MIB // 1024)), model.forever.append(block(0.5)))
