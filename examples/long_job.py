@@ -66,7 +66,8 @@ def main():
 
     L.seed_everything(0)
     # A small budget, so that the example stops soon. Leave host_limit out, and the real limit is used.
-    guard = MemoryGuard(host_limit=psutil.Process().memory_info().rss + 200 * 2**20, dirpath=args.dirpath)
+    memory = psutil.Process().memory_info()
+    guard = MemoryGuard(host_limit=memory.rss - getattr(memory, "shared", 0) + 250 * 2**20, dirpath=args.dirpath)
     trainer = L.Trainer(
         accelerator="cpu",
         devices=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),

@@ -37,7 +37,10 @@ def latest_checkpoint(*dirpaths: str | os.PathLike[str]) -> str | None:
         trainer.fit(model, ckpt_path=latest_checkpoint("checkpoints"))
     """
     if not dirpaths or not all(isinstance(each, (str, os.PathLike)) for each in dirpaths):
-        raise ValueError(f"latest_checkpoint{dirpaths!r} needs one or more folders, such as the guard's dirpath.")
+        raise ValueError(
+            f"latest_checkpoint({', '.join(map(repr, dirpaths))}) needs one or more folders, "
+            "such as the guard's dirpath."
+        )
     pending, seen = [os.fspath(each) for each in dirpaths], set()
     found: list[tuple[int, float, str]] = []
     uncounted: list[tuple[int, float, str]] = []

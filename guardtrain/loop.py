@@ -16,7 +16,7 @@ from guardtrain.compiling.rungs import RungSpec
 from guardtrain.diagnosis.subject import Subject
 from guardtrain.events import Diagnosis, Event, Results
 from guardtrain.guard import Watch
-from guardtrain.options import check_options
+from guardtrain.options import check_options, takes_one_argument
 from guardtrain.outputs.tensorboard import own_log
 from guardtrain.watching.run import Run, Schedule
 
@@ -62,8 +62,8 @@ class Guard:
     ) -> None:
         if not isinstance(model, torch.nn.Module):
             raise ValueError(f"model is a {type(model).__name__}. Pass the torch.nn.Module that is trained.")
-        if save is not None and not callable(save):
-            raise ValueError(f"save={save!r} is not callable. Use a function that takes a path, or None.")
+        if save is not None and not takes_one_argument(save):
+            raise ValueError(f"save={save!r} is not callable with a path. Use a function that takes a path, or None.")
         is_count = isinstance(total_steps, numbers.Integral) and not isinstance(total_steps, bool)
         if total_steps is not None and not (is_count and total_steps > 0):
             raise ValueError(f"total_steps={total_steps!r} is not a number of steps. Use a positive integer, or None.")

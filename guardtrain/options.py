@@ -1,10 +1,12 @@
 """The options that `MemoryGuard` and `Guard` share, checked at construction."""
 
 import fnmatch
+import inspect
 import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any, TypeGuard
 
 from guardtrain.compiling.rungs import USER, Rung, build_ladder
 from guardtrain.events import Event
@@ -64,8 +66,10 @@ def check_options(
     action = on_limit.strip().lower() if isinstance(on_limit, str) else None
     if action not in ("stop", "warn"):
         raise ValueError(f"on_limit={on_limit!r} is not a choice. Use 'stop' or 'warn'.")
-    if on_event is not None and not callable(on_event):
-        raise ValueError(f"on_event={on_event!r} is not callable. Use a function that takes an Event, or None.")
+    if on_event is not None and not takes_one_argument(on_event):
+        raise ValueError(
+            f"on_event={on_event!r} is not callable with an Event. Use a function that takes one, or None."
+        )
     return Options(
         rungs=build_ladder(compile, fallback),
         max_growth=parse_size(max_growth, "max_growth"),
@@ -77,6 +81,18 @@ def check_options(
         on_event=on_event,
         intervenes=True,
     )
+
+
+def takes_one_argument(function: object) -> TypeGuard[Callable[[Any], object]]:
+    if not callable(function):
+        return False
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(None)
+    except TypeError:
+        return False
+    except ValueError:  # written in C, with no signature to check
+        pass
+    return True
 
 
 def check_dirpath(dirpath: object) -> str | None:

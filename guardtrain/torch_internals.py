@@ -1,6 +1,7 @@
 """Every private torch name that guardtrain uses. tests/test_upstream.py fails when one moves."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
@@ -184,10 +185,25 @@ def compile_errors_survivable(*, backward_too: bool) -> Iterator[None]:
     aot = torch._functorch.config
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch._dynamo.config.patch(suppress_errors=True))
-        if backward_too and hasattr(aot, "force_non_lazy_backward_lowering"):
+        logger = logging.getLogger("torch._dynamo.convert_frame")
+        logger.addFilter(_shorten_failure)
+        stack.callback(logger.removeFilter, _shorten_failure)
+        if backward_too:
             # Lowering backward early breaks retain_graph=True unless buffers are not donated.
-            stack.enter_context(aot.patch(force_non_lazy_backward_lowering=True, donated_buffer=False))
+            stack.enter_context(aot.patch(donated_buffer=False))
+            if hasattr(aot, "force_non_lazy_backward_lowering"):
+                stack.enter_context(aot.patch(force_non_lazy_backward_lowering=True))
         yield
+
+
+def _shorten_failure(record: logging.LogRecord) -> bool:
+    """Dynamo logs hundreds of lines for a failure that it survives, which would bury the user's own error."""
+    error = record.exc_info[1] if record.exc_info else None
+    if error is not None and "WON'T CONVERT" in str(record.msg) and not torch._dynamo.config.verbose:
+        reason = " ".join(str(error).strip().splitlines()[:2])[:300]
+        record.msg = f"a frame failed to compile, and runs in eager (TORCHDYNAMO_VERBOSE=1 tells more): {reason}"
+        record.args, record.exc_info, record.exc_text = (), None, None
+    return True
 
 
 _eager_holders: list[Any] = []

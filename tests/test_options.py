@@ -64,6 +64,8 @@ def test_a_printed_size_reads_back(size):
         ({"compile": True, "fallback": ["eager", "aot_eager"]}, "'eager' last"),
         ({"on_limit": "die"}, "'stop' or 'warn'"),
         ({"on_event": "print"}, "not callable"),
+        ({"compile": ""}, "not a rung"),
+        ({"on_event": lambda: None}, "callable with an Event"),
         ({"ignore": [3]}, "not text"),
         ({"ignore": "model.a, model.b"}, "as a list"),
         ({"dirpath": 3}, "not a path"),

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from guardtrain.callbacks import lightning_internals as lightning
+from guardtrain.callbacks import saving
 from guardtrain.diagnosis.census import Roots
 from guardtrain.diagnosis.subject import Subject
 from guardtrain.options import Options
@@ -31,8 +32,9 @@ def describe(trainer: "Trainer", options: Options, stage: str, state: dict[str, 
         rank=trainer.global_rank,
         world_size=trainer.world_size,
         local_ranks=trainer.num_devices,
-        save=partial(lightning.save_between_steps, trainer) if is_fit else None,
+        save=partial(saving.save, trainer) if is_fit else None,
         save_factor=2 * trainer.world_size if lightning.gathers_checkpoint(trainer) else 1,
+        last_checkpoint_bytes=partial(saving.last_checkpoint_bytes, trainer),
         saves_anyway=bool(savers),
         resume_hint="trainer.fit(..., ckpt_path=guardtrain.latest_checkpoint({folder!r}))",
         resume_caveat=partial(_resume_caveat, trainer),

@@ -72,7 +72,7 @@ def parse_rung(value: object, option: str = "compile") -> Rung:
         return _from_keywords(dict(value), given)
     if callable(value):
         return _from_keywords({"backend": value}, given)
-    if not isinstance(value, str):
+    if not isinstance(value, str) or not value.strip():
         raise ValueError(f"{given} is not a rung. {_choices()}")
     name, _, mode = (part.strip() for part in value.partition(":"))
     if mode:

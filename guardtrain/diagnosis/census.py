@@ -32,6 +32,7 @@ class Node:
 
     Attributes:
         length: Its number of entries, if it is a container.
+        rows: Its first dimension, if it is a tensor.
         total: What it and its children hold; an estimate if `is_sampled`.
         gained: If it is sampled and longer than in the census before, what its new entries hold.
         kinds: The bytes of its unnamed contents, by type.
@@ -46,6 +47,7 @@ class Node:
     total: Amounts = field(default_factory=Amounts)
     children: list["Node"] = field(default_factory=list)
     length: int | None = None
+    rows: int | None = None
     bound: int | None = None
     is_sampled: bool = False
     is_metric: bool = False
@@ -193,6 +195,8 @@ class _Walk:
     def _weigh(self, tensor: torch.Tensor, amounts: Amounts, node: Node, weight: float, *, is_fresh: bool) -> None:
         weighed = self._scale.weigh(tensor, is_fresh=is_fresh)
         amounts.add(weighed, weight)
+        if id(tensor) == node.identity and not tensor.is_nested and tensor.dim():
+            node.rows = tensor.size(0)
         if self._line_of is not None and (line := self._line_of(tensor)):
             node.lines = node.lines or Counter()
             node.lines[line] += int(weighed.of("host") + weighed.of("device"))

@@ -77,7 +77,9 @@ def from_holder(holder: Holder, resource: Resource, steps: int) -> Finding:
     elif gained.tensors(memory) >= size / 2:
         cause, explanation = "retained_tensors", "tensors are kept and never let go"
         advice = "clear it when it has been used, keep only .item(), or bound it with deque(maxlen=...)"
-        if gained.shared >= size / 2:
+        if not holder.added:
+            advice = "clear it when it has been used, or keep only its latest part"
+        if gained.shared >= size / 2 or resource != memory:
             explanation = "batches from DataLoader workers are kept; each pins shared memory and a file descriptor"
             advice = "keep only what you need of them, with .item() or .clone(), and clear it when it has been used"
     else:

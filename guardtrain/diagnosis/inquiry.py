@@ -78,8 +78,11 @@ class Inquiry:
         if finding.rate > 1.5 * most:  # pages that are allocated but never touched, or an unlucky sample
             finding.rate, finding.bytes_per_step = most, None
         findings.locate(finding, holder, tagged)
-        if holder.added and math.isinf(finding.most) and holder.node.length is not None:
+        node = holder.node
+        length = node.length if holder.added else node.rows if finding.cause == "retained_tensors" else None
+        if length and math.isinf(finding.most):
             bound = source.find_bound(holder.path, holder.owner.kind, holder.owner.numbers or {})
-            if bound >= holder.node.length:
-                finding.most = holder.gained.of(self.resource) / holder.added * (bound - holder.node.length)
+            size, count = (holder.gained, holder.added) if holder.added else (node.total, length)
+            if bound >= length:
+                finding.most = size.of(self.resource) / count * (bound - length)
         self.findings.append(finding)

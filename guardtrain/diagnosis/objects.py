@@ -128,6 +128,8 @@ def own_bytes(value: Any, layout: Layout) -> int:
     size = int(layout.sizeof(value)) + 16
     if issubclass(layout.kind, _CTYPES_DATA):
         return size + ctypes.sizeof(value)
+    if issubclass(layout.kind, io.StringIO) and not io.StringIO.closed.__get__(value):
+        return size + io.StringIO.tell(value)
     if layout.kind is mmap.mmap and not value.closed:
         return size + len(value)
     return size

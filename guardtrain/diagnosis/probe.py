@@ -218,7 +218,7 @@ class Probe(Inquiry):
         if before - self.growth.level().used >= 0.4 * self.growth.total:
             small = (each.path for each in holders if each.added and each.gained.host_tensors > each.gained.python)
             self.findings.append(findings.in_heap(rate, next(small, None)))
-        else:
+        elif not self.findings:  # beside a holder, it is the heap spreading around that
             self.findings.append(
                 findings.unexplained(rate, "tensors, Python objects, malloc and what a trim gives back")
             )

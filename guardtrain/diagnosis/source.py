@@ -39,7 +39,7 @@ def find_filling_line(path: str, owner: str, *, is_metric: bool = False) -> str 
 
 
 def find_bound(path: str, owner: str, numbers: dict[str, int]) -> int:
-    """The number that ``len(holder)`` is compared with before an entry is added or dropped, or 0.
+    """The length to which the code holds it, by checking ``len(holder)``, slicing it or wrapping an index; or 0.
 
     Args:
         numbers: The owner's integer attributes.
@@ -53,6 +53,8 @@ def find_bound(path: str, owner: str, numbers: dict[str, int]) -> int:
                 sides = [test.left, *test.comparators]
                 if any(_is_length_of(side, name) for side in sides):
                     bounds += [_number(side, numbers, mention.filename) for side in sides]
+        elif (bound := _slice_or_modulus(node, name)) is not None:
+            bounds.append(_number(bound, numbers, mention.filename))
     return max(bounds, default=0)
 
 
@@ -124,6 +126,26 @@ def _is_trimmed(branch: ast.If | ast.While, name: str) -> bool:
         elif isinstance(node, (ast.Delete, ast.Assign)) and any(_is_named(each, name) for each in node.targets):
             return True
     return False
+
+
+def _slice_or_modulus(node: ast.AST, name: str) -> ast.AST | None:
+    """The N of ``x = ...[-N:]``, ``x = ...[:N]``, ``del x[:-N]`` or ``x[i % N] = ...``."""
+    if not isinstance(node, (ast.Assign, ast.Delete)) or not _is_named(target := node.targets[0], name):
+        return None
+    if isinstance(node, ast.Assign) and not isinstance(target, ast.Subscript):
+        kept = node.value
+        while isinstance(kept, ast.Call) and isinstance(kept.func, ast.Attribute):  # .detach(), .clone()
+            kept = kept.func.value
+        cut = kept.slice if isinstance(kept, ast.Subscript) else None
+        return (_negated(cut.lower) if cut.lower else cut.upper) if isinstance(cut, ast.Slice) else None
+    index = getattr(target, "slice", None)
+    if isinstance(node, ast.Delete):
+        return _negated(index.upper) if isinstance(index, ast.Slice) else None
+    return index.right if isinstance(index, ast.BinOp) and isinstance(index.op, ast.Mod) else None
+
+
+def _negated(node: ast.AST | None) -> ast.AST | None:
+    return node.operand if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub) else None
 
 
 def _is_length_of(node: ast.AST, name: str) -> bool:

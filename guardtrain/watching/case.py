@@ -37,6 +37,7 @@ class Case:
     probed_at: int = 0
     grown_when_probed: float = 0.0
     review_at: int = 0
+    recount_at: int = 0
     level_since: tuple[int, float] | None = None
     survivors: set[str] | None = None
     was_tried: bool = False
@@ -48,6 +49,11 @@ class Case:
     @property
     def grown(self) -> float:
         return max(0.0, self.gauge.level - self.rise.base)
+
+    @property
+    def proven_rate(self) -> float:
+        """The rate to expect from now on. The first rise may be steeper, as the heap spreads around what grows."""
+        return min(self.rise.rate, sum(finding.rate for finding in self.findings) or math.inf)
 
     @property
     def most(self) -> float:
@@ -88,10 +94,8 @@ class Case:
 
     def card(self, finding: Finding, verb: str, outlook: str | None) -> str:
         gauge = self.gauge
-        headline = (
-            f"{gauge.name} {verb} {gauge.format(finding.rate)} a step "
-            f"(+{gauge.format(self.grown)} since step {self.first_step:,})."
-        )
+        so_far = f" (+{gauge.format(self.grown)} since step {self.first_step:,})" if self.grown else ""
+        headline = f"{gauge.name} {verb} {gauge.format(finding.rate)} a step{so_far}."
         cause, held_by, made_at, fix = finding_rows(finding)
         return card(headline, [cause, held_by, made_at, ("Outlook", outlook), fix])
 

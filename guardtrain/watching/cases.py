@@ -103,7 +103,9 @@ class Cases:
         case.review_at = detector.count + max(1, block // 2)
         if detector.count - case.rise.start >= 9 * block:
             case.rate = max(0.0, detector.rate(9 * block))
-        if self.verdicts.drop_emptied(case) or self.verdicts.has_levelled_off(case):
+        # A rise that slowed before it could be explained is found afresh, at the scale that suits it now.
+        has_slowed = case.probe is not None and not case.findings and case.rate < 0.4 * case.rise.rate
+        if has_slowed or self.verdicts.drop_emptied(case) or self.verdicts.has_levelled_off(case):
             del self.open[case.gauge]
             self.verdicts.withdraw(
                 case, still_growing={other.key(each) for other in self.open.values() for each in other.findings}
@@ -127,6 +129,8 @@ class Cases:
     def _start_probe(self, case: Case) -> None:
         gauge, rise = case.gauge, case.rise
         interval = max(3, 2 * rise.block)
+        if case.probe is not None and not case.findings:  # a buffer that over-allocates grows an eighth at a time
+            interval = min(16 * interval, max(interval, (gauge.detector.count - rise.start) // 5))
         cycle = gauge.detector.cycle_length
         if cycle and cycle <= 2 * interval:  # over whole epochs, what each one gives back cancels out
             interval = cycle * max(1, round(interval / cycle))

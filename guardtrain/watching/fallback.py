@@ -182,7 +182,7 @@ class Fallback:
         self.wanted = self.settled = index
         suspects, share_left = _suspects(trial.case), trial.shares_left.get(index, 0.0)
         leaky, sound = (self.ladder.rungs[at].label for at in (trial.origin, index))
-        rate, outlook = sum(each.rate for each in suspects), f"flat on {sound!r}, where the job stays"
+        rate, outlook = sum(each.rate for each in suspects), f"this growth ended on {sound!r}, where the job stays"
         if not policy.growth_stopped(share_left):
             rate *= 1 - share_left
             outlook = f"the job stays on {sound!r}; {share_left:.0%} of the growth goes on there, from another cause"

@@ -69,7 +69,8 @@ class Lookout:
             self._gauges.host.detector.count <= 2 or time.monotonic() >= self._pace.due_at
         ):
             self._pace.begin()
-            self._checkpoint_bytes = self._run.subject.training_state().checkpoint_bytes * self._run.save_factor
+            foreseen = self._run.subject.training_state().checkpoint_bytes * self._run.save_factor
+            self._checkpoint_bytes = max(foreseen, self._run.last_checkpoint_bytes())
             self._pace.end()
         for gauge in self._gauges.all:
             if math.isfinite(gauge.limit) and (reason := self._danger(gauge)):

@@ -77,7 +77,12 @@ def record_oom(run: Run, gauges: Gauges, gauge: Gauge, case: Case | None, journa
         verdict = "one oversized batch or allocation asked for more than there was"
         rows = [("Fix", "lower the batch size or the longest input, or use activation checkpointing")]
     rows += [
-        ("History", ", ".join(f"{format_size(level)} ({ago:,} steps ago)" for ago, level in gauge.detector.history())),
+        (
+            "History",
+            ", ".join(
+                f"{format_size(level)} ({ago:,} step{'s' * (ago > 1)} ago)" for ago, level in gauge.detector.history()
+            ),
+        ),
         ("In use", ", ".join(f"{name} {format_size(size)}" for name, size in sizes.items())),
         ("Largest", ", ".join(f"{path} {format_size(size)}" for path, size in holders)),
         ("Snapshot", snapshot),

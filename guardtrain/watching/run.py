@@ -28,6 +28,7 @@ class Run:
         open_log: Opens this rank's log, or gives None if there is to be none.
         save: Writes a checkpoint to a path. Every rank calls it.
         save_factor: The host memory that a save needs, as a multiple of this rank's share of the checkpoint.
+        last_checkpoint_bytes: The size of the largest checkpoint that the job is known to have written.
         saves_anyway: Whether the user's own checkpoints need that memory too.
         resume_hint: How to resume, given the folder.
         resume_caveat: What a resume from here would not restore.
@@ -47,6 +48,7 @@ class Run:
     local_ranks: int = 1
     save: Callable[[str], object] | None = None
     save_factor: float = 1.0
+    last_checkpoint_bytes: Callable[[], int] = lambda: 0
     saves_anyway: bool = False
     resume_hint: str = "load guardtrain.latest_checkpoint({folder!r})"
     resume_caveat: Callable[[], str | None] = lambda: None

@@ -13,6 +13,12 @@ from guardtrain.watching.journal import Journal
 from guardtrain.watching.run import Run
 
 
+def _has_own_holder(finding: Finding) -> bool:
+    """Whether a census can tell if it was given back, and that would make it harmless."""
+    is_counted = finding.path is not None and finding.cause not in ("dataloader_workers", "native")
+    return is_counted and not finding.is_never_harmless
+
+
 class Verdicts:
     """Gathers the facts that `policy.judge` asks for, and shows the card."""
 
@@ -35,7 +41,7 @@ class Verdicts:
         """Whether the curve is flat, and not just because the leak is filling holes in the heap."""
         detector, count = case.gauge.detector, case.gauge.detector.count
         span = 6 * case.rise.block << 2 * self._withdrawals  # growth that comes in spells is not withdrawn each time
-        if count - case.opened_at < span / 2 or detector.rate(span) >= 0.15 * case.rise.rate:
+        if count - case.opened_at < span / 2 or detector.rate(span) >= 0.15 * case.proven_rate:
             case.level_since = None
             return False
         if case.level_since is None:
@@ -46,7 +52,17 @@ class Verdicts:
         gain = self._gauges.allocated(case.gauge)() - case.level_since[1]
         case.level_since = None
         expected = steps * (case.probe.allocated_rate if case.probe and case.findings else 0.0)
-        return expected < steps * case.rise.rate / 4 or gain < expected / 2
+        return expected < steps * case.proven_rate / 4 or gain < expected / 2 or self._drop_flushed(case)
+
+    def _drop_flushed(self, case: Case) -> bool:
+        """Drop the holders that fill holes of their own making. Returns whether that was all of them."""
+        count = case.gauge.detector.count
+        doubtful = [each for each in case.findings if _has_own_holder(each)]
+        if not doubtful or case.probe is None or count < case.recount_at:
+            return False
+        case.recount_at = count + (count - case.probed_at) // 4  # a census is dear
+        self._drop(case, doubtful, case.probe.still_growing(count - case.probed_at), "the growth has been given back")
+        return not case.findings
 
     def withdraw(self, case: Case, *, still_growing: set[Key]) -> None:
         withdrawn = [each for each in case.findings if case.key(each) in self._declared - still_growing]
@@ -63,11 +79,14 @@ class Verdicts:
         if self._journal.step - end < 2 * case.rise.block:
             return False
         case.survivors = case.probe.still_growing(case.gauge.detector.count - case.probed_at)
-        for finding in (each for each in doubtful if each.path not in case.survivors):
+        self._drop(case, doubtful, case.survivors, "the growth did not outlive its epoch")
+        return not case.findings
+
+    def _drop(self, case: Case, doubtful: list[Finding], survivors: set[str], reason: str) -> None:
+        for finding in (each for each in doubtful if each.path not in survivors):
             case.findings.remove(finding)
             if case.key(finding) in self._declared:
-                self._withdraw(case, finding, "the growth did not outlive its epoch")
-        return not case.findings
+                self._withdraw(case, finding, reason)
 
     def _withdraw(self, case: Case, finding: Finding, reason: str) -> None:
         self._declared.remove(case.key(finding))
@@ -78,7 +97,7 @@ class Verdicts:
     def judge(self, case: Case, *, is_last_step: bool = False) -> None:
         undecided = [each for each in case.findings if case.key(each) not in self._declared]
         detector, block = case.gauge.detector, case.rise.block
-        if not undecided or (detector.count >= 3 * block and detector.rate(4 * block) < 0.3 * case.rise.rate):
+        if not undecided or (detector.count >= 3 * block and detector.rate(4 * block) < 0.3 * case.proven_rate):
             return
         schedule, steps_left = self._run.schedule(), case.forecast().steps_left
         next_epoch = schedule.steps_to_next_epoch
@@ -122,14 +141,14 @@ class Verdicts:
         detector, block = case.gauge.detector, case.rise.block
         first_end = next((end for end in self._epoch_ends if end > case.first_step + block), None)
         since = -1 if first_end is None else self._journal.step - first_end
-        if since < 3 * block or detector.rate(min(since, 9 * block)) < 0.5 * case.rise.rate:
+        if since < 3 * block or detector.rate(min(since, 9 * block)) < 0.5 * case.proven_rate:
             return False
         # Something grew past the boundary. Was it this holder, or was this one cleared there?
         return not self._may_be_emptied(case, finding) or finding.path in (case.survivors or ())
 
     def _may_be_emptied(self, case: Case, finding: Finding) -> bool:
         """Whether it is a holder that, when diagnosed, had no entries from an earlier epoch."""
-        if finding.path is None or finding.is_never_harmless or finding.cause in ("dataloader_workers", "native"):
+        if not _has_own_holder(finding):
             return False
         end = self._end_before_probe(case)
         return end is None or finding.age <= 1.15 * (self._probe_step(case) - end) + 2

@@ -15,6 +15,7 @@ from tests.training import (
     kinds,
     leak_natively,
     leaking_backend,
+    run_python,
 )
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
@@ -132,8 +133,6 @@ def test_a_rung_that_fails_to_compile_is_left_without_running_a_batch_twice(call
 
 
 def test_without_a_cpp_compiler_inductor_gives_way(tmp_path):
-    from tests.training import run_python
-
     program = """
 from guardtrain import MemoryGuard
 from tests.training import Model, fit
@@ -164,6 +163,19 @@ def test_the_users_own_bug_surfaces_as_their_error(fullgraph):
         fit(with_batch_norm(nn.Linear(7, 16)), guard, steps=1)
     assert type(caught.value) is RuntimeError
     assert not guard.events
+
+
+def test_the_users_own_bug_is_not_buried_under_dynamos_traceback():
+    program = """
+from guardtrain import MemoryGuard
+from tests.training import Model, fit, nn
+model = Model()
+model.net = nn.Linear(7, 16)
+fit(model, MemoryGuard(compile="aot_eager"), steps=1)
+"""
+    errors = run_python("-c", program, check=False).stderr
+    assert "WON'T CONVERT" not in errors and "a frame failed to compile" in errors
+    assert errors.splitlines()[-1].startswith("RuntimeError: mat1 and mat2")
 
 
 def test_a_resumed_job_keeps_its_verdict_unless_the_ladder_changed():

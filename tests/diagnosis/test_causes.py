@@ -73,12 +73,13 @@ def test_cause_holder_line_and_rate(each_step, cause, holder, mib):
     model = Model(each_step)
     model.scores = []
     guard = diagnose(model)
-    (diagnosis,) = guard.diagnoses
+    (diagnosis,) = (each for each in guard.diagnoses if each.cause != "allocator")  # `cat` may fragment the heap too
     assert (diagnosis.cause, diagnosis.holder, diagnosis.location) == (cause, holder, line_of(each_step))
     assert diagnosis.bytes_per_step == pytest.approx(mib * MIB, rel=0.25)
     assert diagnosis.device == "cpu"
     assert diagnosis.steps_left > 100
-    assert kinds(guard) == ["growth", "leak"]
+    about_it = [event.kind for event in guard.events if event.diagnosis and event.diagnosis.cause == cause]
+    assert about_it == ["growth", "leak"]
 
 
 def test_a_running_loss_total():
@@ -164,6 +165,7 @@ def test_a_running_generator():
     [
         (queue.SimpleQueue, lambda store: store.put(block(0.5))),
         (io.BytesIO, lambda store: store.write(bytes(MIB // 2))),
+        (io.StringIO, lambda store: store.write("x".ljust(MIB // 2))),
         (lambda: functools.cache(lambda key: block(0.5)), lambda store: store(object())),
     ],
 )

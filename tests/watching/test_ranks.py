@@ -4,6 +4,7 @@ import json
 import socket
 from pathlib import Path
 
+import pytest
 import torch
 
 from guardtrain import latest_checkpoint
@@ -52,6 +53,7 @@ def test_ranks_change_rung_together():
     assert ["fallback", 1] in seen_by(0)["events"]
 
 
+@pytest.mark.skipif(torch.__version__ < (2, 7), reason="FSDP2 of torch 2.6 does not run on a CPU")
 def test_fsdp2_stops_with_a_sharded_checkpoint():
     torchrun("fsdp")
     assert [seen_by(rank)["error"] for rank in (0, 1)] == ["MemoryLimitReached"] * 2

@@ -60,6 +60,31 @@ def test_a_leaking_job_is_saved_and_stopped_under_its_limit():
     assert b"guardtrain.events" not in zipfile.ZipFile(error.checkpoint).read("archive/data.pkl")
 
 
+def test_what_hooks_add_to_the_checkpoint_does_not_pass_the_limit():
+    program = """
+import torch
+from benchmarks.kill_at_cap import memory_of
+from guardtrain import MemoryGuard, MemoryLimitReached
+from tests.training import MIB, Model, fit, keep_a_block, used_now
+model = Model(keep_a_block)
+model.on_save_checkpoint = lambda checkpoint: checkpoint.update(kept=model.kept)
+limit = used_now() + 200 * MIB
+try:
+    fit(model, MemoryGuard(host_limit=limit), steps=1000)
+except MemoryLimitReached as stop:
+    print(memory_of("self")[1] < limit, len(torch.load(stop.checkpoint)["kept"]) == len(model.kept) > 200)
+"""
+    assert run_python("-c", program).stdout.split() == ["True", "True"]
+
+
+def test_room_is_kept_for_checkpoints_as_large_as_the_users_last():
+    model = leaky()
+    extra = block(40)
+    model.on_save_checkpoint = lambda checkpoint: checkpoint.update(extra=extra)
+    _, error = stop(model, ModelCheckpoint("mine", every_n_train_steps=20), room=160, enable_checkpointing=True)
+    assert "a checkpoint needs 58 MiB" in str(error)
+
+
 def test_runs_that_are_flat_or_will_finish_are_not_stopped():
     flat = MemoryGuard(host_limit=used_now() + 14 * MIB)
     fit(Model(), flat, steps=200)

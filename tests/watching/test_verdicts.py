@@ -5,6 +5,7 @@ from collections import deque
 
 import numpy as np
 import pytest
+import torch
 
 from guardtrain import MemoryGuard
 from tests.training import MIB, Model, block, fit, keep_a_block, kinds, used_now
@@ -88,6 +89,37 @@ def test_a_holder_with_a_bound_that_fits_is_no_leak():
     for model in (by_type, by_code):
         guard = guarded(model, steps=220, epoch=30)
         assert kinds(guard) == ["growth"], guard.events[-1].message
+
+
+class Windows(Model):
+    def slice_a_list(self, output):
+        self.kept.append(block(0.5))
+        self.kept = self.kept[-self.size :]
+
+    def wrap_an_index(self, output):
+        self.ring[self.global_step % self.size] = block(0.5)
+
+    def slice_a_tensor(self, output):
+        self.bank = torch.cat([block(0.5)[None], self.bank])[:150].detach()
+
+
+@pytest.mark.parametrize("remember", [Windows.slice_a_list, Windows.wrap_an_index, Windows.slice_a_tensor])
+def test_nor_is_one_that_is_sliced_or_wraps_around(remember):
+    model = Windows(remember)
+    model.size, model.ring, model.bank = 150, {}, block(0.5)[None]
+    guard = guarded(model, steps=170, epoch=30)
+    assert "growth" in kinds(guard) and "leak" not in kinds(guard)
+
+
+def test_a_buffer_that_is_flushed_in_mid_epoch_is_withdrawn():
+    def buffer(model, output):
+        keep_a_block(model, output)
+        if model.global_step % 120 == 119:
+            model.kept.clear()
+
+    guard = guarded(Model(buffer), steps=500)
+    assert (kinds(guard), guard.diagnoses) == (["growth", "leak", "notice"], [])
+    assert guard.events[-1].step < 200
 
 
 def test_an_ignored_holder_is_forecast_but_no_leak():
