@@ -111,6 +111,8 @@ class Probe(Inquiry):
             is_hollow = allocated - bounded < 0.25 * own
             gain = own if is_hollow or is_storm else allocated - bounded
             yield from self._name_holders(second, holders, gain, steps, look_closer=not (is_hollow or is_storm))
+            for suspect in (each for each in self.findings if is_storm and each.may_be_compile):
+                suspect.recompiles = explain_recompiles()  # such as a backend's own list of its graphs
             rest = gain / steps - sum(each.rate for each in self.findings if each.cause != "dataloader_workers")
             if rest < WORTH_HUNTING * gain / steps or self._credit_graph(second, rest):
                 return

@@ -79,7 +79,7 @@ def test_the_monitor_never_intervenes_and_pairs_with_auto_compile():
     monitor, compiler = MemoryMonitor(dirpath="log"), AutoCompile(compile="aot_eager")
     fit(Model(keep_a_block), monitor, compiler, steps=200)
     used = curves("log")["memory/host/used_mib"]
-    assert used[-1][1] - used[5][1] > 80
+    assert used[-1][1] - used[5][1] > 40  # of 97 MiB, since some may fill holes that other tests left
     assert (monitor.events, compiler.events, compiler.rung) == ([], [], "aot_eager")
 
 
