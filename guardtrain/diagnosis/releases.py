@@ -58,30 +58,36 @@ class GarbageTrial:
     def collect(self, level: Callable[[], float], enough: float) -> tuple[int, float, str | None] | None:
         """The generation whose collection frees `enough` of `level`, what it freed, and the type that was garbage."""
         before = level()
-        generation, kinds = _collect_all() if self.is_full else _collect_young()
-        if not kinds or (freed := before - level()) < enough:
+        generation, kind = _collect_all() if self.is_full else _collect_young()
+        if kind is None or (freed := before - level()) < enough:
             return None
-        return generation, freed, objects.class_name(max(kinds, key=lambda each: (*_interest(each), kinds[each])))
+        return generation, freed, kind
 
 
-def _collect_all() -> tuple[int, Counter[type]]:
+def _collect_all() -> tuple[int, str | None]:
     flags, kept = gc.get_debug(), len(gc.garbage)
     gc.set_debug(flags | gc.DEBUG_SAVEALL)
     try:
         young, old = gc.collect(1), gc.collect(2)
     finally:
         gc.set_debug(flags)
-    kinds = Counter(map(type, gc.garbage[kept:]))
-    if kinds and not flags & gc.DEBUG_SAVEALL:
+    kind = _telling_kind(gc.garbage[kept:])
+    if kind and not flags & gc.DEBUG_SAVEALL:
         del gc.garbage[kept:]
         gc.collect()
-    return 1 if old < young / 10 else 2, kinds
+    return 1 if old < young / 10 else 2, kind
 
 
-def _collect_young() -> tuple[int, Counter[type]]:
+def _collect_young() -> tuple[int, str | None]:
     # Saving the garbage to look at it would make it old, so the young objects stand in for it.
-    kinds = Counter(type(each) for generation in (0, 1) for each in gc.get_objects(generation))
-    return 1, kinds if gc.collect(1) else Counter()
+    kind = _telling_kind([*gc.get_objects(0), *gc.get_objects(1)])
+    return 1, kind if gc.collect(1) else None
+
+
+def _telling_kind(garbage: list[object]) -> str | None:
+    """Only a name, since a class that is made for one instance would keep that instance alive."""
+    kinds = Counter(map(type, garbage))
+    return objects.class_name(max(kinds, key=lambda each: (*_interest(each), kinds[each]))) if kinds else None
 
 
 def _interest(kind: type) -> tuple[bool, bool]:

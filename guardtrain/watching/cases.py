@@ -8,11 +8,12 @@ from functools import partial
 from guardtrain.diagnosis.findings import Finding, clear_of_compilation
 from guardtrain.diagnosis.inquiry import Growth
 from guardtrain.diagnosis.probe import Probe
+from guardtrain.diagnosis.releases import Release
 from guardtrain.events import Diagnosis
 from guardtrain.growth.detector import Rise
 from guardtrain.options import Options
 from guardtrain.watching.case import Case, Key
-from guardtrain.watching.fallback import Fallback
+from guardtrain.watching.fallback import Cure, Fallback
 from guardtrain.watching.gauge import Gauge
 from guardtrain.watching.gauges import Gauges
 from guardtrain.watching.journal import Journal
@@ -57,7 +58,7 @@ class Cases:
         for case in list(self.open.values()):
             if self._fallback.case is case:
                 if cured := self._fallback.advance_trial():
-                    self._cure_by_fallback(case, *cured)
+                    self._cure_by_fallback(case, cured)
             elif case is not self._probed and case.gauge.detector.count >= case.review_at:
                 self._review(case)
 
@@ -67,7 +68,7 @@ class Cases:
             self.probe.finish()
             self._conclude()
         if (case := self._fallback.case) and (cured := self._fallback.advance_trial(is_last_step=True)):
-            self._cure_by_fallback(case, *cured)
+            self._cure_by_fallback(case, cured)
         for case in list(self.open.values()):
             self.verdicts.judge(case, is_last_step=True)
 
@@ -163,10 +164,9 @@ class Cases:
                     "growth", case.card(finding, "is growing", self.verdicts.outlook(case)), case.diagnosis(finding)
                 )
             if finding.release is not None:
-                self._releasers = [each for each in self._releasers if each.release != finding.release]
                 outlook = f"{finding.release.name} gives it back, and is repeated for as long as it does"
                 message = case.card(finding, "was growing", outlook)
-                self._releasers.append(Releaser(finding.release, case.gauge, self._gauges, finding.rate))
+                self._keep_releasing(finding.release, case.gauge, finding.rate)
                 # Sound programs fragment the heap too, and a trim leaves their owner nothing to do.
                 level = logging.DEBUG if finding.cause == "allocator" else logging.INFO
                 self._journal.emit("release", message, self._cure(case, [finding], finding), level=level)
@@ -189,8 +189,17 @@ class Cases:
             self.open[gauge].grown_when_probed = gauge.threshold
         return diagnosis
 
-    def _cure_by_fallback(self, case: Case, account: Finding, outlook: str) -> None:
-        message = case.card(account, "was leaking", outlook)
+    def _cure_by_fallback(self, case: Case, cure: Cure) -> None:
+        message = case.card(cure.account, "was leaking", cure.outlook)
         suspects = [each for each in case.findings if each.may_be_compile]
         self.verdicts.forget(case, suspects)
-        self._journal.emit("leak", message, self._cure(case, suspects, account))
+        if cure.release is not None:
+            self._keep_releasing(cure.release, case.gauge, cure.account.rate)
+        self._journal.emit("leak", message, self._cure(case, suspects, cure.account))
+        if cure.release is not None:
+            message = f"{cure.release.name} gives back what still builds up, and is repeated for as long as it does."
+            self._journal.emit("release", message, level=logging.INFO)
+
+    def _keep_releasing(self, release: Release, gauge: Gauge, rate: float) -> None:
+        self._releasers = [each for each in self._releasers if each.release != release]
+        self._releasers.append(Releaser(release, gauge, self._gauges, rate))

@@ -11,7 +11,9 @@ from guardtrain.compiling.parts import uses_flex_attention
 from guardtrain.compiling.rungs import EAGER, USER
 from guardtrain.diagnosis import findings
 from guardtrain.diagnosis.findings import Finding
+from guardtrain.diagnosis.releases import GarbageTrial, Release
 from guardtrain.options import Options
+from guardtrain.sensors.workers import child_processes
 from guardtrain.watching.case import Case
 from guardtrain.watching.gauges import Gauges
 from guardtrain.watching.journal import Journal
@@ -27,6 +29,7 @@ class _Trial:
     Attributes:
         shares_left: For each rung measured so far, how much of the rate that was laid to compilation went on there.
         allocated: Samples of what is not freed, which heap holes cannot hide.
+        garbage: Awaits a collection. A storm's diagnosis looks for none, and what dynamo no longer pins may be garbage.
     """
 
     case: Case
@@ -34,6 +37,17 @@ class _Trial:
     shares_left: dict[int, float] = field(default_factory=dict)
     steps: int = -_SETTLING_STEPS
     allocated: list[tuple[int, float]] = field(default_factory=list)
+    garbage: GarbageTrial | None = None
+    release: Release | None = None
+
+
+@dataclass(frozen=True)
+class Cure:
+    """The outcome of a trial that helped, and the release that the new rung needs, if any."""
+
+    account: Finding
+    outlook: str
+    release: Release | None
 
 
 def _suspects(case: Case) -> list[Finding]:
@@ -149,20 +163,23 @@ class Fallback:
             self._trial = _Trial(case, self.ladder.index)
             self._step_down(f"{case.gauge.name} has grown {case.gauge.format(case.grown)} on {self.label!r}", suspect)
 
-    def advance_trial(self, *, is_last_step: bool = False) -> tuple[Finding, str] | None:
-        """Measure the rung on trial. Once a rung is seen to help, returns the account of the growth and the outlook."""
+    def advance_trial(self, *, is_last_step: bool = False) -> Cure | None:
+        """Measure the rung on trial, until a rung is seen to help."""
         trial = self._trial
         if trial is None or self.ladder.index < self.wanted:
             return None
         case, block = trial.case, trial.case.rise.block
         trial.steps += 1
-        length = max(9, 4 * block)
+        length, suspects = max(9, 4 * block), _suspects(case)
+        if trial.steps == 0 and suspects[0].recompiles:
+            trial.garbage = GarbageTrial(has_workers=bool(child_processes()))
         if trial.steps >= 0 and trial.steps % math.ceil(length / 12) == 0:
             trial.allocated.append((trial.steps, self._gauges.allocated(case.gauge)()))
         if trial.steps < (length / 2 if is_last_step else length):
             return None
-        suspects = _suspects(case)
         before, after = self._rates(trial)
+        if trial.garbage is not None:
+            after -= self._collect(trial, trial.garbage, enough=before / 8)
         suspect_share = sum(each.rate for each in suspects) / sum(each.rate for each in case.findings)
         trial.shares_left[self.ladder.index] = share_left = 1 - (1 - after / before) / suspect_share
         if policy.growth_stopped(share_left):
@@ -177,7 +194,17 @@ class Fallback:
         self._step_down(f"{case.gauge.name} grows on {self.label!r} too", suspects[0])
         return None
 
-    def _settle(self, trial: _Trial, index: int) -> tuple[Finding, str]:
+    def _collect(self, trial: _Trial, garbage: GarbageTrial, enough: float) -> float:
+        """The gain a step that was only garbage."""
+        trial.garbage, gauge = None, trial.case.gauge
+        found = garbage.collect(self._gauges.allocated(gauge), enough * trial.steps)
+        if found is None:
+            return 0.0
+        # What is rebuilt every few steps often lives through a young collection.
+        trial.release = Release(2 if garbage.is_full else 1, gauge.resource == "device")
+        return found[1] / trial.steps
+
+    def _settle(self, trial: _Trial, index: int) -> Cure:
         self._trial, trial.case.was_tried = None, True
         self.wanted = self.settled = index
         suspects, share_left = _suspects(trial.case), trial.shares_left.get(index, 0.0)
@@ -186,7 +213,7 @@ class Fallback:
         if not policy.growth_stopped(share_left):
             rate *= 1 - share_left
             outlook = f"the job stays on {sound!r}; {share_left:.0%} of the growth goes on there, from another cause"
-        return findings.in_compilation(rate, leaky, sound, suspects[0].recompiles), outlook
+        return Cure(findings.in_compilation(rate, leaky, sound, suspects[0].recompiles), outlook, trial.release)
 
     def _rates(self, trial: _Trial) -> tuple[float, float]:
         """The gain a step before the trial and during it, by the quietest signal that showed the growth."""

@@ -8,6 +8,7 @@ from guardtrain.watching.gauge import Gauge
 from guardtrain.watching.gauges import Gauges
 
 _FAILURES_ALLOWED = 3
+_SECONDS_BEFORE_SPARING = 5.0
 
 
 class Releaser:
@@ -18,7 +19,7 @@ class Releaser:
         self._slack = min(16 * MIB, gauge.threshold / 2)
         self._rate = rate
         self._failures = self._steps_since = 0
-        self._released_at = time.monotonic()
+        self._released_at, self._seconds_spent = time.monotonic(), 0.0
         release.apply(first=True)
         gauges.read()
         self._floor = gauge.level
@@ -38,7 +39,8 @@ class Releaser:
         ended = time.monotonic()
         self._gauges.read()
         self._failures = 0 if before - gauge.level >= (before - self._floor) / 5 else self._failures + 1
-        if ended - began > 0.01 * (ended - self._released_at):
-            self._slack = max(self._slack, min(1.1 * self._slack, gauge.max_growth, (gauge.limit - gauge.level) / 4))
+        self._seconds_spent += ended - began
+        if self._seconds_spent > _SECONDS_BEFORE_SPARING and ended - began > 0.01 * (ended - self._released_at):
+            self._slack = max(self._slack, min(1.25 * self._slack, gauge.max_growth, (gauge.limit - gauge.level) / 4))
         self._floor, self._released_at, self._steps_since = gauge.level, ended, 0
         return self._failures < _FAILURES_ALLOWED

@@ -1,3 +1,5 @@
+import gc
+
 import lightning.pytorch as L
 import pytest
 import torch
@@ -203,11 +205,27 @@ def test_a_trial_that_is_under_way_is_not_saved():
     assert verdicts and not any(verdicts)
 
 
-def test_a_storm_of_recompiles_is_explained_in_plain_words():
-    class Growing(Model):
-        def on_before_batch_transfer(self, batch, dataloader_idx):
-            return batch.repeat(1 + self.global_step, 1)
+class Growing(Model):
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        return batch.repeat(1 + self.global_step, 1)
 
+
+def test_garbage_does_not_clear_a_storm_of_recompiles():
+    def make_garbage(model, output):
+        cycle = [block(2)]
+        cycle.append(cycle)
+
+    guard = MemoryGuard(compile={"backend": "aot_eager", "dynamic": False}, max_growth="16MiB")
+    gc.disable()
+    try:
+        with torch._dynamo.config.patch(cache_size_limit=256):
+            fit(Growing(lambda model, output: guard.rung == "eager" and make_garbage(model, output)), guard, steps=110)
+    finally:
+        gc.enable()
+    assert (guard.rung, kinds(guard)[-2:], guard.diagnoses[0].cause) == ("eager", ["leak", "release"], "compile")
+
+
+def test_a_storm_of_recompiles_is_explained_in_plain_words():
     guard = MemoryGuard(compile={"backend": "aot_eager", "dynamic": False}, max_growth="4MiB")
     with torch._dynamo.config.patch(cache_size_limit=256):
         fit(Growing(), guard, steps=120)
