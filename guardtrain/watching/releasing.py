@@ -41,6 +41,6 @@ class Releaser:
         self._failures = 0 if before - gauge.level >= (before - self._floor) / 5 else self._failures + 1
         self._seconds_spent += ended - began
         if self._seconds_spent > _SECONDS_BEFORE_SPARING and ended - began > 0.01 * (ended - self._released_at):
-            self._slack = max(self._slack, min(1.25 * self._slack, gauge.max_growth, (gauge.limit - gauge.level) / 4))
+            self._slack = max(self._slack, min(1.1 * self._slack, gauge.max_growth, (gauge.limit - gauge.level) / 4))
         self._floor, self._released_at, self._steps_since = gauge.level, ended, 0
         return self._failures < _FAILURES_ALLOWED
