@@ -52,7 +52,7 @@ class HostSensor:
         self._scopes = find_scopes(local_ranks)
         self._process = open_process(os.getpid())
         self.children = Workers(self._process)
-        self._detail_pace, self._limit_pace = Pace(share=0.002, busy_share=0.1), Pace(share=0.001)
+        self._detail_pace, self._limit_pace = Pace(share=0.001, busy_share=0.1), Pace(share=0.0005)
         self._detail_at = self._limit_at = 0
         self.used = self.rss = self.workers = self.shared = self.peak_rss = self.descriptors = self.shm_used = 0
         self.limit = self.shm_limit = self.descriptor_limit = math.inf

@@ -2,6 +2,8 @@
 
 import time
 
+_DEAR_SECONDS = 0.03  # such a reading backs off sooner
+
 
 class Pace:
     """Spaces the calls of a reading so that it takes a small share of the run's time.
@@ -24,5 +26,8 @@ class Pace:
 
     def end(self, *, moved: bool = False) -> None:
         cost = max(time.thread_time() - self._began, 1e-5)
-        self._spacing = max(self._spacing / 4, self._fastest) if moved else min(self._spacing * 2, self._slowest)
+        if moved:
+            self._spacing = max(self._spacing / 4, self._fastest)
+        else:
+            self._spacing = min(self._spacing * (8 if cost > _DEAR_SECONDS else 2), self._slowest)
         self.due_at = time.monotonic() + cost * self._spacing

@@ -1,5 +1,6 @@
 """One process's memory: from /proc on Linux, and from psutil elsewhere."""
 
+import math
 import os
 import re
 import sys
@@ -38,6 +39,9 @@ class ProcessMemory(Protocol):
     def lent(self, used: int) -> int:
         """The part of `used` that its children's `proportional` counts too."""
 
+    def faulted(self) -> float:
+        """The bytes of all its page faults, which no copying can exceed; infinite if unknown."""
+
     def descriptors(self) -> int: ...
 
     def close(self) -> None: ...
@@ -71,6 +75,10 @@ class ProcFiles:
     def lent(self, used: int) -> int:
         return max(0, used - self.proportional())
 
+    def faulted(self) -> float:
+        # A sandbox may not count them, and then says 0.
+        return int(self._read("stat").rpartition(b")")[2].split()[7]) * _PAGE or math.inf
+
     def descriptors(self) -> int:
         # Since Linux 6.2 the folder's size is the count.
         return os.stat(f"{self._folder}/fd").st_size or len(os.listdir(f"{self._folder}/fd"))
@@ -79,8 +87,11 @@ class ProcFiles:
         os.close(self._statm)
 
     def _read(self, name: str) -> bytes:
-        with open(f"{self._folder}/{name}", "rb", buffering=0) as file:
-            return file.read(16384)
+        descriptor = os.open(f"{self._folder}/{name}", os.O_RDONLY)
+        try:
+            return os.read(descriptor, 16384)
+        finally:
+            os.close(descriptor)
 
 
 class Portable:
@@ -107,6 +118,9 @@ class Portable:
 
     def lent(self, used: int) -> int:
         return 0
+
+    def faulted(self) -> float:
+        return math.inf
 
     def descriptors(self) -> int:
         return self._process.num_fds() if hasattr(self._process, "num_fds") else 0

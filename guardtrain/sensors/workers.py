@@ -1,5 +1,6 @@
 """The memory that DataLoader workers add to their parent's."""
 
+import math
 import multiprocessing.process
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 from guardtrain.sensors.pace import Pace
 from guardtrain.sensors.process import GONE, ProcessMemory, open_process
 from guardtrain.sizes import MIB
+
+_LARGE = 768 * MIB
+_UNSEEN = 48 * MIB
 
 
 def child_processes() -> set[Any]:
@@ -23,40 +27,69 @@ class _Worker:
 
 
 class Workers:
-    """Follows each worker's RSS on every batch, and corrects it, on a time budget, for shared and copied pages."""
+    """Follows each worker's RSS, and corrects it for shared and copied pages. Both have a time budget."""
 
     def __init__(self, parent: ProcessMemory) -> None:
         self._parent = parent
         self._workers: dict[int, _Worker] = {}
         self._known: set[int] = set()
-        self._pace = Pace(share=0.003, busy_share=0.15)
-        self.resident = 0  # their summed anonymous RSS, which copy-on-write does not move
+        self._total = 0
+        self._rss_pace = Pace(share=0.0005, busy_share=0.1)
+        self._correction_pace = Pace(share=0.0015, busy_share=0.15)
+        self._calm: tuple[float, int] | None = None  # the page faults and the parent's size when nothing last moved
 
-    def __len__(self) -> int:
-        return len(self._workers)
+    @property
+    def resident(self) -> int:
+        """Their summed anonymous RSS, which copy-on-write does not move."""
+        return sum(worker.anonymous for worker in self._workers.values())
 
     def read(self, now: float, parent_anonymous: int, parent_used: int, exact: bool) -> int:
         children = child_processes()
         if not children and not self._known:
             return 0
-        if set(map(hash, children)) != self._known:
+        has_changed = set(map(hash, children)) != self._known
+        if has_changed:
             self._follow(list(children), parent_anonymous)
-        for pid, worker in list(self._workers.items()):
-            try:
-                worker.anonymous = worker.memory.resident()[1]
-            except GONE:
-                self._workers.pop(pid).memory.close()
-        if self._workers and (exact or now >= self._pace.due_at):
-            self._correct(parent_used)
-        self.resident = sum(worker.anonymous for worker in self._workers.values())
-        return self._total()
+            self._calm = (self._parent.faulted(), parent_used)  # a new process counts its faults from 0
+        is_due = now >= self._correction_pace.due_at
+        if exact or has_changed or now >= self._rss_pace.due_at or (is_due and self._calm is None):
+            self._rss_pace.begin()
+            before = self._total
+            self._read_rss()
+            must_correct = exact or (is_due and self._may_have_copied(parent_used))
+            self._rss_pace.end(moved=abs(self._total - before) > MIB / 4)
+            if must_correct and self._workers:
+                self._correct(parent_used)
+        return self._total
 
     def close(self) -> None:
         while self._workers:
             self._workers.popitem()[1].memory.close()
 
-    def _total(self) -> int:
-        return int(sum(max(0, worker.anonymous - worker.inherited) for worker in self._workers.values()))
+    def _add_up(self) -> None:
+        self._total = int(sum(max(0, worker.anonymous - worker.inherited) for worker in self._workers.values()))
+
+    def _read_rss(self) -> None:
+        for pid, worker in list(self._workers.items()):
+            try:
+                worker.anonymous = worker.memory.resident()[1]
+            except GONE:
+                self._workers.pop(pid).memory.close()
+        self._add_up()
+
+    def _faulted(self) -> float:
+        try:
+            return self._parent.faulted() + sum(worker.memory.faulted() for worker in self._workers.values())
+        except GONE:
+            return math.inf
+
+    def _may_have_copied(self, parent_used: int) -> bool:
+        """Counting shared pages takes 10 ms a GiB in each process, so it waits until they can have changed much."""
+        if self._calm is None or parent_used < _LARGE:
+            return True
+        faulted, used_then = self._calm
+        most = self._faulted() - faulted + max(0, used_then - parent_used)
+        return not most < max(_UNSEEN, 0.02 * parent_used)  # NaN, where faults are not known, counts as much
 
     def _follow(self, children: list[Any], parent_anonymous: int) -> None:
         self._known = set(map(hash, children))
@@ -71,13 +104,16 @@ class Workers:
             self._workers[pid] = _Worker(memory, parent_anonymous if launchers[pid].method == "fork" else 0)
 
     def _correct(self, parent_used: int) -> None:
-        self._pace.begin()
-        before = self._total()
+        self._correction_pace.begin()
+        before = self._total
         try:
             # What the parent shares with its workers is already in its own figure.
             shared = self._parent.lent(parent_used) / len(self._workers)
             for worker in self._workers.values():
                 worker.inherited = worker.anonymous - (worker.memory.proportional() - shared)
         except GONE:
-            pass  # a worker ended in mid-reading; the next batch drops it
-        self._pace.end(moved=self._total() - before > max(2 * MIB, 0.004 * (parent_used + before)))
+            pass  # a worker ended in mid-reading; the next one drops it
+        self._add_up()
+        has_moved = self._total - before > max(2 * MIB, 0.004 * (parent_used + before))
+        self._calm = None if has_moved else (self._faulted(), parent_used)
+        self._correction_pace.end(moved=has_moved)

@@ -1,4 +1,5 @@
 import contextlib
+import math
 import multiprocessing
 
 import numpy as np
@@ -55,6 +56,24 @@ def test_a_worker_counts_only_what_it_does_not_share(either_path):
     assert idle < 40 * MIB
     assert copied - idle == pytest.approx(96 * MIB, abs=16 * MIB)
     assert read().workers == 0
+
+
+def test_in_a_large_process_page_faults_bring_on_the_count_of_shared_pages(monkeypatch):
+    monkeypatch.setattr("guardtrain.sensors.workers._LARGE", 0)
+    inherited = np.ones(96 * MIB, dtype=np.uint8)
+    ours, theirs = multiprocessing.Pipe()
+    worker = multiprocessing.get_context("fork").Process(target=copy_on_request, args=(theirs, inherited))
+    worker.start()
+    sensor = HostSensor()
+    sensor.read()
+    ours.send(True)
+    ours.recv()
+    sensor.read()
+    seen = sensor.children.read(math.inf, sensor.used - sensor.workers, sensor.used - sensor.workers, False)
+    ours.send(False)
+    worker.join()
+    sensor.close()
+    assert seen > 80 * MIB
 
 
 def test_the_whole_guard_works_on_psutil_alone(monkeypatch):
