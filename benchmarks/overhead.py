@@ -110,7 +110,7 @@ def traceml_aggregator():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--turn", type=int, default=200, help="steps a turn")
     args = parser.parse_args()
     if hasattr(os, "sched_setaffinity"):

@@ -115,6 +115,7 @@ def own_memory():
             if step % 1000 == 0:
                 guard.epoch_end()
             if step in (10_000, 100_000, 1_000_000):
+                time.sleep(2)  # the log's thread catches up, as it would have at any real pace
                 sensor.read(exact=True)
                 levels.append((sensor.used, sys.getallocatedblocks()))
                 clock.append(time.process_time())
