@@ -38,7 +38,7 @@ def make_callback(variant):
     return L.Callback() if variant == "empty callback" else getattr(guardtrain, variant)()
 
 
-def train(variant, pipe, turn):
+def train(variant, pipe, turn, accelerator):
     import lightning.pytorch as L
     import torch
 
@@ -70,7 +70,7 @@ def train(variant, pipe, turn):
 
     with tempfile.TemporaryDirectory() as folder:
         L.Trainer(
-            accelerator="cpu",
+            accelerator=accelerator,
             callbacks=[] if variant == "bare" else [make_callback(variant)],
             log_every_n_steps=1 if variant == "DeviceStatsMonitor" else 50,
             default_root_dir=folder,
@@ -112,6 +112,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--turn", type=int, default=200, help="steps a turn")
+    parser.add_argument("--accelerator", default="cpu")
     args = parser.parse_args()
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
@@ -119,7 +120,9 @@ def main():
     for variant in VARIANTS:
         if variant != "TraceML" or importlib.util.find_spec("traceml_ai"):
             pipes[variant], theirs = context.Pipe()
-            processes.append(context.Process(target=train, args=(variant, theirs, args.turn), daemon=True))
+            processes.append(
+                context.Process(target=train, args=(variant, theirs, args.turn, args.accelerator), daemon=True)
+            )
             processes[-1].start()
             theirs.close()
             pipes[variant].recv()

@@ -5,9 +5,9 @@ import gc
 import pytest
 import torch
 
-from guardtrain import MemoryGuard
+from guardtrain import MemoryGuard, MemoryLimitReached
 from tests.device_checks import DeviceChecks
-from tests.training import MIB, Model, assert_same_weights, fit
+from tests.training import MIB, Model, assert_same_weights, fit, leak_natively, run_python
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
@@ -61,3 +61,86 @@ def test_each_mode_trains_as_eager_does(card, mode):
     fit(eager, steps=20, **card.options)
     assert guard.events == []
     assert_same_weights(model, eager, 1e-4)
+
+
+@pytest.mark.usefixtures("as_the_first_fit")
+def test_a_leak_is_stopped_before_it_fills_the_card(card):
+    model = Model(lambda model, _: model.kept.append(card.block(card.total / MIB / 200)))
+    with pytest.raises(MemoryLimitReached, match=r"model\.kept") as caught:
+        fit(model, MemoryGuard(), steps=1000, **card.options)
+    assert len(model.kept) > 160
+    assert torch.load(caught.value.checkpoint, map_location="cpu")["global_step"] == len(model.kept)
+
+
+@pytest.mark.usefixtures("as_the_first_fit")
+def test_fragmentation_is_told_from_an_oversized_batch(card):
+    def splinter(model, output):
+        if model.global_step == 5:
+            eighth = card.total / MIB / 8
+            whole = [card.block(eighth) for _ in range(7)]
+            del whole
+            pieces = [card.block(eighth / 2.1) for _ in range(14)]
+            del pieces[::2]
+            card.block(2 * eighth)
+
+    guard = MemoryGuard()
+    with pytest.raises(torch.OutOfMemoryError):
+        fit(Model(splinter), guard, **card.options)
+    assert "ran out: fragmentation" in guard.events[0].message
+
+
+@pytest.mark.usefixtures("as_the_first_fit")
+def test_leaving_cuda_graphs_frees_their_pools(card):
+    def pooled(model, output):
+        segments = torch.cuda.memory_snapshot()
+        model.kept.append(sum(each["total_size"] for each in segments if tuple(each["segment_pool_id"]) != (0, 0)))
+        if guard.rung != "inductor":
+            leak_natively(1)
+
+    model, guard = Model(pooled), MemoryGuard(compile="reduce-overhead", max_growth="48MiB")
+    fit(model, guard, steps=250, **card.options)
+    assert guard.rung == "inductor"
+    assert model.kept[10] > 0 == model.kept[-1]
+
+
+@pytest.mark.parametrize("compile", [None, "default", "reduce-overhead"])
+def test_accumulated_gradients_are_those_of_eager(card, compile):
+    model, eager = Model(), Model()
+    fit(model, MemoryGuard(compile=compile), steps=10, accumulate_grad_batches=3, **card.options)
+    fit(eager, steps=10, accumulate_grad_batches=3, **card.options)
+    assert_same_weights(model, eager, 1e-4 if compile else 0.0)
+
+
+@pytest.mark.usefixtures("as_the_first_fit")
+def test_a_diagnosis_leaves_the_weights_as_they_would_be(card):
+    def run(*callbacks):
+        model = Model(lambda model, output: model.kept.append(card.block(2)), dropout=0.1)
+        fit(model, *callbacks, steps=120, precision="16-mixed", **card.options)
+        return model
+
+    guard = MemoryGuard()
+    assert_same_weights(run(guard), run())
+    assert guard.diagnoses[0].location
+
+
+LEAKING_JOB = """
+import sys, torch
+from guardtrain import MemoryGuard
+from tests.training import Model, block, fit
+guard, device = MemoryGuard(), sys.argv[1]
+model = Model(lambda model, _: model.kept.append(block(2, device=device)))
+fit(model, guard, steps=120, accelerator=device, strategy=sys.argv[2])
+print(guard.diagnoses[0].device, guard.diagnoses[0].holder, torch._C._cuda_hasPrimaryContext(0))
+"""
+
+
+@pytest.mark.parametrize(
+    ("allocator", "strategy"), [("backend:cudaMallocAsync", "auto"), ("expandable_segments:True", "auto"), ("", "ddp")]
+)
+def test_other_allocators_and_nccl(allocator, strategy):
+    done = run_python("-c", LEAKING_JOB, "cuda", strategy, env={"PYTORCH_CUDA_ALLOC_CONF": allocator})
+    assert done.stdout.split()[-3:] == ["cuda:0", "model.kept", "True"]
+
+
+def test_a_run_on_the_cpu_starts_no_context():
+    assert run_python("-c", LEAKING_JOB, "cpu", "auto").stdout.split()[-3:] == ["cpu", "model.kept", "False"]
