@@ -124,6 +124,7 @@ class Guard:
         )
         self._watch = Watch(run, self._options, self._results)
         self._watch.start()
+        self._watch.fallback.ladder.begin_batch()
         return self
 
     def __exit__(

@@ -1,7 +1,6 @@
 """The rung that a running job is on, and moving it to another."""
 
 import contextlib
-import gc
 import importlib.metadata
 import time
 from collections import deque
@@ -12,6 +11,7 @@ import torch
 from torch import nn
 
 from guardtrain import torch_internals as internals
+from guardtrain.compiling.cuda_graphs import BatchMarker, release_pools
 from guardtrain.compiling.parts import (
     Backend,
     CompiledModel,
@@ -59,7 +59,8 @@ class Ladder:
         self._counts = deque([(0, self._graphs_before)], maxlen=16)
         self._failures_seen = internals.frames_failed()
         self._entered_at = time.time()
-        self._user_compiled = self._is_shielded = self._marks_steps = False
+        self._user_compiled = self._is_shielded = False
+        self._marker: BatchMarker | None = None
         self._resume: Callable[[], None] | None = None
 
     @property
@@ -112,17 +113,19 @@ class Ladder:
     def install(self, index: int = 0) -> None:
         """Go to a rung. Call it between batches only."""
         self.prepare()
-        held_cuda_graphs = self._marks_steps or (self.index == 0 < index and self.rungs[0] == USER)
+        held_cuda_graphs = self._marker is not None or (self.index == 0 < index and self.rungs[0] == USER)
         self._leave_rung()
         if held_cuda_graphs and torch.cuda.is_initialized():
-            _release_cuda_graphs()
+            release_pools(self._model)
         self.index = index
         self._user_compiled |= self.rungs[0] == USER and index > 0
         self._entered_at = time.time()
         rung = self.rungs[index]
         if rung.backend is not None:
             self._backend = Backend(rung, survive=index + 1 < len(self.rungs))
-            self._marks_steps = rung.uses_cuda_graphs
+            if rung.uses_cuda_graphs:
+                self._marker = BatchMarker(self._model)
+                self._for_the_rung.callback(self._marker.remove)
         if self.rungs[0] != USER and self._backend is not None:
             self._compiled = CompiledModel(self._model, self._backend)
             self._for_the_rung.callback(self._compiled.remove)
@@ -139,8 +142,8 @@ class Ladder:
             self._resume = None
 
     def begin_batch(self) -> None:
-        if self._marks_steps:  # tells CUDA graphs that the last batch's outputs may be overwritten
-            torch.compiler.cudagraph_mark_step_begin()
+        if self._marker is not None:
+            self._marker.begin_batch()
 
     def failure(self) -> str | None:
         """Why the current rung failed to compile, if it did and there is one below."""
@@ -158,12 +161,4 @@ class Ladder:
 
     def _leave_rung(self) -> None:
         self._for_the_rung.close()
-        self._backend = self._compiled = None
-        self._marks_steps = False
-
-
-def _release_cuda_graphs() -> None:
-    # Their private pools outlive a stance. Only a reset frees them, at the price of recompiling other models.
-    torch.compiler.reset()
-    gc.collect()
-    torch.cuda.empty_cache()
+        self._backend = self._compiled = self._marker = None

@@ -1,0 +1,58 @@
+"""CUDA graphs write each batch's results over the last one's, in pools of their own. What that asks of a run."""
+
+import gc
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import TensorWeakRef
+
+from guardtrain import torch_internals as internals
+
+
+class BatchMarker:
+    """Tells CUDA graphs where a batch begins, having copied out the gradients that are still being accumulated."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._parameters = list(model.parameters())
+        # For each parameter's id, the gradient that needs no copy: it is one, or an optimizer has spent it.
+        self._settled: dict[int, TensorWeakRef] = {}
+        self._hook = register_optimizer_step_post_hook(self._note_step)
+        self._was_marked = internals.cuda_graph_marks().mark_step_counter != 0
+
+    def begin_batch(self) -> None:
+        for parameter in self._parameters:
+            settled = self._settled.get(id(parameter))
+            if parameter.grad is not None and (settled is None or settled() is not parameter.grad):
+                _copy_out_gradient(parameter)
+                self._settled[id(parameter)] = TensorWeakRef(parameter.grad)
+        torch.compiler.cudagraph_mark_step_begin()
+
+    def remove(self) -> None:
+        self._hook.remove()
+        if not self._was_marked:  # once it has seen a mark, torch stops finding where batches begin by itself
+            internals.cuda_graph_marks().mark_step_counter = 0
+
+    def _note_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                # A first gradient is copied even when spent, since `set_to_none=False` would go on using it.
+                if id(parameter) in self._settled and parameter.grad is not None:
+                    self._settled[id(parameter)] = TensorWeakRef(parameter.grad)
+
+
+def release_pools(model: nn.Module) -> None:
+    for parameter in model.parameters():
+        _copy_out_gradient(parameter)
+    # The pools outlive a stance. Only a reset frees them, at the price of recompiling other models.
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _copy_out_gradient(parameter: nn.Parameter) -> None:
+    gradient = parameter.grad
+    # Shards, and views of DDP's buckets, are in no pool. One that was overwritten has no parts left.
+    if type(gradient) is torch.Tensor and internals.view_base(gradient) is None and internals.dense_parts(gradient):
+        with torch.inference_mode(False):  # validation may come in the middle of an accumulation
+            parameter.grad = gradient.detach().clone()
