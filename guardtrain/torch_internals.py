@@ -93,7 +93,7 @@ def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
         return [part for each in inner if isinstance(each, torch.Tensor) for part in dense_parts(each)]
     layout = tensor.layout
     if layout is torch.strided:
-        return [tensor] if _has_bytes(tensor) else []
+        return [tensor] if torch._C._has_storage(tensor) and not tensor.is_meta else []
     if layout is torch.sparse_coo:
         return [tensor._indices(), tensor._values()]
     if layout in (torch.sparse_csr, torch.sparse_bsr):
@@ -101,13 +101,6 @@ def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     if layout in (torch.sparse_csc, torch.sparse_bsc):
         return [tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()]
     return []
-
-
-def _has_bytes(tensor: torch.Tensor) -> bool:
-    try:
-        return torch._C._has_storage(tensor) and not tensor.is_meta and tensor.untyped_storage() is not None
-    except RuntimeError:  # an output of a CUDA graph that has run again since
-        return False
 
 
 # Modules

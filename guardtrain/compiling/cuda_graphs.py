@@ -1,5 +1,6 @@
 """CUDA graphs write each batch's results over the last one's, in pools of their own. What that asks of a run."""
 
+import contextlib
 import gc
 
 import torch
@@ -52,7 +53,8 @@ def release_pools(model: nn.Module) -> None:
 
 def _copy_out_gradient(parameter: nn.Parameter) -> None:
     gradient = parameter.grad
-    # Shards, and views of DDP's buckets, are in no pool. One that was overwritten has no parts left.
-    if type(gradient) is torch.Tensor and internals.view_base(gradient) is None and internals.dense_parts(gradient):
-        with torch.inference_mode(False):  # validation may come in the middle of an accumulation
+    # Shards, and views of DDP's buckets, are in no pool.
+    if type(gradient) is torch.Tensor and internals.view_base(gradient) is None:
+        # Validation may come in the middle of an accumulation. A spent gradient may be overwritten, and then raises.
+        with torch.inference_mode(False), contextlib.suppress(RuntimeError):
             parameter.grad = gradient.detach().clone()

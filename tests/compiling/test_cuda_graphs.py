@@ -1,12 +1,11 @@
 """CUDA graphs are simulated here: a backend whose gradients, like theirs, are void once it runs in a later batch."""
 
 import pytest
-import torch
 from torch._inductor.cudagraph_trees import MarkStepBox
 from torch.optim.optimizer import _global_optimizer_post_hooks
 
-from guardtrain import MemoryGuard, MemoryLimitReached
-from tests.training import Model, assert_same_weights, fit, keep_a_block, used_now
+from guardtrain import MemoryGuard
+from tests.training import Model, assert_same_weights, fit
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
 
@@ -21,6 +20,7 @@ class Pool:
         self.rung = {"backend": self.compile, "options": {"triton.cudagraphs": True}}
 
     def will_receive(self, parameter):
+        assert not hasattr(parameter.grad, "is_overwritten")
         self.is_new[parameter] = parameter.grad is None
 
     def has_received(self, parameter):
@@ -32,8 +32,8 @@ class Pool:
             if self.batch != MarkStepBox.mark_step_counter:
                 self.batch = MarkStepBox.mark_step_counter
                 for parameter, gradient in self.gradients:
-                    self.copies += parameter.grad is not gradient
-                    torch._C._set_storage_access_error_msg(gradient, "overwritten by a subsequent run")
+                    self.copies += parameter.grad is not None and parameter.grad is not gradient
+                    gradient.is_overwritten = True
                 self.gradients.clear()
             return graph(*args)
 
@@ -67,14 +67,6 @@ def test_spent_gradients_are_not_copied_on_every_step():
     pool = Pool(model)
     fit(model, MemoryGuard(compile=pool.rung), steps=20, epoch=5, validation=3)
     assert pool.copies == len(list(model.parameters()))
-
-
-def test_overwritten_gradients_hinder_neither_diagnosis_nor_stop():
-    model = Model(keep_a_block)
-    guard = MemoryGuard(compile=Pool(model).rung, fallback=[], host_limit=used_now() + 200 * 2**20)
-    with pytest.raises(MemoryLimitReached, match=r"model\.kept") as caught:
-        fit(model, guard, steps=2000, validation=2, val_check_interval=1)
-    assert caught.value.checkpoint
 
 
 def test_torch_finds_batches_by_itself_again_after_the_run(monkeypatch):

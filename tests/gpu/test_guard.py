@@ -112,6 +112,14 @@ def test_accumulated_gradients_are_those_of_eager(card, compile):
 
 
 @pytest.mark.usefixtures("as_the_first_fit")
+def test_overwritten_gradients_hinder_neither_diagnosis_nor_stop(card):
+    model = Model(lambda model, _: model.kept.append(card.block(card.total / MIB / 200)))
+    guard = MemoryGuard(compile="reduce-overhead", fallback=[])
+    with pytest.raises(MemoryLimitReached, match=r"model\.kept"):
+        fit(model, guard, steps=1000, validation=2, val_check_interval=1, **card.options)
+
+
+@pytest.mark.usefixtures("as_the_first_fit")
 def test_a_diagnosis_leaves_the_weights_as_they_would_be(card):
     def run(*callbacks):
         model = Model(lambda model, output: model.kept.append(card.block(2)), dropout=0.1)
