@@ -1,6 +1,7 @@
 """Checks of the whole guard on a device. tests/sensors/test_device.py simulates it; tests/gpu runs on hardware.
 
-A subclass gives the `card` fixture: `options` for the Trainer, `block(mib)`, `fill(share, cached=False)`.
+A subclass gives the `card` fixture: `options` for the Trainer, `block(mib)`, `fill(share, cached=False)`
+and `take_from_driver(mib)`.
 """
 
 import pickle
@@ -28,6 +29,12 @@ class DeviceChecks:
         logged = curves("log")
         assert len(logged["memory/cuda/allocated_mib"]) == 120
         assert all(logged[f"memory/cuda/{name}_mib"][-1][1] > 100 for name in ("reserved", "peak", "other", "limit"))
+
+    def test_a_leak_outside_the_allocator_is_native(self, card):
+        guard = MemoryGuard()
+        fit(Model(lambda model, _: card.take_from_driver(2)), guard, steps=600, **card.options)
+        assert [(each.cause, each.device) for each in guard.diagnoses] == [("native", "cuda:0")]
+        assert guard.diagnoses[0].bytes_per_step == pytest.approx(2 * MIB, rel=0.3)
 
     def test_the_users_peak_counter_is_left_alone(self, card):
         card.block(300)
@@ -71,9 +78,10 @@ class DeviceChecks:
 
     def test_device_limit_bounds_the_peak_and_what_lies_outside_the_allocator(self, card):
         free, total = torch.cuda.mem_get_info(0)
+        in_use = total - free - torch.cuda.memory_reserved(0) + torch.cuda.memory_allocated(0)
         model = Model(lambda model, output: (model.kept.append(card.block(2)), card.block(100)))
         with pytest.raises(MemoryLimitReached, match="device_limit"):
-            fit(model, MemoryGuard(device_limit=total - free + 600 * MIB), steps=1000, **card.options)
+            fit(model, MemoryGuard(device_limit=in_use + 600 * MIB), steps=1000, **card.options)
         assert 100 < len(model.kept) <= 250
 
     def test_a_failed_allocation_leaves_a_snapshot(self, card):

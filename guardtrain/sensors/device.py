@@ -26,7 +26,9 @@ class DeviceSensor:
         self.allocated = self.reserved = self.peak = self.other = self.stranded = self.retries = 0
         self.limit = math.inf
         self._backend: Any = getattr(torch, device.type)
-        self._pace = Pace(share=0.001)
+        self._pace = Pace(share=0.001, busy_share=0.05)
+        self._highest_other = 0
+        self._outside: int | None = None  # of every process on the card
         self._nvml = _Nvml() if device.type == "cuda" else None
 
     def read(self, *, exact: bool = False) -> None:
@@ -42,7 +44,8 @@ class DeviceSensor:
         if self.reserved and (exact or time.monotonic() >= self._pace.due_at):
             self._pace.begin()
             self._read_card()
-            self._pace.end()
+            self._pace.end(moved=self.other > self._highest_other)
+            self._highest_other = max(self._highest_other, self.other)
 
     def close(self) -> None:
         if self._nvml is not None:
@@ -56,8 +59,10 @@ class DeviceSensor:
                 raise
             self.limit = self._backend.get_device_properties(self.device).total_memory  # some XPUs tell no more
             return
-        ours = self._nvml.used_by_this_process(self.device) if self._nvml else None
-        self.other = max(0, (total - free if ours is None else ours) - self.reserved)
+        outside = total - free - self.reserved
+        if outside != self._outside:  # NVML is slow, and is needed only to tell whose change it is
+            ours = self._nvml.used_by_this_process(self.device) if self._nvml else None
+            self._outside, self.other = outside, max(0, outside if ours is None else ours - self.reserved)
         get_fraction = getattr(self._backend, "get_per_process_memory_fraction", None)
         fraction = get_fraction(self.device) if get_fraction else 1.0
         self.limit = self.other + min(self.reserved + free, fraction * total)

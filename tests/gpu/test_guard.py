@@ -1,5 +1,7 @@
 """The device checks on real hardware. They need a card that nothing else is using."""
 
+import contextlib
+import ctypes
 import gc
 
 import pytest
@@ -20,6 +22,7 @@ class RealCard:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         self.total = torch.cuda.mem_get_info()[1]
+        self._driver, self._taken = ctypes.CDLL("libcuda.so.1"), []
 
     def block(self, mib):
         return torch.empty(int(mib * MIB), dtype=torch.uint8, device="cuda")
@@ -33,10 +36,19 @@ class RealCard:
             self.block(max(1, missing / MIB))
         return None
 
+    def take_from_driver(self, mib):
+        self._taken.append(ctypes.c_uint64())
+        assert self._driver.cuMemAlloc_v2(ctypes.byref(self._taken[-1]), ctypes.c_size_t(mib * MIB)) == 0
+
+    def close(self):
+        for address in self._taken:
+            self._driver.cuMemFree_v2(address)
+
 
 @pytest.fixture
 def card():
-    return RealCard()
+    with contextlib.closing(RealCard()) as card:
+        yield card
 
 
 class TestOnHardware(DeviceChecks):

@@ -16,7 +16,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 def test_the_traced_peak_is_near_the_allocators():
-    model = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(1024, 1024), nn.GELU()))).cuda()
+    # No biases: the kernel that sums their gradients takes scratch memory inside itself, which a trace does not see.
+    model = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(1024, 1024, bias=False), nn.GELU()))).cuda()
     inputs = torch.randn(4096, 1024, device="cuda")
     model(inputs).sum().backward()  # cuBLAS takes its workspaces, which no operator returns
     model.zero_grad()
@@ -25,7 +26,7 @@ def test_the_traced_peak_is_near_the_allocators():
     with trace(model) as traced:
         model(inputs).sum().backward()
     peak = traced.peak("cuda")
-    assert peak.total - peak.parameters == pytest.approx(torch.cuda.max_memory_allocated() - before, rel=0.05)
+    assert peak.total - peak.parameters == pytest.approx(torch.cuda.max_memory_allocated() - before, rel=0.01)
 
 
 @pytest.mark.parametrize("reentrant", [None, False, True])

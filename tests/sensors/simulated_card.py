@@ -5,6 +5,7 @@ Its tensors are untouched host tensors, so they take address space and next to n
 
 import mmap
 import sys
+import time
 import weakref
 
 import torch
@@ -28,7 +29,7 @@ class SimulatedCard:
             "is_initialized": lambda: sys._getframe(1).f_globals["__name__"].startswith("guardtrain"),
             "current_device": lambda: 0,
             "memory_stats_as_nested_dict": self._stats,
-            "mem_get_info": lambda device: (self.total - self.context - self.reserved, self.total),
+            "mem_get_info": self._ask_driver,
             "get_per_process_memory_fraction": lambda device: self.fraction,
             "get_allocator_backend": lambda: "native",
             "empty_cache": self._empty_cache,
@@ -57,6 +58,15 @@ class SimulatedCard:
             return self.block((size - self.allocated) / MIB)
         self.reserved = max(self.reserved, int(size))
         return None
+
+    def take_from_driver(self, mib):
+        self.context += mib * MIB
+
+    def _ask_driver(self, device):
+        until = time.thread_time() + 0.0005  # a driver is slow to answer, which the sensor's budget has to allow for
+        while time.thread_time() < until:
+            pass
+        return self.total - self.context - self.reserved, self.total
 
     def _free(self, address, size):
         self._addresses.discard(address)
