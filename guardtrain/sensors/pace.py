@@ -19,12 +19,16 @@ class Pace:
         self._spacing = self._fastest
         self._began = 0.0
         self.due_at = 0.0
+        self.is_early = False
 
     def begin(self) -> None:
+        self.is_early = time.monotonic() < self.due_at
         # CPU time, so that being descheduled in mid-reading does not blind the sensor for long.
         self._began = time.thread_time()
 
     def end(self, *, moved: bool = False) -> None:
+        if self.is_early and not moved:  # there was no time to move, so it is no sign of calm
+            return
         cost = max(time.thread_time() - self._began, 1e-5)
         if moved:
             self._spacing = max(self._spacing / 4, self._fastest)
