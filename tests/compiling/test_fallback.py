@@ -177,7 +177,7 @@ fit(model, MemoryGuard(compile="aot_eager"), steps=1)
 """
     errors = run_python("-c", program, check=False).stderr
     assert "WON'T CONVERT" not in errors and "a frame failed to compile" in errors
-    assert errors.splitlines()[-1].startswith("RuntimeError: mat1 and mat2")
+    assert "mat1 and mat2 shapes cannot be multiplied" in errors.splitlines()[-1]
 
 
 def test_a_resumed_job_keeps_its_verdict_unless_the_ladder_changed():
@@ -219,7 +219,7 @@ def test_garbage_does_not_clear_a_storm_of_recompiles():
     gc.disable()
     try:
         with torch._dynamo.config.patch(cache_size_limit=256):
-            fit(Growing(lambda model, output: guard.rung == "eager" and make_garbage(model, output)), guard, steps=110)
+            fit(Growing(lambda model, output: guard.rung == "eager" and make_garbage(model, output)), guard, steps=180)
     finally:
         gc.enable()
     assert (guard.rung, kinds(guard)[-2:], guard.diagnoses[0].cause) == ("eager", ["leak", "release"], "compile")
