@@ -172,7 +172,9 @@ def test_a_running_generator():
 def test_an_object_written_in_c(make, fill):
     model = Model(lambda model, output: fill(model.store))
     model.store = make()
-    assert diagnose(model, steps=200).diagnoses[0].holder.startswith("model.store")
+    # A buffer that is reallocated may also leave holes in the heap, which are diagnosed and trimmed.
+    held = [each for each in diagnose(model, steps=200).diagnoses if each.cause != "allocator"]
+    assert held[0].holder.startswith("model.store")
 
 
 def test_a_librarys_global():
