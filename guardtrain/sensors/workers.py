@@ -115,6 +115,8 @@ class Workers:
             pass  # a worker ended in mid-reading; the next one drops it
         self._add_up()
         has_moved = self._total - before > max(2 * MIB, 0.004 * (parent_used + before))
-        if has_moved or not self._correction_pace.is_early:
-            self._calm = None if has_moved else (self._faulted(), parent_used)
+        if has_moved:
+            self._calm = None
+        elif not self._correction_pace.is_early:
+            self._calm = (self._faulted(), parent_used)
         self._correction_pace.end(moved=has_moved)
