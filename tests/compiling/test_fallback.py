@@ -178,6 +178,7 @@ fit(model, MemoryGuard(compile="aot_eager"), steps=1)
     errors = run_python("-c", program, check=False).stderr
     assert "WON'T CONVERT" not in errors and "a frame failed to compile" in errors
     assert "mat1 and mat2 shapes cannot be multiplied" in errors.splitlines()[-1]
+    assert "RuntimeError" in "".join(errors.splitlines()[-2:])  # pretty-errors gives the type a line of its own
 
 
 def test_a_resumed_job_keeps_its_verdict_unless_the_ladder_changed():
