@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 
 from guardtrain.diagnosis import objects
+from guardtrain.events import Cause
 from guardtrain.sensors import heap
 
 _MANY_OBJECTS = 6_000_000
@@ -34,6 +35,10 @@ class Release:
     @property
     def name(self) -> str:
         return "malloc_trim" if self.generation is None else "gc.collect"
+
+    @property
+    def cause(self) -> Cause:
+        return "allocator" if self.generation is None else "reference_cycles"
 
     def apply(self, *, first: bool = False) -> None:
         if self.generation is not None:

@@ -9,7 +9,7 @@ from guardtrain.diagnosis.findings import Finding, clear_of_compilation
 from guardtrain.diagnosis.inquiry import Growth
 from guardtrain.diagnosis.probe import Probe
 from guardtrain.diagnosis.releases import Release
-from guardtrain.events import Diagnosis
+from guardtrain.events import Cause, Diagnosis
 from guardtrain.growth.detector import Rise
 from guardtrain.options import Options
 from guardtrain.watching.case import Case, Key
@@ -46,6 +46,7 @@ class Cases:
         for releaser in list(self._releasers):
             if not releaser.keep_in_check():
                 self._releasers.remove(releaser)
+                self._forget_cure(releaser.release.cause, releaser.gauge.device)
                 self._journal.emit("notice", f"{releaser.release.name} no longer gives memory back, so it is left off.")
 
     def advance(self) -> None:
@@ -174,8 +175,8 @@ class Cases:
     def _cure(self, case: Case, cured: list[Finding], account: Finding) -> Diagnosis:
         """Keep the account of a growth that has been ended. What else grows is found afresh."""
         diagnosis = case.diagnosis(account, is_cured=True)
-        same = (diagnosis.cause, diagnosis.device)
-        self._cured = [*(each for each in self._cured if (each.cause, each.device) != same), diagnosis]
+        self._forget_cure(diagnosis.cause, diagnosis.device)
+        self._cured.append(diagnosis)
         case.findings = [each for each in case.findings if each not in cured]
         rest = sum(each.rate for each in case.findings)
         gauge = case.gauge
@@ -188,6 +189,9 @@ class Cases:
             )
             self.open[gauge].grown_when_probed = gauge.threshold
         return diagnosis
+
+    def _forget_cure(self, cause: Cause, device: str) -> None:
+        self._cured = [each for each in self._cured if (each.cause, each.device) != (cause, device)]
 
     def _cure_by_fallback(self, case: Case, cure: Cure) -> None:
         message = case.card(cure.account, "was leaking", cure.outlook)

@@ -4,6 +4,7 @@ import functools
 import gc
 import inspect
 import io
+import json
 import logging
 import os
 import queue
@@ -233,12 +234,27 @@ def test_cycles_are_shown_by_a_collection_and_kept_in_check_by_it(is_crowded, mo
     assert alive < 60
 
 
-@pytest.mark.parametrize("name", ["small_tensors_fragment_heap", "worker_copy_on_write"])
-def test_causes_that_need_a_fresh_heap(name, request):
+def fragment_heap(*arguments):
+    return json.loads(run_python("-m", "tests.jobs.fragments_heap", *arguments).stdout.splitlines()[-1])
+
+
+def test_a_fragmented_heap_is_shown_by_a_trim_and_kept_in_check_by_it():
+    seen = fragment_heap()
+    assert (seen["kinds"], seen["causes"]) == (["growth", "release"], ["allocator"])
+    assert seen["late_mib"] < 50  # of some 200 MiB of holes that those steps make
+
+
+def test_a_trim_that_stops_working_gives_way_to_the_leak_that_followed():
+    seen = fragment_heap(150)
+    assert seen["kinds"][:2] == ["growth", "release"]
+    assert seen["causes"] == ["retained_tensors"]
+
+
+def test_pages_that_workers_copy(request):
     path = request.config.rootpath / "benchmarks/scenarios"
-    run_python(path / "score.py", "--child", path / f"leaky/{name}.py", "leaky")
+    run_python(path / "score.py", "--child", path / "leaky/worker_copy_on_write.py", "leaky")
     with open("seen.json") as seen:
-        assert f'"top": {{"cause": "{"allocator" if "heap" in name else "dataloader_workers"}"' in seen.read()
+        assert json.load(seen)["top"]["cause"] == "dataloader_workers"
 
 
 def leaky_batch(index):
