@@ -124,7 +124,7 @@ class Guard:
         )
         self._watch = Watch(run, self._options, self._results)
         self._watch.start()
-        self._watch.fallback.ladder.begin_batch()
+        self._watch.fallback.begin_batch()
         return self
 
     def __exit__(
@@ -146,7 +146,7 @@ class Guard:
             self._expects_epoch_end = _is_named_by_callers("epoch_end")
         if watch.end_step(self._steps - 1):
             raise watch.stop()
-        watch.fallback.ladder.begin_batch()
+        watch.fallback.begin_batch()
 
     def epoch_end(self) -> None:
         """Call after each epoch, once what it collected has been cleared: growth that outlives it is a leak."""

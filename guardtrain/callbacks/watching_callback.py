@@ -195,7 +195,7 @@ class WatchingCallback(Callback):
 
     def _begin_batch(self, batch: Any, phase: str) -> None:
         if (watch := self._watch) is not None:
-            watch.fallback.ladder.begin_batch()
+            watch.fallback.begin_batch()
             if watch.is_probing:
                 watch.enter_phase(phase, hash(tuple(_shapes(batch))))
 

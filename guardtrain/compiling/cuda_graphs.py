@@ -1,6 +1,5 @@
 """CUDA graphs write each batch's results over the last one's, in pools of their own. What that asks of a run."""
 
-import contextlib
 import gc
 
 import torch
@@ -21,13 +20,16 @@ class BatchMarker:
         self._hook = register_optimizer_step_post_hook(self._note_step)
         self._was_marked = internals.cuda_graph_marks().mark_step_counter != 0
 
-    def begin_batch(self) -> None:
+    def begin_batch(self) -> bool:
+        """Returns whether there was room for every copy."""
+        had_room = True
         for parameter in self._parameters:
             settled = self._settled.get(id(parameter))
             if parameter.grad is not None and (settled is None or settled() is not parameter.grad):
-                _copy_out_gradient(parameter)
+                had_room &= _copy_out_gradient(parameter)
                 self._settled[id(parameter)] = TensorWeakRef(parameter.grad)
         torch.compiler.cudagraph_mark_step_begin()
+        return had_room
 
     def remove(self) -> None:
         self._hook.remove()
@@ -51,10 +53,14 @@ def release_pools(model: nn.Module) -> None:
     torch.cuda.empty_cache()
 
 
-def _copy_out_gradient(parameter: nn.Parameter) -> None:
+def _copy_out_gradient(parameter: nn.Parameter) -> bool:
+    """Returns whether there was room. A lack of it is not raised, since the gradient may never be needed."""
     gradient = parameter.grad
     # Shards, and views of DDP's buckets, are in no pool.
     if type(gradient) is torch.Tensor and internals.view_base(gradient) is None:
-        # Validation may come in the middle of an accumulation. A spent gradient may be overwritten, and then raises.
-        with torch.inference_mode(False), contextlib.suppress(RuntimeError):
-            parameter.grad = gradient.detach().clone()
+        try:
+            with torch.inference_mode(False):  # validation may come in the middle of an accumulation
+                parameter.grad = gradient.detach().clone()
+        except RuntimeError as error:  # a spent gradient may be overwritten already, and then raises too
+            return not isinstance(error, torch.OutOfMemoryError)
+    return True

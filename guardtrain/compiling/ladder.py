@@ -141,9 +141,9 @@ class Ladder:
             self._resume()
             self._resume = None
 
-    def begin_batch(self) -> None:
-        if self._marker is not None:
-            self._marker.begin_batch()
+    def begin_batch(self) -> bool:
+        """Returns whether there was room to copy gradients out of CUDA graphs."""
+        return self._marker is None or self._marker.begin_batch()
 
     def failure(self) -> str | None:
         """Why the current rung failed to compile, if it did and there is one below."""

@@ -108,6 +108,14 @@ class Fallback:
                 self._journal.emit("notice", message, level=logging.INFO, on_all_ranks=True)
         self.ladder.install(self.wanted)
 
+    def begin_batch(self) -> None:
+        if not self.ladder.begin_batch():
+            self._journal.notice_once(
+                "gradients",
+                "there is no room on the device to copy gradients out of the CUDA graphs. If backward fails on an "
+                "overwritten output, use a rung without them, such as 'default' or 'max-autotune-no-cudagraphs'.",
+            )
+
     def verdict(self) -> dict[str, Any] | None:
         return {**fingerprint(self.ladder.rungs), "rung": self.settled} if self.settled else None
 

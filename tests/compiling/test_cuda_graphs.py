@@ -1,11 +1,12 @@
 """CUDA graphs are simulated here: a backend whose gradients, like theirs, are void once it runs in a later batch."""
 
 import pytest
+import torch
 from torch._inductor.cudagraph_trees import MarkStepBox
 from torch.optim.optimizer import _global_optimizer_post_hooks
 
 from guardtrain import MemoryGuard
-from tests.training import Model, assert_same_weights, fit
+from tests.training import Model, assert_same_weights, fit, kinds
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
 
@@ -67,6 +68,23 @@ def test_spent_gradients_are_not_copied_on_every_step():
     pool = Pool(model)
     fit(model, MemoryGuard(compile=pool.rung), steps=20, epoch=5, validation=3)
     assert pool.copies == len(list(model.parameters()))
+
+
+def test_a_gradient_that_there_is_no_room_to_copy_costs_one_notice(monkeypatch):
+    model, eager, clone = Model(), Model(), torch.Tensor.clone
+
+    def clone_on_a_full_card(tensor, **options):
+        if any(each.grad is not None and each.grad.data_ptr() == tensor.data_ptr() for each in model.parameters()):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return clone(tensor, **options)
+
+    monkeypatch.setattr(torch.Tensor, "clone", clone_on_a_full_card)
+    guard = MemoryGuard(compile=Pool(model).rung)
+    fit(model, guard, steps=10)
+    fit(eager, steps=10)
+    assert kinds(guard) == ["notice"]
+    assert "no room" in guard.events[0].message
+    assert_same_weights(model, eager)
 
 
 def test_torch_finds_batches_by_itself_again_after_the_run(monkeypatch):
