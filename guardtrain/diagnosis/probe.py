@@ -1,6 +1,7 @@
 """One diagnosis, spread over a bounded number of steps."""
 
 import contextlib
+import math
 import time
 
 from guardtrain import torch_internals as internals
@@ -113,7 +114,10 @@ class Probe(Inquiry):
             yield from self._name_holders(second, holders, gain, steps, look_closer=not (is_hollow or is_storm))
             for suspect in (each for each in self.findings if is_storm and each.may_be_compile):
                 suspect.recompiles = explain_recompiles()  # such as a backend's own list of its graphs
-            rest = gain / steps - sum(each.rate for each in self.findings if each.cause != "dataloader_workers")
+            named = sum(each.rate for each in self.findings if each.cause != "dataloader_workers")
+            if is_hollow:  # something else that was freed meanwhile may have hidden what the holders took
+                self.allocated_rate = max(self.allocated_rate, named)
+            rest = gain / steps - named
             if rest < WORTH_HUNTING * gain / steps or self._credit_graph(second, rest):
                 return
             if is_storm:
@@ -121,7 +125,7 @@ class Probe(Inquiry):
             elif self.resource == "shm" or (not is_new_space and (is_hollow or not before.sees_heap)):
                 return  # the first touch of older memory, or somebody else's files
             elif is_hollow:
-                self._blame_allocator(rest, holders)
+                self._blame_allocator(rest, steps, holders)
             else:
                 yield from hunt(self, rest, holders)
 
@@ -211,13 +215,15 @@ class Probe(Inquiry):
         graph.bytes_per_step = None
         return True
 
-    def _blame_allocator(self, rate: float, holders: list[Holder]) -> None:
+    def _blame_allocator(self, rate: float, steps: int, holders: list[Holder]) -> None:
         if self.resource == "device":
             self.findings.append(findings.in_native(rate, None, on_device=True, can_name_line=True))
             return
         before = self.growth.level().used
         trim_heap()
-        if before - self.growth.level().used >= 0.4 * self.growth.total:
+        # If nothing else grows now, the total may include a holder that has since filled up.
+        enough = min(0.4 * self.growth.total, math.inf if self.findings else 0.8 * rate * steps)
+        if before - self.growth.level().used >= enough:
             small = (each.path for each in holders if each.added and each.gained.host_tensors > each.gained.python)
             self.findings.append(findings.in_heap(rate, next(small, None)))
         elif not self.findings:  # beside a holder, it is the heap spreading around that

@@ -1,45 +1,58 @@
-"""A job that fragments glibc's heap on every step, and prints the guard's account as JSON.
-
-With an argument, it stops fragmenting at that step, and keeps tensors, more slowly, from there on.
-"""
+"""A job that fragments glibc's heap, or keeps tensors, in turns. It prints the guard's account as JSON."""
 
 import ctypes
 import json
 import sys
+from collections import deque
 
 import psutil
 
 from guardtrain import MemoryGuard
-from tests.training import MIB, Model, block, fit, kinds
+from tests.training import MIB, Model, fit, keep_a_block, kinds
 
-STEPS = 400
 BUFFER_BYTES = 100 * 1024  # under the least size that malloc maps by itself
+TURN = 150
 
 libc = ctypes.CDLL(None)
 libc.malloc.restype = libc.realloc.restype = ctypes.c_void_p
 
 
-class Fragmenter:
-    """Fills a row of buffers, then shrinks each, which leaves holes that are just too small for another."""
+def fragment(buffers):
+    """Fill a row of buffers, then shrink each, which leaves holes that are just too small for another."""
+    for buffer in [libc.malloc(BUFFER_BYTES) for _ in range(buffers)]:
+        ctypes.memset(buffer, 1, BUFFER_BYTES)
+        libc.realloc(ctypes.c_void_p(buffer), 16)
 
-    def __init__(self, last_step):
-        self.last_step, self.resident = last_step, []
 
-    def __call__(self, model, output):
-        self.resident.append(psutil.Process().memory_info().rss / MIB)
+def always(model, output):
+    fragment(11)
+
+
+def before_a_leak(model, output):
+    fragment(11) if model.global_step < TURN else keep_a_block(model, output)
+
+
+def after_a_buffer_fills(model, output):
+    if model.global_step == 0:
+        model.kept = deque(maxlen=TURN)
+    keep_a_block(model, output) if model.global_step < TURN else fragment(6)
+
+
+def main(grow):
+    resident = []
+
+    def each_step(model, output):
+        resident.append(psutil.Process().memory_info().rss / MIB)
         if model.global_step == 0:  # older, larger holes would be reused on every step, so they are plugged
             for _ in range(500):
                 libc.malloc(BUFFER_BYTES)
-        if model.global_step >= self.last_step:
-            model.kept.append(block(0.5))
-            return
-        for buffer in [libc.malloc(BUFFER_BYTES) for _ in range(11)]:
-            ctypes.memset(buffer, 1, BUFFER_BYTES)
-            libc.realloc(ctypes.c_void_p(buffer), 16)
+        grow(model, output)
+
+    guard = MemoryGuard(max_growth="24MiB")
+    fit(Model(each_step), guard, steps=400)
+    causes = [each.cause for each in guard.diagnoses]
+    print(json.dumps({"kinds": kinds(guard), "causes": causes, "late_mib": resident[-1] - resident[-200]}))
 
 
 if __name__ == "__main__":
-    guard, fragmenter = MemoryGuard(max_growth="24MiB"), Fragmenter(int(sys.argv[1]) if sys.argv[1:] else STEPS)
-    fit(Model(fragmenter), guard, steps=STEPS)
-    causes, late_mib = [each.cause for each in guard.diagnoses], fragmenter.resident[-1] - fragmenter.resident[-200]
-    print(json.dumps({"kinds": kinds(guard), "causes": causes, "late_mib": late_mib}))
+    main(globals()[sys.argv[1]])

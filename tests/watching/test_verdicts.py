@@ -134,6 +134,21 @@ def test_a_leak_that_levels_off_is_withdrawn():
     assert "withdrawn" in guard.events[-1].message
 
 
+def test_a_leak_is_not_withdrawn_for_filling_what_was_freed_during_its_diagnosis():
+    guard, steps_probed = MemoryGuard(max_growth="12MiB"), []
+    older = [block(1 / 16) for _ in range(640)]  # small enough to lie in the heap
+
+    def keeps(model, output):
+        keep_a_block(model, output)
+        if guard._watch.is_probing:
+            steps_probed.append(model.global_step)
+        if len(steps_probed) == 6:
+            del older[:-1]  # the last one keeps the hole from being given back
+
+    assert kinds(guarded(Model(keeps), guard, steps=200)) == ["growth", "leak"]
+    assert len(older) == 1
+
+
 def test_a_leak_that_starts_late():
     guard = guarded(Model(lambda model, output: model.global_step > 300 and keep_a_block(model, output)), steps=420)
     assert kinds(guard) == ["growth", "leak"]
