@@ -5,10 +5,19 @@ import pytest
 import torch
 from hypothesis import settings
 
+from guardtrain.sensors.heap import glibc
+
+M_MMAP_THRESHOLD = -3
+
 # The guard's own faults are fatal in tests, so that none hides behind a notice.
 os.environ["GUARDTRAIN_STRICT"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+
+# Left alone, glibc raises this threshold, and one test's freed tensors become a hole that hides the next one's leak.
+# Child processes keep the default.
+if libc := glibc():
+    libc.mallopt(M_MMAP_THRESHOLD, 128 * 1024)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -8,6 +8,7 @@ import json
 import logging
 import os
 import queue
+import resource
 from collections import deque
 
 import lightning.pytorch as L
@@ -234,20 +235,25 @@ def test_cycles_are_shown_by_a_collection_and_kept_in_check_by_it(is_crowded, mo
     assert alive < 60
 
 
-def fragment_heap(*arguments):
-    return json.loads(run_python("-m", "tests.jobs.fragments_heap", *arguments).stdout.splitlines()[-1])
+def fragment_heap(when):
+    return json.loads(run_python("-m", "tests.jobs.fragments_heap", when).stdout.splitlines()[-1])
 
 
 def test_a_fragmented_heap_is_shown_by_a_trim_and_kept_in_check_by_it():
-    seen = fragment_heap()
+    seen = fragment_heap("always")
     assert (seen["kinds"], seen["causes"]) == (["growth", "release"], ["allocator"])
     assert seen["late_mib"] < 50  # of some 200 MiB of holes that those steps make
 
 
 def test_a_trim_that_stops_working_gives_way_to_the_leak_that_followed():
-    seen = fragment_heap(150)
+    seen = fragment_heap("before_a_leak")
     assert seen["kinds"][:2] == ["growth", "release"]
     assert seen["causes"] == ["retained_tensors"]
+
+
+def test_a_heap_that_spreads_once_a_bounded_holder_is_full_is_no_leak():
+    seen = fragment_heap("after_a_buffer_fills")
+    assert (seen["kinds"], seen["causes"]) == (["growth", "growth", "release"], ["allocator"])
 
 
 def test_pages_that_workers_copy(request):
@@ -269,7 +275,16 @@ def test_growth_inside_a_worker():
     assert guard.diagnoses[0].cause == "dataloader_workers"
 
 
-def test_files_that_are_kept_open():
+@pytest.fixture
+def usual_file_limit():
+    """Far from their limit, descriptors are read by the clock, which is too seldom for a run of one second."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(soft, 1024), hard))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+
+
+def test_files_that_are_kept_open(usual_file_limit):
     model = Model(lambda model, output: model.kept.append(open(os.devnull, "rb", buffering=0)))  # noqa: SIM115
     guard = diagnose(model, steps=400)
     for file in model.kept:
@@ -320,7 +335,7 @@ def test_memray_names_the_line_and_the_owner_of_native_memory():
     assert (top.cause, top.holder, top.location) == ("native", "model.kept (Compress)", line_of(keeps_compressors))
 
 
-def test_what_cannot_be_placed_is_unknown_with_what_was_ruled_out():
+def test_what_cannot_be_placed_is_unknown_with_what_was_ruled_out(usual_file_limit):
     descriptors = []
     guard = diagnose(lambda *_: descriptors.append(os.open(os.devnull, os.O_RDONLY)), steps=400)
     for descriptor in descriptors:
