@@ -1,7 +1,6 @@
 """One diagnosis, spread over a bounded number of steps."""
 
 import contextlib
-import math
 import time
 
 from guardtrain import torch_internals as internals
@@ -221,8 +220,9 @@ class Probe(Inquiry):
             return
         before = self.growth.level().used
         trim_heap()
-        # If nothing else grows now, the total may include a holder that has since filled up.
-        enough = min(0.4 * self.growth.total, math.inf if self.findings else 0.8 * rate * steps)
+        enough = 0.4 * self.growth.total
+        if not self.findings:  # the total may include a holder that has since filled up
+            enough = min(enough, 0.8 * rate * steps)
         if before - self.growth.level().used >= enough:
             small = (each.path for each in holders if each.added and each.gained.host_tensors > each.gained.python)
             self.findings.append(findings.in_heap(rate, next(small, None)))

@@ -29,13 +29,19 @@ def always(model, output):
 
 
 def before_a_leak(model, output):
-    fragment(11) if model.global_step < TURN else keep_a_block(model, output)
+    if model.global_step < TURN:
+        fragment(11)
+    else:
+        keep_a_block(model, output)
 
 
 def after_a_buffer_fills(model, output):
     if model.global_step == 0:
         model.kept = deque(maxlen=TURN)
-    keep_a_block(model, output) if model.global_step < TURN else fragment(6)
+    if model.global_step < TURN:
+        keep_a_block(model, output)
+    else:
+        fragment(6)
 
 
 def main(grow):
