@@ -1,0 +1,86 @@
+"""What ed2cd36 stored still opens, and what was written against it still runs."""
+
+import json
+import pickle
+import re
+
+import fsspec
+import pytest
+import torch
+
+from guardtrain import MemoryGuard, MemoryLimitReached, latest_checkpoint
+from guardtrain.sizes import MIB
+from tests.outputs.support import report, report_json
+from tests.released import program
+from tests.released.write_stored import JOB, LADDER, STORED
+from tests.training import Model, fit, kinds, make_trainer
+
+pytestmark = [pytest.mark.usefixtures("as_the_first_fit"), pytest.mark.filterwarnings("ignore:Be aware that when")]
+(CHECKPOINT,) = STORED.glob("*.ckpt")
+FOLDER = f"{JOB}/guard"
+
+
+@pytest.fixture(autouse=True)
+def stored_job():
+    """Puts the job's files back where it wrote them."""
+    system = fsspec.filesystem("memory")
+    for path in (*STORED.glob("guard-*"), *STORED.glob("events.*")):
+        system.pipe_file(f"{FOLDER}/{path.name}", path.read_bytes())
+    yield system
+    system.rm(JOB, recursive=True)
+
+
+def test_a_program_that_uses_every_public_name_runs():
+    program.main()
+
+
+def test_a_checkpoint_resumes_with_its_job_and_its_verdict():
+    stored = torch.load(CHECKPOINT, weights_only=True)
+    state, model, guard = stored["callbacks"]["MemoryGuard"], Model(), MemoryGuard(**LADDER, dirpath=FOLDER)
+    fit(model, guard, steps=stored["global_step"] + 2, epoch=20, ckpt_path=latest_checkpoint(FOLDER))
+    assert (model.batches_run, guard.rung) == (2, "eager")
+    if (state["verdict"]["torch"], state["verdict"]["triton"]) == (torch.__version__, None):
+        assert (kinds(guard), guard.state_dict()) == (["notice"], state)
+    else:
+        assert "verdict on compilation is dropped" in guard.events[0].message
+    assert [part["resumed"] for part in report_json(FOLDER)["parts"]] == [False, True]
+
+
+def test_a_resumed_job_goes_on_pruning_its_checkpoints(stored_job):
+    for is_kept in (True, False):
+        with pytest.raises(MemoryLimitReached):
+            guard = MemoryGuard(host_limit="2MiB", dirpath=FOLDER)
+            fit(Model(), guard, steps=1000, epoch=20, ckpt_path=latest_checkpoint(FOLDER))
+        assert stored_job.exists(f"{FOLDER}/{CHECKPOINT.name}") == is_kept
+
+
+def test_a_job_pointer_leads_to_the_users_newer_checkpoint():
+    assert latest_checkpoint(FOLDER).endswith(CHECKPOINT.name)
+    fit(Model(), steps=305, epoch=20, ckpt_path=CHECKPOINT).save_checkpoint(f"{JOB}/own/newer.ckpt")
+    assert latest_checkpoint(FOLDER).endswith("own/newer.ckpt")
+
+
+def test_a_log_gives_the_report_that_it_gave():
+    def without_local_time(text):
+        return re.sub(r"until [\d: -]+", "", text)
+
+    status, text = report(FOLDER, "--check")
+    assert (status, without_local_time(text)) == (1, without_local_time((STORED / "report.txt").read_text()))
+    assert report_json(FOLDER) == json.loads((STORED / "report.json").read_text())
+
+
+def test_a_config_file_gives_its_options(monkeypatch):
+    monkeypatch.setenv("GUARDTRAIN", str(STORED / "guard.yaml"))
+    options = make_trainer().callbacks[0]._options
+    assert [rung.signature for rung in options.rungs] == ["aot_eager [('dynamic', True)]", "eager"]
+    sizes = [size.of(1000) for size in (options.max_growth, options.host_limit, options.device_limit)]
+    assert sizes == [512 * MIB, 900, 70e9]
+    assert (options.stops, options.ignore, options.dirpath) == (False, ("model.replay*",), FOLDER)
+
+
+def test_pickled_callbacks_keep_their_results_and_guard_another_fit():
+    used, monitor, compiler = pickle.loads((STORED / "callbacks.pickle").read_bytes())
+    assert (kinds(used), used.diagnoses[0].holder) == (["growth", "leak"], "model.kept")
+    fit(Model(), used, steps=2)
+    fit(Model(), monitor, compiler, steps=2)
+    assert (used.events, used.rung, compiler.rung) == ([], "aot_eager", "aot_eager")
