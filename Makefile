@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test test-gpu test-browser test-hub lint score bench
+.PHONY: setup demo test test-gpu test-browser test-hub lint score recordings bench
 
 setup: $(READY)
 
@@ -41,6 +41,10 @@ lint: $(READY)
 
 score: $(READY)
 	$(BIN)/python benchmarks/scenarios/score.py
+
+# Run it when the decisions are meant to change, and read the diff that it prints.
+recordings: $(READY)
+	$(BIN)/python -m tests.policy.record
 
 bench: $(READY)
 	-$(BIN)/pip install --quiet '$(TORCH)' traceml-ai

@@ -16,7 +16,9 @@ from pathlib import Path
 
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
-from guardtrain.events import Diagnosis, Event
+from guardtrain.events import Diagnosis
+from guardtrain.outputs.cards import Card
+from guardtrain.outputs.logged_event import LoggedEvent
 from guardtrain.outputs.tensorboard import RunLog, open_event_file
 from guardtrain.outputs.writers import scalars_event, write_events
 
@@ -49,7 +51,8 @@ def write_log(folder: Path, steps: int, *, is_slow: bool) -> set[tuple[str, int,
         log.add_step(step, dense, lambda: SPARSE)
         if step == steps // 2:
             diagnosis = Diagnosis("retained_tensors", "cpu", "model.kept", "train.py:1", 1024.0, 10**7, "clear it")
-            log.add_event(Event("leak", step, 0, "host memory is leaking 1 KiB a step.", diagnosis))
+            card = Card("host memory is leaking 1 KiB a step.")
+            log.add_event(LoggedEvent("leak", step, 0, card.text, diagnosis, card=card, verdict="leak"))
         if is_slow:
             log.flush()
             write_events(writer, [scalars_event(0.0, step, {"loss": 1.0})])

@@ -187,7 +187,7 @@ began = time.process_time()
 from guardtrain import MemoryGuard
 MemoryGuard()
 built = time.process_time()
-import guardtrain.guard, guardtrain.callbacks.trainer_run
+import guardtrain.session, guardtrain.callbacks.trainer_run
 print(built - began, time.process_time() - built)
 """
     runs = [map(float, subprocess.check_output([sys.executable, "-c", program]).split()) for _ in range(5)]

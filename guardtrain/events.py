@@ -4,18 +4,6 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 Kind = Literal["growth", "leak", "release", "fallback", "restore", "stop", "oom", "notice"]
-Cause = Literal[
-    "compile",
-    "autograd_graph",
-    "retained_tensors",
-    "metric_state",
-    "python_objects",
-    "reference_cycles",
-    "dataloader_workers",
-    "allocator",
-    "native",
-    "unknown",
-]
 
 
 @dataclass(frozen=True)
@@ -32,7 +20,7 @@ class Diagnosis:
         advice: What to change.
     """
 
-    cause: Cause
+    cause: str
     device: str
     holder: str | None
     location: str | None

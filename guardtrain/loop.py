@@ -1,10 +1,9 @@
 """The guard for a plain PyTorch or Fabric loop."""
 
+import contextlib
 import math
 import numbers
 import os
-import sys
-import traceback
 from collections.abc import Callable, Sequence
 from types import TracebackType
 
@@ -13,12 +12,13 @@ import torch.distributed as dist
 
 from guardtrain.compiling.ladder import refuse_compiling_twice
 from guardtrain.compiling.rungs import RungSpec
-from guardtrain.diagnosis.subject import Subject
+from guardtrain.diagnosis.program import Program
 from guardtrain.events import Diagnosis, Event, Results
-from guardtrain.guard import Watch
 from guardtrain.options import check_options, takes_one_argument
 from guardtrain.outputs.tensorboard import own_log
-from guardtrain.watching.run import Run, Schedule
+from guardtrain.policy.observations import Schedule
+from guardtrain.runtime.run import Run
+from guardtrain.session import Session
 
 
 class Guard:
@@ -82,10 +82,9 @@ class Guard:
         self._model: torch.nn.Module | None = model
         self._save, self._total_steps = save, total_steps
         self._results = Results()
-        self._watch: Watch | None = None
+        self._session: Session | None = None
         self._steps = self._epoch_began = 0
         self._epoch_length: int | None = None
-        self._expects_epoch_end = False
 
     @property
     def events(self) -> list[Event]:
@@ -110,7 +109,7 @@ class Guard:
         rank, world_size = (dist.get_rank(), dist.get_world_size()) if is_distributed else (0, 1)
         folder = self._options.dirpath or os.path.abspath("guardtrain")
         run = Run(
-            subject=Subject(model),
+            program=Program(model),
             stage="fit",
             first_step=0,
             schedule=self._schedule,
@@ -122,17 +121,19 @@ class Guard:
             local_ranks=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
             save=self._save,
         )
-        self._watch = Watch(run, self._options, self._results)
-        self._watch.start()
-        self._watch.fallback.begin_batch()
+        self._session = session = Session(run, self._options, self._results)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.push(self)
+            session.start()
+            session.begin_batch()
+            on_failure.pop_all()
         return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        watch, self._watch, self._save = self._active(), None, None
-        self._expects_epoch_end = False
-        watch.close(error)
+        session, self._session, self._save = self._active(), None, None
+        session.close(error)
 
     def step(self) -> None:
         """Call after each optimizer step, on every rank.
@@ -140,33 +141,24 @@ class Guard:
         Raises:
             MemoryLimitReached: After saving, if a limit is about to be reached.
         """
-        watch = self._active()
+        session = self._active()
         self._steps += 1
-        if self._steps == 1:
-            self._expects_epoch_end = _is_named_by_callers("epoch_end")
-        if watch.end_step(self._steps - 1):
-            raise watch.stop()
-        watch.fallback.begin_batch()
+        if session.end_step(self._steps - 1):
+            raise session.stop()
+        session.begin_batch()
 
     def epoch_end(self) -> None:
         """Call after each epoch, once what it collected has been cleared: growth that outlives it is a leak."""
         self._active().end_cycle(is_epoch=True)
         self._epoch_length, self._epoch_began = self._steps - self._epoch_began, self._steps
 
-    def _active(self) -> Watch:
-        if self._watch is None:
+    def _active(self) -> Session:
+        if self._session is None:
             raise RuntimeError("This Guard is not running. Use it as `with Guard(model) as guard:`.")
-        return self._watch
+        return self._session
 
     def _schedule(self) -> Schedule:
         to_go = self._total_steps - self._steps if self._total_steps and self._steps <= self._total_steps else None
-        if self._expects_epoch_end and self._epoch_length is None:
-            return Schedule(to_go, None)
         to_epoch = self._epoch_began + (self._epoch_length or 0) - self._steps
         follows = self._epoch_length is not None and 0 <= to_epoch < (math.inf if to_go is None else to_go)
         return Schedule(to_go, to_epoch if follows else math.inf)
-
-
-def _is_named_by_callers(method: str) -> bool:
-    """Whether the code that is running will call `method`, as far as its text tells."""
-    return any(method in frame.f_code.co_names for frame, _ in traceback.walk_stack(sys._getframe()))

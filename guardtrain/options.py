@@ -1,6 +1,5 @@
 """The options that `MemoryGuard` and `Guard` share, checked at construction."""
 
-import fnmatch
 import inspect
 import os
 import re
@@ -34,16 +33,6 @@ class Options:
     tracks: bool = True
     compiles: bool = True
     intervenes: bool = False
-
-    def ignores(self, holder: str | None) -> bool:
-        """Whether a pattern names the holder, an object that it is inside, or the end of its path."""
-        if holder is None:
-            return False
-        ends = [holder, *(holder[at + 1 :] for at, letter in enumerate(holder) if letter == ".")]
-        # Brackets are far more often an index, as the card shows it, than a set of characters.
-        patterns = [form for each in self.ignore for form in (each, each.replace("[", "[[]"))]
-        tails = ("", ".*", "[[]*", " (*)")
-        return any(fnmatch.fnmatchcase(end, each + tail) for end in ends for each in patterns for tail in tails)
 
 
 def check_options(

@@ -1,6 +1,7 @@
 """Every private torch name that guardtrain uses. tests/test_upstream.py fails when one moves."""
 
 import contextlib
+import gc
 import logging
 from collections.abc import Callable, Iterator
 from types import CodeType
@@ -233,6 +234,18 @@ def cpp_compiler() -> str:
     from torch._inductor.cpp_builder import get_cpp_compiler
 
     return get_cpp_compiler()
+
+
+DATALOADER_WORKER_NAME = "pt_data_worker"  # what a worker calls its process on Linux
+
+
+def dataloader_worker_ids() -> set[int]:
+    """The process ids of the workers of each live DataLoader iterator. It looks through all objects."""
+    kinds: list[type] = [torch.utils.data.dataloader._BaseDataLoaderIter]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    iterators = (each for each in gc.get_referrers(*kinds) if issubclass(type(each), kinds[0]))
+    return {worker.pid for each in iterators for worker in vars(each).get("_workers", ())}
 
 
 def default_store() -> Any:

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ import yaml
 MOST_BYTES = 2**20
 _MOST_DEPTH = 20
 _MOST_VALUES = 10_000
+_NO_BREAK_SPACE = "\xa0"
 _NULLS = ("", "~", "null")
 _PLAIN_TAGS = (
     None,
@@ -39,9 +41,9 @@ def read_yaml(path: str) -> Any:
         raise ValueError("the file is over 1 MiB, so it is no config. Give a YAML file of the guard's options.")
     encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8-sig")
     # Another encoding does no harm in a comment. In a value it is refused.
-    text = data.decode(encoding, errors="replace").replace("\xa0", " ")
+    text = data.decode(encoding, errors="replace")
     try:
-        return _Builder(yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))).document()
+        return _Builder(_with_plain_spaces(text) if _NO_BREAK_SPACE in text else text).document()
     except yaml.MarkedYAMLError as error:
         marks = [mark.line + 1 for mark in (error.context_mark, error.problem_mark) if mark is not None]
         where = " to ".join(map(str, dict.fromkeys(marks)))
@@ -53,11 +55,23 @@ def read_yaml(path: str) -> Any:
         raise ValueError(f"the file is not text ({str(error).splitlines()[0]}). Save it as UTF-8.") from None
 
 
+def _with_plain_spaces(text: str) -> str:
+    """Text that was pasted from a page is indented and separated by no-break spaces. Within a value they are meant."""
+    plain = text.replace(_NO_BREAK_SPACE, " ")
+    (builder := _Builder(plain)).document()
+    pieces, done = [], 0
+    for start, end in builder.scalar_spans:
+        pieces += [plain[done:start], re.sub(r"(?<=\n)[ \xa0]+", lambda indent: " " * len(indent[0]), text[start:end])]
+        done = end
+    return "".join([*pieces, plain[done:]])
+
+
 class _Builder:
     """Builds values from the parser's events, so that it can stop at the first sign of excess."""
 
-    def __init__(self, events: Iterator[Any]) -> None:
-        self._events = events
+    def __init__(self, text: str) -> None:
+        self._events: Iterator[Any] = yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        self.scalar_spans: list[tuple[int, int]] = []
         self._anchors: dict[str, tuple[Any, int]] = {}
         self._count = 0
 
@@ -89,6 +103,7 @@ class _Builder:
         if isinstance(event, yaml.ScalarEvent):
             if "\ufffd" in event.value:
                 raise _refuse(event, "is not UTF-8. Save the file as UTF-8")
+            self.scalar_spans.append(_span(event))
             value = None if not event.style and event.value.lower() in _NULLS else event.value
         elif isinstance(event, yaml.SequenceStartEvent):
             value = [self._value(each, depth + 1) for each in self._children()]
@@ -117,6 +132,10 @@ class _Builder:
     def _children(self) -> Iterator[Any]:
         while not isinstance(event := next(self._events), yaml.CollectionEndEvent):
             yield event
+
+
+def _span(event: Any) -> tuple[int, int]:
+    return event.start_mark.index, event.end_mark.index
 
 
 def _refuse(event: Any, fault: str) -> ValueError:

@@ -5,7 +5,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-from guardtrain.sensors.heap import glibc
+from guardtrain.sensors import heap, host
+from tests.sensors.simulated_clock import SimulatedClock
 
 M_MMAP_THRESHOLD = -3
 
@@ -16,7 +17,7 @@ torch.set_num_threads(1)
 
 # Left alone, glibc raises this threshold, and one test's freed tensors become a hole that hides the next one's leak.
 # Child processes keep the default.
-if libc := glibc():
+if libc := heap.glibc():
     libc.mallopt(M_MMAP_THRESHOLD, 128 * 1024)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -28,13 +29,23 @@ def in_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def clock(request, monkeypatch):
+    """Neither the time nor what other processes put in /dev/shm reaches the guard, except on real hardware."""
+    if request.node.get_closest_marker("gpu"):
+        return None
+    usage = host.shm_usage()
+    monkeypatch.setattr(host, "shm_usage", lambda: usage)
+    return SimulatedClock(monkeypatch)
+
+
 @pytest.fixture
 def as_the_first_fit():
     """Earlier tests are no sweep, and their garbage and compiled code are not this test's."""
-    from guardtrain.diagnosis.releases import trim_heap
-    from guardtrain.watching import between_fits
+    from guardtrain.runtime import between_fits
 
     between_fits._histories.clear()
     torch.compiler.reset()
     gc.collect()
-    trim_heap()
+    gc.freeze()  # what is left is mostly imports, which would make each later collection take a third of a second
+    heap.trim()

@@ -43,10 +43,23 @@ def test_what_each_epoch_clears_is_no_leak():
     assert "leak" not in kinds(train(model, Guard(model, max_growth="12MiB"), 120, keeps=1, clears=True))
 
 
-def test_a_long_first_epoch_waits_for_the_epoch_end_that_the_loop_will_call():
+def test_growth_in_a_long_first_epoch_is_unconfirmed_until_the_epochs_end_withdraws_it():
     model = make_model()
     guard = train(model, Guard(model, max_growth="12MiB"), 300, keeps=0.5, clears=True, epoch=100)
-    assert (kinds(guard), guard.diagnoses) == (["growth"], [])
+    assert (kinds(guard), guard.diagnoses) == (["growth", "leak", "notice"], [])
+    assert "(unconfirmed)" in guard.events[1].message and "withdrawn" in guard.events[2].message
+
+
+def test_an_epoch_end_that_is_only_written_does_not_hold_back_a_leak(timer=None):
+    history = []
+    with Guard(make_model(), max_growth="12MiB") as guard:
+        for _ in range(200):
+            history.append(block(0.5))
+            guard.step()
+            if timer is not None:
+                timer.epoch_end()
+    assert kinds(guard) == ["growth", "leak"]
+    assert guard.events[1].step < 60
 
 
 def test_an_epoch_end_that_comes_unannounced_withdraws_the_leak():

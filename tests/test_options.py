@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from guardtrain import AutoCompile, MemoryGuard, MemoryMonitor
 from guardtrain.compiling.rungs import build_ladder
-from guardtrain.options import Options
+from guardtrain.findings import is_ignored
 from guardtrain.sizes import GIB, MIB, format_size, parse_size
 from tests.training import Model, fit
 
@@ -106,8 +106,8 @@ def test_any_text_is_a_rung_or_refused_by_name(text):
 
 @pytest.mark.parametrize("pattern", ["model.codes[1]", "model.codes", "codes", "*codes*", "model.c?des", "model"])
 def test_ignore_matches_a_holder_as_the_card_shows_it(pattern):
-    assert Options(ignore=(pattern,)).ignores("model.codes[1] (dict)")
-    assert not Options(ignore=(pattern,)).ignores("dataset.cache")
+    assert is_ignored("model.codes[1] (dict)", [pattern])
+    assert not is_ignored("dataset.cache", [pattern])
 
 
 @pytest.mark.parametrize("other", [MemoryGuard, MemoryMonitor, AutoCompile])

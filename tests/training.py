@@ -14,6 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 from torch.utils.data import DataLoader
 
+from guardtrain.sensors import heap
 from guardtrain.sensors.host import HostSensor
 
 MIB = 2**20
@@ -106,9 +107,7 @@ def kinds(guard):
 
 
 def used_now():
-    from guardtrain.diagnosis.releases import trim_heap
-
-    trim_heap()
+    heap.trim()
     sensor = HostSensor()
     sensor.read(exact=True)
     sensor.close()

@@ -3,8 +3,10 @@
 import dataclasses
 import logging
 import os
-from typing import TYPE_CHECKING
+import uuid
+from typing import TYPE_CHECKING, Any
 
+from guardtrain.callbacks import lightning_internals as lightning
 from guardtrain.callbacks.auto_compile import AutoCompile
 from guardtrain.callbacks.memory_guard import MemoryGuard
 from guardtrain.callbacks.memory_monitor import MemoryMonitor
@@ -15,6 +17,8 @@ from guardtrain.outputs import console
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
+_TOKEN = "_guardtrain_added"
+
 
 class _Added(WatchingCallback):
     _gives_way = True
@@ -22,6 +26,16 @@ class _Added(WatchingCallback):
     _unused: tuple[str, ...] = ()
     _is_in_charge = False
     _default_folder: str | None = None
+    _token: str | None = None  # the Trainer that it was made for has the same, in its copies too
+    _callers_list: list[Any] | None = None
+
+    def belong_to(self, trainer: "Trainer") -> None:
+        """Lightning is about to append it to the caller's own list, which a later Trainer may be given too."""
+        self._token = vars(trainer)[_TOKEN] = uuid.uuid4().hex
+        self._callers_list = trainer.callbacks  # type: ignore[attr-defined]
+
+    def is_made_for(self, trainer: "Trainer") -> bool:
+        return self._token in (None, vars(trainer).get(_TOKEN))
 
     @property
     def state_key(self) -> str:
@@ -32,7 +46,15 @@ class _Added(WatchingCallback):
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         # Not sooner: `configure_callbacks` has only just run.
         others = [each for each in trainer.callbacks if each is not self]  # type: ignore[attr-defined]
-        rivals = [each for each in others if isinstance(each, WatchingCallback)]
+        callers_list, self._callers_list = self._callers_list, None
+        if callers_list is not None:
+            callers_list[:] = [each for each in callers_list if each is not self]
+        if not self.is_made_for(trainer):
+            trainer.callbacks = others  # type: ignore[attr-defined]
+            self._forget_model()
+            return
+        strays = [each for each in others if isinstance(each, _Added) and not each.is_made_for(trainer)]
+        rivals = [each for each in others if isinstance(each, WatchingCallback) and each not in strays]
         self._is_in_charge = not rivals
         if rivals:
             trainer.callbacks = others  # type: ignore[attr-defined]  # a new list: Lightning is walking the old one
@@ -74,6 +96,8 @@ def added_callback(path: str | None) -> WatchingCallback:
     except ValueError as error:
         raise ValueError(f"GUARDTRAIN={path!r}: {error}") from None
     callback._unused = config.unused
+    if (trainer := lightning.trainer_being_built()) is not None:
+        callback.belong_to(trainer)
     return callback
 
 

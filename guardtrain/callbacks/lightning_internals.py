@@ -1,5 +1,7 @@
 """Every private Lightning name that guardtrain uses. tests/test_upstream.py fails when one moves."""
 
+import sys
+import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -11,6 +13,12 @@ if TYPE_CHECKING:
 def is_a(value: object, class_name: str) -> bool:
     """`isinstance` for a Lightning class of either namespace."""
     return any(kind.__name__ == class_name for kind in type(value).__mro__)
+
+
+def trainer_being_built() -> "Trainer | None":
+    """The Trainer that is asking its entry points for callbacks, which it does not tell them."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "on_trainer_init")
+    return next((getattr(frame.f_locals.get("self"), "trainer", None) for frame in frames), None)
 
 
 def current_step(trainer: "Trainer") -> int:

@@ -10,7 +10,7 @@ import fsspec
 import torch
 
 from guardtrain.callbacks import lightning_internals as lightning
-from guardtrain.diagnosis.subject import TrainingState
+from guardtrain.diagnosis.program import TrainingState
 from guardtrain.profiling.storages import storages_of
 from guardtrain.sizes import MIB
 

@@ -8,21 +8,23 @@ from typing import TYPE_CHECKING, Any
 
 from guardtrain.callbacks import lightning_internals as lightning
 from guardtrain.callbacks import saving
-from guardtrain.diagnosis.census import Roots
-from guardtrain.diagnosis.subject import Subject
+from guardtrain.diagnosis.census.nodes import Root
+from guardtrain.diagnosis.program import Program
+from guardtrain.findings import RootKind
 from guardtrain.options import Options
 from guardtrain.outputs.tensorboard import RunLog, own_log
-from guardtrain.watching.run import Run, Schedule
+from guardtrain.policy.observations import Schedule
+from guardtrain.runtime.run import Run
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 
-def describe(trainer: "Trainer", options: Options, stage: str, state: dict[str, Any] | None) -> Run:
+def describe(trainer: "Trainer", options: Options, stage: str, state: object) -> Run:
     folder = options.dirpath or os.path.join(trainer.default_root_dir, "guardtrain")
     is_fit, savers = stage == "fit", trainer.checkpoint_callbacks
     return Run(
-        subject=Subject(trainer.lightning_module, lambda: _roots(trainer), lambda: list(trainer.optimizers), trainer),
+        program=Program(trainer.lightning_module, lambda: _roots(trainer), lambda: list(trainer.optimizers), trainer),
         stage=stage,
         first_step=lightning.current_step(trainer) if is_fit else 0,
         schedule=partial(_fit_schedule, trainer) if is_fit else partial(_evaluation_schedule, trainer, stage),
@@ -62,17 +64,17 @@ def _log_opener(trainer: "Trainer", options: Options, stage: str, folder: str) -
     return partial(own_log, str(run_folder), prefix)
 
 
-def _roots(trainer: "Trainer") -> Roots:
-    def numbered(name: str, values: list[Any]) -> Iterator[tuple[str, Any]]:
-        return ((name if len(values) == 1 else f"{name}s[{at}]", value) for at, value in enumerate(values))
+def _roots(trainer: "Trainer") -> list[Root]:
+    def numbered(kind: RootKind, name: str, values: list[Any]) -> Iterator[Root]:
+        return (Root(kind, name if len(values) == 1 else f"{name}s[{at}]", value) for at, value in enumerate(values))
 
     datasets = [getattr(loader, "__dict__", {}).get("dataset", loader) for loader in lightning.train_loaders(trainer)]
     return [
-        ("datamodule", getattr(trainer, "datamodule", None)),
-        *numbered("dataset", datasets),
-        *((type(callback).__name__, callback) for callback in trainer.callbacks),  # type: ignore[attr-defined]
-        *numbered("optimizer", list(trainer.optimizers)),
-        *numbered("logger", list(trainer.loggers)),
+        Root("data", "datamodule", getattr(trainer, "datamodule", None)),
+        *numbered("data", "dataset", datasets),
+        *(Root("component", type(each).__name__, each) for each in trainer.callbacks),  # type: ignore[attr-defined]
+        *numbered("component", "optimizer", list(trainer.optimizers)),
+        *numbered("component", "logger", list(trainer.loggers)),
     ]
 
 

@@ -8,20 +8,23 @@ import torch
 
 from guardtrain.callbacks import lightning_internals as lightning
 from guardtrain.callbacks.base import Callback, join_loaded_namespaces
-from guardtrain.callbacks.mailbox import Mailbox
+from guardtrain.callbacks.spawn_results import SpawnResults
 from guardtrain.compiling.ladder import refuse_compiling_twice
 from guardtrain.compiling.rungs import USER
 from guardtrain.events import Diagnosis, Event, Results
+from guardtrain.faults import Part
 from guardtrain.options import Options
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
-    from guardtrain.guard import Watch
+    from guardtrain.session import Session
+
+_ATTRIBUTES_OF_0_1_0 = {"_watch": "_session", "_mailbox": "_spawn_results"}  # its pickles have these
 
 
 class WatchingCallback(Callback):
-    """Turns Lightning's hooks into calls on a `Watch`, which exists only while a stage runs."""
+    """Turns Lightning's hooks into calls on a `Session`, which exists only while a stage runs."""
 
     _gives_way = False  # whether GUARDTRAIN added it, so that it leaves a Trainer that has another
 
@@ -29,10 +32,10 @@ class WatchingCallback(Callback):
         join_loaded_namespaces()
         self._options = options
         self._own_results = Results(rung="eager" if options.rungs[0] == USER else options.rungs[0].label)
-        self._mailbox = Mailbox()
-        self._watch: Watch | None = None
+        self._spawn_results = SpawnResults()
+        self._session: Session | None = None
         self._stage = ""
-        self._state: dict[str, Any] | None = None
+        self._state: Any = None  # as the checkpoint had it, until a session has checked it
         self._batches = 0
         self._other_loggers: list[Any] = []
         self._cancel_stop: Callable[[], None] | None = None
@@ -55,13 +58,16 @@ class WatchingCallback(Callback):
 
     @property
     def _results(self) -> Results:
-        if self._watch is None:
-            self._own_results = self._mailbox.collect() or self._own_results
+        if self._session is None:
+            self._own_results = self._spawn_results.read() or self._own_results
         return self._own_results
 
     def __getstate__(self) -> dict[str, Any]:
         # A model that is pickled or copied in mid-run may bring its Trainer's callbacks along.
-        return {**vars(self), "_watch": None, "_cancel_stop": None, "_cancel_phases": None, "_other_loggers": []}
+        return {**vars(self), "_session": None, "_cancel_stop": None, "_cancel_phases": None, "_other_loggers": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({_ATTRIBUTES_OF_0_1_0.get(name, name): value for name, value in state.items()})
 
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         self._refuse_overlap(trainer)
@@ -105,24 +111,24 @@ class WatchingCallback(Callback):
     def on_train_batch_end(
         self, trainer: "Trainer", pl_module: "LightningModule", outputs: Any, batch: Any, batch_idx: int
     ) -> None:
-        watch = self._watch
-        if watch is None:
+        session = self._session
+        if session is None:
             return
         if lightning.is_accumulating(trainer):
-            watch.gauges.read()
+            session.end_batch()
         else:
             step = lightning.current_step(trainer)
-            if watch.end_step(step) and self._cancel_stop is None and not lightning.would_lose_loader_state(trainer):
+            if session.end_step(step) and self._cancel_stop is None and not lightning.would_lose_loader_state(trainer):
                 self._cancel_stop = lightning.after_this_step(trainer, partial(self._stop, trainer))
             if self._other_loggers and lightning.is_logging_step(trainer):
-                watch.journal.attempt("logging to your logger", self._log_scalars, watch, step)
-            if watch.is_probing or self._cancel_phases is not None:
-                self._follow_phases(trainer, watch.is_probing)
+                session.faults.attempt(Part.USERS_LOGGER, self._log_scalars, session, step)
+            if session.is_diagnosing or self._cancel_phases is not None:
+                self._follow_phases(trainer, session.is_diagnosing)
                 self._enter("callbacks")
 
     def on_train_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if self._watch is not None:
-            self._watch.end_cycle(is_epoch=True)
+        if self._session is not None:
+            self._session.end_cycle(is_epoch=True)
 
     def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._close(trainer)
@@ -139,53 +145,53 @@ class WatchingCallback(Callback):
         self._begin_batch(batch, "evaluation" if self._stage == "fit" else "forward")
 
     def on_validation_batch_end(self, trainer: "Trainer", pl_module: "LightningModule", *_: Any, **__: Any) -> None:
-        if self._watch is None:
+        if self._session is None:
             return
         if self._stage == "fit":
-            self._watch.gauges.read(validating=True)
+            self._session.end_batch(validating=True)
         else:
-            self._watch.end_step(self._batches)
+            self._session.end_step(self._batches)
             self._batches += 1
             self._enter("data loading")
 
     def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if self._stage != "fit":
             self._close(trainer)
-        elif self._watch is not None:
-            self._watch.end_cycle(is_epoch=False)
+        elif self._session is not None:
+            self._session.end_cycle(is_epoch=False)
 
     on_test_start = on_predict_start = on_validation_start
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
     on_test_end = on_predict_end = on_validation_end
 
-    def _open(self, trainer: "Trainer") -> "Watch":
-        if self._watch is None:
+    def _open(self, trainer: "Trainer") -> "Session":
+        if self._session is None:
             # Loaded here, so that a script that only builds or configures the callback does not wait for it.
             from guardtrain.callbacks.trainer_run import describe
-            from guardtrain.guard import Watch
+            from guardtrain.session import Session
 
             refuse_compiling_twice(trainer.lightning_module, self._options.rungs)  # configure_model has run by now
             run = describe(trainer, self._options, self._stage, self._state)
-            self._watch, self._batches = Watch(run, self._options, self._own_results), 0
+            self._session, self._batches = Session(run, self._options, self._own_results), 0
             if self._options.tracks and trainer.is_global_zero:
                 self._other_loggers = [
                     each for each in trainer.loggers if each is not lightning.tensorboard_logger(trainer)
                 ]
-        return self._watch
+        return self._session
 
     def _close(self, trainer: "Trainer", error: BaseException | None = None) -> None:
-        watch, self._watch, self._other_loggers = self._watch, None, []
+        session, self._session, self._other_loggers = self._session, None, []
         self._follow_phases(trainer, False)
         if self._cancel_stop is not None:
             self._cancel_stop()
             self._cancel_stop = None
-        if watch is not None:
-            watch.close(error)
-            self._state = watch.state()
+        if session is not None:
+            session.close(error)
+            self._state = session.state()
             if lightning.is_spawned(trainer):
-                watch.journal.attempt(
-                    "telling the parent process", self._mailbox.post, self._own_results, trainer.global_rank
+                session.faults.attempt(
+                    Part.SPAWN_RESULTS, self._spawn_results.write, self._own_results, trainer.global_rank
                 )
 
     def _forget_model(self) -> None:
@@ -194,10 +200,10 @@ class WatchingCallback(Callback):
         vars(self).pop("log_dict", None)
 
     def _begin_batch(self, batch: Any, phase: str) -> None:
-        if (watch := self._watch) is not None:
-            watch.fallback.begin_batch()
-            if watch.is_probing:
-                watch.enter_phase(phase, hash(tuple(_shapes(batch))))
+        if (session := self._session) is not None:
+            session.begin_batch()
+            if session.is_diagnosing:
+                session.enter_phase(phase, hash(tuple(_shapes(batch))))
 
     def _follow_phases(self, trainer: "Trainer", is_wanted: bool) -> None:
         if is_wanted and self._cancel_phases is None:
@@ -207,19 +213,21 @@ class WatchingCallback(Callback):
             self._cancel_phases = None
 
     def _enter(self, phase: str) -> None:
-        if self._watch is not None and self._watch.is_probing:
-            self._watch.enter_phase(phase)
+        if self._session is not None:
+            self._session.enter_phase(phase)
 
     def _stop(self, trainer: "Trainer") -> None:
-        assert self._watch is not None
-        error = self._watch.stop()
+        session = self._session
+        assert session is not None
+        error = session.stop()
         self._close(trainer, error)
-        trainer.strategy.barrier()  # a launcher ends every rank once one has raised, so all finish their logs first
+        if session.are_ranks_together:  # a launcher ends every rank once one has raised, so all finish their logs first
+            trainer.strategy.barrier()
         raise error
 
-    def _log_scalars(self, watch: "Watch", step: int) -> None:
+    def _log_scalars(self, session: "Session", step: int) -> None:
         for logger in self._other_loggers:
-            logger.log_metrics({**watch.gauges.dense, **watch.bulletin.curves()}, step=step)
+            logger.log_metrics(session.scalars(), step=step)
 
     def _refuse_overlap(self, trainer: "Trainer") -> None:
         mine = self._options
@@ -237,10 +245,16 @@ class StatefulCallback(WatchingCallback):
     """Keeps the job's name and its verdict on compilation in checkpoints, as plain data."""
 
     def state_dict(self) -> dict[str, Any]:
-        return self._watch.state() if self._watch is not None else dict(self._state or {})
+        return (
+            self._session.state()
+            if self._session is not None
+            else dict(self._state)
+            if isinstance(self._state, dict)
+            else {}
+        )
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._state = dict(state_dict)
+        self._state = state_dict
 
 
 def _shapes(batch: Any, depth: int = 0) -> list[tuple[int, ...]]:

@@ -1,4 +1,4 @@
-"""Tell the story of a run from its event files, even after a crash or while it runs."""
+"""Tell what happened in a run, from its event files, even after a crash or while it runs."""
 
 import argparse
 import os
@@ -17,22 +17,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     # Imported here, so that `doctor` still starts where TensorBoard or protobuf is broken.
-    from guardtrain.outputs import page, report, runs
+    from guardtrain.outputs import html, report, runs
 
     if not arguments.path.strip():
         raise CommandError("PATH is empty. Give the folder of a run, or a folder of runs such as lightning_logs.")
     if arguments.html is not None and "tfevents" in os.path.basename(arguments.html):
         raise CommandError(f"--html {arguments.html} would overwrite an event file. Use a name such as report.html.")
     try:
-        story = runs.read_story(arguments.path)
+        summary = runs.read_summary(arguments.path)
     except runs.NoRun as error:
         raise CommandError(str(error)) from None
     except OSError as error:
         raise CommandError(f"{arguments.path} cannot be read: {error}") from None
     if arguments.html is not None:
-        _write_page(arguments.html, page.as_html(story))
-    _print(report.as_json(story) if arguments.json else report.as_text(story))
-    return 1 if arguments.check and story.leaks else 0
+        _write_page(arguments.html, html.as_html(summary))
+    _print(report.as_json(summary) if arguments.json else report.as_text(summary))
+    return 1 if arguments.check and summary.leaks else 0
 
 
 def _write_page(path: str, content: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from guardtrain import torch_internals as internals
-from guardtrain.diagnosis.tensors import is_on_device
+from guardtrain.diagnosis.census.tensors import is_on_device
 from guardtrain.profiling.storages import StorageWatcher, storages_of
 from guardtrain.user_code import user_location
 

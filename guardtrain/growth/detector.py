@@ -6,8 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from guardtrain import thresholds
+
 _KEPT = 28  # windows a level: enough for nine blocks of three
 _LEVELS = 24
+_STEADY, _CLIMB = 9, 4  # the floors that `is_steady` and `is_climbing` take
 
 
 @dataclass(frozen=True)
@@ -32,18 +35,19 @@ def is_steady(floors: Sequence[float]) -> bool:
     total = floors[8] - floors[0]
     gaps = [after - before for before, after in pairwise(floors)]
     return (
-        sum(gap >= total / 32 for gap in gaps) >= 5
-        and -total / 10 <= min(gaps)
-        and max(gaps) <= 0.35 * total
-        and floors[8] - floors[4] >= 0.7 * (floors[4] - floors[0])
-        and floors[8] - floors[5] >= 0.2 * total
+        sum(gap >= thresholds.RISING_GAP_SHARE * total for gap in gaps) >= thresholds.RISING_GAPS
+        and -thresholds.LARGEST_FALL_SHARE * total <= min(gaps)
+        and max(gaps) <= thresholds.LARGEST_JUMP_SHARE * total
+        and floors[8] - floors[4] >= thresholds.SECOND_HALF_SHARE * (floors[4] - floors[0])
+        and floors[8] - floors[5] >= thresholds.LAST_THIRD_SHARE * total
     )
 
 
 def is_climbing(floors: Sequence[float]) -> bool:
     """Whether four floors rise about evenly. It is weaker evidence, for when there is no time to wait for nine."""
     gaps = [after - before for before, after in pairwise(floors)]
-    return min(gaps) >= (floors[3] - floors[0]) / 6 and gaps[2] >= 0.6 * gaps[0]
+    is_even = min(gaps) >= thresholds.CLIMB_GAP_SHARE * (floors[3] - floors[0])
+    return is_even and gaps[2] >= thresholds.CLIMB_LAST_GAP_SHARE * gaps[0]
 
 
 class _Floors:
@@ -71,7 +75,8 @@ class _Floors:
         if total < threshold or not rule(floors):
             return None
         # Climbing back to where the series has been before is a sawtooth, or noise.
-        return floors if floors[-1] - max([self._highest_dropped, *windows[:first]]) >= total / 2 else None
+        new_ground = floors[-1] - max([self._highest_dropped, *windows[:first]])
+        return floors if new_ground >= thresholds.NEW_GROUND_SHARE * total else None
 
 
 class Detector:
@@ -102,7 +107,7 @@ class Detector:
             floors = self._levels[level]
             floors.add(value)
             if rise is None and value - self._lowest >= threshold and value - min(floors.latest) >= threshold:
-                rise = self._rise_at(level, 9, threshold, is_steady)
+                rise = self._rise_at(level, _STEADY, threshold, is_steady)
             level += 1
             if count % (1 << level) or level == _LEVELS:
                 return rise
@@ -122,7 +127,7 @@ class Detector:
 
     def trend(self, threshold: float) -> Rise | None:
         """The shortest climb of at least `threshold` that reaches up to now."""
-        climbs = (self._rise_at(level, 4, threshold, is_climbing) for level in range(len(self._levels)))
+        climbs = (self._rise_at(level, _CLIMB, threshold, is_climbing) for level in range(len(self._levels)))
         return next(filter(None, climbs), None) or self._rise_over_cycles(threshold)
 
     def surge(self, threshold: float) -> Rise | None:
@@ -131,7 +136,8 @@ class Detector:
         if len(last) < 3 or last[2] < self.highest or last[2] - last[0] < threshold:
             return None
         first, second = last[1] - last[0], last[2] - last[1]
-        return Rise(self.count - 3, last[0], (first + second) / 2, 1) if 0.7 * first <= second <= 1.5 * first else None
+        least, most = (ratio * first for ratio in thresholds.SURGE_GAP_RATIOS)
+        return Rise(self.count - 3, last[0], (first + second) / 2, 1) if least <= second <= most else None
 
     def rate(self, span: int) -> float:
         """The gain a sample over the last `span` samples, from the floors of their first and last thirds."""
@@ -162,7 +168,7 @@ class Detector:
         return self.highest + next((jump for at, jump in self._jumps if at >= since), 0.0)
 
     def _note_high(self, value: float) -> None:
-        jump = value - self.highest if self.count > 2 else 0.0  # the first steps' leaps are warm-up
+        jump = value - self.highest if self.count > thresholds.WARM_UP_STEPS else 0.0
         while self._jumps and self._jumps[-1][1] <= jump:
             self._jumps.pop()
         self._jumps.append((self.count, jump))
@@ -180,7 +186,7 @@ class Detector:
         return None
 
     def _rise_over_cycles(self, threshold: float) -> Rise | None:
-        floors = self._cycles.rising(4, 1, threshold, is_climbing)
+        floors = self._cycles.rising(_CLIMB, 1, threshold, is_climbing)
         if floors is None:
             return None
         starts = self._cycle_starts

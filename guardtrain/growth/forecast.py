@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from guardtrain import thresholds
+
 
 @dataclass(frozen=True)
 class Forecast:
@@ -14,7 +16,7 @@ class Forecast:
         rate: Its gain a step.
         swing: What a step or a validation run needs on top, for a moment.
         save: What a checkpoint needs on top.
-        most: The most that it can still gain, if its holders are bounded.
+        remaining_bound: The most that it can still gain, if its holders are bounded.
     """
 
     level: float
@@ -23,7 +25,7 @@ class Forecast:
     limit: float
     swing: float = 0.0
     save: float = 0.0
-    most: float = math.inf
+    remaining_bound: float = math.inf
 
     @property
     def steps_left(self) -> float:
@@ -41,7 +43,7 @@ class Forecast:
         return self._steps_until(self.limit - max(self.swing, self.save) - self.high)
 
     def _steps_until(self, room: float) -> float:
-        if self.rate <= 0 or self.most < room:
+        if self.rate <= 0 or self.remaining_bound < room:
             return math.inf
         return max(0.0, room / self.rate)
 
@@ -65,12 +67,9 @@ class Swing:
         if validation_gain is not None:
             self._validation = max(self._validation, validation_gain + (above_now if has_moved else 0.0))
         elif has_moved:
-            # Steps differ, so a larger swing is forgotten only by degrees.
-            self._training = max(above_now, 0.9 * self._training)
-        elif self._training > above_now:
-            self._training = max(
-                0.0, above_now, 0.9 * self._training
-            )  # the counter stood still: this one was no larger
+            self._training = max(above_now, thresholds.SWING_KEPT_SHARE * self._training)
+        elif self._training > above_now:  # the counter stood still: this one was no larger
+            self._training = max(0.0, above_now, thresholds.SWING_KEPT_SHARE * self._training)
         return has_moved or validation_gain is not None
 
     def end_validation(self, kept: float) -> None:

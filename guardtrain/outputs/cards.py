@@ -1,11 +1,26 @@
 """The short card that tells of one growth or leak."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
+
+Rows = list[tuple[str, str | None]]
 
 
-def card(headline: str, rows: Iterable[tuple[str, str | None]]) -> str:
-    """A headline over aligned rows. Rows without a value are left out."""
-    return "\n".join([headline, *(f"  {name + ':':<9} {value}" for name, value in rows if value)])
+@dataclass(frozen=True)
+class Card:
+    """A headline over named rows."""
+
+    headline: str
+    rows: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def of(cls, headline: str, rows: Iterable[tuple[str, str | None]]) -> "Card":
+        """Rows without a value are left out."""
+        return cls(headline, tuple((name, value) for name, value in rows if value))
+
+    @property
+    def text(self) -> str:
+        return "\n".join([self.headline, *(f"  {name + ':':<9} {value}" for name, value in self.rows)])
 
 
 def about(count: float) -> str:

@@ -1,46 +1,31 @@
 """The cards and the summary, as Markdown for TensorBoard's Text tab."""
 
-import re
-
-from guardtrain.events import Event
-from guardtrain.outputs.story import Story
+from guardtrain.outputs.logged_event import LoggedEvent
+from guardtrain.outputs.summary import RunSummary
 from guardtrain.outputs.text import markdown_text, terminal_text
 
 _MOST_LISTED = 50
-_ROW = re.compile(r"  ([A-Z][A-Za-z ]{1,11}): +(.*)")
-_STEP_AGAIN = re.compile(r"^stopped after step [\d,]+: ")
 CODE_ROWS = ("Held by", "Made at", "Kept at", "Line", "Resume")
 
 
-def split_card(message: str) -> tuple[str, list[tuple[str, str]]]:
-    """The headline and rows that `cards.card` was given. A line that is no row continues the one before."""
-    rows = [("", "")]
-    for line in _STEP_AGAIN.sub("", message).split("\n"):  # the step is always shown beside it
-        if rows[0][1] and (match := _ROW.fullmatch(line)):
-            rows.append((match[1], match[2]))
-        else:
-            rows[-1] = (rows[-1][0], f"{rows[-1][1]} {line.strip()}".strip())
-    return rows[0][1], rows[1:]
-
-
-def event_card(event: Event, *, shows_rank: bool) -> str:
+def event_card(event: LoggedEvent, *, shows_rank: bool) -> str:
     """A list: TensorBoard does not wrap a block of code, and breaks the words of a table's narrow column."""
-    headline, rows = split_card(event.message)
+    headline, rows = event.card.headline, event.card.rows
     where = f"step {event.step:,}" + (f" on rank {event.rank}" if shows_rank or event.rank else "")
     items = [f"- **{name}:** {_code(value) if name in CODE_ROWS else markdown_text(value)}" for name, value in rows]
     return "\n".join([f"**{markdown_text(event.kind)}** at {where}: {markdown_text(headline)}", "", *items]).rstrip()
 
 
-def summary(story: Story) -> str:
+def at_a_glance(summary: RunSummary) -> str:
     """The verdict, the levels, the card of each leak, and the events, numbered as on the chart."""
-    part, events = story.decisive, story.events
-    levels = [f"**{name}:** {level}." for name, level in story.levels]
+    part, events = summary.decisive, summary.events
+    levels = [f"**{name}:** {level}." for name, level in summary.levels]
     ending = f"The {markdown_text(part.stage)} {markdown_text(part.ending)}."
-    blocks = [f"### {markdown_text(story.verdict)}", " ".join([ending, *levels])]
-    blocks += [event_card(event, shows_rank=part.world_size > 1) for event in story.leaks[:3]]
+    blocks = [f"### {markdown_text(summary.verdict)}", " ".join([ending, *levels])]
+    blocks += [event_card(event, shows_rank=part.world_size > 1) for event in summary.leaks[:3]]
     if events:
         items = [
-            f"{at}. **{markdown_text(each.kind)}** at step {each.step:,}: {markdown_text(split_card(each.message)[0])}"
+            f"{at}. **{markdown_text(each.kind)}** at step {each.step:,}: {markdown_text(each.card.headline)}"
             for at, each in enumerate(events[:_MOST_LISTED], start=1)
         ]
         blocks += ["#### Events", "\n".join(items)]
@@ -50,4 +35,5 @@ def summary(story: Story) -> str:
 
 
 def _code(text: str) -> str:
-    return markdown_text(text) if "`" in text or "\\" in text or not text.strip() else f"`{terminal_text(text)}`"
+    is_plain = text.strip() and not any(letter in text for letter in "`\\\n")
+    return f"`{terminal_text(text)}`" if is_plain else markdown_text(text)

@@ -7,7 +7,7 @@ import textwrap
 from PIL import Image, ImageDraw, ImageFont
 
 from guardtrain.outputs import plots
-from guardtrain.outputs.story import Story
+from guardtrain.outputs.summary import RunSummary
 
 # TensorBoard shows a picture at about 360 by 215 pixels, so this one has few words, in large type.
 _PLOT_SIZE = (400, 190)
@@ -60,13 +60,13 @@ class _Canvas:
         return point[0] * _SCALE, (point[1] + self.top) * _SCALE
 
 
-def draw_summary(story: Story) -> tuple[bytes, tuple[int, int]]:
+def draw_summary(summary: RunSummary) -> tuple[bytes, tuple[int, int]]:
     """The verdict, the curves with each event marked, and a key to the marks. Returns the PNG and its size."""
-    memory, events = plots.memory_plots(story, _PLOT_SIZE), story.events
+    memory, events = plots.memory_plots(summary, _PLOT_SIZE), summary.events
     key_rows = math.ceil(min(len(events), _MOST_LISTED) / 4)
     canvas = _Canvas(len(memory) * _PLOT_SIZE[1] + key_rows * _KEY_ROW + 60)
     canvas.top = 4
-    canvas.heading(story.verdict, plots.RED if story.is_troubled else plots.INK)
+    canvas.heading(summary.verdict, plots.RED if summary.is_troubled else plots.INK)
     for plot in memory:
         for line in plot.lines:
             canvas.line(*line)

@@ -1,12 +1,12 @@
-"""Laying out a plot as lines, labels and marks, for TensorBoard's picture and the report's page to draw."""
+"""Laying out a plot as lines, labels and marks, for TensorBoard's picture and the report's HTML to draw."""
 
 import bisect
 import math
 from dataclasses import dataclass, field
 
-from guardtrain.events import Event
 from guardtrain.outputs.curves import Curve, main_tag
-from guardtrain.outputs.story import Story
+from guardtrain.outputs.logged_event import LoggedEvent
+from guardtrain.outputs.summary import RunSummary
 
 MARK_RADIUS = 9
 INK, FAINT, GRID = "#1f2937", "#6b7280", "#e5e7eb"
@@ -34,51 +34,54 @@ class Plot:
     size: Size
     lines: list[tuple[list[Point], str, float]] = field(default_factory=list)
     labels: list[tuple[Point, str, str, str]] = field(default_factory=list)
-    marks: list[tuple[Point, int, Event]] = field(default_factory=list)
+    marks: list[tuple[Point, int, LoggedEvent]] = field(default_factory=list)
 
 
 def kind_colour(kind: str) -> str:
     return _KIND_COLOURS.get(kind, FAINT)
 
 
-def memory_plots(story: Story, size: Size) -> list[Plot]:
+def memory_plots(summary: RunSummary, size: Size) -> list[Plot]:
     """One plot for the host and one for a device. Each event is marked on the one that it is about."""
-    plots, devices = [], story.devices
-    events = list(enumerate((event for part in story.main_parts for event in part.events), start=1))[:_MOST_MARKS]
+    plots, devices = [], summary.devices
+    events = list(enumerate((event for part in summary.main_parts for event in part.events), start=1))[:_MOST_MARKS]
     for device in devices:
         names = ["used", "used_worst_rank", "workers"] if device == "host" else ["allocated", "reserved", "peak"]
         tags = {name.removeprefix("used_").replace("_", " "): f"memory/{device}/{name}_mib" for name in names}
-        series = {name: story.curves(tag) for name, tag in tags.items() if name == names[0] or _peak(story, tag) > 0}
+        series = {
+            name: summary.curves(tag) for name, tag in tags.items() if name == names[0] or _peak(summary, tag) > 0
+        }
         title = f"{'Host' if device == 'host' else device.upper()} (MiB)"
-        limits = story.curves(f"memory/{device}/limit_mib")
+        limits = summary.curves(f"memory/{device}/limit_mib")
         # A limit far above would press the curve flat.
-        if near := [each for each in limits if each.peak[1] <= 2 * _peak(story, main_tag(device))]:
+        if near := [each for each in limits if each.peak[1] <= 2 * _peak(summary, main_tag(device))]:
             series["limit"] = near
         marked = [(number, event) for number, event in events if _device_of(event, devices) == device]
-        plots.append(_lay_out(story, Plot(title, size), series, marked))
+        plots.append(_lay_out(summary, Plot(title, size), series, marked))
     return plots
 
 
-def compile_plots(story: Story, size: Size) -> list[Plot]:
+def compile_plots(summary: RunSummary, size: Size) -> list[Plot]:
     titles = {"graphs": "Compiled graphs", "rung": "Rung (0 is the top of the ladder)"}
-    tags = {name: f"compile/{name}" for name in titles if _peak(story, f"compile/{name}") > 0}
-    return [_lay_out(story, Plot(titles[name], size), {name: story.curves(tag)}, []) for name, tag in tags.items()]
+    tags = {name: f"compile/{name}" for name in titles if _peak(summary, f"compile/{name}") > 0}
+    return [_lay_out(summary, Plot(titles[name], size), {name: summary.curves(tag)}, []) for name, tag in tags.items()]
 
 
-def _peak(story: Story, tag: str) -> float:
-    return max((curve.peak[1] for curve in story.curves(tag)), default=0.0)
+def _peak(summary: RunSummary, tag: str) -> float:
+    return max((curve.peak[1] for curve in summary.curves(tag)), default=0.0)
 
 
-def _device_of(event: Event, devices: list[str]) -> str:
-    named = event.diagnosis.device if event.diagnosis else event.message.partition(" ")[0]
-    return next((device for device in devices if device == named.partition(":")[0]), devices[0])
+def _device_of(event: LoggedEvent, devices: list[str]) -> str:
+    return next((device for device in devices if device == (event.device or "").partition(":")[0]), devices[0])
 
 
-def _lay_out(story: Story, plot: Plot, series: dict[str, list[Curve]], events: list[tuple[int, Event]]) -> Plot:
+def _lay_out(
+    summary: RunSummary, plot: Plot, series: dict[str, list[Curve]], events: list[tuple[int, LoggedEvent]]
+) -> Plot:
     right, bottom = plot.size[0] - _RIGHT_MARGIN, plot.size[1] - _BOTTOM_MARGIN
     curves = {name: [curve.points for curve in pieces] for name, pieces in series.items()}
     points = [point for pieces in curves.values() for piece in pieces for point in piece]
-    steps = [*(step for step, _ in points), *(event.step for _, event in events), story.main_parts[-1].last_step]
+    steps = [*(step for step, _ in points), *(event.step for _, event in events), summary.main_parts[-1].last_step]
     first, last = min(steps), max(max(steps), min(steps) + 1)
     low, high = min(value for _, value in points), max(value for _, value in points)
     margin = max(0.06 * (high - low), 0.05 * abs(high), 0.5)  # so that noise on a flat curve looks flat
@@ -97,9 +100,9 @@ def _lay_out(story: Story, plot: Plot, series: dict[str, list[Curve]], events: l
         ((place(step, low)[0], bottom + 14), f"{step:,}", FAINT, "middle")
         for step in _ticks(first, last, most=plot.size[0] // 100)
     ]
-    for part in story.main_parts[1:]:
+    for part in summary.main_parts[1:]:
         plot.lines.append(([place(part.first_step, low), place(part.first_step, high)], FAINT, 1))
-        if len(story.main_parts) <= 5:
+        if len(summary.main_parts) <= 5:
             plot.labels.append(((place(part.first_step, low)[0] - 5, bottom - 10), "restart", FAINT, "end"))
     legend_end = right
     for (name, pieces), colour in reversed(list(zip(curves.items(), (BLUE, ORANGE, GREEN, RED), strict=False))):
@@ -116,7 +119,7 @@ def _lay_out(story: Story, plot: Plot, series: dict[str, list[Curve]], events: l
     return plot
 
 
-def _add_mark(plot: Plot, on_curve: Point, number: int, event: Event) -> None:
+def _add_mark(plot: Plot, on_curve: Point, number: int, event: LoggedEvent) -> None:
     """Put a disc near its point, clear of the other discs, with a line to the point."""
     x, y = on_curve
     pitch = 2 * MARK_RADIUS + 3

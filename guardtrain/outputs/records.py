@@ -5,7 +5,8 @@ import math
 from typing import Any, TypeVar
 
 from guardtrain.events import Diagnosis, diagnosis_from, event_from
-from guardtrain.outputs.story import ENDINGS, Part
+from guardtrain.outputs.logged_event import from_record
+from guardtrain.outputs.summary import ENDINGS, StageLog
 
 LOG_FORMAT = 1
 RECORD_TAG = "guard/record"
@@ -38,7 +39,7 @@ def decode(data: bytes) -> dict[str, Any]:
     return record
 
 
-def apply(part: Part, record: dict[str, Any], step: int, wall_time: float) -> None:
+def apply(part: StageLog, record: dict[str, Any], step: int, wall_time: float) -> None:
     """Add a record to its part. Kinds and fields that a later release added are passed over.
 
     Raises:
@@ -51,7 +52,7 @@ def apply(part: Part, record: dict[str, Any], step: int, wall_time: float) -> No
     part.last_step, part.last_time = max(part.last_step, step), max(part.last_time, wall_time)
 
 
-def _apply(part: Part, record: dict[str, Any], step: int, wall_time: float) -> None:
+def _apply(part: StageLog, record: dict[str, Any], step: int, wall_time: float) -> None:
     kind = record["record"]
     if kind == "start":
         part.job, part.stage = _typed(record["job"], str), _typed(record["stage"], str)
@@ -65,7 +66,7 @@ def _apply(part: Part, record: dict[str, Any], step: int, wall_time: float) -> N
             raise TypeError("a step or rank is out of range")
         if event.diagnosis is not None:
             _checked(_typed(event.diagnosis, Diagnosis))
-        part.events.append(event)
+        part.events.append(from_record(event, record))
         if event.kind == "stop":
             part.ended = "stopped"  # a requeue may kill the job before its end is written
     elif kind == "diagnoses":

@@ -1,4 +1,4 @@
-"""Finding a run among event files, and reading its story back."""
+"""Finding a run among event files, and reading its summary back."""
 
 import math
 import posixpath
@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from guardtrain.outputs import event_files, records
-from guardtrain.outputs.story import Part, Story
+from guardtrain.outputs.summary import RunSummary, StageLog
 
 
 class NoRun(Exception):
@@ -26,11 +26,11 @@ class _Stretch:
 
 @dataclass
 class _Found:
-    part: Part
+    part: StageLog
     stretches: list[_Stretch]
 
 
-def read_story(path: str) -> Story:
+def read_summary(path: str) -> RunSummary:
     """The newest run at `path`: a run's folder, a folder of runs, or an event file.
 
     Raises:
@@ -63,7 +63,7 @@ def read_story(path: str) -> Story:
     for each in chosen:
         _read_curves(system, each)
         each.part.folder = system.unstrip_protocol(each.part.folder) if "://" in path else each.part.folder
-    return Story([each.part for each in chosen], notes)
+    return RunSummary([each.part for each in chosen], notes)
 
 
 class _Index:
@@ -134,7 +134,7 @@ class _Index:
         known = [] if first["record"] == "start" else self.found
         beside = [e for e in known if e.part.folder == folder and first.get("job", e.part.job) == e.part.job]
         if not beside:
-            owner = _Found(Part(folder, first_time=time), [])
+            owner = _Found(StageLog(folder, first_time=time), [])
             self.found.append(owner)
         else:
             owner = next((each for each in reversed(beside) if each.part.first_time <= time), beside[0])

@@ -4,14 +4,13 @@ import math
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import asdict
 from typing import Any
 
-from guardtrain.events import Event
 from guardtrain.outputs import markdown, records
-from guardtrain.outputs.courier import ROUND_SECONDS, Courier
+from guardtrain.outputs.background_writer import ROUND_SECONDS, BackgroundWriter
 from guardtrain.outputs.layout import LAYOUT_TAG, layout_to_write
-from guardtrain.outputs.story import Part, Story
+from guardtrain.outputs.logged_event import LoggedEvent
+from guardtrain.outputs.summary import RunSummary, StageLog
 from guardtrain.outputs.writers import Writer, image_event, scalars_event, string_event, write_events
 
 __all__ = ["RunLog", "Writer", "open_event_file", "own_log"]
@@ -59,12 +58,12 @@ class RunLog:
         self._window: dict[str, tuple[float, int]] = {}
         self._messages: list[Any] = []
         self._written: dict[str, tuple[float, int]] = {}
-        self._part = Part()
+        self._part = StageLog()
         self._text_step = -1
         self._due_at = 0.0
         self._rounds = 0
         self._last_writer: Writer | None = None
-        self._courier = Courier(self._deliver, self._finish)
+        self._background = BackgroundWriter(self._deliver, self._finish)
 
     def add_step(self, step: int, dense: Mapping[str, float], sparse: Callable[[], Mapping[str, float]]) -> None:
         """Log one step: `dense` each time, or as window maxima in a long run, and `sparse` when it has changed."""
@@ -82,7 +81,7 @@ class RunLog:
                     self._close_window()
         if not self._due_at - ROUND_SECONDS <= now < self._due_at:  # the clock may be set back
             self._due_at, looks_at_sparse = now + ROUND_SECONDS, True
-            self._courier.check()
+            self._background.check()
         if looks_at_sparse:
             self.add_changed(step, sparse())
 
@@ -98,12 +97,12 @@ class RunLog:
             with self._lock:
                 self._points.append((time.time(), step, changed))
 
-    def add_event(self, event: Event) -> None:
+    def add_event(self, event: LoggedEvent) -> None:
         # TensorBoard keeps one text a step, so a second event goes one further. Its heading has the true step.
         self._text_step = max(event.step, self._text_step + 1)
         card = markdown.event_card(event, shows_rank=self._part.world_size > 1)
         self._queue(string_event(self._prefix + TEXT_TAG, "text", self._text_step, card))
-        self.add_record(event.step, "event", event=asdict(event))
+        self.add_record(event.step, "event", **event.record_fields())
 
     def add_record(self, step: int, kind: str, **fields: Any) -> None:
         """Write data for `guardtrain report`, under a plugin name that TensorBoard does not show."""
@@ -114,10 +113,10 @@ class RunLog:
             self._summarise(step)
 
     def flush(self) -> None:
-        self._courier.send()
+        self._background.send()
 
     def close(self) -> None:
-        self._courier.close()
+        self._background.close()
 
     def _queue(self, message: Any) -> None:
         with self._lock:
@@ -132,15 +131,15 @@ class RunLog:
 
     def _summarise(self, step: int) -> None:
         with self._lock:
-            story = Story([self._part])
-            self._queue(string_event(self._prefix + SUMMARY_TAG, "text", step, markdown.summary(story)))
-            if story.events:
+            summary = RunSummary([self._part])
+            self._queue(string_event(self._prefix + SUMMARY_TAG, "text", step, markdown.at_a_glance(summary)))
+            if summary.events:
                 from guardtrain.outputs.picture import draw_summary
 
-                self._queue(image_event(self._prefix + CHART_TAG, step, *draw_summary(story)))
+                self._queue(image_event(self._prefix + CHART_TAG, step, *draw_summary(summary)))
         self.flush()
 
-    # On the courier's thread
+    # On the background writer's thread
 
     def _deliver(self) -> None:
         with self._lock:

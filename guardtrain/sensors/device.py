@@ -2,12 +2,11 @@
 
 import math
 import os
-import time
 from typing import Any
 
 import torch
 
-from guardtrain.sensors.pace import Pace
+from guardtrain.sensors import pace
 
 
 class DeviceSensor:
@@ -26,7 +25,7 @@ class DeviceSensor:
         self.allocated = self.reserved = self.peak = self.other = self.stranded = self.retries = 0
         self.limit = math.inf
         self._backend: Any = getattr(torch, device.type)
-        self._pace = Pace(share=0.001, busy_share=0.05)
+        self._pace = pace.Pace(share=0.001, busy_share=0.05)
         self._highest_other = 0
         self._outside: int | None = None  # of every process on the card
         self._nvml = _Nvml() if device.type == "cuda" else None
@@ -41,7 +40,7 @@ class DeviceSensor:
         self.retries = stats.get("num_alloc_retries", 0)
         self.stranded = stats["inactive_split_bytes"]["all"]["current"] if "inactive_split_bytes" in stats else 0
         # Asking the driver would start a context; reserved memory proves that there is one.
-        if self.reserved and (exact or time.monotonic() >= self._pace.due_at):
+        if self.reserved and (exact or pace.now() >= self._pace.due_at):
             self._pace.begin()
             self._read_card()
             self._pace.end(moved=self.other > self._highest_other)

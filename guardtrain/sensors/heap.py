@@ -35,14 +35,16 @@ def glibc() -> Any:
     return _libc() if allocator_name() == "glibc" else None
 
 
-def is_visible() -> bool:
-    return hasattr(glibc(), "mallinfo2")
-
-
-def free_bytes() -> int | None:
-    """Bytes that malloc holds and nothing uses; None without glibc 2.33. Slow on a fragmented heap."""
-    if not is_visible():
+def free_space() -> tuple[int, int] | None:
+    """Bytes that malloc holds and nothing uses, and their chunks; None without glibc 2.33. Slow with many chunks."""
+    if not hasattr(glibc(), "mallinfo2"):
         return None
     mallinfo2 = glibc().mallinfo2
     mallinfo2.restype = _Mallinfo2
-    return int(mallinfo2().fordblks)
+    info = mallinfo2()
+    return info.fordblks, info.ordblks + info.smblks
+
+
+def trim() -> None:
+    if libc := glibc():
+        libc.malloc_trim(0)

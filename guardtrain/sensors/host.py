@@ -3,11 +3,9 @@
 import math
 import os
 import sys
-import time
-from collections.abc import Callable
-from typing import Any
 
-from guardtrain.sensors import heap
+from guardtrain.faults import Faults, Part
+from guardtrain.sensors import heap, pace
 from guardtrain.sensors.limits import find_scopes
 from guardtrain.sensors.pace import Pace
 from guardtrain.sensors.process import open_process
@@ -15,7 +13,6 @@ from guardtrain.sensors.workers import Workers
 from guardtrain.sizes import MIB
 
 SHM = "/dev/shm"
-_DETAIL = "reading shared memory and descriptors"
 
 
 def descriptor_limit() -> float:
@@ -43,12 +40,11 @@ class HostSensor:
         used: What the kernel cannot reclaim: anonymous and shared memory, workers counted once.
         limit: `used` plus the room left in the tightest scope.
         peak_rss: The highest RSS so far, or 0 if the system does not tell.
+        heap_chunks: The free chunks that `allocated` last had malloc walk, or None if it could not ask malloc.
     """
 
-    def __init__(
-        self, local_ranks: int = 1, attempt: Callable[..., Any] = lambda part, call, *args: call(*args)
-    ) -> None:
-        self._attempt = attempt  # runs a part of the reading, so that its failure need not cost the others
+    def __init__(self, local_ranks: int = 1, faults: Faults | None = None) -> None:
+        self._attempt = (faults or Faults()).attempt  # so that one reading's failure need not cost the others
         self._scopes = find_scopes(local_ranks)
         self._process = open_process(os.getpid())
         self.children = Workers(self._process)
@@ -57,29 +53,31 @@ class HostSensor:
         self.used = self.rss = self.workers = self.shared = self.peak_rss = self.descriptors = self.shm_used = 0
         self.limit = self.shm_limit = self.descriptor_limit = math.inf
         self.scope = self._scopes[-1]
+        self.heap_chunks: int | None = None
 
     def read(self, *, exact: bool = False) -> None:
-        now = time.monotonic()
+        now = pace.now()
         self.rss, anonymous = self._process.resident()
         # A budget must not hide a fast change, so a large move forces the reading too.
         if exact or now >= self._detail_pace.due_at or abs(self.rss - self._detail_at) > 16 * MIB:
-            self._attempt(_DETAIL, self._read_detail)
+            self._attempt(Part.HOST_DETAIL, self._read_detail)
         own = anonymous + self.shared
-        self.workers = self._attempt("reading the workers", self.children.read, now, anonymous, own, exact) or 0
+        self.workers = self._attempt(Part.WORKERS, self.children.read, now, anonymous, own, exact) or 0
         self.used = own + self.workers
         if exact or now >= self._limit_pace.due_at or abs(self.used - self._limit_at) > (self.limit - self.used) / 32:
-            self._attempt("reading the limit", self._read_limit)
+            self._attempt(Part.HOST_LIMIT, self._read_limit)
 
     def allocated(self) -> int:
         """Bytes that this process has asked for and not freed, touched or not. Only changes in it mean anything.
 
         It is far quieter than `used`, which malloc's holes move. Without glibc it is `used`, less the workers.
         """
-        mapped, free = self._process.mapped(), heap.free_bytes()
+        mapped, free = self._process.mapped(), heap.free_space()
         if mapped is None or free is None:
             return self.used - self.workers
-        self._attempt(_DETAIL, self._read_detail)
-        return mapped[1] - free + self.shared
+        self._attempt(Part.HOST_DETAIL, self._read_detail)
+        free_bytes, self.heap_chunks = free
+        return mapped[1] - free_bytes + self.shared
 
     def address_space(self) -> int | None:
         mapped = self._process.mapped()

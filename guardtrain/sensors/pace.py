@@ -1,6 +1,9 @@
-"""A time budget for a reading whose cost depends on the process."""
+"""A time budget for a reading whose cost depends on the process. The sensors have no other clock."""
 
-import time
+from time import monotonic as now
+from time import thread_time as cpu_time
+
+__all__ = ["Pace", "cpu_time", "now"]
 
 _DEAR_SECONDS = 0.03  # such a reading backs off sooner
 
@@ -22,16 +25,16 @@ class Pace:
         self.is_early = False
 
     def begin(self) -> None:
-        self.is_early = time.monotonic() < self.due_at
+        self.is_early = now() < self.due_at
         # CPU time, so that being descheduled in mid-reading does not blind the sensor for long.
-        self._began = time.thread_time()
+        self._began = cpu_time()
 
     def end(self, *, moved: bool = False) -> None:
         if self.is_early and not moved:  # there was no time to move, so it is no sign of calm
             return
-        cost = max(time.thread_time() - self._began, 1e-5)
+        cost = max(cpu_time() - self._began, 1e-5)
         if moved:
             self._spacing = max(self._spacing / 4, self._fastest)
         else:
             self._spacing = min(self._spacing * (8 if cost > _DEAR_SECONDS else 2), self._slowest)
-        self.due_at = time.monotonic() + cost * self._spacing
+        self.due_at = now() + cost * self._spacing

@@ -1,4 +1,4 @@
-"""The memory that DataLoader workers add to their parent's."""
+"""The memory that DataLoader workers, and other `multiprocessing` children, add to their parent's."""
 
 import math
 import multiprocessing.process
@@ -25,6 +25,10 @@ class _Worker:
     inherited: float  # the part of its anonymous memory that it shares with the parent, so is counted there
     anonymous: int = 0
 
+    @property
+    def added(self) -> float:
+        return max(0, self.anonymous - self.inherited)
+
 
 class Workers:
     """Follows each worker's RSS, and corrects it for shared and copied pages. Both have a time budget."""
@@ -38,10 +42,9 @@ class Workers:
         self._correction_pace = Pace(share=0.0015, busy_share=0.15)
         self._calm: tuple[float, int] | None = None  # the page faults and the parent's size when nothing last moved
 
-    @property
-    def resident(self) -> int:
-        """Their summed anonymous RSS, which copy-on-write does not move."""
-        return sum(worker.anonymous for worker in self._workers.values())
+    def by_process(self) -> dict[int, tuple[float, float]]:
+        """For each by its id: what it adds, and its anonymous RSS, which copy-on-write does not move."""
+        return {pid: (worker.added, worker.anonymous) for pid, worker in self._workers.items()}
 
     def read(self, now: float, parent_anonymous: int, parent_used: int, exact: bool) -> int:
         children = child_processes()
@@ -67,7 +70,7 @@ class Workers:
             self._workers.popitem()[1].memory.close()
 
     def _add_up(self) -> None:
-        self._total = int(sum(max(0, worker.anonymous - worker.inherited) for worker in self._workers.values()))
+        self._total = int(sum(worker.added for worker in self._workers.values()))
 
     def _read_rss(self) -> None:
         for pid, worker in list(self._workers.items()):

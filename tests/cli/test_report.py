@@ -67,7 +67,7 @@ def test_a_test_in_a_second_trainer_does_not_hide_the_fits_leak():
 
 
 def test_a_later_doubt_does_not_undo_a_confirmed_leak():
-    write_run("run", leak(), replace(leak(90), message="host memory may be leaking (unconfirmed)"))
+    write_run("run", leak(), replace(leak(90), verdict="unconfirmed"))
     assert report_json("run")["verdict"] == "Memory leaked: model.kept."
 
 
@@ -80,7 +80,7 @@ def test_a_run_is_told_while_it_runs():
 
 
 @pytest.mark.parametrize("log", ["new version", "same version", "no logger"])
-def test_a_stopped_and_resumed_job_is_one_story_on_one_axis(log):
+def test_a_stopped_and_resumed_job_is_one_run_on_one_axis(log):
     def options():
         logger = log != "no logger" and TensorBoardLogger(".", version=0 if log == "same version" else None)
         return {"epoch": 20, "logger": logger}

@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from guardtrain import MemoryGuard
-from guardtrain.diagnosis import native
+from guardtrain.diagnosis import native_tracking
 from tests.training import MIB, Model, batches, block, fit, kinds, leak_natively, make_batch, make_trainer, run_python
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
@@ -221,8 +221,8 @@ class Knot:
 @pytest.mark.parametrize("is_crowded", [False, True])
 def test_cycles_are_shown_by_a_collection_and_kept_in_check_by_it(is_crowded, monkeypatch):
     if is_crowded:
-        monkeypatch.setattr("guardtrain.diagnosis.releases._MANY_OBJECTS", 0)
-        monkeypatch.setattr("guardtrain.diagnosis.hunt.child_processes", lambda: {"a worker"})
+        monkeypatch.setattr("guardtrain.thresholds.FULL_COLLECTION_OBJECTS", 0)
+        monkeypatch.setattr("guardtrain.diagnosis.garbage.child_processes", lambda: {"a worker"})
     gc.disable()
     try:
         guard = diagnose(lambda *_: Knot(), steps=250)
@@ -316,7 +316,7 @@ class LeaksInHook(Model):
 
 @pytest.mark.parametrize("phase", ["data loading", "forward", "backward", "optimizer", "callbacks"])
 def test_native_growth_is_placed_in_its_phase(phase, monkeypatch):
-    monkeypatch.setattr(native, "has_memray", lambda: False)
+    monkeypatch.setattr(native_tracking, "has_memray", lambda: False)
     model, guard = LeaksInHook(phase), MemoryGuard(max_growth="12MiB")
     make_trainer(guard, max_epochs=1).fit(model, DataLoader(range(100), batch_size=None, collate_fn=model.collate))
     assert (guard.diagnoses[0].cause, guard.diagnoses[0].holder) == ("native", None)

@@ -11,10 +11,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 from guardtrain import MemoryGuard
-from guardtrain.diagnosis.holders import find_holders
-from guardtrain.diagnosis.recompiles import read_guard_failure
-from guardtrain.diagnosis.source import holder_name
-from guardtrain.diagnosis.subject import Subject
+from guardtrain.causes.compilation import describe_recompiles
+from guardtrain.diagnosis.census.holders import find_holders
+from guardtrain.diagnosis.evidence.recompiles import read_guard_failure
+from guardtrain.diagnosis.program import Program
+from guardtrain.resources import host
 from tests.training import MIB, Model, assert_same_weights, block, fit, keep_a_block, kinds
 
 CALLS = []
@@ -40,10 +41,10 @@ class Watched(torch.Tensor):
 
 
 def holders_after(change, model):
-    subject = Subject(model, optimizers=list)
-    before = subject.census(wide=True)
+    program = Program(model, optimizers=list)
+    before = program.census(wide=True)
     change()
-    return find_holders(before, subject.census(previous=before, wide=True), "host")
+    return find_holders(before, program.census(previous=before, wide=True), host.SPEC)
 
 
 def test_hostile_and_unusual_objects_are_survived_without_running_their_code():
@@ -63,7 +64,7 @@ def test_hostile_and_unusual_objects_are_survived_without_running_their_code():
     model.named, model.sampled = unusual(), [unusual() for _ in range(60)]
     CALLS.clear()
     holders = holders_after(lambda: model.kept.append(block(4)), model)
-    assert (holders[0].path, CALLS) == ("model.kept", [])
+    assert (str(holders[0].path), CALLS) == ("model.kept", [])
 
 
 def test_containers_that_another_thread_changes_are_survived():
@@ -78,7 +79,7 @@ def test_containers_that_another_thread_changes_are_survived():
     thread = threading.Thread(target=churn)
     thread.start()
     try:
-        assert holders_after(lambda: model.kept.append(block(4)), model)[0].path == "model.kept"
+        assert str(holders_after(lambda: model.kept.append(block(4)), model)[0].path) == "model.kept"
     finally:
         done.set()
         thread.join()
@@ -90,7 +91,7 @@ def test_a_census_keeps_nothing_alive():
     references = [weakref.ref(model.kept[0]), weakref.ref(local)]
     gc.disable()
     try:
-        census = Subject(model).census()
+        census = Program(model).census()
         model.kept.clear()
         del local
         assert [reference() for reference in references] == [None, None]
@@ -109,8 +110,8 @@ def test_a_key_is_shown_as_text():
     model = Model()
     model.cache = {"<b>|*x*\n\x1b": []}
     holders = holders_after(lambda: next(iter(model.cache.values())).append(block(4)), model)
-    assert holders[0].path == 'model.cache["<b>|*x*\\n\\u001b"]'
-    assert holder_name(holders[0].path) == "cache"
+    assert str(holders[0].path) == 'model.cache["<b>|*x*\\n\\u001b"]'
+    assert holders[0].path.names[-1] == "cache"
 
 
 class Mixed(nn.Module):
@@ -145,9 +146,10 @@ def test_weights_are_bit_identical_with_dropout_and_through_a_diagnosis(each_ste
 @given(st.text())
 def test_any_guard_failure_is_read_or_passed_over(text):
     reading = read_guard_failure(text)
-    assert reading is None or reading[0] in reading[1]
+    assert reading is None or reading.value in describe_recompiles(reading).explanation
 
 
 def test_a_guard_failure_names_the_value_as_the_user_would():
-    value, reason, _ = read_guard_failure("0/3: L['self']._modules['net'].calls == 3  # in forward")
+    reading = read_guard_failure("0/3: L['self']._modules['net'].calls == 3  # in forward")
+    value, reason = reading.value, describe_recompiles(reading).explanation
     assert (value, reason) == ("self.net.calls", "the Python value self.net.calls keeps changing")

@@ -8,8 +8,9 @@ from dataclasses import asdict
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from guardtrain.cli import main
-from guardtrain.events import Diagnosis, Event
-from guardtrain.outputs.cards import card
+from guardtrain.events import Diagnosis
+from guardtrain.outputs.cards import Card
+from guardtrain.outputs.logged_event import LoggedEvent
 from guardtrain.outputs.tensorboard import own_log
 from tests.training import block
 
@@ -25,15 +26,20 @@ def diagnosis(holder="model.kept", *, steps_left=500, device="cpu"):
     return Diagnosis("retained_tensors", device, holder, "train.py:41 in step", 2.0**19, steps_left, "clear it")
 
 
+def logged(kind, step, card, diagnosis=None, *, rank=0, verdict=None):
+    device = diagnosis and diagnosis.device
+    return LoggedEvent(kind, step, rank, card.text, diagnosis, card=card, verdict=verdict, device=device)
+
+
 def leak(step=50, holder="model.kept", *, rank=0, device="cpu"):
     rows = [("Cause", "tensors are kept"), ("Held by", holder), ("Made at", "train.py:41 in __init__")]
-    message = card("host memory is leaking 0.50 MiB a step.", rows)
-    return Event("leak", step, rank, message, diagnosis(holder, device=device))
+    card = Card.of("host memory is leaking 0.50 MiB a step.", rows)
+    return logged("leak", step, card, diagnosis(holder, device=device), rank=rank, verdict="leak")
 
 
 def withdrawal(step=80, holder="model.kept", *, rank=0):
-    message = f"host memory has levelled off, so the leak in {holder} is withdrawn."
-    return Event("notice", step, rank, message, diagnosis(holder, steps_left=None))
+    card = Card(f"host memory has levelled off, so the leak in {holder} is withdrawn.")
+    return logged("notice", step, card, diagnosis(holder, steps_left=None), rank=rank, verdict="withdrawn")
 
 
 def write_run(folder, *events, job="a", steps=range(100), ended="finished", prefix="", dense=None, **start):

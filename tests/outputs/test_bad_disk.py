@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from guardtrain import MemoryGuard
-from guardtrain.outputs import courier, tensorboard
+from guardtrain.outputs import background_writer, tensorboard
 from guardtrain.outputs.tensorboard import own_log
 from tests.outputs.support import USED, leak, report_json
 from tests.training import Model, fit, keep_a_block, kinds
@@ -32,7 +32,7 @@ def log_file():
 def start_log(monkeypatch):
     log = own_log("log")
     log.add_record(0, "start", job="a", stage="fit")
-    monkeypatch.setattr(courier, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(background_writer, "PATIENCE_SECONDS", 0.2)
     return log
 
 
@@ -67,8 +67,8 @@ def test_training_and_guarding_go_on_with_one_notice(fault, told, hang, monkeypa
     def each_step(model, output):
         keep_a_block(model, output)
         if model.batches_run == 5:
-            guard._watch.journal.log.flush()
-            monkeypatch.setattr(courier, "PATIENCE_SECONDS", 0.2 if fault == "dead" else 60)
+            guard._session._events.log.flush()
+            monkeypatch.setattr(background_writer, "PATIENCE_SECONDS", 0.2 if fault == "dead" else 60)
             (fill if fault == "full" else hang)(log_file())
 
     model, guard = Model(each_step), MemoryGuard(max_growth="12MiB", dirpath="log")
@@ -81,7 +81,7 @@ def test_a_disk_that_stays_dead_turns_the_log_off(hang, monkeypatch):
     log = start_log(monkeypatch)
     hang(log_file())
     log.add_event(leak())
-    monkeypatch.setattr(courier, "DEAD_SECONDS", 0)
+    monkeypatch.setattr(background_writer, "DEAD_SECONDS", 0)
     with pytest.raises(TimeoutError, match="has not answered"):
         for _ in range(1000):
             log.add_step(1, {USED: 1.0}, dict)
@@ -97,7 +97,7 @@ def test_a_disk_that_comes_back_has_lost_nothing(monkeypatch):
         if step in (20, 40, 60):
             log.add_event(leak(step, f"model.list{step}"))
     is_back.set()
-    monkeypatch.setattr(courier, "PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(background_writer, "PATIENCE_SECONDS", 60)
     log.close()
     report = report_json("log")
     assert ([event["step"] for event in report["events"]], report["curves"][USED]["last"]) == ([20, 40, 60], 99)

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from guardtrain.outputs import event_files, page, records, report, runs
+from guardtrain.outputs import event_files, html, records, report, runs
 from guardtrain.outputs.writers import string_event
 from tests.outputs.support import USED, leak, withdrawal, write_run
 
@@ -29,10 +29,10 @@ def stored(tmp_path_factory):
 
 def read_in_every_form(path):
     try:
-        story = runs.read_story(str(path))
+        story = runs.read_summary(str(path))
     except runs.NoRun:
         return None
-    assert story.verdict in report.as_text(story) and "</html>" in page.as_html(story)
+    assert story.verdict in report.as_text(story) and "</html>" in html.as_html(story)
     json.loads(report.as_json(story), parse_constant=pytest.fail)
     return story
 

@@ -14,14 +14,23 @@ from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 
 from guardtrain import MemoryGuard, MemoryMonitor
-from guardtrain.events import Event
 from guardtrain.outputs import markdown, plots, runs, writers
-from guardtrain.outputs.cards import card
+from guardtrain.outputs.cards import Card
 from guardtrain.outputs.curves import Curve
 from guardtrain.outputs.layout import LAYOUT_TAG
 from guardtrain.outputs.tensorboard import CHART_TAG, DENSE_STEPS, SUMMARY_TAG, TEXT_TAG, open_event_file, own_log
 from guardtrain.outputs.text import terminal_text
-from tests.outputs.support import HOSTILE, USED, keep_under_a_hostile_key, leak, load, report_json, texts, write_run
+from tests.outputs.support import (
+    HOSTILE,
+    USED,
+    keep_under_a_hostile_key,
+    leak,
+    load,
+    logged,
+    report_json,
+    texts,
+    write_run,
+)
 from tests.training import Model, batches, curves, fit, keep_a_block, kinds
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
@@ -87,13 +96,13 @@ def test_a_device_gets_its_charts_and_its_own_events():
     sizes = {"memory/cuda/allocated_mib": 50.0, "memory/cuda/reserved_mib": 80.0, USED: 9.0}
     write_run("log", *events, dense=lambda step: sizes)
     assert "CUDA: allocated against reserved (MiB)" in layout("log")["Memory (guardtrain)"]
-    host, device = plots.memory_plots(runs.read_story("log"), (900, 330))
+    host, device = plots.memory_plots(runs.read_summary("log"), (900, 330))
     assert [[event for _, _, event in plot.marks] for plot in (host, device)] == [events[:1], events[1:]]
 
 
 def test_marks_point_at_their_step_on_the_curve_and_do_not_cover_each_other():
-    write_run("log", *(Event("notice", step, 0, "hello") for step in (0, 50, 50, 50, 51, 100)), steps=range(101))
-    (plot,) = plots.memory_plots(runs.read_story("log"), (400, 190))
+    write_run("log", *(logged("notice", step, Card("hello")) for step in (0, 50, 50, 50, 51, 100)), steps=range(101))
+    (plot,) = plots.memory_plots(runs.read_summary("log"), (400, 190))
     (curve,) = [points for points, colour, _ in plot.lines if colour == plots.BLUE]
     pointers = {points[-1]: points[0] for points, _, _ in plot.lines}
     assert [pointers[spot] for spot, _, _ in plot.marks] == [curve[step] for step in (0, 50, 50, 50, 51, 100)]
@@ -106,7 +115,7 @@ def test_the_users_own_layout_is_kept(when):
 
     def each_step(model, output):
         if when == "after ours" and model.batches_run == 3:
-            guard._watch.journal.log.flush()
+            guard._session._events.log.flush()
             assert list(layout(RUN)) == ["Memory (guardtrain)"]
         if (when, model.batches_run) in (("in the first step", 1), ("after ours", 3)):
             logger.experiment.add_custom_scalars(USERS_LAYOUT)
@@ -124,8 +133,8 @@ def test_the_users_own_layout_is_kept(when):
 @example(HOSTILE)
 @example("[a](http://b) ![a](b) <b>__init__</b> &amp; <http://b>")
 def test_any_name_stays_text_in_a_card(name):
-    message = card(f"leak in {name}", [("Held by", name), ("Fix", name)])
-    tags, text = shown(markdown.event_card(Event("leak", 1, 0, message), shows_rank=False))
+    card = Card.of(f"leak in {name}", [("Held by", name), ("Fix", name)])
+    tags, text = shown(markdown.event_card(logged("leak", 1, card), shows_rank=False))
     spelled = " ".join(terminal_text(name).split())
     assert text == f"leak at step 1: leak in {spelled} Held by: {spelled} Fix: {spelled}"
     assert tags <= {"p", "strong", "ul", "li", "code"}
@@ -171,12 +180,12 @@ def test_a_log_at_a_url_is_written_and_reported(tmp_path):
 def test_a_logger_that_is_closed_in_mid_run_loses_nothing():
     def close_logger(model, output):
         if model.batches_run == 5:
-            guard._watch.journal.log.flush()
+            guard._session._events.log.flush()
             model.logger.experiment.close()
 
     fit(Model(close_logger), guard := MemoryGuard(), steps=10, logger=True)
     assert len(list(Path(RUN).glob("*tfevents*"))) == 2
-    assert [step for step, _ in runs.read_story(RUN).parts[0].curves[USED].points] == list(range(10))
+    assert [step for step, _ in runs.read_summary(RUN).parts[0].curves[USED].points] == list(range(10))
     assert report_json(RUN)["ended"] == "finished"
 
 

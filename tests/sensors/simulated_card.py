@@ -5,21 +5,21 @@ Its tensors are untouched host tensors, so they take address space and next to n
 
 import mmap
 import sys
-import time
 import weakref
 
 import torch
 
 from guardtrain import torch_internals
-from guardtrain.diagnosis import subject, tags, tensors
+from guardtrain.diagnosis import program, tags
+from guardtrain.diagnosis.census import tensors
 from guardtrain.sizes import GIB, MIB
 
 
 class SimulatedCard:
     total, context = 8 * GIB, 600 * MIB
 
-    def __init__(self, monkeypatch):
-        self.options = {}
+    def __init__(self, monkeypatch, clock):
+        self.options, self._clock = {}, clock
         self.allocated = self.peak = self.retries = self.stranded = self.emptied = 0
         self.reserved = 2 * MIB
         self.fraction = 1.0
@@ -38,7 +38,7 @@ class SimulatedCard:
         for name, answer in answers.items():
             monkeypatch.setattr(torch.cuda, name, answer, raising=False)
         monkeypatch.setattr(torch_internals, "allocator_snapshot", lambda: {"segments": []})
-        for module in (subject, tags, tensors):
+        for module in (program, tags, tensors):
             monkeypatch.setattr(module, "is_on_device", lambda tensor: tensor.data_ptr() in self._addresses)
 
     def block(self, mib):
@@ -63,9 +63,7 @@ class SimulatedCard:
         self.context += mib * MIB
 
     def _ask_driver(self, device):
-        until = time.thread_time() + 0.0005  # a driver is slow to answer, which the sensor's budget has to allow for
-        while time.thread_time() < until:
-            pass
+        self._clock.spend(0.0005)  # a driver is slow to answer, which the sensor's budget has to allow for
         return self.total - self.context - self.reserved, self.total
 
     def _free(self, address, size):

@@ -16,8 +16,8 @@ from tests.training import Model, fit, kinds
 
 
 @pytest.fixture
-def card(monkeypatch):
-    return SimulatedCard(monkeypatch)
+def card(monkeypatch, clock):
+    return SimulatedCard(monkeypatch, clock)
 
 
 class TestOnASimulatedCard(DeviceChecks):

@@ -11,7 +11,8 @@ COST = 0.05
 def read(monkeypatch):
     """Takes a reading at a time on a fake clock, and returns when the next is due."""
     clock = SimpleNamespace(now=0.0, cpu=0.0)
-    monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now, thread_time=lambda: clock.cpu))
+    monkeypatch.setattr(module, "now", lambda: clock.now)
+    monkeypatch.setattr(module, "cpu_time", lambda: clock.cpu)
     pace = module.Pace(share=0.001, busy_share=0.1)
 
     def read(at, moved=False):

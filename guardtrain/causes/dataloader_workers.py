@@ -1,0 +1,17 @@
+"""Growth in DataLoader workers."""
+
+from guardtrain.causes.words import Words
+from guardtrain.findings import Finding
+
+
+def describe(finding: Finding) -> Words:
+    """Details: ``by_copying``."""
+    if finding.details.get("by_copying"):
+        return Words(
+            "forked DataLoader workers copy the pages of each Python object that they read (copy-on-write)",
+            "store the dataset in NumPy arrays, tensors or Arrow, not in lists or dicts of Python objects",
+        )
+    return Words(
+        "memory grows inside the DataLoader workers",
+        "look for a cache or list that the dataset or collate_fn fills: each worker fills its own copy",
+    )

@@ -1,0 +1,12 @@
+"""A torchmetrics metric that is never reset."""
+
+from guardtrain.causes.words import Words
+from guardtrain.findings import Finding
+
+
+def describe(finding: Finding) -> Words:
+    """Details: ``pins_graphs``."""
+    advice = "call .reset() after .compute(), log the metric object itself, or use a binned form (thresholds=)"
+    if finding.details.get("pins_graphs"):
+        advice = f"update it with detached tensors; {advice}"
+    return Words("a metric keeps every update, and is never reset", advice)

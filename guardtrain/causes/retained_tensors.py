@@ -1,0 +1,22 @@
+"""Tensors that are kept."""
+
+from guardtrain.causes.words import Words
+from guardtrain.findings import Finding
+
+
+def describe(finding: Finding) -> Words:
+    """Details: ``from_workers``; ``gains_entries``, if its holder is a container that gets longer."""
+    if finding.path is None:
+        return Words(
+            "tensors stay alive, though no Python object that was searched refers to them",
+            "look for an autograd Function that stores its output on ctx, a long-lived cycle, or an extension",
+        )
+    if finding.details.get("from_workers"):
+        return Words(
+            "batches from DataLoader workers are kept; each pins shared memory and a file descriptor",
+            "keep only what you need of them, with .item() or .clone(), and clear it when it has been used",
+        )
+    advice = "clear it when it has been used, or keep only its latest part"
+    if finding.details.get("gains_entries"):
+        advice = "clear it when it has been used, keep only .item(), or bound it with deque(maxlen=...)"
+    return Words("tensors are kept and never let go", advice)

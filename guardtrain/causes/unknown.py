@@ -1,0 +1,32 @@
+"""Growth that fits no cause, or whose suspect has not been tried yet."""
+
+from guardtrain.causes.compilation import describe_recompiles
+from guardtrain.causes.words import Words
+from guardtrain.findings import Finding
+
+_RULED_OUT = {
+    "containers": "the program's containers",
+    "libraries": "the program's containers, libraries' globals and reference cycles",
+    "objects": "tensors, Python objects and reference cycles",
+    "heap": "tensors, Python objects, malloc and what a trim gives back",
+    "compilation": "compilation, and the program's containers",
+}
+
+
+def describe(finding: Finding) -> Words:
+    """Details: ``child_process``, its name; or a key of `_RULED_OUT` as ``ruled_out``, and ``in_compiled_code``."""
+    if name := finding.details.get("child_process"):
+        return Words(
+            f"memory grows in the child process {name!r}, which no DataLoader started",
+            f"look at what the child process {name!r} keeps, or restart it now and then (maxtasksperchild in a Pool)",
+        )
+    if finding.recompiles is not None:
+        reason, fix, _ = describe_recompiles(finding.recompiles)
+        return Words(
+            f"not proved yet, but torch.compile keeps recompiling: {reason}",
+            f"torch.compile keeps recompiling because {reason}: {fix}",
+        )
+    advice = "trace a few steps with guardtrain.MemoryProfiler, or run the job under memray"
+    if finding.details.get("in_compiled_code"):
+        advice = "compiled code is the suspect: lower max_growth to have the next rung tried sooner"
+    return Words("unknown", f"{advice} (ruled out: {_RULED_OUT[str(finding.details['ruled_out'])]})")

@@ -1,0 +1,57 @@
+"""What an object holds, by kind."""
+
+from dataclasses import dataclass, fields
+
+from guardtrain.resources.spec import ResourceSpec
+
+
+@dataclass(slots=True)
+class Amounts:
+    """Bytes, except for the last two, which are counts.
+
+    Attributes:
+        shared: The part of the host's bytes that lies in shared memory.
+        opaque: Objects that may own memory which Python cannot see.
+    """
+
+    python: float = 0.0
+    host_tensors: float = 0.0
+    host_graph: float = 0.0
+    device_tensors: float = 0.0
+    device_graph: float = 0.0
+    shared: float = 0.0
+    descriptors: float = 0.0
+    opaque: float = 0.0
+
+    def add(self, other: "Amounts", times: float = 1.0) -> "Amounts":
+        for name in _NAMES:
+            if value := getattr(other, name):
+                setattr(self, name, getattr(self, name) + value * times)
+        return self
+
+    def minus(self, other: "Amounts") -> "Amounts":
+        return Amounts().add(self).add(other, -1.0)
+
+    @property
+    def host(self) -> float:
+        return self.python + self.host_tensors + self.host_graph
+
+    @property
+    def device(self) -> float:
+        return self.device_tensors + self.device_graph
+
+    def of(self, resource: ResourceSpec) -> float:
+        return float(getattr(self, resource.amount)) if resource.amount else 0.0
+
+    def memory(self, resource: ResourceSpec) -> float:
+        """The bytes on the side, host or device, that the resource is on. So too `graph` and `tensors`."""
+        return self.device if resource.on_device else self.host
+
+    def graph(self, resource: ResourceSpec) -> float:
+        return self.device_graph if resource.on_device else self.host_graph
+
+    def tensors(self, resource: ResourceSpec) -> float:
+        return self.device_tensors if resource.on_device else self.host_tensors
+
+
+_NAMES = [field.name for field in fields(Amounts)]

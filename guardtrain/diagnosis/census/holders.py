@@ -1,0 +1,193 @@
+"""Comparing two censuses: which paths hold more than they did."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from guardtrain import thresholds
+from guardtrain.diagnosis.census.amounts import Amounts
+from guardtrain.diagnosis.census.nodes import Node, Scope
+from guardtrain.diagnosis.census.walk import Census
+from guardtrain.findings import HolderPath
+from guardtrain.resources.spec import ResourceSpec
+
+_INDEX = re.compile(r"\[\d+\]")
+_VARIABLES = (".__closure__.", ".__defaults__.")
+
+
+@dataclass(frozen=True)
+class _Place:
+    """A path, and where its last name lives: as an attribute of `owner`, or as a variable in `scope`."""
+
+    path: HolderPath
+    owner: Node
+    scope: Scope | None
+
+    @classmethod
+    def of_root(cls, top: Node, node: Node) -> "_Place":
+        assert node.root is not None
+        return cls(HolderPath(node.root.kind, (node.label,)), top, node.root.scope)
+
+    def below(self, parent: Node, child: Node) -> "_Place":
+        path = replace(self.path, parts=(*self.path.parts, child.label)) if child.label else self.path
+        if not child.label.startswith("."):
+            return _Place(path, self.owner, self.scope)
+        is_variable = parent.kind == "generator" or child.label.startswith(_VARIABLES)
+        return _Place(path, parent, parent.variables if is_variable else None)
+
+
+@dataclass(eq=False)
+class Holder:
+    """One path that holds more than it did.
+
+    Attributes:
+        owner: The object that has it as an attribute.
+        scope: Where it lives, if it is a variable instead.
+        added: How many entries it gained; 0 if it is no container, or grew inside its entries.
+    """
+
+    path: HolderPath
+    node: Node
+    owner: Node
+    scope: Scope | None
+    gained: Amounts
+    added: int = 0
+    kinds: Counter[str] = field(default_factory=Counter)
+    lines: Counter[str] = field(default_factory=Counter)
+
+
+def find_holders(before: Census, after: Census, resource: ResourceSpec) -> list[Holder]:
+    """What grew, most first. Holders that differ only in an index, as in a stack of layers, count as one."""
+    groups: dict[HolderPath, list[Holder]] = {}
+    for holder in _Comparison(before, after, resource).gain(before.root, after.root, None)[1]:
+        pattern = replace(holder.path, parts=tuple(_INDEX.sub("[*]", part) for part in holder.path.parts))
+        groups.setdefault(pattern, []).append(holder)
+    merged = []
+    for pattern, group in groups.items():
+        first, *rest = sorted(group, key=lambda holder: -holder.gained.of(resource))
+        least = thresholds.SIBLING_SHARE * first.gained.of(resource)
+        for other in [each for each in rest if each.gained.of(resource) >= least]:
+            first.path = pattern
+            first.gained.add(other.gained)
+            first.lines += other.lines
+        merged.append(first)
+    return sorted(merged, key=lambda holder: -holder.gained.of(resource))
+
+
+def largest(census: Census, resource: ResourceSpec, count: int = 5) -> list[tuple[HolderPath, float]]:
+    """The paths that hold most, each followed down for as long as one child has most of its bytes."""
+    found = []
+    pending = [(_Place.of_root(census.root, child), child) for child in census.root.children]
+    least = max(thresholds.LARGEST_HOLDER_SHARE * census.root.total.of(resource), 1)
+    while pending:
+        place, node = pending.pop()
+        size = node.total.of(resource)
+        enough = max(thresholds.LARGEST_CHILD_SHARE * size, least)
+        heavy = [child for child in node.children if child.total.of(resource) >= enough]
+        if heavy and (node.length is None or len(heavy) == 1):
+            pending += [(place.below(node, child), child) for child in heavy]
+        elif size >= least:
+            found.append((place.path, size))
+    return sorted(found, key=lambda each: -each[1])[:count]
+
+
+def held_at(census: Census, path: HolderPath, resource: ResourceSpec) -> float | None:
+    """What is held at `path`, or None if the census ran out of budget on the way there or below it."""
+
+    def reach(node: Node, parts: tuple[str, ...]) -> Iterator[Node | None]:
+        if not parts:
+            yield None if node.is_short else node
+            return
+        children = [each for each in node.children if parts[0] in (each.label, _INDEX.sub("[*]", each.label))]
+        for child in children:
+            yield from reach(child, parts[1:])
+        for child in (each for each in node.children if not each.label):
+            yield from reach(child, parts)
+        if node.is_cut and not children:
+            yield None
+
+    nodes = list(reach(census.root, path.parts))
+    return sum(node.total.of(resource) for node in nodes if node) if all(nodes) else None
+
+
+class _Comparison:
+    """Where a census ran out of budget, only what both of them saw is compared."""
+
+    def __init__(self, before: Census, after: Census, resource: ResourceSpec) -> None:
+        self._resource, self._after_is_short = resource, after.root.is_short
+        # What one of them did not reach by its usual path may have turned up by another.
+        is_either_short = before.root.is_short or after.root.is_short
+        self._named_before = {node.identity for node in _descend(before.root)} if is_either_short else set()
+
+    def gain(self, before: Node | None, after: Node, place: _Place | None) -> tuple[Amounts, list[Holder]]:
+        """What a node has gained, and the holders that account for it: itself, or some below it."""
+        gained = after.total.minus(before.total if before else Amounts())
+        inner: list[Holder] = []
+        if after.gained is not None:
+            gained = Amounts().add(after.gained)
+        elif not self._is_comparable(before, after):
+            return Amounts(), []
+        elif before is not None and before.identity == after.identity:
+            inner = self._compare_children(before, after, place, gained)
+        holder = self._as_holder(before, after, place, gained, inner) if place else None
+        if holder is None:
+            return gained, inner
+        is_noise = gained.of(self._resource) < thresholds.SAMPLING_ERROR_SHARE * after.total.of(self._resource)
+        return (Amounts(), []) if after.is_sampled and not holder.added and is_noise else (gained, [holder])
+
+    def _is_comparable(self, before: Node | None, after: Node) -> bool:
+        if before is None:
+            return after.identity not in self._named_before
+        if after.is_sampled:  # its entries are charged with whatever the walk left without a name
+            return not (self._after_is_short or before.is_short)
+        return before.identity == after.identity or not (before.is_short or after.is_short)
+
+    def _compare_children(self, before: Node, after: Node, place: _Place | None, gained: Amounts) -> list[Holder]:
+        """Correct `gained` by what is known of each child, and return the holders among them."""
+        inner: list[Holder] = []
+        # Roots of a later tier may repeat a label.
+        same = {(child.label, child.identity): child for child in before.children}
+        by_label = {child.label: child for child in before.children}
+        for child in after.children:
+            match = same.get((child.label, child.identity)) or by_label.get(child.label)
+            if match is None and before.is_cut:
+                gained.add(child.total, -1.0)
+            elif match is not None or after.length is None:
+                below = place.below(after, child) if place else _Place.of_root(after, child)
+                its_gain, holders = self.gain(match, child, below)
+                # A sampled child knows its gain better than the difference of two estimates does.
+                gained.add(its_gain).add(child.total.minus(match.total if match else Amounts()), -1.0)
+                inner += holders
+        if after.is_cut:
+            labels = {child.label for child in after.children}
+            for child in (each for each in before.children if each.label not in labels):
+                gained.add(child.total)
+        return inner
+
+    def _as_holder(
+        self, before: Node | None, after: Node, place: _Place, gained: Amounts, inner: list[Holder]
+    ) -> Holder | None:
+        """The node as a holder, unless the holders below it account for its gain."""
+        size, sizes = gained.of(self._resource), [holder.gained.of(self._resource) for holder in inner]
+        new_names = len(after.children) - len(before.children) if before and not before.is_cut else 0
+        is_container = after.length is not None or new_names > thresholds.SPREAD_NEW_NAMES
+        is_spread = is_container and max(sizes, default=0) < thresholds.SPREAD_SHARE * size
+        if size <= 0 or not (after.is_metric or is_spread or sum(sizes) < thresholds.MOST_SHARE * size):
+            return None
+        added = (after.length or 0) - ((before.length or 0) if before else 0)
+        if after.is_metric:
+            added = max((each.added for each in inner), default=0)
+        holder = Holder(place.path, after, place.owner, place.scope, Amounts().add(gained), max(0, added))
+        holder.kinds.update(after.kinds or {})
+        for node in _descend(after):
+            holder.lines.update(node.lines or {})
+        if not after.is_sampled and after.length:
+            holder.kinds.update({child.kind: 1 for child in after.children[-1:]})
+        return holder
+
+
+def _descend(node: Node) -> Iterator[Node]:
+    yield node
+    for child in node.children:
+        yield from _descend(child)

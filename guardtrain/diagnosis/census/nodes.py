@@ -1,0 +1,66 @@
+"""The tree of a census. It keeps names and numbers, and no object."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from guardtrain.diagnosis.census.amounts import Amounts
+from guardtrain.findings import RootKind
+
+
+class Scope(NamedTuple):
+    """Where variables live: the function that starts at `line`, or with 0 the file's globals."""
+
+    filename: str
+    line: int = 0
+
+
+class Root(NamedTuple):
+    """An object from which a census starts, with its scope if it is a variable."""
+
+    kind: RootKind
+    label: str
+    value: Any
+    scope: Scope | None = None
+
+
+@dataclass(slots=True)
+class Node:
+    """One object that has a path.
+
+    Attributes:
+        length: Its number of entries, if it is a container.
+        rows: Its first dimension, if it is a tensor.
+        total: What it and its children hold; an estimate if `is_sampled`.
+        gained: If it is sampled and longer than in the census before, what its new entries hold.
+        kinds: The bytes of its unnamed contents, by type.
+        lines: The bytes of its tensors, by the line that made them, where known.
+        defined_at: The line of a cached function.
+        numbers: Its integer attributes, if its class is the user's: one may be a container's capacity.
+        classes: The module and name of its class and the bases, if that is the user's; or its own, if it is a class.
+        variables: If it is a function or a generator, the scope of the variables among its children.
+        root: If it is a root, that root without its object.
+        is_cut: Whether the budget ran out before all of its children or entries were visited.
+        is_short: Whether that is so of it or of anything below it, so that `total` is too low.
+    """
+
+    label: str
+    kind: str
+    identity: int
+    total: Amounts = field(default_factory=Amounts)
+    children: list["Node"] = field(default_factory=list)
+    length: int | None = None
+    rows: int | None = None
+    bound: int | None = None
+    is_sampled: bool = False
+    is_metric: bool = False
+    gained: Amounts | None = None
+    kinds: Counter[str] | None = None
+    lines: Counter[str] | None = None
+    defined_at: str | None = None
+    numbers: dict[str, int] | None = None
+    classes: tuple[tuple[str, str], ...] = ()
+    variables: Scope | None = None
+    root: Root | None = None
+    is_cut: bool = False
+    is_short: bool = False

@@ -1,0 +1,286 @@
+"""Looking into one Python object without running any of its owner's code.
+
+Hence `type(x)` for `isinstance`, and the base classes' own methods: a subclass or proxy may override anything else.
+"""
+
+import array
+import contextlib
+import ctypes
+import functools
+import gc
+import io
+import json
+import mmap
+import socket
+import sys
+import types
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from guardtrain import torch_internals as internals
+from guardtrain.user_code import is_user_file
+
+ATOMS = frozenset(map(id, (int, float, bool, complex, str, bytes, type(None), range)))
+_CACHE: Any = type(functools.cache(id))
+_CONTAINERS = (OrderedDict, dict, list, tuple, deque, set, frozenset)
+_DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
+_WITH_DESCRIPTOR = (io.FileIO, socket.SocketType, mmap.mmap)
+_SEALED_FLAGS = 1 << 7 | 1 << 8  # not instantiable, or immutable: no class statement makes either
+_FEW_REFERENCES = 32
+_CTYPES_DATA = ctypes.Array.__mro__[1]
+# C types that own nothing beyond what getsizeof and the collector show.
+_SELF_CONTAINED = {"builtins", "collections", "datetime", "decimal", "functools", "numpy", "re", "torch", "types"}
+_SELF_CONTAINED |= {"_io", "_thread", "_queue", "array", "enum", "itertools", "pathlib", "typing", "weakref"}
+
+
+def class_attributes(kind: type) -> Any:
+    return type.__dict__["__dict__"].__get__(kind)
+
+
+def class_name(kind: type) -> str:
+    return str(type.__dict__["__name__"].__get__(kind))
+
+
+def ancestors(kind: type) -> tuple[type, ...]:
+    return tuple(type.__dict__["__mro__"].__get__(kind))
+
+
+def class_module(kind: type) -> str:
+    try:
+        name = type.__dict__["__module__"].__get__(kind)
+    except AttributeError:
+        return ""
+    return name if type(name) is str else ""
+
+
+def module_globals(module: object) -> dict[str, Any]:
+    """A module's names, without waking a lazy one."""
+    if not issubclass(type(module), types.ModuleType):
+        return {}
+    names: dict[str, Any] = class_attributes(types.ModuleType)["__dict__"].__get__(module)
+    return names
+
+
+def is_user_module(name: str) -> bool:
+    filename = module_globals(sys.modules.get(name)).get("__file__")
+    return is_user_file(filename) if type(filename) is str else name == "__main__"
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """How the instances of one class are read."""
+
+    kind: type
+    name: str
+    ancestors: tuple[type, ...]
+    container: Any
+    dict_slot: Any
+    slots: tuple[tuple[str, Any], ...]
+    sizeof: Any
+    is_foreign: bool  # written in C, with references that only the collector can list
+    is_opaque: bool
+    is_ours: bool
+    is_users: bool
+    is_metric: bool
+
+    @classmethod
+    def of(cls, kind: type) -> "Layout":
+        bases = ancestors(kind)
+        tables = [class_attributes(ancestor) for ancestor in bases]
+        container = next((base for base in _CONTAINERS if issubclass(kind, base)), None)
+        maker = next(each for each in bases if _is_written_in_c(each))
+        is_foreign = container is None and maker is not object
+        is_known = class_module(maker).partition(".")[0] in _SELF_CONTAINED
+        homes = [(class_module(ancestor), class_name(ancestor)) for ancestor in bases]
+        return cls(
+            kind=kind,
+            name=class_name(kind),
+            ancestors=bases,
+            container=container,
+            dict_slot=next(
+                (table["__dict__"] for table in tables if type(table.get("__dict__")) in _DESCRIPTORS), None
+            ),
+            slots=tuple(
+                (name, slot)
+                for table in tables
+                if "__slots__" in table
+                for name, slot in list(table.items())
+                if type(slot) is types.MemberDescriptorType
+            ),
+            sizeof=next(t["__sizeof__"] for t in tables if type(t.get("__sizeof__")) is types.MethodDescriptorType),
+            is_foreign=is_foreign,
+            is_opaque=(is_foreign and not is_known)
+            or any(type(t.get("__del__")) is types.FunctionType for t in tables),
+            is_ours=homes[0][0].startswith("guardtrain."),
+            is_users=is_user_module(homes[0][0]),
+            is_metric=("torchmetrics.metric", "Metric") in homes,
+        )
+
+
+def _is_written_in_c(kind: type) -> bool:
+    has_c_constructor = type(class_attributes(kind).get("__new__")) is types.BuiltinFunctionType
+    return has_c_constructor or bool(type.__dict__["__flags__"].__get__(kind) & _SEALED_FLAGS)
+
+
+def own_bytes(value: Any, layout: Layout) -> int:
+    size = int(layout.sizeof(value)) + 16
+    if issubclass(layout.kind, _CTYPES_DATA):
+        return size + ctypes.sizeof(value)
+    if issubclass(layout.kind, io.StringIO) and not io.StringIO.closed.__get__(value):
+        return size + io.StringIO.tell(value)
+    if layout.kind is mmap.mmap and not value.closed:
+        return size + len(value)
+    return size
+
+
+def holds_descriptor(value: Any, layout: Layout) -> bool:
+    if not issubclass(layout.kind, _WITH_DESCRIPTOR):
+        return False
+    if issubclass(layout.kind, socket.SocketType):
+        return socket.SocketType.fileno(value) >= 0
+    base: Any = io.FileIO if issubclass(layout.kind, io.FileIO) else mmap.mmap
+    return not base.closed.__get__(value)
+
+
+def attributes(value: Any, layout: Layout) -> list[tuple[str, Any]]:
+    """What the object refers to by name, as ``(".name", target)``."""
+    kind = layout.kind
+    if kind is types.FunctionType:
+        return list(_function_state(value))
+    if kind is types.MethodType:
+        return [(".__self__", value.__self__), ("", value.__func__)]
+    if kind is types.BuiltinMethodType:
+        return [(".__self__", value.__self__)]
+    if kind is types.GeneratorType:
+        return [(f".{name}", each) for name, each in frame_variables(value.gi_frame)] if value.gi_frame else []
+    if kind in (staticmethod, classmethod):
+        return [("", value.__func__)]
+    if kind is property:
+        return [("", value.fget)]
+    if issubclass(kind, type):
+        return _named(class_attributes(value).copy())
+    if issubclass(kind, np.ndarray):
+        return [("", np.ndarray.__dict__["base"].__get__(value))]
+    table = dict.copy(layout.dict_slot.__get__(value)) if layout.dict_slot else {}
+    for name, slot in layout.slots:
+        with contextlib.suppress(AttributeError):
+            table[name] = slot.__get__(value)
+    if issubclass(kind, torch.nn.Module):
+        for name in internals.MODULE_TABLES:
+            if type(table.get(name)) in (dict, OrderedDict):
+                table.update(table.pop(name))
+    named = _named(table)
+    if layout.is_foreign and kind is not _CACHE and not issubclass(kind, _READ_BY_NAME):
+        # A C object's references have no names, so what they hold goes by the object's own path.
+        targets = _references(value, layout)
+        named += [("", each) for each in targets] if len(targets) <= _FEW_REFERENCES else []
+    return named
+
+
+def _references(value: Any, layout: Layout) -> list[Any]:
+    own_dict = layout.dict_slot.__get__(value) if layout.dict_slot else None
+    return [each for each in gc.get_referents(value) if each is not own_dict and each is not layout.kind]
+
+
+def _named(table: dict[Any, Any]) -> list[tuple[str, Any]]:
+    return [
+        (f".{name}" if name.isidentifier() else f"[{name}]" if name.isdigit() else key_label(name), target)
+        for name, target in table.items()
+        if type(name) is str and (not name.startswith("__") or name == "__call__")
+    ]
+
+
+def _function_state(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
+    code = function.__code__
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield f".__closure__.{name}", cell.cell_contents
+        except ValueError:  # not assigned yet
+            continue
+    defaults = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False)
+    for name, default in (*defaults, *(function.__kwdefaults__ or {}).items()):
+        yield f".__defaults__.{name}", default
+    yield from _named(vars(function).copy())
+
+
+def frame_variables(frame: types.FrameType) -> list[tuple[str, Any]]:
+    table, code = frame.f_locals, frame.f_code
+    names = dict.fromkeys((*code.co_varnames, *code.co_cellvars, *code.co_freevars))
+    variables = [(name, table[name]) for name in names if name in table]
+    # Before Python 3.13, f_locals is a snapshot that stays on the frame, and would keep this step's tensors alive.
+    if type(table) is dict and table is not frame.f_globals and frame.f_trace is None:
+        for name, _ in variables:
+            del table[name]
+    return variables
+
+
+def key_label(key: object) -> str:
+    if type(key) is str:
+        return f"[{json.dumps(key if len(key) <= 60 else key[:57] + '...', ensure_ascii=False)}]"
+    return f"[{key}]" if type(key) is int and key.bit_length() < 128 else f"[<{class_name(type(key))}>]"
+
+
+@dataclass(frozen=True, slots=True)
+class Entries:
+    """What an object holds without names: a container's items, a cache's results, or a C object's references."""
+
+    source: Any
+    base: Any
+    length: int
+    bound: int | None = None
+    has_labels: bool = False
+
+    @classmethod
+    def of(cls, value: Any, layout: Layout) -> "Entries | None":
+        if base := layout.container:
+            bound = deque.__dict__["maxlen"].__get__(value) if base is deque else None
+            return cls(value, base, base.__len__(value), bound, has_labels=base not in (set, frozenset))
+        if not layout.is_foreign or issubclass(layout.kind, _READ_BY_NAME):
+            return None
+        targets = _references(value, layout)
+        if layout.kind is _CACHE:
+            info = value.cache_info()
+            table = next((each for each in targets if type(each) is dict and len(each) == info.currsize), {})
+            if info.maxsize is None:
+                return cls(table, dict, info.currsize)
+            # A bounded cache lists the key and the result of each entry first.
+            pairs = [each for each in targets if not issubclass(type(each), type)][: 2 * info.currsize]
+            return cls(list(zip(pairs[::2], pairs[1::2], strict=False)), list, info.currsize, info.maxsize)
+        return cls(targets, list, len(targets)) if len(targets) > _FEW_REFERENCES else None
+
+    def labelled(self) -> list[tuple[str, Any]]:
+        if issubclass(self.base, dict):
+            return [(key_label(key), each) for key, each in list(dict.items(self.source))]
+        return [(f"[{index}]", each) for index, each in enumerate(list(self.base.__iter__(self.source)))]
+
+    def newest(self, count: int) -> list[tuple[Any, ...]]:
+        """The last entries, each as the objects that it consists of. The rest are not touched."""
+        if issubclass(self.base, dict):
+            return list(islice(reversed(dict.items(self.source)), count))
+        if self.base is tuple:
+            return [(each,) for each in tuple.__getitem__(self.source, slice(None, -count - 1, -1))]
+        walk = getattr(self.base, "__reversed__", self.base.__iter__)
+        return [(each,) for each in list(islice(walk(self.source), count))]
+
+    def sample(self, count: int) -> list[tuple[Any, ...]]:
+        """About `count` entries. Touching them all would copy the pages that forked workers share."""
+        if self.length <= count:
+            return self.newest(count)
+        if self.base in (list, tuple):
+            stride = self.length // count | 1
+            return [(each,) for each in self.base.__getitem__(self.source, slice(None, None, -stride))]
+        if issubclass(self.base, dict):
+            return self.newest(count // 2) + list(islice(dict.items(self.source), count // 2))
+        return self.newest(count)
+
+
+_READ_BY_NAME = (
+    *(type, types.FunctionType, types.MethodType, types.BuiltinMethodType, types.GeneratorType, types.CodeType),
+    *(staticmethod, classmethod, property, np.ndarray, np.generic, array.array, types.SimpleNamespace),
+)

@@ -1,0 +1,188 @@
+"""Finding a holder in the user's source: the functions that use it, and how each of them spells it."""
+
+import ast
+import linecache
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from guardtrain import thresholds
+from guardtrain.diagnosis.census import objects
+from guardtrain.diagnosis.census.holders import Holder
+from guardtrain.diagnosis.census.nodes import Node
+from guardtrain.user_code import format_location
+
+FILLERS = {"append", "appendleft", "extend", "add", "insert", "update", "setdefault", "put", "put_nowait", "write"}
+_MODEL_NAMES = {"model", "module", "pl_module", "lightning_module"}
+
+
+@dataclass
+class Function:
+    """A function, or a file's top level.
+
+    Attributes:
+        module: The globals of its file.
+        owner: The class that it is defined in.
+        outermost: The lines of the top function around it, which share its variables.
+        nodes: Its syntax, without that of the functions within it.
+    """
+
+    module: dict[str, Any]
+    name: str = "<module>"
+    owner: str = ""
+    outermost: range = range(0)
+    enclosing: "Function | None" = None
+    nodes: list[ast.AST] = field(default_factory=list)
+
+    def is_method_of(self, node: Node) -> bool:
+        return (self.module.get("__name__"), self.owner) in node.classes
+
+    def assignments(self) -> Counter[str]:
+        stored = (each for each in self.nodes if isinstance(each, ast.Name) and isinstance(each.ctx, ast.Store))
+        return Counter(each.id for each in stored)
+
+    def has_parameter(self, name: str) -> bool:
+        return any(isinstance(each, ast.arg) and each.arg == name for each in self.nodes)
+
+    def means_global(self, name: str) -> bool:
+        if self.enclosing is None or any(isinstance(each, ast.Global) and name in each.names for each in self.nodes):
+            return True
+        return not (self.assignments()[name] or self.has_parameter(name)) and self.enclosing.means_global(name)
+
+
+@dataclass(frozen=True)
+class Use:
+    """A function, and the expressions in it that are the holder."""
+
+    function: Function
+    spellings: frozenset[str]
+
+    def is_holder(self, node: ast.AST) -> bool:
+        """Whether the expression is the holder, or an entry of it."""
+        while True:
+            if isinstance(node, ast.Subscript):
+                node = node.value
+            elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr == "setdefault":
+                node = node.func.value
+            else:
+                return isinstance(node, (ast.Name, ast.Attribute)) and ast.unparse(node) in self.spellings
+
+    def filling_lines(self, *, is_metric: bool) -> list[int]:
+        return [getattr(node, "lineno", 0) for node in self.function.nodes if self._fills(node, is_metric)]
+
+    def _fills(self, node: ast.AST, is_metric: bool) -> bool:
+        if isinstance(node, ast.Call):
+            if isinstance(node.func, ast.Attribute) and node.func.attr in FILLERS:
+                return self.is_holder(node.func.value)
+            return is_metric and self.is_holder(node.func)
+        if isinstance(node, ast.AugAssign):
+            return self.is_holder(node.target)
+        if isinstance(node, ast.Assign):
+            targets = [target for target in node.targets if self.is_holder(target)]
+            feeds_itself = bool(targets) and any(map(self.is_holder, ast.walk(node.value)))
+            return feeds_itself or any(isinstance(target, ast.Subscript) for target in targets)
+        return False
+
+
+def uses_of(holder: Holder) -> list[Use]:
+    """A name alone proves nothing: it has to be on the holder's owner, or in the holder's scope.
+
+    If no such place fills the holder, it is filled through a parameter or an object that goes by another name. Then the
+    functions that fill something of its name in that way count too.
+    """
+    sure, possible = [], []
+    for function in _functions(name := holder.path.names[-1]):
+        mentions = [each for each in function.nodes if isinstance(each, (ast.Name, ast.Attribute))]
+        mentions = [each for each in mentions if _last_name(each) == name]
+        if spellings := {ast.unparse(each) for each in mentions if _is_surely(holder, each, function)}:
+            sure.append(Use(function, frozenset(spellings | _aliases(function, spellings))))
+        elif spellings := {ast.unparse(each) for each in mentions if _is_possibly(each, function)}:
+            possible.append(Use(function, frozenset(spellings)))
+    if any(use.filling_lines(is_metric=holder.node.is_metric) for use in sure):
+        return sure
+    return [*sure, *(use for use in possible if use.filling_lines(is_metric=holder.node.is_metric))]
+
+
+def find_filling_line(holder: Holder) -> str | None:
+    """The line that adds to the holder, if the source leaves no doubt."""
+    lines = [(use.function, use.filling_lines(is_metric=holder.node.is_metric)) for use in uses_of(holder)]
+    sites = [(function, min(found)) for function, found in lines if found]
+    sites = [each for each in sites if each[0].is_method_of(holder.owner)] or sites
+    if len(sites) != 1:
+        return None
+    function, line = sites[0]
+    return format_location(function.module["__file__"], line, function.name)
+
+
+def _is_surely(holder: Holder, node: ast.Name | ast.Attribute, function: Function) -> bool:
+    scope, names = holder.scope, holder.path.names
+    is_global = scope is not None and not scope.line
+    is_its_file = scope is not None and scope.filename == function.module["__file__"]
+    if isinstance(node, ast.Name):
+        if function.means_global(node.id):
+            return (is_global and is_its_file) or id(function.module.get(node.id)) == holder.node.identity
+        return scope is not None and is_its_file and scope.line in function.outermost
+    if _is_on_self(node, function):
+        return function.is_method_of(holder.owner)
+    is_on_model = holder.path.root_kind == "model" and len(names) == 2
+    owner_names = {
+        *names[-2:-1],
+        *(name for _, name in holder.owner.classes[:1]),
+        *(_MODEL_NAMES if is_on_model else ()),
+    }
+    return (scope is None or is_global) and _last_name(node.value) in owner_names
+
+
+def _is_possibly(node: ast.Name | ast.Attribute, function: Function) -> bool:
+    if isinstance(node, ast.Name):
+        return function.has_parameter(node.id) and not function.assignments()[node.id]
+    return not _is_on_self(node, function)
+
+
+def _is_on_self(node: ast.Attribute, function: Function) -> bool:
+    return bool(function.owner) and isinstance(node.value, ast.Name) and node.value.id in ("self", "cls")
+
+
+def _aliases(function: Function, spellings: set[str]) -> set[str]:
+    """Variables that are given the holder, and nothing else."""
+    assigned, counts = (each for each in function.nodes if isinstance(each, ast.Assign)), function.assignments()
+    targets = (target for each in assigned if ast.unparse(each.value) in spellings for target in each.targets)
+    return {target.id for target in targets if isinstance(target, ast.Name) and counts[target.id] == 1}
+
+
+def _last_name(node: ast.AST) -> str | None:
+    while isinstance(node, ast.Subscript):
+        node = node.value
+    return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", None)
+
+
+def _functions(name: str) -> Iterator[Function]:
+    """Those of each of the user's files that has the name."""
+    modules = [objects.module_globals(each) for key, each in list(sys.modules.items()) if objects.is_user_module(key)]
+    budget = thresholds.SOURCE_LINES
+    for filename, module in {names["__file__"]: names for names in modules if names.get("__file__")}.items():
+        lines = linecache.getlines(filename)
+        if budget > 0 and name in (text := "".join(lines)):
+            budget -= len(lines)
+            try:
+                found = [top := Function(module)]
+                _gather(ast.parse(text), top, "", found)
+            except (SyntaxError, ValueError, RecursionError):  # edited since it was imported
+                continue
+            yield from found
+
+
+def _gather(parent: ast.AST, function: Function, owner: str, found: list[Function]) -> None:
+    for node in ast.iter_child_nodes(parent):
+        if isinstance(node, ast.ClassDef):
+            _gather(node, function, node.name, found)
+        elif not isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef)):
+            function.nodes.append(node)
+            _gather(node, function, owner, found)
+        elif node.name != "__init__":
+            first = min(each.lineno for each in (node, *node.decorator_list))
+            outermost = function.outermost or range(first, (node.end_lineno or first) + 1)
+            found.append(Function(function.module, node.name, owner, outermost, function))
+            _gather(node, found[-1], owner, found)

@@ -1,0 +1,263 @@
+"""Taking a census: a walk over what the program holds, within a budget of objects."""
+
+import sys
+import types
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from guardtrain import thresholds
+from guardtrain import torch_internals as internals
+from guardtrain.diagnosis.census import objects
+from guardtrain.diagnosis.census.amounts import Amounts
+from guardtrain.diagnosis.census.nodes import Node, Root, Scope
+from guardtrain.diagnosis.census.objects import Entries, Layout
+from guardtrain.diagnosis.census.tensors import TensorScale
+from guardtrain.user_code import format_location, is_user_file
+
+
+class Census:
+    """Walks from the roots, tier by tier, so that each object gets the shortest path of the best tier that has it.
+
+    Args:
+        barred: Objects that are not entered, unless as a root.
+        first_node: See `TensorScale`.
+        exempt: See `TensorScale`.
+        previous: The census to be compared with, so that new entries are the ones measured.
+        line_of: Gives the line that made a tensor.
+    """
+
+    def __init__(
+        self,
+        tiers: Iterable[list[Root]],
+        barred: Iterable[Any],
+        *,
+        first_node: int,
+        exempt: set[int],
+        previous: "Census | None" = None,
+        line_of: Callable[[torch.Tensor], str | None] | None = None,
+    ) -> None:
+        self.root = Node("", "", 0)
+        self.lengths: dict[int, int] = {}
+        self.first_node = first_node
+        scale = TensorScale(first_node, exempt, previous.large_shared if previous else set())
+        with internals.without_torch_function():
+            _Walk(self, scale, previous.lengths if previous else {}, line_of).run(tiers, barred)
+        self.large_shared: set[tuple[int, int]] = scale.large_shared
+        self.graphs_are_short = scale.is_short
+
+
+class _Walk:
+    def __init__(
+        self,
+        census: Census,
+        scale: TensorScale,
+        old_lengths: dict[int, int],
+        line_of: Callable[[torch.Tensor], str | None] | None,
+    ) -> None:
+        self._census, self._scale, self._old_lengths, self._line_of = census, scale, old_lengths, line_of
+        self._seen: dict[int, Any] = {}  # holds the objects, so that no id is reused during the walk
+        self._layouts: dict[int, Layout] = {}
+        self._classes: list[Root] = []
+        self._to_sample: list[tuple[Node, Entries]] = []
+        self._nodes_left, self._visits_left = thresholds.CENSUS_NODES, thresholds.CENSUS_VISITS
+
+    def run(self, tiers: Iterable[list[Root]], barred: Iterable[Any]) -> None:
+        self._seen.update((id(each), each) for each in barred)
+        bars = set(self._seen)
+        for roots in tiers:
+            for identity in bars & {id(root.value) for root in roots}:
+                bars.remove(identity)
+                del self._seen[identity]
+            self._name_all(roots)
+            while self._classes:
+                classes, self._classes = self._classes, []
+                self._name_all(classes)
+        # Sampling comes last, so that an entry does not claim an object that has a name of its own.
+        self._to_sample.sort(key=lambda each: each[1].length == self._old_lengths.get(each[0].identity))
+        for node, entries in self._to_sample:
+            if self._visits_left > 0:
+                self._sample(node, entries)
+            else:
+                node.is_cut = True
+        _sum_up(self._census.root)
+
+    def _name_all(self, roots: list[Root]) -> None:
+        top = self._census.root
+        queue: deque[tuple[Node, str | Root, Any, int, int]] = deque((top, root, root.value, 0, 1) for root in roots)
+        last = max(0, self._nodes_left - thresholds.CENSUS_NODES_A_TIER)
+        while queue and self._nodes_left > last:
+            parent, name, value, depth, fan = queue.popleft()
+            layout = self._enter(value)
+            if layout is None:
+                continue
+            self._nodes_left -= 1
+            node = Node(name if isinstance(name, str) else name.label, layout.name, id(value))
+            node.is_metric, node.root = layout.is_metric, None if isinstance(name, str) else name._replace(value=None)
+            parent.children.append(node)
+            if depth >= thresholds.CENSUS_DEPTH:
+                del self._seen[id(value)]
+                self._to_sample.append((node, Entries([value], list, 1)))
+                continue
+            named, entries = self._open(value, layout, node.total, node, 1.0, is_fresh=False)
+            if entries is not None:
+                node.length, node.bound = entries.length, entries.bound
+                self._census.lengths[node.identity] = entries.length
+                fan *= max(1, entries.length)
+                is_small = entries.length <= thresholds.CENSUS_NAMED_ENTRIES and fan <= thresholds.CENSUS_NAMED_FAN
+                if entries.has_labels and is_small:
+                    named += _safely(entries.labelled)
+                else:
+                    self._to_sample.append((node, entries))
+            _note_source(node, value, layout, named)
+            queue.extend((node, label, each, depth + 1, fan) for label, each in named if _is_worth_a_name(each))
+        for parent, _, value, _, _ in queue:
+            parent.is_cut |= id(value) not in self._seen
+
+    def _enter(self, value: Any) -> Layout | None:
+        """The object's layout, if it is new to the walk and may belong to the program."""
+        if id(value) in self._seen:
+            return None
+        kind = type(value)
+        layout = self._layouts.get(id(kind))
+        if layout is None:
+            layout = self._layouts[id(kind)] = Layout.of(kind)
+            users = filter(_is_user_class, layout.ancestors)
+            self._classes += [Root("class", objects.class_name(each), each) for each in users]
+        if (
+            layout.is_ours
+            or issubclass(kind, types.ModuleType)
+            or (issubclass(kind, type) and not _is_user_class(value))
+        ):
+            return None
+        self._seen[id(value)] = value
+        return layout
+
+    def _open(
+        self, value: Any, layout: Layout, amounts: Amounts, node: Node, weight: float, *, is_fresh: bool
+    ) -> tuple[list[tuple[str, Any]], Entries | None]:
+        """Add the object's own size to `amounts`, and return what it refers to."""
+        try:
+            if issubclass(layout.kind, torch.Tensor):
+                self._weigh(value, amounts, node, weight, is_fresh=is_fresh)
+                return [], None
+            amounts.python += objects.own_bytes(value, layout) * weight
+            amounts.descriptors += objects.holds_descriptor(value, layout) * weight
+            amounts.opaque += layout.is_opaque * weight
+            named = objects.attributes(value, layout)
+            if layout.name == "ndarray" and issubclass(type(named[0][1]), torch.Tensor):
+                # What the user keeps is an array, though a tensor lends it the bytes.
+                amounts.python += self._scale.weigh(named.pop()[1], is_fresh=is_fresh).host_tensors * weight
+            amounts.python += (64 + 24 * len(named)) * weight if layout.dict_slot and named else 0
+            return named, Entries.of(value, layout)
+        except Exception:
+            # Another thread changed it, or it is half built or of a kind that cannot be read: it counts as empty.
+            return [], None
+
+    def _weigh(self, tensor: torch.Tensor, amounts: Amounts, node: Node, weight: float, *, is_fresh: bool) -> None:
+        weighed = self._scale.weigh(tensor, is_fresh=is_fresh)
+        amounts.add(weighed, weight)
+        if id(tensor) == node.identity and not tensor.is_nested and tensor.dim():
+            node.rows = tensor.size(0)
+        if self._line_of is not None and (line := self._line_of(tensor)):
+            node.lines = node.lines or Counter()
+            node.lines[line] += int(weighed.host + weighed.device)
+
+    def _sample(self, node: Node, entries: Entries) -> None:
+        node.is_sampled = True
+        node.kinds, size = Counter(), thresholds.CENSUS_SAMPLE
+        added = entries.length - self._old_lengths.get(node.identity, entries.length)
+        if added > 0:
+            fresh = self._mean(node, _safely(entries.newest, min(added, size)), is_fresh=True)
+            fresh.python += node.total.python / entries.length  # its slot in the container
+            node.gained = Amounts().add(fresh, added)
+            node.total.add(fresh, entries.length)
+        else:
+            node.total.add(self._mean(node, _safely(entries.sample, size), is_fresh=False), entries.length)
+
+    def _mean(self, node: Node, sample: list[tuple[Any, ...]], *, is_fresh: bool) -> Amounts:
+        total, measured, visits = Amounts(), 0, 0
+        for entry in sample:
+            before = total.host + total.device
+            visits += self._measure(node, entry, total, is_fresh=is_fresh, may_be_shared=len(sample) > 1)
+            if node.kinds is not None:
+                kind = objects.class_name(type(entry[-1]))
+                node.kinds[kind] += 1 + int(total.host + total.device - before)
+            measured += 1
+            if visits > thresholds.CENSUS_VISITS_A_CONTAINER:
+                break
+        self._visits_left -= visits
+        return Amounts().add(total, 1 / max(1, measured))
+
+    def _measure(
+        self, node: Node, entry: tuple[Any, ...], total: Amounts, *, is_fresh: bool, may_be_shared: bool
+    ) -> int:
+        pending, visits = [(each, 1.0) for each in entry], 0
+        while pending and visits < thresholds.CENSUS_VISITS_AN_ENTRY:
+            value, weight = pending.pop()
+            visits += 1
+            if may_be_shared and sys.getrefcount(value) > thresholds.CENSUS_SHARED_REFERENCES:
+                continue
+            if id(type(value)) in objects.ATOMS:
+                if id(value) not in self._seen:
+                    self._seen[id(value)] = value
+                    total.python += (value.__sizeof__() + 15) // 16 * 16 * weight
+                continue
+            if (layout := self._enter(value)) is None:
+                continue
+            named, entries = self._open(value, layout, total, node, weight, is_fresh=is_fresh)
+            pending += [(each, weight) for _, each in named]
+            size = thresholds.CENSUS_INNER_SAMPLES[weight != 1]
+            if entries is not None and (sample := _safely(entries.sample, size)):
+                pending += [(each, weight * entries.length / len(sample)) for inner in sample for each in inner]
+        return visits
+
+
+def _safely(read: Callable[..., list[Any]], *args: Any) -> list[Any]:
+    try:
+        return read(*args)
+    except RuntimeError:  # changed by another thread
+        return []
+
+
+def _is_worth_a_name(value: object) -> bool:
+    kind = type(value)
+    if id(kind) in objects.ATOMS:
+        return value.__sizeof__() > thresholds.CENSUS_NAMED_ATOM_BYTES
+    # A module has a dozen empty tables of hooks.
+    return not (objects.class_name(kind) == "OrderedDict" and issubclass(kind, dict) and not dict.__len__(value))  # type: ignore[arg-type]
+
+
+def _is_user_class(kind: type) -> bool:
+    return objects.is_user_module(objects.class_module(kind))
+
+
+def _note_source(node: Node, value: Any, layout: Layout, named: list[tuple[str, Any]]) -> None:
+    """Keep what it takes to find the object's attributes or variables in the user's source."""
+    is_class = issubclass(layout.kind, type)
+    if layout.is_users or is_class:
+        bases = objects.ancestors(value) if is_class else layout.ancestors
+        node.classes = tuple((objects.class_module(each), objects.class_name(each)) for each in bases)
+        node.numbers = {name[1:]: each for name, each in named if type(each) is int}
+    elif layout.kind in (types.FunctionType, types.GeneratorType):
+        code = value.__code__ if layout.kind is types.FunctionType else value.gi_code
+        node.variables = Scope(code.co_filename, code.co_firstlineno)
+    elif layout.name == "_lru_cache_wrapper":
+        node.defined_at = _definition(vars(value).get("__wrapped__"))
+
+
+def _definition(function: object) -> str | None:
+    if type(function) is not types.FunctionType or not is_user_file(function.__code__.co_filename):
+        return None
+    code = function.__code__
+    return format_location(code.co_filename, code.co_firstlineno, code.co_name)
+
+
+def _sum_up(node: Node) -> None:
+    node.is_short = node.is_cut
+    for child in node.children:
+        _sum_up(child)
+        node.total.add(child.total)
+        node.is_short |= child.is_short

@@ -1,0 +1,36 @@
+"""A storm of recompiles, and dynamo's reason for it."""
+
+import re
+
+from guardtrain import torch_internals as internals
+from guardtrain.diagnosis.context import DiagnosisContext
+from guardtrain.findings import Change, Finding, Recompiles
+
+_GUARD_FAILURES: dict[Change, str] = {
+    "shape": r"tensor '(.+?)' (?:size|stride|rank) mismatch",
+    "dtype": r"tensor '(.+?)' (?:dtype|requires_grad|dispatch key set) mismatch",
+    "identity": r"___check_(?:type|obj)_id\((.+?), \d",
+    "length": r"len\((.+?)\) ==",
+    "value": r"^(\S+) (?:==|!=|<=?|>=?) ",
+}
+
+
+def run(context: DiagnosisContext) -> bool:
+    """Only a trial in eager can prove it, so the cause is unknown for now."""
+    if context.interval.keeps_recompiling:
+        context.findings.append(Finding("unknown", context.rest, may_be_compile=True, recompiles=find_recompiles()))
+    return context.interval.keeps_recompiling
+
+
+def find_recompiles() -> Recompiles:
+    readings = map(read_guard_failure, reversed(internals.recompile_reasons()))
+    return next(filter(None, readings), Recompiles("cache"))
+
+
+def read_guard_failure(failure: str) -> Recompiles | None:
+    text = re.sub(r"^\s*(?:- )?\d+/\d+(?:_\d+)?: ", "", failure).partition("\n")[0]
+    for change, pattern in _GUARD_FAILURES.items():
+        if match := re.search(pattern, text):
+            value = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", match[1])
+            return Recompiles(change, re.sub(r"^[LG]\['(\w+)'\]", r"\1", value).replace("call.__self__", "self"))
+    return None

@@ -1,0 +1,73 @@
+"""Finding out how much of a growth is garbage."""
+
+import gc
+import sys
+import types
+from collections import Counter
+from collections.abc import Callable
+from typing import NamedTuple
+
+from guardtrain import thresholds
+from guardtrain.diagnosis.census import objects
+from guardtrain.remedies import collect
+from guardtrain.sensors.workers import child_processes
+
+
+class Garbage(NamedTuple):
+    """What a collection freed, the type that it was, and the cheapest release that would have freed it."""
+
+    freed: float
+    kind: str
+    release: str
+
+
+class GarbageCount:
+    """Finds out how much garbage is made from now on.
+
+    Among very many objects, with workers alive, only the young generations are collected. A full collection writes
+    to every object, and so would copy every page that forked workers share.
+    """
+
+    def __init__(self) -> None:
+        self.is_full = not child_processes() or sys.getallocatedblocks() < thresholds.FULL_COLLECTION_OBJECTS
+        gc.collect(2 if self.is_full else 1)
+
+    def collect(self, level: Callable[[], float], enough: float) -> Garbage | None:
+        """None unless a collection frees `enough` of `level`."""
+        before = level()
+        release, kind = _collect_all() if self.is_full else _collect_young()
+        if kind is None or (freed := before - level()) < enough:
+            return None
+        return Garbage(freed, kind, release)
+
+
+def _collect_all() -> tuple[str, str | None]:
+    flags, kept = gc.get_debug(), len(gc.garbage)
+    gc.set_debug(flags | gc.DEBUG_SAVEALL)
+    try:
+        young, old = gc.collect(1), gc.collect(2)
+    finally:
+        gc.set_debug(flags)
+    kind = _telling_kind(gc.garbage[kept:])
+    if kind and not flags & gc.DEBUG_SAVEALL:
+        del gc.garbage[kept:]
+        gc.collect()
+    return collect.YOUNG if old < thresholds.OLD_GARBAGE_SHARE * young else collect.ALL, kind
+
+
+def _collect_young() -> tuple[str, str | None]:
+    # Saving the garbage to look at it would make it old, so the young objects stand in for it.
+    kind = _telling_kind([*gc.get_objects(0), *gc.get_objects(1)])
+    return collect.YOUNG, kind if gc.collect(1) else None
+
+
+def _telling_kind(garbage: list[object]) -> str | None:
+    """Only a name, since a class that is made for one instance would keep that instance alive."""
+    kinds = Counter(map(type, garbage))
+    return objects.class_name(max(kinds, key=lambda each: (*_interest(each), kinds[each]))) if kinds else None
+
+
+def _interest(kind: type) -> tuple[bool, bool]:
+    """The user's own class, or else an exception or a closure, says more than the dicts and cells around it."""
+    is_telling = issubclass(kind, (BaseException, types.FunctionType, types.GeneratorType))
+    return objects.is_user_module(objects.class_module(kind)), is_telling

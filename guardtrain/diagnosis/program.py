@@ -1,0 +1,179 @@
+"""The program under diagnosis: where a census starts, and what training itself needs."""
+
+import sys
+import types
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from guardtrain import torch_internals as internals
+from guardtrain.diagnosis.census import objects
+from guardtrain.diagnosis.census.amounts import Amounts
+from guardtrain.diagnosis.census.nodes import Root, Scope
+from guardtrain.diagnosis.census.tensors import is_on_device
+from guardtrain.diagnosis.census.walk import Census
+from guardtrain.profiling.storages import storages_of
+from guardtrain.user_code import is_user_file
+
+# Compilers' caches are judged by a trial in eager, and the rest are the interpreter's or large and static.
+_UNSEARCHED = {"torch", "triton", "sympy", "mpmath", "networkx", "guardtrain", "sys", "builtins", "typing", "linecache"}
+_UNSEARCHED |= {"importlib", "_frozen_importlib", "encodings", "google", "tensorboard", "memray"}
+
+
+@dataclass(frozen=True)
+class Program:
+    """The program, as a census sees it.
+
+    Attributes:
+        roots: Gives the objects that the user knows by name, besides the model.
+        framework: What runs the loop, such as the Trainer. It is searched last, since it reaches everything.
+    """
+
+    model: torch.nn.Module
+    roots: Callable[[], list[Root]] = list
+    optimizers: Callable[[], list[Any]] | None = None
+    framework: Any = None
+
+    def census(
+        self,
+        *,
+        previous: Census | None = None,
+        wide: bool = False,
+        first_node: int = 0,
+        line_of: Callable[[torch.Tensor], str | None] | None = None,
+    ) -> Census:
+        """Count what the program holds. `wide` searches libraries' globals too."""
+        modules = list(sys.modules.items())
+        own = [[root] for root in (Root("model", "model", self.model), *self.roots())]
+        last = [Root("trainer", "trainer", self.framework)]
+        tiers = [*own, _user_globals(modules), list(_user_locals()), last]
+        if wide:
+            tiers.append(_library_globals(modules))
+        barred = [self.framework, sys.modules, *(objects.module_globals(module) for _, module in modules)]
+        return Census(
+            tiers,
+            barred,
+            first_node=previous.first_node if previous else first_node,
+            exempt=self.training_state().follows_parameters,
+            previous=previous,
+            line_of=line_of,
+        )
+
+    def training_state(self) -> "TrainingState":
+        if self.optimizers is not None:
+            return TrainingState(self.model, self.optimizers())
+        variables = [*_user_globals(list(sys.modules.items())), *_user_locals()]
+        return TrainingState(
+            self.model, [each.value for each in variables if issubclass(type(each.value), torch.optim.Optimizer)]
+        )
+
+    def waiting_frames(self) -> list[types.FrameType]:
+        """The user's frames that wait for the framework to finish, whose lines make nothing."""
+        stack = _stack(sys._getframe(1) if self.framework is not None else None)
+        return [frame for frame in stack if is_user_file(frame.f_code.co_filename)]
+
+
+class TrainingState:
+    """The bytes of parameters, buffers, gradients and optimizer state, each storage counted once.
+
+    Attributes:
+        follows_parameters: The storages of gradients and optimizer state. They grow as layers are unfrozen, but only
+            to the size of the model, so that is no leak.
+    """
+
+    def __init__(self, model: torch.nn.Module, optimizers: list[Any]) -> None:
+        self._counted: set[int] = set()
+        self.largest = 0
+        with internals.without_torch_function():
+            parameters = list(model.parameters())
+            self.parameters = self._weigh(parameters)
+            self.buffers = self._weigh(list(model.buffers()))
+            weights = set(self._counted)
+            self.gradients = self._weigh([each.grad for each in parameters if each.is_leaf and each.grad is not None])
+            self.optimizer = self._weigh([each for optimizer in optimizers for each in _moments(optimizer)])
+        self.follows_parameters = self._counted - weights
+
+    @property
+    def checkpoint_bytes(self) -> float:
+        saved = Amounts().add(self.parameters).add(self.buffers).add(self.optimizer)
+        # A device's tensors pass through the host one at a time.
+        return saved.host_tensors + saved.device_tensors + (self.largest if saved.device_tensors else 0)
+
+    def _weigh(self, tensors: Sequence[torch.Tensor]) -> Amounts:
+        amounts = Amounts()
+        for tensor in tensors:
+            for storage in () if torch.nn.parameter.is_lazy(tensor) else storages_of(tensor):
+                if internals.storage_id(storage) not in self._counted:
+                    self._counted.add(internals.storage_id(storage))
+                    self.largest = max(self.largest, storage.nbytes())
+                    if is_on_device(tensor):
+                        amounts.device_tensors += storage.nbytes()
+                    else:
+                        amounts.host_tensors += storage.nbytes()
+        return amounts
+
+
+def _moments(optimizer: Any) -> Iterator[torch.Tensor]:
+    for parameter, state in list(getattr(optimizer, "state", {}).items()):
+        if isinstance(parameter, torch.Tensor) and isinstance(state, dict):
+            tensors = (each for each in state.values() if isinstance(each, torch.Tensor))
+            yield from (each for each in tensors if each.numel() <= parameter.numel())
+
+
+def _user_globals(modules: list[tuple[str, Any]]) -> list[Root]:
+    roots: list[Root] = []
+    for name, module in modules:
+        if objects.is_user_module(name):
+            names = objects.module_globals(module)
+            is_script = name in ("__main__", "__mp_main__")
+            prefix = (f"{Path(names['__file__']).stem}." if names.get("__file__") else "") if is_script else f"{name}."
+            scope = Scope(names.get("__file__") or "")
+            roots += [Root("global", prefix + key, value, scope) for key, value in _public(names)]
+    return roots
+
+
+def _library_globals(modules: list[tuple[str, Any]]) -> list[Root]:
+    roots: list[Root] = []
+    for name, module in modules:
+        if name.partition(".")[0] in _UNSEARCHED:
+            continue
+        for key, value in _public(objects.module_globals(module)):
+            if issubclass(type(value), type):
+                if objects.class_module(value) == name:
+                    members = _public(objects.class_attributes(value).copy())
+                    roots += [
+                        Root("library", f"{name}.{key}.{member}", each) for member, each in members if _may_fill(each)
+                    ]
+            elif _may_fill(value):
+                roots.append(Root("library", f"{name}.{key}", value))
+    return roots
+
+
+def _public(names: dict[str, Any]) -> list[tuple[str, Any]]:
+    return [(key, value) for key, value in list(names.items()) if type(key) is str and not key.startswith("__")]
+
+
+def _may_fill(value: object) -> bool:
+    kind = type(value)
+    if issubclass(kind, (list, dict, set, bytearray)):
+        return True
+    return objects.class_module(kind).partition(".")[0] not in ("builtins", "typing", "re", "enum", "numpy", "torch")
+
+
+def _user_locals() -> Iterator[Root]:
+    for top in sys._current_frames().values():
+        for frame in _stack(top):
+            code = frame.f_code
+            if code.co_name != "<module>" and is_user_file(code.co_filename):
+                scope = Scope(code.co_filename, code.co_firstlineno)
+                for name, each in objects.frame_variables(frame):
+                    yield Root("local", f"{code.co_name}.{name}", each, scope)
+
+
+def _stack(frame: types.FrameType | None) -> Iterator[types.FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back

@@ -1,0 +1,61 @@
+"""One diagnosis, spread over a bounded number of steps."""
+
+from collections.abc import Callable, Generator
+
+from guardtrain.diagnosis.context import DiagnosisContext, Steps
+from guardtrain.diagnosis.evidence import (
+    children,
+    garbage,
+    graphs,
+    heap,
+    holders,
+    interval,
+    libraries,
+    native,
+    orphans,
+    recompiles,
+    unexplained,
+)
+from guardtrain.policy.observations import Diagnosed
+
+# Cheapest first. A stage adds its findings to the context, and returns whether the diagnosis is complete.
+STAGES: tuple[Callable[[DiagnosisContext], Steps | bool], ...] = (
+    interval.run,
+    children.run,
+    holders.run,
+    graphs.run,
+    recompiles.run,
+    heap.run,
+    garbage.run,
+    libraries.run,
+    orphans.run,
+    native.run,
+    unexplained.run,
+)
+
+
+class DiagnosisRunner:
+    """Call `advance` after each step, until it gives the outcome."""
+
+    def __init__(self, context: DiagnosisContext) -> None:
+        self.context = context
+        self._stages = self._run()
+        next(self._stages)
+
+    def advance(self, *, must_finish: bool = False) -> Diagnosed | None:
+        """With `must_finish` no step has passed, and it concludes from what there is."""
+        context = self.context
+        context.must_finish = must_finish
+        context.step += not must_finish
+        for _ in self._stages:
+            return None
+        return Diagnosed(tuple(context.findings), context.allocated_rate)
+
+    def close(self) -> None:
+        self._stages.close()
+
+    def _run(self) -> Generator[None, None, None]:
+        for stage in STAGES:
+            outcome = stage(self.context)
+            if outcome if isinstance(outcome, bool) else (yield from outcome):
+                return

@@ -1,0 +1,67 @@
+"""The guard's own faults. Each costs one notice and one part of the guard, never the run."""
+
+import os
+from collections.abc import Callable
+from enum import Enum
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+class Part(str, Enum):
+    """What a fault switches off, in the words of its notice."""
+
+    HOST = "reading host memory"
+    HOST_DETAIL = "reading shared memory and descriptors"
+    HOST_LIMIT = "reading the limit"
+    WORKERS = "reading the workers"
+    DEVICE = "reading the device"
+    CHECKPOINT_SIZE = "estimating a checkpoint's size"
+    GROWTH = "following what grows"  # the limits are still checked
+    LIMITS = "the forecast"
+    DIAGNOSIS = "diagnosis"  # a trial that is under way is given up
+    LARGEST_HOLDERS = "listing the largest holders"
+    BETWEEN_FITS = "comparing fits"
+    COMPILING = "compiling"
+    RELEASE = "releasing memory"
+    RANKS = "agreeing with the other ranks"  # this rank still stops, but cannot save
+    LEAVING_RANKS = "leaving the other ranks"
+    RESTART = "preparing the restart"
+    PRUNING = "pruning checkpoints"
+    POINTER = "noting the folders of your checkpoints"
+    OUT_OF_MEMORY = "the out-of-memory report"
+    SNAPSHOT = "the allocator snapshot"
+    PUBLISHING = "listing diagnoses"
+    LOG = "the log"
+    CLOSING_LOG = "closing the log"
+    USERS_LOGGER = "logging to your logger"
+    CONSOLE = "the console"
+    ON_EVENT = "on_event"
+    SPAWN_RESULTS = "telling the parent process"
+
+
+class Faults:
+    """Runs the parts, and remembers which have failed. Without `tell`, a fault is raised."""
+
+    def __init__(self, tell: Callable[[Part, Exception], None] | None = None) -> None:
+        self._tell = tell
+        self._off: set[Part] = set()
+
+    def is_off(self, part: Part) -> bool:
+        return part in self._off
+
+    def switch_off(self, part: Part) -> None:
+        self._off.add(part)
+
+    def attempt(self, part: Part, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> T | None:
+        """Call it, unless its part is off. If it fails, say so once, and give None from then on."""
+        if part in self._off:
+            return None
+        try:
+            return call(*args, **kwargs)
+        except Exception as error:
+            if self._tell is None or os.environ.get("GUARDTRAIN_STRICT") == "1":
+                raise
+            self._off.add(part)
+            self._tell(part, error)
+            return None

@@ -1,0 +1,185 @@
+"""The words for what the guard has to tell. They are made from data, and never read back."""
+
+import logging
+import math
+from dataclasses import dataclass
+
+from guardtrain import causes, resources
+from guardtrain.causes.compilation import describe_recompiles
+from guardtrain.events import Diagnosis, Kind
+from guardtrain.findings import Finding
+from guardtrain.outputs.cards import Card, Rows, about, format_duration
+from guardtrain.outputs.logged_event import LoggedVerdict
+from guardtrain.policy import reports
+from guardtrain.policy.actions import StopReason
+from guardtrain.policy.observations import Observation
+from guardtrain.policy.reports import Account
+from guardtrain.sizes import format_size
+
+_LONGEST_ERROR = 300
+_WITHDRAWN_SINCE = {
+    "levelled_off": "{resource} has levelled off",
+    "epoch_ended": "the growth did not outlive its epoch",
+    "curve_is_flat": "the growth has been given back",
+}
+_RESTORED_SINCE = {
+    "cleared": "{resource} grows on {rung!r} too: compilation is not the cause",
+    "no_rung_left": "{resource} grows on {rung!r} too: no lower rung is to be had",
+    "fault": "the trial of lower rungs cannot go on",
+}
+
+
+@dataclass(frozen=True)
+class Message:
+    """An event before it has a step and a rank.
+
+    Attributes:
+        level: On the console.
+        device: What it is about, if it has no diagnosis to say so.
+        lead: Put before the card where the step is not shown beside it.
+        on_all_ranks: Whether every rank has it too. Then it is not passed on, and only rank 0 shows it.
+    """
+
+    kind: Kind
+    card: Card
+    diagnosis: Diagnosis | None = None
+    level: int = logging.WARNING
+    verdict: LoggedVerdict | None = None
+    device: str | None = None
+    checkpoint: str | None = None
+    lead: str = ""
+    on_all_ranks: bool = False
+
+    @property
+    def text(self) -> str:
+        return self.lead + self.card.text
+
+
+def notice(text: str, *, level: int = logging.WARNING, on_all_ranks: bool = False) -> Message:
+    return Message("notice", Card(text), level=level, on_all_ranks=on_all_ranks)
+
+
+def diagnosis_of(account: Account) -> Diagnosis:
+    finding, is_count = account.finding, resources.BY_NAME[account.resource].is_count
+    return Diagnosis(
+        cause=finding.cause,
+        device=account.reading.device,
+        holder=finding.holder,
+        location=finding.location,
+        bytes_per_step=float(finding.bytes_per_step or (0.0 if is_count else finding.rate)),
+        steps_left=int(account.steps_left) if math.isfinite(account.steps_left) else None,
+        advice=causes.describe(finding).advice,
+    )
+
+
+def finding_rows(finding: Finding, outlook: str | None = None) -> Rows:
+    words = causes.describe(finding)
+    return [
+        ("Cause", words.explanation),
+        ("Held by", finding.holder),
+        ("Kept at" if finding.is_kept_at else "Made at", finding.location),
+        ("Outlook", outlook),
+        ("Fix", words.advice),
+    ]
+
+
+def describe_stop(reason: StopReason) -> str:
+    spec, reading = resources.BY_NAME[reason.resource], reason.reading
+    level = f"{spec.describe(reading)} is at {spec.format(reason.level)}"
+    if reason.rate is None:
+        hopeless = " The job cannot advance one step under this limit: raise it, or use less memory."
+        return f"{level}, past the {spec.format(reading.explicit)} {spec.option}.{hopeless * reason.is_at_start}"
+    needs = f", and a checkpoint needs {format_size(reason.save_bytes)}" if reason.save_bytes else ""
+    limit = spec.describe_limit(reading)
+    return f"{level} and grows {spec.format(reason.rate)} a step{needs}: it is about to reach {limit}."
+
+
+def render(report: reports.Report, now: Observation) -> Message:
+    match report:
+        case reports.Growing(account):
+            return _of_growth("growth", account, "is growing", _outlook(account, now), logging.DEBUG)
+        case reports.Leaking(account, "leak"):
+            return _of_growth("leak", account, "is leaking", _outlook(account, now), logging.WARNING, "leak")
+        case reports.Leaking(account, "unconfirmed"):
+            verb = "may be leaking (unconfirmed)"
+            return _of_growth("leak", account, verb, _outlook(account, now), logging.INFO, "unconfirmed")
+        case reports.Withdrawn(account, reason):
+            what = f" in {account.finding.holder}" if account.finding.holder else ""
+            text = f"{_WITHDRAWN_SINCE[reason].format(resource=_title(account))}, so the leak{what} is withdrawn."
+            return Message("notice", Card(text), diagnosis_of(account), logging.INFO, "withdrawn")
+        case reports.KeptInCheck(release, None):
+            text = f"{release} gives back what still builds up, and is repeated for as long as it does."
+            return Message("release", Card(text), level=logging.INFO)
+        case reports.KeptInCheck(release, Account() as account):
+            outlook = f"{release} gives it back, and is repeated for as long as it does"
+            level = logging.DEBUG if causes.describe(account.finding).is_routine else logging.INFO
+            return _of_growth("release", account, "was growing", outlook, level)
+        case reports.ReleaseLapsed(release):
+            return notice(f"{release} no longer gives memory back, so it is left off.")
+        case reports.Fragmented(account, retries):
+            words = causes.describe(account.finding)
+            card = Card.of(
+                f"{_title(account)} is fragmented, not leaking: {retries} allocations had to free the cache and retry.",
+                [("Cause", words.explanation), ("Fix", words.advice)],
+            )
+            return Message("notice", card, diagnosis_of(account))
+    return _of_rungs(report)
+
+
+def _of_rungs(report: reports.Report) -> Message:
+    match report:
+        case reports.TryingRung(account, rung, lower_rung, is_first):
+            grown, recompiles = resources.BY_NAME[account.resource].format(account.grown), account.finding.recompiles
+            seen = f"has grown {grown} on {rung!r}" if is_first else f"grows on {rung!r} too"
+            why = f" It keeps recompiling: {describe_recompiles(recompiles).explanation}." if recompiles else ""
+            text = f"{_title(account)} {seen}, so the job tries {lower_rung!r}, and measures again.{why}"
+            return Message("fallback", Card(text), diagnosis_of(account))
+        case reports.CuredByRung(account, rung, share_left):
+            outlook = f"this growth ended on {rung!r}, where the job stays"
+            if share_left is not None:
+                outlook = f"the job stays on {rung!r}; {share_left:.0%} of the growth goes on there, from another cause"
+            return _of_growth("leak", account, "was leaking", outlook, logging.WARNING, "leak")
+        case reports.RungRestored(account, rung, restored_rung, reason):
+            since = _RESTORED_SINCE[reason].format(resource=_title(account), rung=rung)
+            card = Card(f"{since}, so the job goes back to {restored_rung!r}.")
+            return Message("restore", card, diagnosis_of(account), logging.INFO)
+        case reports.CompileFailed(rung, lower_rung, error):
+            first_lines = " ".join(error.strip().splitlines()[:2])[:_LONGEST_ERROR]
+            text = f"{rung!r} failed to compile, so the job goes on in {lower_rung!r}. {first_lines}"
+            return Message("fallback", Card(text))
+        case reports.NothingCompiled(rung):
+            text = (
+                f"nothing was compiled, though compile={rung!r} was given: the step calls neither the model's "
+                "forward nor a submodule with parameters that dynamo can trace. Move the computation into one."
+            )
+            return notice(text, on_all_ranks=True)
+        case reports.NoRoomForEager():
+            return notice(
+                "the device has no room for eager, so compiled code is neither probed in it nor falls back to it."
+            )
+    raise NotImplementedError(f"{report} has no words")
+
+
+def _title(account: Account) -> str:
+    return resources.BY_NAME[account.resource].describe(account.reading)
+
+
+def _of_growth(
+    kind: Kind, account: Account, verb: str, outlook: str | None, level: int, verdict: LoggedVerdict | None = None
+) -> Message:
+    size = resources.BY_NAME[account.resource].format
+    so_far = f" (+{size(account.grown)} since step {account.first_step:,})" if account.grown else ""
+    headline = f"{_title(account)} {verb} {size(account.finding.rate)} a step{so_far}."
+    card = Card.of(headline, finding_rows(account.finding, outlook))
+    return Message(kind, card, diagnosis_of(account), level, verdict)
+
+
+def _outlook(account: Account, now: Observation) -> str | None:
+    steps = account.steps_left
+    if math.isinf(steps):
+        return "its holder is bounded, and fits" if account.is_bounded else None
+    duration = f" ({format_duration(steps * now.seconds_a_step)})" if now.seconds_a_step else ""
+    limit = resources.BY_NAME[account.resource].describe_limit(account.reading)
+    when = f"{limit} in about {about(steps)} steps{duration}"
+    ends_first = steps > (now.schedule.steps_to_go or math.inf)
+    return f"the run ends first; it would reach {when}" if ends_first else f"reaches {when}"

@@ -1,0 +1,134 @@
+"""The way into the decisions, and their order within a step."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from guardtrain.growth.detector import Detector
+from guardtrain.policy.actions import Action, Stop, WarnOfLimit
+from guardtrain.policy.cures import Cures
+from guardtrain.policy.epochs import Epochs
+from guardtrain.policy.history import ResourceHistory
+from guardtrain.policy.limits import LimitCheck
+from guardtrain.policy.observations import GarbageCounted, Measured, Observation, Recounted, Released, Result
+from guardtrain.policy.out_of_memory import explain_failure, fragmentation
+from guardtrain.policy.reports import Account
+from guardtrain.policy.rungs import RungChoice
+from guardtrain.policy.settings import ResourceRules, Settings
+from guardtrain.policy.states import State
+from guardtrain.policy.tracker import GrowthTracker
+
+
+class Controller:
+    """Decides for one run on one rank. The same inputs in the same order always give the same actions.
+
+    Attributes:
+        calm_bands: By resource. While every reading is within its band and `is_idle`, steps may go unobserved.
+
+    Example::
+
+        pending = [observation]
+        while pending:
+            pending += filter(None, map(perform, controller.decide(pending.pop(0))))
+    """
+
+    _now: Observation
+
+    def __init__(self, settings: Settings, rules: Mapping[str, ResourceRules]) -> None:
+        self._settings, self._rules = settings, rules
+        self._histories: dict[str, ResourceHistory] = {}
+        self._children, self._epochs, self._cures = Detector(), Epochs(), Cures()
+        self._rungs = RungChoice(settings.rungs)
+        self._tracker = GrowthTracker(settings.ignore, self._epochs, self._rungs, self._cures, self._children)
+        self._limits = LimitCheck(settings, self._histories)
+        self.calm_bands = self._limits.calm_bands
+        self._fragmented: list[Account] = []
+        self._warned: set[str] = set()
+        self._is_stopping = False
+
+    def decide(self, seen: Observation | Result) -> tuple[Action, ...]:
+        """What to do about a new observation, or about the result of an action that the last one led to."""
+        match seen:
+            case Observation():
+                self._take_in(seen)
+                return tuple(self._observe(seen))
+            case Measured():
+                return tuple(self._tracker.measured(seen, self._now))
+            case Recounted():
+                return tuple(self._tracker.recounted(seen, self._now))
+            case GarbageCounted():
+                return tuple(self._tracker.garbage_counted(seen, self._now))
+            case Released():
+                self._histories[seen.resource].update(seen.reading)
+                return (*self._tracker.released(seen), *self._check_limits(self._now))
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._tracker.open and self._cures.is_idle and not self._is_stopping
+
+    def states(self) -> dict[str, State]:
+        """The state of each resource's open growth."""
+        return {resource: growth.state for resource, growth in self._tracker.open.items()}
+
+    def accounts(self) -> list[Account]:
+        """The current best account of each thing that grows, or that a remedy has ended."""
+        # One holder may fill several resources. The one with the nearest limit speaks for it.
+        growths = sorted(self._tracker.open.values(), key=lambda growth: -growth.forecast().steps_left)
+        growing = {growth.key(each): growth.account(each) for growth in growths for each in growth.findings}
+        return [*growing.values(), *self._cures.accounts(), *self._fragmented]
+
+    def main_account(self, resource: str) -> Account | None:
+        growth = self._tracker.open.get(resource)
+        return growth.account(growth.findings[0]) if growth and growth.findings else None
+
+    def steps_left(self) -> float:
+        explained = (growth for growth in self._tracker.open.values() if growth.findings)
+        return min((growth.forecast().steps_left for growth in explained), default=math.inf)
+
+    def _take_in(self, now: Observation) -> None:
+        self._now = now
+        for name, reading in now.readings.items():
+            if name not in self._histories:
+                self._histories[name] = ResourceHistory(name, self._rules[name], reading)
+            self._histories[name].update(reading, now.samples[name])
+        for sample in now.children:
+            self._children.add(sample, math.inf)
+
+    def _observe(self, now: Observation) -> Iterator[Action]:
+        match now.moment:
+            case "step" | "run_end":
+                yield from self._rungs.check(now, is_on_trial=self._tracker.is_on_trial)
+                if not now.is_last:
+                    yield from self._end_step(now)
+                yield from self._tracker.advance(now)
+            case "epoch_end" | "validation_end":
+                for history in self._histories.values():
+                    history.end_cycle()
+                if now.moment == "epoch_end":
+                    self._epochs.end(now.step)
+            case "out_of_memory":
+                assert now.exhausted is not None
+                yield explain_failure(self._histories[now.exhausted], self._tracker.open.get(now.exhausted), now)
+
+    def _end_step(self, now: Observation) -> Iterator[Action]:
+        for history in self._histories.values():
+            if rise := history.take_rise():
+                self._tracker.take_up(history, rise, now)
+        if not self._fragmented and (fragmented := fragmentation(now)):
+            self._fragmented.append(fragmented.account)
+            yield fragmented
+        # If a release is due, the limits are checked once it is known what that gave back.
+        yield from list(self._cures.due_releases(now)) or self._check_limits(now)
+
+    def _check_limits(self, now: Observation) -> Iterator[Action]:
+        for name, history in self._histories.items():
+            if self._is_stopping or now.is_last:
+                return
+            reason, urgent_rise = self._limits.check(history, self._tracker.open.get(name), now)
+            if urgent_rise is not None:
+                self._tracker.take_up(history, urgent_rise, now)
+            if reason is not None and self._settings.may_stop:
+                self._is_stopping = True
+                yield Stop(reason)
+            elif reason is not None and name not in self._warned:
+                self._warned.add(name)
+                yield WarnOfLimit(reason)

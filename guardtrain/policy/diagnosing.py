@@ -1,0 +1,29 @@
+"""When a growth is worth a diagnosis, and over how many steps."""
+
+from guardtrain import thresholds
+from guardtrain.policy.growth import Growth
+from guardtrain.policy.states import State
+
+
+def is_diagnosis_due(growth: Growth, diagnoses_run: int) -> bool:
+    """A run earns diagnoses by its steps. Only a second look at what is explained already has to be paid up front."""
+    earned = growth.history.steps_run / thresholds.STEPS_A_DIAGNOSIS - diagnoses_run
+    has_credit = earned + thresholds.FREE_DIAGNOSES >= 1
+    is_past_bound = growth.remaining_bound < -thresholds.PAST_BOUND_SHARE * growth.history.threshold
+    if growth.state is State.RISING or is_past_bound:
+        return has_credit or growth.forecast().steps_left < growth.blocks(thresholds.URGENT_BLOCKS)
+    if growth.grown < thresholds.REDIAGNOSIS_RATIO * growth.grown_when_diagnosed:
+        return False
+    return earned >= 1 if growth.findings else has_credit  # with no findings, the last look may have fallen in a lull
+
+
+def diagnosis_interval(growth: Growth) -> int:
+    """The steps between two censuses."""
+    interval = max(thresholds.LOOK_STEPS, growth.blocks(thresholds.LOOK_BLOCKS))
+    if growth.state is State.WATCHING and not growth.findings:
+        for_a_lull = int(thresholds.LULL_INTERVAL_SHARE * (growth.history.count - growth.rise.start))
+        interval = min(thresholds.LULL_INTERVAL_FACTOR * interval, max(interval, for_a_lull))
+    cycle = growth.history.detector.cycle_length
+    if cycle and cycle <= 2 * interval:  # over whole epochs, what each one gives back cancels out
+        interval = cycle * max(1, round(interval / cycle))
+    return interval

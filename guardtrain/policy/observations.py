@@ -1,0 +1,189 @@
+"""What goes into the decisions: a look at the run, or the result of an action."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from guardtrain.findings import Finding, HolderPath
+
+Moment = Literal["step", "epoch_end", "validation_end", "run_end", "out_of_memory"]
+RecountReason = Literal["epoch_ended", "curve_is_flat"]
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One resource, in its own unit.
+
+    Attributes:
+        detected: The most that this process could have. `explicit` is the user's limit.
+        capacity: The size of the scope that `detected` comes from, which is called `scope`.
+        swing: What a step or a validation run needs on top of `level`, for a moment.
+        sharers: The ranks that draw on the same limit.
+    """
+
+    level: float
+    detected: float = math.inf
+    explicit: float = math.inf
+    capacity: float = math.inf
+    scope: str = ""
+    max_growth: float = math.inf
+    swing: float = 0.0
+    sharers: int = 1
+    device: str = "cpu"
+
+    @property
+    def limit(self) -> float:
+        return min(self.explicit, self.detected)
+
+    @property
+    def room(self) -> float:
+        return self.limit - self.level
+
+    @property
+    def is_explicit(self) -> bool:
+        return self.explicit <= self.detected and math.isfinite(self.explicit)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """What lies ahead, in steps.
+
+    Attributes:
+        steps_to_go: Infinite if the run has no end; None if its end is not known.
+        steps_to_next_epoch: Infinite if no epoch follows; None if one does, at a time that is not known.
+    """
+
+    steps_to_go: float | None
+    steps_to_next_epoch: float | None
+
+
+@dataclass(frozen=True)
+class LadderReading:
+    """Where the job is on its ladder.
+
+    Attributes:
+        settled: The rung that concluded verdicts put the job on, on any rank.
+        is_compiled: False on eager, and while the user has compiled nothing.
+        failure: The compiler's error, if this rung has just failed and there is one below.
+        idle_steps: For how many steps the rung has compiled nothing, though it should have.
+    """
+
+    index: int = 0
+    settled: int = 0
+    is_compiled: bool = False
+    can_change: bool = True
+    failure: str | None = None
+    idle_steps: int = 0
+
+
+@dataclass(frozen=True)
+class AllocatorReading:
+    """A device's allocator, in bytes.
+
+    Attributes:
+        resource: The resource that it allocates.
+        stranded: What is free inside blocks that are partly in use.
+        retries: The allocations of this run that had to free the cache first.
+    """
+
+    resource: str
+    allocated: float
+    reserved: float
+    peak: float
+    other: float
+    stranded: float = 0.0
+    retries: int = 0
+    has_flex_attention: bool = False
+
+
+@dataclass(frozen=True)
+class Diagnosed:
+    """The end of a `Diagnose`.
+
+    Attributes:
+        findings: Empty if the growth has faded, or is only the first touch of older memory.
+        allocated_rate: The gain a step in what was asked for and not freed.
+    """
+
+    findings: tuple[Finding, ...] = ()
+    allocated_rate: float = 0.0
+
+
+@dataclass(frozen=True)
+class Observation:
+    """A look at the run. Calm steps get none: their samples come with the next one.
+
+    Attributes:
+        readings: By resource. Empty if the run is only monitored.
+        samples: Each resource's level after each step since the last observation.
+        children: The same for the host memory in child processes.
+        diagnosed: The outcome of the running diagnosis, if it has just ended.
+        exhausted: At ``"out_of_memory"``, the resource that ran out.
+        can_diagnose, can_release, can_save: False once that part of the guard has failed.
+        seconds_a_step: For the words of a forecast. No decision reads it.
+    """
+
+    moment: Moment
+    step: int
+    readings: Mapping[str, Reading]
+    samples: Mapping[str, tuple[float, ...]]
+    schedule: Schedule
+    ladder: LadderReading = field(default_factory=LadderReading)
+    children: tuple[float, ...] = ()
+    allocator: AllocatorReading | None = None
+    checkpoint_bytes: float = 0.0
+    diagnosed: Diagnosed | None = None
+    exhausted: str | None = None
+    can_diagnose: bool = True
+    can_release: bool = True
+    can_save: bool = True
+    seconds_a_step: float | None = None
+
+    @property
+    def is_last(self) -> bool:
+        return self.moment == "run_end"
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What has been asked for and not freed. Holes in the heap cannot hide a gain in it."""
+
+    resource: str
+    allocated: float
+
+
+@dataclass(frozen=True)
+class Recounted:
+    """What each holder has gained since its diagnosis; None if a census did not get that far."""
+
+    resource: str
+    reason: RecountReason
+    gains: tuple[tuple[HolderPath, float | None], ...]
+
+
+@dataclass(frozen=True)
+class GarbageCounted:
+    """What a collection freed, and the release that does so again; 0 and None if it was too little."""
+
+    freed: float = 0.0
+    release: str | None = None
+
+
+@dataclass(frozen=True)
+class Released:
+    """The resource after a release.
+
+    Attributes:
+        seconds: The CPU time that it took.
+        seconds_since: The time since the last release of its kind.
+    """
+
+    resource: str
+    release: str
+    reading: Reading
+    seconds: float = 0.0
+    seconds_since: float = math.inf
+
+
+Result = Measured | Recounted | GarbageCounted | Released

@@ -1,0 +1,67 @@
+"""The states of a growth, and every way from one to another."""
+
+from enum import Enum
+
+
+class State(Enum):
+    RISING = "rising"  # seen on the curve, and waiting for a diagnosis
+    DIAGNOSING = "diagnosing"
+    WATCHING = "watching"  # diagnosed; its findings are judged as evidence arrives
+    ON_TRIAL = "on trial"  # the job runs on a lower rung, to see whether it stops
+    CURED = "cured"  # a lower rung stopped it
+    RELEASING = "releasing"  # a release keeps it in check
+    ENDED = "ended"
+
+
+class Trigger(Enum):
+    DIAGNOSIS_STARTED = "a diagnosis starts"
+    DIAGNOSED = "the diagnosis ends"
+    OUTRUN = "a steeper rise takes its place"
+    LEVELLED_OFF = "the curve is flat"
+    SLOWED = "it slows before it is explained"
+    EMPTIED = "its holders were emptied"
+    RELEASE_WORKED = "a release gave it back"
+    RELEASE_LAPSED = "the release no longer works"
+    TRIAL_STARTED = "compilation is suspected, and a trial is due"
+    RUNG_FAILED = "it goes on, and a rung is left"
+    RUNG_HELPED = "a rung stops it, or slows it"
+    TRIAL_FAILED = "it goes on, and no rung is left"
+    SUPERSEDED = "the same remedy cures a later growth"
+    FAULT = "the guard's own part fails"
+
+
+TRANSITIONS: dict[State, dict[Trigger, State]] = {
+    State.RISING: {
+        Trigger.DIAGNOSIS_STARTED: State.DIAGNOSING,
+        Trigger.OUTRUN: State.ENDED,
+        Trigger.LEVELLED_OFF: State.ENDED,
+    },
+    State.DIAGNOSING: {
+        Trigger.DIAGNOSED: State.WATCHING,
+        Trigger.FAULT: State.WATCHING,
+    },
+    State.WATCHING: {
+        Trigger.DIAGNOSIS_STARTED: State.DIAGNOSING,
+        Trigger.RELEASE_WORKED: State.RELEASING,
+        Trigger.TRIAL_STARTED: State.ON_TRIAL,
+        Trigger.OUTRUN: State.ENDED,
+        Trigger.LEVELLED_OFF: State.ENDED,
+        Trigger.SLOWED: State.ENDED,
+        Trigger.EMPTIED: State.ENDED,
+    },
+    State.ON_TRIAL: {
+        Trigger.RUNG_FAILED: State.ON_TRIAL,
+        Trigger.RUNG_HELPED: State.CURED,
+        Trigger.TRIAL_FAILED: State.WATCHING,
+        Trigger.FAULT: State.WATCHING,
+    },
+    State.CURED: {
+        Trigger.SUPERSEDED: State.ENDED,
+    },
+    State.RELEASING: {
+        Trigger.RELEASE_LAPSED: State.ENDED,
+        Trigger.SUPERSEDED: State.ENDED,
+        Trigger.FAULT: State.ENDED,
+    },
+    State.ENDED: {},
+}

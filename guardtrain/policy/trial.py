@@ -1,0 +1,115 @@
+"""The experiment that blames or clears compilation: measuring a growth on one lower rung after another."""
+
+import math
+from collections.abc import Iterator, Mapping
+
+from guardtrain import thresholds
+from guardtrain.findings import Finding
+from guardtrain.policy.actions import Action, ClearGarbage, CountGarbage, Measure
+from guardtrain.policy.growth import Growth
+from guardtrain.policy.observations import GarbageCounted, Observation
+from guardtrain.policy.trend import still_growing
+
+_THIRDS = 3  # a rate compares the first third of its samples with the last
+
+
+def is_trial_due(growth: Growth, now: Observation, *, ahead: int = 0) -> bool:
+    """Whether the growth passes `max_growth` within `ahead` steps, or reaches the limit before the run ends."""
+    steps_to_go = now.schedule.steps_to_go
+    is_doomed = steps_to_go is not None and growth.forecast().steps_left < steps_to_go
+    return is_doomed or growth.grown + ahead * growth.rate >= growth.history.reading.max_growth
+
+
+def best_rung(shares_left: Mapping[int, float], *, keeps_recompiling: bool) -> int | None:
+    """When no rung ends a growth: the highest that slows it about as much as any, or None if none clearly does.
+
+    Two things grow then, as when the shapes that force recompiles also fill a cache of kernels.
+    """
+    least = min(shares_left.values(), default=1.0)
+    if least > (thresholds.HELPFUL_RUNG_SHARE_IN_STORM if keeps_recompiling else thresholds.HELPFUL_RUNG_SHARE):
+        return None
+    return min(index for index, share in shares_left.items() if share <= least + thresholds.RUNG_ERROR_SHARE)
+
+
+class Trial:
+    """One growth's trial.
+
+    Attributes:
+        origin: The rung on which it grew.
+        shares_left: For each rung measured so far, how much of the rate that was laid to compilation went on there.
+        release: What the rung being measured needs, if garbage builds up on it.
+    """
+
+    def __init__(self, growth: Growth, origin: int) -> None:
+        self.growth, self.origin = growth, origin
+        self.suspect = growth.suspects[0]
+        self.shares_left: dict[int, float] = {}
+        self.release: str | None = None
+        self._length = max(thresholds.TRIAL_STEPS, growth.blocks(thresholds.TRIAL_BLOCKS))
+        self._begin(origin)
+
+    @property
+    def keeps_recompiling(self) -> bool:
+        return self.suspect.recompiles is not None
+
+    def advance(self, index: int) -> Iterator[Action]:
+        """Count a step on rung `index`. If it yields a `Measure`, that has to be answered before `weigh`."""
+        if index != self._index:
+            self._begin(index)
+        self._steps += 1
+        # A storm's diagnosis looks for no garbage, and what dynamo no longer pins may be just that.
+        if self._steps == 0 and self.keeps_recompiling:
+            self._awaits_garbage = True
+            yield ClearGarbage()
+        if self._steps >= 0 and self._steps % math.ceil(self._length / thresholds.TRIAL_SAMPLES) == 0:
+            yield Measure(self.growth.resource)
+
+    def add_measure(self, allocated: float) -> None:
+        self._allocated.append((self._steps, allocated))
+
+    def has_run_long_enough(self, now: Observation) -> bool:
+        return self._steps >= (self._length / 2 if now.is_last else self._length)
+
+    def garbage_question(self) -> CountGarbage | None:
+        if not self._awaits_garbage:
+            return None
+        self._awaits_garbage = False
+        return CountGarbage(self.growth.resource, thresholds.TRIAL_GARBAGE_SHARE * self._rates()[0] * self._steps)
+
+    def weigh(self, garbage: GarbageCounted) -> bool | None:
+        """Whether the growth goes on on this rung, or None if that is not sure yet."""
+        before, after = self._rates()
+        after -= garbage.freed / self._steps
+        self.release = garbage.release or self.release
+        suspect_share = sum(each.rate for each in self.growth.suspects) / self.growth.explained_rate
+        self.shares_left[self._index] = share_left = 1 - (1 - after / before) / suspect_share
+        if not still_growing(share_left, 1):
+            return False
+        is_hurried = self.growth.forecast().steps_left < thresholds.HURRIED_TRIAL_LENGTHS * self._length
+        is_same = 1 / thresholds.SAME_RATE_RATIO < after / before < thresholds.SAME_RATE_RATIO
+        return True if is_same or is_hurried or self._steps >= 2 * self._length else None
+
+    def conclusion(self, index: int, *, leaky: str, sound: str) -> tuple[Finding, float | None]:
+        """The finding against compilation, and the share that goes on on rung `index`, if that is still growth."""
+        share_left = self.shares_left.get(index, 0.0)
+        goes_on = still_growing(share_left, 1)
+        rate = sum(each.rate for each in self.growth.suspects) * (1 - share_left if goes_on else 1)
+        recompiles = self.suspect.recompiles
+        value = recompiles.value if recompiles else None
+        finding = Finding("compile", rate, {"leaky": leaky, "sound": sound}, kind=value, recompiles=recompiles)
+        return finding, share_left if goes_on else None
+
+    def _begin(self, index: int) -> None:
+        self._index, self._steps, self._awaits_garbage = index, -thresholds.SETTLING_STEPS, False
+        self._allocated: list[tuple[int, float]] = []
+        self.release = None
+
+    def _rates(self) -> tuple[float, float]:
+        """The gain a step before the trial and during it, by the quietest signal that showed the growth."""
+        growth, samples = self.growth, self._allocated
+        third = len(samples) // _THIRDS
+        if not third or growth.allocated_rate < thresholds.ALLOCATED_SHARE * growth.rise.rate:
+            settled_steps = self._steps - int(thresholds.TRIAL_WARM_UP_SHARE * self._steps)
+            return growth.rise.rate, growth.history.detector.rate(settled_steps)
+        gain = min(level for _, level in samples[-third:]) - min(level for _, level in samples[:third])
+        return growth.allocated_rate, gain / (samples[-third][0] - samples[0][0])

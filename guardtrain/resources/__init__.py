@@ -1,0 +1,13 @@
+"""What can run out. A new resource is a file here and a row in `RESOURCES`."""
+
+from guardtrain.resources import descriptors, device, host, shm
+
+# In the order in which they are checked and diagnosed.
+RESOURCES = (
+    host.SPEC,
+    device.SPEC,
+    descriptors.SPEC,
+    shm.SPEC,
+)
+BY_NAME = {spec.name: spec for spec in RESOURCES}
+RULES = {spec.name: spec.rules for spec in RESOURCES}

@@ -1,0 +1,35 @@
+"""Host memory that the kernel cannot reclaim, child processes included."""
+
+from operator import attrgetter
+
+from guardtrain import thresholds
+from guardtrain.policy.observations import Reading
+from guardtrain.policy.settings import HOST, ResourceRules
+from guardtrain.resources.spec import Level, ResourceSpec
+from guardtrain.sensors.host import HostSensor
+from guardtrain.sizes import MIB
+
+
+def _save_needs(reading: Reading, checkpoint_bytes: float) -> float:
+    for_the_kernel = 0 if reading.is_explicit else thresholds.KERNEL_SHARE * reading.capacity
+    return thresholds.SAVE_MARGIN * checkpoint_bytes + thresholds.SAVE_SLACK_BYTES + for_the_kernel
+
+
+def _exact(sensor: HostSensor) -> Level:
+    allocated = sensor.allocated()
+    return Level(sensor.used, allocated, sensor.children.by_process(), sensor.address_space(), sensor.heap_chunks)
+
+
+SPEC = ResourceSpec(
+    name=HOST,
+    title="host memory",
+    rules=ResourceRules(thresholds.GROWTH_BYTES, thresholds.LEAST_GROWTH_BYTES, MIB, _save_needs),
+    read=attrgetter("used", "limit"),
+    scope=attrgetter("scope.capacity", "scope.name"),
+    peak=lambda sensor: (sensor.peak_rss, sensor.peak_rss - sensor.rss),
+    exact=_exact,
+    allocated=HostSensor.allocated,
+    amount="host",
+    option="host_limit",
+    is_memory=True,
+)

@@ -1,0 +1,23 @@
+"""/dev/shm, through which DataLoader workers pass their batches."""
+
+from operator import attrgetter
+
+from guardtrain import thresholds
+from guardtrain.policy.settings import ResourceRules
+from guardtrain.resources.spec import ResourceSpec
+from guardtrain.sizes import MIB
+
+SPEC = ResourceSpec(
+    name="shm",
+    title="/dev/shm",
+    rules=ResourceRules(
+        thresholds.GROWTH_BYTES,
+        thresholds.LEAST_GROWTH_BYTES,
+        MIB,
+        save_needs=lambda reading, checkpoint_bytes: thresholds.UNUSABLE_SHARE * reading.limit,
+        is_machine_wide=True,
+    ),
+    read=attrgetter("shm_used", "shm_limit"),
+    scope=lambda sensor: (sensor.shm_limit, "/dev/shm"),
+    amount="shared",
+)

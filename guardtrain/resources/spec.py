@@ -1,0 +1,75 @@
+"""All that the guard has to know of a resource."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from guardtrain.policy.observations import Reading
+from guardtrain.policy.settings import ResourceRules
+from guardtrain.sizes import format_size
+
+
+@dataclass(frozen=True)
+class Level:
+    """One exact reading, for a diagnosis.
+
+    Attributes:
+        allocated: What this process has asked for and not freed.
+        children: For each child process by its id, what it adds to `used`, and its RSS, which copying does not move.
+        heap_chunks: The free chunks that malloc walks to tell `allocated`; None if that is merely `used` again.
+    """
+
+    used: float
+    allocated: float
+    children: Mapping[int, tuple[float, float]] = field(default_factory=dict)
+    address_space: float | None = None
+    heap_chunks: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResourceSpec:
+    """Its functions take the `DeviceSensor` if it is `on_device`, and else the `HostSensor`, once that has read.
+
+    Attributes:
+        title: How a card names it. ``{device}`` is filled in.
+        read: Gives its level and its detected limit. It runs after every batch, so it has to be cheap.
+        scope: Gives the size and the name of what that limit comes from.
+        peak: Gives a counter of its highest level, and how far that is above the present one.
+        exact: Gives a `Level`, if that is more than its level.
+        allocated: Gives `Level.allocated` alone, if that is cheaper.
+        amount: The field of a census's `Amounts` that counts it, if one does.
+        option: The option that bounds it. `max_growth` applies to the resources that have one.
+        is_memory: Whether it is what tensors and objects consist of, and not something that they pin besides.
+        is_count: Whether its unit is things, and not bytes.
+    """
+
+    name: str
+    title: str
+    rules: ResourceRules
+    read: Callable[[Any], tuple[float, float]]
+    scope: Callable[[Any], tuple[float, str]]
+    peak: Callable[[Any], tuple[float, float]] | None = None
+    exact: Callable[[Any], Level] | None = None
+    allocated: Callable[[Any], float] | None = None
+    amount: str | None = None
+    option: str | None = None
+    on_device: bool = False
+    is_memory: bool = False
+    is_count: bool = False
+
+    @property
+    def is_heap(self) -> bool:
+        return self.is_memory and not self.on_device
+
+    def format(self, amount: float) -> str:
+        if self.is_count:
+            return f"{amount:,.0f}" if amount >= 10 else f"{amount:.2g}"
+        return format_size(amount)
+
+    def describe(self, reading: Reading) -> str:
+        return self.title.format(device=reading.device)
+
+    def describe_limit(self, reading: Reading) -> str:
+        if reading.is_explicit:
+            return f"the {self.format(reading.explicit)} {self.option}"
+        return f"the {self.format(reading.capacity)} {reading.scope} limit"

@@ -1,0 +1,67 @@
+"""Where events go: the results, the log, the console and `on_event`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from guardtrain.events import Event, Results
+from guardtrain.faults import Faults, Part
+from guardtrain.messages import Message, notice
+from guardtrain.outputs import console
+from guardtrain.outputs.logged_event import LoggedEvent
+from guardtrain.outputs.tensorboard import RunLog
+from guardtrain.runtime.run import Run
+
+
+class EventLog:
+    """Every event passes through here.
+
+    Attributes:
+        faults: The run's, each of which it gives a notice of.
+        unshared: This rank's events that the other ranks have not had yet.
+    """
+
+    def __init__(self, run: Run, results: Results, on_event: Callable[[Event], object] | None) -> None:
+        self.step = run.first_step
+        self.faults = Faults(self._tell_of_fault)
+        self.log: RunLog | None = None
+        self.unshared: list[LoggedEvent] = []
+        self._run, self._results, self._on_event = run, results, on_event
+
+    def open(self) -> None:
+        self.log = self.faults.attempt(Part.LOG, self._run.open_log)
+
+    def close(self) -> None:
+        if self.log is not None:
+            self.faults.attempt(Part.CLOSING_LOG, self.log.close)
+
+    def emit(self, message: Message) -> None:
+        rank, diagnosis = self._run.rank, message.diagnosis
+        logged = LoggedEvent(
+            *(message.kind, self.step, rank, message.text, diagnosis, message.checkpoint),
+            card=message.card,
+            verdict=message.verdict,
+            device=diagnosis.device if diagnosis else message.device,
+        )
+        self.adopt(logged)
+        is_its_own = self._run.world_size > 1 and not message.on_all_ranks
+        if is_its_own:
+            self.unshared.append(logged)
+        if rank == 0 or is_its_own:
+            self.faults.attempt(Part.CONSOLE, console.show, message.text, message.level, rank if is_its_own else None)
+        if self._on_event is not None:
+            self.faults.attempt(Part.ON_EVENT, self._on_event, logged.event)
+
+    def adopt(self, logged: LoggedEvent) -> None:
+        """Keep and log an event, such as another rank's."""
+        self._results.events.append(logged.event)
+        self.write(RunLog.add_event, logged)
+
+    def write(self, method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        """Call a method of the log, if there is one."""
+        if self.log is not None:
+            self.faults.attempt(Part.LOG, method, self.log, *args, **kwargs)
+
+    def _tell_of_fault(self, part: Part, error: Exception) -> None:
+        console.logger.debug("guardtrain: %s failed", part.value, exc_info=error)
+        what = f"{type(error).__name__}: {error}"
+        self.emit(notice(f"{part.value} failed, and is off for this run; training goes on. {what}"))

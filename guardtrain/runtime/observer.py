@@ -1,0 +1,181 @@
+"""Sensors in, an `Observation` out."""
+
+import math
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from guardtrain import thresholds
+from guardtrain.compiling.parts import uses_flex_attention
+from guardtrain.faults import Faults, Part
+from guardtrain.options import Options
+from guardtrain.policy.limits import CalmBand
+from guardtrain.policy.observations import AllocatorReading, Diagnosed, LadderReading, Moment, Observation, Reading
+from guardtrain.policy.settings import HOST
+from guardtrain.resources import RESOURCES
+from guardtrain.runtime.checkpoint_size import CheckpointSize
+from guardtrain.runtime.readers import ResourceReader
+from guardtrain.runtime.run import Run
+from guardtrain.sensors.device import DeviceSensor, open_device
+from guardtrain.sensors.host import HostSensor
+from guardtrain.sizes import MIB
+
+
+class Observer:
+    """Reads the sensors after every batch, and keeps a sample of each resource for every step.
+
+    Attributes:
+        dense: The curves that have a point for every step.
+        device_memory: The reader of the device's own memory, if there is a device.
+    """
+
+    def __init__(self, run: Run, options: Options, faults: Faults) -> None:
+        self._run, self._options, self._faults = run, options, faults
+        self._host = faults.attempt(Part.HOST, HostSensor, run.local_ranks, faults) if options.tracks else None
+        self.device: DeviceSensor | None = None
+        self._on_host = [ResourceReader(each, self._host, run.local_ranks) for each in RESOURCES if not each.on_device]
+        self._on_device: list[ResourceReader] = []
+        self.readers = {each.name: each for each in self._on_host}
+        self.device_memory: ResourceReader | None = None
+        self._judged = self._on_host[:] if options.intervenes else []
+        self.dense: dict[str, float] = {}
+        self._children: list[float] = []
+        self._most_used = self._most_allocated = 0  # over the batches of this step
+        self.steps_run = self._retries_before = 0
+        self._pace_began: float | None = None
+        self._checkpoint_size = CheckpointSize(run)
+        self._has_searched_model = self._has_flex_attention = False
+
+    def start(self) -> None:
+        self._find_device()
+        self.read()
+        self._prepare_look()
+        self._most_used = self._most_allocated = 0
+        self._retries_before = self.device.retries if self.device else 0
+        for reader in self.readers.values():
+            reader.resting = reader.level
+
+    def close(self) -> None:
+        for sensor in (self._host, self.device):
+            if sensor is not None:
+                sensor.close()
+
+    def read(self, *, validating: bool = False) -> None:
+        if (host := self._host) is not None:
+            self._faults.attempt(Part.HOST, _read, host, self._on_host, validating)
+            if host.used > self._most_used:
+                self._most_used = host.used
+        if (device := self.device) is not None:
+            self._faults.attempt(Part.DEVICE, _read, device, self._on_device, validating)
+            self._most_allocated = max(self._most_allocated, device.allocated)
+
+    def read_again(self, resource: str) -> Reading:
+        self.read()
+        return self.readers[resource].reading()
+
+    def end_step(self, calm_bands: Mapping[str, CalmBand]) -> bool:
+        """Take the step's last reading. Returns whether it is calm: too like the steps before to need a closer look."""
+        self.read()
+        self.steps_run = steps = self.steps_run + 1
+        self.dense = {"memory/host/used_mib": self._most_used / MIB} if self._most_used else {}
+        if self.device is not None:
+            self.dense[f"memory/{self.device.device.type}/allocated_mib"] = self._most_allocated / MIB
+        self._most_used = self._most_allocated = 0
+        is_calm = steps > thresholds.FIRST_STEPS and steps % thresholds.MOST_CALM_STEPS > 0
+        for reader in self._judged:
+            reader.resting = level = reader.level
+            reader.samples.append(level)
+            if (band := calm_bands.get(reader.name)) and (
+                level > band[0] or reader.detected < band[1] or reader.has_swung
+            ):
+                is_calm = False
+        if self._judged and self._host is not None:
+            self._children.append(self._host.workers)
+        if not is_calm:
+            self._prepare_look()
+        return is_calm
+
+    def end_cycle(self, *, after_validation: bool) -> None:
+        self.read(validating=after_validation)
+        for reader in self.readers.values() if after_validation else ():
+            reader.swing.end_validation(kept=reader.level - reader.resting)
+
+    def observe(
+        self, moment: Moment, step: int, ladder: LadderReading, diagnosed: Diagnosed | None, exhausted: str | None
+    ) -> Observation:
+        faults, host = self._faults, self.readers[HOST]
+        children, self._children = self._children, []
+        estimate, room = self._checkpoint_size.estimate, host.limit - host.level
+        checkpoint_bytes = faults.attempt(Part.CHECKPOINT_SIZE, estimate, self.steps_run, room) if self._judged else 0.0
+        return Observation(
+            moment,
+            step,
+            readings={each.name: each.reading() for each in self._judged},
+            samples={each.name: each.take_samples() for each in self._judged},
+            schedule=self._run.schedule(),
+            ladder=ladder,
+            children=tuple(children) if any(children) else (),
+            allocator=self._allocator(ladder),
+            checkpoint_bytes=checkpoint_bytes or 0.0,
+            diagnosed=diagnosed,
+            exhausted=exhausted,
+            can_diagnose=not faults.is_off(Part.DIAGNOSIS),
+            can_release=not faults.is_off(Part.RELEASE),
+            can_save=self._run.world_size == 1 or not faults.is_off(Part.RANKS),
+            seconds_a_step=self._seconds_a_step(),
+        )
+
+    def stop_sampling(self) -> None:
+        self._judged = []
+
+    def slow_curves(self) -> dict[str, float]:
+        sizes: dict[str, float] = {}
+        if host := self._host:
+            sizes |= {"host/rss": host.rss, "host/workers": host.workers, "host/limit": self.readers[HOST].limit}
+        if (device := self.device) and (memory := self.device_memory):
+            named = {"reserved": device.reserved, "peak": device.peak, "other": device.other, "limit": memory.limit}
+            sizes |= {f"{device.device.type}/{name}": size for name, size in named.items()}
+        return {f"memory/{name}_mib": size / MIB for name, size in sizes.items() if math.isfinite(size)}
+
+    def _prepare_look(self) -> None:
+        if self.steps_run == thresholds.PACE_FIRST_STEP:
+            self._pace_began = time.monotonic()
+        self._find_device()  # a plain loop may start to use one at any time
+        for reader in self.readers.values():
+            reader.set_limits(self._options)
+
+    def _find_device(self) -> None:
+        if self.device is not None or not self._options.tracks:
+            return
+        self.device = sensor = self._faults.attempt(Part.DEVICE, open_device, self._run.device)
+        if sensor is None:
+            return
+        self._on_device = [ResourceReader(each, sensor, 1, str(sensor.device)) for each in RESOURCES if each.on_device]
+        self.device_memory = next(each for each in self._on_device if each.spec.is_memory)
+        self.readers |= {each.name: each for each in self._on_device}
+        if self._judged:
+            self._judged = [self.readers[each.name] for each in RESOURCES]
+
+    def _allocator(self, ladder: LadderReading) -> AllocatorReading | None:
+        if (device := self.device) is None or self.device_memory is None or not self._judged:
+            return None
+        if ladder.is_compiled and not self._has_searched_model:
+            self._has_searched_model, self._has_flex_attention = True, uses_flex_attention(self._run.program.model)
+        sizes = (device.allocated, device.reserved, device.peak, device.other, device.stranded)
+        retries = device.retries - self._retries_before
+        return AllocatorReading(self.device_memory.name, *sizes, retries, self._has_flex_attention)
+
+    def _seconds_a_step(self) -> float | None:
+        steps = self.steps_run - thresholds.PACE_FIRST_STEP
+        return (time.monotonic() - self._pace_began) / steps if self._pace_began and steps > 0 else None
+
+
+def _read(sensor: Any, readers: list[ResourceReader], validating: bool) -> None:
+    sensor.read()
+    for reader in readers:
+        spec = reader.spec
+        reader.level, reader.detected = spec.read(sensor)
+        if spec.peak and reader.swing.observe(
+            *spec.peak(sensor), reader.level - reader.resting if validating else None
+        ):
+            reader.has_swung = True

@@ -1,0 +1,77 @@
+"""The account of a failed allocation."""
+
+import pickle
+import posixpath
+
+import fsspec
+import torch
+
+from guardtrain import torch_internals as internals
+from guardtrain.causes.allocator import SEGMENTS_ADVICE
+from guardtrain.diagnosis.census.holders import largest
+from guardtrain.events import MemoryLimitReached
+from guardtrain.faults import Part
+from guardtrain.messages import Message, diagnosis_of, finding_rows
+from guardtrain.outputs.cards import Card, Rows
+from guardtrain.policy.actions import ExplainOutOfMemory
+from guardtrain.policy.settings import HOST
+from guardtrain.resources import BY_NAME
+from guardtrain.runtime.event_log import EventLog
+from guardtrain.runtime.observer import Observer
+from guardtrain.runtime.run import Run
+from guardtrain.sizes import format_size
+
+_HOST_SIGNS = ("DefaultCPUAllocator", "Cannot allocate memory", "bad_alloc")
+_DEVICE_SIGNS = ("out of memory", "_ALLOC_FAILED")
+
+
+def exhausted(error: BaseException, observer: Observer) -> str | None:
+    """The resource that ran out, if `error` is a failed allocation."""
+    is_foreign = isinstance(error, (RuntimeError, OSError)) and not isinstance(error, MemoryLimitReached)
+    text = str(error) if is_foreign else ""
+    if isinstance(error, MemoryError) or any(sign in text for sign in _HOST_SIGNS):
+        return HOST
+    if isinstance(error, torch.OutOfMemoryError) or any(sign in text for sign in _DEVICE_SIGNS):
+        return observer.device_memory.name if observer.device_memory else HOST
+    return None
+
+
+def record(action: ExplainOutOfMemory, run: Run, events: EventLog) -> None:
+    spec, reading = BY_NAME[action.resource], action.reading
+    # The snapshot comes first, while the allocator is as it was.
+    snapshot = events.faults.attempt(Part.SNAPSHOT, _save_snapshot, run, events.step) if spec.on_device else None
+    state = run.program.training_state()
+    parts = {"parameters": state.parameters, "gradients": state.gradients, "optimizer state": state.optimizer}
+    sizes = {name: amounts.of(spec) for name, amounts in parts.items()}
+    sizes["the rest"] = max(0.0, reading.level - sum(sizes.values()))
+    history = (f"{format_size(level)} ({ago:,} step{'s' * (ago > 1)} ago)" for ago, level in action.history)
+    verdict, rows = _culprit(action)
+    rows += [
+        ("History", ", ".join(history)),
+        ("In use", ", ".join(f"{name} {format_size(size)}" for name, size in sizes.items())),
+        ("Largest", ", ".join(f"{path} {format_size(size)}" for path, size in largest(run.program.census(), spec))),
+        ("Snapshot", snapshot),
+    ]
+    card = Card.of(f"{spec.describe(reading)} ran out: {verdict}.", rows)
+    events.emit(Message("oom", card, diagnosis_of(action.account) if action.account else None, device=reading.device))
+
+
+def _culprit(action: ExplainOutOfMemory) -> tuple[str, Rows]:
+    if action.culprit == "leak":
+        rows = finding_rows(action.account.finding) if action.account else []
+        return f"a leak of {format_size(action.rate)} a step filled it", rows
+    if action.culprit == "fragmentation":
+        verdict = f"fragmentation: {format_size(action.stranded)} is free, but in pieces too small"
+        return verdict, [("Fix", SEGMENTS_ADVICE)]
+    advice = "lower the batch size or the longest input, or use activation checkpointing"
+    return "one oversized batch or allocation asked for more than there was", [("Fix", advice)]
+
+
+def _save_snapshot(run: Run, step: int) -> str | None:
+    if not torch.cuda.is_initialized() or torch.cuda.get_allocator_backend() != "native":
+        return None
+    path = posixpath.join(run.folder, f"oom-step={step:08d}-rank={run.rank}.pickle")
+    system, inner = fsspec.core.url_to_fs(path)
+    system.makedirs(posixpath.dirname(inner), exist_ok=True)
+    system.pipe_file(inner, pickle.dumps(internals.allocator_snapshot()))
+    return path

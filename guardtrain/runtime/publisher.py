@@ -1,0 +1,121 @@
+"""Publishing a run: its curves, its diagnoses, and what the other ranks have found."""
+
+import math
+import uuid
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from guardtrain import __version__
+from guardtrain.events import Diagnosis, MemoryLimitReached, Results
+from guardtrain.faults import Part
+from guardtrain.messages import diagnosis_of
+from guardtrain.outputs.tensorboard import RunLog
+from guardtrain.policy.controller import Controller
+from guardtrain.remedies.fallback import Fallback
+from guardtrain.runtime.event_log import EventLog
+from guardtrain.runtime.observer import Observer
+from guardtrain.runtime.ranks import Ranks, Vote
+from guardtrain.runtime.run import Run
+
+_PROCESS = uuid.uuid4().hex[:8]
+_REFRESH_STEPS = 16  # the diagnoses are listed anew this often, and in the steps just after an event
+_STEPS_AFTER_EVENT = 2
+
+
+class Publisher:
+    """Keeps the results and the log up to date."""
+
+    def __init__(
+        self,
+        run: Run,
+        results: Results,
+        observer: Observer,
+        fallback: Fallback,
+        controller: Callable[[], Controller],
+        ranks: Ranks,
+        events: EventLog,
+    ) -> None:
+        self._run, self._results, self._observer, self._fallback = run, results, observer, fallback
+        self._controller, self._ranks, self._events, self._faults = controller, ranks, events, events.faults
+        self._between_fits: list[Diagnosis] = []
+        self._others: list[Diagnosis] = []
+        self._logged: list[tuple[Any, ...]] = []
+
+    def start(self, between_fits: list[Diagnosis]) -> None:
+        self._results.rung, self._between_fits = self._fallback.label, between_fits
+
+    def begin(self, **fields: object) -> None:
+        run, self._results.rung = self._run, self._fallback.label
+        self._events.write(
+            RunLog.add_record,
+            run.first_step,
+            "start",
+            stage=run.stage,
+            world_size=run.world_size,
+            version=__version__,
+            process=_PROCESS,
+            **fields,
+        )
+
+    def record(self, outcome: Vote) -> None:
+        events, dense = self._events, self._observer.dense
+        if self._ranks.lag and outcome.used_mib:
+            dense["memory/host/used_worst_rank_mib"] = outcome.used_mib
+            if sensor := self._observer.device:
+                dense[f"memory/{sensor.device.type}/allocated_worst_rank_mib"] = outcome.allocated_mib
+        events.write(RunLog.add_step, events.step, dense, self.curves)
+        self._results.rung = self._fallback.label
+        told = self._results.events
+        if told and (events.step % _REFRESH_STEPS == 0 or events.step - told[-1].step <= _STEPS_AFTER_EVENT):
+            self._publish_diagnoses()
+
+    def share(self) -> None:
+        """Swap events and diagnoses with the other ranks, all of which call this at the same step."""
+        if not self._ranks.lag:
+            return
+        events = self._events
+        news = self._faults.attempt(Part.RANKS, self._ranks.gather, (events.unshared, self._own_diagnoses()))
+        if news is not None:
+            events.unshared = []
+            del news[self._run.rank]
+            for event in sorted((event for theirs, _ in news for event in theirs), key=lambda event: event.step):
+                events.adopt(event)
+            self._others = [diagnosis for _, diagnoses in news for diagnosis in diagnoses]
+
+    def curves(self) -> dict[str, float]:
+        """The curves that seldom change."""
+        ladder, curves = self._fallback.ladder, self._observer.slow_curves()
+        if math.isfinite(steps_left := self._controller().steps_left()):
+            curves["memory/steps_left"] = steps_left
+        return curves | {"compile/rung": ladder.index, "compile/graphs": ladder.graphs}
+
+    def end(self, error: BaseException | None) -> None:
+        ended = "finished" if error is None else "stopped" if isinstance(error, MemoryLimitReached) else "crashed"
+        events = self._events
+        if events.unshared and self._run.rank:  # rank 0 will not hear of these
+            events.open()
+            for event in events.unshared:
+                events.write(RunLog.add_event, event)
+        elif self._run.rank == 0:
+            self._publish_diagnoses()
+            events.write(RunLog.add_changed, events.step, self.curves(), always=True)
+            events.write(
+                RunLog.add_record, events.step, "end", ended=ended, error=type(error).__name__ if error else None
+            )
+
+    def _own_diagnoses(self) -> list[Diagnosis]:
+        listed = self._faults.attempt(Part.PUBLISHING, lambda: list(map(diagnosis_of, self._controller().accounts())))
+        return [*(listed or ()), *self._between_fits]
+
+    def _publish_diagnoses(self) -> None:
+        best: dict[tuple[Any, ...], Diagnosis] = {}  # ranks that leak alike give one diagnosis
+        for each in sorted([*self._own_diagnoses(), *self._others], key=lambda each: -each.bytes_per_step):
+            best.setdefault((each.cause, each.holder, each.location, each.device.partition(":")[0]), each)
+        if best or self._run.stage == "fit" or self._logged:
+            self._results.diagnoses = list(best.values())
+        if list(best) != self._logged:
+            self._logged = list(best)
+            self._events.write(
+                RunLog.add_record, self._events.step, "diagnoses", diagnoses=[asdict(each) for each in best.values()]
+            )

@@ -1,0 +1,62 @@
+"""The latest reading of one resource."""
+
+import math
+from typing import Any
+
+from guardtrain.growth.forecast import Swing
+from guardtrain.options import Options
+from guardtrain.policy.observations import Reading
+from guardtrain.resources.spec import Level, ResourceSpec
+
+
+class ResourceReader:
+    """The `Observer` sets `level` and `detected` after every batch.
+
+    Attributes:
+        sensor: None if it could not be opened.
+        resting: The level after the last step.
+        samples: The levels after the steps that no observation has had yet.
+        has_swung: Whether the swing may have grown since then.
+    """
+
+    def __init__(self, spec: ResourceSpec, sensor: Any, local_ranks: int, device: str = "cpu") -> None:
+        self.spec, self.name, self.sensor, self.device, self._local_ranks = spec, spec.name, sensor, device, local_ranks
+        self.level = self.resting = 0.0
+        self.detected = self.explicit = self._max_growth = math.inf
+        self.samples: list[float] = []
+        self.swing, self.has_swung = Swing(), False
+        self._needs_limits = spec.option is not None
+
+    @property
+    def limit(self) -> float:
+        return min(self.explicit, self.detected)
+
+    def set_limits(self, options: Options) -> None:
+        """A share is of the first limit that is detected."""
+        if self._needs_limits:
+            explicit = getattr(options, str(self.spec.option))
+            self.explicit = explicit.of(self.detected) if explicit else math.inf
+            self._max_growth, self._needs_limits = options.max_growth.of(self.limit), math.isinf(self.detected)
+
+    def reading(self) -> Reading:
+        capacity, scope = self.spec.scope(self.sensor) if self.sensor else (math.inf, "")
+        sharers = self._local_ranks if self.spec.is_heap and self.detected < self.explicit else 1
+        limits = (self.detected, self.explicit, capacity, scope, self._max_growth)
+        return Reading(self.level, *limits, self.swing.size, sharers, self.device)
+
+    def take_samples(self) -> tuple[float, ...]:
+        samples, self.samples, self.has_swung = tuple(self.samples), [], False
+        return samples
+
+    def exact(self) -> Level:
+        """A reading with nothing left to a time budget. Slow."""
+        if self.sensor is None:
+            return Level(0, 0)
+        self.sensor.read(exact=True)
+        if self.spec.exact is not None:
+            return self.spec.exact(self.sensor)
+        level = self.spec.read(self.sensor)[0]
+        return Level(level, level)
+
+    def allocated(self) -> float:
+        return self.spec.allocated(self.sensor) if self.spec.allocated and self.sensor else self.exact().allocated

@@ -1,0 +1,175 @@
+"""Every number that a verdict, a diagnosis or a remedy turns on, with its reason.
+
+A *block* is the number of steps over which a rise reliably shows, so a span in blocks suits a leak of any speed.
+"""
+
+from guardtrain.sizes import MIB
+
+# Is it still growing? Shares of the rate that was expected; see policy/trend.py.
+
+FLAT_SHARE = 0.15  # a flat curve's noise stays under this, and a leak that fills holes in the heap seldom does
+GROWING_SHARE = 1 / 3  # leaves room for a heap that spread while the expected rate was measured
+STEADY_SHARE = 0.7  # a cache that is filling up has fallen under this, where a leak has not
+
+# What counts as growth
+
+GROWTH_BYTES = 64 * MIB  # about twice the noise in a healthy run's RSS
+LEAST_GROWTH_BYTES = 4 * MIB  # near a limit the threshold shrinks, but under this it is all noise
+GROWTH_DESCRIPTORS = 128  # more than the batches that a DataLoader has in flight
+LEAST_GROWTH_DESCRIPTORS = 16  # about one batch of many tensors
+GROWTH_SHARE_OF_ROOM = 1 / 4  # leaves three quarters of the room in which to diagnose and act
+
+# The shape of a rise: nine window minima, or four where that has to do (epochs, and near a limit)
+
+RISING_GAPS = 5  # of the eight gaps between nine minima: a majority
+RISING_GAP_SHARE = 1 / 32  # of the whole rise; a smaller gap is noise
+LARGEST_FALL_SHARE = 1 / 10  # of the whole rise; a deeper fall is a sawtooth
+LARGEST_JUMP_SHARE = 0.35  # of the whole rise, so that one or two jumps cannot make it up
+SECOND_HALF_SHARE = 0.7  # of the first half's gain; less is a curve that levels off
+LAST_THIRD_SHARE = 0.2  # of the whole rise, so that it has not just ended
+CLIMB_GAP_SHARE = 1 / 6  # of a climb, which each of its three gaps must have: half of an even part
+CLIMB_LAST_GAP_SHARE = 0.6  # of the first gap; less is a climb that levels off
+NEW_GROUND_SHARE = 1 / 2  # of a rise must lie above every earlier floor, or it is a sawtooth
+SURGE_GAP_RATIOS = (0.7, 1.5)  # two gains in a row this much alike are no warm-up
+SWING_KEPT_SHARE = 0.9  # steps differ, so a large swing is forgotten only by degrees
+
+# Following a growth
+
+REVIEWS_A_BLOCK = 2  # more often would see the same windows again
+RATE_BLOCKS = 9  # the rate is measured over as long as it took to see the rise
+RECENT_BLOCKS = 4  # enough for a rate, and short enough to show that it has just ended
+SHORTEST_RATE_BLOCKS = 3  # a rate needs a first and a last third
+OUTRUN_RATIO = 1.6  # a rise this much steeper than the known one has a second cause
+FLAT_BLOCKS = 6  # a shorter lull is common in a leak that comes in leaps
+FLAT_SPAN_FACTOR = 4  # for each earlier withdrawal, so that growth in spells is not withdrawn each time
+LOOK_BLOCKS = 2  # the least time between two exact looks that shows a gain
+LOOK_STEPS = 3  # and the least in steps, since one step's gain is uneven
+ALLOCATED_SHARE = 1 / 4  # if malloc's count shows less of a growth than this, it is no guide to that growth
+RECOUNT_SPACING = 1 / 4  # of the steps since the diagnosis, as a census is dear
+EPOCH_ENDS_KEPT = 256  # bounds the state; a holder is judged within a few epochs
+EPOCH_AGE_RATIO = 1.15  # a holder's age is an estimate, so it has to be clearly older than its epoch
+EPOCH_AGE_STEPS = 2  # the same, for epochs of a few steps
+KERNEL_CACHE_BLOCKS = 18  # with the nine that showed it, three times as long: a cache of kernels has slowed by then
+KERNEL_CACHE_SHAPES = 4  # more batch shapes than this, and a cache of kernels may be filling
+
+# When to diagnose
+
+FREE_DIAGNOSES = 8  # for each resource: a look may fall in a lull, and the rest of a cured growth needs its own
+STEPS_A_DIAGNOSIS = 2_000  # earns one more: a second or so of work, against a minute or more of training
+URGENT_BLOCKS = 32  # with the limit this near, a diagnosis is worth any budget
+REDIAGNOSIS_RATIO = 1.5  # the growth must be this much larger before the same one is looked at again
+PAST_BOUND_SHARE = 1 / 4  # of the threshold: this far past its holders' bound, something else grows
+LULL_INTERVAL_SHARE = 1 / 5  # of the growth's age, since a buffer that over-allocates grows an eighth at a time
+LULL_INTERVAL_FACTOR = 16  # bounds that interval, so that a diagnosis ends
+
+# What a diagnosis may spend
+
+INTERVALS_TO_SEE_GROWTH = 3  # after these the growth has faded, or is in a lull
+CENSUS_NODES_A_TIER = 40_000  # so that a huge first root cannot starve the later ones
+CENSUS_NODES = 200_000  # a few seconds of naming objects
+CENSUS_VISITS = 600_000  # a few seconds of sampling containers
+CENSUS_VISITS_A_CONTAINER = 5_000  # then the entries measured so far stand for the rest
+CENSUS_VISITS_AN_ENTRY = 20_000  # one entry may lead to the whole program
+CENSUS_DEPTH = 12  # anything deeper is a linked list, most likely
+CENSUS_SAMPLE = 96  # entries; touching more would copy the pages that forked workers share
+CENSUS_INNER_SAMPLES = (32, 6)  # entries of a container within an entry, and of one that is itself a sample
+CENSUS_NAMED_ENTRIES = 48  # a container up to this long has a path for each entry
+CENSUS_NAMED_FAN = 256  # unless it lies within containers that multiply to more than this
+CENSUS_NAMED_ATOM_BYTES = 1024  # a smaller string or number is not worth a path
+CENSUS_SHARED_REFERENCES = 64  # so many refer to such an object that one more entry does not keep it alive
+CENSUS_GRAPH_NODES = 60_000  # about a second of walking autograd graphs
+SOURCE_LINES = 50_000  # about a second of parsing
+TAGGED_STEPS = 4  # the first frees tensors that bear no tag, and three more give a median
+TAGGED_EVALUATION_BATCHES = 32  # a long validation run is not slowed from start to end
+STEPS_TO_AGREE = 3  # other ranks answer a step late
+SHAPES_KEPT = 64  # bounds the state; only whether there are several matters
+PHASE_HEAP_CHUNKS = 10_000_000  # free chunks that malloc may walk to place growth in a phase: about a second
+PHASE_READINGS = 4_000  # the same for a heap with few chunks
+MEMRAY_STEPS = 16  # it halves the speed
+FULL_COLLECTION_OBJECTS = 6_000_000  # with more, a full collection would copy too many of the workers' pages
+
+# What a diagnosis may conclude. Shares are of the growth that is to be explained.
+
+WORTH_NAMING_SHARE = 0.05  # a smaller holder is a bystander
+WORTH_EXPLAINING_SHARE = 0.4  # a smaller rest is within the error of the census's estimates
+SIGNIFICANT_SHARE = 1 / 4  # for the child processes, this process, or new address space to be a party to it
+MOST_SHARE = 1 / 2  # for one holder, kind of bytes, phase or line to stand for the whole
+GRAPH_SHARE = 1 / 3  # of a holder's bytes; graphs are underestimated, so less than half is enough
+GRAPH_ERROR_RATIO = 2  # a graph's weight may be short by this factor
+GRAPH_HOLDERS = 3  # only the largest few holders may be credited with a graph that was not weighed in full
+HOLDER_ERROR_RATIO = 1.5  # a holder that gains more than this times the growth has pages that are never touched
+STORM_GRAPHS = 3  # fewer new graphs are the usual late recompiles
+TRIMMED_SHARE = 0.4  # of all that has grown: a trim cannot give back the pages that are partly in use
+TRIMMED_SHARE_OF_INTERVAL = 0.8  # of the last interval's gain, where the total includes a holder that has filled up
+OLD_GARBAGE_SHARE = 1 / 10  # of the young garbage; with less, the cheaper young collection is enough
+SIBLING_SHARE = 1 / 10  # of the largest of holders that differ only in an index; a smaller one does not count
+SPREAD_SHARE = 1 / 4  # if no entry has this much of a container's gain, the container is the holder
+SPREAD_NEW_NAMES = 8  # an object that gains more attributes than this is used as a container
+SAMPLING_ERROR_SHARE = 0.05  # of a sampled container's size; a smaller change with no new entry is noise
+LARGEST_CHILD_SHARE = 1 / 5  # of its parent, for a child to be listed in its place among the largest holders
+LARGEST_HOLDER_SHARE = 1 / 100  # of all that is held; a smaller holder is not listed
+
+# Trying a lower rung
+
+TRIAL_AHEAD_BLOCKS = 18  # a verdict waits for a trial that is due within this span
+SETTLING_STEPS = 2  # a new rung compiles, and that takes memory once
+TRIAL_BLOCKS = 4  # enough for a rate
+TRIAL_STEPS = 9  # and the least in steps: three for each third
+TRIAL_SAMPLES = 12  # of malloc's count, which is slow on a fragmented heap
+TRIAL_WARM_UP_SHARE = 1 / 8  # of a trial is left out of the curve's rate, as the heap settles
+TRIAL_GARBAGE_SHARE = 1 / 8  # of the old rate; less garbage is not worth collecting
+SAME_RATE_RATIO = 1.25  # a rate unlike the old one may be noise, and is measured for twice as long
+HURRIED_TRIAL_LENGTHS = 8  # unless the limit is this near
+HELPFUL_RUNG_SHARE = 0.5  # of the growth may go on, for a slower rung to be worth keeping
+HELPFUL_RUNG_SHARE_IN_STORM = 0.75  # more, since recompiling costs time too
+RUNG_ERROR_SHARE = 0.15  # rungs this close are taken as equal, and the faster is kept
+ROOM_TO_COMPILE_BYTES = 512 * MIB  # what a compiler may take on the host
+EAGER_SWING_SHARE = 0.5  # eager keeps about a third more activations than compiled code; this has a margin
+EAGER_LIMIT_SHARE = 0.06  # and the least room, since a step's swing may not have been seen in full
+IDLE_RUNG_STEPS = 8  # by then a rung that has compiled nothing never will
+
+# Repeating a release
+
+RELEASE_SLACK_BYTES = 16 * MIB  # what may build up between releases: cheap to hold, and worth a collection
+RELEASE_SLACK_SHARE = 1 / 2  # of the threshold, so that what builds up is never taken for new growth
+RELEASE_REBOUND_STEPS = 4  # a gain of more steps than this, right after a release, is pages that every step needs
+RELEASE_WORKED_SHARE = 1 / 5  # of what had built up; a trim gives back only whole pages
+RELEASE_FAILURES = 3  # in a row, as one may fall in a busy step
+RELEASE_FREE_SECONDS = 5.0  # of CPU time, before releases are spaced out
+RELEASE_TIME_SHARE = 0.01  # of the run's time, which releases are then held to
+RELEASE_SLACK_FACTOR = 1.1  # widens the slack gently, as each release is timed only once
+
+# Limits. A *unit* is a resource's own noise: a MiB, or half a descriptor.
+
+WARM_UP_STEPS = 2  # the first steps' leaps are no growth, and a limit passed in them is too low for any step
+STOP_LEAD_STEPS = 2  # the stop comes after the next step at the latest
+FINISH_MARGIN = 1.05  # a run is left to finish only if it does so with room for the forecast's error
+STEPS_TO_DIAGNOSE = 24  # what a diagnosis of a fast leak takes
+CALM_MARGIN_UNITS = 32  # nearer than this to a limit, every step gets a look
+CALM_THRESHOLD_SHARE = 1 / 16  # of the threshold may be gained before the next look
+CALM_SPARE_SHARE = 1 / 4  # of the spare room may be lost before the next look
+CHANGED_UNITS = 1 / 4  # a run that sits near its limit pays for a forecast only when its room changes by this
+LATEST_TREND_UNITS = 4  # the least climb that may show that a leak has just sped up
+SURGE_SHARE_OF_ROOM = 1 / 4  # two gains that take this much of the room leave no time for better evidence
+OWN_GROWTH_SHARE = 1 / 8  # of the threshold, for this job to be a party to the growth of a machine-wide resource
+SAVE_MARGIN = 1.05  # a checkpoint's buffer is a little larger than its tensors
+SAVE_SLACK_BYTES = 16 * MIB  # for pickling, and for what the save imports
+KERNEL_SHARE = 0.005  # of a scope: the kernel's own part of it moves a little too
+UNUSABLE_SHARE = 0.02  # of a device or /dev/shm is lost to rounding and fragmentation
+SAVE_DESCRIPTORS = 32  # a batch in flight takes one for each tensor
+FRAGMENTED_SHARE = 0.15  # of the device's cache, free but stranded, explains a failed allocation
+FRAGMENTED_RETRIES = 5  # a few retries come with any change of shapes
+FILLED_SHARE = 1 / 4  # of the room that was left; a smaller growth did not use it up
+
+# From one fit to the next
+
+FITS_KEPT = 16  # bounds the state
+FIT_GAIN_SHARE = 1 / 2  # of the threshold, left by one fit, is worth a collection
+FIT_HOLDER_SHARE = 1 / 3  # of a fit's gain, for a holder to be blamed: a whole model is hard to weigh
+
+# How often a healthy run is looked at
+
+FIRST_STEPS = 8  # each of these gets a look, as the job warms up and compiles
+MOST_CALM_STEPS = 32  # samples are cheap in a batch, and a rise is seen at most this late
+PACE_FIRST_STEP = 3  # the steps before it compile and warm up, so they say little of the pace
+CHECKPOINT_ROOM_SHARE = 1 / 8  # of the host's room may be lost before a checkpoint's size is estimated again

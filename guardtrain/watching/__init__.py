@@ -1,1 +1,0 @@
-"""The parts of one guarded run, which `guard.py` calls in order."""

@@ -1,0 +1,59 @@
+"""The decisions on real runs of the scenarios, replayed. `make recordings` records them anew."""
+
+import ast
+from dataclasses import replace
+
+import pytest
+
+from guardtrain import messages
+from guardtrain.policy.controller import Controller
+from guardtrain.policy.observations import Observation
+from guardtrain.policy.reports import Report
+from guardtrain.resources import RULES
+from tests.policy import recording
+from tests.policy.record import ROOT
+
+PATHS = sorted(recording.FOLDER.glob(f"*{recording.SUFFIX}"))
+
+
+def name_of(path):
+    return path.name.removesuffix(recording.SUFFIX)
+
+
+def replay(path, change=lambda now: now):
+    """The controller and its messages. It stops at the first difference, since actions change later readings."""
+    about, exchanges = recording.read(path)
+    controller, told = Controller(about["settings"], RULES), []
+    for seen, recorded in exchanges:
+        if isinstance(seen, Observation):
+            seen = now = change(seen)
+        actions = controller.decide(seen)
+        assert list(map(recording.describe, actions)) == recorded, f"at step {now.step}, after a {type(seen).__name__}"
+        told += [messages.render(each, now) for each in actions if isinstance(each, Report)]
+    return controller, told
+
+
+def expectation(scenario):
+    assignments = (each for each in ast.parse(scenario.read_text()).body if isinstance(each, ast.Assign))
+    return next(ast.literal_eval(each.value) for each in assignments if ast.unparse(each.targets[0]) == "EXPECT")
+
+
+@pytest.mark.parametrize("path", PATHS, ids=name_of)
+def test_the_same_observations_give_the_same_actions_and_the_scenarios_verdict(path):
+    variant, _, name = name_of(path).partition("-")
+    controller, told = replay(path)
+    kinds = {message.kind for message in told}
+    if variant == "healthy":
+        assert not kinds & {"leak", "fallback"}
+        return
+    expected = expectation(ROOT / f"benchmarks/scenarios/leaky/{name}.py")
+    top = max(map(messages.diagnosis_of, controller.accounts()), key=lambda each: each.bytes_per_step)
+    assert kinds & ({"leak", "fallback", "release"} if expected.get("cure") else {"leak"})
+    assert top.cause == expected["cause"] and (expected["holder"] or "") in (top.holder or "")
+
+
+@pytest.mark.parametrize("seconds_a_step", [None, 1e-6, 3600.0])
+def test_no_decision_depends_on_how_long_a_step_takes(seconds_a_step):
+    path = recording.FOLDER / f"leaky-compile_stand_in_kernel_leak{recording.SUFFIX}"
+    _, told = replay(path, lambda now: replace(now, seconds_a_step=seconds_a_step))
+    assert [message.kind for message in told] == ["growth", "fallback", "leak"]

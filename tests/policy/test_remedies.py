@@ -1,0 +1,99 @@
+"""Trials of rungs, releases and stops, on simulated jobs."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from guardtrain.policy.actions import Release, SetRung, Stop, WarnOfLimit
+from guardtrain.policy.states import State
+from guardtrain.sizes import MIB
+from tests.policy.simulated_job import BASE, LADDER, Holder, Job, garbage, in_compiled_code
+
+EVERY_RUNG = (0, 1, 2)
+
+
+@pytest.mark.parametrize(("leaky", "rung"), [((0,), 1), ((0, 1), 2)])
+def test_the_job_stays_on_the_first_rung_that_stops_the_growth(leaky, rung):
+    job = Job([in_compiled_code(0.5, leaky)], 300, rungs=LADDER).run()
+    assert job.kinds == ["growth", *["fallback"] * rung, "leak"]
+    assert (job.wish, [each.cause for each in job.diagnoses]) == (SetRung(rung, rung), ["compile"])
+
+
+def test_the_rung_is_restored_if_eager_grows_too_and_is_not_tried_again():
+    job = Job([in_compiled_code(0.5, EVERY_RUNG)], 5000, rungs=LADDER).run()
+    assert [kind for kind in job.kinds if kind != "leak"] == ["growth", "fallback", "fallback", "restore"]
+    assert job.wish == SetRung(0, 0) and "ruled out: compilation" in job.diagnoses[0].advice
+
+
+def test_a_rung_that_ends_part_of_the_growth_is_kept_and_the_rest_is_diagnosed():
+    rest = Holder("native", 0.42, traits={"cause": "native"})
+    job = Job([in_compiled_code(0.6), rest], 300, rungs=LADDER).run()
+    rates = {each.cause: each.bytes_per_step / MIB for each in job.diagnoses}
+    assert (job.rung, rates) == (1, pytest.approx({"compile": 0.6, "native": 0.42}))
+
+
+def test_growth_under_max_growth_that_will_not_reach_the_limit_keeps_its_rung():
+    job = Job([in_compiled_code(0.5)], 400, max_growth_mib=1000, rungs=LADDER).run()
+    assert (job.kinds, job.count(SetRung)) == (["growth", "leak"], 0)
+
+
+def test_a_trial_is_given_up_and_the_rung_restored_at_whichever_step_the_diagnosis_fails():
+    whole = Job([in_compiled_code(0.5, EVERY_RUNG)], 300, rungs=LADDER).run()
+    for step in range(whole.step_of("fallback") + 1, whole.step_of("restore")):
+        job = Job([in_compiled_code(0.5, EVERY_RUNG)], 300, rungs=LADDER, fails={"diagnosis": step}).run()
+        assert (job.step_of("restore"), job.wish, job.kinds.count("leak")) == (step, SetRung(0, 0), 1)
+
+
+def test_a_trial_that_starts_during_another_ranks_goes_back_to_the_settled_rung():
+    job = Job(
+        [in_compiled_code(0.5, EVERY_RUNG)], 300, rungs=LADDER, others_rung=lambda step: int(10 < step < 60)
+    ).run()
+    assert "on 'aot_eager', so the job tries 'eager'" in job.told[1][1].text
+    assert "restore" in job.kinds and job.rung == 0
+
+
+@given(st.floats(0.3, 8), st.sets(st.integers(0, 2)), st.floats(0, 4), st.integers(0, 1000), st.integers(20, 900))
+def test_every_trial_ends_on_a_settled_rung(mib, rungs, noise_mib, seed, fails_at):
+    holder = in_compiled_code(mib, (0, *rungs))
+    job = Job([holder], 800, rungs=LADDER, noise_mib=noise_mib, seed=seed, fails={"diagnosis": fails_at}).run()
+    assert State.ON_TRIAL not in job.controller.states().values()
+    assert job.rung == job.wish.settled
+    assert job.rung == 0 or job.rung not in holder.rungs
+
+
+def test_a_release_keeps_its_growth_in_check():
+    job = Job([garbage(0.5)], 600).run()
+    assert (job.kinds, [each.steps_left for each in job.diagnoses]) == (["growth", "release"], [None])
+    assert job.level - BASE < 7 * MIB and job.count(Release) < 60
+
+
+def test_a_release_that_stops_working_is_left_off_after_three_tries():
+    job = Job([garbage(0.5, released=100)], 300).run()
+    working = Job([garbage(0.5)], 100).run()
+    assert (job.kinds, job.diagnoses) == (["growth", "release", "notice"], [])
+    assert job.count(Release) == working.count(Release) + 3
+
+
+def test_once_releasing_has_failed_the_garbage_is_a_leak():
+    job = Job([garbage(0.5)], 400, 50, fails={"release": 100}).run()
+    assert job.kinds == ["growth", "release", "leak"]
+
+
+def test_a_leak_beside_garbage_is_still_a_leak():
+    job = Job([garbage(1), Holder("kept", 0.5)], 400, 50).run()
+    assert [each.cause for each in job.diagnoses] == ["reference_cycles", "retained_tensors"]
+    assert job.kinds.count("leak") == 1
+
+
+@given(st.floats(0.25, 20), st.integers(200, 600), st.integers(0, 100), st.integers(0, 200), st.booleans())
+def test_a_doomed_job_is_stopped_or_warned_once_and_in_time(mib, room_mib, start, fails_at, may_stop):
+    steps = start + int(1.5 * room_mib / mib) + 5
+    job = Job([Holder("kept", mib, start)], steps, 50, room_mib, may_stop=may_stop, fails={"diagnosis": fails_at}).run()
+    assert (job.count(Stop), job.count(WarnOfLimit)) == (may_stop, not may_stop)
+    (reason,) = (each.reason for each in job.actions if isinstance(each, (Stop, WarnOfLimit)))
+    assert 16 * MIB <= reason.reading.room <= (24 + 4 * mib) * MIB
+
+
+@given(st.floats(0.25, 5), st.integers(100, 400))
+def test_a_job_that_will_finish_is_not_stopped(mib, steps):
+    assert Job([Holder("kept", mib)], steps, room_mib=1.1 * mib * (steps + 1)).run().stopped_at is None

@@ -1,0 +1,89 @@
+import math
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from guardtrain.compiling.rungs import build_ladder
+from guardtrain.growth.forecast import Forecast
+from guardtrain.policy.limits import must_stop
+from guardtrain.policy.rungs import next_rung
+from guardtrain.policy.trial import best_rung
+from guardtrain.policy.verdicts import judge
+from guardtrain.remedies.fallback import traits_of
+from guardtrain.sizes import GIB, MIB
+
+steps = st.one_of(st.integers(0, 10**6), st.just(math.inf))
+sizes = st.integers(0, 64 * GIB)
+facts = st.fixed_dictionaries(
+    {
+        "is_excused": st.booleans(),
+        "is_never_harmless": st.booleans(),
+        "outlived_epoch": st.booleans(),
+        "steps_left": steps,
+        "steps_to_next_epoch": st.none() | steps,
+        "steps_to_go": st.none() | steps,
+    }
+)
+
+
+@given(facts)
+def test_what_is_excused_is_never_a_leak_and_what_outlives_an_epoch_always_is(facts):
+    assert judge(**{**facts, "is_excused": True}) is None
+    assert judge(**{**facts, "is_excused": False, "outlived_epoch": True}) == "leak"
+
+
+@given(facts, st.integers(0, 1000))
+def test_growth_gets_the_benefit_of_the_doubt_while_an_epoch_can_still_end_it(facts, to_epoch):
+    facts |= {"is_never_harmless": False, "outlived_epoch": False, "steps_to_next_epoch": to_epoch}
+    assert judge(**{**facts, "steps_left": to_epoch + 1}) is None
+
+
+def test_a_last_epoch_is_unconfirmed_unless_it_meets_the_limit():
+    facts = {"is_excused": False, "is_never_harmless": False, "outlived_epoch": False, "steps_to_next_epoch": math.inf}
+    assert judge(**facts, steps_left=1000, steps_to_go=10) == "unconfirmed"
+    assert judge(**facts, steps_left=10, steps_to_go=1000) == "leak"
+
+
+@given(sizes, sizes, sizes, st.none() | steps)
+def test_a_flat_run_is_never_stopped(level, limit, save, to_go):
+    assert not must_stop(Forecast(level, level, 0, limit, save=save), steps_to_go=to_go, lead=3, can_save=True)
+
+
+@given(st.integers(MIB, 200 * MIB), st.integers(0, GIB), st.integers(0, GIB), st.integers(1, 3000))
+def test_a_leak_either_finishes_or_stops_with_room_to_save(rate, save, swing, total):
+    limit = 4 * GIB
+    for step in range(total):
+        level = GIB + rate * step
+        assert level + swing <= limit
+        forecast = Forecast(level, level, rate, limit, swing, save)
+        if must_stop(forecast, steps_to_go=total - 1 - step, lead=2, can_save=True):
+            assert limit - 2 * rate <= level + max(save, swing) <= limit
+            assert level + swing + 1.05 * rate * (total - 1 - step) >= limit
+            break
+
+
+@given(
+    st.sampled_from([True, "max-autotune", "aot_eager", None]), st.integers(0, 3), sizes, st.booleans(), st.booleans()
+)
+def test_the_next_rung_is_lower_and_never_one_that_does_not_fit(top, index, room, fits, keeps_recompiling):
+    rungs = list(map(traits_of, build_ladder(top, None)))
+    chosen = next_rung(rungs, index, host_room=room, eager_fits=fits, keeps_recompiling=keeps_recompiling)
+    assert chosen is None or (chosen > index and (fits or not rungs[chosen].is_unfused))
+    assert chosen is not None or not fits or index >= len(rungs) - 1
+
+
+def test_near_the_host_limit_the_next_rung_is_eager():
+    rungs = list(map(traits_of, build_ladder("max-autotune", None)))
+    assert next_rung(rungs, 0, host_room=100 * MIB, eager_fits=True, keeps_recompiling=False) == 3
+    assert next_rung(rungs, 0, host_room=8 * GIB, eager_fits=True, keeps_recompiling=False) == 1
+
+
+@given(st.dictionaries(st.integers(1, 4), st.floats(0.34, 2), min_size=1), st.booleans())
+def test_a_rung_is_kept_only_for_a_clear_gain_and_no_lower_than_needed(shares_left, keeps_recompiling):
+    chosen, least = best_rung(shares_left, keeps_recompiling=keeps_recompiling), min(shares_left.values())
+    if chosen is None:
+        assert least > 0.5
+    else:
+        assert least <= 0.75
+        assert shares_left[chosen] <= least + 0.15
+        assert all(share > shares_left[chosen] for index, share in shares_left.items() if index < chosen)

@@ -1,0 +1,60 @@
+"""The shape of the decisions: one table of states, one place for numbers, one row for each new thing."""
+
+import ast
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from guardtrain import thresholds
+from guardtrain.policy.states import TRANSITIONS, State, Trigger
+from guardtrain.policy.trend import Trend, still_growing, trend
+from tests.policy.record import ROOT
+from tests.policy.simulated_job import Holder, Job
+
+PACKAGE = ROOT / "guardtrain"
+
+
+def test_every_state_can_be_reached_and_can_end():
+    def reachable(state):
+        found = [state]
+        for each in found:
+            found += set(TRANSITIONS[each].values()) - set(found)
+        return set(found)
+
+    assert reachable(State.RISING) == set(State)
+    assert all(State.ENDED in reachable(state) for state in State)
+    assert {trigger for row in TRANSITIONS.values() for trigger in row} == set(Trigger)
+
+
+def test_a_move_that_is_not_in_the_table_is_refused():
+    growth = Job([Holder("kept", 0.5)], 100).run().controller._tracker.open["host"]
+    with pytest.raises(RuntimeError, match=r"WATCHING has no transition for Trigger\.RUNG_HELPED"):
+        growth.move(Trigger.RUNG_HELPED)
+
+
+def test_the_manual_has_the_table():
+    rows = re.findall(r"^\| `(\w+)` \| (.*?) \| `(\w+)` \|", (ROOT / "docs/architecture.md").read_text(), re.M)
+    assert rows == [(state.name, on.value, to.name) for state, row in TRANSITIONS.items() for on, to in row.items()]
+
+
+def test_the_decisions_and_the_evidence_have_no_bare_number():
+    for path in (*PACKAGE.glob("policy/*.py"), *PACKAGE.glob("diagnosis/evidence/*.py")):
+        functions = (each for each in ast.walk(ast.parse(path.read_text())) if isinstance(each, ast.FunctionDef))
+        values = (node.value for each in functions for node in ast.walk(each) if isinstance(node, ast.Constant))
+        assert {each for each in values if isinstance(each, (int, float))} <= {0, 1, 2}, path.name
+
+
+def test_every_threshold_has_a_reason_and_a_use():
+    source = "".join(path.read_text() for path in PACKAGE.rglob("*.py"))
+    with_reason = re.findall(r"^([A-Z_]+) = .*  # \w", (PACKAGE / "thresholds.py").read_text(), re.M)
+    assert set(with_reason) == {name for name in vars(thresholds) if name.isupper()} - {"MIB"}
+    assert set(with_reason) == set(re.findall(r"thresholds\.([A-Z_]+)", source))
+
+
+@given(st.floats(-1e9, 1e9), st.floats(0, 1e9), st.floats(1, 1e9))
+def test_a_larger_gain_never_seems_to_grow_less(gain, more, expected):
+    assert trend(gain + more, expected) >= trend(gain, expected)
+    assert (trend(0, expected), trend(expected, expected)) == (Trend.FLAT, Trend.STEADY)
+    assert still_growing(expected / 2, expected) and not still_growing(expected / 4, expected)

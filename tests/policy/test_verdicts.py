@@ -1,0 +1,105 @@
+"""Growth against leak, on simulated jobs."""
+
+import logging
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from guardtrain import thresholds
+from guardtrain.policy.actions import Diagnose
+from tests.policy.simulated_job import Holder, Job
+
+seeds = st.integers(0, 1000)
+
+
+def leaks(job):
+    return [message.diagnosis.holder for _, message in job.told if message.kind == "leak"]
+
+
+@given(seeds, st.floats(0, 30), st.none() | st.integers(5, 200))
+def test_noise_alone_leads_to_no_action(seed, noise_mib, epoch):
+    assert Job([], 600, epoch, max_growth_mib=64, noise_mib=noise_mib, seed=seed).run().actions == []
+
+
+@given(seeds, st.floats(0.25, 40), st.integers(0, 100), st.integers(5, 80))
+def test_a_steady_leak_gets_one_card_and_one_warning(seed, mib, start, epoch):
+    job = Job([Holder("kept", mib, start)], 400, epoch, noise_mib=mib / 2, seed=seed).run()
+    assert job.kinds == ["growth", "leak"]
+    assert job.told[1][1].level == logging.WARNING
+
+
+@pytest.mark.parametrize("epochs", [2, 3])
+def test_what_each_epoch_gives_back_is_no_leak_wherever_the_diagnosis_falls(epochs):
+    for epoch in range(20, 130):
+        job = Job([Holder("kept", 0.5, emptied="epoch")], epochs * epoch, epoch).run()
+        assert "leak" not in job.kinds, epoch
+
+
+def test_only_the_holder_that_outlives_the_epoch_is_a_leak():
+    assert leaks(Job([Holder("kept", 0.3, emptied="epoch"), Holder("forever", 0.5)], 400, 100).run()) == [
+        "model.forever"
+    ]
+
+
+def test_growth_in_a_last_epoch_is_unconfirmed_unless_the_limit_comes_first():
+    jobs = [Job([Holder("kept", 0.5)], 400, room_mib=room).run() for room in (1000, 150)]
+    assert [job.told[1][1].verdict for job in jobs] == ["unconfirmed", "leak"]
+
+
+@pytest.mark.parametrize(("room_mib", "kinds"), [(1000, ["growth"]), (70, ["growth", "leak"])])
+def test_a_bounded_holder_is_a_leak_only_if_its_bound_does_not_fit(room_mib, kinds):
+    assert Job([Holder("kept", 0.5, capacity=150)], 220, 30, room_mib).run().kinds == kinds
+
+
+def test_an_ignored_holder_is_forecast_but_no_leak():
+    job = Job([Holder("kept", 0.5)], 120, 20, ignore=("*.kept",)).run()
+    assert job.kinds == ["growth"] and job.diagnoses[0].steps_left > 0
+
+
+def test_a_buffer_that_is_flushed_in_mid_epoch_is_withdrawn():
+    job = Job([Holder("kept", 0.5, emptied=120)], 500).run()
+    assert (job.kinds, job.diagnoses) == (["growth", "leak", "notice"], [])
+    assert job.step_of("notice") < 200
+
+
+def test_a_leak_that_levels_off_is_withdrawn():
+    job = Job([Holder("kept", 0.5, end=90)], 250).run()
+    assert (job.kinds, job.diagnoses, job.controller.is_idle) == (["growth", "leak", "notice"], [], True)
+    assert "withdrawn" in job.told[-1][1].text
+
+
+@pytest.mark.parametrize("step", range(25, 60, 3))
+def test_a_leak_is_not_withdrawn_for_filling_what_was_freed(step):
+    assert Job([Holder("kept", 0.5)], 200, holes=(step, 40)).run().kinds == ["growth", "leak"]
+
+
+def test_a_leak_that_starts_late():
+    job = Job([Holder("kept", 0.5, start=301)], 420).run()
+    assert job.kinds == ["growth", "leak"]
+    assert 300 < job.step_of("growth") < 380
+
+
+def test_a_second_leak_that_joins_later_is_found_too():
+    job = Job([Holder("kept", 0.25), Holder("later", 1, start=151)], 260).run()
+    assert [each.holder for each in job.diagnoses] == ["model.later", "model.kept"]
+    assert leaks(job) == ["model.kept", "model.later"]
+
+
+def test_what_may_be_a_cache_of_kernels_has_to_keep_its_rate_for_longer():
+    def native(may_be_kernel_cache, **options):
+        traits = {"cause": "native", "may_be_kernel_cache": may_be_kernel_cache}
+        return Job([Holder("native", 0.5, traits=traits, **options)], 300, 20).run()
+
+    assert native(True).step_of("leak") > 2 * native(False).step_of("leak")
+    assert native(True, end=70).kinds == ["growth"]
+
+
+def test_a_run_that_ends_in_mid_diagnosis_still_gets_its_card():
+    whole = Job([Holder("kept", 0.5)], 100).run()
+    assert Job([Holder("kept", 0.5)], whole.step_of("growth") - 2).run().kinds == ["growth", "leak"]
+
+
+def test_a_long_leak_is_diagnosed_again_only_as_its_steps_pay_for_it():
+    job = Job([Holder("kept", 0.5)], 3 * thresholds.STEPS_A_DIAGNOSIS + 100, 100).run()
+    assert (job.kinds, job.count(Diagnose)) == (["growth", "leak"], 3)
