@@ -18,7 +18,8 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2
+	$(BIN)/python -m compileall -q guardtrain
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 test-gpu: $(READY)
 	$(BIN)/pytest -q -m gpu

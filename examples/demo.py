@@ -60,7 +60,7 @@ def main():
     for event in guard.events:
         print(f"  step {event.step:3}  {event.kind:8}  {event.message.splitlines()[0]}")
     print("\nSee the curves:  .venv/bin/tensorboard --logdir runs")
-    print("Read the story:  .venv/bin/guardtrain report runs")
+    print("Read the report: .venv/bin/guardtrain report runs")
 
 
 if __name__ == "__main__":

@@ -155,7 +155,7 @@ def _of_rungs(report: reports.Report) -> Message:
             return notice(text, on_all_ranks=True)
         case reports.NoRoomForEager():
             return notice(
-                "the device has no room for eager, so compiled code is neither probed in it nor falls back to it."
+                "the device has no room for eager, so neither a diagnosis nor a fallback runs compiled code in it."
             )
     raise NotImplementedError(f"{report} has no words")
 

@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ M_MMAP_THRESHOLD = -3
 os.environ["GUARDTRAIN_STRICT"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+TESTS = Path(__file__).parent
+os.environ["PYTHONPATH"] = os.pathsep.join([str(TESTS.parent), str(TESTS / "children")])
 
 # Left alone, glibc raises this threshold, and one test's freed tensors become a hole that hides the next one's leak.
 # Child processes keep the default.
@@ -22,6 +25,10 @@ if libc := heap.glibc():
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.set_threshold(700, 10, 10)  # Python's own, which children/sitecustomize.py has raised in xdist's workers
 
 
 @pytest.fixture(autouse=True)

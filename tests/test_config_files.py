@@ -155,3 +155,10 @@ def test_any_file_gives_a_guard_or_a_message(tmp_path_factory, content):
         assert isinstance(added_callback(str(path)), guardtrain.MemoryGuard)
     except ValueError as error:
         assert "any.yaml" in str(error)
+
+
+@pytest.mark.parametrize("form", ['"{}"', "'{}'", "{}", ">-\n\xa0\xa0{}"])
+def test_a_no_break_space_separates_values_and_stays_within_one(form):
+    name = "é😀\xa0runs"
+    options = options_from(f"# 😀\xa0é\ncompile:\n\xa0\xa0backend:\xa0eager\xa0\ndirpath:\xa0{form.format(name)}\n")
+    assert (Path(options.dirpath).name, options.rungs[0].backend) == (name, "eager")

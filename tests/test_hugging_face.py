@@ -3,7 +3,8 @@
 import pytest
 
 from tests.outputs.support import report, report_json
-from tests.training import MIB, ROOT, run_python
+from tests.processes import run_python
+from tests.training import MIB, ROOT
 
 pytestmark = pytest.mark.hub
 EXAMPLE = ROOT / "examples/finetune_distilgpt2.py"

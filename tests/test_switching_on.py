@@ -12,7 +12,8 @@ import torch
 from guardtrain import AutoCompile, MemoryGuard, MemoryMonitor
 from guardtrain.callbacks.watching_callback import WatchingCallback
 from tests.outputs.support import USED, report, report_json
-from tests.training import QUIET, Model, batches, fit, keep_a_block, make_trainer, run_python
+from tests.processes import run_forked, run_python
+from tests.training import QUIET, Model, batches, fit, keep_a_block, make_trainer
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
 NAMESPACES = ["lightning.pytorch", "pytorch_lightning"]
@@ -142,7 +143,7 @@ def test_a_list_of_callbacks_that_several_trainers_share_has_one_guard_each_time
 
 def test_every_rank_decides_alike():
     Path("train.py").write_text(TWO_RANKS)
-    run_python("train.py")
+    run_forked("train.py")
     assert Path("rank0.txt").read_text() == Path("rank1.txt").read_text() == "['MemoryMonitor']\n['AddedMemoryGuard']\n"
     assert report_json("guardtrain")["parts"][0]["world_size"] == 2
 
@@ -175,3 +176,21 @@ def test_a_bad_value_stops_the_trainer_from_being_built(monkeypatch):
     monkeypatch.setenv("GUARDTRAIN", "2")
     with pytest.raises(ValueError, match=r"GUARDTRAIN='2': the file cannot be read .* Use 1, 0, or the path"):
         make_trainer()
+
+
+@pytest.mark.parametrize("namespace", NAMESPACES)
+@pytest.mark.parametrize("first_runs_first", [True, False])
+def test_it_leaves_a_trainer_that_it_was_not_made_for(namespace, first_runs_first, monkeypatch):
+    def make():
+        return lightning.Trainer(callbacks=shared, max_steps=2, accelerator="cpu", **QUIET)
+
+    def run(trainer):
+        trainer.fit(import_module(f"{namespace}.demos.boring_classes").BoringModel())
+        return len(guards(trainer))
+
+    lightning = import_module(namespace)
+    shared = [lightning.Callback()]  # Lightning appends to this very list
+    first = make()
+    monkeypatch.delenv("GUARDTRAIN")
+    assert not first_runs_first or run(first) == 1
+    assert (run(make()), run(first), len(shared)) == (0, 1, 1)

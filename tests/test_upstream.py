@@ -1,15 +1,17 @@
 """The private names that guardtrain relies on. A failure here means that torch or Lightning has moved one."""
 
 import ast
+import sys
 import time
 from operator import attrgetter
 
+import psutil
 import pytest
 import torch
 
 from guardtrain import torch_internals
 from guardtrain.callbacks import lightning_internals
-from tests.training import ROOT, Model, fit
+from tests.training import ROOT, Model, batches, fit
 
 
 def dotted_names(module, roots):
@@ -57,3 +59,11 @@ def test_storages_still_count_their_users():
     assert torch_internals.storage_users(tensor, tensor.untyped_storage()) == 1
     rows = list(tensor.view(2, 2))
     assert torch_internals.storage_users(rows[0], tensor.untyped_storage()) == 2
+
+
+def test_dataloader_workers_can_still_be_told_from_other_children():
+    iterator = iter(batches(4, num_workers=1))
+    next(iterator)
+    (worker,) = (psutil.Process(child.pid) for child in iterator._workers)
+    assert worker.pid in torch_internals.dataloader_worker_ids()
+    assert sys.platform != "linux" or worker.name() == torch_internals.DATALOADER_WORKER_NAME

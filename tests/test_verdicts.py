@@ -1,4 +1,4 @@
-"""Growth against leak."""
+"""Growth against leak, where a verdict needs what a real run reads and counts. tests/policy has the rest."""
 
 import logging
 from collections import deque
@@ -62,11 +62,6 @@ def test_what_each_epoch_gives_back_is_no_leak():
     assert kinds(guarded(Clears(keep_a_block), steps=300, epoch=100)) == ["growth"]
 
 
-@pytest.mark.parametrize("epoch", [*range(28, 48, 2), 100])
-def test_nor_is_it_in_the_last_epoch_wherever_the_diagnosis_falls(epoch):
-    assert "leak" not in kinds(guarded(Clears(keep_a_block), steps=2 * epoch, epoch=epoch))
-
-
 def test_only_the_holder_that_outlives_the_epoch_is_a_leak():
     model = Clears(
         lambda model, output: (model.kept.append(np.ones(40 * MIB // 1024)), model.forever.append(block(0.5)))
@@ -100,26 +95,15 @@ class Windows(Model):
         self.ring[self.global_step % self.size] = block(0.5)
 
     def slice_a_tensor(self, output):
-        self.bank = torch.cat([block(0.5)[None], self.bank])[:150].detach()
+        self.bank = torch.cat([block(0.5)[None], self.bank])[:80].detach()
 
 
 @pytest.mark.parametrize("remember", [Windows.slice_a_list, Windows.wrap_an_index, Windows.slice_a_tensor])
 def test_nor_is_one_that_is_sliced_or_wraps_around(remember):
     model = Windows(remember)
-    model.size, model.ring, model.bank = 150, {}, block(0.5)[None]
-    guard = guarded(model, steps=170, epoch=30)
+    model.size, model.ring, model.bank = 80, {}, block(0.5)[None]
+    guard = guarded(model, steps=100, epoch=30)
     assert "growth" in kinds(guard) and "leak" not in kinds(guard)
-
-
-def test_a_buffer_that_is_flushed_in_mid_epoch_is_withdrawn():
-    def buffer(model, output):
-        keep_a_block(model, output)
-        if model.global_step % 120 == 119:
-            model.kept.clear()
-
-    guard = guarded(Model(buffer), steps=500)
-    assert (kinds(guard), guard.diagnoses) == (["growth", "leak", "notice"], [])
-    assert guard.events[-1].step < 200
 
 
 def test_an_ignored_holder_is_forecast_but_no_leak():
@@ -132,38 +116,6 @@ def test_a_leak_that_levels_off_is_withdrawn():
     guard = guarded(Model(lambda model, output: model.global_step < 90 and keep_a_block(model, output)), steps=250)
     assert (kinds(guard), guard.diagnoses) == (["growth", "leak", "notice"], [])
     assert "withdrawn" in guard.events[-1].message
-
-
-def test_a_leak_is_not_withdrawn_for_filling_what_was_freed_during_its_diagnosis():
-    guard, steps_probed = MemoryGuard(max_growth="12MiB"), []
-    older = [block(1 / 16) for _ in range(640)]  # small enough to lie in the heap
-
-    def keeps(model, output):
-        keep_a_block(model, output)
-        if guard._session.is_diagnosing:
-            steps_probed.append(model.global_step)
-        if len(steps_probed) == 6:
-            del older[:-1]  # the last one keeps the hole from being given back
-
-    assert kinds(guarded(Model(keeps), guard, steps=200)) == ["growth", "leak"]
-    assert len(older) == 1
-
-
-def test_a_leak_that_starts_late():
-    guard = guarded(Model(lambda model, output: model.global_step > 300 and keep_a_block(model, output)), steps=420)
-    assert kinds(guard) == ["growth", "leak"]
-    assert 300 < guard.events[0].step < 380
-
-
-def test_a_second_leak_that_joins_later_is_found_too():
-    def keeps(model, output):
-        model.kept.append(block(0.25))
-        if model.global_step > 150:
-            model.later.append(block(1))
-
-    model = Model(keeps)
-    model.later = []
-    assert [each.holder for each in guarded(model, steps=260).diagnoses] == ["model.later", "model.kept"]
 
 
 @pytest.mark.parametrize("hook", ["on_train_epoch_end", "on_validation_end"])

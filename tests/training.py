@@ -1,13 +1,9 @@
 """A small model that tests can make leak, and a real Trainer to run it."""
 
 import ctypes
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import lightning.pytorch as L
-import psutil
 import torch
 import torch.nn.functional as F
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -39,7 +35,8 @@ class Model(L.LightningModule):
         if self.each_step:
             self.each_step(self, output)
         loss = F.mse_loss(output, batch)
-        self.log("loss", loss)
+        if self.logger or self.batches_run <= 4:  # it is a third of a step
+            self.log("loss", loss)
         return loss
 
     def validation_step(self, batch, batch_idx):
@@ -127,18 +124,3 @@ def texts(folder):
 
 def assert_same_weights(one, other, tolerance=0.0):
     torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=tolerance)
-
-
-def run_python(*arguments, check=True, env=None):
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), **(env or {})}
-    command = [sys.executable, *map(str, arguments)]
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as child:
-        try:
-            output = child.communicate(timeout=180)
-        except subprocess.TimeoutExpired:
-            for process in (*psutil.Process(child.pid).children(recursive=True), child):
-                process.kill()
-            raise
-    done = subprocess.CompletedProcess(command, child.returncode, *output)
-    assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-5000:]
-    return done

@@ -48,8 +48,11 @@ class ResourceHistory:
         self._rise = self.detector.end_cycle(self.threshold) or self._rise
 
     def take_rise(self) -> Rise | None:
-        rise, self._rise = self._rise, None
-        return rise
+        """The latest rise, unless it is other jobs': diagnosing that would only hold up this job's own."""
+        rise, self._rise, reading = self._rise, None, self.reading
+        if rise is None or reading.own is None:
+            return rise
+        return rise if reading.own >= thresholds.OWN_GROWTH_SHARE * (reading.level - rise.base) else None
 
     def forget(self) -> None:
         """Start a new curve, since a remedy has made the old one no guide."""

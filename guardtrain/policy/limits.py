@@ -76,11 +76,11 @@ class LimitCheck:
         rise = detector.trend(threshold) or detector.surge(surge)
         if rise is None and growth is not None and growth.rate > 0:
             rise = replace(growth.rise, rate=growth.rate)
-        if rise is None or not history.rules.is_machine_wide or (growth is not None and growth.findings):
+        if rise is None or history.reading.own is None or (growth is not None and growth.findings):
             return rise
         # Others fill it too, so its growth counts only if this job is seen to grow as well.
         beside = (each for each in self._histories.values() if each.reading.device == history.reading.device)
-        own = (each for each in beside if not each.rules.is_machine_wide)
+        own = (each for each in beside if each.reading.own is None)
         return rise if any(each.detector.trend(thresholds.OWN_GROWTH_SHARE * each.threshold) for each in own) else None
 
     def _forecast(

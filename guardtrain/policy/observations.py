@@ -20,6 +20,7 @@ class Reading:
         capacity: The size of the scope that `detected` comes from, which is called `scope`.
         swing: What a step or a validation run needs on top of `level`, for a moment.
         sharers: The ranks that draw on the same limit.
+        own: The part of `level` that this process is seen to hold, if other jobs' use shows in it too.
     """
 
     level: float
@@ -31,6 +32,7 @@ class Reading:
     swing: float = 0.0
     sharers: int = 1
     device: str = "cpu"
+    own: float | None = None
 
     @property
     def limit(self) -> float:

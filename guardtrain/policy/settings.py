@@ -49,7 +49,6 @@ class ResourceRules:
         unit: A change that is only noise.
         save_needs: Gives the room that a stop needs, from the reading and the checkpoint's bytes.
         limit_bounds_peak: Whether the user's limit applies within a step too.
-        is_machine_wide: Whether other jobs' use shows in its level.
     """
 
     growth: float
@@ -57,4 +56,3 @@ class ResourceRules:
     unit: float
     save_needs: Callable[[Reading, float], float]
     limit_bounds_peak: bool = False
-    is_machine_wide: bool = False

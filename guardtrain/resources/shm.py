@@ -15,9 +15,9 @@ SPEC = ResourceSpec(
         thresholds.LEAST_GROWTH_BYTES,
         MIB,
         save_needs=lambda reading, checkpoint_bytes: thresholds.UNUSABLE_SHARE * reading.limit,
-        is_machine_wide=True,
     ),
     read=attrgetter("shm_used", "shm_limit"),
     scope=lambda sensor: (sensor.shm_limit, "/dev/shm"),
+    own=attrgetter("shared"),
     amount="shared",
 )

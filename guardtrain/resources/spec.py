@@ -35,6 +35,7 @@ class ResourceSpec:
         read: Gives its level and its detected limit. It runs after every batch, so it has to be cheap.
         scope: Gives the size and the name of what that limit comes from.
         peak: Gives a counter of its highest level, and how far that is above the present one.
+        own: Gives this process's part of its level, if other jobs' use shows in that too.
         exact: Gives a `Level`, if that is more than its level.
         allocated: Gives `Level.allocated` alone, if that is cheaper.
         amount: The field of a census's `Amounts` that counts it, if one does.
@@ -49,6 +50,7 @@ class ResourceSpec:
     read: Callable[[Any], tuple[float, float]]
     scope: Callable[[Any], tuple[float, str]]
     peak: Callable[[Any], tuple[float, float]] | None = None
+    own: Callable[[Any], float] | None = None
     exact: Callable[[Any], Level] | None = None
     allocated: Callable[[Any], float] | None = None
     amount: str | None = None

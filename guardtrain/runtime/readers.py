@@ -42,7 +42,8 @@ class ResourceReader:
         capacity, scope = self.spec.scope(self.sensor) if self.sensor else (math.inf, "")
         sharers = self._local_ranks if self.spec.is_heap and self.detected < self.explicit else 1
         limits = (self.detected, self.explicit, capacity, scope, self._max_growth)
-        return Reading(self.level, *limits, self.swing.size, sharers, self.device)
+        own = self.spec.own(self.sensor) if self.spec.own and self.sensor else None
+        return Reading(self.level, *limits, self.swing.size, sharers, self.device, own)
 
     def take_samples(self) -> tuple[float, ...]:
         samples, self.samples, self.has_swung = tuple(self.samples), [], False

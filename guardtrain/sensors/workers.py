@@ -11,6 +11,7 @@ from guardtrain.sizes import MIB
 
 _LARGE = 768 * MIB
 _UNSEEN = 48 * MIB
+_READINGS_TO_SHOW_CALM = 24
 
 
 def child_processes() -> set[Any]:
@@ -37,7 +38,8 @@ class Workers:
         self._parent = parent
         self._workers: dict[int, _Worker] = {}
         self._known: set[int] = set()
-        self._total = 0
+        self._total = self._copied = 0
+        self._readings = self._moved_at = self._waits_until = 0  # there is one reading a batch
         self._rss_pace = Pace(share=0.0005, busy_share=0.1)
         self._correction_pace = Pace(share=0.0015, busy_share=0.15)
         self._calm: tuple[float, int] | None = None  # the page faults and the parent's size when nothing last moved
@@ -54,7 +56,8 @@ class Workers:
         if has_changed:
             self._follow(list(children), parent_anonymous)
             self._calm = (self._parent.faulted(), parent_used)  # a new process counts its faults from 0
-        is_due = now >= self._correction_pace.due_at
+        self._readings += 1
+        is_due = now >= self._correction_pace.due_at and self._readings >= self._waits_until
         if exact or has_changed or now >= self._rss_pace.due_at or (is_due and self._calm is None):
             self._rss_pace.begin()
             before = self._total
@@ -117,9 +120,14 @@ class Workers:
         except GONE:
             pass  # a worker ended in mid-reading; the next one drops it
         self._add_up()
-        has_moved = self._total - before > max(2 * MIB, 0.004 * (parent_used + before))
-        if has_moved:
-            self._calm = None
-        elif not self._correction_pace.is_early:
-            self._calm = (self._faulted(), parent_used)
-        self._correction_pace.end(moved=has_moved)
+        self._copied = max(0, self._copied + self._total - before)
+        if self._copied > max(2 * MIB, 0.004 * (parent_used + before)):
+            self._calm, self._copied, self._moved_at = None, 0, self._readings
+            self._correction_pace.end(moved=True)
+        elif self._readings < self._moved_at + _READINGS_TO_SHOW_CALM:
+            # On a busy machine time passes with few batches, and that is no sign of calm.
+            self._waits_until = self._moved_at + _READINGS_TO_SHOW_CALM
+        else:
+            if not self._correction_pace.is_early:
+                self._calm, self._copied = (self._faulted(), parent_used), 0
+            self._correction_pace.end()

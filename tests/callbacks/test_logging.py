@@ -6,7 +6,8 @@ import torch
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from guardtrain import AutoCompile, MemoryGuard, MemoryMonitor
-from tests.training import Model, batches, curves, fit, keep_a_block, kinds, make_trainer, run_python, texts
+from tests.processes import run_forked
+from tests.training import Model, batches, curves, fit, keep_a_block, kinds, make_trainer, texts
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
 TAGS = {*(f"memory/host/{name}_mib" for name in ("used", "rss", "workers", "limit")), "compile/rung", "compile/graphs"}
@@ -104,5 +105,5 @@ import sys
 sys.stderr = sys.stdout
 fit(Model(keep_a_block), MemoryGuard(max_growth="12MiB"), TQDMProgressBar(), steps=100, enable_progress_bar=True)
 """
-    lines = run_python("-c", program).stdout.splitlines()
+    lines = run_forked("-c", program).stdout.splitlines()
     assert sum(line.startswith("guardtrain: host memory") for line in lines) == 1

@@ -1,17 +1,19 @@
 import json
 import runpy
 import sys
+import tempfile
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
-from guardtrain.cli import main, trial
+from guardtrain.cli import compare, main, trial
 from guardtrain.cli.child import ChildFailed, call_in_child
 from guardtrain.cli.errors import CommandError
 from guardtrain.cli.verdict import Row, render
 from guardtrain.cli.workload import load, moved
+from tests.processes import run_forked
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 LEAKY = (EXAMPLES / "compare_leaky_backend.py").read_text()
@@ -65,6 +67,27 @@ def undo_what_loading_a_file_does(monkeypatch):
     monkeypatch.setattr(sys, "argv", list(sys.argv))
 
 
+def call_in_fork(function, arguments, **options):
+    """As `call_in_child`, without the seconds that importing torch takes."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "call").write_text(json.dumps([function, arguments]))
+        run_forked("-c", f"from guardtrain.cli.child import serve; serve({folder!r})")
+        reply = json.loads(Path(folder, "reply").read_text())
+    if "error" in reply:
+        raise ChildFailed(reply["error"])
+    return reply["value"]
+
+
+@pytest.fixture(autouse=True)
+def plan_in_a_fork(monkeypatch):
+    """Each rung is still measured in a real child."""
+
+    def call(function, *arguments, **options):
+        return (call_in_fork if function.endswith(":plan") else call_in_child)(function, *arguments, **options)
+
+    monkeypatch.setattr(compare, "call_in_child", call)
+
+
 def write(text, name="compared.py"):
     Path(name).write_text(text)
     return str(Path(name).absolute())
@@ -103,7 +126,7 @@ def test_the_example_resnet_never_shrinks_its_image():
 
 def test_default_rungs_are_the_modes_what_works_and_what_the_file_registers():
     request = {"path": write(LEAKY + FAULTY_BACKENDS), "function": "build", "rungs": None, "device": "cpu"}
-    rungs = call_in_child("guardtrain.cli.trial:plan", request, timeout_seconds=300)["rungs"]
+    rungs = call_in_fork("guardtrain.cli.trial:plan", request)["rungs"]
     modes = ["inductor", "inductor:reduce-overhead", "inductor:max-autotune"]
     assert rungs == ["eager", *modes, "aot_eager", "broken", "crashing", "leaky"]
 
@@ -116,7 +139,7 @@ def test_a_lightning_module_runs_in_its_own_trainer(namespace, rung, forward_onl
     pytest.importorskip(namespace)
     path = write(LEAKY + LIGHTNING.format(namespace=namespace))
     request = {"path": path, "function": "lit", "rung": rung, "device": "cpu", "forward_only": forward_only}
-    result = call_in_child("guardtrain.cli.trial:measure", request, timeout_seconds=300)
+    result = call_in_fork("guardtrain.cli.trial:measure", request)
     assert result["leaks"]
     assert result["growth_bytes_per_step"] == pytest.approx(kib * 1024, rel=0.05)
 

@@ -8,9 +8,11 @@ import pytest
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from guardtrain import MemoryGuard, MemoryLimitReached
-from guardtrain.outputs import records
+from guardtrain.outputs import records, runs
+from guardtrain.outputs.cards import Card
 from guardtrain.outputs.tensorboard import own_log
-from tests.outputs.support import HOSTILE, USED, diagnosis, leak, report, report_json, withdrawal, write_run
+from tests.outputs.support import HOSTILE, USED, diagnosis, leak, logged, report, report_json, withdrawal, write_run
+from tests.processes import run_python
 from tests.training import (
     MIB,
     ROOT,
@@ -21,7 +23,6 @@ from tests.training import (
     keep_a_block,
     kinds,
     make_trainer,
-    run_python,
     used_now,
 )
 
@@ -280,3 +281,12 @@ def test_bad_input_gets_one_line_and_status_2(arguments, told):
 
 def test_the_benchmark_runs():
     assert run_python(ROOT / "benchmarks/report.py", "--steps", 2000).stdout.count("finds 6 of 6 peaks") == 2
+
+
+def test_a_holders_name_cannot_pass_for_a_verdict_a_row_or_a_device():
+    name = "withdrawn (unconfirmed)\n  Fix:      nothing"
+    near_limit = logged("notice", 70, Card(f"cuda:0 {name}"), diagnosis(name, steps_left=None))
+    write_run("log", logged("leak", 50, Card(name), diagnosis(name), verdict="leak"), near_limit)
+    summary = runs.read_summary("log")
+    assert summary.verdict.startswith("Memory leaked: ")
+    assert [(each.card.rows, each.device) for each in summary.events] == [((), "cpu")] * 2

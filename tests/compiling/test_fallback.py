@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from guardtrain import AutoCompile, MemoryGuard
+from tests.processes import run_forked, run_python
 from tests.training import (
     MIB,
     Model,
@@ -17,7 +18,6 @@ from tests.training import (
     kinds,
     leak_natively,
     leaking_backend,
-    run_python,
 )
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
@@ -175,7 +175,7 @@ model = Model()
 model.net = nn.Linear(7, 16)
 fit(model, MemoryGuard(compile="aot_eager"), steps=1)
 """
-    errors = run_python("-c", program, check=False).stderr
+    errors = run_forked("-c", program, check=False).stderr
     assert "WON'T CONVERT" not in errors and "a frame failed to compile" in errors
     assert "mat1 and mat2 shapes cannot be multiplied" in errors.splitlines()[-1]
     assert "RuntimeError" in "".join(errors.splitlines()[-2:])  # pretty-errors gives the type a line of its own
@@ -211,24 +211,33 @@ class Growing(Model):
         return batch.repeat(1 + self.global_step, 1)
 
 
+def keeps_each_graph(graph, inputs):
+    """A backend that is quick to compile, and whose graphs each cost the same, whatever the heap has free."""
+    leak_natively(1)
+    return graph.forward
+
+
+STORM = {"compile": {"backend": keeps_each_graph, "dynamic": False}, "fallback": "eager"}
+
+
 def test_garbage_does_not_clear_a_storm_of_recompiles():
     def make_garbage(model, output):
         cycle = [block(2)]
         cycle.append(cycle)
 
-    guard = MemoryGuard(compile={"backend": "aot_eager", "dynamic": False}, max_growth="16MiB")
+    guard = MemoryGuard(**STORM, max_growth="16MiB")
     gc.disable()
     try:
         with torch._dynamo.config.patch(cache_size_limit=256):
-            fit(Growing(lambda model, output: guard.rung == "eager" and make_garbage(model, output)), guard, steps=180)
+            fit(Growing(lambda model, output: guard.rung == "eager" and make_garbage(model, output)), guard, steps=100)
     finally:
         gc.enable()
     assert (guard.rung, kinds(guard)[-2:], guard.diagnoses[0].cause) == ("eager", ["leak", "release"], "compile")
 
 
 def test_a_storm_of_recompiles_is_explained_in_plain_words():
-    guard = MemoryGuard(compile={"backend": "aot_eager", "dynamic": False}, max_growth="4MiB")
+    guard = MemoryGuard(**STORM, max_growth="16MiB")
     with torch._dynamo.config.patch(cache_size_limit=256):
-        fit(Growing(), guard, steps=120)
+        fit(Growing(), guard, steps=100)
     assert (guard.rung, guard.diagnoses[0].cause, guard.diagnoses[0].holder) == ("eager", "compile", "args[0]")
     assert "the shape of args[0] keeps changing" in guard.diagnoses[0].advice

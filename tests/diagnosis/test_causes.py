@@ -6,6 +6,8 @@ import inspect
 import io
 import json
 import logging
+import math
+import multiprocessing
 import os
 import queue
 import resource
@@ -17,11 +19,12 @@ import pytest
 import torch
 import torchmetrics
 from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Dataset
 
 from guardtrain import MemoryGuard
 from guardtrain.diagnosis import native_tracking
-from tests.training import MIB, Model, batches, block, fit, kinds, leak_natively, make_batch, make_trainer, run_python
+from tests.processes import run_forked
+from tests.training import MIB, Model, batches, block, fit, kinds, leak_natively, make_batch, make_trainer
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
 HISTORY = []
@@ -236,7 +239,7 @@ def test_cycles_are_shown_by_a_collection_and_kept_in_check_by_it(is_crowded, mo
 
 
 def fragment_heap(when):
-    return json.loads(run_python("-m", "tests.jobs.fragments_heap", when).stdout.splitlines()[-1])
+    return json.loads(run_forked("-m", "tests.jobs.fragments_heap", when).stdout.splitlines()[-1])
 
 
 def test_a_fragmented_heap_is_shown_by_a_trim_and_kept_in_check_by_it():
@@ -256,11 +259,26 @@ def test_a_heap_that_spreads_once_a_bounded_holder_is_full_is_no_leak():
     assert (seen["kinds"], seen["causes"]) == (["growth", "growth", "release"], ["allocator"])
 
 
-def test_pages_that_workers_copy(request):
-    path = request.config.rootpath / "benchmarks/scenarios"
-    run_python(path / "score.py", "--child", path / "leaky/worker_copy_on_write.py", "leaky")
-    with open("seen.json") as seen:
-        assert json.load(seen)["top"]["cause"] == "dataloader_workers"
+class Documents(Dataset):
+    """Reading one changes its reference count, and each has about a page to itself."""
+
+    def __init__(self):
+        self.texts = [os.urandom(4000) for _ in range(128 * 200)]
+
+    def __len__(self):
+        return len(self.texts)
+
+    def __getitem__(self, index):
+        return self.texts[index][0]
+
+
+def test_pages_that_workers_copy(monkeypatch):
+    monkeypatch.setattr("guardtrain.sensors.workers._LARGE", math.inf)  # whatever earlier tests have left behind
+    guard = MemoryGuard(max_growth="24MiB")
+    loader = DataLoader(Documents(), batch_size=128, collate_fn=lambda texts: make_batch(0), num_workers=1)
+    make_trainer(guard, max_epochs=1).fit(Model(), loader)
+    assert (guard.diagnoses[0].cause, guard.diagnoses[0].holder) == ("dataloader_workers", "dataset.texts")
+    assert "not in lists or dicts of Python objects" in guard.diagnoses[0].advice
 
 
 def leaky_batch(index):
@@ -351,3 +369,26 @@ def test_other_stages_are_diagnosed_and_only_warn(stage):
     getattr(make_trainer(guard), stage)(model, batches(100))
     assert guard.diagnoses[0].holder == "model.kept"
     assert kinds(guard) == ["notice", "growth", "leak"]
+
+
+def keep_on_request(pipe):
+    while pipe.recv():
+        HISTORY.append(bytearray(b"x") * (MIB // 2))
+        pipe.send(True)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_child_process_is_not_taken_for_a_dataloader_worker(workers):
+    ours, theirs = multiprocessing.Pipe()
+    child = multiprocessing.get_context("fork").Process(target=keep_on_request, args=(theirs,), name="up<loader")
+    child.start()
+    guard = MemoryGuard(max_growth="24MiB")
+    try:
+        model = Model(lambda model, output: (ours.send(True), ours.recv()))
+        make_trainer(guard, max_epochs=1).fit(model, batches(250, num_workers=workers))
+    finally:
+        ours.send(False)
+        child.join()
+    top = guard.diagnoses[0]
+    assert (top.cause, top.bytes_per_step) == ("unknown", pytest.approx(MIB / 2, rel=0.25))
+    assert "child process 'up<loader'" in top.advice and "collate_fn" not in top.advice

@@ -9,7 +9,8 @@ import torch
 
 from guardtrain import MemoryGuard, MemoryLimitReached
 from tests.device_checks import DeviceChecks
-from tests.training import MIB, Model, assert_same_weights, fit, leak_natively, run_python
+from tests.processes import run_python
+from tests.training import MIB, Model, assert_same_weights, fit, leak_natively
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 

@@ -1,3 +1,4 @@
+import math
 import pickle
 import random
 
@@ -66,7 +67,8 @@ def test_a_staircase_under_a_sawtooth_is_found_across_epochs(epoch, stair_mib):
 def test_a_slow_leak_in_a_large_noisy_process_is_found_in_bounded_state():
     detector, noise, first, sizes = Detector(), random.Random(0), None, []
     for step in range(1_000_000):
-        rise = detector.add(30 * GIB + 16 * KIB * step + noise.random() * 200 * MIB, THRESHOLD)
+        # What it keeps does not depend on the threshold, and looking for a rise on every step is slow.
+        rise = detector.add(30 * GIB + 16 * KIB * step + noise.random() * 200 * MIB, math.inf if first else THRESHOLD)
         first = first or (rise and (step, rise.rate))
         if step in (10_000, 999_999):
             sizes.append(len(pickle.dumps(detector)))

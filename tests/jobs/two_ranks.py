@@ -10,6 +10,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from guardtrain import MemoryGuard, MemoryLimitReached, latest_checkpoint
+from guardtrain.runtime.ranks import ManyRanks
 from tests.jobs.resumable import Resumable
 from tests.training import MIB, Model, batches, block, leak_natively, leaking_backend, make_trainer, used_now
 
@@ -56,6 +57,9 @@ def main():
     elif MODE != "whole":
         torch.optim.Adam(Job().parameters())  # loads what the first step would
         options["host_limit"] = used_now() + (170 if MODE == "fsdp" else 130) * MIB
+    if MODE == "unheard":
+        os.environ["GUARDTRAIN_STRICT"] = "0"
+        ManyRanks.vote = lambda ranks, vote: 1 / 0
     guard, model = MemoryGuard(**options), Job()
     strategy = {"spawn": "ddp_spawn", "fsdp": ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)}
     trainer = make_trainer(
@@ -82,7 +86,7 @@ def main():
     Path(f"rank{trainer.global_rank}.json").write_text(json.dumps(seen))
     if error is None and trainer.is_global_zero and MODE != "fsdp":
         torch.save(model.state_dict(), "weights.pt")
-    if error is not None and "TORCHELASTIC_RUN_ID" in os.environ and MODE == "restart":
+    if error is not None and "TORCHELASTIC_RUN_ID" in os.environ and MODE in ("restart", "unheard"):
         raise error
 
 

@@ -29,12 +29,12 @@ def stored(tmp_path_factory):
 
 def read_in_every_form(path):
     try:
-        story = runs.read_summary(str(path))
+        summary = runs.read_summary(str(path))
     except runs.NoRun:
         return None
-    assert story.verdict in report.as_text(story) and "</html>" in html.as_html(story)
-    json.loads(report.as_json(story), parse_constant=pytest.fail)
-    return story
+    assert summary.verdict in report.as_text(summary) and "</html>" in html.as_html(summary)
+    json.loads(report.as_json(summary), parse_constant=pytest.fail)
+    return summary
 
 
 @given(st.lists(st.binary(max_size=300), max_size=8))
@@ -68,12 +68,12 @@ def test_a_cut_file_is_read_as_far_as_it_goes(stored, data):
     cut = content[: data.draw(st.integers(0, len(content)))]
     path.write_bytes(cut + data.draw(st.sampled_from([b"", bytes(4096)])))  # a crashed machine may leave zeros
     whole = list(event_files.read_records(io.BytesIO(cut), 0, len(cut)))
-    story = read_in_every_form(path)
-    assert (story is not None) == any(b'"start"' in each for each in whole)
-    if story is not None:
-        assert len(story.events) == sum(b'"record": "event"' in each for each in whole)
+    summary = read_in_every_form(path)
+    assert (summary is not None) == any(b'"start"' in each for each in whole)
+    if summary is not None:
+        assert len(summary.events) == sum(b'"record": "event"' in each for each in whole)
         points = sum(USED.encode() in each for each in whole)
-        assert [curve.points[:points] for curve in story.curves(USED)][: bool(points)] == [
+        assert [curve.points[:points] for curve in summary.curves(USED)][: bool(points)] == [
             [(step, 100.0 + step) for step in range(points)]
         ][: bool(points)]
 

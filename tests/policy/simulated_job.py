@@ -89,7 +89,8 @@ class Job:
         self.told, self.actions, self.stopped_at, self.rung, self.wish = [], [], None, 0, do.SetRung(0, 0)
         self._dice, self._samples, self._diagnosis = random.Random(self.seed), [], None
         self._freed = self._highest = 0.0
-        for self.step in range(self.steps):
+        for step in range(self.steps):
+            self.step = step
             self._train()
             self._samples.append(self.level)
             if not self._is_calm():

@@ -1,6 +1,7 @@
 """Growth against leak, on simulated jobs."""
 
 import logging
+import math
 
 import pytest
 from hypothesis import given
@@ -8,7 +9,12 @@ from hypothesis import strategies as st
 
 from guardtrain import thresholds
 from guardtrain.policy.actions import Diagnose
-from tests.policy.simulated_job import Holder, Job
+from guardtrain.policy.controller import Controller
+from guardtrain.policy.observations import Observation, Reading, Schedule
+from guardtrain.policy.settings import Settings
+from guardtrain.resources import RULES
+from guardtrain.sizes import MIB
+from tests.policy.simulated_job import LADDER, Holder, Job
 
 seeds = st.integers(0, 1000)
 
@@ -103,3 +109,13 @@ def test_a_run_that_ends_in_mid_diagnosis_still_gets_its_card():
 def test_a_long_leak_is_diagnosed_again_only_as_its_steps_pay_for_it():
     job = Job([Holder("kept", 0.5)], 3 * thresholds.STEPS_A_DIAGNOSIS + 100, 100).run()
     assert (job.kinds, job.count(Diagnose)) == (["growth", "leak"], 3)
+
+
+@pytest.mark.parametrize("is_own", [False, True])
+def test_shared_memory_that_other_jobs_fill_is_not_diagnosed(is_own):
+    controller, actions = Controller(Settings(LADDER[-1:]), RULES), []
+    for step in range(200):
+        level, ahead = step * MIB, Schedule(math.inf, math.inf)
+        readings = {"shm": Reading(level, own=level if is_own else MIB)}
+        actions += controller.decide(Observation("step", step, readings, {"shm": (level,)}, ahead))
+    assert list(map(type, actions)) == [Diagnose] * is_own

@@ -14,11 +14,29 @@ import torch
 from lightning.pytorch.tuner import Tuner
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from guardtrain import MemoryGuard
+from guardtrain import Guard, MemoryGuard, MemoryLimitReached
 from guardtrain.diagnosis.program import Program
 from guardtrain.diagnosis.tags import LineTagger
+from guardtrain.policy.controller import Controller
+from guardtrain.policy.trial import Trial
+from guardtrain.policy.verdicts import Verdicts
+from guardtrain.runtime.diagnoser import Diagnoser
+from guardtrain.runtime.publisher import Publisher
+from guardtrain.runtime.ranks import Ranks
 from guardtrain.sensors import limits, process
-from tests.training import MIB, Model, assert_same_weights, batches, block, fit, keep_a_block, kinds, make_trainer
+from tests.training import (
+    MIB,
+    Model,
+    assert_same_weights,
+    batches,
+    block,
+    fit,
+    keep_a_block,
+    kinds,
+    leak_natively,
+    make_trainer,
+    used_now,
+)
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
 
@@ -154,8 +172,6 @@ def test_twenty_compiled_fits_keep_no_model_alive():
 
 @pytest.mark.parametrize(("leaks", "verdict"), [(False, "one oversized batch"), (True, "a leak of")])
 def test_a_failed_allocation_is_explained_and_let_through(leaks, verdict):
-    from tests.training import used_now
-
     def each_step(model, output):
         if leaks or not model.kept:
             model.kept.append(block(1 if leaks else 64))
@@ -169,3 +185,69 @@ def test_a_failed_allocation_is_explained_and_let_through(leaks, verdict):
     assert guard.events[-1].kind == "oom"
     for words in (verdict, "steps ago", "parameters", "gradients", "optimizer state", "the rest", "model.kept"):
         assert words in guard.events[-1].message
+
+
+@pytest.mark.parametrize(
+    "stored",
+    [
+        {"format": 1, "saved": None},
+        {"format": 1, "job": "../a", "saved": []},
+        {"format": 1, "job": "0123abcd", "saved": [3]},
+        {"format": 1, "job": "0123abcd", "saved": [], "verdict": {"rung": 9, "ladder": ["user"]}},
+        {"format": 1, "job": "0123abcd", "saved": [], "verdict": "eager"},
+        ["no", "dict"],
+    ],
+)
+def test_malformed_state_is_set_aside_with_a_notice(stored):
+    fit(Model(), MemoryGuard(dirpath="log"), steps=1).save_checkpoint("stored.ckpt")
+    torch.save({**torch.load("stored.ckpt"), "callbacks": {"MemoryGuard": stored}}, "stored.ckpt")
+    guard, before = MemoryGuard(dirpath="log"), installed()
+    assert fit(Model(), guard, steps=3, ckpt_path="stored.ckpt").global_step == 3
+    assert (kinds(guard), guard.state_dict()["saved"], installed()) == (["notice"], [], before)
+    assert "guard state" in guard.events[0].message and "is not used" in guard.events[0].message
+
+
+@pytest.mark.parametrize("place", [(Publisher, "begin"), (Publisher, "start")], ids=["building", "starting"])
+@pytest.mark.parametrize("in_a_loop", [False, True])
+def test_a_set_up_that_fails_leaves_nothing_behind(place, in_a_loop, monkeypatch):
+    fit(Model(), MemoryGuard(compile="aot_eager", dirpath="log"), steps=1)
+    monkeypatch.setattr(*place, failing(KeyError("bug")))
+    before, options = installed(), {"compile": "aot_eager", "dirpath": "log"}
+    with pytest.raises(KeyError):
+        Guard(Model(), **options).__enter__() if in_a_loop else fit(Model(), MemoryGuard(**options), steps=1)
+    assert installed() == before
+
+
+@pytest.mark.parametrize("place", [(Diagnoser, "_perform"), (Trial, "weigh")], ids=["diagnosis", "decisions"])
+def test_a_fault_in_mid_trial_puts_the_job_back_on_its_rung(place, monkeypatch):
+    def each_step(model, output):
+        leak_natively(0.5)
+        if guard.rung == "eager":
+            monkeypatch.setattr(*place, failing(KeyError("bug")))
+
+    monkeypatch.delenv("GUARDTRAIN_STRICT")
+    guard = MemoryGuard(compile="aot_eager", max_growth="12MiB")
+    fit(Model(each_step), guard, steps=110)
+    assert (guard.rung, guard.state_dict()["verdict"]) == ("aot_eager", None)
+    told = [kind for kind in kinds(guard) if kind != "leak"]
+    assert told == ["growth", "fallback", "notice", *["restore"] * (place[0] is Diagnoser)]
+
+
+@pytest.mark.parametrize("place", [(Ranks, "vote"), (Verdicts, "log")], ids=["vote", "decisions"])
+def test_a_fault_does_not_lose_the_stop(place, monkeypatch):
+    monkeypatch.delenv("GUARDTRAIN_STRICT")
+    monkeypatch.setattr(*place, failing(RuntimeError("bug")))
+    guard = MemoryGuard(max_growth="12MiB", host_limit=used_now() + 80 * MIB)
+    with pytest.raises(MemoryLimitReached, match=r"(?s)host_limit.*model\.kept") as caught:
+        fit(Model(keep_a_block), guard, steps=1000)
+    assert kinds(guard).count("notice") == 1 and os.path.exists(caught.value.checkpoint)
+
+
+def test_decisions_that_always_fail_cost_two_notices_and_keep_no_samples(monkeypatch):
+    monkeypatch.delenv("GUARDTRAIN_STRICT")
+    monkeypatch.setattr(Controller, "decide", failing(KeyError("bug")))
+    with Guard(Model()) as guard:
+        for _ in range(100):
+            guard.step()
+        assert not guard._session._observer.readers["host"].samples
+    assert kinds(guard) == ["notice", "notice"]

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from guardtrain import latest_checkpoint
-from tests.training import ROOT, curves, run_python, texts
+from tests.processes import run_forked
+from tests.training import ROOT, curves, texts
 
 JOB = ROOT / "tests/jobs/two_ranks.py"
 ENV = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -20,9 +21,9 @@ def torchrun(mode, *flags, check=True):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         place = ["--master-addr=127.0.0.1", f"--master-port={probe.getsockname()[1]}", "--local-addr=127.0.0.1"]
-    return run_python(
-        "-m", "torch.distributed.run", "--nproc-per-node=2", *place, *flags, JOB, mode, env=ENV, check=check
-    )
+    # Forked, a rank does not have to import Lightning again.
+    launch = ["-m", "torch.distributed.run", "--start-method=fork", "--run-path", "--nproc-per-node=2"]
+    return run_forked(*launch, *place, *flags, JOB, mode, env=ENV, check=check)
 
 
 def seen_by(rank):
@@ -62,7 +63,7 @@ def test_fsdp2_stops_with_a_sharded_checkpoint():
 
 
 def test_after_ddp_spawn_the_parent_has_the_events():
-    run_python(JOB, "spawn", env=ENV)
+    run_forked(JOB, "spawn", env=ENV)
     seen = seen_by(0)
     assert (seen["error"], seen["holders"]) == ("ProcessRaisedException", ["model.kept"])
     assert ["leak", 1] in seen["events"]
@@ -72,3 +73,9 @@ def test_after_ddp_spawn_the_parent_has_the_events():
 def test_a_rank_that_raises_hangs_nobody_and_logs_its_own_last_event():
     assert torchrun("raise", check=False).returncode != 0
     assert any("**oom**" in text and "rank 1" in text for text in texts("logs/version_0"))
+
+
+def test_ranks_that_can_no_longer_agree_still_stop_at_the_limit_and_save_nothing():
+    assert torchrun("unheard", check=False).returncode != 0
+    assert seen_by(1)["error"] == "MemoryLimitReached" and latest_checkpoint("saved") is None
+    assert any("can no longer save together" in text and "model.kept" in text for text in texts("logs/version_0"))

@@ -12,6 +12,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from guardtrain import MemoryGuard, MemoryLimitReached, checkpoints, latest_checkpoint
 from tests.jobs.resumable import Resumable
+from tests.processes import run_forked, run_python
 from tests.sensors.fake_cgroup import mount, write_v2
 from tests.training import (
     MIB,
@@ -23,7 +24,6 @@ from tests.training import (
     keep_a_block,
     kinds,
     make_trainer,
-    run_python,
     used_now,
 )
 
@@ -74,7 +74,7 @@ try:
 except MemoryLimitReached as stop:
     print(memory_of("self")[1] < limit, len(torch.load(stop.checkpoint)["kept"]) == len(model.kept) > 200)
 """
-    assert run_python("-c", program).stdout.split() == ["True", "True"]
+    assert run_forked("-c", program).stdout.split() == ["True", "True"]
 
 
 def test_room_is_kept_for_checkpoints_as_large_as_the_users_last():
@@ -255,3 +255,10 @@ def test_state_of_format_1_opens_and_a_later_format_is_set_aside():
 def test_a_parent_kills_the_unguarded_job_and_not_the_guarded_one(request):
     output = run_python(request.config.rootpath / "benchmarks/kill_at_cap.py", "--rates", "20", "--repeats", "1").stdout
     assert "guarded jobs saved: 1 of 1; unguarded jobs killed: 1 of 1" in output
+
+
+def test_a_job_that_moves_to_another_folder_prunes_nothing_in_the_old_one():
+    path = None
+    for dirpath in ("ckpt_keep", "ckpt_keep", "ckpt", "ckpt/inner", "ckpt", "ckpt"):
+        path = stop(Model(), room=-50, dirpath=dirpath, ckpt_path=path)[1].checkpoint
+    assert [len(list(Path(each).glob("*.ckpt"))) for each in ("ckpt_keep", "ckpt/inner")] == [2, 1]

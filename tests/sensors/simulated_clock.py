@@ -3,12 +3,12 @@
 from guardtrain.sensors import pace
 
 SECONDS_A_LOOK = 0.002  # the sensors look at the clock once or twice a batch, so this is a small model's step
-CPU_SECONDS_A_LOOK = 0.00005  # and once at each end of a dear reading
 
 
 class SimulatedClock:
     def __init__(self, monkeypatch):
         self._now = self._cpu_time = 0.0
+        self.cpu_seconds_a_look = 0.00005  # what each reading with a budget seems to cost
         monkeypatch.setattr(pace, "now", self.now)
         monkeypatch.setattr(pace, "cpu_time", self.cpu_time)
 
@@ -16,8 +16,11 @@ class SimulatedClock:
         self._now += SECONDS_A_LOOK
         return self._now
 
+    def wait(self, seconds):
+        self._now += seconds
+
     def cpu_time(self):
-        return self.spend(CPU_SECONDS_A_LOOK)
+        return self.spend(self.cpu_seconds_a_look)
 
     def spend(self, seconds):
         self._cpu_time += seconds

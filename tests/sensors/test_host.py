@@ -122,3 +122,22 @@ def test_without_other_limits_the_machine_is_the_limit(tmp_path, monkeypatch):
     sensor = read()
     assert sensor.scope.name == "machine"
     assert sensor.used < sensor.limit <= sensor.scope.capacity
+
+
+def test_time_that_passes_with_few_batches_does_not_put_off_the_count_of_shared_pages(clock):
+    inherited = np.ones(96 * MIB, dtype=np.uint8)
+    ours, theirs = multiprocessing.Pipe()
+    worker = multiprocessing.get_context("fork").Process(target=copy_on_request, args=(theirs, inherited))
+    worker.start()
+    clock.cpu_seconds_a_look = 0.001
+    with contextlib.closing(HostSensor()) as sensor:
+        for _ in range(10):  # a stalled job, each of whose batches would otherwise double the spacing
+            clock.wait(60)
+            sensor.read()
+        ours.send(True)
+        ours.recv()
+        for _ in range(15):
+            sensor.read()
+    ours.send(False)
+    worker.join()
+    assert sensor.workers > 80 * MIB

@@ -1,6 +1,6 @@
 """What an object holds, by kind."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 
 from guardtrain.resources.spec import ResourceSpec
 
@@ -24,9 +24,15 @@ class Amounts:
     opaque: float = 0.0
 
     def add(self, other: "Amounts", times: float = 1.0) -> "Amounts":
-        for name in _NAMES:
-            if value := getattr(other, name):
-                setattr(self, name, getattr(self, name) + value * times)
+        # Spelled out, since a census does this for every object.
+        self.python += other.python * times
+        self.host_tensors += other.host_tensors * times
+        self.host_graph += other.host_graph * times
+        self.device_tensors += other.device_tensors * times
+        self.device_graph += other.device_graph * times
+        self.shared += other.shared * times
+        self.descriptors += other.descriptors * times
+        self.opaque += other.opaque * times
         return self
 
     def minus(self, other: "Amounts") -> "Amounts":
@@ -52,6 +58,3 @@ class Amounts:
 
     def tensors(self, resource: ResourceSpec) -> float:
         return self.device_tensors if resource.on_device else self.host_tensors
-
-
-_NAMES = [field.name for field in fields(Amounts)]

@@ -12,7 +12,7 @@ def run(context: DiagnosisContext) -> bool:
     before, after = interval.before.address_space, interval.after.address_space
     is_new_space = before is None or (after or 0) - before > thresholds.SIGNIFICANT_SHARE * interval.own
     is_first_touch = not is_new_space and (interval.is_free_heap or interval.before.heap_chunks is None)
-    if is_first_touch or resource.rules.is_machine_wide:  # or somebody else's files
+    if is_first_touch or resource.own is not None:  # or somebody else's files
         return True
     if interval.is_free_heap and resource.on_device:
         context.findings.append(Finding("native", context.rest, {"on_device": True}))
