@@ -1,9 +1,9 @@
+import atexit
 import gc
 import os
 from pathlib import Path
 
 import pytest
-import torch
 from hypothesis import settings
 
 from guardtrain.sensors import heap, host
@@ -13,8 +13,7 @@ M_MMAP_THRESHOLD = -3
 
 # The guard's own faults are fatal in tests, so that none hides behind a notice.
 os.environ["GUARDTRAIN_STRICT"] = "1"
-os.environ["OMP_NUM_THREADS"] = "1"
-torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"  # torch is not imported yet, and xdist's own process never needs it
 TESTS = Path(__file__).parent
 os.environ["PYTHONPATH"] = os.pathsep.join([str(TESTS.parent), str(TESTS / "children")])
 
@@ -23,6 +22,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join([str(TESTS.parent), str(TESTS / "chil
 if libc := heap.glibc():
     libc.mallopt(M_MMAP_THRESHOLD, 128 * 1024)
 
+atexit.register(gc.freeze)  # or exiting takes seconds
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -49,6 +49,8 @@ def clock(request, monkeypatch):
 @pytest.fixture
 def as_the_first_fit():
     """Earlier tests are no sweep, and their garbage and compiled code are not this test's."""
+    import torch
+
     from guardtrain.runtime import between_fits
 
     between_fits._histories.clear()

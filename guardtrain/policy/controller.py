@@ -96,7 +96,7 @@ class Controller:
     def _observe(self, now: Observation) -> Iterator[Action]:
         match now.moment:
             case "step" | "run_end":
-                yield from self._rungs.check(now, is_on_trial=self._tracker.is_on_trial)
+                yield from self._rungs.check(now, is_on_trial=bool(self._tracker.growth_in(State.ON_TRIAL)))
                 if not now.is_last:
                     yield from self._end_step(now)
                 yield from self._tracker.advance(now)

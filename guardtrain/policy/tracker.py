@@ -1,13 +1,13 @@
 """Taking each growth through its states. Every `move` here is a row of `states.TRANSITIONS`."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from guardtrain import thresholds
 from guardtrain.findings import Finding
 from guardtrain.growth.detector import Detector, Rise
 from guardtrain.policy import levelling
-from guardtrain.policy.actions import Action, Diagnose, Measure, Recount
+from guardtrain.policy.actions import CountGarbage, Diagnose, Measure, Recount
 from guardtrain.policy.cures import Cures
 from guardtrain.policy.diagnosing import diagnosis_interval, is_diagnosis_due
 from guardtrain.policy.epochs import Epochs
@@ -22,15 +22,12 @@ from guardtrain.policy.observations import (
     RecountReason,
     Released,
 )
-from guardtrain.policy.reports import Account, CuredByRung, KeptInCheck, RestoreReason, RungRestored, TryingRung
+from guardtrain.policy.reports import Account, KeptInCheck
 from guardtrain.policy.rungs import RungChoice
 from guardtrain.policy.states import State, Trigger
 from guardtrain.policy.trend import Trend, still_growing, trend
-from guardtrain.policy.trial import Trial, best_rung, is_trial_due
+from guardtrain.policy.trials import Actions, Trials
 from guardtrain.policy.verdicts import Verdicts
-
-Actions = Iterator[Action]
-_NO_GARBAGE = GarbageCounted()
 
 
 class GrowthTracker:
@@ -44,13 +41,12 @@ class GrowthTracker:
         self._epochs, self._rungs, self._cures, self._children = epochs, rungs, cures, children
         self._verdicts = Verdicts(ignore, epochs)
         self.open: dict[str, Growth] = {}
-        self._trial: Trial | None = None
+        self._trials = Trials(rungs, self._cure_by_rung)
         self._diagnoses_run: Counter[str] = Counter()  # by resource, so that a noisy one cannot starve another
         self._withdrawals = 0
 
-    @property
-    def is_on_trial(self) -> bool:
-        return self._trial is not None
+    def growth_in(self, state: State) -> Growth | None:
+        return next((each for each in self.open.values() if each.state is state), None)
 
     def take_up(self, history: ResourceHistory, rise: Rise, now: Observation) -> None:
         known = self.open.get(history.name)
@@ -63,11 +59,11 @@ class GrowthTracker:
 
     def advance(self, now: Observation) -> Actions:
         """Take every growth a step on. At the run's end, conclude from what there is."""
-        if (growth := self._being_diagnosed()) and (now.diagnosed or not now.can_diagnose):
+        if (growth := self.growth_in(State.DIAGNOSING)) and (now.diagnosed or not now.can_diagnose):
             yield from self._end_diagnosis(growth, now)
         for growth in list(self.open.values()):
-            if self._trial is not None and self._trial.growth is growth:
-                yield from self._advance_trial(self._trial, now)
+            if growth.state is State.ON_TRIAL:
+                yield from self._in_trial(growth.resource, self._trials.advance(now), now)
             elif now.is_last:
                 yield from self._judge(growth, now)
             elif growth.state is not State.DIAGNOSING and growth.history.count >= growth.review_at:
@@ -75,9 +71,8 @@ class GrowthTracker:
 
     def measured(self, result: Measured, now: Observation) -> Actions:
         growth = self.open[result.resource]
-        if self._trial is not None and self._trial.growth is growth:
-            self._trial.add_measure(result.allocated)
-            yield from self._weigh_trial(self._trial, now)
+        if growth.state is State.ON_TRIAL:
+            yield from self._in_trial(growth.resource, self._trials.measured(result, now), now)
         elif growth.flat_since is None:
             growth.note_flat(result.allocated)
             yield from self._pursue(growth, now)
@@ -95,8 +90,9 @@ class GrowthTracker:
         yield from self._pursue(growth, now) if growth.findings else self._end(growth, Trigger.EMPTIED)
 
     def garbage_counted(self, result: GarbageCounted, now: Observation) -> Actions:
-        assert self._trial is not None
-        yield from self._weigh_trial(self._trial, now, result)
+        growth = self.growth_in(State.ON_TRIAL)
+        assert growth is not None
+        yield from self._in_trial(growth.resource, self._trials.weigh(result, now), now)
 
     def released(self, result: Released) -> Actions:
         if self._cures.is_first(result) and (remainder := self.open.get(result.resource)):
@@ -137,10 +133,8 @@ class GrowthTracker:
     def _pursue(self, growth: Growth, now: Observation) -> Actions:
         """It is not over, so try a rung, give a verdict or look again, as each is due."""
         if growth.state is State.WATCHING:
-            if self._is_free(now) and self._is_ready_for_trial(growth, now):
-                growth.move(Trigger.TRIAL_STARTED)
-                self._trial = Trial(growth, now.ladder.index)
-                yield from self._step_down(self._trial, now)
+            if self._is_free(now) and self._trials.is_ready(growth, now):
+                yield from self._trials.start(growth, now)
             yield from self._judge(growth, now)
         if self._is_free(now) and is_diagnosis_due(growth, self._diagnoses_run[growth.resource]):
             yield from self._start_diagnosis(growth, now)
@@ -155,7 +149,7 @@ class GrowthTracker:
                 if trend(self._children.rate(span), finding.rate) < Trend.STEADY and len(growth.findings) > 1:
                     growth.drop([finding])
                     continue
-            if not (finding.may_be_compile and self._will_try_soon(growth, now)):
+            if not (finding.may_be_compile and self._trials.will_try_soon(growth, now)):
                 yield from self._verdicts.declare(growth, finding, now)
 
     def _end(self, growth: Growth, trigger: Trigger) -> Actions:
@@ -169,12 +163,9 @@ class GrowthTracker:
 
     def _is_free(self, now: Observation) -> bool:
         """Whether a diagnosis or a trial can start: each would disturb what the other measures."""
-        return now.can_diagnose and self._trial is None and self._being_diagnosed() is None
+        return now.can_diagnose and not (self.growth_in(State.DIAGNOSING) or self.growth_in(State.ON_TRIAL))
 
     # DIAGNOSING
-
-    def _being_diagnosed(self) -> Growth | None:
-        return next((each for each in self.open.values() if each.state is State.DIAGNOSING), None)
 
     def _start_diagnosis(self, growth: Growth, now: Observation) -> Actions:
         interval = diagnosis_interval(growth)
@@ -212,79 +203,22 @@ class GrowthTracker:
 
     # ON_TRIAL
 
-    def _is_ready_for_trial(self, growth: Growth, now: Observation) -> bool:
-        if not growth.suspects or growth.was_tried or not is_trial_due(growth, now):
-            return False
-        return still_growing(growth.rate_over(thresholds.RECENT_BLOCKS), growth.rise.rate)
+    def _in_trial(self, resource: str, trial_actions: Actions, now: Observation) -> Actions:
+        """At the run's end, what the trial leaves is judged once it has had its answers."""
+        actions = list(trial_actions)
+        yield from actions
+        is_asking = any(isinstance(each, (Measure, CountGarbage)) for each in actions)
+        if now.is_last and not is_asking and resource in self.open:
+            yield from self._judge(self.open[resource], now)
 
-    def _will_try_soon(self, growth: Growth, now: Observation) -> bool:
-        if now.is_last or not now.can_diagnose or growth.was_tried or self._rung_below(growth, now) is None:
-            return False
-        return is_trial_due(growth, now, ahead=growth.blocks(thresholds.TRIAL_AHEAD_BLOCKS))
-
-    def _rung_below(self, growth: Growth, now: Observation) -> int | None:
-        return self._rungs.below(now, keeps_recompiling=any(each.recompiles for each in growth.findings))
-
-    def _advance_trial(self, trial: Trial, now: Observation) -> Actions:
-        if not (now.can_diagnose and now.ladder.can_change):
-            yield from self._give_up(trial, "fault", now)
-        elif now.ladder.index >= self._rungs.wanted:  # the other ranks have followed
-            actions = list(trial.advance(now.ladder.index))
-            is_measuring = any(isinstance(each, Measure) for each in actions)
-            yield from actions if is_measuring else (*actions, *self._weigh_trial(trial, now))
-            return
-        if now.is_last:
-            yield from self._judge(trial.growth, now)
-
-    def _weigh_trial(self, trial: Trial, now: Observation, garbage: GarbageCounted = _NO_GARBAGE) -> Actions:
-        if trial.has_run_long_enough(now):
-            if question := trial.garbage_question():
-                yield question
-                return
-            goes_on = trial.weigh(garbage)
-            if goes_on is False:
-                yield from self._settle(trial, now.ladder.index, now)
-            elif goes_on and not now.is_last:
-                yield from self._step_down(trial, now)
-        if now.is_last and (growth := self.open.get(trial.growth.resource)):
-            yield from self._judge(growth, now)
-
-    def _step_down(self, trial: Trial, now: Observation) -> Actions:
-        growth, label, is_first = trial.growth, self._rungs.label, not trial.shares_left
-        if (lower := self._rung_below(growth, now)) is not None:
-            if not is_first:
-                growth.move(Trigger.RUNG_FAILED)
-            yield self._rungs.ask_for(lower)
-            yield TryingRung(growth.account(trial.suspect), label(now.ladder.index), label(lower), is_first)
-        elif (best := best_rung(trial.shares_left, keeps_recompiling=trial.keeps_recompiling)) is not None:
-            yield from self._settle(trial, max(best, self._rungs.settled), now)
-        else:
-            yield from self._give_up(trial, "no_rung_left" if now.ladder.is_compiled else "cleared", now)
-
-    def _settle(self, trial: Trial, index: int, now: Observation) -> Actions:
-        growth, label, self._trial = trial.growth, self._rungs.label, None
-        finding, share_left = trial.conclusion(index, leaky=label(trial.origin), sound=label(index))
-        account = growth.account(finding, is_over=True)
+    def _cure_by_rung(self, growth: Growth, account: Account, release: str | None, now: Observation) -> Actions:
         self._verdicts.forget(growth, growth.suspects)
         growth.drop(growth.suspects)
         growth.end_trial(Trigger.RUNG_HELPED)
-        yield self._rungs.ask_for(index, settle=True)
-        yield CuredByRung(account, label(index), share_left)
-        if trial.release is not None and now.can_release:
-            yield self._cures.start_release(growth, trial.release, finding.rate)
-            yield KeptInCheck(trial.release, None)
+        if release is not None and now.can_release:
+            yield self._cures.start_release(growth, release, account.finding.rate)
+            yield KeptInCheck(release, None)
         self._close_as_cured(growth, account, now)
-
-    def _give_up(self, trial: Trial, reason: RestoreReason, now: Observation) -> Actions:
-        growth, rungs, self._trial = trial.growth, self._rungs, None
-        at = growth.findings.index(trial.suspect)
-        trigger = Trigger.FAULT if reason == "fault" else Trigger.TRIAL_FAILED
-        growth.end_trial(trigger, went_on_in_eager=reason == "cleared")
-        # Not to the trial's origin: that may have been another rank's trial.
-        if rungs.wanted != rungs.settled and now.ladder.can_change:
-            yield rungs.ask_for(rungs.settled)
-            account = growth.account(growth.findings[at])
-            yield RungRestored(account, rungs.label(now.ladder.index), rungs.label(rungs.settled), reason)
 
 
 def _recount(growth: Growth, findings: Sequence[Finding], reason: RecountReason) -> Recount:

@@ -1,4 +1,4 @@
-"""The experiment that blames or clears compilation: measuring a growth on one lower rung after another."""
+"""The measuring in a trial: how much of a growth goes on on each lower rung."""
 
 import math
 from collections.abc import Iterator, Mapping

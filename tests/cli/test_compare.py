@@ -79,11 +79,12 @@ def call_in_fork(function, arguments, **options):
 
 
 @pytest.fixture(autouse=True)
-def plan_in_a_fork(monkeypatch):
-    """Each rung is still measured in a real child."""
+def fork_where_possible(monkeypatch):
+    """The eager rung and the one that crashes are still measured in a real child."""
 
-    def call(function, *arguments, **options):
-        return (call_in_fork if function.endswith(":plan") else call_in_child)(function, *arguments, **options)
+    def call(function, arguments, **options):
+        is_real = arguments.get("rung") in ("eager", "crashing")
+        return (call_in_child if is_real else call_in_fork)(function, arguments, **options)
 
     monkeypatch.setattr(compare, "call_in_child", call)
 

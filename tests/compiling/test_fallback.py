@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from guardtrain import AutoCompile, MemoryGuard
-from tests.processes import run_forked, run_python
+from tests.processes import run_forked
 from tests.training import (
     MIB,
     Model,
@@ -138,12 +138,14 @@ def test_without_a_cpp_compiler_inductor_gives_way(tmp_path):
     program = """
 from guardtrain import MemoryGuard
 from tests.training import Model, fit
+import torch._inductor.config
+torch._inductor.config.cpp.cxx = ("no-such-compiler",)
 guard = MemoryGuard(compile=True)
 fit(Model(), guard, steps=3)
 print(guard.rung, guard.events[0].message)
 """
-    env = {"CXX": str(tmp_path / "no-compiler"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
-    assert run_python("-c", program, env=env).stdout.startswith("aot_eager 'inductor' failed to compile")
+    env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    assert run_forked("-c", program, env=env).stdout.startswith("aot_eager 'inductor' failed to compile")
 
 
 def test_a_failure_of_the_users_own_compilation_steps_down_too():
