@@ -62,9 +62,9 @@ class Session:
             self._stopper = Stopper(run, ranks, self._saver, events)
             may_stop = options.stops and is_fit and (run.world_size == 1 or ranks.lag > 0)
             rungs = tuple(map(traits_of, options.rungs))
-            self._settings = Settings(rungs, options.ignore, may_stop, ranks.lag, run.saves_anyway)
-            self._controller = Controller(self._settings, RULES)
-            self._publisher = Publisher(run, results, observer, fallback, lambda: self._controller, ranks, events)
+            settings = Settings(rungs, options.ignore, may_stop, ranks.lag, run.saves_anyway)
+            self._controller = Controller(settings, RULES)
+            self._publisher = Publisher(run, results, observer, fallback, self._controller, ranks, events)
             self._publisher.begin(job=state.job, resumed=resumed is not None, diagnosing=options.intervenes)
             self._cleanup = cleanup.pop_all()
 
@@ -124,7 +124,10 @@ class Session:
             used_mib=self._observer.dense.get("memory/host/used_mib", 0),
             allocated_mib=device.allocated / MIB if device else 0,
         )
-        outcome = self.faults.attempt(Part.RANKS, self._ranks.vote, vote) or vote  # if need be, each rank goes alone
+        outcome = self.faults.attempt(Part.RANKS, self._ranks.vote, vote)
+        if outcome is None:  # this rank goes on alone, and hangs up so that the others do not wait for it
+            self.faults.attempt(Part.LEAVING_RANKS, self._ranks.close, cleanly=False)
+            outcome = vote
         in_eager = bool(outcome.in_eager)
         fallback.follow(int(outcome.rung), int(outcome.settled_rung), self._events.step, in_eager=in_eager)
         if runner is not None:
@@ -134,18 +137,14 @@ class Session:
         return outcome
 
     def _decide(self, moment: Moment, exhausted: str | None = None) -> None:
-        """After a fault in the decisions, a new controller checks the limits alone. A second fault ends that too."""
-        part = Part.LIMITS if self.faults.is_off(Part.GROWTH) else Part.GROWTH
-        if self.faults.is_off(part):
-            return
-        self.faults.attempt(part, self._decide_and_act, moment, exhausted)
-        if self.faults.is_off(part):
-            self._controller = Controller(self._settings, RULES)
-            self.faults.switch_off(Part.DIAGNOSIS)
+        """After a fault in the decisions, they go on with no growth followed. A second fault ends them."""
+        for part in (Part.GROWTH, Part.LIMITS):
+            self.faults.attempt(part, self._decide_and_act, moment, exhausted)
+            if not self.faults.is_off(part):
+                return
             self._diagnoser.close()
-            self._fallback.ask_for(actions.SetRung(self._fallback.settled, self._fallback.settled))
-            if part is Part.LIMITS:
-                self._observer.stop_sampling()
+        self._fallback.ask_for(actions.SetRung(self._fallback.settled, self._fallback.settled))
+        self._observer.stop_sampling()
 
     # The rest of a run
 

@@ -84,6 +84,14 @@ class DeviceChecks:
             fit(model, MemoryGuard(device_limit=in_use + 600 * MIB), steps=1000, **card.options)
         assert 100 < len(model.kept) <= 250
 
+    def test_a_validations_peak_past_device_limit_is_seen_at_the_next_step(self, card):
+        free, total = torch.cuda.mem_get_info(0)
+        in_use = total - free - torch.cuda.memory_reserved(0) + torch.cuda.memory_allocated(0)
+        model, guard = Model(), MemoryGuard(device_limit=in_use + 600 * MIB)
+        model.on_validation_start = lambda: model.global_step and card.block(800)
+        with pytest.raises(MemoryLimitReached, match=r"after step 40: .*device_limit"):
+            fit(model, guard, steps=100, epoch=40, validation=1, **card.options)
+
     def test_a_failed_allocation_leaves_a_snapshot(self, card):
         guard = MemoryGuard()
         with pytest.raises(torch.OutOfMemoryError):

@@ -44,7 +44,7 @@ def test_a_new_cause_has_its_words_and_its_release_is_repeated(model, monkeypatc
         context.findings.append(Finding("idle_licences", context.rest, release="returning licences"))
         return True
 
-    monkeypatch.setattr(runner, "STAGES", (runner.STAGES[0], stage))
+    monkeypatch.setattr(runner, "STAGES", (*runner.STAGES[:-1], stage, runner.STAGES[-1]))
     monkeypatch.setitem(causes.CAUSES, "idle_licences", lambda finding: Words("licences lie idle", "return them"))
     monkeypatch.setitem(remedies.RELEASES, "returning licences", lambda release: model.kept.clear())
     fit(model, guard := MemoryGuard(), steps=250)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from guardtrain.growth.detector import Detector
-from guardtrain.policy.actions import Action, Stop, WarnOfLimit
+from guardtrain.policy.actions import Action, SetRung, Stop, WarnOfLimit
 from guardtrain.policy.cures import Cures
 from guardtrain.policy.epochs import Epochs
 from guardtrain.policy.history import ResourceHistory
@@ -43,7 +43,7 @@ class Controller:
         self.calm_bands = self._limits.calm_bands
         self._fragmented: list[Account] = []
         self._warned: set[str] = set()
-        self._is_stopping = False
+        self._is_stopping, self._follows = False, True
 
     def decide(self, seen: Observation | Result) -> tuple[Action, ...]:
         """What to do about a new observation, or about the result of an action that the last one led to."""
@@ -94,12 +94,15 @@ class Controller:
             self._children.add(sample, math.inf)
 
     def _observe(self, now: Observation) -> Iterator[Action]:
+        if self._follows and not now.can_follow:
+            yield self._stop_following()
         match now.moment:
             case "step" | "run_end":
                 yield from self._rungs.check(now, is_on_trial=bool(self._tracker.growth_in(State.ON_TRIAL)))
                 if not now.is_last:
                     yield from self._end_step(now)
-                yield from self._tracker.advance(now)
+                if self._follows:
+                    yield from self._tracker.advance(now)
             case "epoch_end" | "validation_end":
                 for history in self._histories.values():
                     history.end_cycle()
@@ -109,9 +112,16 @@ class Controller:
                 assert now.exhausted is not None
                 yield explain_failure(self._histories[now.exhausted], self._tracker.open.get(now.exhausted), now)
 
+    def _stop_following(self) -> SetRung:
+        """After a fault. The actions of the decision that failed were lost, so those that matter are decided anew."""
+        self._follows = self._is_stopping = False
+        self._tracker.abandon()
+        self._limits.check_anew()
+        return self._rungs.ask_for(self._rungs.settled)
+
     def _end_step(self, now: Observation) -> Iterator[Action]:
         for history in self._histories.values():
-            if rise := history.take_rise():
+            if self._follows and (rise := history.take_rise()):
                 self._tracker.take_up(history, rise, now)
         if not self._fragmented and (fragmented := fragmentation(now)):
             self._fragmented.append(fragmented.account)
@@ -124,7 +134,7 @@ class Controller:
             if self._is_stopping or now.is_last:
                 return
             reason, urgent_rise = self._limits.check(history, self._tracker.open.get(name), now)
-            if urgent_rise is not None:
+            if urgent_rise is not None and self._follows:
                 self._tracker.take_up(history, urgent_rise, now)
             if reason is not None and self._settings.may_stop:
                 self._is_stopping = True

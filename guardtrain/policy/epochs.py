@@ -21,7 +21,10 @@ class Epochs:
     def due_for_recount(self, growth: Growth, now: Observation) -> list[Finding]:
         """The holders that an epoch's end since their diagnosis may have emptied."""
         end = self._end_since_diagnosis(growth, now)
-        if growth.survivors is not None or end is None or now.step - end < growth.blocks(thresholds.LOOK_BLOCKS):
+        if growth.survivors is not None:
+            retry_after = growth.retry_after
+            end = None if retry_after is None else next((each for each in self._ends if each >= retry_after), None)
+        if end is None or now.step - end < growth.blocks(thresholds.LOOK_BLOCKS):
             return []
         return [each for each in growth.findings if self._may_be_emptied(growth, each, now)]
 

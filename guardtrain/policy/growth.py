@@ -24,6 +24,7 @@ class Growth:
         allocated_rate: The same by malloc's count, when it was diagnosed.
         flat_since: When the curve was seen to be flat, and what was allocated then.
         survivors: The holders that went on growing past an epoch's end, once they have been recounted.
+        retry_after: The step of that recount, if it did not reach them all.
         was_tried: Whether it has had its one trial of lower rungs.
     """
 
@@ -35,6 +36,7 @@ class Growth:
         self.review_at = self.recount_at = 0
         self.flat_since: tuple[int, float] | None = None
         self.survivors: frozenset[HolderPath] | None = None
+        self.retry_after: int | None = None
         self.was_tried = self._went_on_in_eager = False
         self._limit_then = history.reading.limit
 
@@ -152,8 +154,8 @@ class Growth:
     def note_recount(self) -> None:
         self.recount_at = self.history.count + int(thresholds.RECOUNT_SPACING * self.since_diagnosis)
 
-    def note_survivors(self, paths: Iterable[HolderPath]) -> None:
-        self.survivors = frozenset(paths)
+    def note_survivors(self, paths: Iterable[HolderPath], retry_after: int | None) -> None:
+        self.survivors, self.retry_after = frozenset(paths), retry_after
 
     def restart_from(self, level: float) -> None:
         self.rise = replace(self.rise, base=level)

@@ -50,6 +50,9 @@ class LimitCheck:
         self._rooms_checked: dict[str, float] = {}
         self.calm_bands: dict[str, CalmBand] = {}
 
+    def check_anew(self) -> None:
+        self._rooms_checked.clear()
+
     def check(self, history: ResourceHistory, growth: Growth | None, now: Observation) -> Outlook:
         reading, rules = history.reading, history.rules
         if math.isinf(reading.limit):

@@ -122,7 +122,8 @@ class Observation:
         children: The same for the host memory in child processes.
         diagnosed: The outcome of the running diagnosis, if it has just ended.
         exhausted: At ``"out_of_memory"``, the resource that ran out.
-        can_diagnose, can_release, can_save: False once that part of the guard has failed.
+        can_follow, can_diagnose, can_release, can_save: False once that part of the guard has failed. The first is
+            following growths at all; limits, releases and compile errors are seen to without it.
         seconds_a_step: For the words of a forecast. No decision reads it.
     """
 
@@ -137,6 +138,7 @@ class Observation:
     checkpoint_bytes: float = 0.0
     diagnosed: Diagnosed | None = None
     exhausted: str | None = None
+    can_follow: bool = True
     can_diagnose: bool = True
     can_release: bool = True
     can_save: bool = True

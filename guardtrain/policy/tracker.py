@@ -48,6 +48,10 @@ class GrowthTracker:
     def growth_in(self, state: State) -> Growth | None:
         return next((each for each in self.open.values() if each.state is state), None)
 
+    def abandon(self) -> None:
+        """Forget every growth, whatever state a fault has left it in."""
+        self.open.clear()
+
     def take_up(self, history: ResourceHistory, rise: Rise, now: Observation) -> None:
         known = self.open.get(history.name)
         if known is not None:
@@ -84,7 +88,8 @@ class GrowthTracker:
         counted = [(each, gain) for each in growth.findings if each.path and (gain := gains.get(each.path)) is not None]
         emptied = [each for each, gain in counted if not still_growing(gain, each.rate * growth.since_diagnosis)]
         if result.reason == "epoch_ended":
-            growth.note_survivors(each.path for each, _ in counted if each.path and each not in emptied)
+            survivors = (each.path for each, _ in counted if each.path and each not in emptied)
+            growth.note_survivors(survivors, retry_after=now.step if None in gains.values() else None)
         growth.drop(emptied)
         yield from self._verdicts.withdraw(growth, emptied, result.reason)
         yield from self._pursue(growth, now) if growth.findings else self._end(growth, Trigger.EMPTIED)

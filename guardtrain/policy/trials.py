@@ -28,7 +28,9 @@ class Trials:
         self._rungs, self._on_cure = rungs, on_cure
 
     def is_ready(self, growth: Growth, now: Observation) -> bool:
-        if not growth.suspects or growth.was_tried or not is_trial_due(growth, now):
+        # During another rank's trial there is no knowing what this rank's own rung does.
+        is_on_own_rung = now.ladder.index == self._rungs.settled
+        if not (growth.suspects and is_on_own_rung) or growth.was_tried or not is_trial_due(growth, now):
             return False
         return still_growing(growth.rate_over(thresholds.RECENT_BLOCKS), growth.rise.rate)
 
@@ -94,8 +96,11 @@ class Trials:
         at = growth.findings.index(self._trial.suspect)
         trigger = Trigger.FAULT if reason == "fault" else Trigger.TRIAL_FAILED
         growth.end_trial(trigger, went_on_in_eager=reason == "cleared")
-        # Not to the trial's origin: that may have been another rank's trial.
-        if rungs.wanted != rungs.settled and now.ladder.can_change:
-            yield rungs.ask_for(rungs.settled)
+        if rungs.wanted == rungs.settled:
+            return
+        yield rungs.ask_for(
+            rungs.settled
+        )  # not the trial's origin, since another rank may have settled lower meanwhile
+        if now.ladder.can_change:
             account = growth.account(growth.findings[at])
             yield RungRestored(account, rungs.label(now.ladder.index), rungs.label(rungs.settled), reason)

@@ -25,17 +25,19 @@ class EventLog:
         self.faults = Faults(self._tell_of_fault)
         self.log: RunLog | None = None
         self.unshared: list[LoggedEvent] = []
-        self._run, self._results, self._on_event = run, results, on_event
+        # Not the run itself: this and its faults refer to each other, and would keep the model until a collection.
+        self._rank, self._world_size, self._open_log = run.rank, run.world_size, run.open_log
+        self._results, self._on_event = results, on_event
 
     def open(self) -> None:
-        self.log = self.faults.attempt(Part.LOG, self._run.open_log)
+        self.log = self.faults.attempt(Part.LOG, self._open_log)
 
     def close(self) -> None:
         if self.log is not None:
             self.faults.attempt(Part.CLOSING_LOG, self.log.close)
 
     def emit(self, message: Message) -> None:
-        rank, diagnosis = self._run.rank, message.diagnosis
+        rank, diagnosis = self._rank, message.diagnosis
         logged = LoggedEvent(
             *(message.kind, self.step, rank, message.text, diagnosis, message.checkpoint),
             card=message.card,
@@ -43,7 +45,7 @@ class EventLog:
             device=diagnosis.device if diagnosis else message.device,
         )
         self.adopt(logged)
-        is_its_own = self._run.world_size > 1 and not message.on_all_ranks
+        is_its_own = self._world_size > 1 and not message.on_all_ranks
         if is_its_own:
             self.unshared.append(logged)
         if rank == 0 or is_its_own:

@@ -88,7 +88,7 @@ class Observer:
             if (band := calm_bands.get(reader.name)) and (
                 level > band[0] or reader.detected < band[1] or reader.has_swung
             ):
-                is_calm = False
+                is_calm = reader.has_swung = False
         if self._judged and self._host is not None:
             self._children.append(self._host.workers)
         if not is_calm:
@@ -119,6 +119,7 @@ class Observer:
             checkpoint_bytes=checkpoint_bytes or 0.0,
             diagnosed=diagnosed,
             exhausted=exhausted,
+            can_follow=not faults.is_off(Part.GROWTH),
             can_diagnose=not faults.is_off(Part.DIAGNOSIS),
             can_release=not faults.is_off(Part.RELEASE),
             can_save=self._run.world_size == 1 or not faults.is_off(Part.RANKS),

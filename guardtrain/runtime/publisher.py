@@ -2,7 +2,6 @@
 
 import math
 import uuid
-from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -32,7 +31,7 @@ class Publisher:
         results: Results,
         observer: Observer,
         fallback: Fallback,
-        controller: Callable[[], Controller],
+        controller: Controller,
         ranks: Ranks,
         events: EventLog,
     ) -> None:
@@ -86,7 +85,7 @@ class Publisher:
     def curves(self) -> dict[str, float]:
         """The curves that seldom change."""
         ladder, curves = self._fallback.ladder, self._observer.slow_curves()
-        if math.isfinite(steps_left := self._controller().steps_left()):
+        if math.isfinite(steps_left := self._controller.steps_left()):
             curves["memory/steps_left"] = steps_left
         return curves | {"compile/rung": ladder.index, "compile/graphs": ladder.graphs}
 
@@ -105,7 +104,7 @@ class Publisher:
             )
 
     def _own_diagnoses(self) -> list[Diagnosis]:
-        listed = self._faults.attempt(Part.PUBLISHING, lambda: list(map(diagnosis_of, self._controller().accounts())))
+        listed = self._faults.attempt(Part.PUBLISHING, lambda: list(map(diagnosis_of, self._controller.accounts())))
         return [*(listed or ()), *self._between_fits]
 
     def _publish_diagnoses(self) -> None:

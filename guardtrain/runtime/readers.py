@@ -16,7 +16,7 @@ class ResourceReader:
         sensor: None if it could not be opened.
         resting: The level after the last step.
         samples: The levels after the steps that no observation has had yet.
-        has_swung: Whether the swing may have grown since then.
+        has_swung: Whether the swing may have grown since the last step.
     """
 
     def __init__(self, spec: ResourceSpec, sensor: Any, local_ranks: int, device: str = "cpu") -> None:
@@ -46,7 +46,7 @@ class ResourceReader:
         return Reading(self.level, *limits, self.swing.size, sharers, self.device, own)
 
     def take_samples(self) -> tuple[float, ...]:
-        samples, self.samples, self.has_swung = tuple(self.samples), [], False
+        samples, self.samples = tuple(self.samples), []
         return samples
 
     def exact(self) -> Level:

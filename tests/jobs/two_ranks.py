@@ -1,5 +1,6 @@
 """A job of two gloo ranks, of which rank 1 leaks. Each rank writes what it saw to rank<N>.json."""
 
+import itertools
 import json
 import os
 import sys
@@ -59,7 +60,8 @@ def main():
         options["host_limit"] = used_now() + (170 if MODE == "fsdp" else 130) * MIB
     if MODE == "unheard":
         os.environ["GUARDTRAIN_STRICT"] = "0"
-        ManyRanks.vote = lambda ranks, vote: 1 / 0
+        vote, votes = ManyRanks.vote, itertools.count()
+        ManyRanks.vote = lambda *args: 1 / 0 if torch.distributed.get_rank() and next(votes) == 5 else vote(*args)
     guard, model = MemoryGuard(**options), Job()
     strategy = {"spawn": "ddp_spawn", "fsdp": ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)}
     trainer = make_trainer(

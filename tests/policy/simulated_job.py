@@ -67,6 +67,7 @@ class Job:
         noise_mib: The most that a reading lies above what is held.
         holes: At that step, so many MiB of older memory are freed. Growth fills them before the level rises again.
         fails: From which step the diagnosis or the release has failed.
+        recounts_from: Before this step, a recount does not reach its holders.
         others_rung: The rung that another rank asks for, by step.
     """
 
@@ -82,6 +83,7 @@ class Job:
     seed: int = 0
     holes: tuple = (math.inf, 0)
     fails: dict = field(default_factory=dict)
+    recounts_from: int = 0
     others_rung: object = lambda step: 0
 
     def run(self):
@@ -184,7 +186,11 @@ class Job:
                 return seen.Measured("host", self._allocated)
             case do.Recount(_, reason, paths):
                 gains = {f".{name}": size - self._last_sizes[name] for name, size in self._sizes().items()}
-                return seen.Recounted("host", reason, tuple((path, gains[path.parts[-1]]) for path in paths))
+                return seen.Recounted(
+                    "host",
+                    reason,
+                    tuple((path, gains[path.parts[-1]] if self.step >= self.recounts_from else None) for path in paths),
+                )
             case do.CountGarbage():
                 return seen.GarbageCounted()
             case do.Release(_, release):

@@ -44,12 +44,14 @@ def test_a_trial_is_given_up_and_the_rung_restored_at_whichever_step_the_diagnos
         assert (job.step_of("restore"), job.wish, job.kinds.count("leak")) == (step, SetRung(0, 0), 1)
 
 
-def test_a_trial_that_starts_during_another_ranks_goes_back_to_the_settled_rung():
-    job = Job(
-        [in_compiled_code(0.5, EVERY_RUNG)], 300, rungs=LADDER, others_rung=lambda step: int(10 < step < 60)
-    ).run()
-    assert "on 'aot_eager', so the job tries 'eager'" in job.told[1][1].text
-    assert "restore" in job.kinds and job.rung == 0
+@pytest.mark.parametrize("others", [1, 2])
+@pytest.mark.parametrize(("leaky", "rung"), [((0,), 1), (EVERY_RUNG, 0)])
+def test_another_ranks_trial_neither_clears_compilation_nor_holds_the_job_on_its_rung(others, leaky, rung):
+    for start in range(70, 110, 4):
+        in_trial = dict.fromkeys(range(start, start + 13), others)
+        job = Job([in_compiled_code(1, leaky)], 500, max_growth_mib=60, rungs=LADDER)
+        job.others_rung = lambda step, in_trial=in_trial: in_trial.get(step, 0)
+        assert (job.run().wish, job.rung) == (SetRung(rung, rung), rung), start
 
 
 @given(st.floats(0.3, 8), st.sets(st.integers(0, 2)), st.floats(0, 4), st.integers(0, 1000), st.integers(20, 900))

@@ -119,3 +119,8 @@ def test_shared_memory_that_other_jobs_fill_is_not_diagnosed(is_own):
         readings = {"shm": Reading(level, own=level if is_own else MIB)}
         actions += controller.decide(Observation("step", step, readings, {"shm": (level,)}, ahead))
     assert list(map(type, actions)) == [Diagnose] * is_own
+
+
+def test_a_recount_that_did_not_reach_its_holder_is_repeated_after_the_next_epoch():
+    job = Job([Holder("kept", 0.5)], 600, 100, recounts_from=150).run()
+    assert job.kinds == ["growth", "leak"] and 200 < job.step_of("leak") < 250

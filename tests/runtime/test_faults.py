@@ -17,7 +17,9 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from guardtrain import Guard, MemoryGuard, MemoryLimitReached
 from guardtrain.diagnosis.program import Program
 from guardtrain.diagnosis.tags import LineTagger
+from guardtrain.policy import levelling
 from guardtrain.policy.controller import Controller
+from guardtrain.policy.tracker import GrowthTracker
 from guardtrain.policy.trial import Trial
 from guardtrain.policy.verdicts import Verdicts
 from guardtrain.runtime.diagnoser import Diagnoser
@@ -233,7 +235,9 @@ def test_a_fault_in_mid_trial_puts_the_job_back_on_its_rung(place, monkeypatch):
     assert told == ["growth", "fallback", "notice", *["restore"] * (place[0] is Diagnoser)]
 
 
-@pytest.mark.parametrize("place", [(Ranks, "vote"), (Verdicts, "log")], ids=["vote", "decisions"])
+@pytest.mark.parametrize(
+    "place", [(Ranks, "vote"), (Verdicts, "log"), (levelling, "looks_flat")], ids=["vote", "verdicts", "every review"]
+)
 def test_a_fault_does_not_lose_the_stop(place, monkeypatch):
     monkeypatch.delenv("GUARDTRAIN_STRICT")
     monkeypatch.setattr(*place, failing(RuntimeError("bug")))
@@ -251,3 +255,25 @@ def test_decisions_that_always_fail_cost_two_notices_and_keep_no_samples(monkeyp
             guard.step()
         assert not guard._session._observer.readers["host"].samples
     assert kinds(guard) == ["notice", "notice"]
+
+
+def test_a_stop_that_a_fault_in_the_same_step_swallows_is_decided_again(monkeypatch):
+    monkeypatch.delenv("GUARDTRAIN_STRICT")
+    monkeypatch.setattr(GrowthTracker, "advance", failing(KeyError("bug")))
+    with pytest.raises(MemoryLimitReached, match="after step 0"):
+        fit(Model(), MemoryGuard(host_limit="2MiB"))
+
+
+def test_a_loops_guard_lets_go_of_the_model_without_a_collection():
+    model, kept = torch.nn.Linear(1, 1), []
+    reference = weakref.ref(model)
+    gc.disable()
+    try:
+        with Guard(model, max_growth="12MiB") as guard:
+            for _ in range(60):
+                kept.append(block(0.5))
+                guard.step()
+        del model
+        assert ("leak" in kinds(guard), reference()) == (True, None)
+    finally:
+        gc.enable()

@@ -75,7 +75,7 @@ def test_a_rank_that_raises_hangs_nobody_and_logs_its_own_last_event():
     assert any("**oom**" in text and "rank 1" in text for text in texts("logs/version_0"))
 
 
-def test_ranks_that_can_no_longer_agree_still_stop_at_the_limit_and_save_nothing():
+def test_a_rank_whose_vote_fails_hangs_nobody_and_still_stops_at_its_limit():
     assert torchrun("unheard", check=False).returncode != 0
     assert seen_by(1)["error"] == "MemoryLimitReached" and latest_checkpoint("saved") is None
     assert any("can no longer save together" in text and "model.kept" in text for text in texts("logs/version_0"))
