@@ -45,23 +45,24 @@ class Faults:
 
     def __init__(self, tell: Callable[[Part, Exception], None] | None = None) -> None:
         self._tell = tell
-        self._off: set[Part] = set()
+        self.off: set[Part] = set()
 
     def is_off(self, part: Part) -> bool:
-        return part in self._off
-
-    def switch_off(self, part: Part) -> None:
-        self._off.add(part)
+        return part in self.off
 
     def attempt(self, part: Part, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> T | None:
         """Call it, unless its part is off. If it fails, say so once, and give None from then on."""
-        if part in self._off:
+        if part in self.off:
             return None
         try:
             return call(*args, **kwargs)
         except Exception as error:
-            if self._tell is None or os.environ.get("GUARDTRAIN_STRICT") == "1":
-                raise
-            self._off.add(part)
-            self._tell(part, error)
+            self.fail(part, error)
             return None
+
+    def fail(self, part: Part, error: Exception) -> None:
+        """For what runs on every step, and has its own `try` to save a call."""
+        if self._tell is None or os.environ.get("GUARDTRAIN_STRICT") == "1":
+            raise error
+        self.off.add(part)
+        self._tell(part, error)

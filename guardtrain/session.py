@@ -8,7 +8,6 @@ from guardtrain import messages
 from guardtrain.events import MemoryLimitReached, Results
 from guardtrain.faults import Part
 from guardtrain.options import Options
-from guardtrain.outputs.tensorboard import RunLog
 from guardtrain.policy import actions
 from guardtrain.policy.controller import Controller
 from guardtrain.policy.observations import Moment, Observation, Result
@@ -55,6 +54,7 @@ class Session:
             self._fallback = fallback = Fallback(run.program.model, options, faults, events.emit, may_change=may_change)
             cleanup.callback(fallback.ladder.remove)
             fallback.prepare()
+            self.begin_batch = fallback.begin_batch
             self._diagnoser = Diagnoser(run.program, observer, fallback.ladder, faults)
             self._releaser = Releaser(observer.read_again)
             user_folders = run.user_folders if is_fit and run.rank == 0 else None
@@ -73,12 +73,11 @@ class Session:
     def end_step(self, step: int) -> bool:
         """Read, decide, act, agree and record. Returns whether every rank has to `stop` now."""
         self._events.step, controller, observer = step, self._controller, self._observer
-        is_calm = observer.end_step(controller.calm_bands) and controller.is_idle and self._fallback.is_settled
-        if is_calm and not self._ranks.lag:  # nearly every healthy step ends here
-            self._events.write(RunLog.add_step, step, observer.dense, self._publisher.curves)
-            return False
-        if not is_calm:
+        if not (observer.end_step(controller.calm_bands) and controller.is_idle and self._fallback.is_settled):
             self._decide("step")
+        elif not self._ranks.lag:  # nearly every healthy step ends here
+            self._publisher.record_calm(step)
+            return False
         outcome = self._agree()
         self._publisher.record(outcome)
         return bool(outcome.stop) and self._run.schedule().steps_to_go != 0
@@ -157,12 +156,9 @@ class Session:
             found = self.faults.attempt(Part.BETWEEN_FITS, between_fits.compare, *parts)
         self._publisher.start(found or [])
 
-    def begin_batch(self) -> None:
-        self._fallback.begin_batch()
-
     def end_batch(self, *, validating: bool = False) -> None:
         """Call after a batch that ends no step."""
-        self._observer.read(validating=validating)
+        self._observer.read(validating)
 
     def end_cycle(self, *, is_epoch: bool) -> None:
         """An epoch or a validation run has ended."""

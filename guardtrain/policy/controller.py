@@ -22,6 +22,7 @@ class Controller:
     """Decides for one run on one rank. The same inputs in the same order always give the same actions.
 
     Attributes:
+        is_idle: Whether nothing grows, is being released or has to stop.
         calm_bands: By resource. While every reading is within its band and `is_idle`, steps may go unobserved.
 
     Example::
@@ -41,12 +42,18 @@ class Controller:
         self._tracker = GrowthTracker(settings.ignore, self._epochs, self._rungs, self._cures, self._children)
         self._limits = LimitCheck(settings, self._histories)
         self.calm_bands = self._limits.calm_bands
+        self.is_idle = True
         self._fragmented: list[Account] = []
         self._warned: set[str] = set()
         self._is_stopping, self._follows = False, True
 
     def decide(self, seen: Observation | Result) -> tuple[Action, ...]:
         """What to do about a new observation, or about the result of an action that the last one led to."""
+        actions = self._decide(seen)
+        self.is_idle = not self._tracker.open and self._cures.is_idle and not self._is_stopping
+        return actions
+
+    def _decide(self, seen: Observation | Result) -> tuple[Action, ...]:
         match seen:
             case Observation():
                 self._take_in(seen)
@@ -60,10 +67,6 @@ class Controller:
             case Released():
                 self._histories[seen.resource].update(seen.reading)
                 return (*self._tracker.released(seen), *self._check_limits(self._now))
-
-    @property
-    def is_idle(self) -> bool:
-        return not self._tracker.open and self._cures.is_idle and not self._is_stopping
 
     def states(self) -> dict[str, State]:
         """The state of each resource's open growth."""

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -103,7 +102,7 @@ class Fallback:
         ladder.note_graphs(step)
         failure = ladder.failure() if self.wanted <= ladder.index else None
         idle_steps = step + 1 - self._entered_at if ladder.is_idle else 0
-        return replace(self.position(), failure=failure, idle_steps=idle_steps)
+        return LadderReading(ladder.index, self.settled, ladder.rung != EAGER, self._may_change, failure, idle_steps)
 
     def _follow(self, index: int, step: int, in_eager: bool) -> None:
         self.ladder.pause(in_eager)

@@ -33,11 +33,13 @@ class Observer:
         self._run, self._options, self._faults = run, options, faults
         self._host = faults.attempt(Part.HOST, HostSensor, run.local_ranks, faults) if options.tracks else None
         self.device: DeviceSensor | None = None
-        self._on_host = [ResourceReader(each, self._host, run.local_ranks) for each in RESOURCES if not each.on_device]
-        self._on_device: list[ResourceReader] = []
-        self.readers = {each.name: each for each in self._on_host}
+        on_host = [ResourceReader(each, self._host, run.local_ranks) for each in RESOURCES if not each.on_device]
+        self._working: list[tuple[Part, Any, list[ResourceReader]]] = (
+            [(Part.HOST, self._host, on_host)] if self._host else []
+        )
+        self.readers = {each.name: each for each in on_host}
         self.device_memory: ResourceReader | None = None
-        self._judged = self._on_host[:] if options.intervenes else []
+        self._judged = on_host[:] if options.intervenes else []
         self.dense: dict[str, float] = {}
         self._children: list[float] = []
         self._most_used = self._most_allocated = 0  # over the batches of this step
@@ -60,14 +62,23 @@ class Observer:
             if sensor is not None:
                 sensor.close()
 
-    def read(self, *, validating: bool = False) -> None:
-        if (host := self._host) is not None:
-            self._faults.attempt(Part.HOST, _read, host, self._on_host, validating)
-            if host.used > self._most_used:
-                self._most_used = host.used
-        if (device := self.device) is not None:
-            self._faults.attempt(Part.DEVICE, _read, device, self._on_device, validating)
-            self._most_allocated = max(self._most_allocated, device.allocated)
+    def read(self, validating: bool = False) -> None:
+        for part, sensor, readers in self._working:
+            try:
+                sensor.read()
+                for reader in readers:
+                    reader.level, reader.detected = reader.read(sensor)
+                    if reader.peak is not None:
+                        peak, above_now = reader.peak(sensor)
+                        if reader.swing.observe(peak, above_now, reader.level - reader.resting if validating else None):
+                            reader.has_swung = True
+            except Exception as error:
+                self._working = [each for each in self._working if each[0] is not part]
+                self._faults.fail(part, error)
+        if (host := self._host) is not None and host.used > self._most_used:
+            self._most_used = host.used
+        if (device := self.device) is not None and device.allocated > self._most_allocated:
+            self._most_allocated = device.allocated
 
     def read_again(self, resource: str) -> Reading:
         self.read()
@@ -81,7 +92,7 @@ class Observer:
         if self.device is not None:
             self.dense[f"memory/{self.device.device.type}/allocated_mib"] = self._most_allocated / MIB
         self._most_used = self._most_allocated = 0
-        is_calm = steps > thresholds.FIRST_STEPS and steps % thresholds.MOST_CALM_STEPS > 0
+        is_calm = steps > thresholds.FIRST_STEPS and (steps % thresholds.MOST_CALM_STEPS > 0 or self._stands_still())
         for reader in self._judged:
             reader.resting = level = reader.level
             reader.samples.append(level)
@@ -132,11 +143,21 @@ class Observer:
     def slow_curves(self) -> dict[str, float]:
         sizes: dict[str, float] = {}
         if host := self._host:
-            sizes |= {"host/rss": host.rss, "host/workers": host.workers, "host/limit": self.readers[HOST].limit}
+            sizes = {"memory/host/rss_mib": host.rss / MIB, "memory/host/workers_mib": host.workers / MIB}
+            if math.isfinite(limit := self.readers[HOST].limit):
+                sizes["memory/host/limit_mib"] = limit / MIB
         if (device := self.device) and (memory := self.device_memory):
             named = {"reserved": device.reserved, "peak": device.peak, "other": device.other, "limit": memory.limit}
-            sizes |= {f"{device.device.type}/{name}": size for name, size in named.items()}
-        return {f"memory/{name}_mib": size / MIB for name, size in sizes.items() if math.isfinite(size)}
+            kind = device.device.type
+            sizes |= {f"memory/{kind}/{name}_mib": size / MIB for name, size in named.items() if math.isfinite(size)}
+        return sizes
+
+    def _stands_still(self) -> bool:
+        """Whether a routine look can wait, since no level has moved by more than its noise since the last."""
+        self._find_device()
+        if self.steps_run % thresholds.MOST_STILL_STEPS == 0:
+            return False
+        return all(each.samples and abs(each.level - each.samples[0]) < each.spec.rules.unit for each in self._judged)
 
     def _prepare_look(self) -> None:
         if self.steps_run == thresholds.PACE_FIRST_STEP:
@@ -151,9 +172,10 @@ class Observer:
         self.device = sensor = self._faults.attempt(Part.DEVICE, open_device, self._run.device)
         if sensor is None:
             return
-        self._on_device = [ResourceReader(each, sensor, 1, str(sensor.device)) for each in RESOURCES if each.on_device]
-        self.device_memory = next(each for each in self._on_device if each.spec.is_memory)
-        self.readers |= {each.name: each for each in self._on_device}
+        on_device = [ResourceReader(each, sensor, 1, str(sensor.device)) for each in RESOURCES if each.on_device]
+        self._working.append((Part.DEVICE, sensor, on_device))
+        self.device_memory = next(each for each in on_device if each.spec.is_memory)
+        self.readers |= {each.name: each for each in on_device}
         if self._judged:
             self._judged = [self.readers[each.name] for each in RESOURCES]
 
@@ -169,14 +191,3 @@ class Observer:
     def _seconds_a_step(self) -> float | None:
         steps = self.steps_run - thresholds.PACE_FIRST_STEP
         return (time.monotonic() - self._pace_began) / steps if self._pace_began and steps > 0 else None
-
-
-def _read(sensor: Any, readers: list[ResourceReader], validating: bool) -> None:
-    sensor.read()
-    for reader in readers:
-        spec = reader.spec
-        reader.level, reader.detected = spec.read(sensor)
-        if spec.peak and reader.swing.observe(
-            *spec.peak(sensor), reader.level - reader.resting if validating else None
-        ):
-            reader.has_swung = True

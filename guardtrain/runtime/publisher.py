@@ -18,6 +18,7 @@ from guardtrain.runtime.ranks import Ranks, Vote
 from guardtrain.runtime.run import Run
 
 _PROCESS = uuid.uuid4().hex[:8]
+_LOG = Part.LOG  # looking a member up is slow, for what runs on every step
 _REFRESH_STEPS = 16  # the diagnoses are listed anew this often, and in the steps just after an event
 _STEPS_AFTER_EVENT = 2
 
@@ -57,6 +58,13 @@ class Publisher:
             **fields,
         )
 
+    def record_calm(self, step: int) -> None:
+        if (log := self._events.log) is not None and _LOG not in self._faults.off:
+            try:
+                log.add_step(step, self._observer.dense, self.curves)
+            except Exception as error:
+                self._faults.fail(_LOG, error)
+
     def record(self, outcome: Vote) -> None:
         events, dense = self._events, self._observer.dense
         if self._ranks.lag and outcome.used_mib:
@@ -85,9 +93,10 @@ class Publisher:
     def curves(self) -> dict[str, float]:
         """The curves that seldom change."""
         ladder, curves = self._fallback.ladder, self._observer.slow_curves()
-        if math.isfinite(steps_left := self._controller.steps_left()):
+        if not self._controller.is_idle and math.isfinite(steps_left := self._controller.steps_left()):
             curves["memory/steps_left"] = steps_left
-        return curves | {"compile/rung": ladder.index, "compile/graphs": ladder.graphs}
+        curves["compile/rung"], curves["compile/graphs"] = ladder.index, ladder.graphs
+        return curves
 
     def end(self, error: BaseException | None) -> None:
         ended = "finished" if error is None else "stopped" if isinstance(error, MemoryLimitReached) else "crashed"

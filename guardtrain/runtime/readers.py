@@ -21,6 +21,7 @@ class ResourceReader:
 
     def __init__(self, spec: ResourceSpec, sensor: Any, local_ranks: int, device: str = "cpu") -> None:
         self.spec, self.name, self.sensor, self.device, self._local_ranks = spec, spec.name, sensor, device, local_ranks
+        self.read, self.peak = spec.read, spec.peak
         self.level = self.resting = 0.0
         self.detected = self.explicit = self._max_growth = math.inf
         self.samples: list[float] = []

@@ -9,7 +9,7 @@ from guardtrain.sensors import heap, pace
 from guardtrain.sensors.limits import find_scopes
 from guardtrain.sensors.pace import Pace
 from guardtrain.sensors.process import open_process
-from guardtrain.sensors.workers import Workers
+from guardtrain.sensors.workers import Workers, child_processes
 from guardtrain.sizes import MIB
 
 SHM = "/dev/shm"
@@ -62,7 +62,8 @@ class HostSensor:
         if exact or now >= self._detail_pace.due_at or abs(self.rss - self._detail_at) > 16 * MIB:
             self._attempt(Part.HOST_DETAIL, self._read_detail)
         own = anonymous + self.shared
-        self.workers = self._attempt(Part.WORKERS, self.children.read, now, anonymous, own, exact) or 0
+        if child_processes() or self.children.known:
+            self.workers = self._attempt(Part.WORKERS, self.children.read, now, anonymous, own, exact) or 0
         self.used = own + self.workers
         if exact or now >= self._limit_pace.due_at or abs(self.used - self._limit_at) > (self.limit - self.used) / 32:
             self._attempt(Part.HOST_LIMIT, self._read_limit)

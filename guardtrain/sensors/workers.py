@@ -37,7 +37,7 @@ class Workers:
     def __init__(self, parent: ProcessMemory) -> None:
         self._parent = parent
         self._workers: dict[int, _Worker] = {}
-        self._known: set[int] = set()
+        self.known: set[int] = set()  # while it is empty and there is no child, there is nothing to `read`
         self._total = self._copied = 0
         self._readings = self._moved_at = self._waits_until = 0  # there is one reading a batch
         self._rss_pace = Pace(share=0.0005, busy_share=0.1)
@@ -50,9 +50,7 @@ class Workers:
 
     def read(self, now: float, parent_anonymous: int, parent_used: int, exact: bool) -> int:
         children = child_processes()
-        if not children and not self._known:
-            return 0
-        has_changed = set(map(hash, children)) != self._known
+        has_changed = set(map(hash, children)) != self.known
         if has_changed:
             self._follow(list(children), parent_anonymous)
             self._calm = (self._parent.faulted(), parent_used)  # a new process counts its faults from 0
@@ -98,7 +96,7 @@ class Workers:
         return not most < max(_UNSEEN, 0.02 * parent_used)  # NaN, where faults are not known, counts as much
 
     def _follow(self, children: list[Any], parent_anonymous: int) -> None:
-        self._known = set(map(hash, children))
+        self.known = set(map(hash, children))
         launchers = {child._popen.pid: child._popen for child in children if child._popen is not None}
         for pid in self._workers.keys() - launchers.keys():
             self._workers.pop(pid).memory.close()
