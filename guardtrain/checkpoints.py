@@ -66,11 +66,20 @@ def checkpoint_path(folder: str, step: int, token: str) -> str:
     return posixpath.join(folder, f"guard-step={step:08d}-{token}.ckpt")
 
 
-def begin_save(path: str) -> None:
+def begin_save(path: str, job: str = "") -> None:
     """Mark `path` as unfinished. If the process is killed, the mark stays, and the checkpoint is passed over."""
     system, inner = fsspec.core.url_to_fs(path)
     system.makedirs(posixpath.dirname(inner), exist_ok=True)
-    system.pipe_file(inner + _UNFINISHED, b"")
+    system.pipe_file(inner + _UNFINISHED, job.encode())
+
+
+def left_unfinished(folder: str, job: str) -> list[str]:
+    """What the job was writing when it was killed."""
+    system, root = fsspec.core.url_to_fs(folder)
+    names = (posixpath.basename(each) for each in (system.ls(root, detail=False) if system.isdir(root) else ()))
+    marks = (name for name in names if name.endswith(_UNFINISHED))
+    own = (name for name in marks if system.cat_file(posixpath.join(root, name)) == job.encode())
+    return [posixpath.join(folder, name.removesuffix(_UNFINISHED)) for name in own]
 
 
 def end_save(path: str) -> None:

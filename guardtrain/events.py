@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-Kind = Literal["growth", "leak", "release", "fallback", "restore", "stop", "oom", "notice"]
+Kind = Literal["growth", "leak", "release", "fallback", "restore", "checkpoint", "stop", "oom", "notice"]
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,8 @@ class Part(str, Enum):
     RANKS = "agreeing with the other ranks"  # this rank still stops, but cannot save
     LEAVING_RANKS = "leaving the other ranks"
     RESTART = "preparing the restart"
+    WEIGHTS = "checking that the weights are a finished step's"
+    LAST_SAVE = "saving after a failed allocation"
     PRUNING = "pruning checkpoints"
     POINTER = "noting the folders of your checkpoints"
     OUT_OF_MEMORY = "the out-of-memory report"

@@ -6,12 +6,14 @@ import numbers
 import os
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from types import TracebackType
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
-from guardtrain import user_code
+from guardtrain import unfinished_step, user_code
 from guardtrain.compiling.ladder import refuse_compiling_twice
 from guardtrain.compiling.rungs import RungSpec
 from guardtrain.diagnosis.program import Program
@@ -19,7 +21,7 @@ from guardtrain.events import Diagnosis, Event, Results
 from guardtrain.options import check_options, takes_one_argument
 from guardtrain.outputs.tensorboard import own_log
 from guardtrain.policy.observations import Schedule
-from guardtrain.runtime.run import Run
+from guardtrain.runtime.run import Due, Run, Writer
 from guardtrain.session import Session
 
 
@@ -28,7 +30,8 @@ class Guard:
 
     Args:
         model: The module that is trained.
-        save: Writes a checkpoint to the path that it is given, before a stop. Every rank calls it.
+        save: Writes a checkpoint to the path that it is given: near a limit, at a stop, and after a failed
+            allocation. Every rank calls it, except after a failed allocation.
         total_steps: How many times `step` will be called, so that a run that will finish is not stopped.
         compile, fallback, max_growth, host_limit, device_limit, on_limit, ignore, on_event: As in `MemoryGuard`.
         dirpath: For checkpoints and the log. None is ``guardtrain`` in the working folder.
@@ -122,7 +125,7 @@ class Guard:
             rank=rank,
             world_size=world_size,
             local_ranks=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
-            save=self._save,
+            writer=_describe_save(model, self._save) if self._save else None,
         )
         self._session = session = Session(run, self._options, self._results)
         with contextlib.ExitStack() as on_failure:
@@ -137,6 +140,8 @@ class Guard:
     ) -> None:
         session, self._session, self._save = self._active(), None, None
         session.close(error)
+        if error is None:
+            session.remove_safety_checkpoints()
 
     def step(self) -> None:
         """Call after each optimizer step, on every rank.
@@ -146,8 +151,11 @@ class Guard:
         """
         session = self._active()
         self._steps += 1
-        if session.end_step(self._steps - 1):
-            raise session.stop()
+        if due := session.end_step(self._steps - 1):
+            if Due.STOP in due and (error := session.stop()):
+                raise error
+            if Due.CHECKPOINT in due:
+                session.checkpoint()
         session.begin_batch()
 
     def epoch_end(self) -> None:
@@ -165,3 +173,15 @@ class Guard:
         to_epoch = self._epoch_began + (self._epoch_length or 0) - self._steps
         follows = self._epoch_length is not None and 0 <= to_epoch < (math.inf if to_go is None else to_go)
         return Schedule(to_go, to_epoch if follows else math.inf)
+
+
+def _describe_save(model: torch.nn.Module, save: Callable[[str], object]) -> Writer:
+    is_replicated = any(isinstance(each, DistributedDataParallel) for each in model.modules())
+    return Writer(save, save if is_replicated else None, partial(_obstacle, model))
+
+
+def _obstacle(model: torch.nn.Module, error: BaseException | None) -> str | None:
+    if error is None:
+        return None
+    is_mixed = unfinished_step.is_from_an_optimizer(error) or unfinished_step.updates_in_backward(model)
+    return unfinished_step.MID_UPDATE if is_mixed else None

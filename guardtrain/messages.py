@@ -11,7 +11,7 @@ from guardtrain.findings import Finding
 from guardtrain.outputs.cards import Card, Rows, about, format_duration
 from guardtrain.outputs.logged_event import LoggedVerdict
 from guardtrain.policy import reports
-from guardtrain.policy.actions import StopReason
+from guardtrain.policy.actions import Checkpoint, StopReason
 from guardtrain.policy.observations import Observation
 from guardtrain.policy.reports import Account
 from guardtrain.sizes import format_size
@@ -92,8 +92,16 @@ def describe_stop(reason: StopReason) -> str:
         hopeless = " The job cannot advance one step under this limit: raise it, or use less memory."
         return f"{level}, past the {spec.format(reading.explicit)} {spec.option}.{hopeless * reason.is_at_start}"
     needs = f", and a checkpoint needs {format_size(reason.save_bytes)}" if reason.save_bytes else ""
-    limit = spec.describe_limit(reading)
-    return f"{level} and grows {spec.format(reason.rate)} a step{needs}: it is about to reach {limit}."
+    needs += f", and a leap of {spec.format(reason.leap)} is due" if reason.leap else ""
+    grows = f"grows {spec.format(reason.rate)} a {'validation batch' if reason.is_in_validation else 'step'}"
+    again = " A resume runs this validation again, from its start." * reason.is_in_validation
+    return f"{level} and {grows}{needs}: it is about to reach {spec.describe_limit(reading)}.{again}"
+
+
+def describe_risk(checkpoint: Checkpoint) -> str:
+    spec, reading = resources.BY_NAME[checkpoint.resource], checkpoint.reading
+    left = f"{spec.format(max(0, reading.room))} is left under {spec.describe_limit(reading)}"
+    return f"{spec.describe(reading)} is at {spec.format(reading.level)}, and {left}."
 
 
 def render(report: reports.Report, now: Observation) -> Message:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 from guardtrain import messages
@@ -10,23 +11,25 @@ from guardtrain.faults import Part
 from guardtrain.options import Options
 from guardtrain.policy import actions
 from guardtrain.policy.controller import Controller
-from guardtrain.policy.observations import Moment, Observation, Result
+from guardtrain.policy.observations import Moment, Observation, Result, ValidationProgress
 from guardtrain.policy.reports import Report
 from guardtrain.policy.settings import Settings
 from guardtrain.remedies.fallback import Fallback, traits_of
 from guardtrain.remedies.release import Releaser
-from guardtrain.remedies.save import Saver
 from guardtrain.resources import RULES
 from guardtrain.runtime import between_fits, out_of_memory
+from guardtrain.runtime.checkpointer import Checkpointer, LastSave
 from guardtrain.runtime.diagnoser import Diagnoser
 from guardtrain.runtime.event_log import EventLog
 from guardtrain.runtime.observer import Observer
 from guardtrain.runtime.publisher import Publisher
 from guardtrain.runtime.ranks import ManyRanks, Ranks, Vote
-from guardtrain.runtime.run import Run
+from guardtrain.runtime.run import Due, Run
 from guardtrain.runtime.saved_state import SavedState, read_state
 from guardtrain.runtime.stopping import Stopper
 from guardtrain.sizes import MIB
+
+_NOTHING = Due.NOTHING  # looking a member up is slow, for what runs on every step
 
 
 class Session:
@@ -34,7 +37,8 @@ class Session:
 
     def __init__(self, run: Run, options: Options, results: Results) -> None:
         self._run, self._options = run, options
-        self._stop_reason: actions.StopReason | None = None
+        self._last_save = LastSave(None, [])
+        self._is_leaving_alone = False
         with contextlib.ExitStack() as cleanup:
             self._events = events = EventLog(run, results, options.on_event)
             self.faults = faults = events.faults
@@ -57,36 +61,36 @@ class Session:
             self.begin_batch = fallback.begin_batch
             self._diagnoser = Diagnoser(run.program, observer, fallback.ladder, faults)
             self._releaser = Releaser(observer.read_again)
-            user_folders = run.user_folders if is_fit and run.rank == 0 else None
-            self._saver = Saver(run.folder, state.job, list(state.saved), user_folders, ranks.gather, faults)
-            self._stopper = Stopper(run, ranks, self._saver, events)
             may_stop = options.stops and is_fit and (run.world_size == 1 or ranks.lag > 0)
             rungs = tuple(map(traits_of, options.rungs))
-            settings = Settings(rungs, options.ignore, may_stop, ranks.lag, run.saves_anyway)
+            settings = Settings(rungs, options.ignore, may_stop, ranks.lag, run.saves_anyway, run.rank == 0)
             self._controller = Controller(settings, RULES)
+            self._checkpointer = Checkpointer(run, state, ranks, observer, events)
+            self._stopper = Stopper(run, ranks, self._checkpointer, events, self._controller.main_account)
             self._publisher = Publisher(run, results, observer, fallback, self._controller, ranks, events)
             self._publisher.begin(job=state.job, resumed=resumed is not None, diagnosing=options.intervenes)
             self._cleanup = cleanup.pop_all()
 
     # One step
 
-    def end_step(self, step: int) -> bool:
-        """Read, decide, act, agree and record. Returns whether every rank has to `stop` now."""
+    def end_step(self, step: int) -> Due:
+        """Read, decide, act, agree and record. Returns whether every rank has to `checkpoint` or `stop` now."""
         self._events.step, controller, observer = step, self._controller, self._observer
         if not (observer.end_step(controller.calm_bands) and controller.is_idle and self._fallback.is_settled):
             self._decide("step")
         elif not self._ranks.lag:  # nearly every healthy step ends here
             self._publisher.record_calm(step)
-            return False
+            return _NOTHING
         outcome = self._agree()
         self._publisher.record(outcome)
-        return bool(outcome.stop) and self._run.schedule().steps_to_go != 0
+        due = Due.CHECKPOINT if outcome.checkpoint else _NOTHING
+        return due | Due.STOP if outcome.stop and not self.is_over else due
 
-    def _decide_and_act(self, moment: Moment, exhausted: str | None) -> None:
+    def _decide_and_act(self, moment: Moment, exhausted: str | None, validation: ValidationProgress | None) -> None:
         step, is_after_step = self._events.step, moment in ("step", "run_end")
         diagnosed = self._diagnoser.advance(must_finish=moment == "run_end") if is_after_step else None
         ladder = self._fallback.read(step) if is_after_step else self._fallback.position()
-        now = self._observer.observe(moment, step, ladder, diagnosed, exhausted)
+        now = self._observer.observe(moment, step, ladder, diagnosed, exhausted, validation)
         inputs: deque[Observation | Result] = deque([now])
         while inputs:
             results = [self._act(action, now) for action in self._controller.decide(inputs.popleft())]
@@ -102,12 +106,19 @@ class Session:
                 return self.faults.attempt(Part.RELEASE, self._releaser.apply, action)
             case actions.SetRung():
                 self._fallback.ask_for(action)
+            case actions.Checkpoint():
+                self._checkpointer.ask_for(action)
+            case actions.NoteCheckpointFolders():
+                self._checkpointer.saver.point_to_user_checkpoints()
             case actions.Stop(reason):
-                self._stop_reason = reason
+                self._stopper.reason = reason
+            case actions.CancelStop():
+                self._stopper.reason = None
             case actions.WarnOfLimit(reason):
-                self._stopper.warn(reason, self._controller.main_account(reason.resource))
+                self._stopper.warn(reason)
             case actions.ExplainOutOfMemory():
-                self.faults.attempt(Part.OUT_OF_MEMORY, out_of_memory.record, action, self._run, self._events)
+                parts = (action, self._run, self._events, self._last_save)
+                self.faults.attempt(Part.OUT_OF_MEMORY, out_of_memory.record, *parts)
             case _:
                 return self._diagnoser.perform(action)
         return None
@@ -115,7 +126,8 @@ class Session:
     def _agree(self) -> Vote:
         fallback, device = self._fallback, self._observer.device
         vote = Vote(
-            stop=self._stop_reason is not None,
+            stop=self._stopper.reason is not None,
+            checkpoint=self._checkpointer.take_vote(),
             rung=fallback.wanted,
             settled_rung=fallback.settled,
             has_news=bool(self._events.unshared),
@@ -131,10 +143,12 @@ class Session:
             self._publisher.share()
         return outcome
 
-    def _decide(self, moment: Moment, exhausted: str | None = None) -> None:
+    def _decide(
+        self, moment: Moment, exhausted: str | None = None, validation: ValidationProgress | None = None
+    ) -> None:
         """After a fault in the decisions, they go on with no growth followed. A second fault ends them."""
         for part in (Part.GROWTH, Part.LIMITS):
-            self.faults.attempt(part, self._decide_and_act, moment, exhausted)
+            self.faults.attempt(part, self._decide_and_act, moment, exhausted, validation)
             if not self.faults.is_off(part):
                 return
             self._diagnoser.close()
@@ -156,6 +170,17 @@ class Session:
         """Call after a batch that ends no step."""
         self._observer.read(validating)
 
+    def end_validation_batch(self, progress: Callable[[], ValidationProgress]) -> bool:
+        """The same in a fit's validation, where it may save. Returns whether this rank has to `stop_in_validation`."""
+        if self._observer.end_validation_batch():
+            return False
+        self._decide("validation_batch", validation=progress())
+        if (reason := self._stopper.reason) is not None and reason.is_in_validation:
+            return True
+        if self._checkpointer.take_vote():
+            self._checkpointer.save_in_validation()
+        return False
+
     def end_cycle(self, *, is_epoch: bool) -> None:
         """An epoch or a validation run has ended."""
         self._observer.end_cycle(after_validation=not is_epoch)
@@ -175,22 +200,40 @@ class Session:
 
     @property
     def are_ranks_together(self) -> bool:
-        return self._stopper.are_ranks_together
+        return self._checkpointer.are_ranks_together
 
-    def stop(self) -> MemoryLimitReached:
-        """Save, on every rank, and return the exception to raise."""
+    @property
+    def is_over(self) -> bool:
+        """Whether no step is left to run."""
+        return self._run.schedule().steps_to_go == 0
+
+    def checkpoint(self) -> None:
+        """Save, on every rank, and go on."""
+        self._checkpointer.save_for_safety()
+
+    def stop(self) -> MemoryLimitReached | None:
+        """Save, on every rank, and return the exception to raise; or None, if the room has come back."""
+        self._observer.read()
+        self._decide("before_stop")
+        if not self._stopper.is_still_wanted():
+            return None
         self._decide("run_end")
         self._publisher.share()
-        reason = self._stop_reason
-        return self._stopper.stop(reason, self._controller.main_account(reason.resource) if reason else None)
+        return self._stopper.stop()
+
+    def stop_in_validation(self) -> MemoryLimitReached:
+        """Save, on this rank alone, and return the exception to raise."""
+        self._is_leaving_alone = True
+        return self._stopper.stop_in_validation()
 
     def state(self) -> dict[str, Any]:
         """What a checkpoint keeps."""
-        return SavedState(self._state.job, tuple(self._saver.saved), self._fallback.verdict()).as_plain_data()
+        saved = tuple(self._checkpointer.saver.saved)
+        return SavedState(self._state.job, saved, self._fallback.verdict()).as_plain_data()
 
     def close(self, error: BaseException | None = None) -> None:
         """End the run, and take off whatever was installed. It waits for other ranks only if there is no `error`."""
-        is_stop = isinstance(error, MemoryLimitReached)
+        is_stop = isinstance(error, MemoryLimitReached) and not self._is_leaving_alone
         with self._cleanup as cleanup:
             cleanup.callback(self._publisher.end, error)
             is_clean = error is None or is_stop
@@ -201,10 +244,17 @@ class Session:
                 self._publisher.share()
             elif self._options.intervenes and (exhausted := out_of_memory.exhausted(error, self._observer)):
                 self._diagnoser.close()
+                if self._options.stops and self._run.stage == "fit":  # first, since the account takes memory too
+                    saved = self.faults.attempt(Part.LAST_SAVE, self._checkpointer.save_at_once, error)
+                    self._last_save = saved or self._last_save
                 self._observer.read()
                 self._decide("out_of_memory", exhausted)
         if self._run.stage == "fit":
             between_fits.note_length(self._observer.steps_run)
+
+    def remove_safety_checkpoints(self) -> None:
+        """Call once the fit has finished, after the last of its hooks."""
+        self._checkpointer.remove_safety_checkpoints()
 
     def _resumed_state(self) -> SavedState | None:
         if self._run.saved_state in (None, {}):

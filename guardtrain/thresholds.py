@@ -160,8 +160,8 @@ RELEASE_SLACK_FACTOR = 1.1  # widens the slack gently, as each release is timed 
 # Limits. A *unit* is a resource's own noise: a MiB, or half a descriptor.
 
 WARM_UP_STEPS = 2  # the first steps' leaps are no growth, and a limit passed in them is too low for any step
-STOP_LEAD_STEPS = 2  # the stop comes after the next step at the latest
-FINISH_MARGIN = 1.05  # a run is left to finish only if it does so with room for the forecast's error
+GAIN_MARGIN = 1.1  # the next steps may gain a little more than the last ones did
+ROOM_TO_DIAGNOSE_BYTES = 16 * MIB  # a census of a small program takes a third of this
 STEPS_TO_DIAGNOSE = 24  # what a diagnosis of a fast leak takes
 CALM_MARGIN_UNITS = 32  # nearer than this to a limit, every step gets a look
 CALM_THRESHOLD_SHARE = 1 / 16  # of the threshold may be gained before the next look
@@ -170,14 +170,43 @@ CHANGED_UNITS = 1 / 4  # a run that sits near its limit pays for a forecast only
 LATEST_TREND_UNITS = 4  # the least climb that may show that a leak has just sped up
 SURGE_SHARE_OF_ROOM = 1 / 4  # two gains that take this much of the room leave no time for better evidence
 OWN_GROWTH_SHARE = 1 / 8  # of a machine-wide resource's growth or threshold, for this job to be a party to it
-SAVE_MARGIN = 1.05  # a checkpoint's buffer is a little larger than its tensors
-SAVE_SLACK_BYTES = 16 * MIB  # for pickling, and for what the save imports
+SAVE_MARGIN = 1.05  # where a writer has a buffer, that is a little larger than its tensors
+SAVE_SLACK_BYTES = 6 * MIB  # for pickling, for listing the largest holders, and for a heap's uneven growth
 KERNEL_SHARE = 0.005  # of a scope: the kernel's own part of it moves a little too
 UNUSABLE_SHARE = 0.02  # of a device or /dev/shm is lost to rounding and fragmentation
 SAVE_DESCRIPTORS = 32  # a batch in flight takes one for each tensor
 FRAGMENTED_SHARE = 0.15  # of the device's cache, free but stranded, explains a failed allocation
 FRAGMENTED_RETRIES = 5  # a few retries come with any change of shapes
 FILLED_SHARE = 1 / 4  # of the room that was left; a smaller growth did not use it up
+VALIDATION_LOOKS = 3  # two gains in a row tell growth from a jump
+VALIDATION_ROOM_SHARE = 1 / 16  # of the room may be lost in a validation run before the next look
+UNEVEN_GAIN_SHARE = 1 / 4  # of two gains in a row, the smaller is at least this much of the larger in a steady rise
+
+# Leaps: stairs, and peaks that are gone by the step's end
+
+LEAPS_TO_RECUR = 3  # two may be a first compilation and a first validation
+ALIKE_LEAP_SHARE = 0.6  # a table that doubles is not like its last size, and batches of random lengths are
+SLOPE_STEPS = 9  # levels that rise in a row; a shorter rise may be a burst
+SMALL_STAIR_SHARE = 1 / 10  # of what has grown: stairs this small are only an uneven slope
+LAPSE_FACTOR = 3  # what has stayed away this many times as long as before is not expected again
+LEAP_INCREASE_FACTOR = 2.2  # times the last increase: a table that doubles needs 2
+STAIR_MARGIN = 1.4  # stairs differ more than a step's peaks do
+
+# Safety checkpoints
+
+SIGN_FACTOR = 4  # times the least growth: a flat run's heap settles by less
+LAST_STRETCH_SHARE = 1 / 8  # of what has grown: with less room than this, any surprise ends the job
+COPY_MARGIN = 1.25  # joining what was gathered takes as much again, and using the result some more
+TRIED_SHARE = 1 / 4  # of what has grown: had an earlier epoch's end joined that much, it would have shown
+UNSAVED_SHARE = 1 / 5  # of the steps: the most that a job at risk should lose, for three saves as its run doubles
+LAST_STRETCH_UNSAVED_SHARE = 1 / 20  # the same in the last stretch, as far as the time allows
+SPARE_LEFT_SHARE = 2 / 3  # of the spare room at the last save, so that saves come closer as the limit does
+FORECAST_SAVES = 4  # just before a leap that will not fit; a job that outlives so many is not what it seems
+SAVE_TIME_SHARE = 0.04  # of the run's time; a fifth less than the promised 5%, since saves differ
+FIRST_SAVE_SECONDS = 0.02  # until one has been timed
+FIRST_SAVE_BYTES_A_SECOND = 200 * MIB  # the same: a network's disk
+LEAST_SAVE_BYTES = MIB  # what streaming a checkpoint takes, with a margin
+KEPT_FILE_SHARE = 1 / 16  # of the room, for a file that lies in memory itself: a job may have three at once
 
 # From one fit to the next
 

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
@@ -279,6 +280,28 @@ def dataloader_workers() -> dict[int, Any]:
     tables = map(vars, dataloader_iterators())
     pairs = (zip(each.get("_workers", ()), each.get("_index_queues", ()), strict=False) for each in tables)
     return {worker.pid: queue for each in pairs for worker, queue in each}
+
+
+class CollectivesRefused(TorchDispatchMode):
+    """Within it, a collective raises where it would wait for ranks that may never come."""
+
+    def __init__(self) -> None:  # torch's own has no types
+        TorchDispatchMode.__init__(self)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in func.namespace:
+            raise RuntimeError(f"it calls {func.name()}, which would wait for the other ranks")
+        return func(*args, **(kwargs or {}))
+
+
+def sharded_save_error() -> type[BaseException]:
+    """It is no `Exception`. A job that has not loaded it cannot raise it."""
+    return getattr(sys.modules.get("torch.distributed.checkpoint.api"), "CheckpointException", Exception)
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    """Of the kind with which an optimizer runs within backward."""
+    return bool(tensor._post_accumulate_grad_hooks)
 
 
 def default_store() -> Any:

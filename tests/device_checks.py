@@ -89,7 +89,7 @@ class DeviceChecks:
         model, guard = Model(), MemoryGuard(compile={"backend": backend}, fallback="eager", max_growth="32MiB")
         with pytest.raises(MemoryLimitReached, match="cuda:0 memory") as caught:
             fit(model, guard, steps=1000, **card.options)
-        assert "fallback" not in kinds(guard)
+        assert "fallback" not in kinds(guard) and "checkpoint" in kinds(guard)
         assert any("no room for eager" in event.message for event in guard.events)
         assert len(kept) == model.batches_run
         assert Path(caught.value.checkpoint).exists()
@@ -119,7 +119,7 @@ class DeviceChecks:
                 guard,
                 **card.options,
             )
-        assert kinds(guard) == ["oom"]
+        assert kinds(guard) == ["oom"] and torch.load(guard.events[0].checkpoint)["global_step"] == 5
         assert "cuda:0 memory ran out: one oversized batch" in guard.events[0].message
         (snapshot,) = Path("guardtrain").glob("oom-*.pickle")
         assert "segments" in pickle.loads(snapshot.read_bytes())

@@ -21,7 +21,7 @@ def model(monkeypatch):
     spec = ResourceSpec(
         name="licences",
         title="the number of licences",
-        rules=ResourceRules(growth=16, least_growth=4, unit=0.5, save_needs=lambda reading, checkpoint_bytes: 0),
+        rules=ResourceRules(growth=16, least_growth=4, unit=0.5, save_needs=lambda reading, save_bytes: 0),
         read=lambda sensor: (len(model.kept), 150),
         scope=lambda sensor: (150, "licence"),
         is_count=True,
@@ -36,7 +36,8 @@ def test_a_new_resource_is_diagnosed_forecast_and_stopped_at(model):
     guard = MemoryGuard()
     with pytest.raises(MemoryLimitReached, match=r"the number of licences is at 14\d .* the 150 licence limit"):
         fit(model, guard, steps=1000)
-    assert (kinds(guard), guard.diagnoses[0].cause) == (["growth", "leak", "stop"], "unknown")
+    assert list(dict.fromkeys(kinds(guard))) == ["growth", "leak", "checkpoint", "stop"]
+    assert guard.diagnoses[0].cause == "unknown"
 
 
 def test_a_new_cause_has_its_words_and_its_release_is_repeated(model, monkeypatch):

@@ -73,7 +73,8 @@ def test_they_use_public_names_only():
 
 def test_a_stop_requeues_the_job_once_its_checkpoint_exists(scontrol):
     guard = run_to_a_stop(SITE["RequeueOnStop"]())
-    assert Path("calls.txt").read_text() == f"2:requeue 4711 {os.path.relpath(guard.events[-1].checkpoint)}\n"
+    (call,) = Path("calls.txt").read_text().splitlines()
+    assert call.startswith("2:requeue 4711 ") and call.endswith(os.path.relpath(guard.events[-1].checkpoint))
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,10 @@ import pytest
 import torch
 
 from guardtrain import torch_internals
-from guardtrain.callbacks import lightning_internals
+from guardtrain.callbacks import lightning_internals, lightning_saving
 from tests.training import ROOT, Model, batches, fit
+
+LIGHTNING_ROOTS = ("trainer", "epoch_loop")
 
 
 def dotted_names(module, roots):
@@ -34,11 +36,14 @@ def trainer():
     return fit(Model(), steps=1)
 
 
-@pytest.mark.parametrize("name", dotted_names(lightning_internals, ("trainer", "epoch_loop")))
+@pytest.mark.parametrize(
+    "name",
+    sorted({name for each in (lightning_internals, lightning_saving) for name in dotted_names(each, LIGHTNING_ROOTS)}),
+)
 def test_lightning_still_has(name, trainer):
     root, _, path = name.partition(".")
     owner = trainer if root == "trainer" else trainer.fit_loop.epoch_loop
-    assert attrgetter(path)(owner) is not NotImplemented, f"Lightning has moved {name}: mend lightning_internals.py"
+    assert attrgetter(path)(owner) is not NotImplemented, f"Lightning has moved {name}: mend callbacks/lightning_*.py"
 
 
 def test_dynamo_still_counts_graphs_and_tells_why_it_recompiled_or_failed(as_the_first_fit):

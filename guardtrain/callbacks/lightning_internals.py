@@ -1,9 +1,13 @@
-"""Every private Lightning name that guardtrain uses. tests/test_upstream.py fails when one moves."""
+"""The private Lightning names that watching a run uses. tests/test_upstream.py fails when one moves."""
 
+import math
 import sys
 import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
+
+from guardtrain.policy.observations import ValidationProgress
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -25,6 +29,11 @@ def current_step(trainer: "Trainer") -> int:
     return trainer.fit_loop.epoch_loop._batches_that_stepped
 
 
+def optimizer_steps_a_step(trainer: "Trainer") -> int:
+    """With several optimizers, `global_step` runs faster than the x-axis."""
+    return max(1, round(trainer.global_step / (current_step(trainer) + 1)))
+
+
 def is_accumulating(trainer: "Trainer") -> bool:
     return trainer.accumulate_grad_batches > 1 and trainer.fit_loop.epoch_loop._should_accumulate()
 
@@ -42,12 +51,22 @@ def evaluation_batches_to_go(trainer: "Trainer", stage: str) -> float:
     return float(sum(loop.max_batches) - loop.batch_progress.current.ready)
 
 
-def gathers_checkpoint(trainer: "Trainer") -> bool:
-    """Whether a sharded model is gathered on rank 0 to be saved."""
-    strategy = trainer.strategy
-    return getattr(strategy, "_state_dict_type", "") == "full" or not getattr(
-        strategy, "_save_distributed_checkpoint", True
-    )
+def batches_to_validation(trainer: "Trainer") -> float:
+    """Within a fit; infinite if none is in sight."""
+    epoch_loop, every = trainer.fit_loop.epoch_loop, trainer.val_check_batch
+    fetcher = trainer.fit_loop._data_fetcher
+    if fetcher is None or not epoch_loop._should_check_val_epoch():  # the sanity check comes before the data
+        return math.inf
+    if every is None or math.isinf(every):  # by the clock, or at the end of a stream
+        return 0 if epoch_loop._should_check_val_fx(fetcher) else math.inf
+    progress = epoch_loop.batch_progress
+    return -(progress.total if trainer.check_val_every_n_epoch is None else progress.current).ready % every
+
+
+def validation_progress(trainer: "Trainer") -> ValidationProgress:
+    epoch_loop = trainer.fit_loop.epoch_loop
+    batches_run = epoch_loop.val_loop.batch_progress.current.ready
+    return ValidationProgress(batches_run, sum(epoch_loop.val_loop.max_batches) - batches_run)
 
 
 def is_logging_step(trainer: "Trainer") -> bool:
@@ -125,24 +144,13 @@ def after_this_step(trainer: "Trainer", action: Callable[[], None]) -> Callable[
     return cancel
 
 
-def save_between_steps(trainer: "Trainer", path: str) -> None:
-    """Save a checkpoint from `after_this_step`, such that a resume runs every later step once."""
-    epoch_loop = trainer.fit_loop.epoch_loop
-    resumes_in_epoch = not is_last_batch(trainer) or trainer.max_steps >= 0
-    if is_last_batch(trainer):  # or else a run with max_steps would resume into an empty epoch
-        epoch_loop.batch_progress.reset_on_run()
-        epoch_loop.scheduler_progress.reset_on_run()
-        epoch_loop.automatic_optimization.optim_progress.reset_on_run()
-    # Where validation seems due, a resume ends this step a second time, and would count it twice.
-    fetcher: Any = trainer.fit_loop._data_fetcher
-    counts_twice = resumes_in_epoch and epoch_loop._should_check_val_fx(fetcher)
-    epoch_loop._batches_that_stepped -= counts_twice
-    try:
-        trainer.save_checkpoint(path, weights_only=False)
-    except Exception:
-        trainer.strategy.barrier()  # where the ranks that did not fail are waiting
-        raise
-    finally:
-        epoch_loop._batches_that_stepped += counts_twice
-    if is_a(trainer.strategy.checkpoint_io, "AsyncCheckpointIO"):
-        trainer.strategy.checkpoint_io.teardown()  # waits for the write
+def before_each_validation(trainer: "Trainer", action: Callable[[], None]) -> Callable[[], None]:
+    """Run `action` before any hook of each of a fit's validation runs. Returns a function that ends that."""
+    loop: Any = trainer.fit_loop.epoch_loop.val_loop
+    loop.run = partial(_run_after, action, loop.run)
+    return lambda: vars(loop).pop("run", None)
+
+
+def _run_after(action: Callable[[], None], run: Callable[[], object]) -> object:
+    action()
+    return run()

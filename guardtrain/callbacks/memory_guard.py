@@ -21,11 +21,13 @@ class MemoryGuard(StatefulCallback):
             scheduler and machine.
         device_limit: Bounds peak allocated memory plus what lies outside torch's allocator. None is the most that this
             process could have.
-        on_limit: ``"stop"`` saves a checkpoint and raises `MemoryLimitReached`; ``"warn"`` only warns.
+        on_limit: ``"stop"`` saves checkpoints as a limit nears, and at it raises `MemoryLimitReached`; ``"warn"``
+            never saves or stops.
         ignore: Glob patterns of holders that grow on purpose. They are forecast, but never called a leak.
         dirpath: For checkpoints, and for the log if there is no TensorBoardLogger. None is ``guardtrain`` in the
             Trainer's `default_root_dir`.
-        on_event: Called with each `Event`, on the rank that saw it; with a `stop`, on every rank, after the save.
+        on_event: Called with each `Event`, on the rank that saw it; with a `checkpoint` or a `stop` that the ranks make
+            together, on every rank, after the save.
 
     Raises:
         ValueError: If an option is not valid; or, as a run starts, if `compile` is given for a compiled model.

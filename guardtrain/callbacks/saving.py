@@ -1,71 +1,108 @@
-"""Saving a Trainer's checkpoint in no more memory than the guard has kept free for it."""
+"""Saving a Trainer's checkpoint: streamed to its file, and only while the weights are those of a finished step."""
 
 import contextlib
 import os
-from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import fsspec
 import torch
 
+from guardtrain import checkpoint_files, unfinished_step
 from guardtrain.callbacks import lightning_internals as lightning
+from guardtrain.callbacks import lightning_saving
 from guardtrain.diagnosis.program import TrainingState
-from guardtrain.profiling.storages import storages_of
-from guardtrain.sizes import MIB
+from guardtrain.runtime.run import Writer
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-
-def save(trainer: "Trainer", path: str) -> None:
-    """Save between steps. Lightning builds the file in memory, so one that outgrew the estimate is streamed."""
-    writer = trainer.strategy.checkpoint_io
-    if type(writer).__name__ != "TorchCheckpointIO" or "save_checkpoint" in vars(writer):
-        lightning.save_between_steps(trainer, path)
-        return
-    foreseen = TrainingState(trainer.lightning_module, list(trainer.optimizers)).checkpoint_bytes
-    save_as_usual = writer.save_checkpoint
-
-    def save_checkpoint(checkpoint: dict[str, Any], path: str, **options: Any) -> None:
-        if _tensor_bytes(checkpoint) <= foreseen + 4 * MIB:
-            save_as_usual(checkpoint, path, **options)
-            return
-        system, inner = fsspec.core.url_to_fs(os.fspath(path))
-        with system.open(inner, "wb") as file:
-            torch.save(checkpoint, file)
-
-    vars(writer)["save_checkpoint"] = save_checkpoint
-    try:
-        lightning.save_between_steps(trainer, path)
-    finally:
-        del vars(writer)["save_checkpoint"]
+_SAMPLED_PARAMETERS, _SAMPLED_VALUES = 4, 64
 
 
-def last_checkpoint_bytes(trainer: "Trainer") -> int:
-    """The size of the user's own checkpoints so far, which shows what callbacks and hooks add to them."""
-    names = ("best_model_path", "last_model_path")
-    paths = [trainer.ckpt_path, *(getattr(each, name, None) for each in trainer.checkpoint_callbacks for name in names)]
-    sizes = [0]
-    for path in filter(None, paths):
-        with contextlib.suppress(OSError):  # pruned, or remote
-            sizes.append(os.path.getsize(path))
-    return max(sizes)
+class TrainerSaver:
+    """One fit's.
+
+    Attributes:
+        is_updating: Whether an optimizer has begun to update the weights in this batch.
+    """
+
+    def __init__(self, trainer: "Trainer") -> None:
+        self._trainer = trainer
+        self.is_updating = False
+        self._trained: list[torch.Tensor] | None = None
+
+    def describe(self) -> Writer:
+        trainer = self._trainer
+        is_replicated = lightning_saving.is_replicated(trainer)
+        return Writer(
+            partial(self._save, alone=False),
+            partial(self._save, alone=True) if is_replicated else None,
+            self._obstacle,
+            streams=is_replicated and lightning_saving.has_default_writer(trainer),
+            size_factor=trainer.world_size if lightning_saving.gathers_checkpoint(trainer) else 1,
+            last_bytes=self._last_checkpoint_bytes,
+            steps_since_users=partial(lightning_saving.steps_since_users_checkpoint, trainer),
+        )
+
+    def note_weights(self) -> None:
+        """Call before a validation run, for which a callback or an optimizer may swap averaged weights in."""
+        can_save_there = lightning_saving.is_replicated(self._trainer)
+        self._trained = self._sample_weights() if can_save_there else None
+
+    def _obstacle(self, error: BaseException | None) -> str | None:
+        trainer = self._trainer
+        if lightning_saving.is_tuning(error):
+            return "the weights are those of the Tuner's search"
+        if trainer.validating:
+            with self._without_averaged_weights():
+                return "other weights are swapped in for validation" if self._has_other_weights() else None
+        if error is None or not lightning_saving.is_in_step(trainer):
+            return None
+        model = trainer.lightning_module
+        # In automatic optimization the whole step is the optimizer's closure.
+        is_by_hand = not model.automatic_optimization and unfinished_step.is_from_an_optimizer(error)
+        is_mixed = self.is_updating or is_by_hand or unfinished_step.updates_in_backward(model)
+        return unfinished_step.MID_UPDATE if is_mixed else None
+
+    def _save(self, path: str, *, alone: bool) -> None:
+        trainer = self._trainer
+        size = TrainingState(trainer.lightning_module, list(trainer.optimizers)).checkpoint_bytes * trainer.world_size
+        stream = partial(checkpoint_files.stream, size=size)
+        with self._without_averaged_weights(), lightning_saving.writing_with(trainer, stream, path):
+            lightning_saving.save_finished_steps(trainer, path, alone=alone)
+
+    @contextlib.contextmanager
+    def _without_averaged_weights(self) -> Iterator[None]:
+        """Lightning's own `WeightAveraging` can be asked to swap back. Nothing is known of any other callback."""
+        trainer = self._trainer
+        averagers = [each for each in trainer.callbacks if lightning.is_a(each, "WeightAveraging")]  # type: ignore[attr-defined]
+        with contextlib.ExitStack() as restore:
+            if averagers and trainer.validating and self._has_other_weights():
+                averagers[0].on_validation_epoch_end(trainer, trainer.lightning_module)
+                restore.callback(averagers[0].on_validation_epoch_start, trainer, trainer.lightning_module)
+            yield
+
+    def _has_other_weights(self) -> bool:
+        return self._trained is not None and not all(map(torch.equal, self._trained, self._sample_weights()))
+
+    def _sample_weights(self) -> list[torch.Tensor]:
+        """Copies on the device, so that nothing is waited for until they are compared."""
+        trained = [each for each in self._trainer.lightning_module.parameters() if _is_plain_and_trained(each)]
+        flat = (each.detach().view(-1) for each in trained[:: -(len(trained) // _SAMPLED_PARAMETERS or 1)])
+        return [each[:: len(each) // _SAMPLED_VALUES or 1].clone() for each in flat]
+
+    def _last_checkpoint_bytes(self) -> int:
+        """The size of the user's own checkpoints so far, which shows what callbacks and hooks add to them."""
+        trainer, names = self._trainer, ("best_model_path", "last_model_path")
+        paths = [getattr(each, name, None) for each in trainer.checkpoint_callbacks for name in names]
+        sizes = [0]
+        for path in filter(None, (trainer.ckpt_path, *paths)):
+            with contextlib.suppress(OSError):  # pruned, or remote
+                sizes.append(os.path.getsize(path))
+        return max(sizes)
 
 
-def _tensor_bytes(checkpoint: dict[str, Any]) -> int:
-    storages = {id(storage): storage for tensor in _tensors(checkpoint, set()) for storage in storages_of(tensor)}
-    return sum(storage.nbytes() for storage in storages.values())
-
-
-def _tensors(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
-    if isinstance(value, torch.Tensor):
-        if not torch.nn.parameter.is_lazy(value):
-            yield value
-    elif id(value) not in seen:
-        if isinstance(value, torch.nn.Module):
-            yield from (*value.parameters(), *value.buffers())
-        elif isinstance(value, (Mapping, list, tuple, deque)):
-            seen.add(id(value))
-            for each in value.values() if isinstance(value, Mapping) else value:
-                yield from _tensors(each, seen)
+def _is_plain_and_trained(parameter: Any) -> bool:
+    is_plain = type(parameter) is torch.nn.Parameter and parameter.layout is torch.strided
+    return is_plain and parameter.requires_grad and parameter.is_contiguous()

@@ -7,20 +7,20 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from guardtrain.callbacks import lightning_internals as lightning
-from guardtrain.callbacks import saving
+from guardtrain.callbacks import lightning_saving
 from guardtrain.diagnosis.census.nodes import Root
 from guardtrain.diagnosis.program import Program
 from guardtrain.findings import RootKind
 from guardtrain.options import Options
 from guardtrain.outputs.tensorboard import RunLog, own_log
 from guardtrain.policy.observations import Schedule
-from guardtrain.runtime.run import Run
+from guardtrain.runtime.run import Run, Writer
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 
-def describe(trainer: "Trainer", options: Options, stage: str, state: object) -> Run:
+def describe(trainer: "Trainer", options: Options, stage: str, state: object, writer: Writer | None) -> Run:
     folder = options.dirpath or os.path.join(trainer.default_root_dir, "guardtrain")
     is_fit, savers = stage == "fit", trainer.checkpoint_callbacks
     return Run(
@@ -36,9 +36,7 @@ def describe(trainer: "Trainer", options: Options, stage: str, state: object) ->
         rank=trainer.global_rank,
         world_size=trainer.world_size,
         local_ranks=trainer.num_devices,
-        save=partial(saving.save, trainer) if is_fit else None,
-        save_factor=2 * trainer.world_size if lightning.gathers_checkpoint(trainer) else 1,
-        last_checkpoint_bytes=partial(saving.last_checkpoint_bytes, trainer),
+        writer=writer,
         saves_anyway=bool(savers),
         resume_hint="trainer.fit(..., ckpt_path=guardtrain.latest_checkpoint({folder!r}))",
         resume_caveat=partial(_resume_caveat, trainer),
@@ -92,24 +90,24 @@ def _fit_schedule(trainer: "Trainer") -> Schedule:
     epochs_to_go = epochs - trainer.current_epoch - 1
     to_go = math.inf
     if trainer.max_steps >= 0:
-        # With several optimizers, global_step runs faster than the x-axis.
-        pace = max(1.0, round(trainer.global_step / (lightning.current_step(trainer) + 1)))
-        to_go = max(0, trainer.max_steps - trainer.global_step) / pace
+        to_go = max(0, trainer.max_steps - trainer.global_step) / lightning.optimizer_steps_a_step(trainer)
     if (
         trainer.should_stop
         and trainer.current_epoch >= (trainer.min_epochs or 0)
         and trainer.global_step >= (trainer.min_steps or 0)
     ):
         to_go = 0
-    batches = trainer.num_training_batches
+    batches, accumulation = trainer.num_training_batches, trainer.accumulate_grad_batches
+    to_validation = lightning.batches_to_validation(trainer)
+    to_validation = to_validation // accumulation if math.isfinite(to_validation) else math.inf
     if math.isinf(batches):
         # A stream with no count of epochs is taken to be endless, until it has ended once.
         has_epochs = epochs_to_go > 0 and (trainer.current_epoch > 0 or 1 < epochs < 1000)
-        return Schedule(to_go if math.isfinite(to_go) or math.isinf(epochs) else None, None if has_epochs else math.inf)
-    accumulation = trainer.accumulate_grad_batches
+        known_to_go = to_go if math.isfinite(to_go) or math.isinf(epochs) else None
+        return Schedule(known_to_go, None if has_epochs else math.inf, to_validation)
     in_epoch = math.ceil(max(0, batches - lightning.batches_this_epoch(trainer)) / accumulation)
     to_go = min(to_go, in_epoch + max(0, epochs_to_go) * max(1, math.ceil(batches / accumulation)))
-    return Schedule(to_go, in_epoch if in_epoch < to_go else math.inf)
+    return Schedule(to_go, in_epoch if in_epoch < to_go else math.inf, to_validation)
 
 
 def _evaluation_schedule(trainer: "Trainer", stage: str) -> Schedule:
@@ -118,7 +116,12 @@ def _evaluation_schedule(trainer: "Trainer", stage: str) -> Schedule:
 
 
 def _resume_caveat(trainer: "Trainer") -> str | None:
-    if lightning.has_stateful_loaders(trainer) or lightning.is_last_batch(trainer):
+    is_ahead = lightning_saving.is_in_step(trainer) or lightning.is_accumulating(trainer)
+    if lightning.has_stateful_loaders(trainer):
+        return (
+            "the loader has moved past the batches of the unfinished step, so those are left out" if is_ahead else None
+        )
+    if lightning.is_last_batch(trainer) and not is_ahead:
         return None
     return (
         "the DataLoader will restart its data from the first batch, for the rest of this epoch; "

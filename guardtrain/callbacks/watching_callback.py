@@ -18,6 +18,8 @@ from guardtrain.options import Options
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
+    from guardtrain.callbacks.between_steps import BetweenSteps
+    from guardtrain.callbacks.saving import TrainerSaver
     from guardtrain.session import Session
 
 _ATTRIBUTES_OF_0_1_0 = {"_watch": "_session", "_mailbox": "_spawn_results"}  # its pickles have these
@@ -27,6 +29,10 @@ class WatchingCallback(Callback):
     """Turns Lightning's hooks into calls on a `Session`, which exists only while a stage runs."""
 
     _gives_way = False  # whether GUARDTRAIN added it, so that it leaves a Trainer that has another
+    # What a fit has for as long as it runs. No pickle has them.
+    _saver: "TrainerSaver | None" = None
+    _between_steps: "BetweenSteps | None" = None
+    _after_fit: Callable[[], None] | None = None
 
     def __init__(self, options: Options) -> None:
         join_loaded_namespaces()
@@ -38,7 +44,6 @@ class WatchingCallback(Callback):
         self._state: Any = None  # as the checkpoint had it, until a session has checked it
         self._batches = 0
         self._other_loggers: list[Any] = []
-        self._cancel_stop: Callable[[], None] | None = None
 
     @property
     def events(self) -> list[Event]:
@@ -63,7 +68,8 @@ class WatchingCallback(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         # A model that is pickled or copied in mid-run may bring its Trainer's callbacks along.
-        return {**vars(self), "_session": None, "_cancel_stop": None, "_other_loggers": []}
+        of_the_run = dict.fromkeys(("_session", "_saver", "_between_steps", "_after_fit"))
+        return {**vars(self), **of_the_run, "_other_loggers": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({_ATTRIBUTES_OF_0_1_0.get(name, name): value for name, value in state.items()})
@@ -77,6 +83,8 @@ class WatchingCallback(Callback):
 
     def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         self._close(trainer)
+        if self._after_fit is not None:
+            self._after_fit()
         self._forget_model()
 
     def on_exception(self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException) -> None:
@@ -99,18 +107,25 @@ class WatchingCallback(Callback):
     ) -> None:
         self._begin_batch(batch)
 
+    def on_before_optimizer_step(self, trainer: "Trainer", pl_module: "LightningModule", optimizer: Any) -> None:
+        if self._saver is not None:
+            self._saver.is_updating = True
+
     def on_train_batch_end(
         self, trainer: "Trainer", pl_module: "LightningModule", outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         session = self._session
         if session is None:
             return
+        if self._saver is not None:
+            self._saver.is_updating = False
         if lightning.is_accumulating(trainer):
             session.end_batch()
         else:
             step = lightning.current_step(trainer)
-            if session.end_step(step) and self._cancel_stop is None and not lightning.would_lose_loader_state(trainer):
-                self._cancel_stop = lightning.after_this_step(trainer, partial(self._stop, trainer))
+            due = session.end_step(step)
+            if self._between_steps is not None:
+                self._between_steps.end_step(due)
             if self._other_loggers and lightning.is_logging_step(trainer):
                 session.faults.attempt(Part.USERS_LOGGER, self._log_scalars, session, step)
 
@@ -135,7 +150,9 @@ class WatchingCallback(Callback):
     def on_validation_batch_end(self, trainer: "Trainer", pl_module: "LightningModule", *_: Any, **__: Any) -> None:
         if self._session is None:
             return
-        if self._stage == "fit":
+        if self._between_steps is not None and not trainer.sanity_checking:
+            self._between_steps.end_validation_batch()
+        elif self._stage == "fit":
             self._session.end_batch(validating=True)
         else:
             self._session.end_step(self._batches)
@@ -155,12 +172,17 @@ class WatchingCallback(Callback):
     def _open(self, trainer: "Trainer") -> "Session":
         if self._session is None:
             # Loaded here, so that a script that only builds or configures the callback does not wait for it.
+            from guardtrain.callbacks.between_steps import BetweenSteps
+            from guardtrain.callbacks.saving import TrainerSaver
             from guardtrain.callbacks.trainer_run import describe
             from guardtrain.session import Session
 
             refuse_compiling_twice(trainer.lightning_module, self._options.rungs)  # configure_model has run by now
-            run = describe(trainer, self._options, self._stage, self._state)
-            self._session, self._batches = Session(run, self._options, self._own_results), 0
+            saver = TrainerSaver(trainer) if self._stage == "fit" and self._options.intervenes else None
+            run = describe(trainer, self._options, self._stage, self._state, saver.describe() if saver else None)
+            self._session, self._batches, self._saver = Session(run, self._options, self._own_results), 0, saver
+            if saver is not None:
+                self._between_steps = BetweenSteps(trainer, self._session, saver, partial(self._close, trainer))
             if self._options.tracks and trainer.is_global_zero:
                 self._other_loggers = [
                     each for each in trainer.loggers if each is not lightning.tensorboard_logger(trainer)
@@ -168,13 +190,17 @@ class WatchingCallback(Callback):
         return self._session
 
     def _close(self, trainer: "Trainer", error: BaseException | None = None) -> None:
-        session, self._session, self._other_loggers = self._session, None, []
-        if self._cancel_stop is not None:
-            self._cancel_stop()
-            self._cancel_stop = None
+        session, self._other_loggers = self._session, []
+        if self._between_steps is not None:
+            self._between_steps.remove()
+        self._saver = self._between_steps = None
         if session is not None:
-            session.close(error)
+            try:
+                session.close(error)  # after a failed allocation it saves, and the checkpoint has its state
+            finally:
+                self._session = None
             self._state = session.state()
+            self._after_fit = partial(self._remove_safety_checkpoints, session) if error is None else None
             if lightning.is_spawned(trainer):
                 session.faults.attempt(
                     Part.SPAWN_RESULTS, self._spawn_results.write, self._own_results, trainer.global_rank
@@ -182,6 +208,7 @@ class WatchingCallback(Callback):
 
     def _forget_model(self) -> None:
         # Lightning gives every callback the module's bound `log`, which would keep the model alive.
+        self._after_fit = None
         vars(self).pop("log", None)
         vars(self).pop("log_dict", None)
 
@@ -191,14 +218,9 @@ class WatchingCallback(Callback):
             if session.is_diagnosing:
                 session.note_shape(hash(tuple(_shapes(batch))))
 
-    def _stop(self, trainer: "Trainer") -> None:
-        session = self._session
-        assert session is not None
-        error = session.stop()
-        self._close(trainer, error)
-        if session.are_ranks_together:  # a launcher ends every rank once one has raised, so all finish their logs first
-            trainer.strategy.barrier()
-        raise error
+    def _remove_safety_checkpoints(self, session: "Session") -> None:
+        session.remove_safety_checkpoints()
+        self._state = session.state()
 
     def _log_scalars(self, session: "Session", step: int) -> None:
         for logger in self._other_loggers:

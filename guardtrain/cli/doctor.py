@@ -11,7 +11,7 @@ from guardtrain.cli.faults import TRITON_NAMES, find_faults, installed_version
 from guardtrain.outputs.text import terminal_text
 from guardtrain.sensors.heap import allocator_name
 from guardtrain.sensors.host import SHM, descriptor_limit, shm_usage
-from guardtrain.sensors.limits import find_scopes
+from guardtrain.sensors.limits import find_scopes, read_ulimits
 from guardtrain.sizes import format_size
 
 Facts = list[tuple[str, str]]
@@ -67,6 +67,7 @@ def _limits() -> Facts:
     descriptors = descriptor_limit()
     return [
         *facts,
+        *((name, format_size(size)) for name, size in read_ulimits().items()),
         (SHM, f"{format_size(size)}, {format_size(used)} used" if size < math.inf else "no limit found"),
         ("file descriptors", f"{descriptors:,.0f} (ulimit -n)" if descriptors < math.inf else "no limit found"),
     ]

@@ -110,7 +110,7 @@ class TrainingState:
 
     def __init__(self, model: torch.nn.Module, optimizers: list[Any]) -> None:
         self._counted: set[int] = set()
-        self.largest = 0
+        self.largest_on_device = 0
         with internals.without_torch_function():
             parameters = list(model.parameters())
             self.parameters = self._weigh(parameters)
@@ -127,8 +127,7 @@ class TrainingState:
     @property
     def checkpoint_bytes(self) -> float:
         saved = Amounts().add(self.parameters).add(self.buffers).add(self.optimizer).add(self.unmerged)
-        # A device's tensors pass through the host one at a time.
-        return saved.host_tensors + saved.device_tensors + (self.largest if saved.device_tensors else 0)
+        return saved.host_tensors + saved.device_tensors
 
     def _weigh(self, tensors: Sequence[torch.Tensor]) -> Amounts:
         amounts = Amounts()
@@ -136,8 +135,8 @@ class TrainingState:
             for storage in () if torch.nn.parameter.is_lazy(tensor) else storages_of(tensor):
                 if internals.storage_id(storage) not in self._counted:
                     self._counted.add(internals.storage_id(storage))
-                    self.largest = max(self.largest, storage.nbytes())
                     if is_on_device(tensor):
+                        self.largest_on_device = max(self.largest_on_device, storage.nbytes())
                         amounts.device_tensors += storage.nbytes()
                     else:
                         amounts.host_tensors += storage.nbytes()

@@ -33,11 +33,6 @@ class Forecast:
         return self._steps_until(self.limit - self.swing - self.level)
 
     @property
-    def safe_steps(self) -> float:
-        """Steps for which it is sure to fit, leaps included."""
-        return self._steps_until(self.limit - self.swing - self.high)
-
-    @property
     def steps_to_save(self) -> float:
         """Steps until either a step or a checkpoint might no longer fit."""
         return self._steps_until(self.limit - max(self.swing, self.save) - self.high)
@@ -49,13 +44,17 @@ class Forecast:
 
 
 class Swing:
-    """How far above its resting level a quantity goes, learnt from a peak counter that is never reset."""
+    """How far above its resting level a quantity goes, learnt from a peak counter that is never reset.
+
+    Attributes:
+        highest: The highest level that was seen within a step or a validation run, since its owner last set it to 0.
+    """
 
     def __init__(self) -> None:
         self._peak: float | None = None
-        self._training = self._validation = self._last_validation = 0.0
+        self._training = self._validation = self._last_validation = self._level = self.highest = 0.0
 
-    def observe(self, peak: float, above_now: float, validation_gain: float | None = None) -> bool:
+    def observe(self, level: float, peak: float, above_now: float, validation_gain: float | None = None) -> bool:
         """Take a reading of the peak counter, and return whether the swing may have grown.
 
         Args:
@@ -63,14 +62,20 @@ class Swing:
             validation_gain: In validation, how far the present level is above the last training step's.
         """
         has_moved = self._peak is not None and peak > self._peak
-        self._peak = peak
+        given_back, self._peak, self._level = max(0.0, self._level - level), peak, level
+        if has_moved or validation_gain is not None:
+            self.highest = max(self.highest, level + (above_now if has_moved else 0.0))
         if validation_gain is not None:
             self._validation = max(self._validation, validation_gain + (above_now if has_moved else 0.0))
         elif has_moved:
-            self._training = max(above_now, thresholds.SWING_KEPT_SHARE * self._training)
+            self._training = max(above_now - given_back, thresholds.SWING_KEPT_SHARE * self._training)
         elif self._training > above_now:  # the counter stood still: this one was no larger
             self._training = max(0.0, above_now, thresholds.SWING_KEPT_SHARE * self._training)
         return has_moved or validation_gain is not None
+
+    def pass_over(self) -> None:
+        """Take the counter's next move for none of the job's."""
+        self._peak = None
 
     def end_validation(self, kept: float) -> None:
         """Take off what a validation run left behind, which is part of the resting level from now on."""

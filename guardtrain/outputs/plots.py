@@ -12,7 +12,7 @@ MARK_RADIUS = 9
 INK, FAINT, GRID = "#1f2937", "#6b7280", "#e5e7eb"
 BLUE, ORANGE, GREEN, RED, PURPLE = "#0072b2", "#b86e00", "#00805e", "#c62828", "#7b4fa3"
 _LEFT, _TOP, _RIGHT_MARGIN, _BOTTOM_MARGIN = 60, 38, 26, 42
-_KIND_COLOURS = {"leak": RED, "stop": INK, "oom": INK, "growth": ORANGE, "release": GREEN}
+_KIND_COLOURS = {"leak": RED, "stop": INK, "oom": INK, "growth": ORANGE, "release": GREEN, "checkpoint": GREEN}
 _KIND_COLOURS |= {"fallback": PURPLE, "restore": PURPLE}
 _MOST_MARKS = 50
 

@@ -99,6 +99,8 @@ class RunSummary:
             return f"Memory {'leaked' if is_sure else 'may have leaked (unconfirmed)'}: {', '.join(names[:3])}{more}."
         if self.is_troubled:
             return "Memory ran out." if any(each.kind == "oom" for each in self.events) else "Memory reached its limit."
+        if self.decisive.ended == "unfinished" and any(each.kind == "checkpoint" for each in self.decisive.events):
+            return "Memory was heading for its limit, and the guard saved a checkpoint."
         if not any(part.diagnosing for part in self.parts):
             return "Memory was only monitored: nothing looked for a leak."
         if any(event.kind == "leak" for event in self.events):

@@ -79,18 +79,20 @@ class StopReason:
 
     Attributes:
         level: What is compared with the limit.
-        rate: The gain a step, or None if the user's limit is passed already.
-        save_bytes: The room that is kept for a checkpoint, if that is what decides.
-        can_save: Whether a checkpoint still fits.
+        rate: The gain a step, or a batch if it `is_in_validation`. None if the user's limit is passed already.
+        can_save: Whether a checkpoint may still fit.
+        leap, save_bytes: The leap that is due, or the room that a checkpoint needs, if that is what decides.
     """
 
     resource: str
     reading: Reading
     level: float
     rate: float | None
-    save_bytes: float | None
     can_save: bool
+    leap: float | None = None
+    save_bytes: float | None = None
     is_at_start: bool = False
+    is_in_validation: bool = False
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,25 @@ class Stop:
     """Ask every rank to save and stop."""
 
     reason: StopReason
+
+
+@dataclass(frozen=True)
+class CancelStop:
+    """The room came back before the stop was carried out."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Ask every rank to save and go on. It `is_needed` if the limit may come before there is another chance."""
+
+    resource: str
+    reading: Reading
+    is_needed: bool
+
+
+@dataclass(frozen=True)
+class NoteCheckpointFolders:
+    """The job may be killed, and then the user's own checkpoints have to be found from the guard's folder."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +134,7 @@ class ExplainOutOfMemory:
 
     Attributes:
         history: A few earlier levels, each after how many steps ago it was.
+        grown, has_filled_it: What a leak holds, and whether that is much of the room.
     """
 
     resource: str
@@ -120,9 +142,12 @@ class ExplainOutOfMemory:
     culprit: Literal["leak", "fragmentation", "oversized"]
     history: tuple[tuple[int, float], ...]
     rate: float = 0.0
+    grown: float = 0.0
+    has_filled_it: bool = True
     stranded: float = 0.0
     account: Account | None = None
 
 
 Look = Diagnose | Measure | Recount | ClearGarbage | CountGarbage
-Action = Look | Release | SetRung | Stop | WarnOfLimit | ExplainOutOfMemory | Report
+AtLimit = Checkpoint | NoteCheckpointFolders | Stop | CancelStop | WarnOfLimit
+Action = Look | Release | SetRung | AtLimit | ExplainOutOfMemory | Report

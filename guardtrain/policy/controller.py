@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from guardtrain.growth.detector import Detector
-from guardtrain.policy.actions import Action, SetRung, Stop, WarnOfLimit
+from guardtrain.policy.actions import Action, CancelStop, SetRung, Stop, StopReason, WarnOfLimit
 from guardtrain.policy.cures import Cures
 from guardtrain.policy.epochs import Epochs
 from guardtrain.policy.history import ResourceHistory
@@ -13,16 +13,18 @@ from guardtrain.policy.observations import GarbageCounted, Measured, Observation
 from guardtrain.policy.out_of_memory import explain_failure, fragmentation
 from guardtrain.policy.reports import Account
 from guardtrain.policy.rungs import RungChoice
-from guardtrain.policy.settings import ResourceRules, Settings
+from guardtrain.policy.safety import SafetyCheckpoints
+from guardtrain.policy.settings import HOST, ResourceRules, Settings
 from guardtrain.policy.states import State
 from guardtrain.policy.tracker import GrowthTracker
+from guardtrain.policy.validation import ValidationWatch
 
 
 class Controller:
     """Decides for one run on one rank. The same inputs in the same order always give the same actions.
 
     Attributes:
-        is_idle: Whether nothing grows, is being released or has to stop.
+        is_idle: Whether nothing grows, is being released, is at risk or has to stop.
         calm_bands: By resource. While every reading is within its band and `is_idle`, steps may go unobserved.
 
     Example::
@@ -41,16 +43,20 @@ class Controller:
         self._rungs = RungChoice(settings.rungs)
         self._tracker = GrowthTracker(settings.ignore, self._epochs, self._rungs, self._cures, self._children)
         self._limits = LimitCheck(settings, self._histories)
+        self._safety = SafetyCheckpoints(settings, self._histories)
+        self._validations: dict[str, ValidationWatch] = {}
         self.calm_bands = self._limits.calm_bands
         self.is_idle = True
         self._fragmented: list[Account] = []
         self._warned: set[str] = set()
-        self._is_stopping, self._follows = False, True
+        self._stopping: StopReason | None = None
+        self._follows = True
 
     def decide(self, seen: Observation | Result) -> tuple[Action, ...]:
         """What to do about a new observation, or about the result of an action that the last one led to."""
         actions = self._decide(seen)
-        self.is_idle = not self._tracker.open and self._cures.is_idle and not self._is_stopping
+        is_near_a_limit = self._stopping is not None or self._safety.is_at_risk
+        self.is_idle = not self._tracker.open and self._cures.is_idle and not is_near_a_limit
         return actions
 
     def _decide(self, seen: Observation | Result) -> tuple[Action, ...]:
@@ -80,18 +86,22 @@ class Controller:
         return [*growing.values(), *self._cures.accounts(), *self._fragmented]
 
     def main_account(self, resource: str) -> Account | None:
-        growth = self._tracker.open.get(resource)
+        growth = self._tracker.open.get(self._diagnosed_as(resource))
         return growth.account(growth.findings[0]) if growth and growth.findings else None
 
     def steps_left(self) -> float:
         explained = (growth for growth in self._tracker.open.values() if growth.findings)
         return min((growth.forecast().steps_left for growth in explained), default=math.inf)
 
+    def _diagnosed_as(self, resource: str) -> str:
+        return resource if self._rules[resource].is_diagnosed else HOST
+
     def _take_in(self, now: Observation) -> None:
         self._now = now
         for name, reading in now.readings.items():
             if name not in self._histories:
                 self._histories[name] = ResourceHistory(name, self._rules[name], reading)
+                self._validations[name] = ValidationWatch(self._histories[name])
             self._histories[name].update(reading, now.samples[name])
         for sample in now.children:
             self._children.add(sample, math.inf)
@@ -106,9 +116,14 @@ class Controller:
                     yield from self._end_step(now)
                 if self._follows:
                     yield from self._tracker.advance(now)
+            case "validation_batch":
+                yield from self._check_validation(now)
+            case "before_stop":
+                yield from self._check_stop(now)
             case "epoch_end" | "validation_end":
-                for history in self._histories.values():
-                    history.end_cycle()
+                for name, history in self._histories.items():
+                    history.end_cycle(is_epoch=now.moment == "epoch_end")
+                    self._validations[name].end()
                 if now.moment == "epoch_end":
                     self._epochs.end(now.step)
             case "out_of_memory":
@@ -117,13 +132,14 @@ class Controller:
 
     def _stop_following(self) -> SetRung:
         """After a fault. The actions of the decision that failed were lost, so those that matter are decided anew."""
-        self._follows = self._is_stopping = False
+        self._follows, self._stopping = False, None
         self._tracker.abandon()
         self._limits.check_anew()
         return self._rungs.ask_for(self._rungs.settled)
 
     def _end_step(self, now: Observation) -> Iterator[Action]:
         for history in self._histories.values():
+            history.end_step()
             if self._follows and (rise := history.take_rise()):
                 self._tracker.take_up(history, rise, now)
         if not self._fragmented and (fragmented := fragmentation(now)):
@@ -133,15 +149,42 @@ class Controller:
         yield from list(self._cures.due_releases(now)) or self._check_limits(now)
 
     def _check_limits(self, now: Observation) -> Iterator[Action]:
+        if now.is_last or self._stopping is not None:
+            return
         for name, history in self._histories.items():
-            if self._is_stopping or now.is_last:
-                return
-            reason, urgent_rise = self._limits.check(history, self._tracker.open.get(name), now)
+            growth, is_leak = self._tracker.open.get(name), self._tracker.is_leaking(self._diagnosed_as(name))
+            reason, urgent_rise = self._limits.check(history, growth, now, is_leak=is_leak)
             if urgent_rise is not None and self._follows:
                 self._tracker.take_up(history, urgent_rise, now)
-            if reason is not None and self._settings.may_stop:
-                self._is_stopping = True
-                yield Stop(reason)
-            elif reason is not None and name not in self._warned:
-                self._warned.add(name)
-                yield WarnOfLimit(reason)
+            yield from self._meet_limit(reason)
+            if self._stopping is not None:
+                break
+        yield from self._safety.after_step(now, is_stopping=self._stopping is not None)
+
+    def _check_validation(self, now: Observation) -> Iterator[Action]:
+        assert now.validation is not None
+        for name, history in self._histories.items():
+            watch = self._validations[name]
+            watch.look(now.validation)
+            if reason := self._limits.check_validation(history, watch, now):
+                yield from self._meet_limit(reason)
+                return
+            if watch.is_risky:
+                yield from self._safety.in_validation(history, now)
+
+    def _meet_limit(self, reason: StopReason | None) -> Iterator[Action]:
+        if reason is not None and self._settings.may_stop:
+            self._stopping = reason
+            yield Stop(reason)
+        elif reason is not None and reason.resource not in self._warned:
+            self._warned.add(reason.resource)
+            yield WarnOfLimit(reason)
+
+    def _check_stop(self, now: Observation) -> Iterator[CancelStop]:
+        """A stop waits for the step's hooks, and those of an epoch's end may give the room back."""
+        reason = self._stopping
+        if reason is not None and reason.rate is not None:
+            given_back = reason.reading.level - now.readings[reason.resource].level
+            if given_back > max(self._rules[reason.resource].least_growth, reason.rate):
+                self._stopping = None
+                yield CancelStop()

@@ -2,6 +2,8 @@
 
 from guardtrain import thresholds
 from guardtrain.policy.growth import Growth
+from guardtrain.policy.observations import Observation
+from guardtrain.policy.settings import HOST
 from guardtrain.policy.states import State
 
 
@@ -15,6 +17,12 @@ def is_diagnosis_due(growth: Growth, diagnoses_run: int) -> bool:
     if growth.grown < thresholds.REDIAGNOSIS_RATIO * growth.grown_when_diagnosed:
         return False
     return earned >= 1 if growth.findings else has_credit  # with no findings, the last look may have fallen in a lull
+
+
+def has_room_to_diagnose(now: Observation) -> bool:
+    """A limit of the user's that is passed already is none that kills."""
+    host = now.readings[HOST]
+    return (host.room if host.room >= 0 else host.detected - host.level) >= thresholds.ROOM_TO_DIAGNOSE_BYTES
 
 
 def diagnosis_interval(growth: Growth) -> int:

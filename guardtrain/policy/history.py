@@ -1,11 +1,13 @@
 """The past of one resource."""
 
 import math
+from collections import deque
 from collections.abc import Sequence
 
 from guardtrain import thresholds
 from guardtrain.growth.detector import Detector, Rise
 from guardtrain.growth.forecast import Forecast
+from guardtrain.growth.leaps import Heights, Leap, Leaps, next_gain
 from guardtrain.policy.observations import Reading
 from guardtrain.policy.settings import ResourceRules
 
@@ -22,8 +24,14 @@ class ResourceHistory:
     def __init__(self, name: str, rules: ResourceRules, reading: Reading) -> None:
         self.name, self.rules, self.reading = name, rules, reading
         self.detector = Detector()
+        self.stairs, self.peaks, self.heights = Leaps(), Leaps(), Heights(rules.least_growth)
+        self._latest: deque[float] = deque(maxlen=thresholds.SLOPE_STEPS)
+        self.may_be_given_back = True  # unless the last epoch's end did not lower it
+        self.grown_at_end = {True: 0.0, False: 0.0}  # the most at an epoch's end, and at a validation run's
         self.resting = reading.level  # after the last step
-        self.steps_run = 0
+        self._before = self._top_before = reading.level  # after the step before that, and the highest until then
+        self.steps_run, self._epoch_ended_at = 0, -1
+        self._after_validation: tuple[int, Reading] | None = None  # with the steps that had run
         self._rise: Rise | None = None
 
     @property
@@ -35,24 +43,65 @@ class ResourceHistory:
     def threshold(self) -> float:
         return growth_threshold(self.rules, self.reading)
 
+    @property
+    def sign_of_growth(self) -> float:
+        """The least rise, of any shape, that makes a run no flat one."""
+        return max(self.threshold, min(self.rules.growth, thresholds.SIGN_FACTOR * self.rules.least_growth))
+
+    @property
+    def next_gain(self) -> float:
+        return next_gain(self._latest, self.rules.least_growth)
+
+    def is_party_to(self, rise: float) -> bool:
+        """Whether this job has a share in it, where other jobs' use shows in the level too."""
+        return self.reading.own is None or self.reading.own >= thresholds.OWN_GROWTH_SHARE * rise
+
     def update(self, reading: Reading, samples: Sequence[float] = ()) -> None:
         self.reading = reading
         add, threshold = self.detector.add, self.threshold
         for sample in samples:
             self._rise = add(sample, threshold) or self._rise
         if samples:
-            self.resting, self.steps_run = samples[-1], self.steps_run + len(samples)
+            if self.steps_run == self._epoch_ended_at:
+                self.may_be_given_back = samples[0] < self.resting - self.rules.least_growth
+            self._latest.extend(samples)
+            self.steps_run += len(samples)
+            self._before, self.resting = samples[-2] if len(samples) > 1 else self.resting, samples[-1]
+            self._top_before = max(self.heights.top, self._before, *samples[:-1])
+            self.heights.add(self.steps_run, samples)
 
-    def end_cycle(self) -> None:
+    def end_step(self) -> None:
+        """Note the latest step's leaps. The steps that had no observation had none."""
+        step, least = self.steps_run, self.rules.least_growth
+        validated = (
+            self._after_validation[1] if self._after_validation and self._after_validation[0] == step - 1 else None
+        )
+        if (peak := self.reading.peak - max(self._before, self.resting)) >= least:
+            self.peaks.add(Leap(step, peak, validated is not None and validated.peak > self.reading.peak - peak / 2))
+            self.heights.add_peak(step, self.reading.peak)
+        if (stair := self.resting - self._top_before) >= least and step > thresholds.WARM_UP_STEPS:
+            self.stairs.add(Leap(step, stair, validated is not None and validated.level > self.resting - stair / 2))
+
+    def may_leap(self, *, with_validation: bool) -> float:
+        """The most that the next step might add. An old peak may come again, but an old stair was a one-off."""
+        peak, stair = (
+            each.may_take(self.steps_run, with_validation=with_validation) for each in (self.peaks, self.stairs)
+        )
+        return max(peak, self.peaks.largest(with_validation=with_validation)) + thresholds.STAIR_MARGIN * stair
+
+    def end_cycle(self, *, is_epoch: bool) -> None:
         """An epoch or a validation run has ended."""
+        self.grown_at_end[is_epoch] = max(self.grown_at_end[is_epoch], self.heights.above_lowest(self.resting))
+        if is_epoch:
+            self._epoch_ended_at = self.steps_run
+        else:
+            self._after_validation = (self.steps_run, self.reading)
         self._rise = self.detector.end_cycle(self.threshold) or self._rise
 
     def take_rise(self) -> Rise | None:
         """The latest rise, unless it is other jobs': diagnosing that would only hold up this job's own."""
-        rise, self._rise, reading = self._rise, None, self.reading
-        if rise is None or reading.own is None:
-            return rise
-        return rise if reading.own >= thresholds.OWN_GROWTH_SHARE * (reading.level - rise.base) else None
+        rise, self._rise = self._rise, None
+        return rise if rise is not None and self.is_party_to(self.reading.level - rise.base) else None
 
     def forget(self) -> None:
         """Start a new curve, since a remedy has made the old one no guide."""

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from guardtrain import thresholds
 from guardtrain.growth.detector import Rise
-from guardtrain.growth.forecast import Forecast
 from guardtrain.policy.actions import StopReason
 from guardtrain.policy.growth import Growth
 from guardtrain.policy.history import ResourceHistory
 from guardtrain.policy.observations import Observation
 from guardtrain.policy.settings import HOST, Settings
+from guardtrain.policy.stop import Demand, must_stop
+from guardtrain.policy.validation import ValidationWatch
 
 
 class CalmBand(NamedTuple):
@@ -29,31 +30,18 @@ class Outlook(NamedTuple):
     urgent_rise: Rise | None = None
 
 
-def must_stop(forecast: Forecast, *, steps_to_go: float | None, lead: int, can_save: bool) -> bool:
-    """Whether this is the last moment to stop a growing job.
-
-    Args:
-        lead: The steps that may pass before the next chance.
-        can_save: Whether a checkpoint still fits. If not, stopping early would gain nothing.
-    """
-    if steps_to_go is not None and (steps_to_go <= 0 or thresholds.FINISH_MARGIN * steps_to_go < forecast.safe_steps):
-        return False
-    return (forecast.steps_to_save if can_save else forecast.safe_steps) <= lead
-
-
 class LimitCheck:
     """Compares each resource with its limit."""
 
     def __init__(self, settings: Settings, histories: Mapping[str, ResourceHistory]) -> None:
-        self._lead, self._histories = thresholds.STOP_LEAD_STEPS + settings.lag, histories
-        self._saves_anyway = settings.saves_anyway
+        self._lag, self._histories = settings.lag, histories
         self._rooms_checked: dict[str, float] = {}
         self.calm_bands: dict[str, CalmBand] = {}
 
     def check_anew(self) -> None:
         self._rooms_checked.clear()
 
-    def check(self, history: ResourceHistory, growth: Growth | None, now: Observation) -> Outlook:
+    def check(self, history: ResourceHistory, growth: Growth | None, now: Observation, *, is_leak: bool) -> Outlook:
         reading, rules = history.reading, history.rules
         if math.isinf(reading.limit):
             return Outlook()
@@ -61,17 +49,32 @@ class LimitCheck:
         peak = reading.level + reading.swing if rules.limit_bounds_peak else reading.level
         if peak > reading.explicit:
             is_at_start = history.count <= thresholds.WARM_UP_STEPS
-            reason = StopReason(history.name, reading, peak, None, None, self._can_save(now), is_at_start)
+            reason = StopReason(history.name, reading, peak, None, self._can_save(now), is_at_start=is_at_start)
             return Outlook(reason if now.schedule.steps_to_go != 0 else None)
-        save = rules.save_needs(reading, now.checkpoint_bytes)
+        save = self._room_to_stop(history, now, is_leak=is_leak)
         if band := _calm_band(history, save):
             self.calm_bands[history.name] = band
             return Outlook()
-        if abs(reading.room - self._rooms_checked.get(history.name, math.inf)) < thresholds.CHANGED_UNITS * rules.unit:
+        change = abs(reading.room - self._rooms_checked.get(history.name, math.inf))
+        if change < thresholds.CHANGED_UNITS * rules.unit and history.may_leap(with_validation=True) < reading.room:
             return Outlook()
         self._rooms_checked[history.name] = reading.room
-        rise = self._own_rise(history, growth)
-        return self._forecast(history, growth, rise, save, now) if rise else Outlook()
+        if (rise := self._own_rise(history, growth)) is None:
+            return Outlook()
+        latest = history.detector.trend(thresholds.LATEST_TREND_UNITS * rules.unit)
+        rate, bound = max(rise.rate, latest.rate if latest else 0.0), growth.trusted_bound if growth else math.inf
+        steps_left = history.forecast(rate, since=rise.start, save=save, remaining_bound=bound).steps_to_save
+        is_sawtooth = history.steps_run - history.heights.risen_at > history.count - rise.start
+        is_urgent = growth is None and not is_sawtooth and steps_left <= thresholds.STEPS_TO_DIAGNOSE * rise.block
+        demand = Demand.of(history, rate, bound, is_leak=is_leak)
+        return Outlook(self._reason_to_stop(history, demand, rate, save, now), rise if is_urgent else None)
+
+    def check_validation(self, history: ResourceHistory, watch: ValidationWatch, now: Observation) -> StopReason | None:
+        assert now.validation is not None
+        if not watch.must_stop(now.validation, self._room_to_stop(history, now, is_leak=False)):
+            return None
+        reading = history.reading
+        return StopReason(history.name, reading, reading.level, watch.rate, self._can_save(now), is_in_validation=True)
 
     def _own_rise(self, history: ResourceHistory, growth: Growth | None) -> Rise | None:
         detector, threshold = history.detector, history.threshold
@@ -86,35 +89,39 @@ class LimitCheck:
         own = (each for each in beside if each.reading.own is None)
         return rise if any(each.detector.trend(thresholds.OWN_GROWTH_SHARE * each.threshold) for each in own) else None
 
-    def _forecast(
-        self, history: ResourceHistory, growth: Growth | None, rise: Rise, save: float, now: Observation
-    ) -> Outlook:
-        reading, is_host = history.reading, history.name == HOST
-        latest = history.detector.trend(thresholds.LATEST_TREND_UNITS * history.rules.unit)
-        rate = max(rise.rate, latest.rate if latest else 0.0)
-        bound = growth.trusted_bound if growth else math.inf
-        forecast = history.forecast(rate, since=rise.start, save=save, remaining_bound=bound)
-        if self._saves_anyway:
-            forecast = replace(forecast, swing=max(forecast.swing, save))
-        is_urgent = growth is None and forecast.steps_to_save <= thresholds.STEPS_TO_DIAGNOSE * rise.block
-        can_save = now.can_save and (not is_host or now.checkpoint_bytes < reading.room)
-        reason = None
-        lead = self._lead * reading.sharers
-        if must_stop(forecast, steps_to_go=now.schedule.steps_to_go, lead=lead, can_save=can_save):
-            save_bytes = save if is_host and save > reading.swing else None
-            reason = StopReason(history.name, reading, reading.level, rate, save_bytes, self._can_save(now))
-        return Outlook(reason, rise if is_urgent else None)
+    def _reason_to_stop(
+        self, history: ResourceHistory, demand: Demand, rate: float, save: float, now: Observation
+    ) -> StopReason | None:
+        reading = history.reading
+        room, own_save = reading.room / reading.sharers, save / reading.sharers
+        if not must_stop(demand, now.schedule, room=room, save=own_save, lag=self._lag):
+            return None
+        leap = demand.leap(2 + self._lag, math.inf)
+        is_for_a_buffer = save > history.rules.save_needs(reading, 0.0) + history.rules.least_growth
+        return StopReason(
+            *(history.name, reading, reading.level, rate, self._can_save(now)),
+            leap=leap if leap > save else None,
+            save_bytes=save if is_for_a_buffer and save >= leap else None,
+        )
+
+    def _room_to_stop(self, history: ResourceHistory, now: Observation, *, is_leak: bool) -> float:
+        """A writer that needs much room is a reason to stop early only for a sure leak, and only while it fits."""
+        needs = now.saving.needs if now.saving else 0.0
+        is_kept = needs < history.reading.room and (is_leak or needs < thresholds.SAVE_SLACK_BYTES)
+        return history.rules.save_needs(history.reading, needs if is_kept else 0.0)
 
     def _can_save(self, now: Observation) -> bool:
-        host = self._histories[HOST].reading
-        return now.checkpoint_bytes < host.detected - host.level
+        """The job is over anyway, so a save that may fit is tried."""
+        host, saving = self._histories[HOST].reading, now.saving
+        return saving is None or not saving.is_measured or saving.needs < host.detected - host.level
 
 
 def _calm_band(history: ResourceHistory, save: float) -> CalmBand | None:
     """None if the limit is so near that a diagnosis might not end before it."""
     reading, detector = history.reading, history.detector
     steps = thresholds.STEPS_TO_DIAGNOSE * reading.sharers
-    spare = reading.limit - max(save, reading.swing) - max(reading.level, detector.next_high(0))
+    spare = reading.limit - max(save, reading.swing, history.peaks.largest())
+    spare -= max(reading.level, detector.next_high(0))
     spare -= thresholds.CALM_MARGIN_UNITS * history.rules.unit + steps * detector.largest_jump
     if spare <= 0:
         return None

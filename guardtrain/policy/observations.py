@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from guardtrain import thresholds
 from guardtrain.findings import Finding, HolderPath
 
-Moment = Literal["step", "epoch_end", "validation_end", "run_end", "out_of_memory"]
+Moment = Literal["step", "validation_batch", "epoch_end", "validation_end", "before_stop", "run_end", "out_of_memory"]
 RecountReason = Literal["epoch_ended", "curve_is_flat"]
 
 
@@ -21,6 +22,8 @@ class Reading:
         swing: What a step or a validation run needs on top of `level`, for a moment.
         sharers: The ranks that draw on the same limit.
         own: The part of `level` that this process is seen to hold, if other jobs' use shows in it too.
+        peak: The highest level since the step before, if that was seen; else 0.
+        is_own_limit: Whether `detected` bounds this process alone.
     """
 
     level: float
@@ -33,6 +36,8 @@ class Reading:
     sharers: int = 1
     device: str = "cpu"
     own: float | None = None
+    peak: float = 0.0
+    is_own_limit: bool = False
 
     @property
     def limit(self) -> float:
@@ -54,10 +59,47 @@ class Schedule:
     Attributes:
         steps_to_go: Infinite if the run has no end; None if its end is not known.
         steps_to_next_epoch: Infinite if no epoch follows; None if one does, at a time that is not known.
+        steps_to_validation: Infinite if none is in sight.
     """
 
     steps_to_go: float | None
     steps_to_next_epoch: float | None
+    steps_to_validation: float = math.inf
+
+
+@dataclass(frozen=True)
+class ValidationProgress:
+    """Where a fit's validation run is. `batches_to_go` is infinite if that is not known."""
+
+    batches_run: int
+    batches_to_go: float
+
+
+@dataclass(frozen=True)
+class Saving:
+    """What a checkpoint would gain and cost.
+
+    Attributes:
+        unsaved_steps: Since the newest checkpoint, the user's included.
+        needs: The host memory that a save takes; the most that it might, unless that `is_measured`.
+        keeps: What the file itself takes of host memory.
+        seconds: What a save takes. `seconds_spent` is what all have taken so far, of the run's `seconds_run`.
+    """
+
+    unsaved_steps: float
+    needs: float = 0.0
+    is_measured: bool = False
+    keeps: float = 0.0
+    seconds: float = 0.0
+    seconds_spent: float = 0.0
+    seconds_run: float = 0.0
+
+    def fits(self, host: Reading) -> bool:
+        """Whether a job that goes on can afford it."""
+        return (
+            self.needs + thresholds.LEAST_SAVE_BYTES < host.room
+            and self.keeps <= thresholds.KEPT_FILE_SHARE * host.room
+        )
 
 
 @dataclass(frozen=True)
@@ -120,9 +162,11 @@ class Observation:
         readings: By resource. Empty if the run is only monitored.
         samples: Each resource's level after each step since the last observation.
         children: The same for the host memory in child processes.
+        checkpoint_bytes: The size of a checkpoint, which the user's own saves take in host memory.
+        saving: None if this run cannot save.
         diagnosed: The outcome of the running diagnosis, if it has just ended.
         exhausted: At ``"out_of_memory"``, the resource that ran out.
-        can_follow, can_diagnose, can_release, can_save: False once that part of the guard has failed. The first is
+        can_follow, can_diagnose, can_release: False once that part of the guard has failed. The first is
             following growths at all; limits, releases and compile errors are seen to without it.
         seconds_a_step: For the words of a forecast. No decision reads it.
     """
@@ -136,12 +180,13 @@ class Observation:
     children: tuple[float, ...] = ()
     allocator: AllocatorReading | None = None
     checkpoint_bytes: float = 0.0
+    saving: Saving | None = None
+    validation: ValidationProgress | None = None
     diagnosed: Diagnosed | None = None
     exhausted: str | None = None
     can_follow: bool = True
     can_diagnose: bool = True
     can_release: bool = True
-    can_save: bool = True
     seconds_a_step: float | None = None
 
     @property

@@ -26,11 +26,18 @@ def fragmentation(now: Observation) -> Fragmented | None:
 
 def explain_failure(history: ResourceHistory, growth: Growth | None, now: Observation) -> ExplainOutOfMemory:
     name, reading, past = history.name, history.reading, tuple(history.detector.history())
+    account = growth.account(growth.findings[0]) if growth and growth.findings else None
     rise = growth.rise if growth else history.detector.trend(history.threshold)
+    # The limit that an allocation met may be one that is not known here, so a leak is named whatever room seems left.
+    is_standing = rise is not None and not (account and account.is_bounded)
+    grown = history.resting - rise.base if rise else history.heights.climbed(history.steps_run)
     room_left = reading.limit - history.resting - reading.swing
-    if rise is not None and history.resting - rise.base >= thresholds.FILLED_SHARE * room_left:
-        account = growth.account(growth.findings[0]) if growth and growth.findings else None
-        return ExplainOutOfMemory(name, reading, "leak", past, rate=rise.rate, account=account)
-    if now.allocator is not None and now.allocator.resource == name and _is_fragmented(now.allocator):
-        return ExplainOutOfMemory(name, reading, "fragmentation", past, stranded=now.allocator.stranded)
+    has_filled_it = grown >= max(history.sign_of_growth, thresholds.FILLED_SHARE * room_left)
+    is_fragmented = now.allocator is not None and now.allocator.resource == name and _is_fragmented(now.allocator)
+    if has_filled_it or (is_standing and not is_fragmented):
+        rate = rise.rate if rise else grown / history.steps_run
+        return ExplainOutOfMemory(name, reading, "leak", past, rate, grown, has_filled_it, account=account)
+    if is_fragmented and now.allocator is not None:
+        stranded = now.allocator.stranded
+        return ExplainOutOfMemory(name, reading, "fragmentation", past, stranded=stranded, account=account)
     return ExplainOutOfMemory(name, reading, "oversized", past)

@@ -28,9 +28,10 @@ class Settings:
     """The run's options, as far as the decisions need them.
 
     Attributes:
-        may_stop: If not, a limit gets a notice.
+        may_stop: If not, nothing is saved either, and a limit gets a notice.
         lag: The steps between asking the other ranks and having their answer.
-        saves_anyway: Whether the user's own checkpoints need the room that a stop's does.
+        saves_anyway: Whether the user saves checkpoints too, which Lightning builds in memory.
+        saves_in_validation: Ranks cannot agree on anything there, so of several only the first does, alone.
     """
 
     rungs: tuple[RungTraits, ...]
@@ -38,6 +39,7 @@ class Settings:
     may_stop: bool = True
     lag: int = 0
     saves_anyway: bool = False
+    saves_in_validation: bool = True
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,9 @@ class ResourceRules:
     Attributes:
         growth: The rise that counts as growth; `least_growth` near a limit.
         unit: A change that is only noise.
-        save_needs: Gives the room that a stop needs, from the reading and the checkpoint's bytes.
+        save_needs: Gives the room that a stop needs, from the reading and the host memory that a save takes.
         limit_bounds_peak: Whether the user's limit applies within a step too.
+        is_diagnosed: If not, it is another count of host memory, and only its limit is checked.
     """
 
     growth: float
@@ -56,3 +59,4 @@ class ResourceRules:
     unit: float
     save_needs: Callable[[Reading, float], float]
     limit_bounds_peak: bool = False
+    is_diagnosed: bool = True

@@ -10,7 +10,7 @@ from guardtrain.growth.detector import Detector, Rise
 from guardtrain.policy import levelling
 from guardtrain.policy.actions import CountGarbage, Diagnose, Measure, Recount
 from guardtrain.policy.cures import Cures
-from guardtrain.policy.diagnosing import diagnosis_interval, is_diagnosis_due
+from guardtrain.policy.diagnosing import diagnosis_interval, has_room_to_diagnose, is_diagnosis_due
 from guardtrain.policy.epochs import Epochs
 from guardtrain.policy.growth import Growth
 from guardtrain.policy.history import ResourceHistory
@@ -49,11 +49,16 @@ class GrowthTracker:
     def growth_in(self, state: State) -> Growth | None:
         return next((each for each in self.open.values() if each.state is state), None)
 
+    def is_leaking(self, resource: str) -> bool:
+        return resource in self.open and self._verdicts.is_sure_of(self.open[resource])
+
     def abandon(self) -> None:
         """Forget every growth, whatever state a fault has left it in."""
         self.open.clear()
 
     def take_up(self, history: ResourceHistory, rise: Rise, now: Observation) -> None:
+        if not history.rules.is_diagnosed:
+            return
         known = self.open.get(history.name)
         if known is not None:
             if known.state not in (State.RISING, State.WATCHING) or not known.is_outrun_by(rise):
@@ -142,7 +147,8 @@ class GrowthTracker:
             if self._is_free(now) and self._trials.is_ready(growth, now):
                 yield from self._trials.start(growth, now)
             yield from self._judge(growth, now)
-        if self._is_free(now) and is_diagnosis_due(growth, self._diagnoses_run[growth.resource]):
+        is_due = is_diagnosis_due(growth, self._diagnoses_run[growth.resource])
+        if is_due and self._is_free(now) and has_room_to_diagnose(now):
             yield from self._start_diagnosis(growth, now)
 
     def _judge(self, growth: Growth, now: Observation) -> Actions:

@@ -61,6 +61,10 @@ class Verdicts:
                 self._logged.add(growth.key(finding))
                 yield Growing(growth.account(finding))
 
+    def is_sure_of(self, growth: Growth) -> bool:
+        said = (self._declared.get(growth.key(each)) for each in growth.findings)
+        return any(each is not None and each.verdict == "leak" for each in said)
+
     def undecided(self, growth: Growth) -> list[Finding]:
         """The findings that are ready to be judged. None is while the curve pauses."""
         has_rate = growth.history.count >= growth.blocks(thresholds.SHORTEST_RATE_BLOCKS)

@@ -1,6 +1,6 @@
 """What can run out. A new resource is a file here and a row in `RESOURCES`."""
 
-from guardtrain.resources import descriptors, device, host, shm, threads
+from guardtrain.resources import descriptors, device, host, mapped, shm, threads
 
 # In the order in which they are checked and diagnosed.
 RESOURCES = (
@@ -9,6 +9,8 @@ RESOURCES = (
     descriptors.SPEC,
     threads.SPEC,
     shm.SPEC,
+    mapped.ADDRESS_SPACE_SPEC,
+    mapped.DATA_SPEC,
 )
 BY_NAME = {spec.name: spec for spec in RESOURCES}
 RULES = {spec.name: spec.rules for spec in RESOURCES}

@@ -14,7 +14,7 @@ SPEC = ResourceSpec(
         thresholds.GROWTH_DESCRIPTORS,
         thresholds.LEAST_GROWTH_DESCRIPTORS,
         unit=0.5,
-        save_needs=lambda reading, checkpoint_bytes: thresholds.SAVE_DESCRIPTORS,
+        save_needs=lambda reading, save_bytes: thresholds.SAVE_DESCRIPTORS,
     ),
     read=attrgetter("descriptors", "descriptor_limit"),
     scope=lambda sensor: (sensor.descriptor_limit, "open-file (ulimit -n)"),

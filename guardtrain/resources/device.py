@@ -12,7 +12,7 @@ SPEC = ResourceSpec(
         thresholds.GROWTH_BYTES,
         thresholds.LEAST_GROWTH_BYTES,
         MIB,
-        save_needs=lambda reading, checkpoint_bytes: thresholds.UNUSABLE_SHARE * reading.limit,
+        save_needs=lambda reading, save_bytes: thresholds.UNUSABLE_SHARE * reading.limit,
         limit_bounds_peak=True,
     ),
     read=lambda sensor: (sensor.allocated + sensor.other, sensor.limit),

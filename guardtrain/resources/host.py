@@ -10,9 +10,9 @@ from guardtrain.sensors.host import HostSensor
 from guardtrain.sizes import MIB
 
 
-def _save_needs(reading: Reading, checkpoint_bytes: float) -> float:
-    for_the_kernel = 0 if reading.is_explicit else thresholds.KERNEL_SHARE * reading.capacity
-    return thresholds.SAVE_MARGIN * checkpoint_bytes + thresholds.SAVE_SLACK_BYTES + for_the_kernel
+def save_needs(reading: Reading, save_bytes: float) -> float:
+    for_the_kernel = 0 if reading.is_explicit or reading.is_own_limit else thresholds.KERNEL_SHARE * reading.capacity
+    return thresholds.SAVE_MARGIN * save_bytes + thresholds.SAVE_SLACK_BYTES + for_the_kernel
 
 
 def exact(sensor: HostSensor) -> Level:
@@ -23,9 +23,10 @@ def exact(sensor: HostSensor) -> Level:
 SPEC = ResourceSpec(
     name=HOST,
     title="host memory",
-    rules=ResourceRules(thresholds.GROWTH_BYTES, thresholds.LEAST_GROWTH_BYTES, MIB, _save_needs),
+    rules=ResourceRules(thresholds.GROWTH_BYTES, thresholds.LEAST_GROWTH_BYTES, MIB, save_needs),
     read=attrgetter("used", "limit"),
     scope=attrgetter("scope.capacity", "scope.name"),
+    is_own_limit=attrgetter("scope.is_own"),
     peak=lambda sensor: (sensor.peak_rss, sensor.peak_rss - sensor.rss),
     each_step=attrgetter("anonymous"),
     exact=exact,

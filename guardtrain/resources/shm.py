@@ -14,7 +14,7 @@ SPEC = ResourceSpec(
         thresholds.GROWTH_BYTES,
         thresholds.LEAST_GROWTH_BYTES,
         MIB,
-        save_needs=lambda reading, checkpoint_bytes: thresholds.UNUSABLE_SHARE * reading.limit,
+        save_needs=lambda reading, save_bytes: thresholds.UNUSABLE_SHARE * reading.limit,
     ),
     read=attrgetter("shm_used", "shm_limit"),
     scope=lambda sensor: (sensor.shm_limit, "/dev/shm"),

@@ -34,6 +34,8 @@ class ResourceSpec:
         title: How a card names it. ``{device}`` is filled in.
         read: Gives its level and its detected limit. It runs after every batch, so it has to be cheap.
         scope: Gives the size and the name of what that limit comes from.
+        applies: Gives whether it has to be read, if that is not always so.
+        is_own_limit: Gives whether that limit bounds this process alone.
         peak: Gives a counter of its highest level, and how far that is above the present one.
         own: Gives this process's part of its level, if other jobs' use shows in that too.
         each_step: Gives the part of its level that is read after every step, in which stairs are real.
@@ -51,6 +53,8 @@ class ResourceSpec:
     rules: ResourceRules
     read: Callable[[Any], tuple[float, float]]
     scope: Callable[[Any], tuple[float, str]]
+    applies: Callable[[Any], bool] | None = None
+    is_own_limit: Callable[[Any], bool] = lambda sensor: False
     peak: Callable[[Any], tuple[float, float]] | None = None
     own: Callable[[Any], float] | None = None
     each_step: Callable[[Any], float] = lambda sensor: 0.0

@@ -14,7 +14,7 @@ SPEC = ResourceSpec(
         thresholds.GROWTH_THREADS,
         thresholds.GROWTH_THREADS,
         unit=0.5,
-        save_needs=lambda reading, checkpoint_bytes: 0,
+        save_needs=lambda reading, save_bytes: 0,
     ),
     read=lambda sensor: (sensor.threads, math.inf),
     scope=lambda sensor: (math.inf, "thread"),

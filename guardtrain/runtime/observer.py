@@ -1,8 +1,9 @@
 """Sensors in, an `Observation` out."""
 
+import contextlib
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from guardtrain import thresholds
@@ -10,12 +11,21 @@ from guardtrain.compiling.parts import uses_flex_attention
 from guardtrain.faults import Faults, Part
 from guardtrain.options import Options
 from guardtrain.policy.limits import CalmBand
-from guardtrain.policy.observations import AllocatorReading, Diagnosed, LadderReading, Moment, Observation, Reading
+from guardtrain.policy.observations import (
+    AllocatorReading,
+    Diagnosed,
+    LadderReading,
+    Moment,
+    Observation,
+    Reading,
+    Saving,
+    ValidationProgress,
+)
 from guardtrain.policy.settings import HOST
 from guardtrain.resources import RESOURCES
-from guardtrain.runtime.checkpoint_size import CheckpointSize
 from guardtrain.runtime.readers import ResourceReader
 from guardtrain.runtime.run import Run
+from guardtrain.runtime.save_cost import SaveCost
 from guardtrain.sensors.device import DeviceSensor, open_device
 from guardtrain.sensors.host import HostSensor
 from guardtrain.sizes import MIB
@@ -33,7 +43,9 @@ class Observer:
         self._run, self._options, self._faults = run, options, faults
         self._host = faults.attempt(Part.HOST, HostSensor, run.local_ranks, faults) if options.tracks else None
         self.device: DeviceSensor | None = None
-        on_host = [ResourceReader(each, self._host, run.local_ranks) for each in RESOURCES if not each.on_device]
+        always = (each for each in RESOURCES if not each.on_device and each.applies is None)
+        self._on_host = on_host = [ResourceReader(each, self._host, run.local_ranks) for each in always]
+        self._occasional = [each for each in RESOURCES if each.applies is not None]
         self._working: list[tuple[Part, Any, list[ResourceReader]]] = (
             [(Part.HOST, self._host, on_host)] if self._host else []
         )
@@ -45,7 +57,7 @@ class Observer:
         self._most_used = self._most_allocated = 0  # over the batches of this step
         self.steps_run = self._retries_before = 0
         self._pace_began: float | None = None
-        self._checkpoint_size = CheckpointSize(run)
+        self._save_cost = SaveCost(run, run.writer) if run.writer and options.intervenes else None
         self._has_searched_model = self._has_flex_attention = False
 
     def start(self) -> None:
@@ -55,7 +67,7 @@ class Observer:
         self._most_used = self._most_allocated = 0
         self._retries_before = self.device.retries if self.device else 0
         for reader in self.readers.values():
-            reader.resting = reader.level
+            reader.resting = reader.last_seen = reader.level
 
     def close(self) -> None:
         for sensor in (self._host, self.device):
@@ -70,7 +82,8 @@ class Observer:
                     reader.level, reader.detected = reader.read(sensor)
                     if reader.peak is not None:
                         peak, above_now = reader.peak(sensor)
-                        if reader.swing.observe(peak, above_now, reader.level - reader.resting if validating else None):
+                        gain = reader.level - reader.resting if validating else None
+                        if reader.swing.observe(reader.level, peak, above_now, gain):
                             reader.has_swung = True
             except Exception as error:
                 self._working = [each for each in self._working if each[0] is not part]
@@ -94,7 +107,7 @@ class Observer:
         self._most_used = self._most_allocated = 0
         is_calm = steps > thresholds.FIRST_STEPS and (steps % thresholds.MOST_CALM_STEPS > 0 or self._stands_still())
         for reader in self._judged:
-            reader.resting = level = reader.level
+            reader.resting = reader.last_seen = level = reader.level
             reader.samples.append(level)
             if (band := calm_bands.get(reader.name)) and (
                 level > band[0] or reader.detected < band[1] or reader.has_swung
@@ -106,34 +119,74 @@ class Observer:
             self._prepare_look()
         return is_calm
 
+    def end_validation_batch(self) -> bool:
+        """Returns whether it is calm: whether little of any room was lost since the last look."""
+        self.read(validating=True)
+        for reader in self._judged:
+            gain = reader.level - reader.last_seen
+            if gain > reader.spec.rules.unit and gain > thresholds.VALIDATION_ROOM_SHARE * (
+                reader.limit - reader.level
+            ):
+                return False
+        return True
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[Callable[[], None]]:
+        """Measures a save, whose peak is none of the job's. It gives a function to call if that has worked."""
+        cost, host, outcomes = self._save_cost, self._host, []
+        assert cost is not None
+        self._read_peak()
+        before = (host.peak_rss, host.anonymous) if host else (0, 0)
+        with cost.timed():
+            yield lambda: outcomes.append(True)
+        self.readers[HOST].swing.pass_over()
+        self._read_peak()
+        if outcomes:
+            cost.saved_at = self.steps_run
+        if outcomes and host is not None:
+            cost.note_memory(host, *before)
+
+    def has_room_to_save(self) -> bool:
+        """Another rank may have asked for it, or a validation run may have come between."""
+        self.read()
+        saving = self._saving()
+        return saving is not None and saving.fits(self.readers[HOST].reading())
+
     def end_cycle(self, *, after_validation: bool) -> None:
         self.read(validating=after_validation)
         for reader in self.readers.values() if after_validation else ():
             reader.swing.end_validation(kept=reader.level - reader.resting)
 
     def observe(
-        self, moment: Moment, step: int, ladder: LadderReading, diagnosed: Diagnosed | None, exhausted: str | None
+        self,
+        moment: Moment,
+        step: int,
+        ladder: LadderReading,
+        diagnosed: Diagnosed | None = None,
+        exhausted: str | None = None,
+        validation: ValidationProgress | None = None,
     ) -> Observation:
-        faults, host = self._faults, self.readers[HOST]
+        faults, host, cost = self._faults, self.readers[HOST], self._save_cost
         children, self._children = self._children, []
-        estimate, room = self._checkpoint_size.estimate, host.limit - host.level
-        checkpoint_bytes = faults.attempt(Part.CHECKPOINT_SIZE, estimate, self.steps_run, room) if self._judged else 0.0
+        if cost is not None:
+            faults.attempt(Part.CHECKPOINT_SIZE, cost.estimate, self.steps_run, host.limit - host.level)
         return Observation(
             moment,
             step,
-            readings={each.name: each.reading() for each in self._judged},
+            readings={each.name: each.observe(moment) for each in self._judged},
             samples={each.name: each.take_samples() for each in self._judged},
             schedule=self._run.schedule(),
             ladder=ladder,
             children=tuple(children) if any(children) else (),
             allocator=self._allocator(ladder),
-            checkpoint_bytes=checkpoint_bytes or 0.0,
+            checkpoint_bytes=cost.checkpoint_bytes if cost else 0.0,
+            saving=self._saving(),
+            validation=validation,
             diagnosed=diagnosed,
             exhausted=exhausted,
             can_follow=not faults.is_off(Part.GROWTH),
             can_diagnose=not faults.is_off(Part.DIAGNOSIS),
             can_release=not faults.is_off(Part.RELEASE),
-            can_save=self._run.world_size == 1 or not faults.is_off(Part.RANKS),
             seconds_a_step=self._seconds_a_step(),
         )
 
@@ -152,6 +205,17 @@ class Observer:
             sizes |= {f"memory/{kind}/{name}_mib": size / MIB for name, size in named.items() if math.isfinite(size)}
         return sizes
 
+    def _saving(self) -> Saving | None:
+        cost, host = self._save_cost, self.readers[HOST]
+        if cost is None or (self._run.world_size > 1 and self._faults.is_off(Part.RANKS)):
+            return None
+        return cost.reading(self.steps_run, counts_files=host.detected < host.explicit)
+
+    def _read_peak(self) -> None:
+        if self._host is not None:
+            self._faults.attempt(Part.HOST_DETAIL, self._host.read_peak)
+        self.read()
+
     def _stands_still(self) -> bool:
         """Whether a routine look can wait, since no level has moved by more than its noise since the last."""
         self._find_device()
@@ -163,8 +227,18 @@ class Observer:
         if self.steps_run == thresholds.PACE_FIRST_STEP:
             self._pace_began = time.monotonic()
         self._find_device()  # a plain loop may start to use one at any time
+        self._find_occasional()
         for reader in self.readers.values():
             reader.set_limits(self._options)
+
+    def _find_occasional(self) -> None:
+        for spec in self._occasional if self._judged and self._host else ():
+            if spec.name not in self.readers and spec.applies and spec.applies(self._host):
+                self.readers[spec.name] = reader = ResourceReader(spec, self._host, 1)
+                self._on_host.append(reader)
+                self._judged.append(reader)
+                self.read()
+                reader.resting = reader.last_seen = reader.level
 
     def _find_device(self) -> None:
         if self.device is not None or not self._options.tracks:
@@ -177,7 +251,7 @@ class Observer:
         self.device_memory = next(each for each in on_device if each.spec.is_memory)
         self.readers |= {each.name: each for each in on_device}
         if self._judged:
-            self._judged = [self.readers[each.name] for each in RESOURCES]
+            self._judged = [self.readers[each.name] for each in RESOURCES if each.name in self.readers]
 
     def _allocator(self, ladder: LadderReading) -> AllocatorReading | None:
         if (device := self.device) is None or self.device_memory is None or not self._judged:

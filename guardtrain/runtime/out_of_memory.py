@@ -16,6 +16,7 @@ from guardtrain.outputs.cards import Card, Rows
 from guardtrain.policy.actions import ExplainOutOfMemory
 from guardtrain.policy.settings import HOST
 from guardtrain.resources import BY_NAME
+from guardtrain.runtime.checkpointer import LastSave
 from guardtrain.runtime.event_log import EventLog
 from guardtrain.runtime.observer import Observer
 from guardtrain.runtime.run import Run
@@ -36,9 +37,8 @@ def exhausted(error: BaseException, observer: Observer) -> str | None:
     return None
 
 
-def record(action: ExplainOutOfMemory, run: Run, events: EventLog) -> None:
+def record(action: ExplainOutOfMemory, run: Run, events: EventLog, saved: LastSave) -> None:
     spec, reading = BY_NAME[action.resource], action.reading
-    # The snapshot comes first, while the allocator is as it was.
     snapshot = events.faults.attempt(Part.SNAPSHOT, _save_snapshot, run, events.step) if spec.on_device else None
     state = run.program.training_state()
     parts = {"parameters": state.parameters, "gradients": state.gradients, "optimizer state": state.optimizer}
@@ -51,18 +51,21 @@ def record(action: ExplainOutOfMemory, run: Run, events: EventLog) -> None:
         ("In use", ", ".join(f"{name} {format_size(size)}" for name, size in sizes.items())),
         ("Largest", ", ".join(f"{path} {format_size(size)}" for path, size in largest(run.program.census(), spec))),
         ("Snapshot", snapshot),
+        *saved.rows,
     ]
     card = Card.of(f"{spec.describe(reading)} ran out: {verdict}.", rows)
-    events.emit(Message("oom", card, diagnosis_of(action.account) if action.account else None, device=reading.device))
+    diagnosis = diagnosis_of(action.account) if action.account else None
+    events.emit(Message("oom", card, diagnosis, device=reading.device, checkpoint=saved.path))
 
 
 def _culprit(action: ExplainOutOfMemory) -> tuple[str, Rows]:
+    rows = finding_rows(action.account.finding) if action.account else []
     if action.culprit == "leak":
-        rows = finding_rows(action.account.finding) if action.account else []
-        return f"a leak of {format_size(action.rate)} a step filled it", rows
+        effect = "filled it" if action.has_filled_it else f"had taken {format_size(action.grown)} of it"
+        return f"a leak of {format_size(action.rate)} a step {effect}", rows
     if action.culprit == "fragmentation":
         verdict = f"fragmentation: {format_size(action.stranded)} is free, but in pieces too small"
-        return verdict, [("Fix", SEGMENTS_ADVICE)]
+        return verdict, [*(row for row in rows if row[0] != "Fix"), ("Fix", SEGMENTS_ADVICE)]
     advice = "lower the batch size or the longest input, or use activation checkpointing"
     return "one oversized batch or allocation asked for more than there was", [("Fix", advice)]
 

@@ -20,6 +20,7 @@ class Vote(NamedTuple):
     """What a rank asks for. The outcome is the highest of each field."""
 
     stop: float = 0
+    checkpoint: float = 0
     rung: float = 0
     settled_rung: float = 0
     has_news: float = 0
@@ -42,7 +43,7 @@ class Ranks:
     def gather(self, value: T) -> list[T]:
         return [value]
 
-    def prepare_restart(self) -> None:
+    def prepare_restart(self, *, alone: bool) -> None:
         pass
 
     def close(self, *, cleanly: bool) -> None:
@@ -82,10 +83,10 @@ class ManyRanks(Ranks):
         self._group.allgather([parts], [mine]).wait()
         return [pickle.loads(part.numpy().tobytes()) for part in parts]
 
-    def prepare_restart(self) -> None:
+    def prepare_restart(self, *, alone: bool) -> None:
         """Drop this attempt's addresses from torchrun's store. A restarted rank that reads one can hang for good."""
         store = internals.default_store()
-        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and dist.get_rank() == 0:
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and (alone or dist.get_rank() == 0):
             for key in store.list_keys() if hasattr(store, "list_keys") else ():
                 store.delete_key(key)
 

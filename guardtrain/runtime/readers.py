@@ -1,11 +1,12 @@
 """The latest reading of one resource."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from guardtrain.growth.forecast import Swing
 from guardtrain.options import Options
-from guardtrain.policy.observations import Reading
+from guardtrain.policy.observations import Moment, Reading
 from guardtrain.resources.spec import Level, ResourceSpec
 
 
@@ -15,6 +16,7 @@ class ResourceReader:
     Attributes:
         sensor: None if it could not be opened.
         resting: The level after the last step.
+        last_seen: The level at the last step or observation.
         samples: The levels after the steps that no observation has had yet.
         has_swung: Whether the swing may have grown since the last step.
     """
@@ -22,7 +24,7 @@ class ResourceReader:
     def __init__(self, spec: ResourceSpec, sensor: Any, local_ranks: int, device: str = "cpu") -> None:
         self.spec, self.name, self.sensor, self.device, self._local_ranks = spec, spec.name, sensor, device, local_ranks
         self.read, self.peak = spec.read, spec.peak
-        self.level = self.resting = 0.0
+        self.level = self.resting = self.last_seen = self._earlier_peak = 0.0
         self.detected = self.explicit = self._max_growth = math.inf
         self.samples: list[float] = []
         self.swing, self.has_swung = Swing(), False
@@ -41,10 +43,23 @@ class ResourceReader:
 
     def reading(self) -> Reading:
         capacity, scope = self.spec.scope(self.sensor) if self.sensor else (math.inf, "")
-        sharers = self._local_ranks if self.spec.is_heap and self.detected < self.explicit else 1
+        is_own_limit = self.sensor is not None and self.spec.is_own_limit(self.sensor)
+        sharers = self._local_ranks if self.spec.is_heap and self.detected < self.explicit and not is_own_limit else 1
         limits = (self.detected, self.explicit, capacity, scope, self._max_growth)
         own = self.spec.own(self.sensor) if self.spec.own and self.sensor else None
-        return Reading(self.level, *limits, self.swing.size, sharers, self.device, own)
+        return Reading(
+            self.level, *limits, self.swing.size, sharers, self.device, own, self.swing.highest, is_own_limit
+        )
+
+    def observe(self, moment: Moment) -> Reading:
+        """A step's reading has the peak since the step before. A validation batch's has that since the last look."""
+        reading, self.last_seen = self.reading(), self.level
+        if moment == "validation_batch":
+            self.swing.highest, self._earlier_peak = 0.0, max(self._earlier_peak, reading.peak)
+        elif moment == "step":
+            reading = replace(reading, peak=self._earlier_peak) if self._earlier_peak > reading.peak else reading
+            self.swing.highest = self._earlier_peak = 0.0
+        return reading
 
     def take_samples(self) -> tuple[float, ...]:
         samples, self.samples = tuple(self.samples), []

@@ -1,5 +1,7 @@
 """What the guard needs to know of the loop that it is in. Each adapter fills it in."""
 
+import enum
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -10,6 +12,37 @@ from guardtrain.outputs.tensorboard import RunLog
 from guardtrain.policy.observations import Schedule
 
 
+class Due(enum.Flag):
+    """What the adapter has to have the session do before the job goes on."""
+
+    NOTHING = 0
+    CHECKPOINT = enum.auto()
+    STOP = enum.auto()
+
+
+@dataclass(frozen=True)
+class Writer:
+    """How a fit is saved.
+
+    Attributes:
+        write: Writes a checkpoint to a path. Every rank calls it.
+        write_alone: The same on one rank of several. None unless each has the whole checkpoint.
+        obstacle: Gives why the weights must not be saved now, if so, from the error that is ending the fit, if any.
+        streams: Whether it is known to need no copy of the checkpoint in memory.
+        size_factor: A checkpoint's size, as a multiple of this rank's share of the weights and the optimizers.
+        last_bytes: The size of the largest checkpoint that the job is known to have written.
+        steps_since_users: The steps since the user's own latest checkpoint.
+    """
+
+    write: Callable[[str], object]
+    write_alone: Callable[[str], object] | None
+    obstacle: Callable[[BaseException | None], str | None]
+    streams: bool = False
+    size_factor: float = 1.0
+    last_bytes: Callable[[], int] = lambda: 0
+    steps_since_users: Callable[[], float] = lambda: math.inf
+
+
 @dataclass(frozen=True)
 class Run:
     """One stage of one job, on this rank.
@@ -18,10 +51,8 @@ class Run:
         stage: ``"fit"``, ``"validate"``, ``"test"`` or ``"predict"``. Only a fit is stopped.
         folder: Where checkpoints and snapshots go.
         open_log: Opens this rank's log, or gives None if there is to be none.
-        save: Writes a checkpoint to a path. Every rank calls it.
-        save_factor: The host memory that a save needs, as a multiple of this rank's share of the checkpoint.
-        last_checkpoint_bytes: The size of the largest checkpoint that the job is known to have written.
-        saves_anyway: Whether the user's own checkpoints need that memory too.
+        writer: None if it cannot be saved.
+        saves_anyway: Whether the user saves checkpoints too, which Lightning builds in memory.
         resume_hint: How to resume, given the folder.
         resume_caveat: What a resume from here would not restore.
         user_folders: Where the user's own checkpoints are.
@@ -38,9 +69,7 @@ class Run:
     rank: int = 0
     world_size: int = 1
     local_ranks: int = 1
-    save: Callable[[str], object] | None = None
-    save_factor: float = 1.0
-    last_checkpoint_bytes: Callable[[], int] = lambda: 0
+    writer: Writer | None = None
     saves_anyway: bool = False
     resume_hint: str = "load guardtrain.latest_checkpoint({folder!r})"
     resume_caveat: Callable[[], str | None] = lambda: None

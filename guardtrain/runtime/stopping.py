@@ -1,99 +1,113 @@
-"""Telling of a limit, and stopping every rank at it."""
+"""Telling of a limit, and stopping at it."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 from guardtrain import messages
 from guardtrain.diagnosis.census.holders import largest
 from guardtrain.events import Diagnosis, MemoryLimitReached
 from guardtrain.faults import Part
 from guardtrain.messages import Message
-from guardtrain.outputs.cards import Card, Rows
+from guardtrain.outputs.cards import Card
 from guardtrain.outputs.text import terminal_text
 from guardtrain.policy.actions import StopReason
 from guardtrain.policy.reports import Account
-from guardtrain.remedies.save import Saver
+from guardtrain.policy.settings import HOST
 from guardtrain.resources import BY_NAME
+from guardtrain.runtime.checkpointer import Checkpointer, LastSave
 from guardtrain.runtime.event_log import EventLog
 from guardtrain.runtime.ranks import Ranks
 from guardtrain.runtime.run import Run
 
+T = TypeVar("T")
+
 _LARGEST_LISTED = 3
 
 
-class _Request(NamedTuple):
+class _Explanation(NamedTuple):
     """Why a rank has to stop. It is plain data, since the other ranks get it."""
 
     rank: int
     card: Card
-    can_save: bool = False
     diagnosis: Diagnosis | None = None
     device: str | None = None
 
 
 class Stopper:
-    def __init__(self, run: Run, ranks: Ranks, saver: Saver, events: EventLog) -> None:
-        self._run, self._ranks, self._saver, self._events, self._faults = run, ranks, saver, events, events.faults
+    """Every rank has one.
 
-    @property
-    def are_ranks_together(self) -> bool:
-        return self._run.world_size == 1 or not self._faults.is_off(Part.RANKS)
+    Attributes:
+        reason: Why this rank has to stop, if it does.
+    """
 
-    def warn(self, reason: StopReason, account: Account | None) -> None:
-        request = self._request(reason, account)
-        self._events.emit(Message("notice", request.card, request.diagnosis, device=request.device))
+    def __init__(
+        self,
+        run: Run,
+        ranks: Ranks,
+        checkpointer: Checkpointer,
+        events: EventLog,
+        account_of: Callable[[str], Account | None],
+    ) -> None:
+        self._run, self._ranks, self._checkpointer, self._account_of = run, ranks, checkpointer, account_of
+        self._events, self._faults = events, events.faults
+        self.reason: StopReason | None = None
 
-    def stop(self, reason: StopReason | None, account: Account | None) -> MemoryLimitReached:
-        """Save, record the `stop`, and return the exception to raise. There is no `reason` if it is another rank's."""
-        run, own = self._run, reason and self._request(reason, account)
-        requests = [each for each in self._faults.attempt(Part.RANKS, self._ranks.gather, own) or [own] if each]
-        first = requests[0] if requests else _Request(run.rank, Card("another rank is about to reach its limit."))
-        caveat = run.resume_caveat()
-        path, outcome = self._save(all(each.can_save for each in requests))
-        self._faults.attempt(Part.RESTART, self._ranks.prepare_restart)
-        rows: Rows = [*first.card.rows, ("Saved", outcome)]
-        if path is not None:
-            rows += [("Resume", run.resume_hint.format(folder=run.folder)), ("Data", caveat)]
-        where = f"on rank {first.rank} " if run.world_size > 1 else ""
+    def warn(self, reason: StopReason) -> None:
+        told = self._explain(reason)
+        self._events.emit(Message("notice", told.card, told.diagnosis, device=told.device))
+
+    def is_still_wanted(self) -> bool:
+        """By any rank. All call this and `stop` at the same step."""
+        return any(self._gather(self.reason is not None))
+
+    def stop(self) -> MemoryLimitReached:
+        """Save, record the `stop`, and return the exception to raise."""
+        reason, checkpointer = self.reason, self._checkpointer
+        saved = checkpointer.save_at_stop(fits=all(self._gather(reason is None or reason.can_save)))
+        # Only now, since listing the largest holders takes memory too.
+        told = next(filter(None, self._gather(reason and self._explain(reason))), None)
+        self._faults.attempt(Part.RESTART, self._ranks.prepare_restart, alone=False)
+        told = told or _Explanation(self._run.rank, Card("another rank is about to reach its limit."))
+        return self._record(told, saved, on_all_ranks=checkpointer.are_ranks_together)
+
+    def stop_in_validation(self) -> MemoryLimitReached:
+        """The same on this rank alone, since ranks run different numbers of batches there."""
+        assert self.reason is not None
+        saved = self._checkpointer.save_at_once(fits=self.reason.can_save)
+        self._faults.attempt(Part.RESTART, self._ranks.prepare_restart, alone=True)
+        return self._record(self._explain(self.reason), saved, on_all_ranks=False)
+
+    def _gather(self, own: T) -> list[T]:
+        return self._faults.attempt(Part.RANKS, self._ranks.gather, own) or [own]
+
+    def _record(self, told: _Explanation, saved: LastSave, *, on_all_ranks: bool) -> MemoryLimitReached:
+        where = f"on rank {told.rank} " if self._run.world_size > 1 else ""
         message = Message(
             "stop",
-            Card.of(where + first.card.headline, rows),
-            first.diagnosis,
-            device=first.device,
-            checkpoint=path,
+            Card.of(where + told.card.headline, [*told.card.rows, *saved.rows]),
+            told.diagnosis,
+            device=told.device,
+            checkpoint=saved.path,
             lead=f"stopped after step {self._events.step:,}: ",
-            on_all_ranks=self.are_ranks_together,
+            on_all_ranks=on_all_ranks,
         )
         self._events.emit(message)
-        return MemoryLimitReached(terminal_text(message.text), path)
+        return MemoryLimitReached(terminal_text(message.text), saved.path)
 
-    def _save(self, fits: bool) -> tuple[str | None, str]:
-        write, step = self._run.save, self._events.step
-        if write is None:
-            return None, "nothing, since no `save` was given"
-        if not fits and self.are_ranks_together:
-            return None, "nothing, since a checkpoint no longer fits in memory; resume from your last one"
-        is_alone = self._run.world_size == 1
-        saved = (
-            self._saver.save(write, step)
-            if is_alone
-            else self._faults.attempt(Part.RANKS, self._saver.save, write, step)
-        )
-        if saved is None:
-            return None, "nothing, since the ranks can no longer save together; resume from your last checkpoint"
-        return (
-            saved.path,
-            saved.path or f"nothing, since the save failed ({saved.failure}); earlier checkpoints are intact",
-        )
-
-    def _request(self, reason: StopReason, account: Account | None) -> _Request:
-        if account is not None:
+    def _explain(self, reason: StopReason) -> _Explanation:
+        if (account := self._account_of(reason.resource)) is not None:
             rows, diagnosis = messages.finding_rows(account.finding), messages.diagnosis_of(account)
         else:
-            rows, diagnosis = [("Largest", self._faults.attempt(Part.LARGEST_HOLDERS, self._largest, reason))], None
+            rows, diagnosis = [], None
+        if account is None or reason.is_in_validation:  # what grows by steps need not be what fills a validation run
+            rows.append(("Largest", self._faults.attempt(Part.LARGEST_HOLDERS, self._largest, reason)))
         card = Card.of(messages.describe_stop(reason), rows)
-        return _Request(self._run.rank, card, reason.can_save, diagnosis, reason.reading.device)
+        return _Explanation(self._run.rank, card, diagnosis, reason.reading.device)
 
     def _largest(self, reason: StopReason) -> str:
         spec = BY_NAME[reason.resource]
+        if spec.is_heap and 0 <= reason.reading.room < spec.rules.least_growth:
+            return ""  # a census might pass the limit
+        spec = spec if spec.rules.is_diagnosed else BY_NAME[HOST]
         holders = largest(self._run.program.census(), spec, _LARGEST_LISTED)
         return ", ".join(f"{path} {spec.format(size)}" for path, size in holders)

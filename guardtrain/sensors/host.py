@@ -6,9 +6,9 @@ import sys
 
 from guardtrain.faults import Faults, Part
 from guardtrain.sensors import heap, pace
-from guardtrain.sensors.limits import find_scopes
+from guardtrain.sensors.limits import find_scopes, mapped_under, read_ulimits, ulimit_scopes
 from guardtrain.sensors.pace import Pace
-from guardtrain.sensors.process import open_process
+from guardtrain.sensors.process import open_process, paging
 from guardtrain.sensors.workers import Workers, child_processes
 from guardtrain.sizes import MIB
 
@@ -41,6 +41,7 @@ class HostSensor:
         used: What the kernel cannot reclaim: anonymous and shared memory, workers counted once.
         limit: `used` plus the room left in the tightest scope.
         peak_rss: The highest RSS so far, or 0 if the system does not tell.
+        ulimits: Those on mapped memory that are set.
         asks_malloc: Whether `allocated` has malloc's own account to go by.
     """
 
@@ -54,6 +55,8 @@ class HostSensor:
         self.used = self.rss = self.workers = self.shared = self.peak_rss = self.descriptors = self.shm_used = 0
         self.limit = self.shm_limit = self.descriptor_limit = math.inf
         self.scope = self._scopes[-1]
+        self.ulimits: dict[str, int] = {}
+        self._paging = (0, 0)
         self.asks_malloc, self.threads, self.anonymous = False, 0, 0
 
     def read(self, *, exact: bool = False) -> None:
@@ -62,12 +65,18 @@ class HostSensor:
         # A budget must not hide a fast change, so a large move forces the reading too.
         if exact or now >= self._detail_pace.due_at or abs(self.rss - self._detail_at) > 16 * MIB:
             self._attempt(Part.HOST_DETAIL, self._read_detail)
+        elif self._may_have_peaked():
+            self._attempt(Part.HOST_DETAIL, self.read_peak)
         own = self.anonymous + self.shared
         if child_processes() or self.children.known:
             self.workers = self._attempt(Part.WORKERS, self.children.read, now, self.anonymous, own, exact) or 0
         self.used = own + self.workers
         if exact or now >= self._limit_pace.due_at or abs(self.used - self._limit_at) > (self.limit - self.used) / 32:
             self._attempt(Part.HOST_LIMIT, self._read_limit)
+
+    def read_peak(self) -> None:
+        self._paging = paging()
+        self.shared, self.peak_rss = self._process.detail()
 
     def allocated(self) -> int:
         """Bytes that this process has asked for and not freed, touched or not. Only changes in it mean anything.
@@ -90,14 +99,24 @@ class HostSensor:
         mapped = self._process.mapped()
         return None if mapped is None else sum(mapped)
 
+    def mapped_and_limit(self, ulimit: str) -> tuple[int, float]:
+        return mapped_under(ulimit, self._process), self.ulimits.get(ulimit, math.inf)
+
     def close(self) -> None:
         self.children.close()
         self._process.close()
 
+    def _may_have_peaked(self) -> bool:
+        """A peak has to be seen in its own step. Page faults tell of one; with huge pages, the other figure does."""
+        (faulted, highest), (faulted_then, highest_then) = paging(), self._paging
+        return faulted - faulted_then > 16 * MIB or highest - highest_then > 4 * MIB
+
     def _read_detail(self) -> None:
         self._detail_pace.begin()
         self._detail_at = self.rss
-        self.shared, self.peak_rss = self._process.detail()
+        self.read_peak()
+        if (ulimits := read_ulimits()) != self.ulimits:
+            self.ulimits, self._limit_pace.due_at = ulimits, 0.0
         descriptors, shm_used = self.descriptors, self.shm_used
         self.descriptors, self.threads = self._process.descriptors(), self._process.threads()
         self.shm_used, self.shm_limit = shm_usage()
@@ -108,9 +127,10 @@ class HostSensor:
     def _read_limit(self) -> None:
         self._limit_pace.begin()
         self._limit_at = self.used
-        rooms = [scope.room(self.used) for scope in self._scopes]
+        scopes = [*ulimit_scopes(self.ulimits, self._process), *self._scopes]
+        rooms = [scope.room(self.used) for scope in scopes]
         room = min(rooms)
-        self.scope = self._scopes[rooms.index(room)]
+        self.scope = scopes[rooms.index(room)]
         self.limit = self.used + max(0, room)
         self.descriptor_limit = descriptor_limit()
         self._limit_pace.end()

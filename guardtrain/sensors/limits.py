@@ -1,7 +1,8 @@
-"""The scopes that bound host memory: control groups and their ancestors, Slurm, and the machine."""
+"""The scopes that bound host memory: control groups and their ancestors, Slurm, ulimits, and the machine."""
 
 import os
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -13,12 +14,13 @@ from guardtrain.sensors import process
 from guardtrain.sizes import MIB
 
 PROC = Path("/proc")
+ADDRESS_SPACE, DATA = "address-space (ulimit -v)", "data (ulimit -d)"
 _UNLIMITED = 2**60  # v1 writes "no limit" as a number near 2**63
 
 
 @dataclass(frozen=True)
 class Scope:
-    """A limit that this process shares with others.
+    """A limit that this process shares with others, unless it `is_own`.
 
     Attributes:
         room: Gives the bytes left in the scope now, from what this rank uses.
@@ -28,6 +30,7 @@ class Scope:
     source: str
     capacity: int
     room: Callable[[int], int]
+    is_own: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,32 @@ _V2 = _CgroupFiles("memory.max", "memory.current", re.compile(r"^(?:(?:in)?activ
 
 
 def find_scopes(local_ranks: int = 1) -> list[Scope]:
-    """Every limit in force, the machine's last."""
+    """Every limit that is shared, the machine's last."""
     machine = Scope("machine", "physical memory", psutil.virtual_memory().total, _machine_room)
     return [*_cgroup_scopes(), *_slurm_scopes(os.environ, local_ranks), machine]
+
+
+def read_ulimits() -> dict[str, int]:
+    """Those that are set, of `ADDRESS_SPACE` and `DATA`. Only Linux enforces them on what malloc maps."""
+    if sys.platform != "linux":
+        return {}
+    import resource
+
+    soft = {ADDRESS_SPACE: resource.getrlimit(resource.RLIMIT_AS)[0], DATA: resource.getrlimit(resource.RLIMIT_DATA)[0]}
+    return {name: size for name, size in soft.items() if 0 < size < _UNLIMITED}
+
+
+def mapped_under(ulimit: str, memory: process.ProcessMemory) -> int:
+    """The figure that it bounds."""
+    everything, private = memory.mapped() or (0, 0)
+    return everything if ulimit == ADDRESS_SPACE else private
+
+
+def ulimit_scopes(ulimits: Mapping[str, int], memory: process.ProcessMemory) -> list[Scope]:
+    def room(name: str, used: int) -> int:
+        return ulimits[name] - mapped_under(name, memory)
+
+    return [Scope(name, "this process's limits", size, partial(room, name), True) for name, size in ulimits.items()]
 
 
 def _machine_room(used: int) -> int:

@@ -8,6 +8,9 @@ from typing import Protocol
 
 import psutil
 
+if sys.platform == "linux":
+    import resource
+
 USE_PROC = sys.platform == "linux" and os.path.exists("/proc/self/statm")
 GONE = (OSError, psutil.Error, IndexError)  # what reading a process that has ended raises
 _PAGE = os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 4096
@@ -135,6 +138,14 @@ class Portable:
 
     def close(self) -> None:
         pass
+
+
+def paging() -> tuple[int, int]:
+    """This process's page faults in bytes, and its highest RSS, which may be that of the program that started it."""
+    if not USE_PROC:
+        return 0, 0
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    return usage.ru_minflt * _PAGE, usage.ru_maxrss * 1024
 
 
 def own_entries(folder: str) -> frozenset[str]:

@@ -161,6 +161,15 @@ def test_runs_that_share_a_file_keep_their_own_curves():
     assert report_json("log")["curves"][USED]["peak"] == 109
 
 
+def test_a_run_that_was_killed_after_a_safety_checkpoint_says_so():
+    write_run("log", ended=None)
+    log = own_log("log")
+    log.add_event(replace(leak(rank=1), kind="checkpoint", diagnosis=None, checkpoint="saved/a.ckpt"))
+    log.close()
+    told = report_json("log")
+    assert "saved a checkpoint" in told["verdict"] and told["events"][-1]["checkpoint"] == "saved/a.ckpt"
+
+
 def test_the_last_words_of_another_rank_join_their_run():
     write_run("log", job="old")
     write_run("log", job="new", world_size=2, ended=None)

@@ -1,4 +1,6 @@
-from tests.training import make_batch
+import torch
+
+from tests.training import Model, make_batch
 
 
 class Resumable:
@@ -21,3 +23,25 @@ class Resumable:
 
     def load_state_dict(self, state):
         self.position = state["position"]
+
+
+class Traced(Model):
+    """Notes in `trail` each step and hook that it runs."""
+
+    def __init__(self, trail):
+        super().__init__()
+        self.trail = trail
+
+    def training_step(self, batch, batch_idx):
+        self.trail.append((self.current_epoch, batch_idx, self.trainer.fit_loop.epoch_loop._batches_that_stepped))
+        return super().training_step(batch, batch_idx)
+
+    def on_validation_end(self):
+        self.trail.append("validated")
+
+    def on_train_epoch_end(self):
+        self.trail.append("epoch ended")
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]

@@ -22,11 +22,20 @@ class Job(Model):
     def training_step(self, batch, batch_idx):
         with open(f"steps{self.global_rank}.txt", "a") as steps:
             print(self.current_epoch, batch_idx, file=steps)
-        if self.global_rank == 1 and MODE not in ("whole", "compile"):
+        if self.global_rank == 1 and MODE not in ("whole", "compile", "validation"):
             self.kept.append(block(1))
-            if MODE == "raise" and self.global_step == 5:
+            if MODE.startswith("raise") and self.global_step == 5:
                 torch.empty(2**60, dtype=torch.uint8)
         return super().training_step(batch, batch_idx)
+
+    def validation_step(self, batch, batch_idx):
+        if MODE == "validation" and self.global_rank == 1 and self.global_step:
+            self.kept.append(block(1))
+        return super().validation_step(batch, batch_idx)
+
+    def on_save_checkpoint(self, checkpoint):
+        if MODE == "raise_and_wait":
+            self.trainer.strategy.barrier()
 
     def configure_model(self):
         if MODE == "fsdp":
@@ -38,7 +47,7 @@ class Job(Model):
         return Resumable(50, offset=1000 * self.global_rank)
 
     def val_dataloader(self):
-        return batches(1 + 3 * self.global_rank)
+        return batches(1 + (300 if MODE == "validation" else 3) * self.global_rank)
 
 
 def leak_on_rank_one():
@@ -88,7 +97,7 @@ def main():
     Path(f"rank{trainer.global_rank}.json").write_text(json.dumps(seen))
     if error is None and trainer.is_global_zero and MODE != "fsdp":
         torch.save(model.state_dict(), "weights.pt")
-    if error is not None and "TORCHELASTIC_RUN_ID" in os.environ and MODE in ("restart", "unheard"):
+    if error is not None and "TORCHELASTIC_RUN_ID" in os.environ and MODE in ("restart", "unheard", "validation"):
         raise error
 
 

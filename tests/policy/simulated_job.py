@@ -86,11 +86,14 @@ class Job:
     recounts_from: int = 0
     others_rung: object = lambda step: 0
 
-    def run(self):
-        self.controller = Controller(Settings(self.rungs, self.ignore, self.may_stop), RULES)
+    def _start(self, lag=0):
+        self.controller = Controller(Settings(self.rungs, self.ignore, self.may_stop, lag), RULES)
         self.told, self.actions, self.stopped_at, self.rung, self.wish = [], [], None, 0, do.SetRung(0, 0)
         self._dice, self._samples, self._diagnosis = random.Random(self.seed), [], None
         self._freed = self._highest = 0.0
+
+    def run(self):
+        self._start()
         for step in range(self.steps):
             self.step = step
             self._train()
@@ -154,22 +157,25 @@ class Job:
     def _works(self, part):
         return self.step < self.fails.get(part, math.inf)
 
-    def _decide(self, moment):
+    def _observe(self, moment):
         to_go, to_epoch = (
             self.steps - 1 - self.step,
             self.epoch - 1 - self.step % self.epoch if self.epoch else math.inf,
         )
-        now = seen.Observation(
+        return seen.Observation(
             moment,
             self.step,
             {"host": self._reading()},
             {"host": tuple(self._samples)},
             seen.Schedule(to_go, to_epoch if to_epoch < to_go else math.inf),
             seen.LadderReading(self.rung, self.wish.settled, not self.rungs[self.rung].is_eager, len(self.rungs) > 1),
-            diagnosed=self._advance_diagnosis(moment) if moment != "epoch_end" else None,
+            diagnosed=self._advance_diagnosis(moment) if moment in ("step", "run_end") else None,
             can_diagnose=self._works("diagnosis"),
             can_release=self._works("release"),
         )
+
+    def _decide(self, moment):
+        now = self._observe(moment)
         self._samples, inputs = [], deque([now])
         while inputs:
             for action in self.controller.decide(inputs.popleft()):

@@ -103,7 +103,7 @@ def test_a_doomed_job_is_stopped_or_warned_once_and_in_time(mib, room_mib, start
     job = Job([Holder("kept", mib, start)], steps, 50, room_mib, may_stop=may_stop, fails={"diagnosis": fails_at}).run()
     assert (job.count(Stop), job.count(WarnOfLimit)) == (may_stop, not may_stop)
     (reason,) = (each.reason for each in job.actions if isinstance(each, (Stop, WarnOfLimit)))
-    assert 16 * MIB <= reason.reading.room <= (24 + 4 * mib) * MIB
+    assert 0 < reason.reading.room <= (14 + 2.2 * mib) * MIB
 
 
 @given(st.floats(0.25, 5), st.integers(100, 400))

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guardtrain.compiling.rungs import build_ladder
-from guardtrain.growth.forecast import Forecast
-from guardtrain.policy.limits import must_stop
+from guardtrain.policy.observations import Schedule
 from guardtrain.policy.rungs import next_rung
+from guardtrain.policy.stop import Demand, must_stop
 from guardtrain.policy.trial import best_rung
 from guardtrain.policy.verdicts import judge
 from guardtrain.remedies.fallback import traits_of
@@ -53,21 +53,19 @@ def test_a_last_epoch_is_unconfirmed_unless_it_meets_the_limit():
     assert judge(**facts, steps_left=10, steps_to_go=1000) == "leak"
 
 
-@given(sizes, sizes, sizes, st.none() | steps)
-def test_a_flat_run_is_never_stopped(level, limit, save, to_go):
-    assert not must_stop(Forecast(level, level, 0, limit, save=save), steps_to_go=to_go, lead=3, can_save=True)
+@given(st.integers(1, 64 * GIB), sizes, st.none() | steps)
+def test_a_flat_run_is_never_stopped(room, save, to_go):
+    assert not must_stop(Demand(0), Schedule(to_go, math.inf), room=room, save=save, lag=1)
 
 
-@given(st.integers(MIB, 200 * MIB), st.integers(0, GIB), st.integers(0, GIB), st.integers(1, 3000))
-def test_a_leak_either_finishes_or_stops_with_room_to_save(rate, save, swing, total):
-    limit = 4 * GIB
+@given(st.integers(MIB, 200 * MIB), st.integers(0, GIB), st.integers(1, 3000), st.integers(0, 1))
+def test_a_leak_either_finishes_or_stops_with_room_to_save(rate, save, total, lag):
     for step in range(total):
-        level = GIB + rate * step
-        assert level + swing <= limit
-        forecast = Forecast(level, level, rate, limit, swing, save)
-        if must_stop(forecast, steps_to_go=total - 1 - step, lead=2, can_save=True):
-            assert limit - 2 * rate <= level + max(save, swing) <= limit
-            assert level + swing + 1.05 * rate * (total - 1 - step) >= limit
+        room, to_go = 3 * GIB - rate * step, total - 1 - step
+        assert room >= 0
+        if must_stop(Demand(rate), Schedule(to_go, math.inf), room=room, save=save, lag=lag):
+            assert save + lag * rate <= room <= save + 1.1 * (1 + lag) * rate
+            assert rate * to_go >= room
             break
 
 

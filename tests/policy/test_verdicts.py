@@ -116,8 +116,8 @@ def test_shared_memory_that_other_jobs_fill_is_not_diagnosed(is_own):
     controller, actions = Controller(Settings(LADDER[-1:]), RULES), []
     for step in range(200):
         level, ahead = step * MIB, Schedule(math.inf, math.inf)
-        readings = {"shm": Reading(level, own=level if is_own else MIB)}
-        actions += controller.decide(Observation("step", step, readings, {"shm": (level,)}, ahead))
+        readings = {"shm": Reading(level, own=level if is_own else MIB), "host": Reading(0)}
+        actions += controller.decide(Observation("step", step, readings, {"shm": (level,), "host": (0,)}, ahead))
     assert list(map(type, actions)) == [Diagnose] * is_own
 
 

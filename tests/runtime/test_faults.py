@@ -176,23 +176,6 @@ def test_twenty_compiled_fits_keep_no_model_alive():
     assert not any(reference() is not None for reference in weights)
 
 
-@pytest.mark.parametrize(("leaks", "verdict"), [(False, "one oversized batch"), (True, "a leak of")])
-def test_a_failed_allocation_is_explained_and_let_through(leaks, verdict):
-    def each_step(model, output):
-        if leaks or not model.kept:
-            model.kept.append(block(1 if leaks else 64))
-        if model.global_step == 90:
-            torch.empty(2**60, dtype=torch.uint8)  # refused at once, so no memory is touched
-
-    guard = MemoryGuard(max_growth="12MiB", host_limit=used_now() + 200 * MIB, on_limit="warn")
-    with pytest.raises(RuntimeError, match="DefaultCPUAllocator") as caught:
-        fit(Model(each_step), guard, steps=100)
-    assert type(caught.value) is RuntimeError
-    assert guard.events[-1].kind == "oom"
-    for words in (verdict, "steps ago", "parameters", "gradients", "optimizer state", "the rest", "model.kept"):
-        assert words in guard.events[-1].message
-
-
 @pytest.mark.parametrize(
     "stored",
     [

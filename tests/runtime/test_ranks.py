@@ -35,7 +35,7 @@ def test_restarts_carry_a_job_with_one_leaking_rank_to_the_uninterrupted_weights
     expected = [f"{epoch} {batch}" for epoch in range(4) for batch in range(50)]
     assert [Path(f"steps{rank}.txt").read_text().splitlines() for rank in (0, 1)] == [expected, expected]
     assert "guardtrain [rank 1]: host memory is leaking" in done.stderr
-    assert set(Path("on_event0.txt").read_text().split()) == {"stop"}
+    assert set(Path("on_event0.txt").read_text().split()) == {"checkpoint", "stop"}
     assert {"leak", "stop"} <= set(Path("on_event1.txt").read_text().split())
     assert any("rank 1" in text and "model.kept" in text for text in texts("logs/version_0"))
     logged = curves("logs/version_0")
@@ -70,9 +70,22 @@ def test_after_ddp_spawn_the_parent_has_the_events():
     assert [kind for kind, _ in seen["events"]].count("stop") == 1
 
 
-def test_a_rank_that_raises_hangs_nobody_and_logs_its_own_last_event():
+def test_a_rank_whose_allocation_fails_saves_alone_and_logs_its_own_last_event():
     assert torchrun("raise", check=False).returncode != 0
     assert any("**oom**" in text and "rank 1" in text for text in texts("logs/version_0"))
+    assert torch.load(latest_checkpoint("saved"))["global_step"] == 5
+
+
+def test_it_does_not_save_where_a_hook_would_wait_for_the_other_ranks():
+    assert torchrun("raise_and_wait", check=False).returncode != 0
+    assert any("would wait for the other ranks" in text for text in texts("logs/version_0"))
+    assert not list(Path("saved").glob("*.ckpt*"))
+
+
+def test_a_rank_that_a_validation_run_fills_saves_and_stops_alone():
+    assert torchrun("validation", check=False).returncode != 0
+    assert seen_by(1)["error"] == "MemoryLimitReached"
+    assert torch.load(latest_checkpoint("saved"))["global_step"] == 25
 
 
 def test_a_rank_whose_vote_fails_hangs_nobody_and_still_stops_at_its_limit():

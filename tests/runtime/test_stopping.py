@@ -1,5 +1,6 @@
 import errno
 import os
+import re
 import resource
 import zipfile
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from guardtrain import MemoryGuard, MemoryLimitReached, checkpoints, latest_checkpoint
-from tests.jobs.resumable import Resumable
+from tests.jobs.resumable import Resumable, Traced
 from tests.processes import run_forked, run_python
 from tests.sensors.fake_cgroup import mount, write_v2
 from tests.training import (
@@ -77,12 +78,19 @@ except MemoryLimitReached as stop:
     assert run_forked("-c", program).stdout.split() == ["True", "True"]
 
 
-def test_room_is_kept_for_checkpoints_as_large_as_the_users_last():
-    model = leaky()
-    extra = block(40)
-    model.on_save_checkpoint = lambda checkpoint: checkpoint.update(extra=extra)
-    _, error = stop(model, ModelCheckpoint("mine", every_n_train_steps=20), room=160, enable_checkpointing=True)
-    assert "a checkpoint needs 58 MiB" in str(error)
+def test_it_stops_before_a_save_of_the_users_that_would_not_fit():
+    program = """
+from lightning.pytorch.callbacks import ModelCheckpoint
+from guardtrain import MemoryGuard
+from tests.training import MIB, Model, block, fit, used_now
+fit(Model(), steps=1)
+model = Model(lambda model, output: model.kept.append(block(1)))
+model.register_buffer("table", block(40))
+saver, guard = ModelCheckpoint("mine", every_n_train_steps=20), MemoryGuard(host_limit=used_now() + 170 * MIB)
+fit(model, guard, saver, steps=1000, enable_checkpointing=True)
+"""
+    told = run_forked("-c", program, check=False).stderr  # in a process of its own, since a peak shows only as a record
+    assert re.search(r"after step \d*[13579]8: .* a leap of \d\d MiB is due", told)
 
 
 def test_runs_that_are_flat_or_will_finish_are_not_stopped():
@@ -91,6 +99,42 @@ def test_runs_that_are_flat_or_will_finish_are_not_stopped():
     finishing = MemoryGuard(host_limit=used_now() + 90 * MIB)
     fit(Model(keep_a_block), finishing, steps=140)
     assert "stop" not in kinds(flat) + kinds(finishing)
+
+
+def test_a_list_that_each_epoch_clears_is_left_to_come_close_to_the_limit():
+    model = Model(lambda model, output: model.kept.append(block(4)))
+    model.on_train_epoch_end = model.kept.clear
+    fit(Model(), steps=1)  # loads what the first step would
+    guard = MemoryGuard(host_limit=used_now() + 212 * MIB)
+    assert fit(model, guard, steps=150, epoch=50).global_step == 150
+    assert "leak" not in kinds(guard)
+
+
+def test_a_stop_is_called_off_if_the_epochs_end_gives_the_room_back():
+    model = Model(lambda model, output: model.kept.append(block(20)))
+    model.on_train_epoch_end = model.kept.clear
+    fit(Model(), steps=1)
+    assert fit(model, MemoryGuard(host_limit=used_now() + 258 * MIB), steps=24, epoch=12).global_step == 24
+
+
+@pytest.mark.parametrize("is_touched", [True, False])
+@pytest.mark.parametrize(("name", "field", "flag"), [("AS", "vms", "-v"), ("DATA", "data", "-d")])
+def test_a_ulimit_stops_a_job_by_the_figure_that_it_bounds(name, field, flag, is_touched):
+    program = f"""
+import psutil, resource, torch
+from guardtrain import MemoryGuard, MemoryLimitReached
+from tests.training import MIB, Model, fit
+fit(Model(), MemoryGuard(), steps=1)
+limit = psutil.Process().memory_info().{field} + 200 * MIB
+resource.setrlimit(resource.RLIMIT_{name}, (limit, resource.RLIM_INFINITY))
+model = Model(lambda model, _: model.kept.append(torch.{"ones" if is_touched else "empty"}(MIB // 2)))
+try:
+    fit(model, MemoryGuard(), steps=1000)
+except MemoryLimitReached as stop:
+    print(limit - psutil.Process().memory_info().{field} < 20 * MIB, bool(stop.checkpoint), stop)
+"""
+    told = run_forked("-c", program).stdout
+    assert told.startswith("True True") and f"(ulimit {flag}) limit" in told and "model.kept" in told
 
 
 def test_warn_only_warns_once():
@@ -137,28 +181,17 @@ def test_shared_memory_is_stopped_before_dev_shm_is_full(monkeypatch):
     assert 40 < len(model.kept) < 64
 
 
-class StopsAt(Model):
-    """Passes its limit at the given steps, and notes each step and hook that it runs."""
+class StopsAt(Traced):
+    """Passes its limit at the given steps."""
 
     def __init__(self, stops, trail):
-        super().__init__()
-        self.stops, self.trail = stops, trail
+        super().__init__(trail)
+        self.stops = stops
 
     def training_step(self, batch, batch_idx):
-        self.trail.append((self.current_epoch, batch_idx, self.trainer.fit_loop.epoch_loop._batches_that_stepped))
         if self.global_step in self.stops and not self.kept:
             self.kept.append(block(80))
         return super().training_step(batch, batch_idx)
-
-    def on_validation_end(self):
-        self.trail.append("validated")
-
-    def on_train_epoch_end(self):
-        self.trail.append("epoch ended")
-
-    def configure_optimizers(self):
-        optimizer = super().configure_optimizers()
-        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
 
 
 @pytest.mark.parametrize("is_stateful", [True, False])
@@ -253,8 +286,8 @@ def test_state_of_format_1_opens_and_a_later_format_is_set_aside():
 
 
 def test_a_parent_kills_the_unguarded_job_and_not_the_guarded_one(request):
-    output = run_python(request.config.rootpath / "benchmarks/kill_at_cap.py", "--rates", "20", "--repeats", "1").stdout
-    assert "guarded jobs saved: 1 of 1; unguarded jobs killed: 1 of 1" in output
+    output = run_python(request.config.rootpath / "benchmarks/kill_at_cap.py", "steady_10_", "--repeats", "1").stdout
+    assert "steady_10_mib" in output and "stopped" in output and "doomed jobs saved: 1 of 1" in output
 
 
 def test_a_job_that_moves_to_another_folder_prunes_nothing_in_the_old_one():
