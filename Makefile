@@ -10,8 +10,10 @@ setup: $(READY)
 
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet -r requirements-dev.txt -e '.[all]'
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)'
+	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt -e '.[all]'
+	@# pip would compile on one core. A few files are for other Pythons, and fail.
+	$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
 	touch $@
 
 demo: $(READY)

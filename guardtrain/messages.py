@@ -94,7 +94,7 @@ def describe_stop(reason: StopReason) -> str:
     needs = f", and a checkpoint needs {format_size(reason.save_bytes)}" if reason.save_bytes else ""
     needs += f", and a leap of {spec.format(reason.leap)} is due" if reason.leap else ""
     grows = f"grows {spec.format(reason.rate)} a {'validation batch' if reason.is_in_validation else 'step'}"
-    again = " A resume runs this validation again, from its start." * reason.is_in_validation
+    again = " A resume validates again, and needs as much room for it." * reason.is_in_validation
     return f"{level} and {grows}{needs}: it is about to reach {spec.describe_limit(reading)}.{again}"
 
 

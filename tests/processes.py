@@ -55,6 +55,7 @@ def _act_as_python(command, environment, paths):
         elif command[0] == "-m":
             runpy.run_module(command[1], run_name="__main__", alter_sys=True)
         else:
+            sys.path.insert(0, os.path.dirname(command[0]))
             runpy.run_path(command[0], run_name="__main__")
     except Exception:
         sys.exit(traceback.format_exc().rstrip())

@@ -33,6 +33,9 @@ class BetweenSteps:
     def end_step(self, due: Due) -> None:
         if due is Due.NOTHING and self._due is Due.NOTHING:
             return
+        if Due.CHECKPOINT in due and lightning.ends_a_stream_unvalidated(self._trainer):
+            due &= ~Due.CHECKPOINT
+            self._session.checkpoint()  # the epoch's end may be what does not fit
         self._due |= due
         if self._cancel is None:
             self._cancel = lightning.after_this_step(self._trainer, self._after_step)

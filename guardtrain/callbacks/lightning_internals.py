@@ -63,6 +63,10 @@ def batches_to_validation(trainer: "Trainer") -> float:
     return -(progress.total if trainer.check_val_every_n_epoch is None else progress.current).ready % every
 
 
+def ends_a_stream_unvalidated(trainer: "Trainer") -> bool:
+    return math.isinf(trainer.num_training_batches) and is_last_batch(trainer) and batches_to_validation(trainer) > 0
+
+
 def validation_progress(trainer: "Trainer") -> ValidationProgress:
     epoch_loop = trainer.fit_loop.epoch_loop
     batches_run = epoch_loop.val_loop.batch_progress.current.ready

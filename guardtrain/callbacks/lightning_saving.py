@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, cast
 
-from guardtrain.callbacks.lightning_internals import is_a, optimizer_steps_a_step
+from guardtrain.callbacks.lightning_internals import has_stateful_loaders, is_a, optimizer_steps_a_step
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -62,7 +62,7 @@ def writing_with(trainer: "Trainer", write: Callable[[Any, str], None], path: st
     homes = {kind.__module__ for each in writers for kind in type(each).__mro__ if kind.__name__ == "TorchCheckpointIO"}
     with contextlib.ExitStack() as restore:
         for names in (vars(sys.modules[each]) for each in homes):
-            restore.callback(names.__setitem__, "_atomic_save", usual := names["_atomic_save"])
+            restore.callback(names.__setitem__, "_atomic_save", usual := names.get("_atomic_save"))
             # One of the user's own may be under way in a thread.
             names["_atomic_save"] = lambda data, to, usual=usual: (write if str(to) == path else usual)(data, to)
         for writer in (each for each in reversed(writers) if is_a(each, "AsyncCheckpointIO")):
@@ -117,6 +117,8 @@ def _set_progress(trainer: "Trainer") -> None:
         return
     if has_stepped and batches.total.completed < batches.total.ready:
         return  # in `on_train_batch_end`, where Lightning's own checkpoints are made too
+    if not has_stepped and has_stateful_loaders(trainer) and batches.current.ready:
+        _pass_over_batches(trainer, epochs, batches)
     is_epoch_over = epochs.current.processed >= epochs.current.started
     if is_epoch_over:
         for each in (epochs.total, epochs.current):
@@ -125,7 +127,9 @@ def _set_progress(trainer: "Trainer") -> None:
         batches.reset_on_run()
         epoch_loop.scheduler_progress.reset_on_run()
         epoch_loop.automatic_optimization.optim_progress.reset_on_run()
-    else:  # gradients are not saved, so the batches that have only added to them are run again
+    elif not has_stateful_loaders(
+        trainer
+    ):  # gradients are not saved, so the batches that have only added to them are run again
         done = batches.current.completed
         again = 0 if done == trainer.num_training_batches else done % trainer.accumulate_grad_batches
         _set_counts(batches.total, batches.total.completed - again)
@@ -133,8 +137,20 @@ def _set_progress(trainer: "Trainer") -> None:
         batches.is_last_batch = False
     # Where validation seems due, a resume ends this step a second time, and would count it twice.
     fetcher: Any = trainer.fit_loop._data_fetcher
-    resumes_in_epoch = not is_epoch_over or trainer.max_steps >= 0
+    resumes_in_epoch = (not is_epoch_over and not epoch_loop._should_accumulate()) or (
+        is_epoch_over and trainer.max_steps >= 0
+    )
     epoch_loop._batches_that_stepped -= resumes_in_epoch and epoch_loop._should_check_val_fx(fetcher)
+
+
+def _pass_over_batches(trainer: "Trainer", epochs: Any, batches: Any) -> None:
+    """Count what the loader has given as done, or it would run out before Lightning saw the epoch's last batch."""
+    epoch_loop = trainer.fit_loop.epoch_loop
+    for each in (batches.total, batches.current):
+        _set_counts(each, each.ready)
+    if epoch_loop._num_ready_batches_reached():  # only a failure in the last step comes here, so the fit is over
+        epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
+        epochs.increment_processed()
 
 
 def _set_counts(tracker: Any, count: int) -> None:

@@ -104,7 +104,7 @@ def _fit_schedule(trainer: "Trainer") -> Schedule:
         # A stream with no count of epochs is taken to be endless, until it has ended once.
         has_epochs = epochs_to_go > 0 and (trainer.current_epoch > 0 or 1 < epochs < 1000)
         known_to_go = to_go if math.isfinite(to_go) or math.isinf(epochs) else None
-        return Schedule(known_to_go, None if has_epochs else math.inf, to_validation)
+        return Schedule(known_to_go, None if has_epochs else math.inf, to_validation, lightning.is_last_batch(trainer))
     in_epoch = math.ceil(max(0, batches - lightning.batches_this_epoch(trainer)) / accumulation)
     to_go = min(to_go, in_epoch + max(0, epochs_to_go) * max(1, math.ceil(batches / accumulation)))
     return Schedule(to_go, in_epoch if in_epoch < to_go else math.inf, to_validation)
@@ -119,7 +119,9 @@ def _resume_caveat(trainer: "Trainer") -> str | None:
     is_ahead = lightning_saving.is_in_step(trainer) or lightning.is_accumulating(trainer)
     if lightning.has_stateful_loaders(trainer):
         return (
-            "the loader has moved past the batches of the unfinished step, so those are left out" if is_ahead else None
+            "the loader has moved past the batches of the unfinished step, so their gradients are lost"
+            if is_ahead
+            else None
         )
     if lightning.is_last_batch(trainer) and not is_ahead:
         return None

@@ -123,7 +123,9 @@ class Heights:
 
     def peaks_climbed(self, step: int) -> float:
         peaks = self._peaks
-        is_run = len(peaks) >= thresholds.LEAPS_TO_RECUR and _is_recent(peaks[-1][0], step)
+        # The run's start stands for a third, if the first of two came after as many steps as lie between them.
+        is_pair = len(peaks) == 2 and peaks[0][0] > thresholds.FIRST_STEPS and abs(peaks[1][0] - 2 * peaks[0][0]) <= 1
+        is_run = (is_pair or len(peaks) >= thresholds.LEAPS_TO_RECUR) and _is_recent(peaks[-1][0], step)
         return peaks[-1][1] - peaks[0][1] if is_run else 0.0
 
 

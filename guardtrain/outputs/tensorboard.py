@@ -11,6 +11,7 @@ from guardtrain.outputs.background_writer import ROUND_SECONDS, BackgroundWriter
 from guardtrain.outputs.layout import LAYOUT_TAG, layout_to_write
 from guardtrain.outputs.logged_event import LoggedEvent
 from guardtrain.outputs.summary import RunSummary, StageLog
+from guardtrain.outputs.threadless import EventFile, InlineWriter, is_address_space_limited
 from guardtrain.outputs.writers import Writer, image_event, scalars_event, string_event, write_events
 
 __all__ = ["RunLog", "Writer", "open_event_file", "own_log"]
@@ -25,6 +26,8 @@ _LAYOUT_ROUNDS = (1, 3, 30)  # and at the end: the user may write a layout of th
 
 
 def open_event_file(folder: str, suffix: str = "") -> Writer:
+    if is_address_space_limited():
+        return EventFile(folder, f".guardtrain{suffix}")
     from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
     writer: Writer = EventFileWriter(folder, max_queue_size=4096, filename_suffix=f".guardtrain{suffix}")
@@ -63,7 +66,9 @@ class RunLog:
         self._due_at = 0.0
         self._rounds = 0
         self._last_writer: Writer | None = None
-        self._background = BackgroundWriter(self._deliver, self._finish)
+        self._background = (InlineWriter if is_address_space_limited() else BackgroundWriter)(
+            self._deliver, self._finish
+        )
 
     def add_step(self, step: int, dense: Mapping[str, float], sparse: Callable[[], Mapping[str, float]]) -> None:
         """Log one step: `dense` each time, or as window maxima in a long run, and `sparse` when it has changed."""

@@ -134,12 +134,12 @@ class ExplainOutOfMemory:
 
     Attributes:
         history: A few earlier levels, each after how many steps ago it was.
-        grown, has_filled_it: What a leak holds, and whether that is much of the room.
+        grown, has_filled_it: What a leak or a validation run holds, and whether that is more than the room left.
     """
 
     resource: str
     reading: Reading
-    culprit: Literal["leak", "fragmentation", "oversized"]
+    culprit: Literal["leak", "validation", "fragmentation", "oversized"]
     history: tuple[tuple[int, float], ...]
     rate: float = 0.0
     grown: float = 0.0

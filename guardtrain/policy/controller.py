@@ -151,7 +151,8 @@ class Controller:
     def _check_limits(self, now: Observation) -> Iterator[Action]:
         if now.is_last or self._stopping is not None:
             return
-        for name, history in self._histories.items():
+        # A ulimit bounds the host's room too, but the figure that it is on tells of it better.
+        for name, history in sorted(self._histories.items(), key=lambda each: each[1].rules.is_diagnosed):
             growth, is_leak = self._tracker.open.get(name), self._tracker.is_leaking(self._diagnosed_as(name))
             reason, urgent_rise = self._limits.check(history, growth, now, is_leak=is_leak)
             if urgent_rise is not None and self._follows:

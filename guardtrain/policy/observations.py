@@ -23,6 +23,7 @@ class Reading:
         sharers: The ranks that draw on the same limit.
         own: The part of `level` that this process is seen to hold, if other jobs' use shows in it too.
         peak: The highest level since the step before, if that was seen; else 0.
+        gathered: What the validation run that is under way has gained after its first batch.
         is_own_limit: Whether `detected` bounds this process alone.
     """
 
@@ -38,6 +39,7 @@ class Reading:
     own: float | None = None
     peak: float = 0.0
     is_own_limit: bool = False
+    gathered: float = 0.0
 
     @property
     def limit(self) -> float:
@@ -60,11 +62,13 @@ class Schedule:
         steps_to_go: Infinite if the run has no end; None if its end is not known.
         steps_to_next_epoch: Infinite if no epoch follows; None if one does, at a time that is not known.
         steps_to_validation: Infinite if none is in sight.
+        has_stream_ended: Whether this step has turned out to be the last of an epoch with no length.
     """
 
     steps_to_go: float | None
     steps_to_next_epoch: float | None
     steps_to_validation: float = math.inf
+    has_stream_ended: bool = False
 
 
 @dataclass(frozen=True)

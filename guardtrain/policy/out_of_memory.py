@@ -32,11 +32,13 @@ def explain_failure(history: ResourceHistory, growth: Growth | None, now: Observ
     is_standing = rise is not None and not (account and account.is_bounded)
     grown = history.resting - rise.base if rise else history.heights.climbed(history.steps_run)
     room_left = reading.limit - history.resting - reading.swing
-    has_filled_it = grown >= max(history.sign_of_growth, thresholds.FILLED_SHARE * room_left)
+    is_large = grown >= max(history.sign_of_growth, thresholds.FILLED_SHARE * room_left)
     is_fragmented = now.allocator is not None and now.allocator.resource == name and _is_fragmented(now.allocator)
-    if has_filled_it or (is_standing and not is_fragmented):
+    if reading.gathered >= max(history.sign_of_growth, grown):
+        return ExplainOutOfMemory(name, reading, "validation", past, grown=reading.gathered, account=account)
+    if is_large or (is_standing and not is_fragmented):
         rate = rise.rate if rise else grown / history.steps_run
-        return ExplainOutOfMemory(name, reading, "leak", past, rate, grown, has_filled_it, account=account)
+        return ExplainOutOfMemory(name, reading, "leak", past, rate, grown, grown >= room_left, account=account)
     if is_fragmented and now.allocator is not None:
         stranded = now.allocator.stranded
         return ExplainOutOfMemory(name, reading, "fragmentation", past, stranded=stranded, account=account)

@@ -107,10 +107,13 @@ class SafetyCheckpoints:
     def _cycle_ends_next(self, now: Observation) -> list[bool]:
         """Those that this is the last chance before: True for an epoch's end, and False for a validation run.
 
-        Nothing can be saved between an epoch's last step and its end, unless a validation run comes between.
+        A resume from between an epoch's last step and its end skips that end, unless a validation run comes between.
+        So that is only for a stream, which gives no notice.
         """
         schedule, lag = now.schedule, self._settings.lag
         ends = (schedule.steps_to_next_epoch, schedule.steps_to_go)
+        if schedule.has_stream_ended and not lag:
+            return [False, True] if self._validation_is_next(now) else [True]
         if self._validation_is_next(now):
             return [False, True] if schedule.steps_to_validation in ends else [False]
         return [True] if 1 + lag in ends and schedule.steps_to_validation != 1 + lag else []

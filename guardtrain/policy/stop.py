@@ -37,7 +37,11 @@ class Demand:
         stairs = (each for each in history.stairs.recurrences(step) if each.least_size < small and max(each.gaps) > 1)
         # The trend's rate may be that of stairs, none of which is due.
         rate = max(history.next_gain, min(trend_rate, thresholds.CHANGED_UNITS * rules.unit))
-        peaks = tuple(history.peaks.recurrences(step))
+        # Peaks at no set time count only while the level is where the last one found it.
+        fresh_from = step - rules.least_growth / trend_rate if trend_rate > 0 else 0.0
+        peaks = tuple(
+            each for each in history.peaks.recurrences(step) if each.is_regular or each.leaps[-1].step >= fresh_from
+        )
         return Demand(rate, bound, step, peaks, tuple(stairs), rules.least_growth, history.may_be_given_back)
 
     def leap(self, steps: float, steps_to_go: float) -> float:

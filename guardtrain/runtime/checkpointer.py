@@ -147,9 +147,9 @@ class Checkpointer:
 
     def _nothing(self, reason: str) -> LastSave:
         if not self._for_safety:
-            return LastSave(None, [("Saved", f"nothing, since {reason}; earlier checkpoints are intact")])
+            return LastSave(None, [("Saved", f"nothing, since {reason}; resume from your last checkpoint")])
         ago, path = self._observer.steps_run - self._saved_at, self._for_safety[-1]
-        saved = f"{path}\n{ago:,} step{'s' * (ago != 1)} ago, and nothing now, since {reason}"
+        saved = f"{path}\nis {ago:,} step{'s' * (ago != 1)} old. There is no newer one, since {reason}"
         return LastSave(path, [("Saved", saved), self._resume_row()])
 
     def _resume_row(self) -> tuple[str, str]:

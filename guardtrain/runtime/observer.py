@@ -122,13 +122,16 @@ class Observer:
     def end_validation_batch(self) -> bool:
         """Returns whether it is calm: whether little of any room was lost since the last look."""
         self.read(validating=True)
+        is_calm = True
         for reader in self._judged:
-            gain = reader.level - reader.last_seen
+            if math.isnan(reader.after_first_batch):
+                reader.after_first_batch = reader.level
+            gain, reader.gathered = reader.level - reader.last_seen, reader.level - reader.after_first_batch
             if gain > reader.spec.rules.unit and gain > thresholds.VALIDATION_ROOM_SHARE * (
                 reader.limit - reader.level
             ):
-                return False
-        return True
+                is_calm = False
+        return is_calm
 
     @contextlib.contextmanager
     def saving(self) -> Iterator[Callable[[], None]]:
@@ -156,6 +159,7 @@ class Observer:
         self.read(validating=after_validation)
         for reader in self.readers.values() if after_validation else ():
             reader.swing.end_validation(kept=reader.level - reader.resting)
+            reader.gathered, reader.after_first_batch = 0.0, math.nan
 
     def observe(
         self,

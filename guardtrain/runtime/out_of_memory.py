@@ -63,6 +63,9 @@ def _culprit(action: ExplainOutOfMemory) -> tuple[str, Rows]:
     if action.culprit == "leak":
         effect = "filled it" if action.has_filled_it else f"had taken {format_size(action.grown)} of it"
         return f"a leak of {format_size(action.rate)} a step {effect}", rows
+    if action.culprit == "validation":
+        advice = "keep less from each validation batch, or update a metric instead"
+        return f"the validation run had kept {format_size(action.grown)}", rows or [("Fix", advice)]
     if action.culprit == "fragmentation":
         verdict = f"fragmentation: {format_size(action.stranded)} is free, but in pieces too small"
         return verdict, [*(row for row in rows if row[0] != "Fix"), ("Fix", SEGMENTS_ADVICE)]

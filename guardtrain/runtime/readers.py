@@ -17,6 +17,7 @@ class ResourceReader:
         sensor: None if it could not be opened.
         resting: The level after the last step.
         last_seen: The level at the last step or observation.
+        gathered: What the validation run that is under way has gained since `after_first_batch`.
         samples: The levels after the steps that no observation has had yet.
         has_swung: Whether the swing may have grown since the last step.
     """
@@ -26,6 +27,7 @@ class ResourceReader:
         self.read, self.peak = spec.read, spec.peak
         self.level = self.resting = self.last_seen = self._earlier_peak = 0.0
         self.detected = self.explicit = self._max_growth = math.inf
+        self.gathered, self.after_first_batch = 0.0, math.nan
         self.samples: list[float] = []
         self.swing, self.has_swung = Swing(), False
         self._needs_limits = spec.option is not None
@@ -48,7 +50,15 @@ class ResourceReader:
         limits = (self.detected, self.explicit, capacity, scope, self._max_growth)
         own = self.spec.own(self.sensor) if self.spec.own and self.sensor else None
         return Reading(
-            self.level, *limits, self.swing.size, sharers, self.device, own, self.swing.highest, is_own_limit
+            self.level,
+            *limits,
+            self.swing.size,
+            sharers,
+            self.device,
+            own,
+            self.swing.highest,
+            is_own_limit,
+            self.gathered,
         )
 
     def observe(self, moment: Moment) -> Reading:

@@ -78,6 +78,18 @@ def test_a_stair_that_comes_round_is_saved_just_before_and_is_no_reason_to_stop(
     assert (job.end, job.saved) == ("killed", job.steps_run - 1)
 
 
+def test_two_peaks_that_grow_are_a_sign():
+    peaks = Part(peak=lambda step: (step % 200 == 199) * (200 + 300 * (step // 200)))
+    job = CappedJob(steps=1000, room_mib=700, parts=[peaks], save_seconds=1000).run()
+    assert job.end == "killed" and job.saved >= 0.8 * job.steps_run
+
+
+def test_peaks_at_no_set_time_are_no_reason_to_stop():
+    peaks = Part(peak=lambda step: 500 * (step in (150, 210, 300)))
+    job = CappedJob(steps=900, room_mib=1000, parts=[leak(1), peaks]).run()
+    assert job.end == "finished"
+
+
 def test_a_peak_that_comes_round_on_a_leak_is_stopped_just_before():
     job = CappedJob(steps=2000, room_mib=1000, parts=[leak(1), Part(peak=lambda step: 250 * (step % 100 == 99))]).run()
     assert (job.end, job.saved) == ("stopped", 798)

@@ -7,7 +7,7 @@ from lightning.pytorch.tuner import Tuner
 
 from guardtrain import Guard, MemoryGuard, latest_checkpoint
 from guardtrain.callbacks.lightning_saving import is_tuning
-from tests.jobs.resumable import Traced
+from tests.jobs.resumable import Resumable, Traced
 from tests.training import MIB, Model, assert_same_weights, batches, block, fit, kinds, make_trainer, used_now
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
@@ -27,7 +27,7 @@ def fail(model, *callbacks, guard=None, **options):
 
 @pytest.mark.parametrize(
     ("leaks", "room", "verdict"),
-    [(False, 400, "one oversized batch"), (True, 200, "a step filled it"), (True, 5000, "a step had taken")],
+    [(False, 400, "one oversized batch"), (True, 150, "a step filled it"), (True, 5000, "a step had taken")],
 )
 def test_the_card_names_a_standing_leak_and_blames_the_batch_only_without_one(leaks, room, verdict):
     def each_step(model, output):
@@ -91,6 +91,27 @@ def test_the_finished_steps_are_saved_and_a_resume_carries_on_from_them(hook, st
         each for each in whole.trail if type(each) is tuple and each[2] >= steps
     ]
     assert_same_weights(resumed, whole)
+
+
+@pytest.mark.parametrize("length", [{"max_epochs": 3}, {"max_steps": 11}])
+@pytest.mark.parametrize("failing", [5, 7])
+def test_a_stateful_loader_loses_the_failed_batch_and_keeps_its_epochs(failing, length):
+    guard = MemoryGuard()
+    with pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
+        make_trainer(FailsIn("on_before_backward", failing), guard, **length).fit(Traced([]), Resumable(4), batches(1))
+    trainer = make_trainer(num_sanity_val_steps=0, **length)
+    trainer.fit(resumed := Traced([]), Resumable(4), batches(1), ckpt_path=guard.events[-1].checkpoint)
+    steps = [each for each in resumed.trail if type(each) is tuple]
+    assert steps == [(*divmod(at, 4), at - 1) for at in range(failing + 1, 12)]
+    assert resumed.trail.count("validated") == 1 + (failing == 5)
+    assert trainer.lr_scheduler_configs[0].scheduler.last_epoch == 3
+
+
+def test_the_card_blames_a_validation_run_that_kept_growing():
+    model = Model()
+    model.validation_step = lambda *_: run_out() if len(model.kept) == 80 else model.kept.append(block(1))
+    message = fail(model, steps=5, validation=100).message
+    assert "the validation run had kept" in message and "batch size" not in message and "model.kept" in message
 
 
 def test_nothing_is_saved_once_the_optimizer_has_begun(monkeypatch):

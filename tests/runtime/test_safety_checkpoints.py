@@ -86,6 +86,15 @@ def test_from_wherever_it_is_saved_a_resume_runs_every_later_step_and_hook_once(
         assert trails[-1] == trails[0][done:]
 
 
+def test_a_stream_is_saved_between_its_last_step_and_the_end_that_may_join_what_it_gathered(monkeypatch):
+    monkeypatch.setattr("guardtrain.thresholds.SAVE_TIME_SHARE", 0)
+    model = leaky()
+    model.on_train_epoch_end = lambda: 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        make_trainer(guard_with(150), max_epochs=2).fit(model, (each for each in batches(100)))
+    assert torch.load(latest_checkpoint("saved"))["global_step"] == 100
+
+
 def test_none_is_made_while_the_users_own_are_as_new_and_those_are_found():
     guard, saver = guard_with(130), ModelCheckpoint("mine", every_n_train_steps=4)
     fit(leaky(), guard, saver, steps=110, enable_checkpointing=True)
@@ -111,7 +120,7 @@ def test_a_full_disk_costs_one_notice_and_the_stop_falls_back_on_the_last_good_c
         return file.f.write(data)
 
     guard, failures = guard_with(200, on_event=fill_the_disk), []
-    with pytest.raises(MemoryLimitReached, match=r"steps ago, and nothing now, .*No space left") as caught:
+    with pytest.raises(MemoryLimitReached, match=r"steps old. There is no newer one, .*No space left") as caught:
         fit(leaky(), guard, steps=1000)
     assert len(set(failures)) > 2 and [kinds(guard).count(each) for each in ("checkpoint", "notice")] == [1, 1]
     assert saved_files() == [caught.value.checkpoint] == [latest_checkpoint("saved")]
@@ -176,7 +185,12 @@ def test_growth_in_a_validation_run_is_stopped_there_and_a_resume_validates_agai
     trainer.fit(resumed := Traced([]), Resumable(6), batches(3), ckpt_path=stop.checkpoint)
     assert len(saved_files()) == 1
     if options:  # the gradient of the third batch was lost
-        assert resumed.trail[:2] == [(0, 2, 1), "validated"] and "those are left out" in str(stop)
+        assert resumed.trail[:4] == [
+            (0, 3, 1),
+            (0, 4, 2),
+            (0, 5, 2),
+            "validated",
+        ] and "their gradients are lost" in str(stop)
     else:
         make_trainer(max_epochs=2, num_sanity_val_steps=0).fit(whole := Traced([]), Resumable(6), batches(3))
         assert model.trail[1:] + resumed.trail == whole.trail

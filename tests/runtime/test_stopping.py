@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 
 from guardtrain import MemoryGuard, MemoryLimitReached, checkpoints, latest_checkpoint
 from tests.jobs.resumable import Resumable, Traced
-from tests.processes import run_forked, run_python
+from tests.processes import run_forked
 from tests.sensors.fake_cgroup import mount, write_v2
 from tests.training import (
     MIB,
@@ -134,7 +134,27 @@ except MemoryLimitReached as stop:
     print(limit - psutil.Process().memory_info().{field} < 20 * MIB, bool(stop.checkpoint), stop)
 """
     told = run_forked("-c", program).stdout
-    assert told.startswith("True True") and f"(ulimit {flag}) limit" in told and "model.kept" in told
+    assert (
+        told.startswith("True True")
+        and f"(ulimit {flag}) limit" in told
+        and "host memory" not in told
+        and "model.kept" in told
+    )
+
+
+def test_under_ulimit_v_the_log_takes_next_to_no_address_space():
+    program = """
+import psutil, resource
+from guardtrain import MemoryGuard
+from tests.training import MIB, Model, curves, fit
+fit(Model(), MemoryGuard(), steps=1)
+size = lambda: psutil.Process().memory_info().vms
+before = size()
+resource.setrlimit(resource.RLIMIT_AS, (before + 500 * MIB, resource.RLIM_INFINITY))
+fit(Model(), MemoryGuard(dirpath="log"), steps=30)
+print(size() - before < 16 * MIB, len(curves("log")["memory/host/used_mib"]))
+"""
+    assert run_forked("-c", program).stdout.split() == ["True", "30"]
 
 
 def test_warn_only_warns_once():
@@ -286,7 +306,7 @@ def test_state_of_format_1_opens_and_a_later_format_is_set_aside():
 
 
 def test_a_parent_kills_the_unguarded_job_and_not_the_guarded_one(request):
-    output = run_python(request.config.rootpath / "benchmarks/kill_at_cap.py", "steady_10_", "--repeats", "1").stdout
+    output = run_forked(request.config.rootpath / "benchmarks/kill_at_cap.py", "steady_10_", "--repeats", "1").stdout
     assert "steady_10_mib" in output and "stopped" in output and "doomed jobs saved: 1 of 1" in output
 
 
