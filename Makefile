@@ -53,6 +53,7 @@ bench: $(READY)
 	-$(BIN)/pip install --quiet '$(TORCH)' traceml-ai
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/scale.py
+	$(BIN)/python -m benchmarks.ranks
 	$(BIN)/python benchmarks/report.py
 	$(BIN)/python benchmarks/tracing.py
 	$(BIN)/python benchmarks/kill_at_cap.py

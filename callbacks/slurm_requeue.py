@@ -15,6 +15,12 @@ from guardtrain import Event
 logger = logging.getLogger(__name__)
 
 
+def this_task() -> str | None:
+    """One task of an array has the array's own id as its SLURM_JOB_ID, and that would requeue them all."""
+    array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+    return f"{array}_{task}" if array and task else os.environ.get("SLURM_JOB_ID")
+
+
 class RequeueOnStop:
     """Args:
     max_restarts: A job that stops more often than this needs a person.
@@ -24,7 +30,7 @@ class RequeueOnStop:
         self.max_restarts = max_restarts
 
     def __call__(self, event: Event) -> None:
-        job = os.environ.get("SLURM_JOB_ID")
+        job = this_task()
         # Every rank gets the stop, after the save. Without a checkpoint, a restart would only come this far again.
         if event.kind != "stop" or event.rank != 0 or event.checkpoint is None or not job:
             return

@@ -24,8 +24,10 @@ class Part(str, Enum):
     BETWEEN_FITS = "comparing fits"
     COMPILING = "compiling"
     RELEASE = "releasing memory"
-    RANKS = "agreeing with the other ranks"  # this rank still stops, but cannot save
+    RANKS = "agreeing with the other ranks"  # each is then watched alone
+    SHARING = "passing events between the ranks"
     LEAVING_RANKS = "leaving the other ranks"
+    RESUMING = "checking the checkpoint to resume from"
     RESTART = "preparing the restart"
     WEIGHTS = "checking that the weights are a finished step's"
     LAST_SAVE = "saving after a failed allocation"

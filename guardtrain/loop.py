@@ -31,7 +31,7 @@ class Guard:
     Args:
         model: The module that is trained.
         save: Writes a checkpoint to the path that it is given: near a limit, at a stop, and after a failed
-            allocation. Every rank calls it, except after a failed allocation.
+            allocation. Every rank calls it, except where they cannot wait for each other.
         total_steps: How many times `step` will be called, so that a run that will finish is not stopped.
         compile, fallback, max_growth, host_limit, device_limit, on_limit, ignore, on_event: As in `MemoryGuard`.
         dirpath: For checkpoints and the log. None is ``guardtrain`` in the working folder.
@@ -152,10 +152,14 @@ class Guard:
         session = self._active()
         self._steps += 1
         if due := session.end_step(self._steps - 1):
-            if Due.STOP in due and (error := session.stop()):
-                raise error
-            if Due.CHECKPOINT in due:
-                session.checkpoint()
+            session.set_awaited(True)
+            try:
+                if Due.STOP in due and (error := session.stop()):
+                    raise error
+                if Due.CHECKPOINT in due:
+                    session.checkpoint()
+            finally:
+                session.set_awaited(False)
         session.begin_batch()
 
     def epoch_end(self) -> None:
@@ -177,7 +181,13 @@ class Guard:
 
 def _describe_save(model: torch.nn.Module, save: Callable[[str], object]) -> Writer:
     is_replicated = any(isinstance(each, DistributedDataParallel) for each in model.modules())
-    return Writer(save, save if is_replicated else None, partial(_obstacle, model))
+    return Writer(save, save if is_replicated else None, partial(_obstacle, model), is_sharded=_is_sharded(model))
+
+
+def _is_sharded(model: torch.nn.Module) -> bool:
+    kinds = {type(each) for each in (*model.modules(), *model.parameters())}
+    names = {base.__name__ for kind in kinds for base in kind.__mro__}
+    return bool(names & {"DTensor", "FSDPModule", "FullyShardedDataParallel"})
 
 
 def _obstacle(model: torch.nn.Module, error: BaseException | None) -> str | None:

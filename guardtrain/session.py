@@ -1,6 +1,7 @@
 """One guarded run. `Session.end_step` is one step, from the reading to the record."""
 
 import contextlib
+import math
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -27,7 +28,6 @@ from guardtrain.runtime.ranks import ManyRanks, Ranks, Vote
 from guardtrain.runtime.run import Due, Run
 from guardtrain.runtime.saved_state import SavedState, read_state
 from guardtrain.runtime.stopping import Stopper
-from guardtrain.sizes import MIB
 
 _NOTHING = Due.NOTHING  # looking a member up is slow, for what runs on every step
 
@@ -39,19 +39,19 @@ class Session:
         self._run, self._options = run, options
         self._last_save = LastSave(None, [])
         self._is_leaving_alone = False
-        with contextlib.ExitStack() as cleanup:
+        with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as cleanup:
             self._events = events = EventLog(run, results, options.on_event)
             self.faults = faults = events.faults
             cleanup.callback(events.close)
             if run.rank == 0 and options.tracks:
                 events.open()
             is_fit = run.stage == "fit"
-            votes = is_fit and run.world_size > 1
-            self._ranks = ranks = (faults.attempt(Part.RANKS, ManyRanks, run.device) if votes else None) or Ranks()
             resumed = self._resumed_state()
             self._state = state = resumed or SavedState()
             self._observer = observer = Observer(run, options, faults)
             cleanup.callback(observer.close)
+            self._ranks = ranks = ManyRanks(run, observer, events) if is_fit and run.world_size > 1 else Ranks()
+            on_failure.callback(ranks.close, cleanly=False)
             observer.start()
             # Outside a fit, ranks run different numbers of batches, so they cannot agree on anything.
             may_change = is_fit or run.world_size == 1
@@ -61,7 +61,7 @@ class Session:
             self.begin_batch = fallback.begin_batch
             self._diagnoser = Diagnoser(run.program, observer, fallback.ladder, faults)
             self._releaser = Releaser(observer.read_again)
-            may_stop = options.stops and is_fit and (run.world_size == 1 or ranks.lag > 0)
+            may_stop = options.stops and is_fit
             rungs = tuple(map(traits_of, options.rungs))
             settings = Settings(rungs, options.ignore, may_stop, ranks.lag, run.saves_anyway, run.rank == 0)
             self._controller = Controller(settings, RULES)
@@ -69,20 +69,27 @@ class Session:
             self._stopper = Stopper(run, ranks, self._checkpointer, events, self._controller.main_account)
             self._publisher = Publisher(run, results, observer, fallback, self._controller, ranks, events)
             self._publisher.begin(job=state.job, resumed=resumed is not None, diagnosing=options.intervenes)
+            for text in run.notices:
+                events.emit(messages.notice(text, on_all_ranks=True))
             self._cleanup = cleanup.pop_all()
+            on_failure.pop_all()
 
     # One step
 
     def end_step(self, step: int) -> Due:
-        """Read, decide, act, agree and record. Returns whether every rank has to `checkpoint` or `stop` now."""
+        """Read, decide, act, agree and record. Returns whether it has to `checkpoint` or `stop` now."""
         self._events.step, controller, observer = step, self._controller, self._observer
         if not (observer.end_step(controller.calm_bands) and controller.is_idle and self._fallback.is_settled):
             self._decide("step")
-        elif not self._ranks.lag:  # nearly every healthy step ends here
+        elif observer.steps_run < self._ranks.due_at:  # nearly every healthy step ends here
             self._publisher.record_calm(step)
             return _NOTHING
         outcome = self._agree()
-        self._publisher.record(outcome)
+        self._publisher.record()
+        if outcome is None:
+            steps = self._ranks.steps_to_own_call
+            is_late = steps and self.faults.attempt(Part.LIMITS, controller.can_wait, steps) is False
+            return Due.CHECKPOINT if is_late and self._checkpointer.stop_waiting() else _NOTHING
         due = Due.CHECKPOINT if outcome.checkpoint else _NOTHING
         return due | Due.STOP if outcome.stop and not self.is_over else due
 
@@ -123,24 +130,19 @@ class Session:
                 return self._diagnoser.perform(action)
         return None
 
-    def _agree(self) -> Vote:
-        fallback, device = self._fallback, self._observer.device
-        vote = Vote(
-            stop=self._stopper.reason is not None,
-            checkpoint=self._checkpointer.take_vote(),
-            rung=fallback.wanted,
-            settled_rung=fallback.settled,
-            has_news=bool(self._events.unshared),
-            used_mib=self._observer.dense.get("memory/host/used_mib", 0),
-            allocated_mib=device.allocated / MIB if device else 0,
-        )
-        outcome = self.faults.attempt(Part.RANKS, self._ranks.vote, vote)
-        if outcome is None:  # this rank goes on alone, and hangs up so that the others do not wait for it
-            self.faults.attempt(Part.LEAVING_RANKS, self._ranks.close, cleanly=False)
+    def _agree(self) -> Vote | None:
+        fallback, ranks = self._fallback, self._ranks
+        vote = Vote(self._stopper.reason is not None, self._checkpointer.take_vote(), fallback.wanted, fallback.settled)
+        gap = self.faults.attempt(Part.LIMITS, self._controller.steps_between_meetings) if ranks.lag else None
+        is_meeting = self._observer.steps_run >= ranks.due_at
+        outcome = self.faults.attempt(Part.RANKS, ranks.vote, vote, math.inf if gap is None else gap)
+        if self.faults.is_off(Part.RANKS):
             outcome = vote
-        fallback.follow(int(outcome.rung), int(outcome.settled_rung), self._events.step)
-        if outcome.has_news:
-            self._publisher.share()
+            self.faults.attempt(Part.LEAVING_RANKS, ranks.go_on_alone)
+        if outcome is not None:
+            fallback.follow(outcome.rung, outcome.settled_rung, self._events.step)
+        if ranks.lag:
+            self._publisher.share(is_meeting=is_meeting)
         return outcome
 
     def _decide(
@@ -198,9 +200,9 @@ class Session:
         """The latest point of every curve."""
         return {**self._observer.dense, **self._publisher.curves()}
 
-    @property
-    def are_ranks_together(self) -> bool:
-        return self._checkpointer.are_ranks_together
+    def set_awaited(self, is_awaited: bool) -> None:
+        """True from a step that has left something due, until that is done or put off for another step."""
+        self._ranks.set_awaited(is_awaited)
 
     @property
     def is_over(self) -> bool:
@@ -208,7 +210,7 @@ class Session:
         return self._run.schedule().steps_to_go == 0
 
     def checkpoint(self) -> None:
-        """Save, on every rank, and go on."""
+        """Save and go on."""
         self._checkpointer.save_for_safety()
 
     def stop(self) -> MemoryLimitReached | None:
@@ -218,7 +220,7 @@ class Session:
         if not self._stopper.is_still_wanted():
             return None
         self._decide("run_end")
-        self._publisher.share()
+        self._publisher.share_with_all()
         return self._stopper.stop()
 
     def stop_in_validation(self) -> MemoryLimitReached:
@@ -233,16 +235,23 @@ class Session:
 
     def close(self, error: BaseException | None = None) -> None:
         """End the run, and take off whatever was installed. It waits for other ranks only if there is no `error`."""
-        is_stop = isinstance(error, MemoryLimitReached) and not self._is_leaving_alone
-        with self._cleanup as cleanup:
-            cleanup.callback(self._publisher.end, error)
-            is_clean = error is None or is_stop
-            cleanup.callback(self.faults.attempt, Part.LEAVING_RANKS, self._ranks.close, cleanly=is_clean)
+        ranks = self._ranks
+        is_stop = isinstance(error, MemoryLimitReached) and ranks.are_together and not self._is_leaving_alone
+        is_clean = error is None or is_stop
+        ranks.set_awaited(is_clean)
+        with contextlib.ExitStack() as last, self._cleanup as cleanup:
+            last.callback(self.faults.attempt, Part.LEAVING_RANKS, ranks.close, cleanly=is_clean)
+            cleanup.callback(self._publisher.end, error, is_failing=not is_clean)
             cleanup.callback(self._diagnoser.close)
             if error is None:
                 self._decide("run_end")
-                self._publisher.share()
-            elif self._options.intervenes and (exhausted := out_of_memory.exhausted(error, self._observer)):
+            if is_clean:
+                self._publisher.share_with_all()
+            elif (
+                error is not None
+                and self._options.intervenes
+                and (exhausted := out_of_memory.exhausted(error, self._observer))
+            ):
                 self._diagnoser.close()
                 if self._options.stops and self._run.stage == "fit":  # first, since the account takes memory too
                     saved = self.faults.attempt(Part.LAST_SAVE, self._checkpointer.save_at_once, error)

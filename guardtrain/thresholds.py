@@ -208,6 +208,12 @@ FIRST_SAVE_BYTES_A_SECOND = 200 * MIB  # the same: a network's disk
 LEAST_SAVE_BYTES = MIB  # what streaming a checkpoint takes, with a margin
 KEPT_FILE_SHARE = 1 / 16  # of the room, for a file that lies in memory itself: a job may have three at once
 
+# How often ranks meet
+
+SUDDEN_GAIN_BYTES = 16 * MIB  # a step; a leak that is faster from its first step on may come before a meeting
+RECENT_JUMP_STEPS = 100  # a jump may be the first of many, but one that has stayed alone this long was not
+GAPS_OF_ROOM = 3  # what a rank asks for holds only from the meeting after the next
+
 # From one fit to the next
 
 FITS_KEPT = 16  # bounds the state

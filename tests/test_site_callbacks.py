@@ -77,6 +77,13 @@ def test_a_stop_requeues_the_job_once_its_checkpoint_exists(scontrol):
     assert call.startswith("2:requeue 4711 ") and call.endswith(os.path.relpath(guard.events[-1].checkpoint))
 
 
+def test_a_task_of_an_array_requeues_itself_alone(scontrol, monkeypatch):
+    monkeypatch.setenv("SLURM_ARRAY_JOB_ID", "4711")
+    monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "0")
+    SITE["RequeueOnStop"]()(STOP)
+    assert Path("calls.txt").read_text().startswith("2:requeue 4711_0 ")
+
+
 @pytest.mark.parametrize(
     ("event", "environment"),
     [

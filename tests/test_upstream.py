@@ -1,6 +1,7 @@
 """The private names that guardtrain relies on. A failure here means that torch or Lightning has moved one."""
 
 import ast
+import inspect
 import sys
 import time
 import traceback
@@ -9,9 +10,10 @@ from operator import attrgetter
 import psutil
 import pytest
 import torch
+from lightning.pytorch import strategies
 
 from guardtrain import torch_internals
-from guardtrain.callbacks import lightning_internals, lightning_saving
+from guardtrain.callbacks import lightning_internals, lightning_loading, lightning_saving
 from tests.training import ROOT, Model, batches, fit
 
 LIGHTNING_ROOTS = ("trainer", "epoch_loop")
@@ -38,7 +40,13 @@ def trainer():
 
 @pytest.mark.parametrize(
     "name",
-    sorted({name for each in (lightning_internals, lightning_saving) for name in dotted_names(each, LIGHTNING_ROOTS)}),
+    sorted(
+        {
+            name
+            for each in (lightning_internals, lightning_loading, lightning_saving)
+            for name in dotted_names(each, LIGHTNING_ROOTS)
+        }
+    ),
 )
 def test_lightning_still_has(name, trainer):
     root, _, path = name.partition(".")
@@ -93,3 +101,10 @@ def test_compiled_code_still_runs_within_the_frames_that_are_known_for_it(is_bac
     output.backward()
     assert any(torch_internals.may_run_compiled(each.filename, each.name) for each in stacks[is_backward])
     assert not any(torch_internals.may_run_compiled(each.filename, each.name) for each in traceback.extract_stack())
+
+
+@pytest.mark.parametrize("name", ["FSDPStrategy", "ModelParallelStrategy"])
+def test_a_sharded_strategy_still_takes_rank_0s_path_for_a_local_one(name):
+    for method in ("save_checkpoint", "load_checkpoint"):
+        source = inspect.getsource(getattr(getattr(strategies, name), method))
+        assert "Path(self.broadcast(" in source, f"{name} may take URLs now: mend callbacks/lightning_saving.py"

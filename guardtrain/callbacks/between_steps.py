@@ -33,6 +33,7 @@ class BetweenSteps:
     def end_step(self, due: Due) -> None:
         if due is Due.NOTHING and self._due is Due.NOTHING:
             return
+        self._session.set_awaited(True)
         if Due.CHECKPOINT in due and lightning.ends_a_stream_unvalidated(self._trainer):
             due &= ~Due.CHECKPOINT
             self._session.checkpoint()  # the epoch's end may be what does not fit
@@ -42,9 +43,7 @@ class BetweenSteps:
 
     def end_validation_batch(self) -> None:
         if self._session.end_validation_batch(lambda: lightning.validation_progress(self._trainer)):
-            error = self._session.stop_in_validation()
-            self._close(error)
-            raise error
+            self._raise(self._session.stop_in_validation())
 
     def remove(self) -> None:
         self._unhook()
@@ -61,16 +60,14 @@ class BetweenSteps:
 
     def _after_step(self) -> None:
         trainer, session, self._cancel = self._trainer, self._session, None
-        if lightning.would_lose_loader_state(trainer):
-            return  # the next step arranges it again
-        due, self._due = self._due, Due.NOTHING
-        if Due.STOP in due and (error := session.stop()):
-            self._raise(error)
-        if Due.CHECKPOINT in due and not session.is_over:
-            session.checkpoint()
+        if not lightning.would_lose_loader_state(trainer):  # or else the next step arranges it again
+            due, self._due = self._due, Due.NOTHING
+            if Due.STOP in due and (error := session.stop()):
+                self._raise(error)
+            if Due.CHECKPOINT in due and not session.is_over:
+                session.checkpoint()
+        session.set_awaited(False)
 
     def _raise(self, error: MemoryLimitReached) -> None:
         self._close(error)
-        if self._session.are_ranks_together:  # a launcher ends every rank once one has raised, so all finish their logs
-            self._trainer.strategy.barrier()
         raise error

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, cast
 
 from guardtrain.callbacks.lightning_internals import has_stateful_loaders, is_a, optimizer_steps_a_step
+from guardtrain.torch_internals import sharded_save_error
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
+_BROADCAST_THEIR_PATH = ("FSDPStrategy", "ModelParallelStrategy")
 _COUNTS = ("ready", "started", "processed", "completed")
 
 
@@ -24,9 +26,22 @@ def gathers_checkpoint(trainer: "Trainer") -> bool:
 
 
 def is_replicated(trainer: "Trainer") -> bool:
-    """Whether each rank has the whole checkpoint. A strategy that shards it has a `save_checkpoint` of its own."""
-    saves_as_usual = _defines(trainer.strategy, "save_checkpoint").__name__ == "Strategy"
-    return saves_as_usual and not any(hasattr(each, "consolidate_state_dict") for each in trainer.optimizers)
+    """Whether each rank has the whole checkpoint."""
+    return not has_own_save(trainer) and not any(hasattr(each, "consolidate_state_dict") for each in trainer.optimizers)
+
+
+def has_own_save(trainer: "Trainer") -> bool:
+    """Whether the strategy has a `save_checkpoint` of its own, as those do that shard the model."""
+    return _defines(trainer.strategy, "save_checkpoint").__name__ != "Strategy"
+
+
+def saves_to_paths_only(trainer: "Trainer") -> bool:
+    """These take a URL for the name of a local folder."""
+    return _defines(trainer.strategy, "save_checkpoint").__name__ in (*_BROADCAST_THEIR_PATH, "DeepSpeedStrategy")
+
+
+def loads_rank_zeros_path(trainer: "Trainer") -> bool:
+    return _defines(trainer.strategy, "load_checkpoint").__name__ in _BROADCAST_THEIR_PATH
 
 
 def has_default_writer(trainer: "Trainer") -> bool:
@@ -98,7 +113,7 @@ def save_finished_steps(trainer: "Trainer", path: str, *, alone: bool) -> None:
             return
         try:
             trainer.save_checkpoint(path, weights_only=False)
-        except Exception:
+        except (Exception, sharded_save_error()):
             trainer.strategy.barrier()  # where the ranks that did not fail are waiting
             raise
 

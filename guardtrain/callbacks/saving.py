@@ -34,13 +34,17 @@ class TrainerSaver:
 
     def describe(self) -> Writer:
         trainer = self._trainer
-        is_replicated = lightning_saving.is_replicated(trainer)
+        is_replicated, is_gathered = (
+            lightning_saving.is_replicated(trainer),
+            lightning_saving.gathers_checkpoint(trainer),
+        )
         return Writer(
             partial(self._save, alone=False),
             partial(self._save, alone=True) if is_replicated else None,
             self._obstacle,
             streams=is_replicated and lightning_saving.has_default_writer(trainer),
-            size_factor=trainer.world_size if lightning_saving.gathers_checkpoint(trainer) else 1,
+            is_sharded=lightning_saving.has_own_save(trainer) and not is_gathered,
+            size_factor=trainer.world_size if is_gathered else 1,
             last_bytes=self._last_checkpoint_bytes,
             steps_since_users=partial(lightning_saving.steps_since_users_checkpoint, trainer),
         )

@@ -1,13 +1,16 @@
 """Describing a Trainer's run to the guard."""
 
+import contextlib
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from guardtrain.agreement.store import JobStore, RanksApart, read
 from guardtrain.callbacks import lightning_internals as lightning
-from guardtrain.callbacks import lightning_saving
+from guardtrain.callbacks import lightning_loading, lightning_saving
+from guardtrain.checkpoints import Pointer
 from guardtrain.diagnosis.census.nodes import Root
 from guardtrain.diagnosis.program import Program
 from guardtrain.findings import RootKind
@@ -19,10 +22,21 @@ from guardtrain.runtime.run import Run, Writer
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
+_LOG_FOLDER = "log_folder"
 
-def describe(trainer: "Trainer", options: Options, stage: str, state: object, writer: Writer | None) -> Run:
-    folder = options.dirpath or os.path.join(trainer.default_root_dir, "guardtrain")
-    is_fit, savers = stage == "fit", trainer.checkpoint_callbacks
+
+def guards_folder(trainer: "Trainer", options: Options) -> str:
+    return options.dirpath or os.path.join(trainer.default_root_dir, "guardtrain")
+
+
+def describe(
+    trainer: "Trainer", options: Options, stage: str, state: object, writer: Writer | None, notices: Sequence[str]
+) -> Run:
+    folder, is_fit, savers = guards_folder(trainer, options), stage == "fit", trainer.checkpoint_callbacks
+    no_urls = f"{type(trainer.strategy).__name__} cannot save to a URL"
+    if writer is not None and "://" in folder and lightning_saving.saves_to_paths_only(trainer):
+        text = f"no checkpoint will be saved: {no_urls}, such as {folder}. Give dirpath a folder that all nodes share."
+        writer, notices = None, [*notices, text] if options.stops else notices
     return Run(
         program=Program(
             trainer.lightning_module, partial(_roots, trainer, stage), lambda: list(trainer.optimizers), trainer
@@ -37,31 +51,45 @@ def describe(trainer: "Trainer", options: Options, stage: str, state: object, wr
         world_size=trainer.world_size,
         local_ranks=trainer.num_devices,
         writer=writer,
+        why_no_writer=no_urls,
         saves_anyway=bool(savers),
         resume_hint="trainer.fit(..., ckpt_path=guardtrain.latest_checkpoint({folder!r}))",
         resume_caveat=partial(_resume_caveat, trainer),
-        user_folders=tuple(str(path) for each in savers if (path := getattr(each, "dirpath", None))),
+        pointer=Pointer(
+            [str(path) for each in savers if (path := getattr(each, "dirpath", None))],
+            [_absolute(trainer.default_root_dir)] if options.stops and lightning_loading.is_under_slurm() else [],
+        ),
+        notices=tuple(notices),
         saved_state=state,
     )
 
 
+def _absolute(folder: str) -> str:
+    return folder if "://" in folder else os.path.abspath(folder)
+
+
 def _log_opener(trainer: "Trainer", options: Options, stage: str, folder: str) -> Callable[[], RunLog | None]:
-    logger = lightning.tensorboard_logger(trainer)
     # After a fit, batches of a test would overwrite the steps of its curves.
     prefix = f"{stage}/" if stage != "fit" and lightning.current_step(trainer) else ""
-    if (
-        getattr(trainer, "fast_dev_run", False)
-        or not options.tracks
-        or (not trainer.loggers and options.dirpath is None)
-    ):
+    if getattr(trainer, "fast_dev_run", False) or not options.tracks:
         return lambda: None
-    if logger is None:
-        return partial(own_log, folder, prefix)
-    # Only rank 0 knows the run's version. Other ranks write just what they could not pass on before failing.
-    run_folder = trainer.strategy.broadcast(logger.log_dir if trainer.is_global_zero else None)
-    if trainer.is_global_zero:
+    own_folder = folder if trainer.loggers or options.dirpath is not None else ""
+    if not trainer.is_global_zero:
+        return partial(_open_beside_rank_zero, own_folder, prefix)
+    logger = lightning.tensorboard_logger(trainer)
+    if trainer.world_size > 1:
+        with contextlib.closing(JobStore()) as store, contextlib.suppress(RanksApart):
+            store.ask("set", _LOG_FOLDER, os.fsencode(own_folder if logger is None else logger.log_dir))
+    if logger is not None:
         return partial(RunLog, partial(lightning.event_writer, logger), owns_writer=False, prefix=prefix)
-    return partial(own_log, str(run_folder), prefix)
+    return partial(own_log, own_folder, prefix) if own_folder else lambda: None
+
+
+def _open_beside_rank_zero(folder: str, prefix: str) -> RunLog | None:
+    """For what a rank could not pass on. Only rank 0 knows the run's version, and it alone may have a logger."""
+    with contextlib.closing(JobStore()) as store, contextlib.suppress(RanksApart):
+        folder = os.fsdecode(read(store, _LOG_FOLDER))
+    return own_log(folder, prefix) if folder else None
 
 
 def _roots(trainer: "Trainer", stage: str) -> list[Root]:

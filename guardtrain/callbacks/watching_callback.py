@@ -1,12 +1,13 @@
 """The hooks that `MemoryGuard`, `MemoryMonitor` and `AutoCompile` share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from guardtrain.callbacks import lightning_internals as lightning
+from guardtrain.callbacks import lightning_loading
 from guardtrain.callbacks.base import Callback, join_loaded_namespaces
 from guardtrain.callbacks.spawn_results import SpawnResults
 from guardtrain.compiling.ladder import refuse_compiling_twice
@@ -33,6 +34,7 @@ class WatchingCallback(Callback):
     _saver: "TrainerSaver | None" = None
     _between_steps: "BetweenSteps | None" = None
     _after_fit: Callable[[], None] | None = None
+    _notices: Sequence[str] = ()  # from before its session began
 
     def __init__(self, options: Options) -> None:
         join_loaded_namespaces()
@@ -80,6 +82,13 @@ class WatchingCallback(Callback):
         self._stage = str(getattr(stage, "value", stage))
         if self._stage == "fit":
             self._own_results, self._state = Results(rung=self._own_results.rung), None
+            if self._options.stops and (trainer.world_size > 1 or lightning_loading.is_under_slurm()):
+                from guardtrain.callbacks.resuming import choose_checkpoint
+                from guardtrain.callbacks.trainer_run import guards_folder
+
+                self._notices = notices = list[str]()
+                folder = guards_folder(trainer, self._options)
+                lightning_loading.before_loading(trainer, partial(choose_checkpoint, trainer, folder, notices))
 
     def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         self._close(trainer)
@@ -88,6 +97,7 @@ class WatchingCallback(Callback):
         self._forget_model()
 
     def on_exception(self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException) -> None:
+        lightning_loading.cancel_before_loading(trainer)
         self._close(trainer, exception)
         self._forget_model()
 
@@ -179,7 +189,8 @@ class WatchingCallback(Callback):
 
             refuse_compiling_twice(trainer.lightning_module, self._options.rungs)  # configure_model has run by now
             saver = TrainerSaver(trainer) if self._stage == "fit" and self._options.intervenes else None
-            run = describe(trainer, self._options, self._stage, self._state, saver.describe() if saver else None)
+            writer, notices, self._notices = saver.describe() if saver else None, self._notices, ()
+            run = describe(trainer, self._options, self._stage, self._state, writer, notices)
             self._session, self._batches, self._saver = Session(run, self._options, self._own_results), 0, saver
             if saver is not None:
                 self._between_steps = BetweenSteps(trainer, self._session, saver, partial(self._close, trainer))

@@ -1,6 +1,7 @@
 """Check the installation: versions, devices, limits, compilers and known faults."""
 
 import argparse
+import contextlib
 import math
 import os
 import platform
@@ -11,7 +12,8 @@ from guardtrain.cli.faults import TRITON_NAMES, find_faults, installed_version
 from guardtrain.outputs.text import terminal_text
 from guardtrain.sensors.heap import allocator_name
 from guardtrain.sensors.host import SHM, descriptor_limit, shm_usage
-from guardtrain.sensors.limits import find_scopes, read_ulimits
+from guardtrain.sensors.limits import SLURM, SLURM_SOURCE, find_scopes, read_ulimits, slurm_allotment, ulimit_scopes
+from guardtrain.sensors.process import open_process
 from guardtrain.sizes import format_size
 
 Facts = list[tuple[str, str]]
@@ -55,19 +57,21 @@ def _versions() -> Facts:
 
 
 def _limits() -> Facts:
-    rooms = [(scope, max(0, scope.room(0))) for scope in find_scopes()]
-    tightest = min(rooms, key=lambda pair: pair[1])[0]
+    with contextlib.closing(open_process(os.getpid())) as memory:
+        scopes = [*find_scopes(), *ulimit_scopes(read_ulimits(), memory)]
+        rooms = [max(0, scope.room(0)) for scope in scopes]
     facts = []
-    for scope, room in rooms:
-        mark = " (the tightest)" if scope is tightest else ""
+    for at, (scope, room) in enumerate(zip(scopes, rooms, strict=True)):
+        mark = " (the tightest)" if at == rooms.index(min(rooms)) else ""
         facts.append(
             (scope.name, f"{format_size(scope.capacity)}, {format_size(room)} free, from {scope.source}{mark}")
         )
+    if (allotted := slurm_allotment()) and not any(scope.name == SLURM for scope in scopes):
+        facts.append((SLURM, f"{format_size(allotted)}, from {SLURM_SOURCE} (not used, since a cgroup enforces it)"))
     used, size = shm_usage()
     descriptors = descriptor_limit()
     return [
         *facts,
-        *((name, format_size(size)) for name, size in read_ulimits().items()),
         (SHM, f"{format_size(size)}, {format_size(used)} used" if size < math.inf else "no limit found"),
         ("file descriptors", f"{descriptors:,.0f} (ulimit -n)" if descriptors < math.inf else "no limit found"),
     ]

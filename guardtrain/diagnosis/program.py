@@ -105,6 +105,7 @@ class TrainingState:
     Attributes:
         follows_parameters: The storages of gradients and optimizer state. They grow as layers are unfrozen, but only
             to the size of the model, so that is no leak.
+        split_optimizer_bytes: This rank's part of the state of the optimizers that `is_split`.
         unmerged: Sparse gradients and moments that keep an entry for each addition, and so have no such bound.
     """
 
@@ -122,6 +123,8 @@ class TrainingState:
             )
             others = set(self._counted)
             self.gradients, self.optimizer = self._weigh(gradients), self._weigh(moments)
+            split = (each for optimizer in filter(is_split, optimizers) for each in _moments(optimizer))
+            self.split_optimizer_bytes = sum(each.numel() * each.element_size() for each in split)
         self.follows_parameters = self._counted - others
 
     @property
@@ -143,7 +146,13 @@ class TrainingState:
         return amounts
 
 
+def is_split(optimizer: Any) -> bool:
+    """Whether each rank has a part of its state, as with `ZeroRedundancyOptimizer`."""
+    return hasattr(optimizer, "consolidate_state_dict") and hasattr(optimizer, "optim")
+
+
 def _moments(optimizer: Any) -> Iterator[torch.Tensor]:
+    optimizer = optimizer.optim if is_split(optimizer) else optimizer
     for parameter, state in list(getattr(optimizer, "state", {}).items()):
         if isinstance(parameter, torch.Tensor) and isinstance(state, dict):
             tensors = (each for each in state.values() if isinstance(each, torch.Tensor))

@@ -12,7 +12,15 @@ from guardtrain.outputs.layout import LAYOUT_TAG, layout_to_write
 from guardtrain.outputs.logged_event import LoggedEvent
 from guardtrain.outputs.summary import RunSummary, StageLog
 from guardtrain.outputs.threadless import EventFile, InlineWriter, is_address_space_limited
-from guardtrain.outputs.writers import Writer, image_event, scalars_event, string_event, write_events
+from guardtrain.outputs.writers import (
+    Writer,
+    catch_up,
+    image_event,
+    is_remote,
+    scalars_event,
+    string_event,
+    write_events,
+)
 
 __all__ = ["RunLog", "Writer", "open_event_file", "own_log"]
 
@@ -22,6 +30,7 @@ CHART_TAG = "guard/chart"
 DENSE_STEPS = 10_000
 _WINDOW = 100
 _REFRESH_STEPS = 1000
+_REMOTE_SECONDS = 30.0  # a bucket takes the whole file anew for each append
 _LAYOUT_ROUNDS = (1, 3, 30)  # and at the end: the user may write a layout of their own after ours
 
 
@@ -46,7 +55,7 @@ def own_log(folder: str, prefix: str = "") -> "RunLog":
 
 
 class RunLog:
-    """Buffers points, which a thread writes once a second. Events and records are written at once.
+    """Buffers points, which a thread writes once a second, or twice a minute to a URL. Records are written at once.
 
     Args:
         writer: Gives the writer. It is asked each time, since a logger may close and reopen its own.
@@ -63,7 +72,8 @@ class RunLog:
         self._written: dict[str, tuple[float, int]] = {}
         self._part = StageLog()
         self._text_step = -1
-        self._due_at = 0.0
+        self._due_at = self._points_wait_until = 0.0
+        self._is_asked_for = False
         self._rounds = 0
         self._last_writer: Writer | None = None
         self._background = (InlineWriter if is_address_space_limited() else BackgroundWriter)(
@@ -118,9 +128,11 @@ class RunLog:
             self._summarise(step)
 
     def flush(self) -> None:
+        self._is_asked_for = True
         self._background.send()
 
     def close(self) -> None:
+        self._is_asked_for = True
         self._background.close()
 
     def _queue(self, message: Any) -> None:
@@ -147,6 +159,9 @@ class RunLog:
     # On the background writer's thread
 
     def _deliver(self) -> None:
+        if not self._is_asked_for and time.monotonic() < self._points_wait_until:
+            return
+        self._is_asked_for = False
         with self._lock:
             self._close_window()
             points, messages, self._points, self._messages = self._points, self._messages, [], []
@@ -162,6 +177,7 @@ class RunLog:
             events.insert(0, string_event(records.RECORD_TAG, "guardtrain", events[0].step, record))
         self._last_writer = writer
         write_events(writer, events)
+        self._points_wait_until = time.monotonic() + _REMOTE_SECONDS * is_remote(writer)
         self._rounds += bool(points)
         if points and self._rounds in _LAYOUT_ROUNDS:
             self._keep_layout(writer)
@@ -169,7 +185,7 @@ class RunLog:
     def _keep_layout(self, writer: Writer) -> None:
         if self._prefix:
             return  # the fit has written it
-        writer.flush()
+        catch_up(writer)
         if layout := layout_to_write(str(writer.get_logdir()), self._part.curves, is_first=self._rounds == 1):
             write_events(writer, [string_event(LAYOUT_TAG, "custom_scalars", 0, layout)])
 

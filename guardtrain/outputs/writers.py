@@ -1,12 +1,17 @@
 """Building events, and getting them into one of TensorBoard's writers."""
 
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
 
 from tensorboard.compat.proto import event_pb2, types_pb2
 
 from guardtrain.outputs.event_files import frame
+
+_CHECK_SECONDS = 0.5
 
 
 class Writer(Protocol):
@@ -43,22 +48,72 @@ def image_event(tag: str, step: int, png: bytes, size: tuple[int, int]) -> Any:
     return event
 
 
+def is_remote(writer: Writer) -> bool:
+    return "://" in str(writer.get_logdir())
+
+
 def write_events(writer: Writer, events: list[Any]) -> None:
-    """Write events, and return once they are in the file."""
+    """Write events, and return once they are in the file.
+
+    TensorBoard's writer opens the file anew for each event, and its `flush` holds up the user's own logging. So they
+    go as one batch, by the only private names of TensorBoard's in use.
+    """
     if (file := appending_file(writer)) is not None:
-        file.write(b"".join([frame(event.SerializeToString()) for event in events]))
-        return
-    for event in events:
-        writer.add_event(event)
-    writer.flush()
+        file.write(_framed(events))
+    elif (queue := writers_queue(writer)) is not None:
+        _write_in_turn(queue, _Batch(_framed(events)))
+    else:
+        for event in events:
+            writer.add_event(event)
+        writer.flush()
+
+
+def catch_up(writer: Writer) -> None:
+    """Return once what the user has logged is in the file."""
+    if appending_file(writer) is None:
+        write_events(writer, [])
+    else:
+        writer.flush()
 
 
 def appending_file(writer: Writer) -> Any:
-    """The writer's file, if a whole batch can be appended to it in between the writer's own records.
-
-    The writer opens the file anew for each event, at several times the cost. This is the one private name of
-    TensorBoard's in use. TensorFlow's files and remote ones do not append atomically, and take the slow way.
-    """
+    """The writer's file, if it appends atomically. TensorFlow's files and remote ones do not."""
     file = getattr(writer, "_general_file_writer", None)
-    is_plain = "tensorflow_stub" in type(file).__module__ and "://" not in str(writer.get_logdir())
-    return file if is_plain else None
+    return file if "tensorflow_stub" in type(file).__module__ and not is_remote(writer) else None
+
+
+def writers_queue(writer: Writer) -> Any:
+    """What feeds the writer's own thread, if it is built as expected."""
+    queue = getattr(writer, "_async_writer", None)
+    return queue if hasattr(queue, "_worker") and hasattr(getattr(queue, "_writer", None), "_writer") else None
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """It is true even if it is empty: the writer's `flush` would wait for a false item for good."""
+
+    framed: bytes
+    is_written: threading.Event = field(default_factory=threading.Event)
+
+
+def _framed(events: list[Any]) -> bytes:
+    return b"".join([frame(event.SerializeToString()) for event in events])
+
+
+def _write_in_turn(queue: Any, batch: _Batch) -> None:
+    if "write" not in vars(records := queue._writer):
+        records.write = partial(_write_record_or_batch, records._writer, records.write)
+    queue.write(batch)
+    while not batch.is_written.wait(_CHECK_SECONDS):
+        if not queue._worker.is_alive() and not batch.is_written.is_set():
+            raise OSError(f"TensorBoard's writer has ended: {getattr(queue._worker, 'exception', None)}")
+
+
+def _write_record_or_batch(file: Any, write_record: Callable[[bytes], None], data: bytes | _Batch) -> None:
+    if not isinstance(data, _Batch):
+        write_record(data)
+        return
+    if data.framed:
+        file.write(data.framed)
+    file.flush()
+    data.is_written.set()

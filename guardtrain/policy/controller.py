@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 
+from guardtrain import thresholds
 from guardtrain.growth.detector import Detector
 from guardtrain.policy.actions import Action, CancelStop, SetRung, Stop, StopReason, WarnOfLimit
 from guardtrain.policy.cures import Cures
@@ -12,6 +13,7 @@ from guardtrain.policy.limits import LimitCheck
 from guardtrain.policy.observations import GarbageCounted, Measured, Observation, Recounted, Released, Result
 from guardtrain.policy.out_of_memory import explain_failure, fragmentation
 from guardtrain.policy.reports import Account
+from guardtrain.policy.risk import steps_of_room
 from guardtrain.policy.rungs import RungChoice
 from guardtrain.policy.safety import SafetyCheckpoints
 from guardtrain.policy.settings import HOST, ResourceRules, Settings
@@ -92,6 +94,20 @@ class Controller:
     def steps_left(self) -> float:
         explained = (growth for growth in self._tracker.open.values() if growth.findings)
         return min((growth.forecast().steps_left for growth in explained), default=math.inf)
+
+    def steps_between_meetings(self) -> float:
+        """The most that this rank can afford. At 1, the others hear of a wish with the `lag` that is counted on."""
+        is_near_a_limit = self._stopping is not None or self._safety.is_at_risk
+        return 1 if is_near_a_limit else self._steps_of_room() / thresholds.GAPS_OF_ROOM
+
+    def can_wait(self, steps: float) -> bool:
+        """For a checkpoint that all ranks make together. Only a leak that is both sudden and fast cannot."""
+        return steps <= max(self._settings.lag, self._steps_of_room())
+
+    def _steps_of_room(self) -> float:
+        rates = {name: growth.rate for name, growth in self._tracker.open.items()}
+        steps = (steps_of_room(each, self._now, rates.get(name, 0.0)) for name, each in self._histories.items())
+        return min(steps, default=math.inf) if self._settings.may_stop else math.inf
 
     def _diagnosed_as(self, resource: str) -> str:
         return resource if self._rules[resource].is_diagnosed else HOST

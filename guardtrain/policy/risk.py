@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from guardtrain import thresholds
 from guardtrain.policy.history import ResourceHistory
+from guardtrain.policy.observations import Observation
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,18 @@ def assess(history: ResourceHistory, *, save_bytes: float, users_save_bytes: flo
         is_at_top and thresholds.COPY_MARGIN * (grown + gain) >= room - gain,
     )
     return Risk(history, grown, spare, *signs) if any(signs) else None
+
+
+def steps_of_room(history: ResourceHistory, now: Observation, rate: float) -> float:
+    """The steps after which a save should still fit, if it gains as fast as it has, or suddenly might."""
+    reading, rules = history.reading, history.rules
+    if math.isinf(reading.limit):
+        return math.inf
+    leap = reading.sharers * history.may_leap(with_validation=True)
+    spare = reading.room - max(reading.swing, leap, rules.save_needs(reading, now.saving.needs if now.saving else 0))
+    jump = history.detector.next_high(history.count - thresholds.RECENT_JUMP_STEPS) - history.detector.highest
+    gain = reading.sharers * max(rate, history.next_gain, jump, rules.sudden_gain)
+    return spare / gain if gain else math.inf
 
 
 def _has_been_growing(history: ResourceHistory) -> bool:

@@ -29,7 +29,7 @@ class Settings:
 
     Attributes:
         may_stop: If not, nothing is saved either, and a limit gets a notice.
-        lag: The steps between asking the other ranks and having their answer.
+        lag: The steps between asking the other ranks and having their answer, near a limit.
         saves_anyway: Whether the user saves checkpoints too, which Lightning builds in memory.
         saves_in_validation: Ranks cannot agree on anything there, so of several only the first does, alone.
     """
@@ -51,6 +51,7 @@ class ResourceRules:
         unit: A change that is only noise.
         save_needs: Gives the room that a stop needs, from the reading and the host memory that a save takes.
         limit_bounds_peak: Whether the user's limit applies within a step too.
+        sudden_gain: What it may begin to gain on each step, with no sign before.
         is_diagnosed: If not, it is another count of host memory, and only its limit is checked.
     """
 
@@ -60,3 +61,4 @@ class ResourceRules:
     save_needs: Callable[[Reading, float], float]
     limit_bounds_peak: bool = False
     is_diagnosed: bool = True
+    sudden_gain: float = 0.0

@@ -4,15 +4,19 @@ import posixpath
 import uuid
 from collections.abc import Callable
 from functools import partial
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
+
+import fsspec
 
 from guardtrain import checkpoints
 from guardtrain import torch_internals as internals
+from guardtrain.agreement.store import RanksApart
 from guardtrain.faults import Faults, Part
 
 _KEPT = 2
 
-Gather = Callable[[Any], list[Any]]
+First = Callable[[str, Any], Any]
 Write = Callable[[str], object]
 
 
@@ -27,9 +31,9 @@ class Saver:
     """Every rank has one.
 
     Args:
-        user_folders: Where the user's own checkpoints are.
+        pointer: Where the job's other checkpoints are.
         keeps_files: Whether this rank marks and prunes the checkpoints that all save together.
-        gather: Gives every rank's value.
+        first: Gives the lowest rank's value that is not None, on a topic. It may raise `RanksApart`.
 
     Attributes:
         saved: The checkpoints that the guard wrote for this job, oldest first. Only these are ever pruned.
@@ -40,22 +44,25 @@ class Saver:
         folder: str,
         job: str,
         saved: list[str],
-        user_folders: tuple[str, ...],
+        pointer: checkpoints.Pointer,
         faults: Faults,
         *,
         keeps_files: bool,
-        gather: Gather,
+        first: First,
     ) -> None:
         self.saved = saved
-        self._folder, self._job, self._user_folders, self._faults = folder, job, user_folders, faults
-        self._keeps_files, self._gather = keeps_files, gather
+        self._saved_alone: list[str | None] = []
+        self._folder, self._job, self._pointer, self._faults = folder, job, pointer, faults
+        self._keeps_files, self._first = keeps_files, first
+        if keeps_files and pointer.hpc_folders:
+            faults.attempt(Part.POINTER, self._point_past_user_checkpoints)
         if saved and keeps_files:
             self.point_to_user_checkpoints()
             self._prune(faults.attempt(Part.PRUNING, checkpoints.left_unfinished, folder, job) or [])
 
     def save(self, write: Write, step: int) -> Saved:
         """Save after `step`. Every rank calls it at the same step."""
-        return self._save(write, step, self._gather, self._keeps_files)
+        return self._save(write, step, self._first, self._keeps_files)
 
     def save_alone(self, write: Write, step: int) -> Saved:
         """The same on this rank alone. If `write` would wait for another, it fails."""
@@ -64,23 +71,27 @@ class Saver:
             with internals.CollectivesRefused():
                 write(path)
 
-        return self._save(write_alone, step, lambda value: [value], keeps_files=True)
+        saved = self._save(write_alone, step, lambda topic, own: own, keeps_files=True)
+        self._saved_alone.append(saved.path)
+        return saved
 
     def remove(self, paths: list[str]) -> None:
         self.saved = [each for each in self.saved if each not in paths]
-        if self._keeps_files:
-            self._prune(paths)
+        self._prune([each for each in paths if self._keeps_files or each in self._saved_alone])
 
     def point_to_user_checkpoints(self) -> None:
         if self._keeps_files:
-            self._faults.attempt(Part.POINTER, checkpoints.point_to, self._folder, self._job, self._user_folders)
+            self._faults.attempt(Part.POINTER, checkpoints.point_to, self._folder, self._job, self._pointer)
 
-    def _save(self, write: Write, step: int, gather: Gather, keeps_files: bool) -> Saved:
-        path = gather(checkpoints.checkpoint_path(self._folder, step + 1, uuid.uuid4().hex[:8]))[0]
+    def _save(self, write: Write, step: int, first: First, keeps_files: bool) -> Saved:
+        try:
+            path = first("path", checkpoints.checkpoint_path(self._folder, step + 1, uuid.uuid4().hex[:8]))
+        except RanksApart as apart:
+            return Saved(failure=str(apart))
         before, self.saved = self.saved, [*self.saved[1 - _KEPT :], path]  # the checkpoint lists itself
         begin = partial(checkpoints.begin_save, job=self._job) if keeps_files else None
-        failure = _on_every_rank(begin, path, gather) or _on_every_rank(write, path, gather)
-        failure = failure or _on_every_rank(checkpoints.end_save if keeps_files else None, path, gather)
+        failure = _on_every_rank(begin, path, first) or _on_every_rank(write, path, first)
+        failure = failure or _on_every_rank(checkpoints.end_save if keeps_files else None, path, first)
         outdated = [each for each in before[: 1 - _KEPT] if posixpath.dirname(each) == posixpath.dirname(path)]
         if keeps_files:
             self._prune([path] if failure else outdated)
@@ -90,12 +101,22 @@ class Saver:
         self.point_to_user_checkpoints()
         return Saved(path)
 
+    def _point_past_user_checkpoints(self) -> None:
+        """Or else a search of this folder would find those that lie in it, and miss a later one of Lightning's."""
+        if any(_is_within(each, self._folder) for each in self._pointer.folders):
+            checkpoints.point_to(self._folder, self._job, self._pointer._replace(folders=()))
+
     def _prune(self, paths: list[str]) -> None:
         for each in paths:
             self._faults.attempt(Part.PRUNING, checkpoints.remove, each)
 
 
-def _on_every_rank(action: Write | None, path: str, gather: Gather) -> str | None:
+def _is_within(path: str, folder: str) -> bool:
+    inner, outer = (PurePosixPath(posixpath.realpath(fsspec.core.strip_protocol(each))) for each in (path, folder))
+    return inner.is_relative_to(outer)
+
+
+def _on_every_rank(action: Write | None, path: str, first: First) -> str | None:
     """Run this rank's part of a save, and return any rank's failure."""
     failure = None
     try:
@@ -103,4 +124,7 @@ def _on_every_rank(action: Write | None, path: str, gather: Gather) -> str | Non
             action(path)
     except (Exception, internals.sharded_save_error()) as error:
         failure = f"{type(error).__name__}: {error}"
-    return next(filter(None, gather(failure)), None)
+    try:
+        return first("failure", failure)  # type: ignore[no-any-return]
+    except RanksApart as apart:
+        return failure or str(apart)

@@ -14,6 +14,7 @@ SPEC = ResourceSpec(
         MIB,
         save_needs=lambda reading, save_bytes: thresholds.UNUSABLE_SHARE * reading.limit,
         limit_bounds_peak=True,
+        sudden_gain=thresholds.SUDDEN_GAIN_BYTES,
     ),
     read=lambda sensor: (sensor.allocated + sensor.other, sensor.limit),
     scope=lambda sensor: (sensor.limit, "device"),

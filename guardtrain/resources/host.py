@@ -23,7 +23,13 @@ def exact(sensor: HostSensor) -> Level:
 SPEC = ResourceSpec(
     name=HOST,
     title="host memory",
-    rules=ResourceRules(thresholds.GROWTH_BYTES, thresholds.LEAST_GROWTH_BYTES, MIB, save_needs),
+    rules=ResourceRules(
+        thresholds.GROWTH_BYTES,
+        thresholds.LEAST_GROWTH_BYTES,
+        MIB,
+        save_needs,
+        sudden_gain=thresholds.SUDDEN_GAIN_BYTES,
+    ),
     read=attrgetter("used", "limit"),
     scope=attrgetter("scope.capacity", "scope.name"),
     is_own_limit=attrgetter("scope.is_own"),

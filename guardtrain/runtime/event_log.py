@@ -17,7 +17,7 @@ class EventLog:
 
     Attributes:
         faults: The run's, each of which it gives a notice of.
-        unshared: This rank's events that the other ranks have not had yet.
+        unshared: This rank's events that have not been sent to rank 0 yet.
     """
 
     def __init__(self, run: Run, results: Results, on_event: Callable[[Event], object] | None) -> None:
@@ -55,7 +55,11 @@ class EventLog:
 
     def adopt(self, logged: LoggedEvent) -> None:
         """Keep and log an event, such as another rank's."""
-        self._results.events.append(logged.event)
+        events = self._results.events
+        at = len(events)
+        while logged.rank != self._rank and at and events[at - 1].step > logged.step:  # it took a while to come
+            at -= 1
+        events.insert(at, logged.event)
         self.write(RunLog.add_event, logged)
 
     def write(self, method: Callable[..., None], *args: Any, **kwargs: Any) -> None:

@@ -28,6 +28,7 @@ from guardtrain.runtime.run import Run
 from guardtrain.runtime.save_cost import SaveCost
 from guardtrain.sensors.device import DeviceSensor, open_device
 from guardtrain.sensors.host import HostSensor
+from guardtrain.sensors.node import Peer
 from guardtrain.sizes import MIB
 
 
@@ -44,7 +45,7 @@ class Observer:
         self._host = faults.attempt(Part.HOST, HostSensor, run.local_ranks, faults) if options.tracks else None
         self.device: DeviceSensor | None = None
         always = (each for each in RESOURCES if not each.on_device and each.applies is None)
-        self._on_host = on_host = [ResourceReader(each, self._host, run.local_ranks) for each in always]
+        self._on_host = on_host = [ResourceReader(each, self._host) for each in always]
         self._occasional = [each for each in RESOURCES if each.applies is not None]
         self._working: list[tuple[Part, Any, list[ResourceReader]]] = (
             [(Part.HOST, self._host, on_host)] if self._host else []
@@ -152,8 +153,10 @@ class Observer:
     def has_room_to_save(self) -> bool:
         """Another rank may have asked for it, or a validation run may have come between."""
         self.read()
-        saving = self._saving()
-        return saving is not None and saving.fits(self.readers[HOST].reading())
+        host, cost, saving = self.readers[HOST], self._save_cost, self._saving()
+        if cost is None or saving is None:
+            return False
+        return not (cost.writers_among(host.sharers) or saving.needs) or saving.fits(host.reading())
 
     def end_cycle(self, *, after_validation: bool) -> None:
         self.read(validating=after_validation)
@@ -194,6 +197,18 @@ class Observer:
             seconds_a_step=self._seconds_a_step(),
         )
 
+    def as_peer(self) -> Peer:
+        return self._host.as_peer(self._run.rank) if self._host else Peer(self._run.rank)
+
+    def share_node_with(self, peers: list[Peer]) -> None:
+        if self._host is not None:
+            self._host.share_node_with(peers)
+
+    def levels_mib(self) -> tuple[int, int]:
+        """What the host and the device have now."""
+        used, allocated = self._host.used if self._host else 0, self.device.allocated if self.device else 0
+        return math.ceil(used / MIB), math.ceil(allocated / MIB)
+
     def stop_sampling(self) -> None:
         self._judged = []
 
@@ -211,9 +226,7 @@ class Observer:
 
     def _saving(self) -> Saving | None:
         cost, host = self._save_cost, self.readers[HOST]
-        if cost is None or (self._run.world_size > 1 and self._faults.is_off(Part.RANKS)):
-            return None
-        return cost.reading(self.steps_run, counts_files=host.detected < host.explicit)
+        return cost.reading(self.steps_run, host.sharers, counts_files=host.detected < host.explicit) if cost else None
 
     def _read_peak(self) -> None:
         if self._host is not None:
@@ -238,7 +251,7 @@ class Observer:
     def _find_occasional(self) -> None:
         for spec in self._occasional if self._judged and self._host else ():
             if spec.name not in self.readers and spec.applies and spec.applies(self._host):
-                self.readers[spec.name] = reader = ResourceReader(spec, self._host, 1)
+                self.readers[spec.name] = reader = ResourceReader(spec, self._host)
                 self._on_host.append(reader)
                 self._judged.append(reader)
                 self.read()
@@ -250,7 +263,7 @@ class Observer:
         self.device = sensor = self._faults.attempt(Part.DEVICE, open_device, self._run.device)
         if sensor is None:
             return
-        on_device = [ResourceReader(each, sensor, 1, str(sensor.device)) for each in RESOURCES if each.on_device]
+        on_device = [ResourceReader(each, sensor, str(sensor.device)) for each in RESOURCES if each.on_device]
         self._working.append((Part.DEVICE, sensor, on_device))
         self.device_memory = next(each for each in on_device if each.spec.is_memory)
         self.readers |= {each.name: each for each in on_device}

@@ -13,8 +13,9 @@ from guardtrain.outputs.tensorboard import RunLog
 from guardtrain.policy.controller import Controller
 from guardtrain.remedies.fallback import Fallback
 from guardtrain.runtime.event_log import EventLog
+from guardtrain.runtime.findings_exchange import FindingsExchange
 from guardtrain.runtime.observer import Observer
-from guardtrain.runtime.ranks import Ranks, Vote
+from guardtrain.runtime.ranks import Ranks
 from guardtrain.runtime.run import Run
 
 _PROCESS = uuid.uuid4().hex[:8]
@@ -39,7 +40,7 @@ class Publisher:
         self._run, self._results, self._observer, self._fallback = run, results, observer, fallback
         self._controller, self._ranks, self._events, self._faults = controller, ranks, events, events.faults
         self._between_fits: list[Diagnosis] = []
-        self._others: list[Diagnosis] = []
+        self._exchange = FindingsExchange(run.rank, ranks, events)
         self._logged: list[tuple[Any, ...]] = []
 
     def start(self, between_fits: list[Diagnosis]) -> None:
@@ -65,48 +66,49 @@ class Publisher:
             except Exception as error:
                 self._faults.fail(_LOG, error)
 
-    def record(self, outcome: Vote) -> None:
-        events, dense = self._events, self._observer.dense
-        if self._ranks.lag and outcome.used_mib:
-            dense["memory/host/used_worst_rank_mib"] = outcome.used_mib
-            if sensor := self._observer.device:
-                dense[f"memory/{sensor.device.type}/allocated_worst_rank_mib"] = outcome.allocated_mib
-        events.write(RunLog.add_step, events.step, dense, self.curves)
+    def record(self) -> None:
+        events = self._events
+        events.write(RunLog.add_step, events.step, self._observer.dense, self.curves)
         self._results.rung = self._fallback.label
         told = self._results.events
         if told and (events.step % _REFRESH_STEPS == 0 or events.step - told[-1].step <= _STEPS_AFTER_EVENT):
             self._publish_diagnoses()
 
-    def share(self) -> None:
-        """Swap events and diagnoses with the other ranks, all of which call this at the same step."""
-        if not self._ranks.lag:
-            return
-        events = self._events
-        news = self._faults.attempt(Part.RANKS, self._ranks.gather, (events.unshared, self._own_diagnoses()))
-        if news is not None:
-            events.unshared = []
-            del news[self._run.rank]
-            for event in sorted((event for theirs, _ in news for event in theirs), key=lambda event: event.step):
-                events.adopt(event)
-            self._others = [diagnosis for _, diagnoses in news for diagnosis in diagnoses]
+    def share(self, *, is_meeting: bool) -> None:
+        """Send new events to rank 0, which takes them in at each meeting."""
+        if self._events.unshared:
+            self._faults.attempt(Part.SHARING, self._exchange.send, self._own_diagnoses())
+        if is_meeting and self._faults.attempt(Part.SHARING, self._exchange.receive):
+            self._publish_diagnoses()
+
+    def share_with_all(self) -> None:
+        """Every rank calls it at a stop, and at the end."""
+        if self._ranks.lag:
+            self._faults.attempt(Part.SHARING, self._exchange.finish, self._own_diagnoses())
 
     def curves(self) -> dict[str, float]:
         """The curves that seldom change."""
         ladder, curves = self._fallback.ladder, self._observer.slow_curves()
         if not self._controller.is_idle and math.isfinite(steps_left := self._controller.steps_left()):
             curves["memory/steps_left"] = steps_left
+        if (worst := self._ranks.worst_levels) and worst[0]:
+            used, allocated = map(max, worst, self._observer.levels_mib())
+            curves["memory/host/used_worst_rank_mib"] = used
+            if sensor := self._observer.device:
+                curves[f"memory/{sensor.device.type}/allocated_worst_rank_mib"] = allocated
         curves["compile/rung"], curves["compile/graphs"] = ladder.index, ladder.graphs
         return curves
 
-    def end(self, error: BaseException | None) -> None:
+    def end(self, error: BaseException | None, *, is_failing: bool) -> None:
         ended = "finished" if error is None else "stopped" if isinstance(error, MemoryLimitReached) else "crashed"
         events = self._events
-        if events.unshared and self._run.rank:  # rank 0 will not hear of these
+        unheard = self._faults.attempt(Part.SHARING, self._exchange.close, is_failing=is_failing)
+        self._publish_diagnoses()
+        if self._run.rank and (unheard := events.unshared if unheard is None else unheard):
             events.open()
-            for event in events.unshared:
+            for event in unheard:
                 events.write(RunLog.add_event, event)
         elif self._run.rank == 0:
-            self._publish_diagnoses()
             events.write(RunLog.add_changed, events.step, self.curves(), always=True)
             events.write(
                 RunLog.add_record, events.step, "end", ended=ended, error=type(error).__name__ if error else None
@@ -118,7 +120,7 @@ class Publisher:
 
     def _publish_diagnoses(self) -> None:
         best: dict[tuple[Any, ...], Diagnosis] = {}  # ranks that leak alike give one diagnosis
-        for each in sorted([*self._own_diagnoses(), *self._others], key=lambda each: -each.bytes_per_step):
+        for each in sorted([*self._own_diagnoses(), *self._exchange.others_diagnoses], key=lambda d: -d.bytes_per_step):
             best.setdefault((each.cause, each.holder, each.location, each.device.partition(":")[0]), each)
         if best or self._run.stage == "fit" or self._logged:
             self._results.diagnoses = list(best.values())

@@ -1,47 +1,75 @@
-"""Agreeing with the other ranks without holding any of them up."""
+"""This rank's part in what all ranks do together."""
 
-import datetime
-import os
-import pickle
-import uuid
-from typing import Any, NamedTuple, TypeVar
+import contextlib
+import math
+import socket
+from collections.abc import Iterator
+from functools import partial
+from typing import Any, NamedTuple
 
-import torch
-import torch.distributed as dist
-
-from guardtrain import torch_internals as internals
-
-T = TypeVar("T")
-
-_TIMEOUT = datetime.timedelta(minutes=30)
+from guardtrain import thresholds
+from guardtrain.agreement.agenda import LONGEST_GAP, Post
+from guardtrain.agreement.inbox import Inbox
+from guardtrain.agreement.meetings import LEFT, Meetings, first_of, wait_for
+from guardtrain.agreement.store import JobStore, RanksApart, append_line, read_lines
+from guardtrain.faults import Part
+from guardtrain.messages import notice
+from guardtrain.runtime.event_log import EventLog
+from guardtrain.runtime.observer import Observer
+from guardtrain.runtime.run import Run
+from guardtrain.sensors.node import Peer
 
 
 class Vote(NamedTuple):
     """What a rank asks for. The outcome is the highest of each field."""
 
-    stop: float = 0
-    checkpoint: float = 0
-    rung: float = 0
-    settled_rung: float = 0
-    has_news: float = 0
-    used_mib: float = 0
-    allocated_mib: float = 0
+    stop: bool = False
+    checkpoint: bool = False
+    rung: int = 0
+    settled_rung: int = 0
 
 
 class Ranks:
     """A job of one process, which agrees with itself at once.
 
     Attributes:
-        lag: The steps between a vote and its outcome.
+        lag: The steps between a vote and its outcome, near a limit.
+        due_at: The count of steps at which it needs a `vote`, even in a calm run.
+        steps_to_own_call: Until the outcome, if this rank was the first to ask for something; else 0.
+        worst_levels: The most memory that any rank had lately, in MiB: on the host, and on its device.
     """
 
     lag = 0
+    due_at = math.inf
+    are_together = True
+    steps_to_own_call = 0
+    worst_levels: tuple[int, ...] | None = None
+    inbox: Inbox | None = None
 
-    def vote(self, vote: Vote) -> Vote:
+    def vote(self, vote: Vote, gap: float) -> Vote | None:
+        """Gives the outcome, on all ranks after the same step; None on the others.
+
+        Args:
+            gap: The most steps that this rank can afford between meetings.
+        """
         return vote
 
-    def gather(self, value: T) -> list[T]:
-        return [value]
+    def first(self, topic: str, own: Any, *, is_last: bool = False) -> Any:
+        """The lowest rank's value that is not None, as JSON gives it back. Every rank has to call it.
+
+        Args:
+            is_last: Whether the run is over, so that it does not matter much if a rank does not come.
+
+        Raises:
+            RanksApart: On all ranks, or on none.
+        """
+        return own
+
+    def set_awaited(self, is_awaited: bool) -> None:
+        """True while this rank is on its way to `first` with no step between. The others then wait for it."""
+
+    def go_on_alone(self) -> None:
+        """Call in place of `vote` after a fault, so that no rank waits for this one."""
 
     def prepare_restart(self, *, alone: bool) -> None:
         pass
@@ -51,53 +79,125 @@ class Ranks:
 
 
 class ManyRanks(Ranks):
-    """Each step starts a small all-reduce, and reads the last step's, which has had a whole step to finish.
-
-    It runs on a gloo group of its own, so it touches no device, and cannot interleave with the job's collectives.
-    """
+    """Once they cannot agree, it says so, and each outcome is this rank's own vote."""
 
     lag = 1
 
-    def __init__(self, device: torch.device | None) -> None:
-        # Under a name of its own, since torchrun's store keeps the last attempt's addresses across a restart.
-        names = [f"guardtrain/{uuid.uuid4().hex}"]
-        dist.broadcast_object_list(names, device=None if "gloo" in dist.get_backend() else device)
-        store = dist.PrefixStore(names[0], internals.default_store())  # type: ignore[attr-defined]
-        self._group: Any = dist.ProcessGroupGloo(store, dist.get_rank(), dist.get_world_size(), _TIMEOUT)
-        self._pending: tuple[Any, torch.Tensor] | None = None
+    def __init__(self, run: Run, observer: Observer, events: EventLog) -> None:
+        self._rank, self._world_size, self._observer, self._events = run.rank, run.world_size, observer, events
+        self._store, self._why_apart = JobStore(), ""
+        self._meetings: Meetings | None = None
+        self._visible: list[Peer] = []  # the ranks whose processes this one can see
+        self._have_all_joined = self._wants_checkpoint = False
+        self._told_rung = self._settled_rung = 0
+        self.due_at = 1
+        with contextlib.suppress(RanksApart), self._agreeing():
+            self._meetings = Meetings(self._store, run.rank, run.world_size, partial(_has_ended, self._visible))
+            name = self._meetings.name
+            self.inbox = Inbox(self._store, name, run.rank)
+            self._node, self._joined = f"{name}/node/{socket.gethostname()}", f"{name}/joined"
+            append_line(self._store, self._node, observer.as_peer())
+            self._count_joined(add=1)
 
-    def vote(self, vote: Vote) -> Vote:
-        """Returns the outcome of the step before; at first, a vote for where the job starts."""
-        outcome = self._collect() or Vote(rung=vote.settled_rung)
-        ballot = torch.tensor(vote, dtype=torch.float32, device="cpu")
-        self._pending = (self._group.allreduce(ballot, dist.ReduceOp.MAX), ballot)
+    def vote(self, vote: Vote, gap: float) -> Vote | None:
+        self._wants_checkpoint |= vote.checkpoint
+        vote, step = vote._replace(checkpoint=self._wants_checkpoint), self._observer.steps_run
+        try:
+            with self._agreeing():
+                outcome = self._vote(step, vote, int(max(1, min(gap, LONGEST_GAP))))
+        except RanksApart:
+            outcome = vote
+            self.go_on_alone()
+        if outcome is not None:
+            self._wants_checkpoint = False
+            self._told_rung, self._settled_rung = max(vote.rung, outcome.settled_rung), outcome.settled_rung
         return outcome
 
-    def gather(self, value: T) -> list[T]:
-        """Blocks, so call it only when every rank is known to."""
-        data = pickle.dumps(value)
-        size = torch.tensor([len(data)], device="cpu")
-        self._group.allreduce(size, dist.ReduceOp.MAX).wait()
-        mine = torch.frombuffer(bytearray(data.ljust(int(size))), dtype=torch.uint8)  # pickle ignores the padding
-        parts = [torch.empty_like(mine) for _ in range(self._group.size())]
-        self._group.allgather([parts], [mine]).wait()
-        return [pickle.loads(part.numpy().tobytes()) for part in parts]
+    def first(self, topic: str, own: Any, *, is_last: bool = False) -> Any:
+        with self._agreeing():
+            assert self._meetings is not None
+            return wait_for(self._meetings.hold_round(topic, own, first_of, LEFT if is_last else None))
+
+    def set_awaited(self, is_awaited: bool) -> None:
+        meetings = self._meetings if is_awaited and self.are_together else None
+        self._store.sign_of_life = meetings.sign_of_life if meetings else None
+
+    def go_on_alone(self) -> None:
+        if self.are_together:
+            self._part(f"the guard failed on rank {self._rank}")
+        if (step := self._observer.steps_run) >= self.due_at:  # for the inbox
+            self.due_at = step + thresholds.MOST_CALM_STEPS
 
     def prepare_restart(self, *, alone: bool) -> None:
-        """Drop this attempt's addresses from torchrun's store. A restarted rank that reads one can hang for good."""
-        store = internals.default_store()
-        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and (alone or dist.get_rank() == 0):
-            for key in store.list_keys() if hasattr(store, "list_keys") else ():
-                store.delete_key(key)
+        if alone or self._rank == 0:
+            self._store.prepare_restart()
 
     def close(self, *, cleanly: bool) -> None:
-        if cleanly:  # after an exception, another rank may never answer
-            self._collect()
-        self._pending = self._group = None
+        """A launcher ends every rank once one has raised, so after a stop each waits until all logs are closed."""
+        with contextlib.closing(self._store), contextlib.suppress(RanksApart):
+            if not cleanly:  # after an exception, another rank may never answer
+                self._part(LEFT)
+            if self.are_together and self._meetings is not None and self.inbox is not None:
+                wait_for(self._meetings.hold_round("closed", None, first_of, LEFT))
+                self.set_awaited(False)
+                for key in (self._node, self._joined, self.inbox.index):
+                    self._store.ask("delete_key", key)
+                wait_for(self._meetings.leave())
 
-    def _collect(self) -> Vote | None:
-        if self._pending is None:
-            return None
-        work, ballot = self._pending
-        work.wait()
-        return Vote(*ballot.tolist())
+    def _vote(self, step: int, vote: Vote, gap: int) -> Vote | None:
+        meetings = self._meetings
+        assert meetings is not None
+        if not self._have_all_joined and step >= self.due_at:
+            self._count_joined(add=0)
+        changes_rung = max(vote.rung, self._settled_rung) != self._told_rung or vote.settled_rung > self._settled_rung
+        calls = vote.stop or vote.checkpoint or changes_rung
+        is_called = meetings.attend(step, Post(self._rank if calls else None, gap, self._observer.levels_mib()))
+        agenda = meetings.agenda.latest
+        self.due_at, self.worst_levels = meetings.due_at, agenda.worst_levels
+        self.steps_to_own_call = agenda.step - step if agenda.caller == self._rank else 0
+        outcome = wait_for(meetings.answer_call(step, vote, _highest)) if is_called else None
+        return outcome and Vote(*outcome)
+
+    def _count_joined(self, *, add: int) -> None:
+        """Nobody waits for it: the job's own first step shows that every rank has started."""
+        joined = self._store.ask("add", self._joined, add)
+        if joined == self._world_size:
+            self._have_all_joined = True
+            peers = (Peer(*each) for each in read_lines(self._store, self._node))
+            others = [each for each in peers if each.rank != self._rank]
+            self._observer.share_node_with(others)
+            self._visible += (each for each in others if each.anonymous())
+        elif self._meetings is not None and self._meetings.are_all_overdue():
+            raise RanksApart(f"only {joined} of {self._world_size} have a guard that is running")
+
+    @contextlib.contextmanager
+    def _agreeing(self) -> Iterator[None]:
+        if not self.are_together:
+            raise RanksApart(self._why_apart)
+        try:
+            yield
+        except RanksApart as apart:
+            self._part(str(apart))
+            if self._why_apart != LEFT:
+                text = f"the ranks cannot agree, since {apart}. Each is now watched alone, and stops alone at a limit."
+                self._events.emit(notice(text))
+            raise
+        except Exception as error:
+            self.go_on_alone()
+            self._events.faults.fail(Part.RANKS, error)
+            raise RanksApart(self._why_apart) from error
+
+    def _part(self, why: str) -> None:
+        was_together, self.are_together, self._why_apart = self.are_together, False, why
+        self._store.sign_of_life = self.worst_levels = None
+        if was_together and self._meetings is not None:
+            with contextlib.suppress(RanksApart):
+                self._meetings.end(why)
+
+
+def _has_ended(peers: list[Peer]) -> bool:
+    return not all(each.anonymous() for each in peers)
+
+
+def _highest(votes: list[Any]) -> list[Any]:
+    return [max(field) for field in zip(*votes, strict=True)]

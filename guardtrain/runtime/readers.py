@@ -1,6 +1,7 @@
 """The latest reading of one resource."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +9,7 @@ from guardtrain.growth.forecast import Swing
 from guardtrain.options import Options
 from guardtrain.policy.observations import Moment, Reading
 from guardtrain.resources.spec import Level, ResourceSpec
+from guardtrain.sensors.node import Peer
 
 
 class ResourceReader:
@@ -22,8 +24,8 @@ class ResourceReader:
         has_swung: Whether the swing may have grown since the last step.
     """
 
-    def __init__(self, spec: ResourceSpec, sensor: Any, local_ranks: int, device: str = "cpu") -> None:
-        self.spec, self.name, self.sensor, self.device, self._local_ranks = spec, spec.name, sensor, device, local_ranks
+    def __init__(self, spec: ResourceSpec, sensor: Any, device: str = "cpu") -> None:
+        self.spec, self.name, self.sensor, self.device = spec, spec.name, sensor, device
         self.read, self.peak = spec.read, spec.peak
         self.level = self.resting = self.last_seen = self._earlier_peak = 0.0
         self.detected = self.explicit = self._max_growth = math.inf
@@ -36,6 +38,12 @@ class ResourceReader:
     def limit(self) -> float:
         return min(self.explicit, self.detected)
 
+    @property
+    def sharers(self) -> Sequence[Peer]:
+        """The other ranks that draw on its limit."""
+        is_shared = self.sensor is not None and self.spec.is_heap and self.detected < self.explicit
+        return self.sensor.sharers if is_shared and not self.spec.is_own_limit(self.sensor) else ()
+
     def set_limits(self, options: Options) -> None:
         """A share is of the first limit that is detected."""
         if self._needs_limits:
@@ -46,14 +54,13 @@ class ResourceReader:
     def reading(self) -> Reading:
         capacity, scope = self.spec.scope(self.sensor) if self.sensor else (math.inf, "")
         is_own_limit = self.sensor is not None and self.spec.is_own_limit(self.sensor)
-        sharers = self._local_ranks if self.spec.is_heap and self.detected < self.explicit and not is_own_limit else 1
         limits = (self.detected, self.explicit, capacity, scope, self._max_growth)
         own = self.spec.own(self.sensor) if self.spec.own and self.sensor else None
         return Reading(
             self.level,
             *limits,
             self.swing.size,
-            sharers,
+            1 + len(self.sharers),
             self.device,
             own,
             self.swing.highest,

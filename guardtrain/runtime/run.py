@@ -3,10 +3,11 @@
 import enum
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
+from guardtrain.checkpoints import Pointer
 from guardtrain.diagnosis.program import Program
 from guardtrain.outputs.tensorboard import RunLog
 from guardtrain.policy.observations import Schedule
@@ -29,7 +30,8 @@ class Writer:
         write_alone: The same on one rank of several. None unless each has the whole checkpoint.
         obstacle: Gives why the weights must not be saved now, if so, from the error that is ending the fit, if any.
         streams: Whether it is known to need no copy of the checkpoint in memory.
-        size_factor: A checkpoint's size, as a multiple of this rank's share of the weights and the optimizers.
+        is_sharded: Whether each rank writes its own share. If not, rank 0 writes all of it.
+        size_factor: What a rank writes, as a multiple of its own share of the weights and the optimizers.
         last_bytes: The size of the largest checkpoint that the job is known to have written.
         steps_since_users: The steps since the user's own latest checkpoint.
     """
@@ -38,6 +40,7 @@ class Writer:
     write_alone: Callable[[str], object] | None
     obstacle: Callable[[BaseException | None], str | None]
     streams: bool = False
+    is_sharded: bool = False
     size_factor: float = 1.0
     last_bytes: Callable[[], int] = lambda: 0
     steps_since_users: Callable[[], float] = lambda: math.inf
@@ -51,11 +54,13 @@ class Run:
         stage: ``"fit"``, ``"validate"``, ``"test"`` or ``"predict"``. Only a fit is stopped.
         folder: Where checkpoints and snapshots go.
         open_log: Opens this rank's log, or gives None if there is to be none.
-        writer: None if it cannot be saved.
+        local_ranks: How many ranks the launcher says that the node has. A fit counts them.
+        writer: None if it cannot be saved, for the reason `why_no_writer`.
         saves_anyway: Whether the user saves checkpoints too, which Lightning builds in memory.
         resume_hint: How to resume, given the folder.
         resume_caveat: What a resume from here would not restore.
-        user_folders: Where the user's own checkpoints are.
+        pointer: Where the job's other checkpoints are.
+        notices: What every rank has to tell as it starts.
         saved_state: The guard's state from the checkpoint that the run resumes, as it was stored.
     """
 
@@ -70,8 +75,10 @@ class Run:
     world_size: int = 1
     local_ranks: int = 1
     writer: Writer | None = None
+    why_no_writer: str = "no `save` was given"
     saves_anyway: bool = False
     resume_hint: str = "load guardtrain.latest_checkpoint({folder!r})"
     resume_caveat: Callable[[], str | None] = lambda: None
-    user_folders: tuple[str, ...] = ()
+    pointer: Pointer = field(default_factory=Pointer)
+    notices: tuple[str, ...] = ()
     saved_state: object = None

@@ -2,13 +2,14 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from guardtrain import checkpoint_files, thresholds
 from guardtrain.policy.observations import Saving
 from guardtrain.runtime.run import Run, Writer
 from guardtrain.sensors import pace
 from guardtrain.sensors.host import HostSensor
+from guardtrain.sensors.node import Peer
 
 
 class SaveCost:
@@ -35,22 +36,34 @@ class SaveCost:
                 self._is_in_memory = checkpoint_files.is_in_memory(self._run.folder)
             self._pace.begin()
             state = self._run.program.training_state()
-            self.checkpoint_bytes = max(state.checkpoint_bytes * writer.size_factor, writer.last_bytes())
+            # Only rank 0 ever has all of a ZeRO optimizer's state, and only while it saves.
+            gathered = state.split_optimizer_bytes * (self._run.world_size - 1)
+            self.checkpoint_bytes = max(state.checkpoint_bytes * writer.size_factor + gathered, writer.last_bytes())
             # A device's tensors pass through the host one at a time.
             self._in_transit = state.largest_on_device + checkpoint_files.buffer_bytes(self._run.folder)
             self._room_then = room if room > 0 else -math.inf
             self._pace.end()
 
-    def reading(self, steps_run: int, *, counts_files: bool) -> Saving:
+    def writers_among(self, sharers: Sequence[Peer]) -> int:
+        """How many write, of this rank and those that draw on the same limit."""
+        ranks = [self._run.rank, *(each.rank for each in sharers)]
+        return len(ranks) if self._writer.is_sharded else ranks.count(0)
+
+    def reading(self, steps_run: int, sharers: Sequence[Peer], *, counts_files: bool) -> Saving:
         """`counts_files` if the limit is the kernel's, which charges the job for a file in a tmpfs."""
         foreseen = self._in_transit + (0 if self._writer.streams else self.checkpoint_bytes)
-        needs = min(foreseen, self._at_most) if self._measured is None else max(self._measured, self._in_transit)
-        keeps = self.checkpoint_bytes if self._is_in_memory and counts_files else 0.0
+        writers = self.writers_among(sharers)
+        if self._writer.is_sharded or self._run.rank == 0:
+            each = min(foreseen, self._at_most) if self._measured is None else max(self._measured, self._in_transit)
+            needs, is_measured = writers * each, self._measured is not None
+        else:  # what this rank has seen of a save says nothing of rank 0's part in it
+            needs, is_measured = writers * foreseen + (self._measured or 0), False
+        keeps = writers * self.checkpoint_bytes if self._is_in_memory and counts_files else 0.0
         first = thresholds.FIRST_SAVE_SECONDS + self.checkpoint_bytes / thresholds.FIRST_SAVE_BYTES_A_SECOND
         return Saving(
             min(steps_run - self.saved_at, self._writer.steps_since_users()),
             needs + keeps,
-            self._measured is not None,
+            is_measured,
             keeps,
             self._seconds or first,
             self._seconds_spent,

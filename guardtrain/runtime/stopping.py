@@ -1,11 +1,13 @@
 """Telling of a limit, and stopping at it."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from dataclasses import asdict
+from typing import Any, NamedTuple
 
 from guardtrain import messages
+from guardtrain.agreement.store import RanksApart
 from guardtrain.diagnosis.census.holders import largest
-from guardtrain.events import Diagnosis, MemoryLimitReached
+from guardtrain.events import Diagnosis, MemoryLimitReached, diagnosis_from
 from guardtrain.faults import Part
 from guardtrain.messages import Message
 from guardtrain.outputs.cards import Card
@@ -19,18 +21,24 @@ from guardtrain.runtime.event_log import EventLog
 from guardtrain.runtime.ranks import Ranks
 from guardtrain.runtime.run import Run
 
-T = TypeVar("T")
-
 _LARGEST_LISTED = 3
 
 
 class _Explanation(NamedTuple):
-    """Why a rank has to stop. It is plain data, since the other ranks get it."""
+    """Why a rank has to stop."""
 
     rank: int
     card: Card
     diagnosis: Diagnosis | None = None
     device: str | None = None
+
+    def as_plain_data(self) -> list[Any]:
+        return [self.rank, self.card.headline, self.card.rows, self.diagnosis and asdict(self.diagnosis), self.device]
+
+
+def _explanation_from(data: list[Any]) -> _Explanation:
+    rank, headline, rows, diagnosis, device = data
+    return _Explanation(rank, Card(headline, tuple(map(tuple, rows))), diagnosis and diagnosis_from(diagnosis), device)
 
 
 class Stopper:
@@ -58,17 +66,20 @@ class Stopper:
 
     def is_still_wanted(self) -> bool:
         """By any rank. All call this and `stop` at the same step."""
-        return any(self._gather(self.reason is not None))
+        return bool(self._first("stop", self.reason is not None or None))
 
     def stop(self) -> MemoryLimitReached:
         """Save, record the `stop`, and return the exception to raise."""
-        reason, checkpointer = self.reason, self._checkpointer
-        saved = checkpointer.save_at_stop(fits=all(self._gather(reason is None or reason.can_save)))
+        reason, checkpointer, ranks = self.reason, self._checkpointer, self._ranks
+        fits = not self._first("no_room", (reason is not None and not reason.can_save) or None)
+        saved = checkpointer.save_at_stop(fits=fits) if ranks.are_together else None
+        if saved is None or not (ranks.are_together or saved.is_new):
+            saved = checkpointer.save_at_once(fits=fits)
         # Only now, since listing the largest holders takes memory too.
-        told = next(filter(None, self._gather(reason and self._explain(reason))), None)
-        self._faults.attempt(Part.RESTART, self._ranks.prepare_restart, alone=False)
-        told = told or _Explanation(self._run.rank, Card("another rank is about to reach its limit."))
-        return self._record(told, saved, on_all_ranks=checkpointer.are_ranks_together)
+        told = self._first("why", reason and self._explain(reason).as_plain_data())
+        self._faults.attempt(Part.RESTART, ranks.prepare_restart, alone=not ranks.are_together)
+        unknown = _Explanation(self._run.rank, Card("another rank is about to reach its limit."))
+        return self._record(_explanation_from(told) if told else unknown, saved, on_all_ranks=ranks.are_together)
 
     def stop_in_validation(self) -> MemoryLimitReached:
         """The same on this rank alone, since ranks run different numbers of batches there."""
@@ -77,8 +88,11 @@ class Stopper:
         self._faults.attempt(Part.RESTART, self._ranks.prepare_restart, alone=True)
         return self._record(self._explain(self.reason), saved, on_all_ranks=False)
 
-    def _gather(self, own: T) -> list[T]:
-        return self._faults.attempt(Part.RANKS, self._ranks.gather, own) or [own]
+    def _first(self, topic: str, own: Any) -> Any:
+        try:
+            return self._ranks.first(topic, own)
+        except RanksApart:
+            return own
 
     def _record(self, told: _Explanation, saved: LastSave, *, on_all_ranks: bool) -> MemoryLimitReached:
         where = f"on rank {told.rank} " if self._run.world_size > 1 else ""

@@ -6,7 +6,8 @@ import sys
 
 from guardtrain.faults import Faults, Part
 from guardtrain.sensors import heap, pace
-from guardtrain.sensors.limits import find_scopes, mapped_under, read_ulimits, ulimit_scopes
+from guardtrain.sensors.limits import SLURM, find_scopes, mapped_under, read_ulimits, ulimit_scopes
+from guardtrain.sensors.node import Peer, pid_namespace
 from guardtrain.sensors.pace import Pace
 from guardtrain.sensors.process import open_process, paging
 from guardtrain.sensors.workers import Workers, child_processes
@@ -40,6 +41,7 @@ class HostSensor:
     Attributes:
         used: What the kernel cannot reclaim: anonymous and shared memory, workers counted once.
         limit: `used` plus the room left in the tightest scope.
+        sharers: The other ranks in that scope.
         peak_rss: The highest RSS so far, or 0 if the system does not tell.
         ulimits: Those on mapped memory that are set.
         asks_malloc: Whether `allocated` has malloc's own account to go by.
@@ -47,7 +49,8 @@ class HostSensor:
 
     def __init__(self, local_ranks: int = 1, faults: Faults | None = None) -> None:
         self._attempt = (faults or Faults()).attempt  # so that one reading's failure need not cost the others
-        self._scopes = find_scopes(local_ranks)
+        self._scopes, self._peers = find_scopes(), [Peer()] * (local_ranks - 1)
+        self.sharers = self._peers
         self._process = open_process(os.getpid())
         self.children = Workers(self._process)
         self._detail_pace, self._limit_pace = Pace(share=0.001, busy_share=0.1), Pace(share=0.0005)
@@ -73,6 +76,12 @@ class HostSensor:
         self.used = own + self.workers
         if exact or now >= self._limit_pace.due_at or abs(self.used - self._limit_at) > (self.limit - self.used) / 32:
             self._attempt(Part.HOST_LIMIT, self._read_limit)
+
+    def as_peer(self, rank: int) -> Peer:
+        return Peer(rank, os.getpid(), pid_namespace(), [each.cgroup for each in self._scopes if each.cgroup])
+
+    def share_node_with(self, peers: list[Peer]) -> None:
+        self._peers, self._limit_pace.due_at = peers, 0.0
 
     def read_peak(self) -> None:
         self._paging = paging()
@@ -128,9 +137,15 @@ class HostSensor:
         self._limit_pace.begin()
         self._limit_at = self.used
         scopes = [*ulimit_scopes(self.ulimits, self._process), *self._scopes]
-        rooms = [scope.room(self.used) for scope in scopes]
+        rooms = [scope.room(self._used_on_node() if scope.name == SLURM else self.used) for scope in scopes]
         room = min(rooms)
-        self.scope = scopes[rooms.index(room)]
+        self.scope = scope = scopes[rooms.index(room)]
+        self.sharers = [] if scope.is_own else [each for each in self._peers if each.is_in(scope.cgroup)]
         self.limit = self.used + max(0, room)
         self.descriptor_limit = descriptor_limit()
         self._limit_pace.end()
+
+    def _used_on_node(self) -> int:
+        """Another rank's workers are taken to be like this one's, and so is all of it if it cannot be read."""
+        sizes = (each.anonymous() for each in self._peers)
+        return self.used + sum(self.used if size is None else size + self.workers for size in sizes)

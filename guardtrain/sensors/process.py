@@ -1,5 +1,7 @@
 """One process's memory: from /proc on Linux, and from psutil elsewhere."""
 
+import contextlib
+import functools
 import math
 import os
 import re
@@ -8,9 +10,12 @@ from typing import Protocol
 
 import psutil
 
+from guardtrain.sensors import pace
+
 if sys.platform == "linux":
     import resource
 
+PROC = "/proc"
 USE_PROC = sys.platform == "linux" and os.path.exists("/proc/self/statm")
 GONE = (OSError, psutil.Error, IndexError)  # what reading a process that has ended raises
 _PAGE = os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 4096
@@ -24,6 +29,9 @@ def kib_field(text: bytes, name: bytes) -> int | None:
 
 
 _NUMBER = re.compile(rb"\d+")
+_MAPPING = re.compile(rb"^[0-9a-f]+-(?:\S+ +){4}\d+ *([^\n]*).*?^Rss: +(\d+).*?^Anonymous: +(\d+)", re.M | re.S)
+_SHARED_PATHS = (b"/dev/shm/", b"/dev/zero", b"/memfd:")
+_PAGES_OF_NOTE = 256
 
 
 class ProcessMemory(Protocol):
@@ -54,7 +62,7 @@ class ProcessMemory(Protocol):
 
 class ProcFiles:
     def __init__(self, pid: int) -> None:
-        self._folder = f"/proc/{pid}"
+        self._folder = f"{PROC}/{pid}"
         self._statm = os.open(f"{self._folder}/statm", os.O_RDONLY)
 
     def resident(self) -> tuple[int, int]:
@@ -100,6 +108,38 @@ class ProcFiles:
             return os.read(descriptor, 16384)
         finally:
             os.close(descriptor)
+
+
+class SandboxFiles(ProcFiles):
+    """gVisor's statm has only the totals. Mapped files are told apart by smaps, which is slow, so has a time budget."""
+
+    def __init__(self, pid: int) -> None:
+        super().__init__(pid)
+        self._pace = pace.Pace(share=0.001, busy_share=0.05)
+        self._not_anonymous = self._shared = self._rss_then = 0
+
+    def resident(self) -> tuple[int, int]:
+        rss = super().resident()[0]
+        if abs(rss - self._rss_then) > _PAGES_OF_NOTE * _PAGE and pace.now() >= self._pace.due_at:
+            self._read_mappings(rss)
+        return rss, max(0, rss - self._not_anonymous)
+
+    def detail(self) -> tuple[int, int]:
+        return self._shared, super().detail()[1]
+
+    def mapped(self) -> tuple[int, int] | None:
+        status = self._read("status")
+        everything, private = kib_field(status, b"VmSize"), kib_field(status, b"VmData")
+        return (everything, private) if everything and private else None
+
+    def _read_mappings(self, rss: int) -> None:
+        self._pace.begin()
+        before, self._rss_then = self._not_anonymous, rss
+        with contextlib.suppress(FileNotFoundError), open(f"{self._folder}/smaps", "rb") as smaps:
+            sizes = [(path, 1024 * (int(size) - int(own))) for path, size, own in _MAPPING.findall(smaps.read())]
+            self._not_anonymous = sum(size for _, size in sizes)
+            self._shared = sum(size for path, size in sizes if path.startswith(_SHARED_PATHS))
+        self._pace.end(moved=abs(self._not_anonymous - before) > _PAGES_OF_NOTE * _PAGE)
 
 
 class Portable:
@@ -154,4 +194,10 @@ def own_entries(folder: str) -> frozenset[str]:
 
 
 def open_process(pid: int) -> ProcessMemory:
-    return ProcFiles(pid) if USE_PROC else Portable(pid)
+    return (SandboxFiles if _is_sandboxed(PROC) else ProcFiles)(pid) if USE_PROC else Portable(pid)
+
+
+@functools.cache
+def _is_sandboxed(proc: str) -> bool:
+    with open(f"{proc}/self/statm", "rb") as statm:
+        return not any(map(int, statm.read().split()[2:]))

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field, replace
 
 from guardtrain import thresholds
+from guardtrain.agreement.agenda import LONGEST_GAP, Agenda, Post
 from guardtrain.growth.forecast import Swing
 from guardtrain.policy import actions as do
 from guardtrain.policy import observations as seen
@@ -45,7 +46,7 @@ class CappedJob(Job):
 
     Attributes:
         validation: The batches of the run at each epoch's end.
-        lag: 1 for a job of several ranks.
+        lag: 1 for a job of several ranks. They meet as seldom as they may, and another always comes first.
         save_mib: What a save takes, as far as is known.
         users_every: The steps between the user's own checkpoints.
     """
@@ -67,6 +68,7 @@ class CappedJob(Job):
         self.steps_run = self.saved = 0
         self.saves, self.highest, self.level = [], BASE, BASE
         self._swing, self._has_swung, self._resting, self._progress, self._asked = Swing(), False, BASE, None, {}
+        self._agenda, self._heard_at = Agenda(), -1
         self._use("nowhere")
         try:
             for step in range(self.steps):
@@ -84,6 +86,8 @@ class CappedJob(Job):
         if self._has_swung or not self._is_calm():
             self._decide("step")
             self._swing.highest, self._has_swung = 0.0, False
+        if self.lag:
+            self._meet()
         ends_epoch = self.epoch and self.steps_run % self.epoch == 0
         if ends_epoch and self.validation:
             self._save_if_due()
@@ -96,6 +100,16 @@ class CappedJob(Job):
             self._save_if_due()
         self.saved = self.steps_run if self.steps_run % self.users_every == 0 else self.saved
 
+    def _meet(self):
+        step, gap = self.steps_run, int(max(1, min(self.controller.steps_between_meetings(), LONGEST_GAP)))
+        calls = any(asked_at > self._heard_at for asked_at, _ in self._asked.values())
+        for post in (Post(), Post(0, 1) if calls else Post(gap=gap)):
+            self._agenda = self._agenda.met(step, post, usual_gap=max(1, step // 2))
+        if self._agenda.is_called and self._agenda.step == step:
+            self._agenda, self._heard_at = self._agenda.after_round("", step), self.step
+        elif not self.controller.can_wait(self._agenda.step - step):
+            self._save_if_due(is_alone=True)
+
     def _validate(self):
         last_seen = self.level
         for batch in range(1, self.validation + 1):
@@ -105,7 +119,7 @@ class CappedJob(Job):
                 self._decide("validation_batch")
                 if do.Stop in self._asked and self._asked[do.Stop][1].reason.is_in_validation:
                     self._stop()
-                self._save_if_due(in_validation=True)
+                self._save_if_due(is_alone=True)
         self._use("nowhere", ends="validation", validating=True)
         self._swing.end_validation(self.level - self._resting)
         self._progress = None
@@ -134,10 +148,10 @@ class CappedJob(Job):
         self.highest = max(self.highest, level)
 
     def _is_due(self, kind):
-        return kind in self._asked and self._asked[kind][0] + self.lag <= self.step
+        return kind in self._asked and (not self.lag or self._asked[kind][0] <= self._heard_at)
 
-    def _save_if_due(self, in_validation=False):
-        if self._is_due(do.Checkpoint) or (in_validation and do.Checkpoint in self._asked):
+    def _save_if_due(self, is_alone=False):
+        if self._is_due(do.Checkpoint) or (is_alone and do.Checkpoint in self._asked):
             action = self._asked.pop(do.Checkpoint)[1]
             if self._saving().fits(self._reading()) and self.steps_run % self.users_every:
                 self.saves.append((self.steps_run, action.is_needed))

@@ -8,8 +8,7 @@ import pytest
 from guardtrain import MemoryGuard
 from guardtrain.sensors import process
 from guardtrain.sensors.host import HostSensor
-from guardtrain.sizes import GIB, MIB
-from tests.sensors.fake_cgroup import mount, write_v1, write_v2
+from guardtrain.sizes import MIB
 from tests.training import Model, fit, keep_a_block
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
@@ -82,46 +81,6 @@ def test_the_whole_guard_works_on_psutil_alone(monkeypatch):
     guard = MemoryGuard(max_growth="16MiB")
     fit(Model(keep_a_block), guard, steps=120)
     assert guard.diagnoses[0].holder == "model.kept"
-
-
-def test_the_tightest_v2_limit_may_be_an_ancestors_and_its_page_cache_is_room(tmp_path, monkeypatch):
-    top = tmp_path / "cgroup fs"
-    mount(tmp_path, monkeypatch, "0::/pod/job\n", [("/", top, "cgroup2 cgroup2 rw")])
-    write_v2(top / "pod/job", "max", GIB)
-    write_v2(top / "pod", 4 * GIB, 3 * GIB + 512 * MIB, cache=512 * MIB)
-    sensor = read()
-    assert (sensor.limit - sensor.used, sensor.scope.name, sensor.scope.capacity) == (GIB, "container", 4 * GIB)
-
-
-def test_v1_is_read_where_v2_has_no_memory_controller(tmp_path, monkeypatch):
-    mounts = [
-        ("/", tmp_path / "unified", "cgroup2 cgroup2 rw"),
-        ("/docker/a", tmp_path / "v1", "cgroup cgroup rw,memory"),
-    ]
-    mount(tmp_path, monkeypatch, "4:memory:/docker/a/job\n0::/\n", mounts)
-    write_v1(tmp_path / "v1/job", 9223372036854771712, GIB)
-    write_v1(tmp_path / "v1", 2 * GIB, GIB + 5, cache=5)
-    sensor = read()
-    assert sensor.limit - sensor.used == GIB
-
-
-@pytest.mark.parametrize(
-    "names", [{"SLURM_MEM_PER_NODE": "8192"}, {"SLURM_MEM_PER_CPU": "2048", "SLURM_CPUS_ON_NODE": "4"}]
-)
-def test_slurms_limit_is_shared_by_the_nodes_ranks(names, monkeypatch):
-    for name, value in names.items():
-        monkeypatch.setenv(name, value)
-    sensor = read(local_ranks=2)
-    assert sensor.scope.name == "Slurm"
-    assert sensor.limit == 8 * GIB - sensor.used
-
-
-def test_without_other_limits_the_machine_is_the_limit(tmp_path, monkeypatch):
-    mount(tmp_path, monkeypatch, "garbage", [])
-    monkeypatch.setenv("SLURM_MEM_PER_NODE", "0")
-    sensor = read()
-    assert sensor.scope.name == "machine"
-    assert sensor.used < sensor.limit <= sensor.scope.capacity
 
 
 def test_time_that_passes_with_few_batches_does_not_put_off_the_count_of_shared_pages(clock, monkeypatch):

@@ -1,0 +1,48 @@
+"""What the ranks send to rank 0. It needs no agreement, and nobody waits."""
+
+import json
+from typing import Any
+
+from guardtrain.agreement.store import Store, append_line, read
+
+
+class Inbox:
+    """Each item has a key of its own. Whoever deletes it, rank 0 or its sender, has to log it."""
+
+    def __init__(self, store: Store, name: str, rank: int) -> None:
+        self._store, self._rank = store, rank
+        self.index = f"{name}/inbox"
+        self._sent = 0
+
+    def send(self, item: object) -> str:
+        """Returns its key."""
+        self._sent += 1
+        key = f"{self.index}/{self._rank}_{self._sent}"
+        self._store.ask("set", key, json.dumps(item))
+        append_line(self._store, self.index, key)
+        return key
+
+    def is_waiting(self, key: str) -> bool:
+        return bool(self._store.ask("check", key))
+
+    def take_back(self, key: str) -> bool:
+        """False if rank 0 has taken it."""
+        return bool(self._store.ask("delete_key", key))
+
+    def close(self) -> None:
+        """Rank 0 is about to `take_all` for the last time."""
+        self._store.ask("set", f"{self.index}/closed", "yes")
+
+    def is_closed(self) -> bool:
+        return bool(self._store.ask("check", f"{self.index}/closed"))
+
+    def take_all(self) -> list[Any]:
+        store, items = self._store, []
+        listed = read(store, self.index)
+        while listed and (longer := store.ask("compare_set", self.index, listed, "")):
+            listed = longer
+        for key in map(json.loads, listed.splitlines()):
+            stored = read(store, key)
+            if store.ask("delete_key", key) and stored:
+                items.append(json.loads(stored))
+        return items

@@ -1,0 +1,108 @@
+"""The job's c10d store, such that it cannot hold a rank up for long."""
+
+import contextlib
+import json
+import os
+import queue
+import threading
+from concurrent.futures import Future, TimeoutError
+from typing import Any, Protocol
+
+import torch.distributed as dist
+
+from guardtrain import torch_internals as internals
+
+PREFIX = "guardtrain/"
+SIGN_OF_LIFE_SECONDS = 1.0
+_ANSWER_SECONDS = 10.0
+
+
+class RanksApart(Exception):
+    """The ranks cannot agree, for the reason that it gives."""
+
+
+class Store(Protocol):
+    def ask(self, method: str, key: str, *arguments: Any) -> Any:
+        """Call a method of `torch.distributed.Store` that does not wait for a key."""
+
+
+def read(store: Store, key: str) -> bytes:
+    """Empty if nothing has been written, where the store's own `get` would wait. It creates the key."""
+    return bytes(store.ask("compare_set", key, "", ""))
+
+
+def append_line(store: Store, key: str, value: object) -> None:
+    store.ask("append", key, json.dumps(value) + "\n")
+
+
+def read_lines(store: Store, key: str) -> list[Any]:
+    return [json.loads(line) for line in read(store, key).splitlines()]
+
+
+class JobStore:
+    """Makes each request on a thread, since torch would wait without end for a store whose host is frozen.
+
+    Attributes:
+        sign_of_life: A counter that the thread adds to after each second with no request.
+    """
+
+    def __init__(self) -> None:
+        is_up = dist.is_available() and dist.is_initialized()
+        self._store: Any = internals.default_store() if is_up else None
+        self._failure = None if is_up else "the job has no process group of torch.distributed"
+        self._requests: queue.SimpleQueue[tuple[Future[Any], str, tuple[Any, ...]] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="guardtrain-store", daemon=True)
+        self.sign_of_life: str | None = None
+
+    def ask(self, method: str, key: str, *arguments: Any) -> Any:
+        """Raises:
+        RanksApart: If the store fails, or has failed before.
+        """
+        if self._failure is None:
+            answer: Future[Any] = Future()
+            name = [PREFIX + key] if method == "check" else PREFIX + key
+            self._requests.put((answer, method, (name, *arguments)))
+            try:
+                if self._thread.ident is None:
+                    self._thread.start()
+                return answer.result(_ANSWER_SECONDS)
+            except TimeoutError:
+                self._failure = f"the job's store did not answer in {_ANSWER_SECONDS:g} s"
+            except Exception as error:
+                self._failure = f"the job's store failed ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
+        raise RanksApart(self._failure)
+
+    def prepare_restart(self) -> None:
+        """Drop this attempt's addresses from torchrun's store. A restarted rank that reads one can hang for good."""
+        store = self._store
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and not self._failure:
+            for key in store.list_keys() if hasattr(store, "list_keys") else ():
+                if not key.startswith(PREFIX):
+                    store.delete_key(key)
+
+    def close(self) -> None:
+        self._requests.put(None)
+        if self._failure is None and self._thread.is_alive():
+            self._thread.join(_ANSWER_SECONDS)
+        self._failure = self._failure or "the run is over"
+
+    def _serve(self) -> None:
+        while True:
+            try:
+                request = self._requests.get(timeout=SIGN_OF_LIFE_SECONDS)
+            except queue.Empty:
+                self._give_sign_of_life()
+                continue
+            if request is None:
+                self._store = None  # its host's port is free only once nothing refers to it
+                return
+            answer, method, arguments = request
+            try:
+                answer.set_result(getattr(self._store, method)(*arguments))
+            except Exception as error:
+                answer.set_exception(error)
+
+    def _give_sign_of_life(self) -> None:
+        if (key := self.sign_of_life) is not None:
+            with contextlib.suppress(Exception):  # the next request tells of it
+                self._store.add(PREFIX + key, 1)

@@ -1,0 +1,98 @@
+"""Getting each rank's events and diagnoses to rank 0 as they come, and to the other ranks at the end."""
+
+import contextlib
+from collections import deque
+from dataclasses import asdict
+from typing import Any
+
+from guardtrain.agreement.store import RanksApart
+from guardtrain.events import Diagnosis, diagnosis_from, event_from
+from guardtrain.outputs.logged_event import LoggedEvent, from_record
+from guardtrain.runtime.event_log import EventLog
+from guardtrain.runtime.ranks import Ranks
+
+_PASSED_ON = 256  # of each kind, or else all of a thousand ranks would read what each of them has found
+
+
+class FindingsExchange:
+    """Every rank has one. It works while the store does, whether or not the ranks agree."""
+
+    def __init__(self, rank: int, ranks: Ranks, events: EventLog) -> None:
+        self._rank, self._ranks, self._events, self._inbox = rank, ranks, events, ranks.inbox
+        self._diagnoses: dict[int, list[Diagnosis]] = {}
+        self._sent_diagnoses: list[Diagnosis] = []
+        self._on_their_way: dict[str, list[LoggedEvent]] = {}
+        self._to_pass_on: deque[LoggedEvent] = deque(maxlen=_PASSED_ON)
+
+    @property
+    def others_diagnoses(self) -> list[Diagnosis]:
+        return [each for diagnoses in self._diagnoses.values() for each in diagnoses]
+
+    def send(self, diagnoses: list[Diagnosis]) -> None:
+        """This rank's new events, with its diagnoses as they are now."""
+        events = self._events.unshared
+        if self._inbox is None or not (events or diagnoses != self._sent_diagnoses):
+            return
+        with contextlib.suppress(RanksApart):
+            if self._rank:
+                self._on_their_way[self._inbox.send(_encode(self._rank, events, diagnoses))] = events
+            else:
+                self._to_pass_on += events
+            self._events.unshared, self._sent_diagnoses = [], diagnoses
+
+    def receive(self) -> bool:
+        """Returns whether anything has come. Other ranks than 0 only learn what it has taken."""
+        if (inbox := self._inbox) is None:
+            return False
+        with contextlib.suppress(RanksApart):
+            self._on_their_way = {key: sent for key, sent in self._on_their_way.items() if inbox.is_waiting(key)}
+            items = inbox.take_all() if self._rank == 0 else []
+            for item in items:
+                self._to_pass_on += self._adopt(item)
+            return bool(items)
+        return False
+
+    def finish(self, diagnoses: list[Diagnosis]) -> None:
+        """Every rank calls it, at a stop and at the end."""
+        self.send(diagnoses)
+        with contextlib.suppress(RanksApart):
+            self._ranks.first("sent", None, is_last=True)
+            self.receive()
+            largest = sorted([*diagnoses, *self.others_diagnoses], key=lambda each: -each.bytes_per_step)
+            everything = None if self._rank else _encode(0, list(self._to_pass_on), largest[:_PASSED_ON])
+            everything = self._ranks.first("received", everything, is_last=True)
+            self._to_pass_on.clear()
+            self._on_their_way.clear()
+            if self._rank:
+                self._adopt(everything)
+
+    def close(self, *, is_failing: bool) -> list[LoggedEvent]:
+        """Returns this rank's events that rank 0 will not hear of, which it has to log itself."""
+        inbox, unheard = self._inbox, dict(self._on_their_way)
+        if inbox is not None and not (self._ranks.are_together and not is_failing):
+            with contextlib.suppress(RanksApart):
+                if self._rank == 0:
+                    inbox.close()
+                    self.receive()
+                elif unheard and not (is_failing or inbox.is_closed()):
+                    unheard = {}
+                for key in list(unheard):
+                    if not inbox.take_back(key):
+                        del unheard[key]
+        return [*(each for sent in unheard.values() for each in sent), *self._events.unshared] if self._rank else []
+
+    def _adopt(self, item: dict[str, Any]) -> list[LoggedEvent]:
+        self._diagnoses[item["rank"]] = list(map(diagnosis_from, item["diagnoses"]))
+        events = [from_record(event_from(each["event"]), each) for each in item["events"]]
+        for event in events:
+            if event.rank != self._rank:
+                self._events.adopt(event)
+        return events
+
+
+def _encode(rank: int, events: list[LoggedEvent], diagnoses: list[Diagnosis]) -> dict[str, Any]:
+    return {
+        "rank": rank,
+        "events": [each.record_fields() for each in events],
+        "diagnoses": list(map(asdict, diagnoses)),
+    }
