@@ -1,4 +1,5 @@
 import atexit
+import ctypes
 import gc
 import os
 import resource
@@ -10,7 +11,7 @@ from hypothesis import settings
 from guardtrain.sensors import heap, host
 from tests.sensors.simulated_clock import SimulatedClock
 
-M_MMAP_THRESHOLD = -3
+M_MMAP_THRESHOLD, IS_MMAPPED, HOLE_BYTES = -3, 2, 256 * 1024
 
 # The guard's own faults are fatal in tests, so that none hides behind a notice.
 os.environ["GUARDTRAIN_STRICT"] = "1"
@@ -68,3 +69,15 @@ def as_the_first_fit():
     gc.collect()
     gc.freeze()  # what is left is mostly imports, which would make each later collection take a third of a second
     heap.trim()
+    fill_large_holes()
+
+
+def fill_large_holes():
+    """Or else it would depend on earlier tests whether a block is mapped, and so shows and goes at once."""
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype = ctypes.c_void_p
+    for _ in range((heap.free_space() or 0) // HOLE_BYTES):
+        block = libc.malloc(HOLE_BYTES)  # it is never touched, so takes no memory
+        if ctypes.c_size_t.from_address(block - 8).value & IS_MMAPPED:
+            libc.free(ctypes.c_void_p(block))
+            return

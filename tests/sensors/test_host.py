@@ -96,7 +96,7 @@ def test_time_that_passes_with_few_batches_does_not_put_off_the_count_of_shared_
             sensor.read()
         ours.send(True)
         ours.recv()
-        for _ in range(15):
+        for _ in range(26):  # if starting the worker has copied pages, the next count waits for 24 readings
             sensor.read()
     ours.send(False)
     worker.join()
