@@ -1,12 +1,14 @@
 """Telling from a checkpoint's files how far it has come and whether it is whole. Nothing in them is executed."""
 
+import contextlib
 import io
 import pickle
 import pickletools
 import posixpath
 import re
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 OWN_NAME = re.compile(r"guard-step=(\d+)-[0-9a-f]{8}\.ckpt")
@@ -14,8 +16,6 @@ UNFINISHED = ".unfinished"
 _SHARD_INDEX, _BESIDE_SHARDS, _SHARD = ".metadata", "meta.pt", ".distcp"
 _DEEPSPEED_TAG, _DEEPSPEED_STATE = "latest", "model_states.pt"  # the tag names a subfolder, and is written last
 _CUT_SHORT = (OSError, zipfile.BadZipFile, ValueError, EOFError)
-
-Sizes = Mapping[str, int]  # of files, by their paths
 
 
 class Progress(NamedTuple):
@@ -26,72 +26,99 @@ class Progress(NamedTuple):
 
 
 class Checkpoint(NamedTuple):
-    """A file or a folder on an fsspec file system. `record` is the file that has its step."""
+    """A file or a folder on an fsspec file system. `records` are the files that may have its step."""
 
     system: Any
     path: str
-    record: str
+    records: tuple[str, ...]
 
     def progress(self) -> Progress | None:
         """None if it cannot be resumed from."""
-        own = OWN_NAME.fullmatch(posixpath.basename(self.path))
-        try:
-            pickled = _read_pickle(self.system, self.record)
-            step = _scan_for_step(pickled)
-        except _CUT_SHORT:
-            return None
-        return Progress(step, True) if step is not None else Progress(int(own[1]), False) if own else None
+        own, by_name = OWN_NAME.fullmatch(posixpath.basename(self.path)), None
+        for record in self.records:
+            with contextlib.suppress(*_CUT_SHORT):
+                if (step := _scan_for_step(_read_pickle(self.system, record))) is not None:
+                    return Progress(step, True)
+                by_name = Progress(int(own[1]), False) if own else None
+        return by_name
 
     def job(self) -> str | None:
         """The name that the guard's state in it has."""
-        contents = _load_inert(_read_pickle(self.system, self.record))
-        states = contents.get("callbacks", {}).values() if isinstance(contents, dict) else ()
-        return next(
-            (each["job"] for each in states if isinstance(each, dict) and {"job", "verdict"} <= set(each)), None
-        )
+        with contextlib.suppress(*_CUT_SHORT):
+            match _load_inert(_read_pickle(self.system, self.records[0])):
+                case {"callbacks": dict(states)}:
+                    guards = (each for each in states.values() if isinstance(each, dict) and "verdict" in each)
+                    return next((each.get("job") for each in guards), None)
+        return None
 
-    def missing_part(self) -> str | None:
-        """A file of a sharded one that is not there, or is cut short. It is slow with many shards."""
-        if self.record == self.path:
-            return None
-        sizes = list_files(self.system, self.path)
-        if (index := f"{self.path}/{_SHARD_INDEX}") in sizes:
-            places = getattr(_load_inert(self.system.cat_file(index)), "state", {}).get("storage_data") or {}
-            parts = (each.state for each in places.values())
-            ends = ((each["relative_path"], each["offset"] + each["length"]) for each in parts)
-            return next((name for name, end in ends if sizes.get(f"{self.path}/{name}", -1) < end), None)
-        if any(name.endswith(_SHARD) for name in sizes):
-            return _SHARD_INDEX
-        of_deepspeed = (name for name in sizes if name.endswith("_states.pt"))
-        return next((posixpath.basename(name) for name in of_deepspeed if not _is_whole(self.system, name)), None)
+
+def missing_part(system: Any, path: str) -> str | None:
+    """The name of a file that a sharded checkpoint lacks, or has cut short. It is slow with many shards."""
+    sizes = list_files(system, path)
+    indexes = [each for each in sizes if each.endswith(_SHARD_INDEX)]  # one a rank, if torch used no collectives
+    if {posixpath.dirname(each) for each in sizes if each.endswith(_SHARD)} - set(map(posixpath.dirname, indexes)):
+        return _SHARD_INDEX
+    for index in indexes:
+        pickled, folder = system.cat_file(index), posixpath.dirname(index)
+        contents = _load_inert(pickled)
+        if contents is None and pickled.startswith(pickle.PROTO) and _is_cut(pickled):
+            return posixpath.basename(index)
+        for name, end in _shard_ends(contents):
+            if sizes.get(f"{folder}/{name}", -1) < end:
+                return name
+    if f"{path}/{_DEEPSPEED_TAG}" not in sizes:
+        return None
+    of_deepspeed = (each for each in sizes if each.endswith((_DEEPSPEED_STATE, "optim_states.pt")))
+    return next((posixpath.basename(each) for each in of_deepspeed if not is_whole_archive(system, each)), None)
+
+
+def is_whole_archive(system: Any, path: str) -> bool:
+    """Whether it is one file in torch's format, with its end."""
+    if not system.isfile(path):
+        return False
+    with system.open(path) as file:
+        return zipfile.is_zipfile(file)
 
 
 def list_files(system: Any, root: str) -> dict[str, int]:
     return {path: about["size"] for path, about in system.find(root, detail=True).items()}
 
 
-def checkpoints_among(system: Any, files: Sizes) -> Iterator[Checkpoint]:
+def checkpoints_among(system: Any, files: Collection[str]) -> Iterator[Checkpoint]:
     """Those that are not marked unfinished."""
-    records: dict[str, str] = {}
+    known: dict[str, list[str]] = {}  # of layouts that are known
+    others: dict[str, list[str]] = {}
     for file in sorted(files):
         folder, name = posixpath.split(file)
-        above = posixpath.dirname(folder)
+        above, subfolder = posixpath.split(folder)
         if name == _BESIDE_SHARDS and f"{folder}/{_SHARD_INDEX}" in files:
-            records[folder] = file
-        elif name.endswith(_DEEPSPEED_STATE) and f"{above}/{_DEEPSPEED_TAG}" in files:
-            if posixpath.basename(folder) == "checkpoint":  # Lightning's tag
-                records.setdefault(above, file)
-        elif OWN_NAME.fullmatch(posixpath.basename(folder)):
-            if files[file]:
-                records.setdefault(folder, file)
+            known[folder] = [file]
+        elif name.endswith(_DEEPSPEED_STATE) and subfolder == "checkpoint" and f"{above}/{_DEEPSPEED_TAG}" in files:
+            known.setdefault(above, [file])
+        elif OWN_NAME.fullmatch(subfolder):
+            others.setdefault(folder, []).extend([] if name.endswith(_SHARD) else [file])
         elif file.endswith(".ckpt"):
-            records[file] = file
-    return (Checkpoint(system, path, record) for path, record in records.items() if path + UNFINISHED not in files)
+            known[file] = [file]
+    for path, records in (others | known).items():
+        if records and path + UNFINISHED not in files:
+            yield Checkpoint(system, path, tuple(records))
 
 
-def _is_whole(system: Any, path: str) -> bool:
-    with system.open(path) as file:
-        return zipfile.is_zipfile(file)
+def _shard_ends(index: Any) -> list[tuple[str, int]]:
+    """Empty for an index of a shape that is not known."""
+    try:
+        parts = (each.state for each in index.state["storage_data"].values())
+        return [(each["relative_path"], each["offset"] + each["length"]) for each in parts]
+    except (AttributeError, KeyError, TypeError):
+        return []
+
+
+def _is_cut(pickled: bytes) -> bool:
+    try:
+        deque(pickletools.genops(pickled), maxlen=0)
+    except ValueError:
+        return True
+    return False
 
 
 def _read_pickle(system: Any, path: str) -> bytes:

@@ -5,15 +5,17 @@ import json
 import os
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import fsspec
 
+from guardtrain import checkpoint_contents as contents
 from guardtrain.checkpoint_contents import OWN_NAME, UNFINISHED, Checkpoint, checkpoints_among, list_files
 
 HPC_NAME = re.compile(r"hpc_ckpt_\d+\.ckpt")  # what Lightning saves when Slurm gives notice
-_POINTER = re.compile(r"guard-[0-9a-f]{8}\.json")
+_POINTER = re.compile(r"guard-([0-9a-f]{8})\.json")
 POINTER_FORMAT = 1
 
 
@@ -106,9 +108,13 @@ def end_save(path: str) -> None:
     system, inner = fsspec.core.url_to_fs(path)
     if not system.exists(inner):
         raise FileNotFoundError(f"nothing was written to {path}")
-    if system.isdir(inner) and (missing := Checkpoint(system, inner, "").missing_part()):
+    if system.isdir(inner) and (missing := contents.missing_part(system, inner)):
         raise FileNotFoundError(f"{path} lacks all or part of {missing}. Do all nodes share that folder?")
     system.rm_file(inner + UNFINISHED)
+
+
+def is_whole_archive(path: str) -> bool:
+    return contents.is_whole_archive(*fsspec.core.url_to_fs(path))
 
 
 def remove(path: str) -> None:
@@ -148,34 +154,40 @@ def _search(folders: list[str]) -> list[_Found]:
     found = []
     for checkpoint in _checkpoints_in(folders):
         if (progress := checkpoint.progress()) is not None:
-            system, path, record = checkpoint
+            system, path, (record, *_) = checkpoint
             address = path if "file" in system.protocol else system.unstrip_protocol(path)
             found.append(_Found(progress.step, _modified(system, record), address, progress.is_global, checkpoint))
     return found
 
 
 def _checkpoints_in(folders: list[str]) -> Iterator[Checkpoint]:
-    pending, seen, hpc_folders = list(folders), set(), set[str]()
+    pending, seen, hpc_folders = list(folders), set(), defaultdict[str, set[str | None]](lambda: {None})
     while pending:
         system, root = fsspec.core.url_to_fs(pending.pop())
         if (system.protocol, root) in seen or not system.exists(root):
             continue
         seen.add((system.protocol, root))
         files = list_files(system, root)
-        for pointer in (_read_pointer(system, each) for each in files if _POINTER.fullmatch(posixpath.basename(each))):
-            pending += pointer.folders
-            hpc_folders.update(pointer.hpc_folders)
+        for path in files:
+            if named := _POINTER.fullmatch(posixpath.basename(path)):
+                pointer = _read_pointer(system, path)
+                pending += pointer.folders
+                for folder in pointer.hpc_folders:
+                    hpc_folders[folder].add(named[1])
         yield from checkpoints_among(system, files)
-    for system, root in map(fsspec.core.url_to_fs, hpc_folders):
-        for path in system.ls(root, detail=False) if system.isdir(root) else ():
-            if HPC_NAME.fullmatch(posixpath.basename(path)):
-                yield from checkpoints_among(system, list_files(system, path))
+    for folder, jobs in hpc_folders.items():
+        system, root = fsspec.core.url_to_fs(folder)
+        paths = system.ls(root, detail=False) if system.isdir(root) else ()
+        for path in (each for each in paths if HPC_NAME.fullmatch(posixpath.basename(each))):
+            # The tasks of an array often share the working folder.
+            yield from (each for each in checkpoints_among(system, list_files(system, path)) if each.job() in jobs)
 
 
 def _first_whole(found: list[_Found]) -> _Found | None:
     for each in found:
         with contextlib.suppress(OSError):  # it has been pruned since
-            if each.checkpoint.missing_part() is None:
+            system, path, records = each.checkpoint
+            if records == (path,) or contents.missing_part(system, path) is None:
                 return each
     return None
 
@@ -183,7 +195,7 @@ def _first_whole(found: list[_Found]) -> _Found | None:
 def _at(path: str) -> Checkpoint | None:
     system, inner = fsspec.core.url_to_fs(path)
     if system.isfile(inner):
-        return Checkpoint(system, inner, inner)
+        return Checkpoint(system, inner, (inner,))
     return next((each for each in checkpoints_among(system, list_files(system, inner)) if each.path == inner), None)
 
 

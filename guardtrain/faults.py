@@ -27,7 +27,8 @@ class Part(str, Enum):
     RANKS = "agreeing with the other ranks"  # each is then watched alone
     SHARING = "passing events between the ranks"
     LEAVING_RANKS = "leaving the other ranks"
-    RESUMING = "checking the checkpoint to resume from"
+    CHOOSING_CHECKPOINT = "looking for a later checkpoint than Lightning's"
+    RESUMING = "comparing the ranks' checkpoints"
     RESTART = "preparing the restart"
     WEIGHTS = "checking that the weights are a finished step's"
     LAST_SAVE = "saving after a failed allocation"

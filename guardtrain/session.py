@@ -220,7 +220,7 @@ class Session:
         if not self._stopper.is_still_wanted():
             return None
         self._decide("run_end")
-        self._publisher.share_with_all()
+        self._publisher.share_with_all(is_last=False)
         return self._stopper.stop()
 
     def stop_in_validation(self) -> MemoryLimitReached:
@@ -246,7 +246,7 @@ class Session:
             if error is None:
                 self._decide("run_end")
             if is_clean:
-                self._publisher.share_with_all()
+                self._publisher.share_with_all(is_last=True)
             elif (
                 error is not None
                 and self._options.intervenes

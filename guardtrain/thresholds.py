@@ -205,6 +205,7 @@ FORECAST_SAVES = 4  # just before a leap that will not fit; a job that outlives 
 SAVE_TIME_SHARE = 0.04  # of the run's time; a fifth less than the promised 5%, since saves differ
 FIRST_SAVE_SECONDS = 0.02  # until one has been timed
 FIRST_SAVE_BYTES_A_SECOND = 200 * MIB  # the same: a network's disk
+COPIES_TO_GATHER = 3  # of its part of a split optimizer's state, on each rank: on the host, pickled, and as a tensor
 LEAST_SAVE_BYTES = MIB  # what streaming a checkpoint takes, with a margin
 KEPT_FILE_SHARE = 1 / 16  # of the room, for a file that lies in memory itself: a job may have three at once
 

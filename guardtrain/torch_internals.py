@@ -294,6 +294,21 @@ class CollectivesRefused(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
+class BeforeBarriers(TorchDispatchMode):
+    """Within it, `action` runs before each barrier of all the job's ranks."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        TorchDispatchMode.__init__(self)
+        self._action = action
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.name() == "c10d::barrier":
+            group = torch.distributed.ProcessGroup.unbox(args[1])
+            if group.size() == torch.distributed.get_world_size():
+                self._action()
+        return func(*args, **(kwargs or {}))
+
+
 def sharded_save_error() -> type[BaseException]:
     """It is no `Exception`. A job that has not loaded it cannot raise it."""
     return getattr(sys.modules.get("torch.distributed.checkpoint.api"), "CheckpointException", Exception)

@@ -94,6 +94,10 @@ class Meetings:
         why = why or "a rank gave no sign of life while the others waited for it"
         return self._round(topic, own, combine, PATIENCE_SECONDS, why, call=None)
 
+    def is_outdated(self) -> bool:
+        """Whether this rank has joined a run that an earlier attempt had only begun, and the others have not."""
+        return read(self._store, _latest_run(self._world_size)).decode() != self.name
+
     def are_all_overdue(self) -> bool:
         """Whether any rank with a guard should have started by now. The job's own steps keep them within one."""
         return self._paced_step > 1 and self._now() - self._began > PATIENCE_SECONDS
@@ -172,9 +176,14 @@ def _rounded(gap: int) -> int:
     return 1 << gap.bit_length() - 1
 
 
+def _latest_run(world_size: int) -> str:
+    return f"run/of_{world_size}"
+
+
 def _name_this_run(store: Store, rank: int, world_size: int) -> str:
     """The first rank to come names it. A store outlives a fit, and torchrun's outlives a restart."""
-    current, last, new = f"run/of_{world_size}", f"run/of_{world_size}/last_of_{rank}", uuid.uuid4().hex[:12]
+    current, new = _latest_run(world_size), uuid.uuid4().hex[:12]
+    last = f"{current}/last_of_{rank}"
     name = store.ask("compare_set", current, "", new)
     if name == read(store, last):
         name = store.ask("compare_set", current, name, new)

@@ -24,13 +24,12 @@ def was_given_a_checkpoint(trainer: "Trainer") -> bool:
 
 def before_loading(trainer: "Trainer", choose: Callable[[Any], Any]) -> None:
     """Have `choose` give the checkpoint that this fit loads, from the one that it would load, or None."""
-    connector, name = trainer._checkpoint_connector, "_restore_modules_and_callbacks"
+    load = trainer._checkpoint_connector._restore_modules_and_callbacks
 
     def restore(path: Any = None, *args: Any, **kwargs: Any) -> None:
-        cancel_before_loading(trainer)
-        getattr(connector, name)(choose(path), *args, **kwargs)
+        load(choose(path), *args, **kwargs)
 
-    vars(connector)[name] = restore
+    vars(trainer._checkpoint_connector)["_restore_modules_and_callbacks"] = restore
 
 
 def cancel_before_loading(trainer: "Trainer") -> None:

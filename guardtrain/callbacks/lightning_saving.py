@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 _BROADCAST_THEIR_PATH = ("FSDPStrategy", "ModelParallelStrategy")
+_SHARDING = (*_BROADCAST_THEIR_PATH, "DeepSpeedStrategy")
 _COUNTS = ("ready", "started", "processed", "completed")
 
 
@@ -26,18 +27,18 @@ def gathers_checkpoint(trainer: "Trainer") -> bool:
 
 
 def is_replicated(trainer: "Trainer") -> bool:
-    """Whether each rank has the whole checkpoint."""
-    return not has_own_save(trainer) and not any(hasattr(each, "consolidate_state_dict") for each in trainer.optimizers)
+    """Whether each rank has the whole checkpoint. A strategy that shards it has a `save_checkpoint` of its own."""
+    saves_as_usual = _defines(trainer.strategy, "save_checkpoint").__name__ == "Strategy"
+    return saves_as_usual and not any(hasattr(each, "consolidate_state_dict") for each in trainer.optimizers)
 
 
-def has_own_save(trainer: "Trainer") -> bool:
-    """Whether the strategy has a `save_checkpoint` of its own, as those do that shard the model."""
-    return _defines(trainer.strategy, "save_checkpoint").__name__ != "Strategy"
+def shards_the_model(trainer: "Trainer") -> bool:
+    return any(is_a(trainer.strategy, name) for name in _SHARDING)
 
 
 def saves_to_paths_only(trainer: "Trainer") -> bool:
     """These take a URL for the name of a local folder."""
-    return _defines(trainer.strategy, "save_checkpoint").__name__ in (*_BROADCAST_THEIR_PATH, "DeepSpeedStrategy")
+    return _defines(trainer.strategy, "save_checkpoint").__name__ in _SHARDING
 
 
 def loads_rank_zeros_path(trainer: "Trainer") -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from guardtrain import checkpoints
@@ -14,43 +15,77 @@ if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 
-def choose_checkpoint(trainer: "Trainer", folder: str, notices: list[str], path: Any) -> Any:
-    """Gives `path`, unless Lightning has picked it and the guard has a later one. It adds to `notices`.
+class ResumeCheck:
+    """One fit's, from its `setup` until it loads its checkpoint.
 
-    Raises:
-        ValueError: On every rank, if they would begin at different steps.
+    Attributes:
+        notices: For the session to give, once there is one.
     """
-    faults = Faults(lambda part, error: notices.append(f"{part.value} failed. {type(error).__name__}: {error}"))
-    is_hpc = path and checkpoints.HPC_NAME.fullmatch(os.path.basename(path))
-    if is_hpc and (later := faults.attempt(Part.RESUMING, _later_checkpoint, trainer, str(path), folder)):
-        notices.append(f"resuming from {later}, which has come further than Lightning's {path}.")
-        path = later
-    if trainer.world_size > 1 and (difference := faults.attempt(Part.RESUMING, _compare_ranks, trainer, path)):
-        raise ValueError(
-            f"The ranks would resume from different steps: {difference}. Keep the checkpoints on storage that all "
-            "nodes share, or copy the latest to each node, and start again. No checkpoint has been changed."
-        )
-    return path
+
+    def __init__(self, trainer: "Trainer", folder: str) -> None:
+        self._trainer, self._folder, self._store = trainer, folder, JobStore()
+        self.notices: list[str] = []
+        self._faults = Faults(partial(_tell_of_fault, self.notices))
+        self._meetings: Meetings | None = None
+        if trainer.world_size > 1:
+            self._faults.attempt(Part.RESUMING, self._join)
+        lightning_loading.before_loading(trainer, self._choose)
+
+    def close(self) -> None:
+        lightning_loading.cancel_before_loading(self._trainer)
+        self._store.close()
+
+    def _join(self) -> None:
+        """Already, since building a large model may take one rank much longer than another."""
+        with contextlib.suppress(RanksApart):
+            self._meetings = Meetings(self._store, self._trainer.global_rank, self._trainer.world_size)
+            self._store.sign_of_life = self._meetings.sign_of_life
+
+    def _choose(self, path: Any) -> Any:
+        """Gives `path`, unless Lightning has picked it and the guard has a later one.
+
+        Raises:
+            ValueError: On every rank, if they would begin at different steps.
+        """
+        with contextlib.closing(self):
+            path = self._faults.attempt(Part.CHOOSING_CHECKPOINT, self._later_than_lightnings, path) or path
+            difference = self._faults.attempt(Part.RESUMING, self._compare_ranks, path)
+        if difference:
+            raise ValueError(
+                f"The ranks would resume from different steps: {difference}. Keep the checkpoints on storage that all "
+                "nodes share, or copy the latest to each node, and start again. No checkpoint has been changed."
+            )
+        return path
+
+    def _later_than_lightnings(self, path: Any) -> str | None:
+        is_hpc = path and checkpoints.HPC_NAME.fullmatch(os.path.basename(path))
+        if not is_hpc or lightning_loading.was_given_a_checkpoint(self._trainer):
+            return None
+        if later := checkpoints.later_of_the_same_job(str(path), self._folder):
+            self.notices.append(f"resuming from {later}, which has come further than Lightning's {path}.")
+        return later
+
+    def _compare_ranks(self, path: Any) -> str | None:
+        if self._meetings is None:
+            return None
+        step = None
+        if path and not lightning_saving.loads_rank_zeros_path(self._trainer):
+            with contextlib.suppress(Exception):  # Lightning is about to say what is wrong with it
+                step = checkpoints.step_of(str(path))
+        own = [self._trainer.global_rank, str(path) if path else None, step]
+        try:
+            difference = wait_for(self._meetings.hold_round("resume", own, _first_difference))
+        except RanksApart as apart:
+            self.notices += [f"it is not known that all ranks resume from this step, since {apart}."] if path else []
+            return None
+        self._store.sign_of_life = None
+        with contextlib.suppress(RanksApart):
+            wait_for(self._meetings.leave())
+        return difference  # type: ignore[no-any-return]
 
 
-def _later_checkpoint(trainer: "Trainer", path: str, folder: str) -> str | None:
-    return (
-        None if lightning_loading.was_given_a_checkpoint(trainer) else checkpoints.later_of_the_same_job(path, folder)
-    )
-
-
-def _compare_ranks(trainer: "Trainer", path: Any) -> str | None:
-    """Lightning has just had a barrier, so a rank that does not come soon has no guard, and nothing is known."""
-    step = None
-    if path and not lightning_saving.loads_rank_zeros_path(trainer):
-        with contextlib.suppress(Exception):  # Lightning is about to say what is wrong with it
-            step = checkpoints.step_of(str(path))
-    own, difference = [trainer.global_rank, str(path) if path else None, step], None
-    with contextlib.closing(JobStore()) as store, contextlib.suppress(RanksApart):
-        meetings = Meetings(store, trainer.global_rank, trainer.world_size)
-        difference = wait_for(meetings.hold_round("resume", own, _first_difference))
-        wait_for(meetings.leave())
-    return difference
+def _tell_of_fault(notices: list[str], part: Part, error: Exception) -> None:
+    notices.append(f"{part.value} failed; training goes on. {type(error).__name__}: {error}")
 
 
 def _first_difference(starts: list[Any]) -> str | None:

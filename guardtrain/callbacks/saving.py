@@ -43,7 +43,7 @@ class TrainerSaver:
             partial(self._save, alone=True) if is_replicated else None,
             self._obstacle,
             streams=is_replicated and lightning_saving.has_default_writer(trainer),
-            is_sharded=lightning_saving.has_own_save(trainer) and not is_gathered,
+            is_sharded=lightning_saving.shards_the_model(trainer) and not is_gathered,
             size_factor=trainer.world_size if is_gathered else 1,
             last_bytes=self._last_checkpoint_bytes,
             steps_since_users=partial(lightning_saving.steps_since_users_checkpoint, trainer),

@@ -1,6 +1,6 @@
 """The hooks that `MemoryGuard`, `MemoryMonitor` and `AutoCompile` share."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
     from guardtrain.callbacks.between_steps import BetweenSteps
+    from guardtrain.callbacks.resuming import ResumeCheck
     from guardtrain.callbacks.saving import TrainerSaver
     from guardtrain.session import Session
 
@@ -34,7 +35,7 @@ class WatchingCallback(Callback):
     _saver: "TrainerSaver | None" = None
     _between_steps: "BetweenSteps | None" = None
     _after_fit: Callable[[], None] | None = None
-    _notices: Sequence[str] = ()  # from before its session began
+    _resume_check: "ResumeCheck | None" = None
 
     def __init__(self, options: Options) -> None:
         join_loaded_namespaces()
@@ -70,7 +71,7 @@ class WatchingCallback(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         # A model that is pickled or copied in mid-run may bring its Trainer's callbacks along.
-        of_the_run = dict.fromkeys(("_session", "_saver", "_between_steps", "_after_fit"))
+        of_the_run = dict.fromkeys(("_session", "_saver", "_between_steps", "_after_fit", "_resume_check"))
         return {**vars(self), **of_the_run, "_other_loggers": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -83,12 +84,10 @@ class WatchingCallback(Callback):
         if self._stage == "fit":
             self._own_results, self._state = Results(rung=self._own_results.rung), None
             if self._options.stops and (trainer.world_size > 1 or lightning_loading.is_under_slurm()):
-                from guardtrain.callbacks.resuming import choose_checkpoint
+                from guardtrain.callbacks.resuming import ResumeCheck
                 from guardtrain.callbacks.trainer_run import guards_folder
 
-                self._notices = notices = list[str]()
-                folder = guards_folder(trainer, self._options)
-                lightning_loading.before_loading(trainer, partial(choose_checkpoint, trainer, folder, notices))
+                self._resume_check = ResumeCheck(trainer, guards_folder(trainer, self._options))
 
     def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         self._close(trainer)
@@ -97,7 +96,6 @@ class WatchingCallback(Callback):
         self._forget_model()
 
     def on_exception(self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException) -> None:
-        lightning_loading.cancel_before_loading(trainer)
         self._close(trainer, exception)
         self._forget_model()
 
@@ -189,7 +187,7 @@ class WatchingCallback(Callback):
 
             refuse_compiling_twice(trainer.lightning_module, self._options.rungs)  # configure_model has run by now
             saver = TrainerSaver(trainer) if self._stage == "fit" and self._options.intervenes else None
-            writer, notices, self._notices = saver.describe() if saver else None, self._notices, ()
+            writer, notices = saver.describe() if saver else None, self._end_resume_check()
             run = describe(trainer, self._options, self._stage, self._state, writer, notices)
             self._session, self._batches, self._saver = Session(run, self._options, self._own_results), 0, saver
             if saver is not None:
@@ -217,7 +215,16 @@ class WatchingCallback(Callback):
                     Part.SPAWN_RESULTS, self._spawn_results.write, self._own_results, trainer.global_rank
                 )
 
+    def _end_resume_check(self) -> list[str]:
+        """Returns its notices."""
+        check, self._resume_check = self._resume_check, None
+        if check is None:
+            return []
+        check.close()
+        return check.notices
+
     def _forget_model(self) -> None:
+        self._end_resume_check()
         # Lightning gives every callback the module's bound `log`, which would keep the model alive.
         self._after_fit = None
         vars(self).pop("log", None)

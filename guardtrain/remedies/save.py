@@ -1,5 +1,6 @@
 """Saving and pruning the checkpoints of one job."""
 
+import contextlib
 import posixpath
 import uuid
 from collections.abc import Callable
@@ -60,9 +61,9 @@ class Saver:
             self.point_to_user_checkpoints()
             self._prune(faults.attempt(Part.PRUNING, checkpoints.left_unfinished, folder, job) or [])
 
-    def save(self, write: Write, step: int) -> Saved:
+    def save(self, write: Write, step: int, *, may_have_barriers: bool = False) -> Saved:
         """Save after `step`. Every rank calls it at the same step."""
-        return self._save(write, step, self._first, self._keeps_files)
+        return self._save(write, step, self._first, self._keeps_files, may_have_barriers)
 
     def save_alone(self, write: Write, step: int) -> Saved:
         """The same on this rank alone. If `write` would wait for another, it fails."""
@@ -83,15 +84,13 @@ class Saver:
         if self._keeps_files:
             self._faults.attempt(Part.POINTER, checkpoints.point_to, self._folder, self._job, self._pointer)
 
-    def _save(self, write: Write, step: int, first: First, keeps_files: bool) -> Saved:
+    def _save(self, write: Write, step: int, first: First, keeps_files: bool, may_have_barriers: bool = False) -> Saved:
         try:
             path = first("path", checkpoints.checkpoint_path(self._folder, step + 1, uuid.uuid4().hex[:8]))
         except RanksApart as apart:
             return Saved(failure=str(apart))
         before, self.saved = self.saved, [*self.saved[1 - _KEPT :], path]  # the checkpoint lists itself
-        begin = partial(checkpoints.begin_save, job=self._job) if keeps_files else None
-        failure = _on_every_rank(begin, path, first) or _on_every_rank(write, path, first)
-        failure = failure or _on_every_rank(checkpoints.end_save if keeps_files else None, path, first)
+        failure = self._write(write, path, first, keeps_files, may_have_barriers)
         outdated = [each for each in before[: 1 - _KEPT] if posixpath.dirname(each) == posixpath.dirname(path)]
         if keeps_files:
             self._prune([path] if failure else outdated)
@@ -100,6 +99,22 @@ class Saver:
             return Saved(failure=failure)
         self.point_to_user_checkpoints()
         return Saved(path)
+
+    def _write(self, write: Write, path: str, first: First, keeps_files: bool, may_have_barriers: bool) -> str | None:
+        """Returns any rank's failure."""
+        begin = partial(checkpoints.begin_save, job=self._job) if keeps_files else None
+        try:
+            failure: str | None = first("failure", _failure_of(begin, path))
+            failure = failure or _write_on_every_rank(write, path, first, may_have_barriers)
+        except RanksApart as apart:  # as when a rank is killed, and then this checkpoint is the one that matters
+            is_whole = keeps_files and self._faults.attempt(Part.PRUNING, checkpoints.is_whole_archive, path)
+            failure = None if is_whole else str(apart)
+        if failure:
+            return failure
+        failure = _failure_of(checkpoints.end_save if keeps_files else None, path)
+        with contextlib.suppress(RanksApart):
+            failure = first("failure", failure)
+        return failure
 
     def _point_past_user_checkpoints(self) -> None:
         """Or else a search of this folder would find those that lie in it, and miss a later one of Lightning's."""
@@ -116,15 +131,25 @@ def _is_within(path: str, folder: str) -> bool:
     return inner.is_relative_to(outer)
 
 
-def _on_every_rank(action: Write | None, path: str, first: First) -> str | None:
-    """Run this rank's part of a save, and return any rank's failure."""
-    failure = None
+def _failure_of(action: Write | None, path: str) -> str | None:
     try:
         if action is not None:
             action(path)
     except (Exception, internals.sharded_save_error()) as error:
-        failure = f"{type(error).__name__}: {error}"
-    try:
-        return first("failure", failure)  # type: ignore[no-any-return]
-    except RanksApart as apart:
-        return failure or str(apart)
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def _write_on_every_rank(write: Write, path: str, first: First, may_have_barriers: bool) -> str | None:
+    """A rank whose `write` has failed will not come to a barrier in it, so the others have to hear of that first."""
+    heard: list[str] = []
+
+    def before_barrier() -> None:
+        if not heard and (failure := first("failure", None)):
+            heard.append(failure)
+        if heard:
+            raise RuntimeError(heard[0])
+
+    with internals.BeforeBarriers(before_barrier) if may_have_barriers else contextlib.nullcontext():
+        own = _failure_of(write, path)
+    return heard[0] if heard else first("failure", own)

@@ -91,18 +91,18 @@ class Checkpointer:
         """Every rank calls it at the same step."""
         writer = self._run.writer
         if writer is None:
-            return self._nothing(self._run.why_no_writer)
-        return self._last(self._save(writer, alone=False)) if fits else self._nothing(_NO_ROOM)
+            return self.without_saving(self._run.why_no_writer)
+        return self._last(self._save(writer, alone=False)) if fits else self.without_saving(_NO_ROOM)
 
     def save_at_once(self, error: BaseException | None = None, *, fits: bool = True) -> LastSave:
         """Where no other rank can be waited for: in a validation run, after a failed allocation, or when apart."""
         writer = self._run.writer
         if writer is None:
-            return self._nothing(self._run.why_no_writer)
+            return self.without_saving(self._run.why_no_writer)
         if self._saved_at == self._observer.steps_run:
             return self._last(Saved(self._for_safety[-1]))
         if obstacle := self._obstacle(writer, error) or (None if fits else _NO_ROOM):
-            return self._nothing(obstacle)
+            return self.without_saving(obstacle)
         return self._last(self._save(writer, alone=True))
 
     def remove_safety_checkpoints(self) -> None:
@@ -145,7 +145,9 @@ class Checkpointer:
             if alone and self._run.world_size > 1 and writer.write_alone is not None:
                 saved = saver.save_alone(writer.write_alone, step)
             else:
-                saved = saver.save(writer.write, step)
+                saved = saver.save(
+                    writer.write, step, may_have_barriers=writer.may_have_barriers and self._ranks.lag > 0
+                )
             if saved.path is not None:
                 self._saved_at = self._observer.steps_run
                 note_success()
@@ -153,11 +155,11 @@ class Checkpointer:
 
     def _last(self, saved: Saved) -> LastSave:
         if saved.path is None:
-            return self._nothing(f"the save failed ({saved.failure})")
+            return self.without_saving(f"the save failed ({saved.failure})")
         rows = [("Saved", saved.path), self._resume_row(), ("Data", self._run.resume_caveat())]
         return LastSave(saved.path, rows, is_new=True)
 
-    def _nothing(self, reason: str) -> LastSave:
+    def without_saving(self, reason: str) -> LastSave:
         if not self._for_safety:
             return LastSave(None, [("Saved", f"nothing, since {reason}; resume from your last checkpoint")])
         ago, path = self._observer.steps_run - self._saved_at, self._for_safety[-1]

@@ -3,10 +3,12 @@
 import contextlib
 from collections import deque
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from guardtrain.agreement.store import RanksApart
 from guardtrain.events import Diagnosis, diagnosis_from, event_from
+from guardtrain.faults import Part
 from guardtrain.outputs.logged_event import LoggedEvent, from_record
 from guardtrain.runtime.event_log import EventLog
 from guardtrain.runtime.ranks import Ranks
@@ -18,7 +20,7 @@ class FindingsExchange:
     """Every rank has one. It works while the store does, whether or not the ranks agree."""
 
     def __init__(self, rank: int, ranks: Ranks, events: EventLog) -> None:
-        self._rank, self._ranks, self._events, self._inbox = rank, ranks, events, ranks.inbox
+        self._rank, self._ranks, self._events = rank, ranks, events
         self._diagnoses: dict[int, list[Diagnosis]] = {}
         self._sent_diagnoses: list[Diagnosis] = []
         self._on_their_way: dict[str, list[LoggedEvent]] = {}
@@ -30,19 +32,19 @@ class FindingsExchange:
 
     def send(self, diagnoses: list[Diagnosis]) -> None:
         """This rank's new events, with its diagnoses as they are now."""
-        events = self._events.unshared
-        if self._inbox is None or not (events or diagnoses != self._sent_diagnoses):
+        events, inbox = self._events.unshared, self._ranks.inbox
+        if inbox is None or not (events or diagnoses != self._sent_diagnoses):
             return
         with contextlib.suppress(RanksApart):
             if self._rank:
-                self._on_their_way[self._inbox.send(_encode(self._rank, events, diagnoses))] = events
+                self._on_their_way[inbox.send(_encode(self._rank, events, diagnoses))] = events
             else:
                 self._to_pass_on += events
             self._events.unshared, self._sent_diagnoses = [], diagnoses
 
     def receive(self) -> bool:
         """Returns whether anything has come. Other ranks than 0 only learn what it has taken."""
-        if (inbox := self._inbox) is None:
+        if (inbox := self._ranks.inbox) is None:
             return False
         with contextlib.suppress(RanksApart):
             self._on_their_way = {key: sent for key, sent in self._on_their_way.items() if inbox.is_waiting(key)}
@@ -52,23 +54,22 @@ class FindingsExchange:
             return bool(items)
         return False
 
-    def finish(self, diagnoses: list[Diagnosis]) -> None:
-        """Every rank calls it, at a stop and at the end."""
-        self.send(diagnoses)
+    def finish(self, diagnoses: list[Diagnosis], *, is_last: bool) -> None:
+        """Every rank calls it, at a stop and at the end. A fault in it costs no round, since a save may follow."""
+        attempt = partial(self._events.faults.attempt, Part.SHARING)
+        attempt(self.send, diagnoses)
         with contextlib.suppress(RanksApart):
-            self._ranks.first("sent", None, is_last=True)
-            self.receive()
-            largest = sorted([*diagnoses, *self.others_diagnoses], key=lambda each: -each.bytes_per_step)
-            everything = None if self._rank else _encode(0, list(self._to_pass_on), largest[:_PASSED_ON])
-            everything = self._ranks.first("received", everything, is_last=True)
-            self._to_pass_on.clear()
-            self._on_their_way.clear()
-            if self._rank:
-                self._adopt(everything)
+            self._ranks.first("sent", None, is_last=is_last)
+            attempt(self.receive)
+            everything = None if self._rank else attempt(self._pass_on, diagnoses)
+            everything = self._ranks.first("received", everything, is_last=is_last)
+            if self._rank and everything:
+                self._on_their_way.clear()
+                attempt(self._adopt, everything)
 
     def close(self, *, is_failing: bool) -> list[LoggedEvent]:
         """Returns this rank's events that rank 0 will not hear of, which it has to log itself."""
-        inbox, unheard = self._inbox, dict(self._on_their_way)
+        inbox, unheard = self._ranks.inbox, dict(self._on_their_way)
         if inbox is not None and not (self._ranks.are_together and not is_failing):
             with contextlib.suppress(RanksApart):
                 if self._rank == 0:
@@ -80,6 +81,11 @@ class FindingsExchange:
                     if not inbox.take_back(key):
                         del unheard[key]
         return [*(each for sent in unheard.values() for each in sent), *self._events.unshared] if self._rank else []
+
+    def _pass_on(self, diagnoses: list[Diagnosis]) -> dict[str, Any]:
+        largest = sorted([*diagnoses, *self.others_diagnoses], key=lambda each: -each.bytes_per_step)
+        events = [self._to_pass_on.popleft() for _ in range(len(self._to_pass_on))]
+        return _encode(0, events, largest[:_PASSED_ON])
 
     def _adopt(self, item: dict[str, Any]) -> list[LoggedEvent]:
         self._diagnoses[item["rank"]] = list(map(diagnosis_from, item["diagnoses"]))

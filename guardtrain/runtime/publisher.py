@@ -81,10 +81,10 @@ class Publisher:
         if is_meeting and self._faults.attempt(Part.SHARING, self._exchange.receive):
             self._publish_diagnoses()
 
-    def share_with_all(self) -> None:
+    def share_with_all(self, *, is_last: bool) -> None:
         """Every rank calls it at a stop, and at the end."""
         if self._ranks.lag:
-            self._faults.attempt(Part.SHARING, self._exchange.finish, self._own_diagnoses())
+            self._exchange.finish(self._own_diagnoses(), is_last=is_last)
 
     def curves(self) -> dict[str, float]:
         """The curves that seldom change."""

@@ -92,12 +92,7 @@ class ManyRanks(Ranks):
         self._told_rung = self._settled_rung = 0
         self.due_at = 1
         with contextlib.suppress(RanksApart), self._agreeing():
-            self._meetings = Meetings(self._store, run.rank, run.world_size, partial(_has_ended, self._visible))
-            name = self._meetings.name
-            self.inbox = Inbox(self._store, name, run.rank)
-            self._node, self._joined = f"{name}/node/{socket.gethostname()}", f"{name}/joined"
-            append_line(self._store, self._node, observer.as_peer())
-            self._count_joined(add=1)
+            self._join()
 
     def vote(self, vote: Vote, gap: float) -> Vote | None:
         self._wants_checkpoint |= vote.checkpoint
@@ -145,10 +140,10 @@ class ManyRanks(Ranks):
                 wait_for(self._meetings.leave())
 
     def _vote(self, step: int, vote: Vote, gap: int) -> Vote | None:
+        if not self._have_all_joined and step >= self.due_at:
+            self._check_who_has_joined()
         meetings = self._meetings
         assert meetings is not None
-        if not self._have_all_joined and step >= self.due_at:
-            self._count_joined(add=0)
         changes_rung = max(vote.rung, self._settled_rung) != self._told_rung or vote.settled_rung > self._settled_rung
         calls = vote.stop or vote.checkpoint or changes_rung
         is_called = meetings.attend(step, Post(self._rank if calls else None, gap, self._observer.levels_mib()))
@@ -158,16 +153,26 @@ class ManyRanks(Ranks):
         outcome = wait_for(meetings.answer_call(step, vote, _highest)) if is_called else None
         return outcome and Vote(*outcome)
 
-    def _count_joined(self, *, add: int) -> None:
+    def _join(self) -> None:
+        self._meetings = Meetings(self._store, self._rank, self._world_size, partial(_has_one_ended, self._visible))
+        name = self._meetings.name
+        self.inbox = Inbox(self._store, name, self._rank)
+        self._node, self._joined = f"{name}/node/{socket.gethostname()}", f"{name}/joined"
+        append_line(self._store, self._node, self._observer.as_peer())
+        self._store.ask("add", self._joined, 1)
+
+    def _check_who_has_joined(self) -> None:
         """Nobody waits for it: the job's own first step shows that every rank has started."""
-        joined = self._store.ask("add", self._joined, add)
-        if joined == self._world_size:
+        assert self._meetings is not None
+        if self._meetings.is_outdated():
+            self._join()
+        if (joined := self._store.ask("add", self._joined, 0)) == self._world_size:
             self._have_all_joined = True
             peers = (Peer(*each) for each in read_lines(self._store, self._node))
             others = [each for each in peers if each.rank != self._rank]
             self._observer.share_node_with(others)
             self._visible += (each for each in others if each.anonymous())
-        elif self._meetings is not None and self._meetings.are_all_overdue():
+        elif self._meetings.are_all_overdue():
             raise RanksApart(f"only {joined} of {self._world_size} have a guard that is running")
 
     @contextlib.contextmanager
@@ -195,8 +200,8 @@ class ManyRanks(Ranks):
                 self._meetings.end(why)
 
 
-def _has_ended(peers: list[Peer]) -> bool:
-    return not all(each.anonymous() for each in peers)
+def _has_one_ended(peers: list[Peer]) -> bool:
+    return any(each.anonymous() == 0 for each in peers)
 
 
 def _highest(votes: list[Any]) -> list[Any]:

@@ -23,7 +23,7 @@ class SaveCost:
     def __init__(self, run: Run, writer: Writer) -> None:
         self._run, self._writer, self._pace = run, writer, pace.Pace(share=0.0005)
         self.checkpoint_bytes, self.saved_at = 0.0, 0
-        self._in_transit, self._room_then = 0.0, math.inf
+        self._in_transit, self._to_gather, self._room_then = 0.0, 0.0, math.inf
         self._is_in_memory: bool | None = None
         self._measured: float | None = None
         self._at_most = math.inf
@@ -38,7 +38,9 @@ class SaveCost:
             state = self._run.program.training_state()
             # Only rank 0 ever has all of a ZeRO optimizer's state, and only while it saves.
             gathered = state.split_optimizer_bytes * (self._run.world_size - 1)
-            self.checkpoint_bytes = max(state.checkpoint_bytes * writer.size_factor + gathered, writer.last_bytes())
+            last_bytes = writer.last_bytes() / (self._run.world_size if writer.is_sharded else 1)
+            self.checkpoint_bytes = max(state.checkpoint_bytes * writer.size_factor + gathered, last_bytes)
+            self._to_gather = thresholds.COPIES_TO_GATHER * state.split_optimizer_bytes
             # A device's tensors pass through the host one at a time.
             self._in_transit = state.largest_on_device + checkpoint_files.buffer_bytes(self._run.folder)
             self._room_then = room if room > 0 else -math.inf
@@ -58,6 +60,7 @@ class SaveCost:
             needs, is_measured = writers * each, self._measured is not None
         else:  # what this rank has seen of a save says nothing of rank 0's part in it
             needs, is_measured = writers * foreseen + (self._measured or 0), False
+        needs += self._to_gather * (len(sharers) + (self._measured is None))
         keeps = writers * self.checkpoint_bytes if self._is_in_memory and counts_files else 0.0
         first = thresholds.FIRST_SAVE_SECONDS + self.checkpoint_bytes / thresholds.FIRST_SAVE_BYTES_A_SECOND
         return Saving(

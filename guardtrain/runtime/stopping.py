@@ -22,6 +22,7 @@ from guardtrain.runtime.ranks import Ranks
 from guardtrain.runtime.run import Run
 
 _LARGEST_LISTED = 3
+_APART = "the ranks can no longer save together"
 
 
 class _Explanation(NamedTuple):
@@ -74,7 +75,8 @@ class Stopper:
         fits = not self._first("no_room", (reason is not None and not reason.can_save) or None)
         saved = checkpointer.save_at_stop(fits=fits) if ranks.are_together else None
         if saved is None or not (ranks.are_together or saved.is_new):
-            saved = checkpointer.save_at_once(fits=fits)
+            is_its_task = reason is not None or self._run.rank == 0
+            saved = checkpointer.save_at_once(fits=fits) if is_its_task else checkpointer.without_saving(_APART)
         # Only now, since listing the largest holders takes memory too.
         told = self._first("why", reason and self._explain(reason).as_plain_data())
         self._faults.attempt(Part.RESTART, ranks.prepare_restart, alone=not ranks.are_together)

@@ -148,4 +148,4 @@ class HostSensor:
     def _used_on_node(self) -> int:
         """Another rank's workers are taken to be like this one's, and so is all of it if it cannot be read."""
         sizes = (each.anonymous() for each in self._peers)
-        return self.used + sum(self.used if size is None else size + self.workers for size in sizes)
+        return self.used + sum(size + self.workers if size else self.used for size in sizes)

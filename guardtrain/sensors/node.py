@@ -5,6 +5,8 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import psutil
+
 from guardtrain.sensors.process import GONE, open_process
 
 
@@ -25,12 +27,14 @@ class Peer(NamedTuple):
         return cgroup is None or self.cgroups is None or cgroup in self.cgroups
 
     def anonymous(self) -> int | None:
-        """Its own memory, if this process can read that."""
+        """Its own memory: 0 if it has ended, and None if this process cannot read it."""
         if self.pid is None or self.pid_namespace != pid_namespace():
             return None
         try:
             with contextlib.closing(open_process(self.pid)) as memory:
                 return memory.resident()[1]
+        except (FileNotFoundError, ProcessLookupError, psutil.NoSuchProcess):
+            return 0
         except GONE:
             return None
 

@@ -1,6 +1,7 @@
 """One of two gloo ranks with a loop of their own. It runs the function that it is given the name of."""
 
 import contextlib
+import errno
 import json
 import os
 import signal
@@ -17,6 +18,7 @@ from guardtrain.agreement import meetings
 from guardtrain.agreement.store import JobStore
 from guardtrain.policy.actions import Checkpoint
 from guardtrain.runtime import save_cost
+from guardtrain.runtime.findings_exchange import FindingsExchange
 from guardtrain.sensors import limits
 from tests.sensors.fake_cgroup import mount, write_v2
 from tests.training import MIB, block, used_now
@@ -145,6 +147,33 @@ def killed_in_a_save():
     model = make_model()
     guard = Guard(model, save=lambda path: die() if RANK else save(model)(path), host_limit=used_now() + 60 * MIB)
     return run_to_the_end(guard, model, lambda step: RANK and kept.append(block(1)))
+
+
+def full_disk_before_a_barrier():
+    """The first save fails. Besides, rank 1 cannot pass its events on, and an earlier attempt has died early."""
+    model, saves = make_model(), []
+
+    def save_and_wait(path):
+        saves.append(path)
+        if RANK == 0 and len(saves) == 1:
+            raise OSError(errno.ENOSPC, "No space left")
+        save_on_rank_0(model)(path)
+        dist.barrier()
+
+    if RANK:
+        os.environ["GUARDTRAIN_STRICT"], FindingsExchange.send = "0", lambda *arguments: 1 / 0
+    else:
+        meetings.Meetings(JobStore(), 0, 2).end("a crash")
+    dist.barrier()
+    guard = Guard(model, save=save_and_wait, host_limit=used_now() + 60 * MIB)
+    RANK or dist.barrier()  # rank 1 starts first
+    with contextlib.suppress(MemoryLimitReached), guard:
+        RANK and dist.barrier()
+        for _ in range(400):
+            train(model)
+            RANK and kept.append(block(1))
+            guard.step()
+    return {"told": told(guard), "checkpoint": guard.events[-1].checkpoint}
 
 
 def die():

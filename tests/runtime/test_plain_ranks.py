@@ -53,9 +53,17 @@ def test_when_a_rank_is_killed_the_other_fails_in_the_jobs_own_collective_and_ne
     assert seen_by(0) == {"error": "RuntimeError", "checkpoint": None, "told": [], "pauses": []}
 
 
-def test_nor_does_it_wait_for_one_that_is_killed_in_a_save():
+def test_nor_does_it_wait_for_one_that_is_killed_in_a_save_whose_file_is_kept():
     assert [each.returncode for each in run("killed_in_a_save", check=False)] == [0, -signal.SIGKILL]
     assert seen_by(0)["error"] and not list(Path("guardtrain").glob("*.unfinished"))
+    assert set(torch.load(latest_checkpoint("guardtrain"))) == {"weight", "bias"}
+
+
+def test_a_save_that_fails_on_one_rank_before_its_barrier_hangs_nobody_and_they_still_stop_together():
+    run("full_disk_before_a_barrier")
+    assert seen_by(0)["checkpoint"] == seen_by(1)["checkpoint"] == latest_checkpoint("guardtrain") is not None
+    told = " ".join(text for _, _, text in seen_by(1)["told"])
+    assert "No space left" in told and "passing events" in told and "cannot agree" not in told
 
 
 def test_a_nodes_ranks_count_themselves_and_share_slurms_limit_by_what_each_uses():

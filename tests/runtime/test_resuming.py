@@ -52,6 +52,12 @@ def test_after_a_stop_lightnings_later_checkpoint_is_found_and_no_other_jobs_bel
     assert latest_checkpoint("saved") == hpc
 
 
+def test_nor_that_of_another_task_with_the_same_working_folder(slurm):
+    own = stop_at_once()
+    run_to_the_time_limit(20)
+    assert latest_checkpoint("saved") == own
+
+
 def test_also_with_no_stop_where_the_users_checkpoints_lie_in_the_guards_folder(slurm):
     hpc = run_to_the_time_limit(5, ModelCheckpoint("saved", every_n_train_steps=3), enable_checkpointing=True)
     assert latest_checkpoint("saved") == hpc
@@ -122,3 +128,18 @@ def test_an_index_of_shards_is_not_executed():
     torch.save(lightnings_state(9), folder / "meta.pt")
     (folder / ".metadata").write_bytes(b"cos\nmkdir\n(Vexecuted\ntR.")
     assert latest_checkpoint("saved") and not Path("executed").exists()
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_folder_of_a_loops_own_layout_is_whole_and_has_the_step_of_any_of_its_files():
+    path = checkpoints.checkpoint_path("saved", 9, "0123abcd")
+    checkpoints.begin_save(path)
+    index, _ = write_like_fsdp(Path(path, "model"), 0)
+    Path(path, "model/meta.pt").unlink()
+    Path(path, "a_rng_states.pt").write_bytes(b"a pickle")
+    torch.save(lightnings_state(510), Path(path, "state.pt"))
+    torch.save(lightnings_state(505), "saved/own.ckpt")
+    checkpoints.end_save(path)
+    assert latest_checkpoint("saved").endswith(path)
+    index.write_bytes(index.read_bytes()[:-9])
+    assert latest_checkpoint("saved").endswith("own.ckpt")
