@@ -3,6 +3,8 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+# A third of the installed source, which the tests hardly import.
+SELDOM_IMPORTED := /(tests?|testing/_internal|pip|debugpy|textual|fontTools|mypyc?|jedi|lexers|sympy/(physics|stats))/
 
 .PHONY: setup demo test test-gpu test-browser test-hub lint score recordings bench
 
@@ -13,7 +15,7 @@ $(READY): pyproject.toml requirements-dev.txt
 	$(BIN)/pip install --quiet --no-compile '$(TORCH)'
 	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt -e '.[all]'
 	@# pip would compile on one core. A few files are for other Pythons, and fail.
-	$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '$(SELDOM_IMPORTED)' $(VENV)/lib || true
 	touch $@
 
 demo: $(READY)

@@ -16,6 +16,7 @@ M_MMAP_THRESHOLD, IS_MMAPPED, HOLE_BYTES = -3, 2, 256 * 1024
 # The guard's own faults are fatal in tests, so that none hides behind a notice.
 os.environ["GUARDTRAIN_STRICT"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # torch is not imported yet, and xdist's own process never needs it
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # or inductor spends 15 s on finding out which vector code compiles
 TESTS = Path(__file__).parent
 os.environ["PYTHONPATH"] = os.pathsep.join([str(TESTS.parent), str(TESTS / "children")])
 
