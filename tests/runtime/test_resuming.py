@@ -92,7 +92,7 @@ def write_like_deepspeed(folder, step):
 
 
 def write_like_fsdp(folder, step):
-    dcp.save({"weight": torch.ones(99)}, checkpoint_id=folder, no_dist=True)
+    dcp.save({"weight": torch.ones(99)}, checkpoint_id=folder)
     torch.save(lightnings_state(step), folder / "meta.pt")
     return folder / ".metadata", folder / "__0_0.distcp"
 
