@@ -143,6 +143,8 @@ class Session:
             fallback.follow(outcome.rung, outcome.settled_rung, self._events.step)
         if ranks.lag:
             self._publisher.share(is_meeting=is_meeting)
+        if is_meeting and outcome is not None and self.faults.attempt(Part.SHARING, self._checkpointer.hears_of_a_wish):
+            return outcome._replace(checkpoint=True)
         return outcome
 
     def _decide(

@@ -282,14 +282,19 @@ def dataloader_workers() -> dict[int, Any]:
     return {worker.pid: queue for each in pairs for worker, queue in each}
 
 
+_BARRIER = "c10d::barrier"
+
+
 class CollectivesRefused(TorchDispatchMode):
     """Within it, a collective raises where it would wait for ranks that may never come."""
 
-    def __init__(self) -> None:  # torch's own has no types
+    def __init__(self) -> None:
         TorchDispatchMode.__init__(self)
+        self.was_a_barrier = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if "c10d" in func.namespace:
+            self.was_a_barrier = func.name() == _BARRIER
             raise RuntimeError(f"it calls {func.name()}, which would wait for the other ranks")
         return func(*args, **(kwargs or {}))
 
@@ -302,7 +307,7 @@ class BeforeBarriers(TorchDispatchMode):
         self._action = action
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.name() == "c10d::barrier":
+        if func.name() == _BARRIER:
             group = torch.distributed.ProcessGroup.unbox(args[1])
             if group.size() == torch.distributed.get_world_size():
                 self._action()

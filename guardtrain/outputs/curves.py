@@ -39,6 +39,10 @@ class Curve:
         return max(self.points, key=lambda point: point[1])
 
 
+def worst_rank_tag(device: str) -> str:
+    return main_tag(device).removesuffix("_mib") + "_worst_rank_mib"
+
+
 def main_tag(device: str) -> str:
     """The curve of the host or a device that has a point for every step."""
     return "memory/host/used_mib" if device == "host" else f"memory/{device}/allocated_mib"

@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from guardtrain.events import Diagnosis
-from guardtrain.outputs.curves import Curve, devices, main_tag
+from guardtrain.outputs.curves import Curve, devices, main_tag, worst_rank_tag
 from guardtrain.outputs.logged_event import LoggedEvent
 from guardtrain.sizes import MIB, format_size
 
@@ -131,7 +131,10 @@ class RunSummary:
             first, last, top = (format_size(mib * MIB) for mib in (curves[0].points[0][1], curves[-1].last[1], peak))
             limit = f"; the limit is {format_size(limits[-1].last[1] * MIB)}" if limits else ""
             name = "Host" if device == "host" else device.upper()
-            rows.append((name, f"from {first} to {last}, with a peak of {top} at step {step:,}{limit}"))
+            text = f"from {first} to {last}, with a peak of {top} at step {step:,}"
+            if worst := [curve.peak[1] for curve in self.curves(worst_rank_tag(device))]:
+                text = f"on rank 0 {text}; the worst rank reached {format_size(max(worst) * MIB)}"
+            rows.append((name, text + limit))
         return rows
 
 

@@ -66,11 +66,16 @@ class Saver:
         return self._save(write, step, self._first, self._keeps_files, may_have_barriers)
 
     def save_alone(self, write: Write, step: int) -> Saved:
-        """The same on this rank alone. If `write` would wait for another, it fails."""
+        """The same on this rank alone. If `write` would wait for another before its file is whole, it fails."""
 
         def write_alone(path: str) -> None:
-            with internals.CollectivesRefused():
-                write(path)
+            refusal = internals.CollectivesRefused()
+            try:
+                with refusal:
+                    write(path)
+            except RuntimeError:
+                if not (refusal.was_a_barrier and checkpoints.is_whole_archive(path)):
+                    raise
 
         saved = self._save(write_alone, step, lambda topic, own: own, keeps_files=True)
         self._saved_alone.append(saved.path)

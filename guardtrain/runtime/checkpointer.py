@@ -1,5 +1,6 @@
 """A run's saves: safety checkpoints, after which it goes on, and the last one, at a stop or a failed allocation."""
 
+import contextlib
 import logging
 from typing import NamedTuple
 
@@ -44,6 +45,7 @@ class Checkpointer:
         of_the_job = (run.folder, state.job, list(state.saved), run.pointer)
         self.saver = Saver(*of_the_job, events.faults, keeps_files=keeps_files, first=ranks.first)
         self._wanted: Checkpoint | None = None
+        self._wish_of_another: _Wish | None = None
         self._has_voted = self._cannot_wait = False
         self._for_safety: list[str] = []
         self._saved_at = -1
@@ -57,13 +59,22 @@ class Checkpointer:
         is_new, self._has_voted = self._wanted is not None and not self._has_voted, True
         return is_new
 
+    def hears_of_a_wish(self) -> bool:
+        """Whether rank 0 has to `save_for_safety` for a rank from which it has parted."""
+        if self._run.rank == 0 and not self._ranks.are_together and (inbox := self._ranks.inbox):
+            with contextlib.suppress(RanksApart):
+                if wish := inbox.take_wish():
+                    self._wish_of_another = _Wish(*wish)
+                    return True
+        return False
+
     def stop_waiting(self) -> bool:
         """The ranks meet too late, after a sudden leak. Returns whether this one has to `save_for_safety` alone."""
         self._cannot_wait = self._wanted is not None
         return self._cannot_wait
 
     def save_for_safety(self) -> None:
-        """Every rank calls it at the same step. If they cannot agree, rank 0 saves alone, for its own growth."""
+        """Every rank calls it at the same step. If they cannot agree, rank 0 saves alone, for any of them."""
         writer, cannot_wait, self._cannot_wait = self._run.writer, self._cannot_wait, False
         if writer is None:
             return
@@ -73,12 +84,15 @@ class Checkpointer:
             if is_possible and writer.write_alone is not None:
                 self._save_alone_for(self._take_wish())
             return
-        own = self._take_wish()
+        own, of_another, self._wish_of_another = self._take_wish(), self._wish_of_another, None
         try:
             veto, wish = self._ranks.first("veto", not is_possible or None), self._ranks.first("wish", own)
         except RanksApart:
-            if is_possible and self._run.rank == 0:
-                self._save_alone_for(own)
+            if self._run.rank == 0 and is_possible:
+                self._save_alone_for(own or of_another)
+            elif self._run.rank and own and (inbox := self._ranks.inbox):
+                with contextlib.suppress(RanksApart):
+                    inbox.leave_wish(own)
             return
         if wish and not veto:
             self._tell(self._save(writer, alone=False), _Wish(*wish), on_all_ranks=True)
@@ -136,7 +150,7 @@ class Checkpointer:
             self._events.emit(message)
         elif not self._has_failed:
             self._has_failed = True
-            text = f"a safety checkpoint failed ({saved.failure}). Earlier ones are intact, and later ones are tried."
+            text = f"a safety checkpoint failed ({saved.failure}). Any earlier one is intact, and later ones are tried."
             self._events.emit(messages.notice(text, on_all_ranks=on_all_ranks))
 
     def _save(self, writer: Writer, *, alone: bool) -> Saved:

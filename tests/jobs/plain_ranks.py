@@ -112,6 +112,25 @@ def uneven_and_leaking():
     return {"told": told(guard)}
 
 
+def uneven_epochs_and_a_save_on_rank_0():
+    meetings.PATIENCE_SECONDS = 0.2
+    model = make_model()
+
+    def save_and_wait(path):
+        save_on_rank_0(model)(path)
+        dist.barrier()
+
+    guard = Guard(model, save=save_and_wait, host_limit=used_now() + 100 * MIB)
+    with contextlib.suppress(RuntimeError), guard:
+        for _ in range(100):
+            with model.join():
+                for _ in range(12 if RANK else 9):
+                    train(model)
+                    RANK and kept.append(block(0.5))
+                    guard.step()
+    return {"told": told(guard)}
+
+
 def sudden_leak():
     """It starts just after a meeting, far faster than the ranks allow for, and ends before the limit."""
     model = make_model()

@@ -36,6 +36,14 @@ def test_a_rank_that_leaks_after_another_has_run_out_of_inputs_says_so_and_saves
     assert sum("**stop**" in text for text in texts("guardtrain")) == 1
 
 
+def test_once_they_have_parted_rank_0_saves_for_a_rank_that_leaks_though_its_save_ends_in_a_barrier():
+    run("uneven_epochs_and_a_save_on_rank_0")
+    saved = [text for kind, _, text in seen_by(0)["told"] if kind == "checkpoint"]
+    assert "on rank 1" in saved[-1] and latest_checkpoint("guardtrain") in saved[-1]
+    assert set(torch.load(latest_checkpoint("guardtrain"))) == {"weight", "bias"}
+    assert any("cannot agree" in text for _, _, text in seen_by(1)["told"]) and seen_by(1)["told"][-1][0] == "stop"
+
+
 def test_a_rank_that_cannot_wait_for_the_next_meeting_saves_alone_and_clears_up_if_the_job_finishes():
     run("sudden_leak")
     assert ["checkpoint", 1] in [each[:2] for each in seen_by(0)["told"]] and seen_by(1)["error"] is None
