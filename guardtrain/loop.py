@@ -181,9 +181,8 @@ class Guard:
 
 def _describe_save(model: torch.nn.Module, save: Callable[[str], object]) -> Writer:
     is_replicated = any(isinstance(each, DistributedDataParallel) for each in model.modules())
-    is_sharded = _is_sharded(model)  # torch's sharded save tells all ranks of a failure by itself
     alone, obstacle = save if is_replicated else None, partial(_obstacle, model)
-    return Writer(save, alone, obstacle, may_have_barriers=not is_sharded, is_sharded=is_sharded)
+    return Writer(save, alone, obstacle, may_have_collectives=True, is_sharded=_is_sharded(model))
 
 
 def _is_sharded(model: torch.nn.Module) -> bool:

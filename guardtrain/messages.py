@@ -94,8 +94,10 @@ def describe_stop(reason: StopReason) -> str:
     needs = f", and a checkpoint needs {format_size(reason.save_bytes)}" if reason.save_bytes else ""
     needs += f", and a leap of {spec.format(reason.leap)} is due" if reason.leap else ""
     grows = f"grows {spec.format(reason.rate)} a {'validation batch' if reason.is_in_validation else 'step'}"
+    is_shared = reading.sharers > 1 and not reading.is_explicit
+    shared = f", which {reading.sharers} ranks share" * is_shared
     again = " A resume validates again, and needs as much room for it." * reason.is_in_validation
-    return f"{level} and {grows}{needs}: it is about to reach {spec.describe_limit(reading)}.{again}"
+    return f"{level} and {grows}{needs}: it is about to reach {spec.describe_limit(reading)}{shared}.{again}"
 
 
 def describe_risk(checkpoint: Checkpoint) -> str:

@@ -282,7 +282,7 @@ def dataloader_workers() -> dict[int, Any]:
     return {worker.pid: queue for each in pairs for worker, queue in each}
 
 
-_BARRIER = "c10d::barrier"
+_BARRIER, _BETWEEN_TWO_RANKS = "c10d::barrier", ("c10d::send", "c10d::recv")
 
 
 class CollectivesRefused(TorchDispatchMode):
@@ -299,19 +299,23 @@ class CollectivesRefused(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-class BeforeBarriers(TorchDispatchMode):
-    """Within it, `action` runs before each barrier of all the job's ranks."""
+class BeforeCollectives(TorchDispatchMode):
+    """Within it, `action` runs before each collective of all the job's ranks, and is told whether that is a barrier."""
 
-    def __init__(self, action: Callable[[], None]) -> None:
+    def __init__(self, action: Callable[[bool], None]) -> None:
         TorchDispatchMode.__init__(self)
         self._action = action
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.name() == _BARRIER:
-            group = torch.distributed.ProcessGroup.unbox(args[1])
-            if group.size() == torch.distributed.get_world_size():
-                self._action()
+        if func.namespace == "c10d" and not func.name().startswith(_BETWEEN_TWO_RANKS):
+            boxed = next((each for each in args if isinstance(each, torch.ScriptObject)), None)
+            if boxed is not None and _group_size(boxed) == torch.distributed.get_world_size():
+                self._action(func.name() == _BARRIER)
         return func(*args, **(kwargs or {}))
+
+
+def _group_size(boxed: torch.ScriptObject) -> int:
+    return torch.distributed.ProcessGroup.unbox(boxed).size()
 
 
 def sharded_save_error() -> type[BaseException]:

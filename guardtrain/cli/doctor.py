@@ -12,7 +12,7 @@ from guardtrain.cli.faults import TRITON_NAMES, find_faults, installed_version
 from guardtrain.outputs.text import terminal_text
 from guardtrain.sensors.heap import allocator_name
 from guardtrain.sensors.host import SHM, descriptor_limit, shm_usage
-from guardtrain.sensors.limits import SLURM, SLURM_SOURCE, find_scopes, read_ulimits, slurm_allotment, ulimit_scopes
+from guardtrain.sensors.limits import SLURM, SLURM_VARIABLES, find_scopes, read_ulimits, slurm_allotment, ulimit_scopes
 from guardtrain.sensors.process import open_process
 from guardtrain.sizes import format_size
 
@@ -66,8 +66,12 @@ def _limits() -> Facts:
         facts.append(
             (scope.name, f"{format_size(scope.capacity)}, {format_size(room)} free, from {scope.source}{mark}")
         )
-    if (allotted := slurm_allotment()) and not any(scope.name == SLURM for scope in scopes):
-        facts.append((SLURM, f"{format_size(allotted)}, from {SLURM_SOURCE} (not used, since a cgroup enforces it)"))
+    allotted, source = slurm_allotment()
+    if allotted and not any(scope.name == SLURM for scope in scopes):
+        facts.append((SLURM, f"{format_size(allotted)}, from {source} (not used, since a cgroup enforces it)"))
+    elif not allotted and (given := [f"{name}={os.environ[name]!r}" for name in SLURM_VARIABLES if name in os.environ]):
+        needs = "whole MiB for the node, or for a CPU along with the count of CPUs"
+        facts.append((SLURM, f"no limit follows from {', '.join(given)}; that takes {needs}"))
     used, size = shm_usage()
     descriptors = descriptor_limit()
     return [

@@ -131,10 +131,10 @@ class RunSummary:
             first, last, top = (format_size(mib * MIB) for mib in (curves[0].points[0][1], curves[-1].last[1], peak))
             limit = f"; the limit is {format_size(limits[-1].last[1] * MIB)}" if limits else ""
             name = "Host" if device == "host" else device.upper()
-            text = f"from {first} to {last}, with a peak of {top} at step {step:,}"
+            text = f"from {first} to {last}, with a peak of {top} at step {step:,}{limit}"
             if worst := [curve.peak[1] for curve in self.curves(worst_rank_tag(device))]:
                 text = f"on rank 0 {text}; the worst rank reached {format_size(max(worst) * MIB)}"
-            rows.append((name, text + limit))
+            rows.append((name, text))
         return rows
 
 

@@ -3,22 +3,18 @@
 import contextlib
 import posixpath
 import uuid
-from collections.abc import Callable
 from functools import partial
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import fsspec
 
 from guardtrain import checkpoints
-from guardtrain import torch_internals as internals
 from guardtrain.agreement.store import RanksApart
 from guardtrain.faults import Faults, Part
+from guardtrain.remedies.writing import First, Write, failure_of, write_alone, write_together
 
 _KEPT = 2
-
-First = Callable[[str, Any], Any]
-Write = Callable[[str], object]
 
 
 class Saved(NamedTuple):
@@ -28,11 +24,21 @@ class Saved(NamedTuple):
     failure: str | None = None
 
 
+class _Party(NamedTuple):
+    """Who takes part in a save. `where` begins the text of this rank's failure."""
+
+    first: First
+    keeps_files: bool
+    where: str
+    may_have_collectives: bool
+
+
 class Saver:
     """Every rank has one.
 
     Args:
         pointer: Where the job's other checkpoints are.
+        rank: None if it is the only one.
         keeps_files: Whether this rank marks and prunes the checkpoints that all save together.
         first: Gives the lowest rank's value that is not None, on a topic. It may raise `RanksApart`.
 
@@ -48,36 +54,29 @@ class Saver:
         pointer: checkpoints.Pointer,
         faults: Faults,
         *,
+        rank: int | None,
         keeps_files: bool,
         first: First,
     ) -> None:
         self.saved = saved
         self._saved_alone: list[str | None] = []
         self._folder, self._job, self._pointer, self._faults = folder, job, pointer, faults
-        self._keeps_files, self._first = keeps_files, first
+        self._rank, self._keeps_files, self._first = rank, keeps_files, first
         if keeps_files and pointer.hpc_folders:
             faults.attempt(Part.POINTER, self._point_past_user_checkpoints)
         if saved and keeps_files:
             self.point_to_user_checkpoints()
             self._prune(faults.attempt(Part.PRUNING, checkpoints.left_unfinished, folder, job) or [])
 
-    def save(self, write: Write, step: int, *, may_have_barriers: bool = False) -> Saved:
+    def save(self, write: Write, step: int, *, may_have_collectives: bool = False) -> Saved:
         """Save after `step`. Every rank calls it at the same step."""
-        return self._save(write, step, self._first, self._keeps_files, may_have_barriers)
+        where = "" if self._rank is None else f"on rank {self._rank}, "
+        return self._save(write, step, _Party(self._first, self._keeps_files, where, may_have_collectives))
 
     def save_alone(self, write: Write, step: int) -> Saved:
-        """The same on this rank alone. If `write` would wait for another before its file is whole, it fails."""
-
-        def write_alone(path: str) -> None:
-            refusal = internals.CollectivesRefused()
-            try:
-                with refusal:
-                    write(path)
-            except RuntimeError:
-                if not (refusal.was_a_barrier and checkpoints.is_whole_archive(path)):
-                    raise
-
-        saved = self._save(write_alone, step, lambda topic, own: own, keeps_files=True)
+        """The same on this rank alone, of several."""
+        party = _Party(lambda topic, own: own, True, f"on rank {self._rank}, which had to save alone, ", False)
+        saved = self._save(partial(write_alone, write), step, party)
         self._saved_alone.append(saved.path)
         return saved
 
@@ -89,15 +88,15 @@ class Saver:
         if self._keeps_files:
             self._faults.attempt(Part.POINTER, checkpoints.point_to, self._folder, self._job, self._pointer)
 
-    def _save(self, write: Write, step: int, first: First, keeps_files: bool, may_have_barriers: bool = False) -> Saved:
+    def _save(self, write: Write, step: int, party: _Party) -> Saved:
         try:
-            path = first("path", checkpoints.checkpoint_path(self._folder, step + 1, uuid.uuid4().hex[:8]))
+            path = party.first("path", checkpoints.checkpoint_path(self._folder, step + 1, uuid.uuid4().hex[:8]))
         except RanksApart as apart:
             return Saved(failure=str(apart))
         before, self.saved = self.saved, [*self.saved[1 - _KEPT :], path]  # the checkpoint lists itself
-        failure = self._write(write, path, first, keeps_files, may_have_barriers)
+        failure = self._write(write, path, party)
         outdated = [each for each in before[: 1 - _KEPT] if posixpath.dirname(each) == posixpath.dirname(path)]
-        if keeps_files:
+        if party.keeps_files:
             self._prune([path] if failure else outdated)
         if failure:
             self.saved = before
@@ -105,18 +104,19 @@ class Saver:
         self.point_to_user_checkpoints()
         return Saved(path)
 
-    def _write(self, write: Write, path: str, first: First, keeps_files: bool, may_have_barriers: bool) -> str | None:
+    def _write(self, write: Write, path: str, party: _Party) -> str | None:
         """Returns any rank's failure."""
+        first, keeps_files, where, may_have_collectives = party
         begin = partial(checkpoints.begin_save, job=self._job) if keeps_files else None
         try:
-            failure: str | None = first("failure", _failure_of(begin, path))
-            failure = failure or _write_on_every_rank(write, path, first, may_have_barriers)
+            failure: str | None = first("failure", failure_of(begin, path, where))
+            failure = failure or write_together(write, path, where, first, may_have_collectives=may_have_collectives)
         except RanksApart as apart:  # as when a rank is killed, and then this checkpoint is the one that matters
             is_whole = keeps_files and self._faults.attempt(Part.PRUNING, checkpoints.is_whole_archive, path)
             failure = None if is_whole else str(apart)
         if failure:
             return failure
-        failure = _failure_of(checkpoints.end_save if keeps_files else None, path)
+        failure = failure_of(checkpoints.end_save if keeps_files else None, path, where)
         with contextlib.suppress(RanksApart):
             failure = first("failure", failure)
         return failure
@@ -134,27 +134,3 @@ class Saver:
 def _is_within(path: str, folder: str) -> bool:
     inner, outer = (PurePosixPath(posixpath.realpath(fsspec.core.strip_protocol(each))) for each in (path, folder))
     return inner.is_relative_to(outer)
-
-
-def _failure_of(action: Write | None, path: str) -> str | None:
-    try:
-        if action is not None:
-            action(path)
-    except (Exception, internals.sharded_save_error()) as error:
-        return f"{type(error).__name__}: {error}"
-    return None
-
-
-def _write_on_every_rank(write: Write, path: str, first: First, may_have_barriers: bool) -> str | None:
-    """A rank whose `write` has failed will not come to a barrier in it, so the others have to hear of that first."""
-    heard: list[str] = []
-
-    def before_barrier() -> None:
-        if not heard and (failure := first("failure", None)):
-            heard.append(failure)
-        if heard:
-            raise RuntimeError(heard[0])
-
-    with internals.BeforeBarriers(before_barrier) if may_have_barriers else contextlib.nullcontext():
-        own = _failure_of(write, path)
-    return heard[0] if heard else first("failure", own)

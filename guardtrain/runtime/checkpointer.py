@@ -43,7 +43,8 @@ class Checkpointer:
         self._run, self._ranks, self._observer, self._events, self._faults = run, ranks, observer, events, events.faults
         keeps_files = run.stage == "fit" and run.rank == 0
         of_the_job = (run.folder, state.job, list(state.saved), run.pointer)
-        self.saver = Saver(*of_the_job, events.faults, keeps_files=keeps_files, first=ranks.first)
+        rank = run.rank if run.world_size > 1 else None
+        self.saver = Saver(*of_the_job, events.faults, rank=rank, keeps_files=keeps_files, first=ranks.first)
         self._wanted: Checkpoint | None = None
         self._wish_of_another: _Wish | None = None
         self._has_voted = self._cannot_wait = False
@@ -159,9 +160,8 @@ class Checkpointer:
             if alone and self._run.world_size > 1 and writer.write_alone is not None:
                 saved = saver.save_alone(writer.write_alone, step)
             else:
-                saved = saver.save(
-                    writer.write, step, may_have_barriers=writer.may_have_barriers and self._ranks.lag > 0
-                )
+                may_wait = writer.may_have_collectives and self._ranks.lag > 0
+                saved = saver.save(writer.write, step, may_have_collectives=may_wait)
             if saved.path is not None:
                 self._saved_at = self._observer.steps_run
                 note_success()
@@ -175,7 +175,9 @@ class Checkpointer:
 
     def without_saving(self, reason: str) -> LastSave:
         if not self._for_safety:
-            return LastSave(None, [("Saved", f"nothing, since {reason}; resume from your last checkpoint")])
+            return LastSave(
+                None, [("Saved", f"nothing, since {reason}; resume from your last checkpoint, if you have one")]
+            )
         ago, path = self._observer.steps_run - self._saved_at, self._for_safety[-1]
         saved = f"{path}\nis {ago:,} step{'s' * (ago != 1)} old. There is no newer one, since {reason}"
         return LastSave(path, [("Saved", saved), self._resume_row()])

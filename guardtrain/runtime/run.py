@@ -30,7 +30,7 @@ class Writer:
         write_alone: The same on one rank of several. None unless each has the whole checkpoint.
         obstacle: Gives why the weights must not be saved now, if so, from the error that is ending the fit, if any.
         streams: Whether it is known to need no copy of the checkpoint in memory.
-        may_have_barriers: Whether a rank on which `write` fails may leave the others waiting in it.
+        may_have_collectives: Whether a rank on which `write` fails may leave the others waiting in it.
         is_sharded: Whether each rank writes its own share. If not, rank 0 writes all of it.
         size_factor: What a rank writes, as a multiple of its own share of the weights and the optimizers.
         last_bytes: The size of the largest checkpoint that the job is known to have written.
@@ -41,7 +41,7 @@ class Writer:
     write_alone: Callable[[str], object] | None
     obstacle: Callable[[BaseException | None], str | None]
     streams: bool = False
-    may_have_barriers: bool = False
+    may_have_collectives: bool = False
     is_sharded: bool = False
     size_factor: float = 1.0
     last_bytes: Callable[[], int] = lambda: 0

@@ -14,7 +14,8 @@ from guardtrain.sizes import MIB
 
 PROC = Path("/proc")
 ADDRESS_SPACE, DATA = "address-space (ulimit -v)", "data (ulimit -d)"
-SLURM, SLURM_SOURCE = "Slurm", "SLURM_MEM_PER_NODE or SLURM_MEM_PER_CPU"
+SLURM = "Slurm"
+_PER_NODE, _PER_CPU, _CPUS = SLURM_VARIABLES = "SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU", "SLURM_CPUS_ON_NODE"
 _SLURM_LEEWAY = 1.25  # with AllowedRAMSpace, a site lets the cgroup have more than the job asked for
 
 
@@ -42,20 +43,22 @@ def find_scopes() -> list[Scope]:
         Scope("container", each.source, each.capacity, each.room, cgroup=each.identity)
         for each in cgroups.find_limits(PROC)
     ]
-    allotted = slurm_allotment()
+    allotted, source = slurm_allotment()
     if not allotted or any(_enforces(each, allotted, machine.capacity) for each in groups):
         return [*groups, machine]
-    return [*groups, Scope(SLURM, SLURM_SOURCE, allotted, lambda used: allotted - used), machine]
+    return [*groups, Scope(SLURM, source, allotted, lambda used: allotted - used), machine]
 
 
-def slurm_allotment() -> int:
-    """The bytes that Slurm has given the job on this node, or 0."""
+def slurm_allotment() -> tuple[int, str]:
+    """The bytes that Slurm has given the job on this node, or 0; and the variables that say so."""
 
     def number(name: str) -> int:
         text = os.environ.get(name, "")
         return int(text) if text.isascii() and text.isdigit() else 0
 
-    return MIB * (number("SLURM_MEM_PER_NODE") or number("SLURM_MEM_PER_CPU") * number("SLURM_CPUS_ON_NODE"))
+    if number(_PER_NODE):
+        return MIB * number(_PER_NODE), _PER_NODE
+    return MIB * number(_PER_CPU) * number(_CPUS), f"{_PER_CPU} and {_CPUS}"
 
 
 def read_ulimits() -> dict[str, int]:

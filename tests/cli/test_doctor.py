@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from guardtrain.cli import main, torch_facts
+from guardtrain.cli import doctor, main, torch_facts
 from guardtrain.cli.faults import find_faults
 
 
@@ -24,6 +24,11 @@ def facts(text):
 def run_doctor(**environment):
     command = [sys.executable, "-m", "guardtrain", "doctor"]
     return subprocess.run(command, env={**os.environ, **environment}, capture_output=True, text=True, check=False)
+
+
+def test_slurms_variables_are_shown_if_no_limit_follows_from_them(monkeypatch):
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "4G")
+    assert dict(doctor._limits())["Slurm"].startswith("no limit follows from SLURM_MEM_PER_NODE='4G'")
 
 
 def test_the_report_covers_versions_limits_and_compilers(monkeypatch, capsys):

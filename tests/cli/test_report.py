@@ -52,6 +52,12 @@ def test_a_healthy_run_passes_the_check():
     assert told["curves"][USED]["peak"] == max(value for _, value in curves("lightning_logs/version_0")[USED])
 
 
+def test_rank_0s_memory_is_not_given_as_the_jobs():
+    write_run("run", dense=lambda step: {USED: 100.0, "memory/host/used_worst_rank_mib": 100.0 + step})
+    text = " ".join(report("run")[1].split())
+    assert "on rank 0 from 100 MiB to 100 MiB" in text and "the worst rank reached 199 MiB" in text
+
+
 def test_a_crash_is_named():
     with pytest.raises(ZeroDivisionError):
         fit(Model(lambda model, output: 1 / (5 - model.batches_run)), MemoryGuard(), logger=True)

@@ -17,6 +17,7 @@ from guardtrain import Guard, MemoryLimitReached, thresholds, torch_internals
 from guardtrain.agreement import meetings
 from guardtrain.agreement.store import JobStore
 from guardtrain.policy.actions import Checkpoint
+from guardtrain.policy.observations import Reading
 from guardtrain.runtime import save_cost
 from guardtrain.runtime.findings_exchange import FindingsExchange
 from guardtrain.sensors import limits
@@ -168,15 +169,23 @@ def killed_in_a_save():
     return run_to_the_end(guard, model, lambda step: RANK and kept.append(block(1)))
 
 
-def full_disk_before_a_barrier():
-    """The first save fails. Besides, rank 1 cannot pass its events on, and an earlier attempt has died early."""
+def full_disk_before_collectives():
+    """Three saves fail. Besides, rank 1 cannot pass its events on, and an earlier attempt has died early."""
     model, saves = make_model(), []
+
+    def fail(rank, attempt):
+        if (rank, attempt) == (RANK, len(saves)):
+            raise OSError(errno.ENOSPC, "No space left")
 
     def save_and_wait(path):
         saves.append(path)
-        if RANK == 0 and len(saves) == 1:
-            raise OSError(errno.ENOSPC, "No space left")
+        fail(rank=1, attempt=1)
+        dist.all_gather_object([None, None], RANK)
         save_on_rank_0(model)(path)
+        fail(rank=0, attempt=2)
+        dist.broadcast_object_list([path])
+        dist.send(torch.ones(1), 0) if RANK else dist.recv(torch.ones(1), 1)
+        fail(rank=0, attempt=3)
         dist.barrier()
 
     if RANK:
@@ -188,9 +197,11 @@ def full_disk_before_a_barrier():
     RANK or dist.barrier()  # rank 1 starts first
     with contextlib.suppress(MemoryLimitReached), guard:
         RANK and dist.barrier()
-        for _ in range(400):
+        for step in range(400):
             train(model)
             RANK and kept.append(block(1))
+            if RANK and step in (5, 10, 15):
+                guard._session._checkpointer.ask_for(Checkpoint("host", Reading(0, MIB), False))
             guard.step()
     return {"told": told(guard), "checkpoint": guard.events[-1].checkpoint}
 

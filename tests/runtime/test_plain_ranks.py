@@ -67,11 +67,11 @@ def test_nor_does_it_wait_for_one_that_is_killed_in_a_save_whose_file_is_kept():
     assert set(torch.load(latest_checkpoint("guardtrain"))) == {"weight", "bias"}
 
 
-def test_a_save_that_fails_on_one_rank_before_its_barrier_hangs_nobody_and_they_still_stop_together():
-    run("full_disk_before_a_barrier")
+def test_a_save_that_fails_on_one_rank_before_a_collective_hangs_nobody_and_they_still_stop_together():
+    run("full_disk_before_collectives")
     assert seen_by(0)["checkpoint"] == seen_by(1)["checkpoint"] == latest_checkpoint("guardtrain") is not None
     told = " ".join(text for _, _, text in seen_by(1)["told"])
-    assert "No space left" in told and "passing events" in told and "cannot agree" not in told
+    assert "on rank 1, OSError" in told and "passing events" in told and "cannot agree" not in told
 
 
 def test_a_nodes_ranks_count_themselves_and_share_slurms_limit_by_what_each_uses():
