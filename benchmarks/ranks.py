@@ -6,6 +6,7 @@ import logging
 import multiprocessing
 import os
 import signal
+import socket
 import statistics
 import tempfile
 import threading
@@ -22,7 +23,7 @@ from guardtrain.agreement.store import JobStore
 from tests.agreement.simulated_ranks import SimulatedRanks
 from tests.launchers import ENV, free_port
 
-WARM_UP, STEPS, LARGE_JOB = 500, 4000, 1000
+WARM_UP, STEPS, LARGE_JOB = 500, 2000, 1000
 
 
 def other_threads_seconds():
@@ -103,24 +104,32 @@ def on_ranks(ranks, work, *arguments):
     return [results.get() for _ in iter(results.empty, True)]
 
 
-def time_the_guard(rank, results):
+def time_the_guard(rank, results, pause):
+    """Puts the guard's seconds and all seconds, for a step."""
     guard, marks = TimedGuard(), []
-    fit(
-        [guard],
-        lambda step: step in (WARM_UP, WARM_UP + STEPS) and marks.append(guard.seconds + other_threads_seconds()),
-    )
-    results.put((marks[1] - marks[0]) / STEPS * 1e6)
+
+    def after_step(step):
+        if pause:
+            time.sleep(pause)
+        if step in (WARM_UP, WARM_UP + STEPS):
+            marks.append((guard.seconds + other_threads_seconds(), time.perf_counter()))
+
+    fit([guard], after_step)
+    results.put(tuple((end - start) / STEPS for start, end in zip(*marks, strict=True)))
 
 
 def overhead(rounds):
-    added = {1: [], 2: []}
+    """Two ranks take longer over a step, so more of the work that goes by the clock falls into each."""
+    added = {"one rank": [], "one rank with as long a step": [], "two ranks": []}
     for _ in range(rounds):
-        for ranks, figures in added.items():
-            figures.append(max(on_ranks(ranks, time_the_guard)))
-    one, two = map(statistics.median, added.values())
-    for ranks, figures in added.items():
-        print(f"{ranks} rank(s): {statistics.median(figures):.0f} µs a step ({min(figures):.0f} to {max(figures):.0f})")
-    print(f"two ranks against one: {two / one:.2f}")
+        one, two = (max(on_ranks(ranks, time_the_guard, 0)) for ranks in (1, 2))
+        slowed = max(on_ranks(1, time_the_guard, max(0, two[1] - one[1])))
+        for figures, (seconds, _) in zip(added.values(), (one, slowed, two), strict=True):
+            figures.append(seconds * 1e6)
+    for name, figures in added.items():
+        ratio = statistics.median(two / own for two, own in zip(added["two ranks"], figures, strict=True))
+        spread = f"{min(figures):.0f} to {max(figures):.0f}"
+        print(f"{name}: {statistics.median(figures):.0f} µs a step ({spread}); two ranks add {ratio:.2f} times that")
 
 
 def lose_a_rank(rank, results, is_guarded):
@@ -145,7 +154,9 @@ def time_requests(rank, results):
     """Rank 1 asks, with as many other connections open as a large job has. Rank 0 only hosts the store."""
     dist.init_process_group("gloo")
     port, value, count = int(os.environ["MASTER_PORT"]), "x" * 80, 20_000
-    others = [dist.TCPStore("127.0.0.1", port, wait_for_workers=False) for _ in range(rank * (LARGE_JOB - 2))]
+    others = [socket.create_connection(("127.0.0.1", port)) for _ in range(rank * (LARGE_JOB - 2))]
+    if others:  # the server looks up each one's name, which can be slow, and has done so once it answers this one
+        others.append(dist.TCPStore("127.0.0.1", port, wait_for_workers=False))
     dist.barrier()
     served, began = other_threads_seconds(), time.perf_counter()
     with contextlib.closing(JobStore()) as store:
