@@ -72,9 +72,7 @@ def with_owners(finding: Finding, holder: Holder, uses: list[Use]) -> Finding:
     owner = names.get(holder.owner.identity) or (holder.path.names[0] if holder.path.root_kind == "library" else None)
     if holder.owner.variables is not None:
         owner = package_of(holder.owner.variables.filename)
-    # Torch's layers fill only private tables, so anything else on one was put there by another hand.
-    is_put_on_a_layer = holder.owner.home.startswith("torch.nn.modules") and not holder.path.names[-1].startswith("_")
-    is_a_librarys = not (is_filled_by_user(uses) or holder.node.is_metric or holder.owner.own_name or is_put_on_a_layer)
+    is_a_librarys = not (is_filled_by_user(uses) or holder.node.is_metric or holder.owner.own_name)
     details = {"classes": " ".join(names.values()), "library_owner": owner if is_a_librarys else None}
     return replace(finding, details={**finding.details, **details})
 

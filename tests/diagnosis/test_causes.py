@@ -295,15 +295,6 @@ def test_a_librarys_global():
     assert top.holder.endswith("registry")
 
 
-def test_a_list_that_was_put_on_one_of_torchs_layers_is_not_blamed_on_torch():
-    name = "history"  # so that the source does not show who fills it
-    model = Model(lambda model, output: vars(model.part)[name].append(block(0.5)))
-    model.part = nn.Sequential()
-    model.part.history = []
-    top = diagnose(model).diagnoses[0]
-    assert top.holder == "model.part.history" and "keeps this itself" not in top.advice
-
-
 def test_a_list_in_every_layer_is_one_holder():
     def keeps(model, output):
         for layer in model.layers:
