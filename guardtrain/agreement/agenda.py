@@ -7,6 +7,7 @@ from typing import NamedTuple
 from guardtrain.agreement.store import RanksApart, Store, read
 
 LONGEST_GAP = 4096
+_DELETED = "the guard's keys were deleted from the job's store"
 _MOST_MISSES = 2  # a slow hook on one rank may make it miss one call
 
 
@@ -102,11 +103,11 @@ class SharedAgenda:
             if self._stored == wanted or change(agenda) == agenda:
                 return agenda
             if self._stored == before:  # which is the answer for a key that is gone
-                raise RanksApart("the guard's keys were deleted from the job's store")
+                raise RanksApart(_DELETED)
 
     def _take(self, stored: bytes) -> Agenda:
         if self._stored and not stored:
-            raise RanksApart("the guard's keys were deleted from the job's store")
+            raise RanksApart(_DELETED)
         if stored != self._stored:
             fields = (tuple(each) if isinstance(each, list) else each for each in json.loads(stored))
             self._stored, self.latest = stored, Agenda(*fields)  # type: ignore[arg-type]

@@ -34,10 +34,8 @@ class TrainerSaver:
 
     def describe(self) -> Writer:
         trainer = self._trainer
-        is_replicated, is_gathered = (
-            lightning_saving.is_replicated(trainer),
-            lightning_saving.gathers_checkpoint(trainer),
-        )
+        is_replicated = lightning_saving.is_replicated(trainer)
+        is_gathered = lightning_saving.gathers_checkpoint(trainer)
         return Writer(
             partial(self._save, alone=False),
             partial(self._save, alone=True) if is_replicated else None,

@@ -70,7 +70,7 @@ class FindingsExchange:
     def close(self, *, is_failing: bool) -> list[LoggedEvent]:
         """Returns this rank's events that rank 0 will not hear of, which it has to log itself."""
         inbox, unheard = self._ranks.inbox, dict(self._on_their_way)
-        if inbox is not None and not (self._ranks.are_together and not is_failing):
+        if inbox is not None and (is_failing or not self._ranks.are_together):
             with contextlib.suppress(RanksApart):
                 if self._rank == 0:
                     inbox.close()

@@ -9,6 +9,7 @@ from guardtrain import __version__
 from guardtrain.events import Diagnosis, MemoryLimitReached, Results
 from guardtrain.faults import Part
 from guardtrain.messages import diagnosis_of
+from guardtrain.outputs.curves import worst_rank_tag
 from guardtrain.outputs.tensorboard import RunLog
 from guardtrain.policy.controller import Controller
 from guardtrain.remedies.fallback import Fallback
@@ -93,9 +94,9 @@ class Publisher:
             curves["memory/steps_left"] = steps_left
         if (worst := self._ranks.worst_levels) and worst[0]:
             used, allocated = map(max, worst, self._observer.levels_mib())
-            curves["memory/host/used_worst_rank_mib"] = used
+            curves[worst_rank_tag("host")] = used
             if sensor := self._observer.device:
-                curves[f"memory/{sensor.device.type}/allocated_worst_rank_mib"] = allocated
+                curves[worst_rank_tag(sensor.device.type)] = allocated
         curves["compile/rung"], curves["compile/graphs"] = ladder.index, ladder.graphs
         return curves
 

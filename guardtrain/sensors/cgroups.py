@@ -37,11 +37,8 @@ class CgroupLimit:
     def __init__(self, folder: Path, name: str, files: _Files) -> None:
         self._folder, self._name, self._files = folder, name, files
         status = folder.stat()
-        self.source, self.identity, self.capacity = (
-            str(folder / name),
-            f"{status.st_dev}:{status.st_ino}",
-            self._limit(),
-        )
+        self.source, self.identity = str(folder / name), f"{status.st_dev}:{status.st_ino}"
+        self.capacity = self._limit()
 
     def room(self, used: int) -> int:
         """The limit is read again, since a pod can be resized."""
