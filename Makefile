@@ -19,6 +19,7 @@ $(READY): pyproject.toml requirements-dev.txt
 	touch $@
 
 demo: $(READY)
+	$(BIN)/guardtrain run --config examples/small_budget.yaml -- $(BIN)/python examples/train.py
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
@@ -59,3 +60,4 @@ bench: $(READY)
 	$(BIN)/python benchmarks/report.py
 	$(BIN)/python benchmarks/tracing.py
 	$(BIN)/python benchmarks/kill_at_cap.py
+	$(BIN)/python benchmarks/restarts.py

@@ -2,7 +2,7 @@
 
     TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 torchrun --standalone --nproc-per-node 2 --max-restarts 10 examples/long_job.py
 
-Near its limit the guard saves and raises. torchrun starts the job again, and it resumes from the newest checkpoint.
+Near its limit the guard saves and raises. torchrun starts the job again, and it carries on from the same sample.
 """
 
 import argparse
@@ -13,30 +13,9 @@ import psutil
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader
 
-from guardtrain import MemoryGuard, latest_checkpoint
-
-
-class Batches:
-    """A stateful loader: checkpoints keep its place, so a resumed epoch carries on where it stopped."""
-
-    def __init__(self, count, seed):
-        self.count, self.seed, self.position = count, seed, 0
-
-    def __len__(self):
-        return self.count
-
-    def __iter__(self):
-        self.position %= self.count
-        while self.position < self.count:
-            self.position += 1
-            yield torch.randn(256, 64, generator=torch.Generator().manual_seed(self.seed + self.position))
-
-    def state_dict(self):
-        return {"position": self.position}
-
-    def load_state_dict(self, state):
-        self.position = state["position"]
+from guardtrain import MemoryGuard
 
 
 class Autoencoder(L.LightningModule):
@@ -52,7 +31,7 @@ class Autoencoder(L.LightningModule):
         return F.mse_loss(self.decoder(code), batch)
 
     def train_dataloader(self):
-        return Batches(100, seed=1000 * self.global_rank)
+        return DataLoader(torch.randn(100 * self.trainer.world_size, 256, 64), shuffle=True)
 
     def configure_optimizers(self):
         return torch.optim.AdamW(self.parameters())
@@ -67,7 +46,8 @@ def main():
     L.seed_everything(0)
     # A small budget, so that the example stops soon. Leave host_limit out, and the real limit is used.
     memory = psutil.Process().memory_info()
-    guard = MemoryGuard(host_limit=memory.rss - getattr(memory, "shared", 0) + 250 * 2**20, dirpath=args.dirpath)
+    budget = memory.rss - getattr(memory, "shared", 0) + 250 * 2**20
+    guard = MemoryGuard(host_limit=budget, resume=True, dirpath=args.dirpath)
     trainer = L.Trainer(
         accelerator="cpu",
         devices=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
@@ -76,7 +56,7 @@ def main():
         default_root_dir=args.dirpath,
         enable_progress_bar=False,
     )
-    trainer.fit(Autoencoder(), ckpt_path=latest_checkpoint(args.dirpath))
+    trainer.fit(Autoencoder())
     trainer.print(f"finished at step {trainer.global_step}")
 
 

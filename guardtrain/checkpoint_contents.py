@@ -44,12 +44,16 @@ class Checkpoint(NamedTuple):
 
     def job(self) -> str | None:
         """The name that the guard's state in it has."""
+        return self.guard_state().get("job")
+
+    def guard_state(self) -> dict[str, Any]:
+        """Empty if it has none."""
         with contextlib.suppress(*_CUT_SHORT):
             match _load_inert(_read_pickle(self.system, self.records[0])):
                 case {"callbacks": dict(states)}:
                     guards = (each for each in states.values() if isinstance(each, dict) and "verdict" in each)
-                    return next((each.get("job") for each in guards), None)
-        return None
+                    return next(guards, {})
+        return {}
 
 
 def missing_part(system: Any, path: str) -> str | None:

@@ -6,7 +6,7 @@ import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import fsspec
@@ -77,11 +77,23 @@ def later_of_the_same_job(path: str, folder: str) -> str | None:
     return later.address if later else None
 
 
+def latest_of_fit(name: str, folders: Sequence[str], hpc_folders: Sequence[str]) -> str | None:
+    """Of the checkpoints that have that fit's name. Of two at one step, the newer has come further."""
+    hpc = (each for folder in hpc_folders for each in _hpc_checkpoints(folder))
+    found = sorted(_with_progress([*_checkpoints_in(list(folders)), *hpc]), key=lambda each: each[:3], reverse=True)
+    latest = _first_whole(each for each in found if each.checkpoint.guard_state().get("fit") == name)
+    return latest.address if latest else None
+
+
 def step_of(path: str) -> int | None:
     """None if that cannot be told."""
     checkpoint = _at(path)
     progress = checkpoint.progress() if checkpoint else None
     return progress.step if progress else None
+
+
+def absolute(path: str) -> str:
+    return path if "://" in path else os.path.abspath(path)
 
 
 def checkpoint_path(folder: str, step: int, token: str) -> str:
@@ -151,8 +163,12 @@ def _read_pointer(system: Any, path: str) -> Pointer:
 
 
 def _search(folders: list[str]) -> list[_Found]:
+    return _with_progress(_checkpoints_in(folders))
+
+
+def _with_progress(candidates: Iterable[Checkpoint]) -> list[_Found]:
     found = []
-    for checkpoint in _checkpoints_in(folders):
+    for checkpoint in candidates:
         if (progress := checkpoint.progress()) is not None:
             system, path, (record, *_) = checkpoint
             address = path if "file" in system.protocol else system.unstrip_protocol(path)
@@ -176,14 +192,18 @@ def _checkpoints_in(folders: list[str]) -> Iterator[Checkpoint]:
                     hpc_folders[folder].add(named[1])
         yield from checkpoints_among(system, files)
     for folder, jobs in hpc_folders.items():
-        system, root = fsspec.core.url_to_fs(folder)
-        paths = system.ls(root, detail=False) if system.isdir(root) else ()
-        for path in (each for each in paths if HPC_NAME.fullmatch(posixpath.basename(each))):
-            # The tasks of an array often share the working folder.
-            yield from (each for each in checkpoints_among(system, list_files(system, path)) if each.job() in jobs)
+        # The tasks of an array often share the working folder.
+        yield from (each for each in _hpc_checkpoints(folder) if each.job() in jobs)
 
 
-def _first_whole(found: list[_Found]) -> _Found | None:
+def _hpc_checkpoints(folder: str) -> Iterator[Checkpoint]:
+    system, root = fsspec.core.url_to_fs(folder)
+    paths = system.ls(root, detail=False) if system.isdir(root) else ()
+    for path in (each for each in paths if HPC_NAME.fullmatch(posixpath.basename(each))):
+        yield from checkpoints_among(system, list_files(system, path))
+
+
+def _first_whole(found: Iterable[_Found]) -> _Found | None:
     for each in found:
         with contextlib.suppress(OSError):  # it has been pruned since
             system, path, records = each.checkpoint

@@ -8,7 +8,10 @@ from typing import Any
 from guardtrain.yaml_file import read_yaml
 
 OPTIONS = {
-    "MemoryGuard": ("compile", "fallback", "max_growth", "host_limit", "device_limit", "on_limit", "ignore", "dirpath"),
+    "MemoryGuard": (
+        *("compile", "fallback", "max_growth", "host_limit", "device_limit"),
+        *("on_limit", "on_oom", "resume", "ignore", "dirpath"),
+    ),
     "MemoryMonitor": ("dirpath",),
     "AutoCompile": ("compile", "fallback"),
 }
@@ -86,7 +89,7 @@ def _options(callback: str, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _typed(name: str, value: Any) -> Any:
-    if name in ("compile", "fallback"):
+    if name in ("compile", "fallback", "resume"):
         return _literal(value)
     if isinstance(value, list):
         return [each.strip() if isinstance(each, str) else each for each in value]
@@ -96,7 +99,7 @@ def _typed(name: str, value: Any) -> Any:
 
 
 def _literal(value: Any) -> Any:
-    """A rung, whose flags and numbers count as such even in quotes."""
+    """A rung or a flag. Flags and numbers count as such even in quotes."""
     if isinstance(value, dict):
         return {key: _literal(each) for key, each in value.items()}
     if isinstance(value, list):

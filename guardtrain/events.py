@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
-Kind = Literal["growth", "leak", "release", "fallback", "restore", "checkpoint", "stop", "oom", "notice"]
+Kind = Literal[
+    "growth", "leak", "release", "fallback", "restore", "checkpoint", "resume", "stop", "oom", "skip", "notice"
+]
 
 
 @dataclass(frozen=True)

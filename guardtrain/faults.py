@@ -27,7 +27,11 @@ class Part(str, Enum):
     RANKS = "agreeing with the other ranks"  # each is then watched alone
     SHARING = "passing events between the ranks"
     LEAVING_RANKS = "leaving the other ranks"
-    CHOOSING_CHECKPOINT = "looking for a later checkpoint than Lightning's"
+    CHOOSING_CHECKPOINT = "looking for this fit's latest checkpoint"
+    POSITION = "keeping the position in the data"
+    RECORD = "keeping the record of an unfinished fit"
+    RECYCLING = "recycling workers"
+    SUPERVISOR = "telling `guardtrain run`"
     RESUMING = "comparing the ranks' checkpoints"
     RESTART = "preparing the restart"
     WEIGHTS = "checking that the weights are a finished step's"

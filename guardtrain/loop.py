@@ -34,6 +34,7 @@ class Guard:
             allocation. Every rank calls it, except where they cannot wait for each other.
         total_steps: How many times `step` will be called, so that a run that will finish is not stopped.
         compile, fallback, max_growth, host_limit, device_limit, on_limit, ignore, on_event: As in `MemoryGuard`.
+        on_oom, resume: Only their defaults, since it is the loop that runs a batch and loads a checkpoint.
         dirpath: For checkpoints and the log. None is ``guardtrain`` in the working folder.
 
     Raises:
@@ -61,6 +62,8 @@ class Guard:
         host_limit: float | str | None = None,
         device_limit: float | str | None = None,
         on_limit: str = "stop",
+        on_oom: str = "raise",
+        resume: bool = False,
         ignore: str | Sequence[str] = (),
         dirpath: str | os.PathLike[str] | None = None,
         on_event: Callable[[Event], object] | None = None,
@@ -79,10 +82,18 @@ class Guard:
             host_limit=host_limit,
             device_limit=device_limit,
             on_limit=on_limit,
+            on_oom=on_oom,
+            resume=resume,
             ignore=ignore,
             dirpath=dirpath,
             on_event=on_event,
         )
+        if self._options.skips:
+            raise ValueError("on_oom='skip' needs a Trainer. In your own loop, catch the error around the batch.")
+        if self._options.resumes:
+            raise ValueError(
+                "resume=True needs a Trainer. In your own loop, load guardtrain.latest_checkpoint(dirpath)."
+            )
         refuse_compiling_twice(model, self._options.rungs)
         self._model: torch.nn.Module | None = model
         user_code.adopt([str(sys._getframe(1).f_globals.get("__name__"))])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from guardtrain import causes, resources
 from guardtrain.causes.compilation import describe_recompiles
 from guardtrain.events import Diagnosis, Kind
+from guardtrain.faults import Part
 from guardtrain.findings import Finding
 from guardtrain.outputs.cards import Card, Rows, about, format_duration
 from guardtrain.outputs.logged_event import LoggedVerdict
@@ -14,6 +15,7 @@ from guardtrain.policy import reports
 from guardtrain.policy.actions import Checkpoint, StopReason
 from guardtrain.policy.observations import Observation
 from guardtrain.policy.reports import Account
+from guardtrain.policy.settings import HOST
 from guardtrain.sizes import format_size
 
 _LONGEST_ERROR = 300
@@ -58,6 +60,10 @@ class Message:
 
 def notice(text: str, *, level: int = logging.WARNING, on_all_ranks: bool = False) -> Message:
     return Message("notice", Card(text), level=level, on_all_ranks=on_all_ranks)
+
+
+def describe_fault(part: Part, error: Exception) -> str:
+    return f"{part.value} failed, and is off for this run; training goes on. {type(error).__name__}: {error}"
 
 
 def diagnosis_of(account: Account) -> Diagnosis:
@@ -127,6 +133,8 @@ def render(report: reports.Report, now: Observation) -> Message:
             outlook = f"{release} gives it back, and is repeated for as long as it does"
             level = logging.DEBUG if causes.describe(account.finding).is_routine else logging.INFO
             return _of_growth("release", account, "was growing", outlook, level)
+        case reports.WorkersRecycled():
+            return _of_recycling(report)
         case reports.ReleaseLapsed(release):
             return notice(f"{release} no longer gives memory back, so it is left off.")
         case reports.Fragmented(account, retries):
@@ -169,6 +177,17 @@ def _of_rungs(report: reports.Report) -> Message:
         case reports.NoRoomForEager():
             return notice("the device has no room for eager, so no fallback goes there.")
     raise NotImplementedError(f"{report} has no words")
+
+
+def _of_recycling(report: reports.WorkersRecycled) -> Message:
+    account, reading = report.account, report.reading
+    limit = resources.BY_NAME[HOST].describe_limit(reading)
+    headline = f"replaced the DataLoader workers near {limit}, which gave back {format_size(report.given_back)}."
+    streams = "carry on" if report.keeps_streams else "start anew"
+    data = f"goes on from the same sample; the workers' random streams {streams}"
+    card = Card.of(headline, [*(finding_rows(account.finding) if account else ()), ("Data", data)])
+    level = logging.WARNING if report.is_first else logging.DEBUG
+    return Message("release", card, diagnosis_of(account) if account else None, level, device=reading.device)
 
 
 def _title(account: Account) -> str:

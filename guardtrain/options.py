@@ -1,13 +1,13 @@
 """The options that `MemoryGuard` and `Guard` share, checked at construction."""
 
 import inspect
-import os
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
 from guardtrain.compiling.rungs import USER, Rung, build_ladder
+from guardtrain.dirpaths import check_dirpath
 from guardtrain.events import Event
 from guardtrain.sizes import Size, parse_size
 
@@ -33,6 +33,8 @@ class Options:
     tracks: bool = True
     compiles: bool = True
     intervenes: bool = False
+    skips: bool = False
+    resumes: bool = False
 
 
 def check_options(
@@ -43,6 +45,8 @@ def check_options(
     host_limit: object,
     device_limit: object,
     on_limit: object,
+    on_oom: object,
+    resume: object,
     ignore: object,
     dirpath: object,
     on_event: object,
@@ -52,9 +56,8 @@ def check_options(
     Raises:
         ValueError: Naming the value that is wrong, and the choices.
     """
-    action = on_limit.strip().lower() if isinstance(on_limit, str) else None
-    if action not in ("stop", "warn"):
-        raise ValueError(f"on_limit={on_limit!r} is not a choice. Use 'stop' or 'warn'.")
+    if not isinstance(resume, bool):
+        raise ValueError(f"resume={resume!r} is not a choice. Use True or False, and give a path to fit as ckpt_path.")
     if on_event is not None and not takes_one_argument(on_event):
         raise ValueError(
             f"on_event={on_event!r} is not callable with an Event. Use a function that takes one, or None."
@@ -64,7 +67,9 @@ def check_options(
         max_growth=parse_size(max_growth, "max_growth"),
         host_limit=None if host_limit is None else parse_size(host_limit, "host_limit"),
         device_limit=None if device_limit is None else parse_size(device_limit, "device_limit"),
-        stops=action == "stop",
+        stops=_check_choice(on_limit, "on_limit", "stop", "warn") == "stop",
+        skips=_check_choice(on_oom, "on_oom", "raise", "skip") == "skip",
+        resumes=resume,
         ignore=_check_patterns(ignore),
         dirpath=check_dirpath(dirpath),
         on_event=on_event,
@@ -84,24 +89,11 @@ def takes_one_argument(function: object) -> TypeGuard[Callable[[Any], object]]:
     return True
 
 
-def check_dirpath(dirpath: object) -> str | None:
-    if dirpath is None:
-        return None
-    path = os.fspath(dirpath) if isinstance(dirpath, (str, os.PathLike)) else None
-    if not isinstance(path, str) or not path.strip() or "\0" in path:
-        raise ValueError(f"dirpath={dirpath!r} is not a path. Use a folder, an fsspec URL, or None.")
-    if "://" in path:
-        import fsspec
-
-        try:
-            fsspec.get_filesystem_class(path.partition("://")[0].rpartition("::")[2])
-        except (ValueError, ImportError) as error:
-            raise ValueError(f"dirpath={dirpath!r} cannot be opened: {error}. Use a folder, or a known URL.") from None
-        return path.rstrip("/")
-    path = os.path.abspath(os.path.expanduser(path))
-    if os.path.isfile(path):
-        raise ValueError(f"dirpath={dirpath!r} is a file. Use a folder.")
-    return path
+def _check_choice(value: object, option: str, *choices: str) -> str:
+    choice = value.strip().lower() if isinstance(value, str) else None
+    if choice is None or choice not in choices:
+        raise ValueError(f"{option}={value!r} is not a choice. Use {' or '.join(map(repr, choices))}.")
+    return choice
 
 
 def _check_patterns(ignore: object) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from guardtrain import messages
@@ -12,9 +12,10 @@ from guardtrain.faults import Part
 from guardtrain.options import Options
 from guardtrain.policy import actions
 from guardtrain.policy.controller import Controller
-from guardtrain.policy.observations import Moment, Observation, Result, ValidationProgress
+from guardtrain.policy.observations import Moment, Observation, Recycled, Result, ValidationProgress
+from guardtrain.policy.reading_forward import ReadingForward
 from guardtrain.policy.reports import Report
-from guardtrain.policy.settings import Settings
+from guardtrain.policy.settings import HOST, Settings
 from guardtrain.remedies.fallback import Fallback, traits_of
 from guardtrain.remedies.release import Releaser
 from guardtrain.resources import RULES
@@ -111,6 +112,10 @@ class Session:
                 self._events.emit(messages.render(action, now))
             case actions.Release():
                 return self.faults.attempt(Part.RELEASE, self._releaser.apply, action)
+            case actions.Recycle():
+                self._diagnoser.close()
+                keeps_streams = self._run.recycle()  # the job cannot go on if that fails half-way
+                return Recycled(self._observer.read_new_workers(), keeps_streams)
             case actions.SetRung():
                 self._fallback.ask_for(action)
             case actions.Checkpoint():
@@ -119,6 +124,8 @@ class Session:
                 self._checkpointer.saver.point_to_user_checkpoints()
             case actions.Stop(reason):
                 self._stopper.reason = reason
+                if reason.is_at_start and self._events.supervisor is not None:
+                    self._events.supervisor.note_hopeless()
             case actions.CancelStop():
                 self._stopper.reason = None
             case actions.WarnOfLimit(reason):
@@ -205,6 +212,32 @@ class Session:
     def set_awaited(self, is_awaited: bool) -> None:
         """True from a step that has left something due, until that is done or put off for another step."""
         self._ranks.set_awaited(is_awaited)
+
+    def tell(self, message: messages.Message, *, step: int | None = None) -> None:
+        """Record what the adapter has done."""
+        self._events.step = self._events.step if step is None else step
+        self._events.emit(message)
+
+    def first(self, topic: str, own: Any) -> Any:
+        """The lowest rank's value that is not None. Every rank has to call it."""
+        return self._stopper.first(topic, own)
+
+    @property
+    def are_ranks_together(self) -> bool:
+        return self._ranks.are_together
+
+    def is_failed_allocation(self, error: BaseException) -> bool:
+        return out_of_memory.exhausted(error, self._observer) is not None
+
+    @contextlib.contextmanager
+    def reading_forward(self) -> Iterator[Callable[[int, int], bool]]:
+        """Gives a function that tells if there is room to read on, from the batches read and those to go."""
+        watch = ReadingForward()
+        self._ranks.set_awaited(True)
+        try:
+            yield lambda *batches: watch.may_go_on(self._observer.read_again(HOST), *batches)
+        finally:
+            self._ranks.set_awaited(False)
 
     @property
     def is_over(self) -> bool:

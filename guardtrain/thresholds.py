@@ -209,6 +209,17 @@ COPIES_TO_GATHER = 3  # of its part of a split optimizer's state, on each rank: 
 LEAST_SAVE_BYTES = MIB  # what streaming a checkpoint takes, with a margin
 KEPT_FILE_SHARE = 1 / 16  # of the room, for a file that lies in memory itself: a job may have three at once
 
+# Going on: new workers, a stream that is read forward, and batches that are skipped
+
+RECYCLED_SHARE = 1 / 4  # of what has grown has to be in the workers, or new ones would only put the stop off a little
+RECYCLE_ROOM_SHARE = 1 / 5  # of their gain is left as room, since their readings lag and they load ahead
+LEAST_WORKER_STEPS = 4  # workers that fill the room faster than this are too large for it from their start
+READING_DOUBT_SHARE = 1 / 2  # of the room may go to a buffer that fills slowly, before a stream is taken to leak
+READING_MOST_SHARE = 3 / 4  # of the room: with more, each restart would train only a few steps
+MOST_SKIPS_IN_A_ROW = 4  # a few oversized batches may come together, as in data that is sorted by length
+SKIP_WINDOW_BATCHES = 100  # over which failures are counted
+MOST_SKIPS_IN_WINDOW = 20  # with more, the job would train on other data than it was given
+
 # How often ranks meet
 
 SUDDEN_GAIN_BYTES = 16 * MIB  # a step; a leak that is faster from its first step on may come before a meeting

@@ -36,7 +36,7 @@ def test_the_long_job_is_stopped_and_still_finishes():
     assert "finished at step 300" in done.stdout
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/long-jobs.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/resuming.md"])
 def test_snippets_run(page):
     class Brief(Model):
         validation_step = None

@@ -12,8 +12,15 @@ import pytest
 import torch
 from lightning.pytorch import strategies
 
-from guardtrain import torch_internals
-from guardtrain.callbacks import lightning_internals, lightning_loading, lightning_saving
+from guardtrain import ddp_internals, torch_internals
+from guardtrain.callbacks import (
+    lightning_internals,
+    lightning_loading,
+    lightning_position,
+    lightning_saving,
+    lightning_stepping,
+)
+from guardtrain.position import loader_internals
 from tests.training import ROOT, Model, batches, fit
 
 LIGHTNING_ROOTS = ("trainer", "epoch_loop")
@@ -43,7 +50,13 @@ def trainer():
     sorted(
         {
             name
-            for each in (lightning_internals, lightning_loading, lightning_saving)
+            for each in (
+                lightning_internals,
+                lightning_loading,
+                lightning_position,
+                lightning_saving,
+                lightning_stepping,
+            )
             for name in dotted_names(each, LIGHTNING_ROOTS)
         }
     ),
@@ -52,6 +65,27 @@ def test_lightning_still_has(name, trainer):
     root, _, path = name.partition(".")
     owner = trainer if root == "trainer" else trainer.fit_loop.epoch_loop
     assert attrgetter(path)(owner) is not NotImplemented, f"Lightning has moved {name}: mend callbacks/lightning_*.py"
+
+
+def test_a_dataloader_still_has_its_names():
+    loader = batches(4, num_workers=1)
+    owners = {"loader": loader, "iterator": iter(loader)}
+    for root, _, path in (name.partition(".") for name in dotted_names(loader_internals, owners)):
+        assert hasattr(owners[root], path), f"torch has moved {path}: mend position/loader_internals.py"
+
+
+def test_ddp_still_has_its_names(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+        for name in (*dotted_names(ddp_internals, ["ddp"]), f"ddp.{ddp_internals.FORWARD}"):
+            assert attrgetter(name.removeprefix("ddp."))(ddp) is not NotImplemented
+        before = ddp_internals.collectives_so_far()
+        torch.distributed.all_reduce(torch.ones(1))
+        assert ddp_internals.collectives_so_far() == before + 1, "torch no longer counts them: mend ddp_internals.py"
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 def test_dynamo_still_counts_graphs_and_tells_why_it_recompiled_or_failed(as_the_first_fit):

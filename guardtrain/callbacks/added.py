@@ -6,6 +6,7 @@ import os
 import uuid
 from typing import TYPE_CHECKING, Any
 
+from guardtrain.attempts import supervision
 from guardtrain.callbacks import lightning_internals as lightning
 from guardtrain.callbacks.auto_compile import AutoCompile
 from guardtrain.callbacks.memory_guard import MemoryGuard
@@ -59,7 +60,7 @@ class _Added(WatchingCallback):
         if rivals:
             trainer.callbacks = others  # type: ignore[attr-defined]  # a new list: Lightning is walking the old one
             if own := next((each for each in rivals if not each._gives_way), None):
-                _tell(trainer, f"the script has its own {type(own).__name__}, so GUARDTRAIN adds nothing.")
+                _tell_of_own(trainer, own)
             return
         if self._unused:
             _tell(trainer, f"GUARDTRAIN takes only the guard from its file, and not {', '.join(self._unused)}.")
@@ -99,6 +100,16 @@ def added_callback(path: str | None) -> WatchingCallback:
     if (trainer := lightning.trainer_being_built()) is not None:
         callback.belong_to(trainer)
     return callback
+
+
+def _tell_of_own(trainer: "Trainer", own: WatchingCallback) -> None:
+    has = f"the script has its own {type(own).__name__}"
+    if (supervised := supervision()) is None:
+        _tell(trainer, f"{has}, so GUARDTRAIN adds nothing.")
+    elif not isinstance(own, MemoryGuard):
+        _tell(trainer, f"{has}, which neither saves nor resumes. Remove it, or make it a MemoryGuard.")
+    elif supervised.config is not None:
+        _tell(trainer, f"{has}, which keeps its options, so {supervised.config} is not used.")
 
 
 def _tell(trainer: "Trainer", message: str) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from guardtrain.callbacks.wrapping import wrap
 from guardtrain.policy.observations import ValidationProgress
 
 if TYPE_CHECKING:
@@ -96,8 +97,12 @@ def evaluation_loaders(trainer: "Trainer", stage: str) -> list[Any]:
     return list(loop._combined_loader.flattened) if loop._combined_loader is not None else []
 
 
+def is_stateful(loader: object) -> bool:
+    return hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
+
+
 def has_stateful_loaders(trainer: "Trainer") -> bool:
-    return all(hasattr(loader, "load_state_dict") for loader in train_loaders(trainer))
+    return all(map(is_stateful, train_loaders(trainer)))
 
 
 def would_lose_loader_state(trainer: "Trainer") -> bool:
@@ -112,17 +117,15 @@ def is_spawned(trainer: "Trainer") -> bool:
 
 def report_failures(trainer: "Trainer", on_failure: Callable[[BaseException], None]) -> None:
     """Stand in for `on_exception` in a spawned rank: Lightning calls that hook in the parent only."""
-    loop: Any = trainer.fit_loop
-    run_epoch = loop.advance
 
-    def advance() -> None:
+    def advance(run_epoch: Callable[[], None]) -> None:
         try:
             run_epoch()
         except BaseException as error:
             on_failure(error)
             raise
 
-    loop.advance = advance
+    wrap(trainer.fit_loop, "advance", advance)
 
 
 def after_this_step(trainer: "Trainer", action: Callable[[], None]) -> Callable[[], None]:
@@ -133,26 +136,20 @@ def after_this_step(trainer: "Trainer", action: Callable[[], None]) -> Callable[
     Returns:
         A function that cancels it.
     """
-    loop: Any = trainer.fit_loop if is_last_batch(trainer) else trainer.fit_loop.epoch_loop
-    finish_step = loop.on_advance_end
 
-    def cancel() -> None:
-        vars(loop).pop("on_advance_end", None)
-
-    def on_advance_end(*args: Any, **kwargs: Any) -> None:
+    def on_advance_end(finish_step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         cancel()
         finish_step(*args, **kwargs)
         action()
 
-    loop.on_advance_end = on_advance_end
+    loop = trainer.fit_loop if is_last_batch(trainer) else trainer.fit_loop.epoch_loop
+    cancel = wrap(loop, "on_advance_end", on_advance_end)
     return cancel
 
 
 def before_each_validation(trainer: "Trainer", action: Callable[[], None]) -> Callable[[], None]:
     """Run `action` before any hook of each of a fit's validation runs. Returns a function that ends that."""
-    loop: Any = trainer.fit_loop.epoch_loop.val_loop
-    loop.run = partial(_run_after, action, loop.run)
-    return lambda: vars(loop).pop("run", None)
+    return wrap(trainer.fit_loop.epoch_loop.val_loop, "run", partial(_run_after, action))
 
 
 def _run_after(action: Callable[[], None], run: Callable[[], object]) -> object:

@@ -124,7 +124,7 @@ def _set_progress(trainer: "Trainer") -> None:
     epoch_loop = trainer.fit_loop.epoch_loop
     progress = (trainer.fit_loop.epoch_progress, epoch_loop.batch_progress, epoch_loop.val_loop.batch_progress)
     epochs, batches, validation = cast("tuple[Any, Any, Any]", progress)
-    _set_counts(validation.total, validation.total.completed)
+    set_counts(validation.total, validation.total.completed)
     has_stepped = not is_in_step(trainer) and not epoch_loop._should_accumulate()
     if has_stepped and trainer.validating:  # a validation batch that has started: the run is done again, whole
         validation.reset_on_run()
@@ -138,7 +138,7 @@ def _set_progress(trainer: "Trainer") -> None:
     is_epoch_over = epochs.current.processed >= epochs.current.started
     if is_epoch_over:
         for each in (epochs.total, epochs.current):
-            _set_counts(each, each.processed)
+            set_counts(each, each.processed)
         # Or else a run with max_steps would resume into an empty epoch.
         batches.reset_on_run()
         epoch_loop.scheduler_progress.reset_on_run()
@@ -148,8 +148,8 @@ def _set_progress(trainer: "Trainer") -> None:
     ):  # gradients are not saved, so the batches that have only added to them are run again
         done = batches.current.completed
         again = 0 if done == trainer.num_training_batches else done % trainer.accumulate_grad_batches
-        _set_counts(batches.total, batches.total.completed - again)
-        _set_counts(batches.current, done - again)
+        set_counts(batches.total, batches.total.completed - again)
+        set_counts(batches.current, done - again)
         batches.is_last_batch = False
     # Where validation seems due, a resume ends this step a second time, and would count it twice.
     fetcher: Any = trainer.fit_loop._data_fetcher
@@ -163,13 +163,13 @@ def _pass_over_batches(trainer: "Trainer", epochs: Any, batches: Any) -> None:
     """Count what the loader has given as done, or it would run out before Lightning saw the epoch's last batch."""
     epoch_loop = trainer.fit_loop.epoch_loop
     for each in (batches.total, batches.current):
-        _set_counts(each, each.ready)
+        set_counts(each, each.ready)
     if epoch_loop._num_ready_batches_reached():  # only a failure in the last step comes here, so the fit is over
         epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=False)
         epochs.increment_processed()
 
 
-def _set_counts(tracker: Any, count: int) -> None:
+def set_counts(tracker: Any, count: int) -> None:
     vars(tracker).update(dict.fromkeys(_COUNTS, count))
 
 

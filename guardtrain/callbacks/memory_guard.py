@@ -22,7 +22,10 @@ class MemoryGuard(StatefulCallback):
         device_limit: Bounds peak allocated memory plus what lies outside torch's allocator. None is the most that this
             process could have.
         on_limit: ``"stop"`` saves checkpoints as a limit nears, and at it raises `MemoryLimitReached`; ``"warn"``
-            never saves or stops.
+            never saves, recycles workers or stops.
+        on_oom: After a failed allocation, ``"raise"`` saves if that is safe, and lets the error through; ``"skip"``
+            drops the batch, and goes on.
+        resume: Whether a fit that is given no `ckpt_path` carries on this job's interrupted fit, if there is one.
         ignore: Glob patterns of holders that grow on purpose. They are forecast, but never called a leak.
         dirpath: For checkpoints, and for the log if there is no TensorBoardLogger. None is ``guardtrain`` in the
             Trainer's `default_root_dir`.
@@ -46,6 +49,8 @@ class MemoryGuard(StatefulCallback):
         host_limit: float | str | None = None,
         device_limit: float | str | None = None,
         on_limit: str = "stop",
+        on_oom: str = "raise",
+        resume: bool = False,
         ignore: str | Sequence[str] = (),
         dirpath: str | os.PathLike[str] | None = None,
         on_event: Callable[[Event], object] | None = None,
@@ -57,6 +62,8 @@ class MemoryGuard(StatefulCallback):
             host_limit=host_limit,
             device_limit=device_limit,
             on_limit=on_limit,
+            on_oom=on_oom,
+            resume=resume,
             ignore=ignore,
             dirpath=dirpath,
             on_event=on_event,

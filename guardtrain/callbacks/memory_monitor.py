@@ -3,7 +3,8 @@
 import os
 
 from guardtrain.callbacks.watching_callback import WatchingCallback
-from guardtrain.options import Options, check_dirpath
+from guardtrain.dirpaths import check_dirpath
+from guardtrain.options import Options
 
 
 class MemoryMonitor(WatchingCallback):

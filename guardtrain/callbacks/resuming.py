@@ -1,38 +1,57 @@
 """Seeing to it that a fit resumes from the right checkpoint, and from the same one on every rank."""
 
 import contextlib
+import logging
 import os
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from guardtrain import checkpoints
-from guardtrain.agreement.meetings import Meetings, wait_for
+from guardtrain import checkpoints, fits
+from guardtrain.agreement.meetings import Meetings, first_of, wait_for
 from guardtrain.agreement.store import JobStore, RanksApart
 from guardtrain.callbacks import lightning_loading, lightning_saving
+from guardtrain.callbacks.fit_identity import identity_of
 from guardtrain.faults import Faults, Part
+from guardtrain.fits import FitRecord
+from guardtrain.outputs import console
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 
+class Choice(NamedTuple):
+    """The fit's own record, and the checkpoint if the guard has picked it."""
+
+    record: FitRecord
+    path: str | None = None
+    is_from_this_run: bool = False
+
+
 class ResumeCheck:
     """One fit's, from its `setup` until it loads its checkpoint.
 
-    Attributes:
+    Args:
+        resumes: Whether it looks for its own interrupted self.
+        run: The name of the `guardtrain run` that it is under, if any.
         notices: For the session to give, once there is one.
+
+    Attributes:
+        choice: The same on every rank.
     """
 
-    def __init__(self, trainer: "Trainer", folder: str) -> None:
-        self._trainer, self._folder, self._store = trainer, folder, JobStore()
-        self.notices: list[str] = []
-        self._faults = Faults(partial(_tell_of_fault, self.notices))
+    def __init__(
+        self, trainer: "Trainer", folder: str, faults: Faults, notices: list[str], *, resumes: bool, run: str | None
+    ) -> None:
+        self._trainer, self._folder, self._faults, self._store = trainer, folder, faults, JobStore()
+        self._notices, self._resumes, self._run = notices, resumes, run
+        self.choice: Choice | None = None
         self._meetings: Meetings | None = None
         if trainer.world_size > 1:
             self._faults.attempt(Part.RESUMING, self._join)
-        lightning_loading.before_loading(trainer, self._choose)
+        self._unhook = lightning_loading.before_loading(trainer, self._choose)
 
     def close(self) -> None:
-        lightning_loading.cancel_before_loading(self._trainer)
+        self._unhook()
         self._store.close()
 
     def _join(self) -> None:
@@ -41,29 +60,70 @@ class ResumeCheck:
             self._meetings = Meetings(self._store, self._trainer.global_rank, self._trainer.world_size)
             self._store.sign_of_life = self._meetings.sign_of_life
 
-    def _choose(self, path: Any) -> Any:
-        """Gives `path`, unless Lightning has picked it and the guard has a later one.
+    def _choose(self, path: Any) -> tuple[Any, bool]:
+        """Gives `path`, unless the guard has a later checkpoint and may use it.
 
         Raises:
             ValueError: On every rank, if they would begin at different steps.
         """
         with contextlib.closing(self):
-            path = self._faults.attempt(Part.CHOOSING_CHECKPOINT, self._later_than_lightnings, path) or path
+            self.choice = choice = self._faults.attempt(Part.CHOOSING_CHECKPOINT, self._choice_of_rank_zero, path)
+            later = choice.path if choice else None
+            path = later or self._faults.attempt(Part.CHOOSING_CHECKPOINT, self._later_than_lightnings, path) or path
             difference = self._faults.attempt(Part.RESUMING, self._compare_ranks, path)
         if difference:
             raise ValueError(
                 f"The ranks would resume from different steps: {difference}. Keep the checkpoints on storage that all "
                 "nodes share, or copy the latest to each node, and start again. No checkpoint has been changed."
             )
-        return path
+        return path, bool(choice and choice.is_from_this_run)
+
+    def _choice_of_rank_zero(self, path: Any) -> Choice:
+        own = self._own_choice(path) if self._trainer.is_global_zero else None
+        if self._meetings is not None:
+            try:
+                sent = own and [asdict(own.record), *own[1:]]
+                if heard := wait_for(self._meetings.hold_round("fit", sent, first_of)):
+                    return Choice(fits.record_from(heard[0]), *heard[1:])
+            except RanksApart as apart:
+                self._meetings = None
+                self._note_apart(apart, path)
+        return own or self._own_choice(path)
+
+    def _own_choice(self, path: Any) -> Choice:
+        identity, given = identity_of(self._trainer, self._folder), lightning_loading.given_checkpoint(self._trainer)
+        fresh = Choice(FitRecord(identity, start=checkpoints.absolute(str(path)) if path else None, run=self._run))
+        if not self._resumes:
+            return fresh
+        is_open, near_miss = given is None or given == "last", None
+        for record in sorted(fits.interrupted(self._folder), key=lambda each: each.identity != identity):
+            is_same_run = self._run is not None and record.run == self._run
+            differences = identity.differences(
+                record.identity, is_restart=is_same_run and not record.is_of_this_process
+            )
+            if not differences and (is_open or is_same_run) and (latest := record.latest(self._folder)):
+                if given == "last" and not is_same_run and _has_come_further(path, latest):
+                    break
+                kept = {"name": record.name, "start": record.start, "folders": record.folders}
+                return Choice(replace(fresh.record, **kept), latest, is_same_run and latest != record.start)  # type: ignore[arg-type]
+            if len(differences) == 1 and differences != ["order"]:
+                near_miss = near_miss or differences[0]
+        if near_miss and not path and self._trainer.is_global_zero:
+            text = f"an interrupted fit in {self._folder} differs in its {near_miss}, so this one starts anew."
+            console.show(f"{text} To carry that one on, pass its checkpoint as ckpt_path.", logging.INFO)
+        return fresh
 
     def _later_than_lightnings(self, path: Any) -> str | None:
         is_hpc = path and checkpoints.HPC_NAME.fullmatch(os.path.basename(path))
-        if not is_hpc or lightning_loading.was_given_a_checkpoint(self._trainer):
+        if not is_hpc or lightning_loading.given_checkpoint(self._trainer) is not None:
             return None
         if later := checkpoints.later_of_the_same_job(str(path), self._folder):
-            self.notices.append(f"resuming from {later}, which has come further than Lightning's {path}.")
+            self._notices.append(f"resuming from {later}, which has come further than Lightning's {path}.")
         return later
+
+    def _note_apart(self, apart: RanksApart, path: Any) -> None:
+        if path:
+            self._notices.append(f"it is not known that all ranks resume from this step, since {apart}.")
 
     def _compare_ranks(self, path: Any) -> str | None:
         if self._meetings is None:
@@ -76,7 +136,7 @@ class ResumeCheck:
         try:
             difference = wait_for(self._meetings.hold_round("resume", own, _first_difference))
         except RanksApart as apart:
-            self.notices += [f"it is not known that all ranks resume from this step, since {apart}."] if path else []
+            self._note_apart(apart, path)
             return None
         self._store.sign_of_life = None
         with contextlib.suppress(RanksApart):
@@ -84,8 +144,8 @@ class ResumeCheck:
         return difference  # type: ignore[no-any-return]
 
 
-def _tell_of_fault(notices: list[str], part: Part, error: Exception) -> None:
-    notices.append(f"{part.value} failed; training goes on. {type(error).__name__}: {error}")
+def _has_come_further(path: Any, other: str) -> bool:
+    return bool(path) and (checkpoints.step_of(str(path)) or 0) > (checkpoints.step_of(other) or 0)
 
 
 def _first_difference(starts: list[Any]) -> str | None:

@@ -17,6 +17,8 @@ from guardtrain.runtime.run import Writer
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
+    from guardtrain.callbacks.resumable_fit import ResumableFit
+
 _SAMPLED_PARAMETERS, _SAMPLED_VALUES = 4, 64
 
 
@@ -27,8 +29,8 @@ class TrainerSaver:
         is_updating: Whether an optimizer has begun to update the weights in this batch.
     """
 
-    def __init__(self, trainer: "Trainer") -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: "Trainer", fit: "ResumableFit | None") -> None:
+        self._trainer, self._fit = trainer, fit
         self.is_updating = False
         self._trained: list[torch.Tensor] | None = None
 
@@ -71,7 +73,11 @@ class TrainerSaver:
         trainer = self._trainer
         size = TrainingState(trainer.lightning_module, list(trainer.optimizers)).checkpoint_bytes * trainer.world_size
         stream = partial(checkpoint_files.stream, size=size)
-        with self._without_averaged_weights(), lightning_saving.writing_with(trainer, stream, path):
+        with (
+            self._fit.saving(alone=alone) if self._fit else contextlib.nullcontext(),
+            self._without_averaged_weights(),
+            lightning_saving.writing_with(trainer, stream, path),
+        ):
             lightning_saving.save_finished_steps(trainer, path, alone=alone)
 
     @contextlib.contextmanager

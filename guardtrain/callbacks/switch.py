@@ -8,9 +8,13 @@ _ON = ("1", "true", "yes", "on")
 
 def from_environment() -> list[object]:
     """The guard that ``GUARDTRAIN=1`` or ``GUARDTRAIN=guard.yaml`` asks for, if any."""
-    value = os.environ.get("GUARDTRAIN", "").strip()
-    if value.lower() in _OFF:
+    if os.environ.get("GUARDTRAIN", "").strip().lower() in _OFF:
         return []
     from guardtrain.callbacks.added import added_callback
 
-    return [added_callback(None if value.lower() in _ON else value)]
+    return [added_callback(named_file())]
+
+
+def named_file() -> str | None:
+    value = os.environ.get("GUARDTRAIN", "").strip()
+    return None if value.lower() in (*_OFF, *_ON) else value

@@ -3,14 +3,15 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from guardtrain.agreement.store import JobStore, RanksApart, read
 from guardtrain.callbacks import lightning_internals as lightning
 from guardtrain.callbacks import lightning_loading, lightning_saving
-from guardtrain.checkpoints import Pointer
+from guardtrain.checkpoints import Pointer, absolute
 from guardtrain.diagnosis.census.nodes import Root
 from guardtrain.diagnosis.program import Program
 from guardtrain.findings import RootKind
@@ -22,7 +23,11 @@ from guardtrain.runtime.run import Run, Writer
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
+    from guardtrain.callbacks.resumable_fit import ResumableFit
+
 _LOG_FOLDER = "log_folder"
+_RESTART = "start the job again, and it carries on from there"
+_PASS_IT = "trainer.fit(..., ckpt_path=guardtrain.latest_checkpoint({folder!r}))"
 
 
 def guards_folder(trainer: "Trainer", options: Options) -> str:
@@ -30,14 +35,15 @@ def guards_folder(trainer: "Trainer", options: Options) -> str:
 
 
 def describe(
-    trainer: "Trainer", options: Options, stage: str, state: object, writer: Writer | None, notices: Sequence[str]
+    trainer: "Trainer", options: Options, stage: str, state: object, writer: Writer | None, fit: "ResumableFit | None"
 ) -> Run:
+    notices = fit.notices if fit else []
     folder, is_fit, savers = guards_folder(trainer, options), stage == "fit", trainer.checkpoint_callbacks
     no_urls = f"{type(trainer.strategy).__name__} cannot save to a URL"
     if writer is not None and "://" in folder and lightning_saving.saves_to_paths_only(trainer):
         text = f"no checkpoint will be saved: {no_urls}, such as {folder}. Give dirpath a folder that all nodes share."
         writer, notices = None, [*notices, text] if options.stops else notices
-    return Run(
+    run = Run(
         program=Program(
             trainer.lightning_module, partial(_roots, trainer, stage), lambda: list(trainer.optimizers), trainer
         ),
@@ -53,19 +59,19 @@ def describe(
         writer=writer,
         why_no_writer=no_urls,
         saves_anyway=bool(savers),
-        resume_hint="trainer.fit(..., ckpt_path=guardtrain.latest_checkpoint({folder!r}))",
-        resume_caveat=partial(_resume_caveat, trainer),
+        resume_hint=_RESTART if options.resumes else _PASS_IT,
         pointer=Pointer(
             [str(path) for each in savers if (path := getattr(each, "dirpath", None))],
-            [_absolute(trainer.default_root_dir)] if options.stops and lightning_loading.is_under_slurm() else [],
+            [absolute(trainer.default_root_dir)] if options.stops and lightning_loading.is_under_slurm() else [],
         ),
         notices=tuple(notices),
         saved_state=state,
+        first_global_step=trainer.global_step,
     )
-
-
-def _absolute(folder: str) -> str:
-    return folder if "://" in folder else os.path.abspath(folder)
+    if fit is None:
+        return run
+    data = fit.data
+    return replace(run, resume_caveat=fit.caveat, can_recycle=data.can_recycle, recycle=data.recycle, record=fit.record)
 
 
 def _log_opener(trainer: "Trainer", options: Options, stage: str, folder: str) -> Callable[[], RunLog | None]:
@@ -141,19 +147,3 @@ def _fit_schedule(trainer: "Trainer") -> Schedule:
 def _evaluation_schedule(trainer: "Trainer", stage: str) -> Schedule:
     to_go = lightning.evaluation_batches_to_go(trainer, stage)
     return Schedule(to_go if math.isfinite(to_go) else None, math.inf)
-
-
-def _resume_caveat(trainer: "Trainer") -> str | None:
-    is_ahead = lightning_saving.is_in_step(trainer) or lightning.is_accumulating(trainer)
-    if lightning.has_stateful_loaders(trainer):
-        return (
-            "the loader has moved past the batches of the unfinished step, so their gradients are lost"
-            if is_ahead
-            else None
-        )
-    if lightning.is_last_batch(trainer) and not is_ahead:
-        return None
-    return (
-        "the DataLoader will restart its data from the first batch, for the rest of this epoch; "
-        "a stateful loader (torchdata's StatefulDataLoader) would carry on where it was"
-    )

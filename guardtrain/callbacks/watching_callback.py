@@ -1,14 +1,15 @@
 """The hooks that `MemoryGuard`, `MemoryMonitor` and `AutoCompile` share."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import torch
-
+from guardtrain.attempts import supervision
 from guardtrain.callbacks import lightning_internals as lightning
 from guardtrain.callbacks import lightning_loading
 from guardtrain.callbacks.base import Callback, join_loaded_namespaces
+from guardtrain.callbacks.batches import shapes_of
 from guardtrain.callbacks.spawn_results import SpawnResults
 from guardtrain.compiling.ladder import refuse_compiling_twice
 from guardtrain.compiling.rungs import USER
@@ -20,10 +21,12 @@ if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
     from guardtrain.callbacks.between_steps import BetweenSteps
-    from guardtrain.callbacks.resuming import ResumeCheck
+    from guardtrain.callbacks.resumable_fit import ResumableFit
     from guardtrain.callbacks.saving import TrainerSaver
+    from guardtrain.callbacks.skipping import BatchSkipper
     from guardtrain.session import Session
 
+_OF_THE_RUN = ("_session", "_saver", "_between_steps", "_after_fit", "_fit", "_skipper")
 _ATTRIBUTES_OF_0_1_0 = {"_watch": "_session", "_mailbox": "_spawn_results"}  # its pickles have these
 
 
@@ -35,7 +38,8 @@ class WatchingCallback(Callback):
     _saver: "TrainerSaver | None" = None
     _between_steps: "BetweenSteps | None" = None
     _after_fit: Callable[[], None] | None = None
-    _resume_check: "ResumeCheck | None" = None
+    _fit: "ResumableFit | None" = None
+    _skipper: "BatchSkipper | None" = None
 
     def __init__(self, options: Options) -> None:
         join_loaded_namespaces()
@@ -71,8 +75,7 @@ class WatchingCallback(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         # A model that is pickled or copied in mid-run may bring its Trainer's callbacks along.
-        of_the_run = dict.fromkeys(("_session", "_saver", "_between_steps", "_after_fit", "_resume_check"))
-        return {**vars(self), **of_the_run, "_other_loggers": []}
+        return {**vars(self), **dict.fromkeys(_OF_THE_RUN), "_other_loggers": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({_ATTRIBUTES_OF_0_1_0.get(name, name): value for name, value in state.items()})
@@ -81,22 +84,28 @@ class WatchingCallback(Callback):
         self._refuse_overlap(trainer)
         refuse_compiling_twice(pl_module, self._options.rungs)
         self._stage = str(getattr(stage, "value", stage))
+        if self._options.intervenes and (supervised := supervision()):
+            self._options = replace(self._options, resumes=True, dirpath=supervised.dirpath or self._options.dirpath)
         if self._stage == "fit":
             self._own_results, self._state = Results(rung=self._own_results.rung), None
-            if self._options.stops and (trainer.world_size > 1 or lightning_loading.is_under_slurm()):
-                from guardtrain.callbacks.resuming import ResumeCheck
+            if (self._options.stops or self._options.resumes) and not lightning_loading.is_a_search(trainer):
+                from guardtrain.callbacks.resumable_fit import ResumableFit
                 from guardtrain.callbacks.trainer_run import guards_folder
 
-                self._resume_check = ResumeCheck(trainer, guards_folder(trainer, self._options))
+                self._fit = ResumableFit(trainer, self._options, guards_folder(trainer, self._options))
 
     def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         self._close(trainer)
         if self._after_fit is not None:
             self._after_fit()
+        if self._fit is not None:
+            self._fit.finish()
         self._forget_model()
 
     def on_exception(self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException) -> None:
         self._close(trainer, exception)
+        if self._fit is not None and type(exception).__name__.endswith("Pruned"):  # a tuner has ended it for good
+            self._fit.finish()
         self._forget_model()
 
     # Training
@@ -106,7 +115,14 @@ class WatchingCallback(Callback):
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         # Not sooner: the model summary runs under a dispatch mode, which would leave compiled code eager for good.
-        self._open(trainer).start()
+        session = self._open(trainer)
+        if self._fit is not None:
+            self._fit.tell_of_resume()
+        session.start()
+        if self._options.skips and self._saver is not None:
+            from guardtrain.callbacks.skipping import BatchSkipper
+
+            self._skipper = BatchSkipper(trainer, session, self._saver)
         if lightning.is_spawned(trainer):
             lightning.report_failures(trainer, partial(self._close, trainer))
 
@@ -171,6 +187,8 @@ class WatchingCallback(Callback):
             self._close(trainer)
         elif self._session is not None:
             self._session.end_cycle(is_epoch=False)
+            if self._fit is not None:
+                self._fit.has_validated = True
 
     on_test_start = on_predict_start = on_validation_start
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
@@ -186,12 +204,14 @@ class WatchingCallback(Callback):
             from guardtrain.session import Session
 
             refuse_compiling_twice(trainer.lightning_module, self._options.rungs)  # configure_model has run by now
-            saver = TrainerSaver(trainer) if self._stage == "fit" and self._options.intervenes else None
-            writer, notices = saver.describe() if saver else None, self._end_resume_check()
-            run = describe(trainer, self._options, self._stage, self._state, writer, notices)
+            saver = TrainerSaver(trainer, self._fit) if self._stage == "fit" and self._options.intervenes else None
+            writer = saver.describe() if saver else None
+            run = describe(trainer, self._options, self._stage, self._state, writer, self._fit)
             self._session, self._batches, self._saver = Session(run, self._options, self._own_results), 0, saver
             if saver is not None:
                 self._between_steps = BetweenSteps(trainer, self._session, saver, partial(self._close, trainer))
+            if self._fit is not None:
+                self._fit.begin(self._session, run.pointer)  # last, so that it is first before a validation run
             if self._options.tracks and trainer.is_global_zero:
                 self._other_loggers = [
                     each for each in trainer.loggers if each is not lightning.tensorboard_logger(trainer)
@@ -200,14 +220,21 @@ class WatchingCallback(Callback):
 
     def _close(self, trainer: "Trainer", error: BaseException | None = None) -> None:
         session, self._other_loggers = self._session, []
-        if self._between_steps is not None:
-            self._between_steps.remove()
-        self._saver = self._between_steps = None
+        if self._fit is not None:
+            self._fit.stop_watching_validation()
+        if self._skipper is not None and error is not None:
+            self._skipper.explain(error)
+        for part in (self._between_steps, self._skipper):
+            if part is not None:
+                part.remove()
+        self._saver = self._between_steps = self._skipper = None
         if session is not None:
             try:
                 session.close(error)  # after a failed allocation it saves, and the checkpoint has its state
             finally:
                 self._session = None
+                if self._fit is not None:
+                    self._fit.close()
             self._state = session.state()
             self._after_fit = partial(self._remove_safety_checkpoints, session) if error is None else None
             if lightning.is_spawned(trainer):
@@ -215,18 +242,11 @@ class WatchingCallback(Callback):
                     Part.SPAWN_RESULTS, self._spawn_results.write, self._own_results, trainer.global_rank
                 )
 
-    def _end_resume_check(self) -> list[str]:
-        """Returns its notices."""
-        check, self._resume_check = self._resume_check, None
-        if check is None:
-            return []
-        check.close()
-        return check.notices
-
     def _forget_model(self) -> None:
-        self._end_resume_check()
+        if self._fit is not None:
+            self._fit.close()
         # Lightning gives every callback the module's bound `log`, which would keep the model alive.
-        self._after_fit = None
+        self._after_fit = self._fit = None
         vars(self).pop("log", None)
         vars(self).pop("log_dict", None)
 
@@ -234,7 +254,7 @@ class WatchingCallback(Callback):
         if (session := self._session) is not None:
             session.begin_batch()
             if session.is_diagnosing:
-                session.note_shape(hash(tuple(_shapes(batch))))
+                session.note_shape(hash(tuple(shapes_of(batch))))
 
     def _remove_safety_checkpoints(self, session: "Session") -> None:
         session.remove_safety_checkpoints()
@@ -270,10 +290,11 @@ class StatefulCallback(WatchingCallback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._state = state_dict
+        if self._fit is not None and isinstance(state_dict, dict):
+            self._fit.load(state_dict)
+            self._state = {key: each for key, each in state_dict.items() if key not in self._fit.KEYS}
 
-
-def _shapes(batch: Any, depth: int = 0) -> list[tuple[int, ...]]:
-    if isinstance(batch, torch.Tensor):
-        return [] if batch.is_nested else [tuple(batch.shape)]
-    parts = list(dict.values(batch)) if isinstance(batch, dict) else batch if type(batch) in (list, tuple) else ()
-    return [shape for part in parts[:8] for shape in _shapes(part, depth + 1)] if depth < 3 else []
+    def on_save_checkpoint(self, trainer: "Trainer", pl_module: "LightningModule", checkpoint: dict[str, Any]) -> None:
+        # Not in `state_dict`, which one rank may call alone.
+        if self._fit is not None and self.state_key in checkpoint["callbacks"]:
+            self._fit.add_to(checkpoint["callbacks"][self.state_key])

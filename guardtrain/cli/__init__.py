@@ -11,6 +11,7 @@ from guardtrain.outputs.text import terminal_text
 
 # Each is a module here, with a docstring, `add_arguments(parser)`, and `run(arguments)`, which returns the exit status.
 _COMMANDS = (
+    "run",
     "report",
     "compare",
     "doctor",
@@ -19,7 +20,7 @@ _COMMANDS = (
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
-        prog="guardtrain", description="Find and explain memory leaks in PyTorch training."
+        prog="guardtrain", description="Find, explain and survive memory leaks in PyTorch training."
     )
     parser.add_argument("--version", action="version", version=f"guardtrain {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)

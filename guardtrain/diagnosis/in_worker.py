@@ -17,6 +17,7 @@ from guardtrain.diagnosis.context import DiagnosisContext, Gauge
 from guardtrain.diagnosis.program import Program
 from guardtrain.diagnosis.runner import DiagnosisRunner
 from guardtrain.findings import Finding
+from guardtrain.position.workers import WorkerStreams
 from guardtrain.resources import host
 from guardtrain.sensors.host import HostSensor
 
@@ -85,5 +86,6 @@ def _loop_variables() -> list[Any]:
 
 def _program() -> Program:
     _, dataset, collate_fn, fetcher = _loop_variables()
+    collate_fn = collate_fn.collate_fn if isinstance(collate_fn, WorkerStreams) else collate_fn
     roots = [Root("data", "dataset", dataset), Root("data", "collate_fn", collate_fn)]
     return Program(torch.nn.Module(), lambda: roots, list, fetcher, is_worker=True)

@@ -66,6 +66,11 @@ class Release:
 
 
 @dataclass(frozen=True)
+class Recycle:
+    """Replace the DataLoader workers. Answered by `Recycled`."""
+
+
+@dataclass(frozen=True)
 class SetRung:
     """Ask for a rung. All ranks go to the lowest that any asks for; checkpoints keep `settled`."""
 
@@ -150,4 +155,4 @@ class ExplainOutOfMemory:
 
 Look = Diagnose | Measure | Recount | ClearGarbage | CountGarbage
 AtLimit = Checkpoint | NoteCheckpointFolders | Stop | CancelStop | WarnOfLimit
-Action = Look | Release | SetRung | AtLimit | ExplainOutOfMemory | Report
+Action = Look | Release | Recycle | SetRung | AtLimit | ExplainOutOfMemory | Report

@@ -5,14 +5,15 @@ from collections.abc import Iterator, Mapping
 
 from guardtrain import thresholds
 from guardtrain.growth.detector import Detector
-from guardtrain.policy.actions import Action, CancelStop, SetRung, Stop, StopReason, WarnOfLimit
+from guardtrain.policy.actions import Action, CancelStop, Recycle, SetRung, Stop, StopReason, WarnOfLimit
 from guardtrain.policy.cures import Cures
 from guardtrain.policy.epochs import Epochs
 from guardtrain.policy.history import ResourceHistory
 from guardtrain.policy.limits import LimitCheck
-from guardtrain.policy.observations import GarbageCounted, Measured, Observation, Recounted, Released, Result
+from guardtrain.policy.observations import GarbageCounted, Measured, Observation, Recounted, Recycled, Released, Result
 from guardtrain.policy.out_of_memory import explain_failure, fragmentation
-from guardtrain.policy.reports import Account
+from guardtrain.policy.recycling import Recycling
+from guardtrain.policy.reports import Account, WorkersRecycled
 from guardtrain.policy.risk import steps_of_room
 from guardtrain.policy.rungs import RungChoice
 from guardtrain.policy.safety import SafetyCheckpoints
@@ -46,6 +47,7 @@ class Controller:
         self._tracker = GrowthTracker(settings.ignore, self._epochs, self._rungs, self._cures, self._children)
         self._limits = LimitCheck(settings, self._histories)
         self._safety = SafetyCheckpoints(settings, self._histories)
+        self._recycling = Recycling()
         self._validations: dict[str, ValidationWatch] = {}
         self.calm_bands = self._limits.calm_bands
         self.is_idle = True
@@ -75,6 +77,8 @@ class Controller:
             case Released():
                 self._histories[seen.resource].update(seen.reading)
                 return (*self._tracker.released(seen), *self._check_limits(self._now))
+            case Recycled():
+                return (self._take_in_recycling(seen), *self._check_limits(self._now))
 
     def states(self) -> dict[str, State]:
         """The state of each resource's open growth."""
@@ -121,6 +125,17 @@ class Controller:
             self._histories[name].update(reading, now.samples[name])
         for sample in now.children:
             self._children.add(sample, math.inf)
+        self._recycling.add(now.children)
+
+    def _take_in_recycling(self, recycled: Recycled) -> WorkersRecycled:
+        host = self._histories[HOST]
+        given_back = max(0.0, host.reading.level - recycled.reading.level)
+        self._recycling.note(given_back)
+        host.update(recycled.reading)
+        account = self._tracker.workers_recycled(host, self._now)
+        return WorkersRecycled(
+            recycled.reading, given_back, account, recycled.keeps_streams, self._recycling.count == 1
+        )
 
     def _observe(self, now: Observation) -> Iterator[Action]:
         if self._follows and not now.can_follow:
@@ -171,12 +186,18 @@ class Controller:
         for name, history in sorted(self._histories.items(), key=lambda each: each[1].rules.is_diagnosed):
             growth, is_leak = self._tracker.open.get(name), self._tracker.is_leaking(self._diagnosed_as(name))
             reason, urgent_rise = self._limits.check(history, growth, now, is_leak=is_leak)
+            if name == HOST and self._may_recycle() and self._recycling.is_due(history, now, must_stop=bool(reason)):
+                yield Recycle()  # the limits are checked again with its result
+                return
             if urgent_rise is not None and self._follows:
                 self._tracker.take_up(history, urgent_rise, now)
             yield from self._meet_limit(reason)
             if self._stopping is not None:
                 break
         yield from self._safety.after_step(now, is_stopping=self._stopping is not None)
+
+    def _may_recycle(self) -> bool:
+        return self._settings.may_stop and self._tracker.growth_in(State.ON_TRIAL) is None
 
     def _check_validation(self, now: Observation) -> Iterator[Action]:
         assert now.validation is not None

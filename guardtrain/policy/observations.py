@@ -172,6 +172,7 @@ class Observation:
         exhausted: At ``"out_of_memory"``, the resource that ran out.
         can_follow, can_diagnose, can_release: False once that part of the guard has failed. The first is
             following growths at all; limits, releases and compile errors are seen to without it.
+        can_recycle: Whether there are DataLoader workers that can be replaced now.
         seconds_a_step: For the words of a forecast. No decision reads it.
     """
 
@@ -191,6 +192,7 @@ class Observation:
     can_follow: bool = True
     can_diagnose: bool = True
     can_release: bool = True
+    can_recycle: bool = False
     seconds_a_step: float | None = None
 
     @property
@@ -239,4 +241,12 @@ class Released:
     seconds_since: float = math.inf
 
 
-Result = Measured | Recounted | GarbageCounted | Released
+@dataclass(frozen=True)
+class Recycled:
+    """The host with new workers, and whether they carry on the random streams of the old."""
+
+    reading: Reading
+    keeps_streams: bool = False
+
+
+Result = Measured | Recounted | GarbageCounted | Released | Recycled

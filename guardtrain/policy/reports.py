@@ -61,6 +61,17 @@ class KeptInCheck(Report):
 
 
 @dataclass(frozen=True)
+class WorkersRecycled(Report):
+    """There is no `account` if the limit came before a diagnosis."""
+
+    reading: Reading
+    given_back: float
+    account: Account | None
+    keeps_streams: bool
+    is_first: bool
+
+
+@dataclass(frozen=True)
 class ReleaseLapsed(Report):
     release: str
 

@@ -8,7 +8,7 @@ class State(Enum):
     DIAGNOSING = "diagnosing"
     WATCHING = "watching"  # diagnosed; its findings are judged as evidence arrives
     ON_TRIAL = "on trial"  # the job runs on a lower rung, to see whether it stops
-    CURED = "cured"  # a lower rung stopped it
+    CURED = "cured"  # a lower rung stopped it, or new workers did for now
     RELEASING = "releasing"  # a release keeps it in check
     ENDED = "ended"
 
@@ -22,6 +22,7 @@ class Trigger(Enum):
     EMPTIED = "its holders were emptied"
     RELEASE_WORKED = "a release gave it back"
     RELEASE_LAPSED = "the release no longer works"
+    WORKERS_RECYCLED = "the workers are replaced"
     TRIAL_STARTED = "compilation is suspected, and a trial is due"
     RUNG_FAILED = "it goes on, and a rung is left"
     RUNG_HELPED = "a rung stops it, or slows it"
@@ -35,14 +36,17 @@ TRANSITIONS: dict[State, dict[Trigger, State]] = {
         Trigger.DIAGNOSIS_STARTED: State.DIAGNOSING,
         Trigger.OUTRUN: State.ENDED,
         Trigger.LEVELLED_OFF: State.ENDED,
+        Trigger.WORKERS_RECYCLED: State.ENDED,
     },
     State.DIAGNOSING: {
         Trigger.DIAGNOSED: State.WATCHING,
+        Trigger.WORKERS_RECYCLED: State.ENDED,
         Trigger.FAULT: State.WATCHING,
     },
     State.WATCHING: {
         Trigger.DIAGNOSIS_STARTED: State.DIAGNOSING,
         Trigger.RELEASE_WORKED: State.RELEASING,
+        Trigger.WORKERS_RECYCLED: State.CURED,
         Trigger.TRIAL_STARTED: State.ON_TRIAL,
         Trigger.OUTRUN: State.ENDED,
         Trigger.LEVELLED_OFF: State.ENDED,

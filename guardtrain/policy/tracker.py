@@ -110,6 +110,23 @@ class GrowthTracker:
             remainder.restart_from(result.reading.level)
         yield from self._cures.note(result)
 
+    def workers_recycled(self, host: ResourceHistory, now: Observation) -> Account | None:
+        """The curve is a new one, and a diagnosis that spans it is void. Returns what was known to grow in them."""
+        growth, account = self.open.pop(host.name, None), None
+        for each in filter(None, (growth, self.growth_in(State.DIAGNOSING))):
+            each.move(Trigger.WORKERS_RECYCLED)
+            self.open.pop(each.resource, None)
+        host.forget()
+        if growth is not None and (gone := [each for each in growth.findings if each.is_in_children]):
+            account = growth.account(gone[0], is_over=True)
+            growth.drop(gone)
+            self._verdicts.prove(growth, gone)
+            if growth.state is State.CURED:
+                self._cures.add(growth, account)
+        if growth is not None and (remainder := growth.remainder(now.step)):
+            self.open[host.name] = remainder
+        return account
+
     # RISING and WATCHING
 
     def _review(self, growth: Growth, now: Observation) -> Actions:

@@ -54,6 +54,7 @@ class Verdicts:
         self._ignore, self._epochs = ignore, epochs
         self._logged: set[Key] = set()
         self._declared: dict[Key, _Declared] = {}
+        self._proven: set[Key] = set()
 
     def log(self, growth: Growth) -> Iterator[Growing]:
         for finding in growth.findings:
@@ -102,9 +103,13 @@ class Verdicts:
             if declared := self._declared.pop(growth.key(finding), None):
                 yield Withdrawn(growth.account(declared.finding, is_over=True), reason)
 
+    def prove(self, growth: Growth, findings: Iterable[Finding]) -> None:
+        """A remedy has given their memory back, so no later look at a new curve corrects them."""
+        self._proven.update(map(growth.key, findings))
+
     def correct(self, growth: Growth) -> Iterator[Withdrawn]:
         """Withdraw what was said of this growth, and is no longer among its findings."""
-        current = set(map(growth.key, growth.findings))
+        current = {*map(growth.key, growth.findings), *self._proven}
         said = [each.finding for each in self._declared.values() if each.resource == growth.resource]
         yield from self.withdraw(growth, [each for each in said if growth.key(each) not in current], "corrected")
 

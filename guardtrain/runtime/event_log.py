@@ -5,11 +5,12 @@ from typing import Any
 
 from guardtrain.events import Event, Results
 from guardtrain.faults import Faults, Part
-from guardtrain.messages import Message, notice
+from guardtrain.messages import Message, describe_fault, notice
 from guardtrain.outputs import console
 from guardtrain.outputs.logged_event import LoggedEvent
 from guardtrain.outputs.tensorboard import RunLog
 from guardtrain.runtime.run import Run
+from guardtrain.runtime.supervisor import Supervisor
 
 
 class EventLog:
@@ -17,6 +18,7 @@ class EventLog:
 
     Attributes:
         faults: The run's, each of which it gives a notice of.
+        supervisor: None unless the job is under `guardtrain run`.
         unshared: This rank's events that have not been sent to rank 0 yet.
     """
 
@@ -24,6 +26,7 @@ class EventLog:
         self.step = run.first_step
         self.faults = Faults(self._tell_of_fault)
         self.log: RunLog | None = None
+        self.supervisor: Supervisor | None = None
         self.unshared: list[LoggedEvent] = []
         # Not the run itself: this and its faults refer to each other, and would keep the model until a collection.
         self._rank, self._world_size, self._open_log = run.rank, run.world_size, run.open_log
@@ -45,6 +48,8 @@ class EventLog:
             device=diagnosis.device if diagnosis else message.device,
         )
         self.adopt(logged)
+        if self.supervisor is not None:
+            self.supervisor.note_event(logged.event)
         is_its_own = self._world_size > 1 and not message.on_all_ranks
         if is_its_own:
             self.unshared.append(logged)
@@ -69,5 +74,4 @@ class EventLog:
 
     def _tell_of_fault(self, part: Part, error: Exception) -> None:
         console.logger.debug("guardtrain: %s failed", part.value, exc_info=error)
-        what = f"{type(error).__name__}: {error}"
-        self.emit(notice(f"{part.value} failed, and is off for this run; training goes on. {what}"))
+        self.emit(notice(describe_fault(part, error)))

@@ -98,6 +98,11 @@ class Observer:
         self.read()
         return self.readers[resource].reading()
 
+    def read_new_workers(self) -> Reading:
+        if self._host is not None:
+            self._faults.attempt(Part.HOST, self._host.read, exact=True)
+        return self.read_again(HOST)
+
     def end_step(self, calm_bands: Mapping[str, CalmBand]) -> bool:
         """Take the step's last reading. Returns whether it is calm: too like the steps before to need a closer look."""
         self.read()
@@ -194,6 +199,7 @@ class Observer:
             can_follow=not faults.is_off(Part.GROWTH),
             can_diagnose=not faults.is_off(Part.DIAGNOSIS),
             can_release=not faults.is_off(Part.RELEASE),
+            can_recycle=any(children) and bool(faults.attempt(Part.RECYCLING, self._run.can_recycle)),
             seconds_a_step=self._seconds_a_step(),
         )
 

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from guardtrain import __version__
+from guardtrain.attempts import supervision
 from guardtrain.events import Diagnosis, MemoryLimitReached, Results
 from guardtrain.faults import Part
 from guardtrain.messages import diagnosis_of
@@ -16,8 +17,10 @@ from guardtrain.remedies.fallback import Fallback
 from guardtrain.runtime.event_log import EventLog
 from guardtrain.runtime.findings_exchange import FindingsExchange
 from guardtrain.runtime.observer import Observer
+from guardtrain.runtime.out_of_memory import exhausted
 from guardtrain.runtime.ranks import Ranks
 from guardtrain.runtime.run import Run
+from guardtrain.runtime.supervisor import Supervisor
 
 _PROCESS = uuid.uuid4().hex[:8]
 _LOG = Part.LOG  # looking a member up is slow, for what runs on every step
@@ -47,8 +50,10 @@ class Publisher:
     def start(self, between_fits: list[Diagnosis]) -> None:
         self._results.rung, self._between_fits = self._fallback.label, between_fits
 
-    def begin(self, **fields: object) -> None:
+    def begin(self, *, diagnosing: bool, **fields: object) -> None:
         run, self._results.rung = self._run, self._fallback.label
+        if diagnosing and (supervised := supervision()):
+            self._events.supervisor = Supervisor(supervised.folder, run, self._results, self._faults)
         self._events.write(
             RunLog.add_record,
             run.first_step,
@@ -58,6 +63,7 @@ class Publisher:
             version=__version__,
             process=_PROCESS,
             **fields,
+            diagnosing=diagnosing,
         )
 
     def record_calm(self, step: int) -> None:
@@ -74,6 +80,8 @@ class Publisher:
         told = self._results.events
         if told and (events.step % _REFRESH_STEPS == 0 or events.step - told[-1].step <= _STEPS_AFTER_EVENT):
             self._publish_diagnoses()
+        if events.supervisor is not None:
+            events.supervisor.note_step(events.step, is_growing=not self._controller.is_idle)
 
     def share(self, *, is_meeting: bool) -> None:
         """Send new events to rank 0, which takes them in at each meeting."""
@@ -105,6 +113,12 @@ class Publisher:
         events = self._events
         unheard = self._faults.attempt(Part.SHARING, self._exchange.close, is_failing=is_failing)
         self._publish_diagnoses()
+        if events.supervisor is not None:
+            is_out_of_memory = error is not None and exhausted(error, self._observer) is not None
+            events.supervisor.note_step(
+                self._run.first_step + self._observer.steps_run - 1, is_growing=not self._controller.is_idle
+            )
+            events.supervisor.close(error, is_out_of_memory=is_out_of_memory)
         if self._run.rank and (unheard := events.unshared if unheard is None else unheard):
             events.open()
             for event in unheard:

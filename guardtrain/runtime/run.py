@@ -9,6 +9,7 @@ import torch
 
 from guardtrain.checkpoints import Pointer
 from guardtrain.diagnosis.program import Program
+from guardtrain.fits import FitRecord
 from guardtrain.outputs.tensorboard import RunLog
 from guardtrain.policy.observations import Schedule
 
@@ -64,6 +65,9 @@ class Run:
         pointer: Where the job's other checkpoints are.
         notices: What every rank has to tell as it starts.
         saved_state: The guard's state from the checkpoint that the run resumes, as it was stored.
+        recycle: Replaces the DataLoader workers, and tells whether the new ones carry on their random streams.
+        record: The fit's, if it has one.
+        first_global_step: As its checkpoints count.
     """
 
     program: Program
@@ -84,3 +88,7 @@ class Run:
     pointer: Pointer = field(default_factory=Pointer)
     notices: tuple[str, ...] = ()
     saved_state: object = None
+    can_recycle: Callable[[], bool] = lambda: False
+    recycle: Callable[[], bool] = lambda: False
+    record: FitRecord | None = None
+    first_global_step: int = 0

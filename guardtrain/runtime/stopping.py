@@ -67,18 +67,18 @@ class Stopper:
 
     def is_still_wanted(self) -> bool:
         """By any rank. All call this and `stop` at the same step."""
-        return bool(self._first("stop", self.reason is not None or None))
+        return bool(self.first("stop", self.reason is not None or None))
 
     def stop(self) -> MemoryLimitReached:
         """Save, record the `stop`, and return the exception to raise."""
         reason, checkpointer, ranks = self.reason, self._checkpointer, self._ranks
-        fits = not self._first("no_room", (reason is not None and not reason.can_save) or None)
+        fits = not self.first("no_room", (reason is not None and not reason.can_save) or None)
         saved = checkpointer.save_at_stop(fits=fits) if ranks.are_together else None
         if saved is None or not (ranks.are_together or saved.is_new):
             is_its_task = reason is not None or self._run.rank == 0
             saved = checkpointer.save_at_once(fits=fits) if is_its_task else checkpointer.without_saving(_APART)
         # Only now, since listing the largest holders takes memory too.
-        told = self._first("why", reason and self._explain(reason).as_plain_data())
+        told = self.first("why", reason and self._explain(reason).as_plain_data())
         self._faults.attempt(Part.RESTART, ranks.prepare_restart, alone=not ranks.are_together)
         unknown = _Explanation(self._run.rank, Card("another rank is about to reach its limit."))
         return self._record(_explanation_from(told) if told else unknown, saved, on_all_ranks=ranks.are_together)
@@ -90,7 +90,8 @@ class Stopper:
         self._faults.attempt(Part.RESTART, self._ranks.prepare_restart, alone=True)
         return self._record(self._explain(self.reason), saved, on_all_ranks=False)
 
-    def _first(self, topic: str, own: Any) -> Any:
+    def first(self, topic: str, own: Any) -> Any:
+        """As `Ranks.first`, but a rank that cannot hear the others gets its own."""
         try:
             return self._ranks.first(topic, own)
         except RanksApart:

@@ -6,11 +6,14 @@ import gc
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from guardtrain import MemoryGuard, MemoryLimitReached
 from tests.device_checks import DeviceChecks
+from tests.position import jobs
 from tests.processes import run_python
-from tests.training import MIB, Model, assert_same_weights, fit, leak_natively
+from tests.runtime.test_out_of_memory import FailsIn
+from tests.training import MIB, Model, assert_same_weights, fit, kinds, leak_natively
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
@@ -165,3 +168,14 @@ def test_other_allocators_and_nccl(allocator, strategy):
 
 def test_a_run_on_the_cpu_starts_no_context():
     assert run_python("-c", LEAKING_JOB, "cpu", "auto").stdout.split()[-3:] == ["cpu", "model.kept", "False"]
+
+
+def test_a_resume_restores_the_devices_generator_and_a_batch_is_skipped():
+    data = lambda: DataLoader(jobs.Samples(12), 2, shuffle=True, num_workers=1, pin_memory=True)  # noqa: E731
+    whole = jobs.start(data, accelerator="cuda")
+    with pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
+        jobs.start(data, FailsIn("on_before_backward", 8), MemoryGuard(resume=True), accelerator="cuda")
+    assert_same_weights(jobs.start(data, MemoryGuard(resume=True), accelerator="cuda"), whole)
+    model = Model(lambda model, _: model.batches_run == 3 and torch.empty(2**50, device="cuda"))
+    fit(model, guard := MemoryGuard(on_oom="skip"), steps=5, accelerator="cuda")
+    assert kinds(guard) == ["skip"]

@@ -26,6 +26,7 @@ class Holder:
     Attributes:
         emptied: Every so many steps, or at each ``"epoch"``'s end.
         released: Its release gives it back until this step.
+        is_in_workers: Whether new workers give it back.
         traits: The other fields of its finding. With a `cause` there, it has no path.
     """
 
@@ -39,8 +40,11 @@ class Holder:
     released: float = math.inf
     traits: dict = field(default_factory=dict)
     size: float = 0.0
+    is_in_workers: bool = False
 
     def finding(self, rate):
+        if self.is_in_workers:
+            return Finding("dataloader_workers", rate, is_in_children=True)
         if "cause" in self.traits:
             return Finding(rate=rate, **self.traits)
         bound = self.capacity * self.mib * MIB - self.size
@@ -91,6 +95,7 @@ class Job:
         self.told, self.actions, self.stopped_at, self.rung, self.wish = [], [], None, 0, do.SetRung(0, 0)
         self._dice, self._samples, self._diagnosis = random.Random(self.seed), [], None
         self._freed = self._highest = 0.0
+        self._children = []
 
     def run(self):
         self._start()
@@ -98,6 +103,7 @@ class Job:
             self.step = step
             self._train()
             self._samples.append(self.level)
+            self._children += [MIB + each.size for each in self.holders if each.is_in_workers]
             if not self._is_calm():
                 self._decide("step")
             self.rung = max(self.wish.index, self.others_rung(self.step))
@@ -172,11 +178,13 @@ class Job:
             diagnosed=self._advance_diagnosis(moment) if moment in ("step", "run_end") else None,
             can_diagnose=self._works("diagnosis"),
             can_release=self._works("release"),
+            children=tuple(self._children),
+            can_recycle=bool(self._children),
         )
 
     def _decide(self, moment):
         now = self._observe(moment)
-        self._samples, inputs = [], deque([now])
+        self._samples, self._children, inputs = [], [], deque([now])
         while inputs:
             for action in self.controller.decide(inputs.popleft()):
                 self.actions.append(action)
@@ -205,6 +213,10 @@ class Job:
             case do.Release(_, release):
                 self._empty(lambda holder: holder.traits.get("release") == release and self.step < holder.released)
                 return seen.Released("host", release, self._reading())
+            case do.Recycle():
+                self._diagnosis = None
+                self._empty(lambda holder: holder.is_in_workers and self.step < holder.released)
+                return seen.Recycled(self._reading())
             case do.SetRung():
                 self.wish = action
             case do.Stop():

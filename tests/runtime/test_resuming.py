@@ -42,7 +42,7 @@ def run_to_the_time_limit(steps, *callbacks, ckpt_path=None, **options):
 
 def resumed_from(ckpt_path=None):
     trainer = make_trainer(guard := MemoryGuard(dirpath="saved"), max_steps=30)
-    trainer.fit(Model(), batches(30), ckpt_path=ckpt_path)
+    trainer.fit(Model(), batches(100), ckpt_path=ckpt_path)
     return trainer.ckpt_path, [event.message for event in guard.events]
 
 

@@ -56,7 +56,7 @@ def test_a_leaking_job_is_saved_and_stopped_under_its_limit():
     assert witness.ends == model.batches_run == 3 * saved["global_step"]
     assert (guard.events[-1].kind, guard.events[-1].checkpoint) == ("stop", error.checkpoint)
     assert error.checkpoint == latest_checkpoint("guardtrain")
-    for words in ("model.kept", error.checkpoint, "latest_checkpoint(", "DataLoader will restart its data"):
+    for words in ("model.kept", error.checkpoint, "latest_checkpoint("):
         assert words in str(error)
     assert b"guardtrain.events" not in zipfile.ZipFile(error.checkpoint).read("archive/data.pkl")
 
@@ -235,7 +235,7 @@ def test_a_resumed_job_runs_every_step_and_hook_once(is_stateful, length, option
             else:
                 return model, trail, restarts
 
-    stops = {1, 2, 5, 8, 11} if is_stateful else {5, 11}  # a plain loader resumes exactly only between epochs
+    stops = {1, 2, 5, 8, 11}
     (model, trail, restarts), (whole, whole_trail, _) = train(stops), train(set())
     assert (restarts, trail) == (len(stops), whole_trail)
     assert_same_weights(model, whole)

@@ -1,0 +1,135 @@
+"""Run a training command with the guard on, and start it again whenever memory has ended it."""
+
+import argparse
+import contextlib
+import os
+import sys
+import tempfile
+import uuid
+from typing import TYPE_CHECKING
+
+from guardtrain import attempts
+from guardtrain.callbacks.switch import named_file
+from guardtrain.cli.errors import CommandError
+from guardtrain.outputs.cards import Card
+from guardtrain.outputs.text import terminal_text
+from guardtrain.sizes import format_size
+
+if TYPE_CHECKING:
+    from guardtrain.cli.attempt import Attempt
+    from guardtrain.cli.process_tree import ProcessTree
+
+OUT_OF_MEMORY = 75  # EX_TEMPFAIL
+_NOT_FOUND, _NOT_EXECUTABLE = 127, 126
+_DEFAULT_RESTARTS = 100
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [--config FILE] [--dirpath DIR] [--max-restarts N] -- COMMAND"
+    parser.add_argument(
+        "--config", metavar="FILE", help="the guard's options, unless the script has a guard of its own"
+    )
+    parser.add_argument("--dirpath", metavar="DIR", help="where the guard keeps its checkpoints")
+    parser.add_argument(
+        "--max-restarts", metavar="N", type=int, default=_DEFAULT_RESTARTS, help="(default: %(default)s)"
+    )
+    parser.add_argument("words", metavar="COMMAND", nargs=argparse.REMAINDER, help="such as: python train.py")
+    parser.epilog = f"The exit status is the command's, or {OUT_OF_MEMORY} if memory ended its last attempt."
+
+
+def run(arguments: argparse.Namespace) -> int:
+    command = arguments.words[arguments.words[:1] == ["--"] :]
+    if not command:
+        raise CommandError("COMMAND is missing. Give it after --, as in: guardtrain run -- python train.py")
+    if arguments.max_restarts < 0:
+        raise CommandError(f"--max-restarts {arguments.max_restarts} is negative. Use 0 or more.")
+    if sys.platform != "linux":
+        raise CommandError("it needs Linux. Elsewhere, use MemoryGuard(resume=True) and a loop of your own.")
+    from guardtrain.cli.process_tree import ProcessTree
+
+    tree = ProcessTree()
+    with tree.receiving_signals(), tempfile.TemporaryDirectory(prefix="guardtrain-run-") as folder:
+        config = _checked_config(arguments.config)
+        supervision = attempts.Supervision(uuid.uuid4().hex, folder, _checked_dirpath(arguments.dirpath), config)
+        return _run_attempts(tree, command, supervision, arguments.max_restarts)
+
+
+def _run_attempts(tree: "ProcessTree", command: list[str], supervision: attempts.Supervision, most: int) -> int:
+    from guardtrain.cli.attempt import Attempt
+
+    done: list[Attempt] = []
+    while True:
+        own = supervision._replace(folder=os.path.join(supervision.folder, str(len(done))))
+        os.makedirs(own.folder)
+        switches = {"GUARDTRAIN": supervision.config or "1", attempts.VARIABLE: own.as_variable()}
+        try:
+            pid, returncode = tree.run(command, os.environ | switches)
+        except OSError as error:
+            _say(f"{command[0]} cannot be started: {error.strerror}. Give a command such as: python train.py")
+            return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
+        done.append(attempt := Attempt(pid, returncode, attempts.read_reports(own.folder)))
+        if (ending := None if tree.ended_by else attempt.memory_ending) is None:
+            after = f" after {tree.ended_by.name}" if tree.ended_by else ""
+            _sum_up(
+                f"the command ended{after} with status {attempt.status}"
+                if attempt.status or after
+                else "the command finished",
+                done,
+            )
+            return attempt.status
+        why_not = attempt.why_no_restart(done[-2] if len(done) > 1 else None)
+        if why_not or len(done) > most:
+            _sum_up(f"the job {ending}, and is not started again: {why_not or f'--max-restarts is {most}'}", done)
+            return OUT_OF_MEMORY
+        _say(f"the job {ending}. Restart {len(done)} of at most {most}.")
+
+
+def _sum_up(headline: str, done: "list[Attempt]") -> None:
+    from guardtrain.cli.attempt import steps_redone
+
+    restarts, redone = len(done) - 1, steps_redone(done)
+    rows: list[tuple[str, str | None]] = [
+        ("Restarts", f"{restarts:,}, with {redone:,} step{'s' * (redone != 1)} redone")
+    ]
+    stages = [stage for attempt in reversed(done) for stage in attempt.reports]
+    needed_help = restarts or done[-1].memory_ending
+    if leak := next(
+        (each.diagnoses[0] for each in stages if each.diagnoses and (needed_help or each.has_leaked)), None
+    ):
+        what = f"{format_size(leak.bytes_per_step)} a step in {leak.holder or leak.cause.replace('_', ' ')}"
+        rows += [("Leak", f"{what}, at {leak.location}" if leak.location else what), ("Fix", leak.advice)]
+    if not stages:
+        rows.append(("Guard", "none ran. It needs a Lightning Trainer, and guardtrain in the command's own Python"))
+    _say(Card.of(f"{headline}.", rows).text)
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):  # the terminal may have gone
+        print(terminal_text(f"guardtrain run: {text}"), file=sys.stderr, flush=True)
+
+
+def _checked_config(given: str | None) -> str | None:
+    """The file to use, which may be the one that GUARDTRAIN names."""
+    from guardtrain.config import read_config
+
+    path = named_file() if given is None else given
+    if path is None:
+        return None
+    try:
+        config = read_config(path)
+    except ValueError as error:
+        raise CommandError(f"--config {path!r}: {error}") from None
+    if config.callback != "MemoryGuard":
+        raise CommandError(
+            f"--config {path!r} has a {config.callback}, which neither saves nor resumes. Use MemoryGuard."
+        )
+    return os.path.abspath(os.path.expanduser(path))
+
+
+def _checked_dirpath(given: str | None) -> str | None:
+    from guardtrain.dirpaths import check_dirpath
+
+    try:
+        return check_dirpath(given)
+    except ValueError as error:
+        raise CommandError(f"--{error}") from None

@@ -1,0 +1,31 @@
+"""`guardtrain`, whose command is a script that it forks. A new interpreter would take seconds to import Lightning."""
+
+import multiprocessing
+import os
+import runpy
+import sys
+from types import SimpleNamespace
+
+from guardtrain.cli import main, process_tree
+
+
+class Forked(multiprocessing.get_context("fork").Process):
+    def __init__(self, command, env, close_fds, preexec_fn):
+        super().__init__(target=self.act, args=(command[0], env, preexec_fn))
+        self.start()
+
+    @staticmethod
+    def act(script, environment, prepare):
+        prepare()
+        os.environ.update(environment)
+        sys.argv = [script]
+        runpy.run_path(script, run_name="__main__")
+
+    def poll(self):
+        return self.exitcode
+
+    returncode = property(poll)
+
+
+process_tree.subprocess = SimpleNamespace(Popen=Forked)
+sys.exit(main())

@@ -1,0 +1,68 @@
+"""When workers are replaced, and how far a stream is read forward, on SIMULATED jobs."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from guardtrain.policy.actions import Recycle
+from guardtrain.policy.observations import Reading
+from guardtrain.policy.reading_forward import ReadingForward
+from guardtrain.sizes import MIB
+from tests.policy.simulated_job import Holder, Job
+
+
+def in_workers(mib, **options):
+    return Holder("workers", mib, is_in_workers=True, **options)
+
+
+@settings(max_examples=12)
+@given(st.sampled_from([2, 7, 20]), st.integers(200, 600), st.floats(0, 3), st.integers(0, 99))
+def test_leaking_workers_are_replaced_near_the_limit_and_have_one_card(mib, room, noise, seed):
+    job = Job([in_workers(mib)], int(10 * room / mib), room_mib=room, noise_mib=noise, seed=seed).run()
+    assert job.stopped_at is None and 9 <= job.count(Recycle) == job.kinds.count("release") <= 16
+    assert job.kinds.count("leak") <= 1 and "notice" not in job.kinds
+
+
+def test_the_leak_is_named_and_stays_named():
+    job = Job([in_workers(1)], 2000, room_mib=400).run()
+    assert job.kinds[:3] == ["growth", "leak", "release"] and job.diagnoses[0].cause == "dataloader_workers"
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        Job([in_workers(1)], 350, room_mib=400),
+        Job([in_workers(1, capacity=300)], 2000, room_mib=400),
+        Job([in_workers(1, emptied="epoch")], 2000, epoch=350, room_mib=400),
+        Job([in_workers(1)], 2000, room_mib=400, may_stop=False),
+        Job([in_workers(4, capacity=10), Holder("kept", 1)], 2000, room_mib=400),
+    ],
+)
+def test_not_if_they_fit_or_the_guard_only_warns_or_the_leak_is_elsewhere(job):
+    assert job.run().count(Recycle) == 0
+
+
+def test_children_that_are_no_workers_get_one_try_and_then_a_stop():
+    job = Job([in_workers(1, released=0)], 2000, room_mib=400).run()
+    assert job.count(Recycle) == 1 and 350 < job.stopped_at < 400
+
+
+def test_a_leak_beside_theirs_still_ends_in_a_stop():
+    job = Job([in_workers(2), Holder("kept", 0.5)], 5000, room_mib=400).run()
+    assert job.count(Recycle) >= 2 and 500 < job.stopped_at < 800
+
+
+@pytest.mark.parametrize(
+    ("gained_mib", "read"),
+    [
+        (lambda at: 0, 100),
+        (lambda at: 800, 100),
+        (lambda at: min(45, 3 * at), 100),
+        (lambda at: at / 2, 100),
+        (lambda at: at, 51),
+    ],
+)
+def test_a_stream_is_read_forward_unless_that_would_leave_no_room(gained_mib, read):
+    watch = ReadingForward()
+    readings = ((at, Reading(gained_mib(at) * MIB, (100 + gained_mib(0)) * MIB)) for at in range(1, 101))
+    assert next((at for at, host in readings if not watch.may_go_on(host, at, 100 - at)), 100) == read
