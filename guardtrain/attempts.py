@@ -8,6 +8,7 @@ import contextlib
 import json
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,12 +20,13 @@ _FIRST_LINE = "{:20d} {:d}\n"
 
 
 class Supervision(NamedTuple):
-    """The run's name, this attempt's folder, and the flags that it was given."""
+    """The run's name, this attempt's folder, the flags that it was given, and where earlier attempts have saved."""
 
     name: str
     folder: str
     dirpath: str | None = None
     config: str | None = None
+    earlier_folders: Sequence[str] = ()
 
     def as_variable(self) -> str:
         return json.dumps(self)
@@ -46,7 +48,6 @@ class StageReport:
         is_growing: Whether something grew at its last step, or it had needed a safety checkpoint.
         checkpoint: The last that the guard saved.
         is_hopeless: Whether its first step had passed a limit already.
-        has_leaked: Whether a leak was told of, or workers had to be replaced.
         ending: ``"finished"``, ``"stop"``, ``"oom"``, ``"error"``, ``"lost a process"``, or None if it was killed.
     """
 

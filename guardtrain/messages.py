@@ -185,9 +185,9 @@ def _of_recycling(report: reports.WorkersRecycled) -> Message:
     headline = f"replaced the DataLoader workers near {limit}, which gave back {format_size(report.given_back)}."
     streams = "carry on" if report.keeps_streams else "start anew"
     data = f"goes on from the same sample; the workers' random streams {streams}"
-    card = Card.of(headline, [*(finding_rows(account.finding) if account else ()), ("Data", data)])
+    card = Card.of(headline, [("Data", data), ("Outlook", "they are replaced again whenever that is needed")])
     level = logging.WARNING if report.is_first else logging.DEBUG
-    return Message("release", card, diagnosis_of(account) if account else None, level, device=reading.device)
+    return Message("release", card, diagnosis_of(account), level)
 
 
 def _title(account: Account) -> str:

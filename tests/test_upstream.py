@@ -16,6 +16,7 @@ from guardtrain import ddp_internals, torch_internals
 from guardtrain.callbacks import (
     lightning_internals,
     lightning_loading,
+    lightning_metrics,
     lightning_position,
     lightning_saving,
     lightning_stepping,
@@ -53,6 +54,7 @@ def trainer():
             for each in (
                 lightning_internals,
                 lightning_loading,
+                lightning_metrics,
                 lightning_position,
                 lightning_saving,
                 lightning_stepping,

@@ -34,6 +34,10 @@ class _Added(WatchingCallback):
         """Lightning is about to append it to the caller's own list, which a later Trainer may be given too."""
         self._token = vars(trainer)[_TOKEN] = uuid.uuid4().hex
         self._callers_list = trainer.callbacks  # type: ignore[attr-defined]
+        if (supervised := supervision()) and supervised.earlier_folders:  # or LightningCLI would refuse the restart
+            for callback in self._callers_list or ():
+                if lightning.is_a(callback, "SaveConfigCallback"):
+                    callback.overwrite = True
 
     def is_made_for(self, trainer: "Trainer") -> bool:
         return self._token in (None, vars(trainer).get(_TOKEN))

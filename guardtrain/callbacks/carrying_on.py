@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from guardtrain import messages
 from guardtrain.callbacks import lightning_internals as lightning
-from guardtrain.callbacks import lightning_position, lightning_saving
+from guardtrain.callbacks import lightning_metrics, lightning_position, lightning_saving
 from guardtrain.callbacks.fit_data import FitData
 from guardtrain.events import MemoryLimitReached
 from guardtrain.faults import Faults, Part
@@ -50,6 +50,7 @@ class CarryOn:
         # Another rank's tells the order of a DistributedSampler too.
         self._stored, self._is_own = own or next(filter(None, position.ranks)), own is not None
         self._missing = [at for at, each in enumerate(position.ranks) if each is None]
+        self._all_sums = [each.sums for each in position.ranks if each]
         self._is_due = self._is_endless = False
         if self._is_own and not data.loaders:
             data.at_loading = faults.attempt(Part.POSITION, decode, self._stored.at_loading) or {}
@@ -91,6 +92,7 @@ class CarryOn:
         self._data.left_out = place.batches
         self._restore(move)
         lightning_position.set_batches_done(trainer, place.batches, is_last=place.is_last)
+        self._faults.attempt(Part.POSITION, self._restore_sums)
         if self._is_endless:
             raise MemoryLimitReached(
                 f"{_STREAM_LEAKS}, so this epoch would never end. Mend that leak, or give the loader a state_dict "
@@ -105,6 +107,12 @@ class CarryOn:
             move_data()
             self._faults.attempt(Part.POSITION, self._start_validators)
         self._faults.attempt(Part.POSITION, self._restore_generators)
+
+    def _restore_sums(self) -> None:
+        if self._place.is_last:
+            lightning_metrics.conclude(self._trainer, self._stored.sums, self._all_sums)
+        elif self._stored.sums:
+            self._undo.append(lightning_metrics.add_on_to(self._trainer, self._stored.sums))
 
     def _start_validators(self) -> None:
         if waiting := self._stored.waiting_validators:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from guardtrain.callbacks import lightning_internals as lightning
-from guardtrain.callbacks import lightning_position
+from guardtrain.callbacks import lightning_metrics, lightning_position
 from guardtrain.faults import Faults, Part
 from guardtrain.position import loader_internals
 from guardtrain.position.digests import digest
@@ -118,6 +118,7 @@ class FitData:
             at_prefetch=encode(at_fetch.states) if is_ahead and at_fetch is not now else {},
             is_exact=moment is not now or not lightning_position.is_step_unfinished(trainer),
             waiting_validators=[at for at, each in validators if loader_internals.has_waiting_workers(each)],
+            sums={} if place.next in ("epoch", "epoch_end") else lightning_metrics.epoch_sums(trainer),
         )
 
     def selection(self) -> str:

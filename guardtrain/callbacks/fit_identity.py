@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 _TIMES_AND_ADDRESSES = re.compile(
     r"\b0x[0-9a-f]{6,}|20\d\d[-_/]?[01]\d[-_/]?[0-3]\d(?:[-_ T/:.]?\d{2,})*|\b1\d{9}\b[.\d]*"
 )
-_NAMES_A_FIT = re.compile(r"fold|split|trial|seed")
+_NAMES_A_FIT = re.compile(r"fold(?!er)|split|trial|seed|^opt|sched")
+_NAMES_A_RUN = re.compile(r"(\w*_)?(run|exp|experiment)_?(name|id)")
 _LARGEST_SEED = 2**32  # torch's own, where the script sets none, has 64 bits
 _DEPTH, _HEAD = 4, 4
 
@@ -79,7 +80,7 @@ def _numbers_of(owner: object) -> list[tuple[str, str]]:
     numbers = (
         (name, each)
         for name, each in public
-        if (type(each) is float and "time" not in name) or (type(each) is int and _NAMES_A_FIT.search(name))
+        if (type(each) is float and "time" not in name) or (type(each) in (int, str) and _NAMES_A_FIT.search(name))
     )
     return sorted((name, _TIMES_AND_ADDRESSES.sub("", repr(each))) for name, each in numbers)
 
@@ -91,7 +92,11 @@ def _plain(value: Any, depth: int) -> object:
     if not depth or isinstance(value, torch.nn.Module | torch.Tensor | Dataset):
         return type(value).__name__
     if isinstance(value, Mapping):
-        return sorted((str(key), repr(_plain(each, depth - 1))) for key, each in value.items())
+        return sorted(
+            (str(key), repr(_plain(each, depth - 1)))
+            for key, each in value.items()
+            if not _NAMES_A_RUN.fullmatch(str(key))
+        )
     if isinstance(value, list | tuple):
         return [_plain(each, depth - 1) for each in value]
     is_options = type(value).__name__.endswith("Namespace") or hasattr(value, "__dataclass_fields__")

@@ -36,7 +36,11 @@ class ResumableFit:
     KEYS = ("fit", "position")  # what it adds to the guard's state
 
     def __init__(self, trainer: "Trainer", options: Options, folder: str) -> None:
-        run = supervised.name if (supervised := supervision()) else None
+        run = supervision()
+        self._is_supervised = run is not None
+        self._placed_by_lightning = [
+            each for each in trainer.checkpoint_callbacks if getattr(each, "dirpath", "") is None
+        ]
         self._trainer, self._options, self._folder = trainer, options, folder
         self.notices: list[str] = []
         self.has_validated = False
@@ -55,6 +59,12 @@ class ResumableFit:
     @property
     def record(self) -> fits.FitRecord | None:
         return self._check.choice.record if self._check.choice else None
+
+    def keep_users_folders(self, states: dict[str, Any]) -> None:
+        """A restart has a new logger version. In that folder, a `ModelCheckpoint` would forget its best model."""
+        for saver in self._placed_by_lightning if self._check.choice and self._check.choice.path else ():
+            if isinstance(earlier := states.get(saver.state_key, {}).get("dirpath"), str):
+                vars(saver)["dirpath"] = earlier
 
     def load(self, state: dict[str, Any]) -> None:
         """The guard's state from the checkpoint that the fit resumes."""
@@ -141,6 +151,12 @@ class ResumableFit:
             if may_have_one and self._trainer.is_global_zero:
                 self._faults.attempt(Part.RECORD, self._remove_records, record, (record.name, self._loaded_from))
 
+    def fail(self, error: BaseException) -> None:
+        if type(error).__name__.endswith("Pruned"):  # a tuner has ended it for good
+            self.finish()
+        elif self._is_supervised and self.record is not None:  # restarts are new processes, so the next fit is another
+            fit_identity.note_finished(self.record.identity, self._folder)
+
     def _before_validation(self) -> None:
         self.has_validated = False
         self._faults.attempt(Part.POSITION, self.data.note_validation)
@@ -182,6 +198,8 @@ class ResumableFit:
             is_earlier = each.name != own.name and each.identity == own.identity
             if is_earlier or each.name in names:
                 fits.remove(self._folder, each.name)
+        for folder in set(own.folders) - {self._folder} if names else ():  # where an earlier attempt had its record
+            fits.remove(folder, own.name)
 
     def _tell_of_fault(self, part: Part, error: Exception) -> None:
         text = messages.describe_fault(part, error)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from guardtrain import checkpoints, fits
 from guardtrain.agreement.meetings import Meetings, first_of, wait_for
 from guardtrain.agreement.store import JobStore, RanksApart
+from guardtrain.attempts import Supervision
 from guardtrain.callbacks import lightning_loading, lightning_saving
 from guardtrain.callbacks.fit_identity import identity_of
 from guardtrain.faults import Faults, Part
@@ -32,7 +33,7 @@ class ResumeCheck:
 
     Args:
         resumes: Whether it looks for its own interrupted self.
-        run: The name of the `guardtrain run` that it is under, if any.
+        run: The `guardtrain run` that it is under, if any.
         notices: For the session to give, once there is one.
 
     Attributes:
@@ -40,10 +41,19 @@ class ResumeCheck:
     """
 
     def __init__(
-        self, trainer: "Trainer", folder: str, faults: Faults, notices: list[str], *, resumes: bool, run: str | None
+        self,
+        trainer: "Trainer",
+        folder: str,
+        faults: Faults,
+        notices: list[str],
+        *,
+        resumes: bool,
+        run: Supervision | None,
     ) -> None:
         self._trainer, self._folder, self._faults, self._store = trainer, folder, faults, JobStore()
-        self._notices, self._resumes, self._run = notices, resumes, run
+        self._notices, self._resumes, self._run = notices, resumes, run.name if run else None
+        # A script may name its folder by the time of its start.
+        self._folders = list(dict.fromkeys((folder, *(run.earlier_folders if run else ()))))
         self.choice: Choice | None = None
         self._meetings: Meetings | None = None
         if trainer.world_size > 1:
@@ -96,16 +106,20 @@ class ResumeCheck:
         if not self._resumes:
             return fresh
         is_open, near_miss = given is None or given == "last", None
-        for record in sorted(fits.interrupted(self._folder), key=lambda each: each.identity != identity):
+        found = [(record, folder) for folder in self._folders for record in fits.interrupted(folder)]
+        for record, folder in sorted(found, key=lambda each: each[0].identity != identity):
             is_same_run = self._run is not None and record.run == self._run
+            if folder != self._folder and not is_same_run:
+                continue
             differences = identity.differences(
                 record.identity, is_restart=is_same_run and not record.is_of_this_process
             )
-            if not differences and (is_open or is_same_run) and (latest := record.latest(self._folder)):
+            if not differences and (is_open or is_same_run) and (latest := record.latest(folder)):
                 if given == "last" and not is_same_run and _has_come_further(path, latest):
                     break
-                kept = {"name": record.name, "start": record.start, "folders": record.folders}
-                return Choice(replace(fresh.record, **kept), latest, is_same_run and latest != record.start)  # type: ignore[arg-type]
+                folders = [*record.folders, *({folder} - {self._folder})]
+                own = replace(fresh.record, name=record.name, start=record.start, folders=folders)
+                return Choice(own, latest, is_same_run and latest != record.start)
             if len(differences) == 1 and differences != ["order"]:
                 near_miss = near_miss or differences[0]
         if near_miss and not path and self._trainer.is_global_zero:

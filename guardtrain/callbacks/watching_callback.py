@@ -104,8 +104,8 @@ class WatchingCallback(Callback):
 
     def on_exception(self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException) -> None:
         self._close(trainer, exception)
-        if self._fit is not None and type(exception).__name__.endswith("Pruned"):  # a tuner has ended it for good
-            self._fit.finish()
+        if self._fit is not None:
+            self._fit.fail(exception)
         self._forget_model()
 
     # Training
@@ -293,6 +293,10 @@ class StatefulCallback(WatchingCallback):
         if self._fit is not None and isinstance(state_dict, dict):
             self._fit.load(state_dict)
             self._state = {key: each for key, each in state_dict.items() if key not in self._fit.KEYS}
+
+    def on_load_checkpoint(self, trainer: "Trainer", pl_module: "LightningModule", checkpoint: dict[str, Any]) -> None:
+        if self._fit is not None:
+            self._fit.keep_users_folders(checkpoint["callbacks"])
 
     def on_save_checkpoint(self, trainer: "Trainer", pl_module: "LightningModule", checkpoint: dict[str, Any]) -> None:
         # Not in `state_dict`, which one rank may call alone.

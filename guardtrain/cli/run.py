@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import signal
 import sys
 import tempfile
 import uuid
@@ -59,7 +60,8 @@ def _run_attempts(tree: "ProcessTree", command: list[str], supervision: attempts
 
     done: list[Attempt] = []
     while True:
-        own = supervision._replace(folder=os.path.join(supervision.folder, str(len(done))))
+        earlier = list(dict.fromkeys(each.folder for attempt in reversed(done) for each in attempt.fits))
+        own = supervision._replace(folder=os.path.join(supervision.folder, str(len(done))), earlier_folders=earlier)
         os.makedirs(own.folder)
         switches = {"GUARDTRAIN": supervision.config or "1", attempts.VARIABLE: own.as_variable()}
         try:
@@ -69,19 +71,22 @@ def _run_attempts(tree: "ProcessTree", command: list[str], supervision: attempts
             return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
         done.append(attempt := Attempt(pid, returncode, attempts.read_reports(own.folder)))
         if (ending := None if tree.ended_by else attempt.memory_ending) is None:
-            after = f" after {tree.ended_by.name}" if tree.ended_by else ""
-            _sum_up(
-                f"the command ended{after} with status {attempt.status}"
-                if attempt.status or after
-                else "the command finished",
-                done,
-            )
+            _sum_up(_describe_end(attempt, tree.ended_by), done)
             return attempt.status
         why_not = attempt.why_no_restart(done[-2] if len(done) > 1 else None)
         if why_not or len(done) > most:
             _sum_up(f"the job {ending}, and is not started again: {why_not or f'--max-restarts is {most}'}", done)
             return OUT_OF_MEMORY
         _say(f"the job {ending}. Restart {len(done)} of at most {most}.")
+
+
+def _describe_end(attempt: "Attempt", signalled: signal.Signals | None) -> str:
+    if signalled or attempt.status:
+        return f"the command ended{f' after {signalled.name}' if signalled else ''} with status {attempt.status}"
+    if any(each.ending in ("stop", "oom") for each in attempt.reports):
+        hint = "For a restart, let that error through; in a shell script, use `set -e -o pipefail`"
+        return f"the command ended with status 0, though memory had cut a stage of it short. {hint}"
+    return "the command finished"
 
 
 def _sum_up(headline: str, done: "list[Attempt]") -> None:
@@ -98,6 +103,8 @@ def _sum_up(headline: str, done: "list[Attempt]") -> None:
     ):
         what = f"{format_size(leak.bytes_per_step)} a step in {leak.holder or leak.cause.replace('_', ' ')}"
         rows += [("Leak", f"{what}, at {leak.location}" if leak.location else what), ("Fix", leak.advice)]
+    elif any(each.ending == "oom" and each.stage == "fit" for each in done[-1].unfinished):
+        rows.append(("Fix", "lower the batch size or, if few batches are too large, put `on_oom: skip` in --config"))
     if not stages:
         rows.append(("Guard", "none ran. It needs a Lightning Trainer, and guardtrain in the command's own Python"))
     _say(Card.of(f"{headline}.", rows).text)

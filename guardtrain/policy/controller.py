@@ -78,7 +78,7 @@ class Controller:
                 self._histories[seen.resource].update(seen.reading)
                 return (*self._tracker.released(seen), *self._check_limits(self._now))
             case Recycled():
-                return (self._take_in_recycling(seen), *self._check_limits(self._now))
+                return (*self._take_in_recycling(seen), *self._check_limits(self._now))
 
     def states(self) -> dict[str, State]:
         """The state of each resource's open growth."""
@@ -127,15 +127,14 @@ class Controller:
             self._children.add(sample, math.inf)
         self._recycling.add(now.children)
 
-    def _take_in_recycling(self, recycled: Recycled) -> WorkersRecycled:
-        host = self._histories[HOST]
+    def _take_in_recycling(self, recycled: Recycled) -> Iterator[Action]:
+        host, recycling = self._histories[HOST], self._recycling
         given_back = max(0.0, host.reading.level - recycled.reading.level)
-        self._recycling.note(given_back)
+        account, leaks = self._tracker.workers_recycled(host, recycling.rise_on(host), self._now)
+        recycling.note(given_back)
         host.update(recycled.reading)
-        account = self._tracker.workers_recycled(host, self._now)
-        return WorkersRecycled(
-            recycled.reading, given_back, account, recycled.keeps_streams, self._recycling.count == 1
-        )
+        yield from leaks
+        yield WorkersRecycled(recycled.reading, given_back, account, recycled.keeps_streams, recycling.count == 1)
 
     def _observe(self, now: Observation) -> Iterator[Action]:
         if self._follows and not now.can_follow:

@@ -4,7 +4,7 @@ import math
 from collections import deque
 
 from guardtrain import thresholds
-from guardtrain.growth.detector import Detector
+from guardtrain.growth.detector import Detector, Rise
 from guardtrain.policy.history import ResourceHistory
 from guardtrain.policy.observations import Observation
 
@@ -50,6 +50,11 @@ class Recycling:
         rate = host.reading.sharers * rise.rate
         is_near = room <= host.reading.sharers * thresholds.RECYCLE_ROOM_SHARE * gain + 2 * rate
         return must_stop or (is_near and thresholds.GAIN_MARGIN * rate * steps >= room)
+
+    def rise_on(self, host: ResourceHistory) -> Rise:
+        """Their whole gain, as a part of that curve."""
+        gain, steps = self._level - self._lowest, self._curve.count
+        return Rise(max(0, host.count - steps), host.reading.level - gain, gain / steps, 1)
 
     def note(self, given_back: float) -> None:
         """If that is little, the growth was in other children."""

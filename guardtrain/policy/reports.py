@@ -62,11 +62,11 @@ class KeptInCheck(Report):
 
 @dataclass(frozen=True)
 class WorkersRecycled(Report):
-    """There is no `account` if the limit came before a diagnosis."""
+    """`reading` is the host's with the new ones."""
 
     reading: Reading
     given_back: float
-    account: Account | None
+    account: Account
     keeps_streams: bool
     is_first: bool
 

@@ -36,11 +36,11 @@ TRANSITIONS: dict[State, dict[Trigger, State]] = {
         Trigger.DIAGNOSIS_STARTED: State.DIAGNOSING,
         Trigger.OUTRUN: State.ENDED,
         Trigger.LEVELLED_OFF: State.ENDED,
-        Trigger.WORKERS_RECYCLED: State.ENDED,
+        Trigger.WORKERS_RECYCLED: State.CURED,
     },
     State.DIAGNOSING: {
         Trigger.DIAGNOSED: State.WATCHING,
-        Trigger.WORKERS_RECYCLED: State.ENDED,
+        Trigger.WORKERS_RECYCLED: State.CURED,
         Trigger.FAULT: State.WATCHING,
     },
     State.WATCHING: {

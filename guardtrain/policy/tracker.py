@@ -23,7 +23,7 @@ from guardtrain.policy.observations import (
     RecountReason,
     Released,
 )
-from guardtrain.policy.reports import Account, KeptInCheck
+from guardtrain.policy.reports import Account, KeptInCheck, Leaking
 from guardtrain.policy.rungs import RungChoice
 from guardtrain.policy.states import State, Trigger
 from guardtrain.policy.trend import Trend, still_growing, trend
@@ -45,6 +45,7 @@ class GrowthTracker:
         self._trials = Trials(rungs, self._cure_by_rung)
         self._diagnoses_run: Counter[str] = Counter()  # by resource, so that a noisy one cannot starve another
         self._withdrawals = 0
+        self._in_workers: list[Finding] = []  # as last diagnosed, before they were replaced
 
     def growth_in(self, state: State) -> Growth | None:
         return next((each for each in self.open.values() if each.state is state), None)
@@ -110,22 +111,22 @@ class GrowthTracker:
             remainder.restart_from(result.reading.level)
         yield from self._cures.note(result)
 
-    def workers_recycled(self, host: ResourceHistory, now: Observation) -> Account | None:
-        """The curve is a new one, and a diagnosis that spans it is void. Returns what was known to grow in them."""
-        growth, account = self.open.pop(host.name, None), None
-        for each in filter(None, (growth, self.growth_in(State.DIAGNOSING))):
-            each.move(Trigger.WORKERS_RECYCLED)
-            self.open.pop(each.resource, None)
+    def workers_recycled(self, host: ResourceHistory, rise: Rise, now: Observation) -> tuple[Account, list[Leaking]]:
+        """The curve is a new one, and a diagnosis that spans it is void. What grew in them is a leak, named or not."""
+        growth = self.open.pop(host.name, None) or Growth(host, rise, max(0, now.step + 1 - (host.count - rise.start)))
+        growth.move(Trigger.WORKERS_RECYCLED)
+        if other := self.growth_in(State.DIAGNOSING):
+            other.move(Trigger.WORKERS_RECYCLED)
+            del self.open[other.resource]
+        self._in_workers = [each for each in growth.findings if each.is_in_children] or self._in_workers
+        gone = self._in_workers or [Finding("dataloader_workers", rise.rate, is_in_children=True)]
+        account, leaks = growth.account(gone[0], is_over=True), list(self._verdicts.prove(growth, gone))
+        growth.drop(gone)
+        self._cures.add(growth, account)
         host.forget()
-        if growth is not None and (gone := [each for each in growth.findings if each.is_in_children]):
-            account = growth.account(gone[0], is_over=True)
-            growth.drop(gone)
-            self._verdicts.prove(growth, gone)
-            if growth.state is State.CURED:
-                self._cures.add(growth, account)
-        if growth is not None and (remainder := growth.remainder(now.step)):
+        if remainder := growth.remainder(now.step):
             self.open[host.name] = remainder
-        return account
+        return account, leaks
 
     # RISING and WATCHING
 

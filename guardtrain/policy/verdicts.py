@@ -103,9 +103,13 @@ class Verdicts:
             if declared := self._declared.pop(growth.key(finding), None):
                 yield Withdrawn(growth.account(declared.finding, is_over=True), reason)
 
-    def prove(self, growth: Growth, findings: Iterable[Finding]) -> None:
-        """A remedy has given their memory back, so no later look at a new curve corrects them."""
-        self._proven.update(map(growth.key, findings))
+    def prove(self, growth: Growth, findings: Iterable[Finding]) -> Iterator[Leaking]:
+        """They have come near the limit, and a remedy has given their memory back. No later look corrects that."""
+        for finding in (each for each in findings if not each.is_ignored(self._ignore)):
+            self._proven.add(key := growth.key(finding))
+            if (before := self._declared.get(key)) is None or before.verdict != "leak":
+                self._declared[key] = _Declared(growth.resource, finding, "leak")
+                yield Leaking(growth.account(finding, is_over=True), "leak", was_unconfirmed=before is not None)
 
     def correct(self, growth: Growth) -> Iterator[Withdrawn]:
         """Withdraw what was said of this growth, and is no longer among its findings."""

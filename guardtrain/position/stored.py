@@ -7,6 +7,7 @@ from guardtrain.position.generators import Encoded
 
 POSITION_FORMAT = 1
 
+EpochSums = dict[str, dict[str, Any]]  # what `self.log` has added up in this epoch, by its key
 Next = Literal["batch", "validation", "step_end", "epoch_end", "epoch"]
 
 
@@ -81,6 +82,7 @@ class RankPosition:
     at_prefetch: Encoded
     is_exact: bool
     waiting_validators: list[int]
+    sums: EpochSums
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ _LOST_A_PROCESS = re.compile(
     r"DataLoader worker \(pid.*(is killed by signal: Killed|exited unexpectedly)"
     r"|Connection (closed|reset) by peer|remote process exited|Socket closed|Broken pipe"
 )
-_MADE_HARMLESS = ("allocator", "reference_cycles")  # by a release
 
 
 class Supervisor:
@@ -32,7 +31,7 @@ class Supervisor:
     def note_event(self, event: Event) -> None:
         if event.checkpoint and event.kind != "resume":
             self._tell(checkpoint=event.checkpoint)
-        if event.kind in ("leak", "release") and event.diagnosis and event.diagnosis.cause not in _MADE_HARMLESS:
+        if event.kind == "leak":
             self._tell(has_leaked=True)
         if event.kind in ("stop", "oom"):  # at once, since another rank's end may kill this one
             self._tell(ending=event.kind)

@@ -11,6 +11,7 @@ import psutil
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
@@ -85,9 +86,37 @@ def test_a_checkpoint_that_is_cut_short_gives_way_to_the_one_before():
 def test_an_explicit_path_wins_except_on_a_restart_of_the_same_run(monkeypatch, tmp_path):
     fit(Model(), steps=3).save_checkpoint("given.ckpt")
     monkeypatch.setenv(attempts.VARIABLE, attempts.Supervision("first", str(tmp_path)).as_variable())
-    steps = [torch.load(interrupt(ckpt_path="given.ckpt"))["global_step"] for _ in range(2)]
+    steps = []
+    for _ in range(2):
+        steps.append(torch.load(interrupt(ckpt_path="given.ckpt"))["global_step"])
+        new_process()
     monkeypatch.setenv(attempts.VARIABLE, attempts.Supervision("second", str(tmp_path)).as_variable())
     assert (steps, steps_run(ckpt_path="given.ckpt")) == ([4, 5], 6)
+
+
+def test_under_run_a_fit_after_one_that_failed_is_another(monkeypatch, tmp_path):
+    monkeypatch.setenv(attempts.VARIABLE, attempts.Supervision("run", str(tmp_path)).as_variable())
+    interrupt()
+    assert steps_run() == 9
+
+
+def test_a_restart_finds_its_fit_though_the_script_has_a_new_folder_and_run_name(monkeypatch, tmp_path):
+    def start(name, **earlier):
+        monkeypatch.setenv(attempts.VARIABLE, attempts.Supervision("run", str(tmp_path), **earlier).as_variable())
+        (model := Model()).hparams.update(run_name=name)
+        return model
+
+    interrupt(start("brave-otter"), default_root_dir="first")
+    model = start("calm-heron", earlier_folders=[str(tmp_path / "first/guardtrain")])
+    assert steps_run(model, default_root_dir="second") == 8 and not list(tmp_path.rglob("*.fit"))
+
+
+def test_a_restart_may_overwrite_the_config_that_lightning_cli_has_saved(monkeypatch, tmp_path):
+    monkeypatch.setenv("GUARDTRAIN", "1")
+    for earlier in ([], ["folder"]):
+        monkeypatch.setenv(attempts.VARIABLE, attempts.Supervision("run", "", earlier_folders=earlier).as_variable())
+        make_trainer(saver := SaveConfigCallback(None, None))
+        assert saver.overwrite == bool(earlier)
 
 
 def test_last_sees_the_guards_checkpoints():

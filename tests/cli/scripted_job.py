@@ -1,4 +1,4 @@
-"""Stands in for a guarded script, without torch. Its arguments say how each attempt ends: ENDING[:saved][:growing]."""
+"""Stands in for a guarded script, without torch. Its arguments say how each attempt ends: ENDING[:TRAIT]...."""
 
 import os
 import signal
@@ -18,4 +18,4 @@ reporter.tell(ending=ending)
 if "waits" in traits:
     print("waiting", flush=True)
     sys.stdin.read()
-sys.exit({"finished": 0, "error": 3}.get(ending, 1))
+sys.exit(0 if "hidden" in traits else {"finished": 0, "error": 3}.get(ending, 1))

@@ -33,6 +33,7 @@ def run(*arguments, **options):
         (["stop:saved", "oom"], 75, 2, "it saved no progress"),
         (["SIGKILL:growing"], 75, 1, "was killed while its memory grew"),
         (["stop:saved", "error:saved"], 3, 2, "status 3"),
+        (["stop:saved:hidden"], 0, 1, "set -e -o pipefail"),
         (["SIGKILL"], 137, 1, "status 137"),
         (["SIGTERM:saved"], 143, 1, "status 143"),
     ],

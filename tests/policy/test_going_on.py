@@ -20,7 +20,7 @@ def in_workers(mib, **options):
 def test_leaking_workers_are_replaced_near_the_limit_and_have_one_card(mib, room, noise, seed):
     job = Job([in_workers(mib)], int(10 * room / mib), room_mib=room, noise_mib=noise, seed=seed).run()
     assert job.stopped_at is None and 9 <= job.count(Recycle) == job.kinds.count("release") <= 16
-    assert job.kinds.count("leak") <= 1 and "notice" not in job.kinds
+    assert job.kinds.count("leak") == 1 and "notice" not in job.kinds
 
 
 def test_the_leak_is_named_and_stays_named():

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import GradientAccumulationScheduler, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler, Subset, WeightedRandomSampler
 
@@ -145,6 +146,35 @@ def test_with_resume_each_of_the_users_checkpoints_carries_on_too(name, when):
         model = start(data, MemoryGuard(resume=True), ckpt_path=path, **options)
         assert model.trail == whole.trail[len(whole.trail) - len(model.trail) :], path
         assert_same_weights(model, whole)
+
+
+@pytest.mark.parametrize("step", [2, 6])
+def test_a_metric_of_the_epoch_counts_the_batches_from_before_the_resume(step, monkeypatch):
+    def step_and_log(self, batch, batch_idx, usual=Job.training_step):
+        self.log("mean", loss := usual(self, batch, batch_idx), on_step=True, on_epoch=True)
+        self.log("most", loss, on_step=False, on_epoch=True, reduce_fx="max")
+        return loss
+
+    def note(self):
+        self.trail.append([self.trainer.callback_metrics[each].item() for each in ("mean", "mean_epoch", "most")])
+
+    monkeypatch.setattr(Job, "training_step", step_and_log)
+    monkeypatch.setattr(Job, "on_train_epoch_end", note)
+    saver = ModelCheckpoint("mine", "{step}", save_top_k=-1, every_n_train_steps=1)
+    whole = start(shuffled(), saver, MemoryGuard(resume=True), enable_checkpointing=True)
+    model = start(shuffled(), MemoryGuard(resume=True), ckpt_path=f"mine/step={step}.ckpt")
+    assert model.trail == whole.trail[step + 1 :]
+
+
+def test_the_best_model_is_remembered_though_a_restart_has_a_new_logger_version():
+    def train(stops):
+        saver, options = ModelCheckpoint(monitor="score"), {"logger": CSVLogger("logs"), "enable_checkpointing": True}
+        start(shuffled(), saver, tight_guard(resume=True), stops=stops, **options)
+        return Path(saver.best_model_path)
+
+    with pytest.raises(MemoryLimitReached):
+        train({8})
+    assert train(()).parts[-3:] == ("version_0", "checkpoints", "epoch=0-step=6.ckpt")
 
 
 def test_without_resume_the_users_checkpoints_are_as_they_were():
