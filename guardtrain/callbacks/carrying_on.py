@@ -67,14 +67,10 @@ class CarryOn:
             return
         lightning_position.reset_to(self._trainer, self._place)
 
-    @property
-    def _is_between_epochs(self) -> bool:
-        return self._place.next in ("epoch", "epoch_end")
-
     def _begin_epoch(self, begin: Callable[[], object]) -> None:
         if self._is_due:
             self.close()
-            if self._is_between_epochs:
+            if self._place.is_between_epochs:
                 self._restore(self._pass_over_data)
             else:
                 self._data.on_epoch_batches = self._within_epoch
@@ -124,7 +120,7 @@ class CarryOn:
         trainer, data, stored = self._trainer, self._data, self._stored
         if self._is_own:
             data.generators.write(decode(stored.states))
-        is_reloaded = getattr(trainer, "reload_dataloaders_every_n_epochs", 0) and self._is_between_epochs
+        is_reloaded = getattr(trainer, "reload_dataloaders_every_n_epochs", 0) and self._place.is_between_epochs
         if self._is_own and not is_reloaded and stored.selection != data.selection():
             self._tell(
                 "the training set is another part of its dataset than it was, so validation samples may have been "

@@ -57,7 +57,7 @@ class FitData:
         while self._undo:
             self._undo.pop()()
         for each in self.tracked:
-            each.before_fetch = None
+            each.close()
         self.loaders, self._iterables = [], []
 
     @property
@@ -95,10 +95,7 @@ class FitData:
 
     def position_at(self, place: Place) -> RankPosition:
         trainer, taken = self._trainer, place.batches - self.left_out
-        is_over, is_ahead = (
-            place.is_last or place.next in ("epoch", "epoch_end"),
-            lightning_position.fetches_ahead(trainer),
-        )
+        is_over, is_ahead = place.is_last or place.is_between_epochs, lightning_position.fetches_ahead(trainer)
         earlier = {} if is_over else dict(self._before_fetch)
         now = _Moment(self.generators.read(), [each.worker_states(is_over=is_over) for each in self.tracked])
         at_fetch, moment = earlier.get(taken, now), earlier.get(taken + is_ahead, now)
@@ -118,7 +115,7 @@ class FitData:
             at_prefetch=encode(at_fetch.states) if is_ahead and at_fetch is not now else {},
             is_exact=moment is not now or not lightning_position.is_step_unfinished(trainer),
             waiting_validators=[at for at, each in validators if loader_internals.has_waiting_workers(each)],
-            sums={} if place.next in ("epoch", "epoch_end") else lightning_metrics.epoch_sums(trainer),
+            sums={} if place.is_between_epochs else lightning_metrics.epoch_sums(trainer),
         )
 
     def selection(self) -> str:

@@ -91,6 +91,8 @@ def _plain(value: Any, depth: int) -> object:
         return _TIMES_AND_ADDRESSES.sub("", str(value))
     if not depth or isinstance(value, torch.nn.Module | torch.Tensor | Dataset):
         return type(value).__name__
+    if type(value).__module__.startswith("omegaconf."):  # its interpolations may fail, or give the time
+        value = sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=False)
     if isinstance(value, Mapping):
         return sorted(
             (str(key), repr(_plain(each, depth - 1)))

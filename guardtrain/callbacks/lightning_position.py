@@ -116,7 +116,7 @@ def reset_to(trainer: "Trainer", place: Place) -> None:
     set_counts(epoch_loop.batch_progress.total, place.total_batches)
     epoch_loop._batches_that_stepped = place.steps
     trainer.fit_loop._last_train_dl_reload_epoch = place.loaded_at
-    if place.next in ("epoch", "epoch_end"):
+    if place.is_between_epochs:
         return
     fit_loop.epoch_progress.increment_ready()
     fit_loop.epoch_progress.increment_started()

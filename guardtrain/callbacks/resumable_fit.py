@@ -147,7 +147,7 @@ class ResumableFit:
         """Call after the last hook of a fit that has finished."""
         if (record := self.record) is not None:
             fit_identity.note_finished(record.identity, self._folder)
-            may_have_one = self._resumes or self._is_recorded or self._loaded_from is not None
+            may_have_one = self._resumes or self._is_recorded or self._loaded_from or self._trainer.world_size > 1
             if may_have_one and self._trainer.is_global_zero:
                 self._faults.attempt(Part.RECORD, self._remove_records, record, (record.name, self._loaded_from))
 

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 from dataclasses import asdict, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from guardtrain import checkpoints, fits
@@ -77,7 +78,7 @@ class ResumeCheck:
             ValueError: On every rank, if they would begin at different steps.
         """
         with contextlib.closing(self):
-            self.choice = choice = self._faults.attempt(Part.CHOOSING_CHECKPOINT, self._choice_of_rank_zero, path)
+            self.choice = choice = self._faults.attempt(Part.RESUMING, self._choice_of_rank_zero, path)
             later = choice.path if choice else None
             path = later or self._faults.attempt(Part.CHOOSING_CHECKPOINT, self._later_than_lightnings, path) or path
             difference = self._faults.attempt(Part.RESUMING, self._compare_ranks, path)
@@ -88,17 +89,19 @@ class ResumeCheck:
             )
         return path, bool(choice and choice.is_from_this_run)
 
-    def _choice_of_rank_zero(self, path: Any) -> Choice:
-        own = self._own_choice(path) if self._trainer.is_global_zero else None
+    def _choice_of_rank_zero(self, path: Any) -> Choice | None:
+        """A fault in choosing must not keep rank 0 from the round."""
+        choose = partial(self._faults.attempt, Part.CHOOSING_CHECKPOINT, self._own_choice, path)
+        own = choose() if self._trainer.is_global_zero else None
         if self._meetings is not None:
             try:
                 sent = own and [asdict(own.record), *own[1:]]
-                if heard := wait_for(self._meetings.hold_round("fit", sent, first_of)):
-                    return Choice(fits.record_from(heard[0]), *heard[1:])
+                heard = wait_for(self._meetings.hold_round("fit", sent, first_of))
+                return Choice(fits.record_from(heard[0]), *heard[1:]) if heard else None
             except RanksApart as apart:
                 self._meetings = None
                 self._note_apart(apart, path)
-        return own or self._own_choice(path)
+        return own or choose()
 
     def _own_choice(self, path: Any) -> Choice:
         identity, given = identity_of(self._trainer, self._folder), lightning_loading.given_checkpoint(self._trainer)

@@ -29,6 +29,11 @@ class Indices:
         """The loader may be pickled for a spawned worker while this is on it."""
         return operator.getitem, ((self._sampler,), 0)
 
+    @property
+    def stands_for(self) -> object:
+        """For a census, since a sampler's iterator may be what leaks."""
+        return self._rest
+
     def __len__(self) -> int:
         return len(self._sampler)  # type: ignore[arg-type]
 

@@ -32,7 +32,7 @@ class _Pass:
 
 
 class TrackedLoader:
-    """Stands in for a loader, and for its iterator. The loader gives and draws exactly what it would have.
+    """Stands in for a loader. The loader gives and draws exactly what it would have.
 
     A *stream* is any whose batches cannot be passed over without loading them.
 
@@ -68,13 +68,13 @@ class TrackedLoader:
     def __len__(self) -> int:
         return len(self.loader)
 
-    def __iter__(self) -> "TrackedLoader":
+    def __iter__(self) -> "_Batches":
         if self.is_epoch_start:
             self.taken = 0
             self._passes.clear()
         self._begin_pass(self.generators.read())
         self._iterator = self._iterate_anew()
-        return self
+        return _Batches(self)
 
     def __next__(self) -> Any:
         current = self._passes[-1]
@@ -167,6 +167,10 @@ class TrackedLoader:
             self._take_over_workers(stored, salt, is_needed=True)
             self._passes[-1].at_workers = self._at_workers
 
+    def close(self) -> None:
+        """Let go of the iterator, so that its workers end even while a traceback has this."""
+        self.before_fetch, self._iterator = None, iter(())
+
     def begin_again(self) -> None:
         self._stop_workers()
         self.is_epoch_start = True
@@ -253,6 +257,24 @@ class TrackedLoader:
         if self._is_ordinary:
             internals.stop_workers(self.loader, self._iterator)
         self._iterator = None
+
+
+class _Batches:
+    """Stands in for the loader's iterator, of which there is a new one after a replay, or with new workers."""
+
+    def __init__(self, tracked: TrackedLoader) -> None:
+        self._tracked = tracked
+
+    def __next__(self) -> Any:
+        return next(self._tracked)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()  # as Lightning pickles a DataLoader's
+
+    @property
+    def stands_for(self) -> object:
+        """For a census, since a stream's iterator may be what leaks."""
+        return self._tracked._iterator
 
 
 def _length(value: Any) -> int | None:

@@ -34,6 +34,10 @@ class Place:
     loaded_at: int
     monitored: dict[str, float]
 
+    @property
+    def is_between_epochs(self) -> bool:
+        return self.next in ("epoch", "epoch_end")
+
 
 @dataclass(frozen=True)
 class StoredPass:

@@ -345,3 +345,9 @@ def test_a_callback_can_read_and_pickle_the_loader_in_mid_fit(monkeypatch):
     monkeypatch.setattr(Job, "on_train_epoch_end", lambda self: seen.append(pickle.dumps(combined)))
     start(lambda: combined, MemoryGuard(resume=True))
     assert b"guardtrain" not in seen[-1]
+
+
+def test_a_leak_in_a_streams_iterator_is_still_named():
+    guard = MemoryGuard(max_growth="12MiB")
+    start(lambda: DataLoader(Remembers(0.5)), guard, max_epochs=1)
+    assert guard.diagnoses[0].holder == "Remembers.__iter__.kept"

@@ -92,6 +92,7 @@ class Layout:
     is_foreign: bool  # written in C, with references that only the collector can list
     is_opaque: bool
     is_ours: bool
+    is_stand_in: bool  # the guard's, in the place of the program's own object, which is its `stands_for`
     is_users: bool
     is_metric: bool
 
@@ -104,6 +105,7 @@ class Layout:
         is_foreign = container is None and maker is not object
         is_known = _is_self_contained(maker)
         homes = [(class_module(ancestor), class_name(ancestor)) for ancestor in bases]
+        is_ours = homes[0][0].startswith("guardtrain.")
         return cls(
             kind=kind,
             name=class_name(kind),
@@ -124,7 +126,8 @@ class Layout:
             is_foreign=is_foreign,
             is_opaque=(is_foreign and not is_known)
             or any(type(t.get("__del__")) is types.FunctionType for t in tables),
-            is_ours=homes[0][0].startswith("guardtrain."),
+            is_ours=is_ours and "stands_for" not in tables[0],
+            is_stand_in=is_ours and "stands_for" in tables[0],
             is_users=is_user_module(homes[0][0]),
             is_metric=("torchmetrics.metric", "Metric") in homes,
         )
@@ -177,6 +180,8 @@ def members(value: Any) -> dict[str, Any]:
 def attributes(value: Any, layout: Layout) -> list[tuple[str, Any]]:
     """What the object refers to by name, as ``(".name", target)``."""
     kind = layout.kind
+    if layout.is_stand_in:
+        return [("", value.stands_for)]
     if kind is types.FunctionType:
         return list(_function_state(value))
     if kind is types.MethodType:
