@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from guardtrain.callbacks.watching_callback import StatefulCallback
+from guardtrain.callbacks.stateful_callback import StatefulCallback
 from guardtrain.compiling.rungs import RungSpec, build_ladder
 from guardtrain.options import Options
 

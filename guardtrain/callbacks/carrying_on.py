@@ -62,10 +62,10 @@ class CarryOn:
 
     def _reset(self, usual: Callable[[], object]) -> None:
         self._is_due = not lightning_saving.is_tuning(None)
-        if not self._is_due:
+        if self._is_due:
+            lightning_position.reset_to(self._trainer, self._place)
+        else:
             usual()
-            return
-        lightning_position.reset_to(self._trainer, self._place)
 
     def _begin_epoch(self, begin: Callable[[], object]) -> None:
         if self._is_due:

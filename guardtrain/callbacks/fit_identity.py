@@ -29,7 +29,7 @@ _NAMES_A_RUN = re.compile(r"(\w*_)?(run|exp|experiment)_?(name|id)")
 _LARGEST_SEED = 2**32  # torch's own, where the script sets none, has 64 bits
 _DEPTH, _HEAD = 4, 4
 
-_finished: Counter[tuple[str, ...]] = Counter()  # this process's fits, by folder, command, model and settings
+_over: Counter[tuple[str, ...]] = Counter()  # this process's fits that are over, by folder, command, model and settings
 
 
 def identity_of(trainer: "Trainer", folder: str) -> Identity:
@@ -39,7 +39,7 @@ def identity_of(trainer: "Trainer", folder: str) -> Identity:
     batch_size = getattr(source, "__dict__", {}).get("batch_size")
     settings.append(_plain([batch_size, trainer.accumulate_grad_batches, trainer.gradient_clip_val], _DEPTH))
     parts = (_digest(_command()), _digest(_layers(model)), _digest(settings))
-    order = _processes_before() if lightning.is_spawned(trainer) else _finished[(folder, *parts)]
+    order = _processes_before() if lightning.is_spawned(trainer) else _over[(folder, *parts)]
     seed = torch.initial_seed() if torch.initial_seed() < _LARGEST_SEED else None
     picked = list(selections(source)) if seed is not None else []  # or they differ with each start
     if not picked:
@@ -49,8 +49,8 @@ def identity_of(trainer: "Trainer", folder: str) -> Identity:
     return Identity(*parts, order, seed, data, head, sum(map(len, lists)))
 
 
-def note_finished(identity: Identity, folder: str) -> None:
-    _finished[(folder, identity.command, identity.model, identity.settings)] += 1
+def note_over(identity: Identity, folder: str) -> None:
+    _over[(folder, identity.command, identity.model, identity.settings)] += 1
 
 
 def _processes_before() -> int:

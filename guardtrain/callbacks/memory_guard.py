@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 
-from guardtrain.callbacks.watching_callback import StatefulCallback
+from guardtrain.callbacks.stateful_callback import StatefulCallback
 from guardtrain.compiling.rungs import RungSpec
 from guardtrain.events import Event
 from guardtrain.options import check_options

@@ -146,7 +146,7 @@ class ResumableFit:
     def finish(self) -> None:
         """Call after the last hook of a fit that has finished."""
         if (record := self.record) is not None:
-            fit_identity.note_finished(record.identity, self._folder)
+            fit_identity.note_over(record.identity, self._folder)
             may_have_one = self._resumes or self._is_recorded or self._loaded_from or self._trainer.world_size > 1
             if may_have_one and self._trainer.is_global_zero:
                 self._faults.attempt(Part.RECORD, self._remove_records, record, (record.name, self._loaded_from))
@@ -155,7 +155,7 @@ class ResumableFit:
         if type(error).__name__.endswith("Pruned"):  # a tuner has ended it for good
             self.finish()
         elif self._is_supervised and self.record is not None:  # restarts are new processes, so the next fit is another
-            fit_identity.note_finished(self.record.identity, self._folder)
+            fit_identity.note_over(self.record.identity, self._folder)
 
     def _before_validation(self) -> None:
         self.has_validated = False

@@ -41,7 +41,7 @@ def steps_run(model=None, *callbacks, resume=True, **options):
 
 
 def new_process():
-    fit_identity._finished.clear()
+    fit_identity._over.clear()
 
 
 def crash_at(step):

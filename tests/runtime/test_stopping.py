@@ -86,7 +86,8 @@ from tests.training import MIB, Model, block, fit, used_now
 fit(Model(), steps=1)
 model = Model(lambda model, output: model.kept.append(block(1)))
 model.register_buffer("table", block(40))
-saver, guard = ModelCheckpoint("mine", every_n_train_steps=20), MemoryGuard(host_limit=used_now() + 170 * MIB)
+limit = used_now() + 180 * MIB  # half-way between what the sixth save and the seventh would need
+saver, guard = ModelCheckpoint("mine", every_n_train_steps=20), MemoryGuard(host_limit=limit)
 fit(model, guard, saver, steps=1000, enable_checkpointing=True)
 """
     told = run_forked("-c", program, check=False).stderr  # in a process of its own, since a peak shows only as a record
