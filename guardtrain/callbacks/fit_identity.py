@@ -7,6 +7,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Mapping
+from enum import Enum
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -102,11 +103,9 @@ def _plain(value: Any, depth: int) -> object:
     if isinstance(value, list | tuple):
         return [_plain(each, depth - 1) for each in value]
     is_options = type(value).__name__.endswith("Namespace") or hasattr(value, "__dataclass_fields__")
-    return (
-        _plain(getattr(value, "__dict__", None), depth - 1)
-        if is_options
-        else getattr(value, "__name__", type(value).__name__)
-    )
+    if is_options:
+        return _plain(getattr(value, "__dict__", None), depth - 1)
+    return value.name if isinstance(value, Enum) else getattr(value, "__name__", type(value).__name__)
 
 
 def _digest(value: object) -> str:

@@ -98,9 +98,8 @@ def _sum_up(headline: str, done: "list[Attempt]") -> None:
     ]
     stages = [stage for attempt in reversed(done) for stage in attempt.reports]
     needed_help = restarts or done[-1].memory_ending
-    if leak := next(
-        (each.diagnoses[0] for each in stages if each.diagnoses and (needed_help or each.has_leaked)), None
-    ):
+    leaks = (each.diagnoses[0] for each in stages if each.diagnoses and (needed_help or each.has_leaked))
+    if leak := next(leaks, None):
         what = f"{format_size(leak.bytes_per_step)} a step in {leak.holder or leak.cause.replace('_', ' ')}"
         rows += [("Leak", f"{what}, at {leak.location}" if leak.location else what), ("Fix", leak.advice)]
     elif any(each.ending == "oom" and each.stage == "fit" for each in done[-1].unfinished):

@@ -48,7 +48,7 @@ class LimitCheck:
         self.calm_bands[history.name] = CalmBand(reading.level, reading.limit)
         peak = reading.level + reading.swing if rules.limit_bounds_peak else reading.level
         if peak > reading.explicit:
-            is_at_start = history.count <= thresholds.WARM_UP_STEPS
+            is_at_start = history.steps_run <= thresholds.WARM_UP_STEPS
             reason = StopReason(history.name, reading, peak, None, self._can_save(now), is_at_start=is_at_start)
             return Outlook(reason if now.schedule.steps_to_go != 0 else None)
         save = self._room_to_stop(history, now, is_leak=is_leak)

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import ctypes
 import json
 import random
 import re
@@ -21,6 +22,7 @@ Encoded = dict[str, str]
 _PARTS = ("sampler", "_sampler", "batch_sampler", "dataset", "collate_fn", "transform")
 _COUNTER = re.compile(r"_?(epoch|current_epoch|seed)")  # as `set_epoch` leaves on a sampler
 _MOST_ATTRIBUTES, _DEPTH = 200, 4
+_MT19937_BYTES = 4 * (624 + 1)  # its words, and its place among them
 
 
 class _Generator(NamedTuple):
@@ -38,7 +40,7 @@ class Generators:
     def __init__(self, owners: Mapping[str, object], device: torch.device | None = None) -> None:
         self._all = {
             "python": _of_python(random),
-            "numpy": _of_numpy(np.random),
+            "numpy": _Generator(_NumpyReader(), np.random.set_state),
             "torch": _of_torch(torch.get_rng_state, torch.set_rng_state),
         }
         module = getattr(torch, device.type, None) if device else None
@@ -105,6 +107,22 @@ def _of_python(source: Any) -> _Generator:
 
 def _of_numpy(source: Any) -> _Generator:
     return _Generator(partial(source.get_state, legacy=False), source.set_state)
+
+
+class _NumpyReader:
+    """Of the global generator. Its `get_state` is slow, so is not called again while nothing has been drawn."""
+
+    def __init__(self) -> None:
+        self._words: bytes | None = None
+        self._state: Any = None
+
+    def __call__(self) -> Any:
+        source = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        is_usual = type(source) is np.random.MT19937
+        words = ctypes.string_at(source.ctypes.state_address, _MT19937_BYTES) if is_usual else None
+        if words is None or words != self._words or self._state["has_gauss"]:  # a spare normal goes with no trace
+            self._words, self._state = words, np.random.get_state(legacy=False)
+        return self._state
 
 
 def _of_torch(read: Callable[[], torch.Tensor], write: Callable[[torch.Tensor], object]) -> _Generator:
