@@ -1,14 +1,12 @@
 """The CPU time that each callback adds to a healthy step, all threads counted.
 
-Each variant has a Trainer and a process of its own. They take turns of a few steps on one core, so that whatever else
-the machine does falls on all alike, and each round is compared with the bare Trainer's turn in that round.
+The variants take turns, and each round is compared with the bare Trainer's turn in that round.
 """
 
 import argparse
 import contextlib
 import importlib.util
 import logging
-import multiprocessing
 import os
 import shutil
 import socket
@@ -16,8 +14,10 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 import warnings
+from functools import partial
+
+from benchmarks.turns import alternate
 
 SCRIPTS = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
 VARIANTS = ["bare", "empty callback", "MemoryMonitor", "MemoryGuard", "DeviceStatsMonitor", "TraceML"]
@@ -38,7 +38,7 @@ def make_callback(variant):
     return L.Callback() if variant == "empty callback" else getattr(guardtrain, variant)()
 
 
-def train(variant, pipe, turn, accelerator):
+def train(accelerator, variant, turn):
     import lightning.pytorch as L
     import torch
 
@@ -51,19 +51,12 @@ def train(variant, pipe, turn, accelerator):
             super().__init__()
             nn = torch.nn
             self.net = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10))
-            self.began = time.process_time()
 
         def training_step(self, batch, batch_idx):
             return self.net(batch).square().mean()
 
         def on_train_batch_end(self, outputs, batch, batch_idx):
-            if batch_idx % turn == turn - 1:
-                # The clock runs on through the wait, so that a writer thread that works then is counted too.
-                pipe.send(None)
-                self.trainer.should_stop = not pipe.recv()
-                now = time.process_time()
-                pipe.send((now - self.began) / turn)
-                self.began = now
+            self.trainer.should_stop = not turn.end_step()
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=1e-3)
@@ -114,30 +107,11 @@ def main():
     parser.add_argument("--turn", type=int, default=200, help="steps a turn")
     parser.add_argument("--accelerator", default="cpu")
     args = parser.parse_args()
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
-    context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
-    for variant in VARIANTS:
-        if variant != "TraceML" or importlib.util.find_spec("traceml_ai"):
-            pipes[variant], theirs = context.Pipe()
-            processes.append(
-                context.Process(target=train, args=(variant, theirs, args.turn, args.accelerator), daemon=True)
-            )
-            processes[-1].start()
-            theirs.close()
-            pipes[variant].recv()
-    times = {variant: [] for variant in pipes}
-    for _ in range(args.rounds + 2):
-        for variant, pipe in pipes.items():
-            pipe.send(True)
-            times[variant].append(pipe.recv() * 1e6)
-            pipe.recv()
-    for pipe, process in zip(pipes.values(), processes, strict=True):
-        pipe.send(False)
-        process.join()
-    print(f"a bare step takes {statistics.mean(times['bare'][2:]):.0f} µs; added to it, over {args.rounds} rounds:")
-    for variant in list(times)[1:]:
-        added = [mine - bare for mine, bare in zip(times[variant][2:], times["bare"][2:], strict=True)]
+    variants = [each for each in VARIANTS if each != "TraceML" or importlib.util.find_spec("traceml_ai")]
+    times, _ = alternate(partial(train, args.accelerator), variants, rounds=args.rounds, steps=args.turn)
+    print(f"a bare step takes {statistics.mean(times['bare']) * 1e6:.0f} µs; added to it, over {args.rounds} rounds:")
+    for variant in variants[1:]:
+        added = [(mine - bare) * 1e6 for mine, bare in zip(times[variant], times["bare"], strict=True)]
         error = statistics.stdev(added) / len(added) ** 0.5
         print(f"  {variant:20} {statistics.mean(added):6.0f} ± {error:.0f} µs")
 

@@ -23,6 +23,7 @@ class Part(str, Enum):
     LARGEST_HOLDERS = "listing the largest holders"
     BETWEEN_FITS = "comparing fits"
     COMPILING = "compiling"
+    BUG_REPORT = "writing the text for a bug report"
     RELEASE = "releasing memory"
     RANKS = "agreeing with the other ranks"  # each is then watched alone
     SHARING = "passing events between the ranks"

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from guardtrain.arrangement import NamedRung
+
 RootKind = Literal["model", "data", "trainer", "component", "class", "global", "local", "library"]
 Change = Literal["shape", "dtype", "identity", "length", "value", "cache"]
 
@@ -74,6 +76,22 @@ class Recompiles:
 
 
 @dataclass(frozen=True)
+class GrowingPart:
+    """A compiled part that was seen to recompile, or else to keep memory."""
+
+    name: str
+    recompiles: Recompiles | None = None
+
+
+@dataclass(frozen=True)
+class Cure:
+    """The rung on which it grew, and where the model or its parts had to go."""
+
+    leaky: NamedRung
+    sound: tuple[NamedRung, ...]
+
+
+@dataclass(frozen=True)
 class Finding:
     """One thing that grows.
 
@@ -92,6 +110,7 @@ class Finding:
         may_be_compile: Whether only a trial in eager can clear compilation.
         cause_once_cleared: What its cause is, if such a trial does.
         may_be_kernel_cache: Whether a cache of kernels for each input shape would look the same for a while.
+        parts: Where in compiled code it grows, if that could be measured.
         release: The key in `remedies.RELEASES` of what was shown to give it back.
     """
 
@@ -112,6 +131,8 @@ class Finding:
     cause_once_cleared: str | None = None
     may_be_kernel_cache: bool = False
     recompiles: Recompiles | None = None
+    parts: tuple[GrowingPart, ...] = ()
+    cure: Cure | None = None
     release: str | None = None
 
     @property

@@ -115,8 +115,13 @@ class Guard:
 
     @property
     def rung(self) -> str:
-        """The label of the rung that the model runs on."""
+        """The label of the rung that the model runs on; the lowest, where its parts differ."""
         return self._results.rung
+
+    @property
+    def rungs(self) -> dict[str, str]:
+        """The label of each compiled part's rung, by its name in ``named_modules()``."""
+        return dict(self._results.rungs)
 
     def __enter__(self) -> "Guard":
         if self._model is None:

@@ -2,14 +2,14 @@
 
 import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from guardtrain import causes, resources
-from guardtrain.causes.compilation import describe_recompiles
+from guardtrain.causes.compilation import describe_recompiles, describe_regaining, describe_rungs
 from guardtrain.events import Diagnosis, Kind
 from guardtrain.faults import Part
 from guardtrain.findings import Finding
-from guardtrain.outputs.cards import Card, Rows, about, format_duration
+from guardtrain.outputs.cards import Card, Rows, about, format_duration, format_step_time
 from guardtrain.outputs.logged_event import LoggedVerdict
 from guardtrain.policy import reports
 from guardtrain.policy.actions import Checkpoint, StopReason
@@ -26,8 +26,8 @@ _WITHDRAWN_SINCE = {
     "corrected": "a closer look gives another account of this growth",
 }
 _RESTORED_SINCE = {
-    "cleared": "{resource} grows on {rung!r} too: compilation is not the cause",
-    "no_rung_left": "{resource} grows on {rung!r} too: no lower rung is to be had",
+    "cleared": "{resource} grows on {rung} too: compilation is not the cause",
+    "no_rung_left": "{resource} grows on {rung} too: no lower rung is to be had",
     "fault": "the trial of lower rungs cannot go on",
 }
 
@@ -56,6 +56,9 @@ class Message:
     @property
     def text(self) -> str:
         return self.lead + self.card.text
+
+    def with_row(self, name: str, value: str | None) -> "Message":
+        return replace(self, card=Card.of(self.card.headline, [*self.card.rows, (name, value)]))
 
 
 def notice(text: str, *, level: int = logging.WARNING, on_all_ranks: bool = False) -> Message:
@@ -151,23 +154,26 @@ def _of_rungs(report: reports.Report) -> Message:
     match report:
         case reports.TryingRung(account, rung, lower_rung, is_first):
             grown, recompiles = resources.BY_NAME[account.resource].format(account.grown), account.finding.recompiles
-            seen = f"has grown {grown} on {rung!r}" if is_first else f"grows on {rung!r} too"
+            seen = (
+                f"has grown {grown} on {describe_rungs(rung)}" if is_first else f"grows on {describe_rungs(rung)} too"
+            )
             why = f" It keeps recompiling: {describe_recompiles(recompiles).explanation}." if recompiles else ""
-            text = f"{_title(account)} {seen}, so the job tries {lower_rung!r}, and measures again.{why}"
+            text = f"{_title(account)} {seen}, so the job tries {describe_rungs(lower_rung)}, and measures again.{why}"
             return Message("fallback", Card(text), diagnosis_of(account))
-        case reports.CuredByRung(account, rung, share_left):
-            outlook = f"this growth ended on {rung!r}, where the job stays"
-            if share_left is not None:
-                outlook = f"the job stays on {rung!r}; {share_left:.0%} of the growth goes on there, from another cause"
-            return _of_growth("leak", account, "was leaking", outlook, logging.WARNING, "leak")
+        case reports.TryingFewerParts(account, sound_rung, rung):
+            seen = f"{_title(account)} does not grow on {describe_rungs(sound_rung)}"
+            text = f"{seen}. To see which parts have to be there, the job tries {describe_rungs(rung)} alone."
+            return Message("restore", Card(text), diagnosis_of(account), logging.INFO)
+        case reports.CuredByRung():
+            return _of_cure(report)
         case reports.RungRestored(account, rung, restored_rung, reason):
-            since = _RESTORED_SINCE[reason].format(resource=_title(account), rung=rung)
-            card = Card(f"{since}, so the job goes back to {restored_rung!r}.")
+            since = _RESTORED_SINCE[reason].format(resource=_title(account), rung=describe_rungs(rung))
+            card = Card(f"{since}, so the job goes back to {describe_rungs(restored_rung)}.")
             return Message("restore", card, diagnosis_of(account), logging.INFO)
         case reports.CompileFailed(rung, lower_rung, error):
             first_lines = " ".join(error.strip().splitlines()[:2])[:_LONGEST_ERROR]
-            text = f"{rung!r} failed to compile, so the job goes on in {lower_rung!r}. {first_lines}"
-            return Message("fallback", Card(text))
+            text = f"{describe_rungs([rung])} failed to compile, so the job goes on in {describe_rungs(lower_rung)}."
+            return Message("fallback", Card(f"{text} {first_lines}"))
         case reports.NothingCompiled(rung):
             text = (
                 f"nothing was compiled, though compile={rung!r} was given: the step calls neither the model's "
@@ -177,6 +183,22 @@ def _of_rungs(report: reports.Report) -> Message:
         case reports.NoRoomForEager():
             return notice("the device has no room for eager, so no fallback goes there.")
     raise NotImplementedError(f"{report} has no words")
+
+
+def _of_cure(report: reports.CuredByRung) -> Message:
+    finding, share_left = report.account.finding, report.share_left
+    assert finding.cure is not None
+    rung, before, after = describe_rungs(finding.cure.sound), report.figures[0].step_seconds, report.step_seconds
+    outlook = f"this growth ended on {rung}, where the job stays"
+    if share_left is not None:
+        outlook = f"the job stays on {rung}; {share_left:.0%} of the growth goes on there, from another cause"
+    cost = None
+    if before and after:
+        cost = (
+            f"a step took {format_step_time(before)} before, and takes {format_step_time(after)} now, compiling aside"
+        )
+    message = _of_growth("leak", report.account, "was leaking", outlook, logging.WARNING, "leak")
+    return message.with_row("Cost", cost).with_row("Speed", describe_regaining(finding))
 
 
 def _of_recycling(report: reports.WorkersRecycled) -> Message:

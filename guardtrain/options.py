@@ -20,6 +20,7 @@ class Options:
         tracks: Whether memory is read and logged. Not so for `AutoCompile`.
         compiles: Whether compiled code is looked after. Not so for `MemoryMonitor`.
         intervenes: Whether growth is diagnosed and acted on. Not so for `MemoryMonitor` or `AutoCompile`.
+        tries_smallest_cure: Whether `fallback` was left to the guard.
     """
 
     rungs: list[Rung] = field(default_factory=lambda: [USER])
@@ -35,6 +36,7 @@ class Options:
     intervenes: bool = False
     skips: bool = False
     resumes: bool = False
+    tries_smallest_cure: bool = False
 
 
 def check_options(
@@ -74,6 +76,7 @@ def check_options(
         dirpath=check_dirpath(dirpath),
         on_event=on_event,
         intervenes=True,
+        tries_smallest_cure=fallback is None,
     )
 
 

@@ -14,12 +14,12 @@ from guardtrain.policy import actions
 from guardtrain.policy.controller import Controller
 from guardtrain.policy.observations import Moment, Observation, Recycled, Result, ValidationProgress
 from guardtrain.policy.reading_forward import ReadingForward
-from guardtrain.policy.reports import Report
+from guardtrain.policy.reports import CuredByRung, Report
 from guardtrain.policy.settings import HOST, Settings
 from guardtrain.remedies.fallback import Fallback, traits_of
 from guardtrain.remedies.release import Releaser
 from guardtrain.resources import RULES
-from guardtrain.runtime import between_fits, out_of_memory
+from guardtrain.runtime import between_fits, bug_report, out_of_memory
 from guardtrain.runtime.checkpointer import Checkpointer, LastSave
 from guardtrain.runtime.diagnoser import Diagnoser
 from guardtrain.runtime.event_log import EventLog
@@ -56,15 +56,21 @@ class Session:
             observer.start()
             # Outside a fit, ranks run different numbers of batches, so they cannot agree on anything.
             may_change = is_fit or run.world_size == 1
-            self._fallback = fallback = Fallback(run.program.model, options, faults, events.emit, may_change=may_change)
+            self._fallback = fallback = Fallback(
+                run.program.model, options, faults, events.emit, observer.read_pools, may_change=may_change
+            )
             cleanup.callback(fallback.ladder.remove)
             fallback.prepare()
             self.begin_batch = fallback.begin_batch
-            self._diagnoser = Diagnoser(run.program, observer, fallback.ladder, faults)
+            self._diagnoser = Diagnoser(
+                run.program, observer, fallback.ladder, faults, finds_parts=options.tries_smallest_cure
+            )
             self._releaser = Releaser(observer.read_again)
             may_stop = options.stops and is_fit
-            rungs = tuple(map(traits_of, options.rungs))
-            settings = Settings(rungs, options.ignore, may_stop, ranks.lag, run.saves_anyway, run.rank == 0)
+            settings = Settings(
+                *(traits_of(options.rungs), options.ignore, may_stop, ranks.lag, run.saves_anyway, run.rank == 0),
+                tries_smallest_cure=options.tries_smallest_cure,
+            )
             self._controller = Controller(settings, RULES)
             self._checkpointer = Checkpointer(run, state, ranks, observer, events)
             self._stopper = Stopper(run, ranks, self._checkpointer, events, self._controller.main_account)
@@ -80,6 +86,8 @@ class Session:
     def end_step(self, step: int) -> Due:
         """Read, decide, act, agree and record. Returns whether it has to `checkpoint` or `stop` now."""
         self._events.step, controller, observer = step, self._controller, self._observer
+        if (times := self._fallback.times) is not None:
+            times.end_step(self._diagnoser.running is not None)
         if not (observer.end_step(controller.calm_bands) and controller.is_idle and self._fallback.is_settled):
             self._decide("step")
         elif observer.steps_run < self._ranks.due_at:  # nearly every healthy step ends here
@@ -87,6 +95,8 @@ class Session:
             return _NOTHING
         outcome = self._agree()
         self._publisher.record()
+        if (times := self._fallback.times) is not None:
+            times.begin_step()
         if outcome is None:
             steps = self._ranks.steps_to_own_call
             is_late = steps and self.faults.attempt(Part.LIMITS, controller.can_wait, steps) is False
@@ -108,6 +118,10 @@ class Session:
 
     def _act(self, action: actions.Action, now: Observation) -> Result | None:
         match action:
+            case CuredByRung():
+                ladder = self._fallback.ladder
+                path = self.faults.attempt(Part.BUG_REPORT, bug_report.write, action, ladder, self._run, now.step)
+                self._events.emit(messages.render(action, now).with_row("Report", path))
             case Report():
                 self._events.emit(messages.render(action, now))
             case actions.Release():

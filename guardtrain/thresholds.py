@@ -129,6 +129,14 @@ LARGEST_HOLDER_SHARE = 1 / 100  # of all that is held; a smaller holder is not l
 
 # Trying a lower rung
 
+EARLY_LOOK_SHARE = 1 / 4  # of max_growth: seeing a rise takes up to 1.7 times that, and its diagnosis as much again
+EARLY_LOOK_STEPS = 8  # between two censuses, as a few steps of so small a rise are uneven
+EARLY_STEADY_SHARE = 0.9  # of the threshold has to come of the rate; that is not known exactly
+PART_STEPS = 5  # the first gets to know the tensors, and the median of the rest ignores a busy one
+PART_READINGS = 600  # of malloc's count, which is slow on a fragmented heap
+PART_SHARE = 1 / 8  # of the part that grows most; less is within the error of weighing its tensors
+PARTS_ERROR_RATIO = 2  # if the parts' gains are further than this from the growth, they do not explain it
+PARTS_TRIED_IN_TURN = 6  # each costs a compilation and a measurement
 TRIAL_AHEAD_BLOCKS = 18  # a verdict waits for a trial that is due within this span
 SETTLING_STEPS = 2  # a new rung compiles, and that takes memory once
 TRIAL_BLOCKS = 4  # enough for a rate
@@ -144,6 +152,7 @@ RUNG_ERROR_SHARE = 0.15  # rungs this close are taken as equal, and the faster i
 ROOM_TO_COMPILE_BYTES = 512 * MIB  # what a compiler may take on the host
 EAGER_SWING_SHARE = 0.5  # eager keeps about a third more activations than compiled code; this has a margin
 EAGER_LIMIT_SHARE = 0.06  # and the least room, since a step's swing may not have been seen in full
+TIMED_STEPS = 32  # the latest, whose median is the time of a step
 IDLE_RUNG_STEPS = 8  # by then a rung that has compiled nothing never will
 
 # Repeating a release

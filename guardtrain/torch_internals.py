@@ -62,6 +62,10 @@ def node_number(node: Any) -> int:
     return int(node._sequence_nr())
 
 
+def is_compiled_backward(node: Any) -> bool:
+    return type(node).__name__ == "CompiledFunctionBackward"
+
+
 def saved_tensor_fields(node_type: type) -> list[str]:
     """The attributes that give a node's saved tensors without unpacking them, which could run a recomputation."""
     return [name for name in dir(node_type) if name.startswith("_raw_saved_")]
@@ -76,6 +80,11 @@ def storage_users(tensor: torch.Tensor, storage: torch.UntypedStorage) -> int | 
     """How many tensors share `storage`, less its Python object and a view's base. Some older builds do not tell."""
     count = getattr(torch._C, "_storage_Use_Count", None)
     return None if count is None else max(1, int(count(storage._cdata)) - 1 - tensor._is_view())
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """In lists, tuples and dicts, and in classes that torch has been told of, such as a Hugging Face model's output."""
+    return [each for each in torch.utils._pytree.tree_leaves(value) if isinstance(each, torch.Tensor)]
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
@@ -124,8 +133,8 @@ def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
 
 # Dynamo and inductor
 
-# Dynamo steers itself with these, so a backend wrapper has to let them through.
-DYNAMO_SIGNALS = (exc.RestartAnalysis, exc.SkipFrame)
+# Dynamo steers itself with these, or turns them into graph breaks, so a backend wrapper has to let them through.
+DYNAMO_SIGNALS = (exc.RestartAnalysis, exc.SkipFrame, *exc.exceptions_allowed_to_be_fallback)
 TRACING_ERRORS = (exc.TorchDynamoException, exc.FailOnRecompileLimitHit)
 _COMPILER_FAULTS = ("BackendCompilerFailed", "InductorError", "InternalTorchDynamoError")
 
@@ -138,6 +147,10 @@ def is_compiled(value: object) -> bool:
         return False
     marks = vars(value)
     return "_torchdynamo_orig_callable" in marks and not marks.get("_torchdynamo_disable")
+
+
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    return module._orig_mod if isinstance(module, eval_frame.OptimizedModule) else module
 
 
 def graphs_compiled() -> int:
@@ -161,9 +174,15 @@ def compiler_fault_since(timestamp: float) -> str | None:
     return None
 
 
-def recompile_reasons() -> list[str]:
-    """The guards that failed lately, for the function that was recompiled most."""
-    return [str(reason) for reason in max(utils.guard_failures.values(), key=len, default=[])[-8:]]
+def seconds_compiling() -> float:
+    """Since the last reset."""
+    spent = utils.cumulative_time_spent_ns
+    return (spent.get("entire_frame_compile", 0) + spent.get("entire_backward_compile", 0)) / 1e9
+
+
+def guard_failures() -> dict[int, list[Any]]:
+    """For each function that was recompiled, by its code's id: why each of its graphs did not fit, each time."""
+    return {id(code): reasons for code, reasons in list(utils.guard_failures.items())}
 
 
 def make_backend(backend: Any, mode: str | None, options: dict[str, Any] | None, dynamic: bool | None) -> Any:
@@ -173,10 +192,51 @@ def make_backend(backend: Any, mode: str | None, options: dict[str, Any] | None,
     return torch._TorchCompileWrapper(backend, mode, options, dynamic)
 
 
-def inductor_modes() -> list[str]:
+def backends_in_use() -> list[tuple[Any, str | None, dict[str, Any] | None]]:
+    """The backend, mode and options of the calls of ``torch.compile`` since the last reset."""
+    settings: list[tuple[Any, str | None, dict[str, Any] | None]] = []
+    for each in list(eval_frame.cached_backends.values()):
+        if isinstance(each, torch._TorchCompileInductorWrapper):
+            settings.append(("inductor", None, dict(each.config)))
+        elif isinstance(each, torch._TorchCompileWrapper):
+            backend = "cudagraphs" if each.compiler_name == "cudagraphs" else each.compiler_fn
+            settings.append((backend, each.kwargs.get("mode"), each.kwargs.get("options")))
+    return settings
+
+
+def inductor_modes() -> dict[str, dict[str, Any]]:
+    """With the options that each stands for."""
     from torch._inductor import list_mode_options
 
-    return list(list_mode_options())
+    return dict(list_mode_options())
+
+
+def is_in_compiled_region() -> bool:
+    """Whether a compiled function is running on this thread, be it between two of its graphs."""
+    return bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
+
+
+@contextlib.contextmanager
+def changing_shapes_made_dynamic() -> Iterator[None]:
+    """Undo ``dynamic=False`` for whatever is compiled meanwhile. That sets dynamo's config anew on each call, so the
+    change is made as each compilation starts.
+    """
+    handler, patches = torch._dynamo.callback.callback_handler, contextlib.ExitStack()
+
+    def start(*_: object) -> None:
+        patches.enter_context(torch._dynamo.config.patch(automatic_dynamic_shapes=True))
+
+    def end(*_: object) -> None:
+        patches.close()
+
+    handler.register_start_callback(start)
+    handler.register_end_callback(end)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # a reset drops them
+            handler.remove_start_callback(start)
+            handler.remove_end_callback(end)
 
 
 def never_compile_frame(code: CodeType) -> None:
@@ -330,6 +390,10 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
 
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def may_have_cuda_graphs() -> bool:
+    return "torch._inductor.cudagraph_trees" in sys.modules
 
 
 def allocator_snapshot() -> dict[str, Any]:

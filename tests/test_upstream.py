@@ -97,7 +97,7 @@ def test_dynamo_still_counts_graphs_and_tells_why_it_recompiled_or_failed(as_the
     assert torch_internals.is_compiled(compiled)
     assert not torch_internals.is_compiled(torch.compiler.disable(lambda: None))
     assert torch_internals.graphs_compiled() == graphs + 2
-    assert "size mismatch" in torch_internals.recompile_reasons()[-1]
+    assert "size mismatch" in str(torch_internals.guard_failures())
     with torch_internals.compile_errors_survivable(backward_too=True):
         torch.compile(lambda x: x * 2, backend=lambda graph, inputs: 1 / 0)(torch.ones(1))
     assert "division by zero" in torch_internals.compiler_fault_since(began)

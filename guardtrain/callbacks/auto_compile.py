@@ -24,4 +24,5 @@ class AutoCompile(StatefulCallback):
     def __init__(
         self, *, compile: bool | RungSpec | None = True, fallback: RungSpec | Sequence[RungSpec] | None = None
     ) -> None:
-        super().__init__(Options(rungs=build_ladder(compile, fallback), tracks=False))
+        rungs = build_ladder(compile, fallback)
+        super().__init__(Options(rungs=rungs, tracks=False, tries_smallest_cure=fallback is None))

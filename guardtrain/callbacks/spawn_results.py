@@ -42,7 +42,8 @@ class SpawnResults:
         later = (event_from(event) for rank in ranks[1:] for event in rank["events"])
         events += dict.fromkeys(event for event in later if (event.kind, event.step, event.message) not in told)
         diagnoses = [diagnosis_from(each) for each in ranks[0]["diagnoses"]]
-        return Results(sorted(events, key=lambda event: event.step), diagnoses, ranks[0]["rung"])
+        rungs = tuple(map(tuple, ranks[0]["rungs"]))
+        return Results(sorted(events, key=lambda event: event.step), diagnoses, ranks[0]["rung"], rungs)
 
 
 def _empty(folder: Path, parent: int) -> None:

@@ -1,7 +1,10 @@
 """Growth that a lower rung has ended."""
 
+from collections.abc import Iterable
+
+from guardtrain.arrangement import NamedRung
 from guardtrain.causes.words import Words
-from guardtrain.findings import Finding, Recompiles
+from guardtrain.findings import Cure, Finding, Recompiles
 
 _CHANGES = {
     "shape": ("the shape of {} keeps changing", "pad to a few fixed shapes, or compile with dynamic=True"),
@@ -14,19 +17,62 @@ _CHANGES = {
         "compile once, and do not call torch.compiler.reset() while training",
     ),
 }
+_PARTS_LISTED = 4
 
 
 def describe(finding: Finding) -> Words:
-    """Details: the labels of the ``leaky`` rung and the ``sound`` one."""
-    leaky, sound = finding.details["leaky"], finding.details["sound"]
-    culprit = "your torch.compile" if leaky == "user" else repr(leaky)
-    if finding.recompiles is None:
-        advice = f"compile with {sound!r} from the start, or update torch and Triton (see `guardtrain doctor`)"
-        return Words(f"{culprit} leaks as it runs, and {sound!r} does not", advice)
-    reason, fix, _ = describe_recompiles(finding.recompiles)
-    return Words(f"{culprit} keeps recompiling: {reason}", f"it recompiles because {reason}: {fix}")
+    cure = finding.cure
+    assert cure is not None
+    culprit = "your torch.compile" if cure.leaky.label == "user" else describe_rungs([cure.leaky])
+    sound, where = cure.sound[0], _where(cure)
+    if finding.recompiles is not None:
+        reason, fix, _ = describe_recompiles(finding.recompiles)
+        return Words(f"{culprit} keeps recompiling{where}: {reason}", f"it recompiles because {reason}: {fix}")
+    if _drops_cuda_graphs(cure):
+        explanation = f"the CUDA graphs of {culprit} keep taking memory{where}, as when each new shape records one"
+        return Words(explanation, "pad to a few fixed shapes, or use 'default' or 'max-autotune-no-cudagraphs'")
+    advice = f"use {describe_rungs(cure.sound)} from the start, or update torch and Triton (see `guardtrain doctor`)"
+    return Words(f"{culprit} leaks as it runs{where}, and {sound.label!r} does not", advice)
 
 
 def describe_recompiles(recompiles: Recompiles) -> Words:
     reason, fix = _CHANGES[recompiles.change]
     return Words(reason.format(recompiles.value), fix)
+
+
+def describe_regaining(finding: Finding) -> str:
+    """What would win the speed back."""
+    cure = finding.cure
+    assert cure is not None
+    again = f"{describe_rungs([cure.leaky])} can be used again{_where(cure)}"
+    if _drops_cuda_graphs(cure) or (finding.recompiles and finding.recompiles.change == "shape"):
+        return f"with inputs padded to a few fixed shapes, {again}"
+    if finding.recompiles is not None:
+        return f"once it no longer recompiles (see Fix), {again}"
+    return f"with a torch, Triton or backend that does not leak, {again}"
+
+
+def describe_rungs(rungs: Iterable[NamedRung]) -> str:
+    return " and ".join(map(_describe_rung, rungs))
+
+
+def describe_parts(names: Iterable[str]) -> str:
+    paths = [f"model.{name}" if name else "model.forward" for name in names]
+    more = f" and {len(paths) - _PARTS_LISTED} more" * (len(paths) > _PARTS_LISTED)
+    return ", ".join(paths[:_PARTS_LISTED]) + more
+
+
+def _describe_rung(rung: NamedRung) -> str:
+    text = repr(rung.label) + " with dynamic shapes" * rung.placement.is_dynamic
+    text += " without CUDA graphs" * rung.placement.lacks_cuda_graphs
+    return f"{text} for {describe_parts(rung.parts)}" if rung.parts else text
+
+
+def _where(cure: Cure) -> str:
+    is_of_parts = all(each.parts for each in cure.sound)
+    return f" in {describe_parts(name for each in cure.sound for name in each.parts)}" if is_of_parts else ""
+
+
+def _drops_cuda_graphs(cure: Cure) -> bool:
+    sound = cure.sound[0]
+    return sound.placement.lacks_cuda_graphs or cure.leaky.label == f"{sound.label}:reduce-overhead"

@@ -9,8 +9,8 @@ from guardtrain.cli.backends import default_device, other_backends, why_unusable
 from guardtrain.cli.errors import CommandError
 from guardtrain.cli.workload import Workload, load, moved, tensors_within
 from guardtrain.compiling.ladder import Ladder
-from guardtrain.compiling.parts import find_user_compiled
 from guardtrain.compiling.rungs import EAGER, Rung, parse_rung
+from guardtrain.compiling.user_compiled import find_user_compiled
 from guardtrain.profiling.meter import Meter
 
 _ALWAYS = ("eager", "inductor", "inductor:reduce-overhead", "inductor:max-autotune")

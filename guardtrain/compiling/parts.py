@@ -1,5 +1,6 @@
 """Putting compiled code on a model, and taking it off, without touching its keys, pickles or copies."""
 
+import contextlib
 import inspect
 import sys
 import types
@@ -10,42 +11,51 @@ import torch
 from torch import nn
 
 from guardtrain import torch_internals as internals
-from guardtrain.compiling.rungs import Rung
+from guardtrain.compiling.backend import Backend, Failures
+from guardtrain.compiling.rungs import EAGER, Rung
+
+# Given a part's name and its arguments as it is called. What it returns is given the part's result.
+PartObserver = Callable[[str, Any], Callable[[Any], object]]
 
 
-class Backend:
-    """A rung's backend. If `survive` is set, a graph that fails to compile runs as it is, and `error` says why."""
+class Parts:
+    """The pieces of a model that can each have a rung of their own.
 
-    def __init__(self, rung: Rung, *, survive: bool) -> None:
-        self.rung = rung
-        self.survive = survive
-        self.error: str | None = None
-        self._inner = rung.make_backend()
-        self.compiler_name = self.__name__ = self._inner.compiler_name
-        self.reset = self._inner.reset
+    Attributes:
+        names: As in ``named_modules()``.
+    """
 
-    def __call__(self, graph: torch.fx.GraphModule, inputs: list[Any], **kwargs: Any) -> Any:
+    def __init__(self) -> None:
+        self.names: tuple[str, ...] = ()
+        self.failures: Failures = {}
+        self.observers: list[PartObserver] = []
+        self._last = EAGER
+
+    def arrange(self, whole: Rung, lower: dict[str, Rung], *, last: Rung) -> None:
+        """On the `last` rung there is nowhere to go, so its errors are raised."""
+        self._last = last
+        self.failures.clear()
+
+    def remove(self) -> None:
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def observed_by(self, observer: PartObserver) -> Iterator[None]:
+        self.observers.append(observer)
         try:
-            return self._inner(graph, inputs, **kwargs)
-        except internals.DYNAMO_SIGNALS:
-            raise
-        except Exception as error:
-            if not self.survive:
-                raise
-            self.fail(error)
-            return graph.forward
+            yield
+        finally:
+            self.observers.remove(observer)
 
-    def fail(self, error: Exception) -> None:
-        self.error = self.error or f"{type(error).__name__}: {error}"
+    def run(self, name: str, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        endings = [each(name, (args, kwargs)) for each in self.observers]
+        result = call(*args, **kwargs)
+        for end in reversed(endings):
+            end(result)
+        return result
 
-    # Dynamo reuses code for an equal backend. Without that, each fit of a sweep would spend the recompile limit.
-    def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Backend):
-            return False
-        return self is other or (self.error is None and other.error is None and self._inner == other._inner)
-
-    def __hash__(self) -> int:
-        return hash(self.compiler_name)
+    def make_backend(self, rung: Rung, part: str | None) -> Backend:
+        return Backend(rung, None if rung == self._last else self.failures, part)
 
 
 class Override:
@@ -66,42 +76,56 @@ class Override:
         return getattr, (self._module, self._name)
 
     def remove(self) -> None:
-        attributes = vars(self._module)
-        if attributes.get(self._name) is self:
-            del attributes[self._name]
-            if self._shadowed is not None:
-                attributes[self._name] = self._shadowed
+        take_off(self._module, self, self._shadowed, self._name)
 
 
-class CompiledModel:
+class CompiledModel(Parts):
     """Compiles whichever module the user's step calls from outside any other, on its first call.
 
     Each gets one graph and a recompile budget of its own. The step itself stays eager, since it would recompile on
-    `global_step` and on metrics.
+    `global_step` and on metrics. The `names` are of those that have been called so; the model's own `forward` is "".
     """
 
-    def __init__(self, model: nn.Module, backend: Backend) -> None:
-        self.backend = backend
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
         self.inside = False
-        self.was_called = False
-        self._parts: list[tuple[nn.Module, _Part]] = []
-        for module in _compilable(model):
-            part = _Part(self, internals.plain_call(module))
-            vars(module)[internals.COMPILED_CALL] = part
-            self._parts.append((module, part))
-        self._forward = _Part(self, model.forward)
-        self._override = Override(model, "forward", self._forward) if _has_own_forward(model) else None
+        self._model = model
+        self._parts: list[_Part] = []
+        self._installed = contextlib.ExitStack()
+
+    def arrange(self, whole: Rung, lower: dict[str, Rung], *, last: Rung) -> None:
+        super().arrange(whole, lower, last=last)
+        if whole == EAGER:
+            self.remove()
+        elif not self._parts:
+            self._install()
+        for part in self._parts:
+            part.move_to(lower.get(part.name, whole))
 
     def remove(self) -> None:
-        for module, part in self._parts:
-            if vars(module).get(internals.COMPILED_CALL) is part:
-                del vars(module)[internals.COMPILED_CALL]
-            part.forget()
-        self._forward.forget()
-        if self._override is not None:
-            self._override.remove()
-        # Break the cycles, so that the model is freed without waiting for a collection.
-        del self._parts, self._forward, self._override
+        self._installed.close()
+        # This also breaks the cycles, so that the model is freed without waiting for a collection.
+        while self._parts:
+            self._parts.pop().move_to(EAGER)
+
+    def _install(self) -> None:
+        model = self._model
+        for name, module in _compilable(model):
+            vars(module)[internals.COMPILED_CALL] = part = _Part(self, name, internals.plain_call(module))
+            self._parts.append(part)
+            self._installed.callback(take_off, module, part)
+        if _has_own_forward(model):
+            self._parts.append(_Part(self, "", model.forward))
+            self._installed.callback(Override(model, "forward", self._parts[-1]).remove)
+
+
+def take_off(module: nn.Module, stand_in: object, shadowed: object = None, name: str = internals.COMPILED_CALL) -> None:
+    """Put back what a stand-in has shadowed, unless somebody has replaced it since."""
+    attributes = vars(module)
+    if attributes.get(name) is stand_in:
+        del attributes[name]
+        if shadowed is not None:
+            attributes[name] = shadowed
 
 
 def _trampoline(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -109,46 +133,57 @@ def _trampoline(call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 class _Part:
-    def __init__(self, owner: CompiledModel, plain: Callable[..., Any]) -> None:
-        self._owner, self._plain = owner, plain
+    def __init__(self, owner: CompiledModel, name: str, plain: Callable[..., Any]) -> None:
+        self._owner, self.name, self._plain = owner, name, plain
+        self._rung, self._has_begun = EAGER, False
         self._code: types.CodeType | None = None
-        self._compiled: Callable[..., Any] | None = None
+        self._compiled: tuple[Callable[..., Any], Backend] | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return self._plain(*args, **kwargs)
         owner = self._owner
-        backend = owner.backend
-        if owner.inside or backend.error or internals.is_being_traced():
+        if owner.inside or internals.is_being_traced():
             return self._plain(*args, **kwargs)
-        if self._compiled is None:
+        if not self._has_begun:
             if internals.in_backward():  # a recomputation has to match its forward, which ran inside another part
                 return self._plain(*args, **kwargs)
-            self._compiled = self._compile()
-        owner.inside = owner.was_called = True
+            self._begin()
+        owner.inside = True  # on eager too, or its submodules would be compiled in its place
         try:
-            try:
-                return self._compiled(self._plain, *args, **kwargs)
-            except internals.TRACING_ERRORS as error:
-                # Only under fullgraph is it certain that nothing has run yet.
-                if not (backend.survive and backend.rung.keywords.get("fullgraph")):
-                    raise
-                backend.fail(error)
-            return self._plain(*args, **kwargs)
+            if owner.observers and self._compiled is not None:
+                return owner.run(self.name, self._run, args, kwargs)
+            return self._run(*args, **kwargs)
         finally:
             owner.inside = False
 
-    def forget(self) -> None:
-        if self._code is not None:
-            internals.forget_compiled(self._code)
+    def move_to(self, rung: Rung) -> None:
+        if rung != self._rung or (self._compiled is not None and self._compiled[1].has_failed):
+            if self._code is not None:
+                internals.forget_compiled(self._code)
+            self._rung, self._has_begun, self._code, self._compiled = rung, False, None, None
 
-    def _compile(self) -> Callable[..., Any]:
-        # Dynamo keeps its cache on the code object, and its memory of shapes under the code's name.
-        self._code = _trampoline.__code__.replace(co_name=f"part_{next(_serials)}")
-        function = types.FunctionType(self._code, {"__name__": __name__, "__builtins__": __builtins__})
-        backend = self._owner.backend
-        compiled: Callable[..., Any] = torch.compile(function, backend=backend, **backend.rung.keywords)
-        return compiled
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._compiled is not None and not (backend := self._compiled[1]).has_failed:
+            try:
+                return self._compiled[0](self._plain, *args, **kwargs)
+            except internals.TRACING_ERRORS as error:
+                # Only under fullgraph is it certain that nothing has run yet.
+                if backend.failures is None or not backend.rung.keywords.get("fullgraph"):
+                    raise
+                backend.fail(error)
+        return self._plain(*args, **kwargs)
+
+    def _begin(self) -> None:
+        owner, self._has_begun = self._owner, True
+        if self.name not in owner.names:
+            owner.names += (self.name,)
+        if self._rung != EAGER:
+            # Dynamo keeps its cache on the code object, and its memory of shapes under the code's name.
+            self._code = _trampoline.__code__.replace(co_name=f"part_{next(_serials)}")
+            function = types.FunctionType(self._code, {"__name__": __name__, "__builtins__": __builtins__})
+            backend = owner.make_backend(self._rung, self.name)
+            self._compiled = torch.compile(function, backend=backend, **self._rung.keywords), backend
 
 
 _serials = iter(range(sys.maxsize))
@@ -161,31 +196,16 @@ def _has_own_forward(model: nn.Module) -> bool:
     return home not in ("LightningModule.forward", "_forward_unimplemented")
 
 
-def _compilable(parent: nn.Module, seen: set[int] | None = None) -> Iterator[nn.Module]:
+def _compilable(parent: nn.Module, prefix: str = "", seen: set[int] | None = None) -> Iterator[tuple[str, nn.Module]]:
     """The descendants that have parameters, without metrics, whose state would make them recompile."""
     seen = set() if seen is None else seen
     metrics = sys.modules.get("torchmetrics")
     skipped = (torch.jit.ScriptModule, *((metrics.Metric, metrics.MetricCollection) if metrics else ()))
-    for child in parent.children():
+    for name, child in parent.named_children():
         if id(child) not in seen and not isinstance(child, skipped) and next(child.parameters(), None) is not None:
             seen.add(id(child))
-            yield child
-            yield from _compilable(child, seen)
-
-
-def find_user_compiled(model: nn.Module) -> str | None:
-    """The name of a part of the model that the user compiled, in any form."""
-    classes: set[type] = set()
-    for path, module in model.named_modules(prefix="model"):
-        if internals.is_compiled(module):
-            return str(path)
-        unseen = [kind for kind in type(module).__mro__ if kind not in classes and kind is not nn.Module]
-        classes.update(unseen)
-        for owner in (module, *unseen):
-            for name, value in vars(owner).items():
-                if internals.is_compiled(value):
-                    return path if name == internals.COMPILED_CALL else f"{path}.{name}"
-    return None
+            yield prefix + name, child
+            yield from _compilable(child, f"{prefix}{name}.", seen)
 
 
 def uses_flex_attention(model: nn.Module) -> bool:
@@ -196,10 +216,3 @@ def uses_flex_attention(model: nn.Module) -> bool:
         "flex_attention" in (value for value in getattr(config, "__dict__", {}).values() if type(value) is str)
         for config in configs
     )
-
-
-def has_compiled_neighbour(model: nn.Module) -> bool:
-    """Whether the file that defines the model holds a compiled function, which the model may well call."""
-    home = sys.modules.get(type(model).__module__)
-    values = list(vars(home).values()) if home else []
-    return any(isinstance(value, types.FunctionType) and internals.is_compiled(value) for value in values)

@@ -3,7 +3,7 @@
 import difflib
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,7 +13,8 @@ from guardtrain import torch_internals as internals
 RungSpec = str | dict[str, Any]
 
 _REMOVED = ("aot_ts_nvfuser", "nvprims_nvfuser", "nvprims_aten", "ts_nvfuser", "aot_nvfuser", "nvfuser", "ofi")
-_GRAPH_MODES = ("reduce-overhead", "max-autotune")
+_GRAPH_MODES = {"reduce-overhead": None, "max-autotune": "max-autotune-no-cudagraphs"}  # and each without them
+_GRAPH_OPTION = "triton.cudagraphs"
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,15 @@ class Rung:
     @property
     def uses_cuda_graphs(self) -> bool:
         by_default = self.mode in _GRAPH_MODES or self.backend == "cudagraphs"
-        return bool((self.options or {}).get("triton.cudagraphs", by_default))
+        return bool((self.options or {}).get(_GRAPH_OPTION, by_default))
+
+    @property
+    def is_users(self) -> bool:
+        return self.backend is None and self.label == USER.label
+
+    @property
+    def is_dynamic(self) -> bool:
+        return bool(self.keywords.get("dynamic"))
 
     @property
     def is_unfused(self) -> bool:
@@ -47,6 +56,16 @@ class Rung:
         settings = {**(self.options or {}), **self.keywords}
         plain = {key: value for key, value in settings.items() if isinstance(value, (str, int, float))}
         return f"{self.label} {sorted(plain.items())}" if plain else self.label
+
+    def with_dynamic_shapes(self) -> "Rung":
+        return replace(self, keywords={**self.keywords, "dynamic": True})
+
+    def without_cuda_graphs(self) -> "Rung":
+        """Itself, if it has none, or is nothing but them."""
+        mode = _GRAPH_MODES.get(self.mode or "", self.mode)
+        options = self.options and {key: key != _GRAPH_OPTION and each for key, each in self.options.items()}
+        is_same = (mode, options) == (self.mode, self.options)
+        return self if is_same else Rung(_label(self.backend, mode), self.backend, mode, options, self.keywords)
 
     def make_backend(self) -> Any:
         options = dict(self.options) if self.options else None
@@ -83,6 +102,14 @@ def parse_rung(value: object, option: str = "compile") -> Rung:
     return _from_keywords({"mode" if is_mode else "backend": name}, given)
 
 
+def rung_of_backend(backend: Any, mode: str | None, options: dict[str, Any] | None) -> Rung:
+    """From what dynamo keeps of a call of ``torch.compile``. Inductor's mode has become options there."""
+    if backend == "inductor":
+        mode = next((name for name, each in internals.inductor_modes().items() if each and each == options), None)
+        options = None if mode else options
+    return Rung(_label(backend, mode), backend, mode, options or None)
+
+
 def build_ladder(compile: object, fallback: object) -> list[Rung]:
     """The rungs from the top down. The top is `USER` when the guard compiles nothing itself."""
     top = USER if compile is None or compile is False else parse_rung(compile)
@@ -103,6 +130,11 @@ def build_ladder(compile: object, fallback: object) -> list[Rung]:
     return ladder
 
 
+def _label(backend: Any, mode: str | None) -> str:
+    name = backend if isinstance(backend, str) else getattr(backend, "__name__", type(backend).__name__)
+    return f"{name}:{mode}" if mode else name
+
+
 def _default_below(top: Rung) -> list[Rung]:
     if top == EAGER:
         return []
@@ -121,11 +153,10 @@ def _from_keywords(keywords: dict[str, Any], given: str) -> Rung:
             raise ValueError(f"{given} has {key}={value!r}. Use True or False.")
     backend = _check_backend(keywords.pop("backend", None) or "inductor", given)
     mode = _check_mode(keywords.pop("mode", None), backend, given)
-    name = backend if isinstance(backend, str) else getattr(backend, "__name__", type(backend).__name__)
     options = keywords.pop("options", None) or None
     if not isinstance(options, (dict, type(None))):
         raise ValueError(f"{given} has options={options!r}. Use a dict.")
-    rung = Rung(f"{name}:{mode}" if mode else name, backend, mode, options, keywords)
+    rung = Rung(_label(backend, mode), backend, mode, options, keywords)
     if options:
         try:
             rung.make_backend()
@@ -149,7 +180,7 @@ def _check_backend(backend: object, given: str) -> Any:
 
 
 def _check_mode(mode: object, backend: object, given: str) -> str | None:
-    name, modes = str(mode).strip().lower(), internals.inductor_modes()
+    name, modes = str(mode).strip().lower(), list(internals.inductor_modes())
     if mode is None or name == "default":
         return None
     if name in modes:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from guardtrain import thresholds
+from guardtrain.compiling.parts import Parts
 from guardtrain.diagnosis.census.holders import Holder
 from guardtrain.diagnosis.census.walk import Census
 from guardtrain.diagnosis.program import Program
@@ -23,6 +24,7 @@ class Gauge(NamedTuple):
     each_step: Callable[[], float]
     exact: Callable[[], Level]
     allocated: Callable[[], float]
+    requested: Callable[[], float]
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ class DiagnosisContext:
 
     Attributes:
         graphs_before: How many graphs had been compiled when the growth began.
+        parts: The compiled parts, if some of them may step down alone.
         shapes: Hashes of the batch shapes that were seen meanwhile.
         last: The latest census, and whether it was a wide one.
         has_searched: Whether the wider search has been concluded.
@@ -87,6 +90,8 @@ class DiagnosisContext:
     resource: ResourceSpec
     gauge: Gauge
     graphs_before: int
+    parts: Parts | None = None
+    has_cuda_graphs: bool = False
     findings: list[Finding] = field(default_factory=list)
     shapes: set[int] = field(default_factory=set)
     interval: Interval = field(init=False)

@@ -35,7 +35,7 @@ class _WorkerDiagnosis:
 
     def __init__(self, queue: Any, request: bytes, path: Path) -> None:
         self._queue, self._path, self._sensor = queue, path, HostSensor()
-        gauge = Gauge(self._level, self._exact, self._sensor.allocated)
+        gauge = Gauge(self._level, self._exact, self._sensor.allocated, self._sensor.allocated)
         self._runner = DiagnosisRunner(DiagnosisContext(_program(), pickle.loads(request), host.SPEC, gauge, 0))
         self._has_fetched = True
 

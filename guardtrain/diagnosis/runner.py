@@ -1,5 +1,6 @@
 """One diagnosis, spread over a bounded number of steps."""
 
+import contextlib
 from collections.abc import Callable, Generator
 
 from guardtrain.diagnosis.context import DiagnosisContext, Steps
@@ -12,6 +13,7 @@ from guardtrain.diagnosis.evidence import (
     interval,
     native,
     orphans,
+    parts,
     recompiles,
     unexplained,
     wide,
@@ -59,9 +61,13 @@ class DiagnosisRunner:
         self._stages.close()
 
     def _run(self) -> Generator[None, None, None]:
-        for stage in STAGES:
-            outcome = stage(self.context)
-            if outcome if isinstance(outcome, bool) else (yield from outcome):
-                break
-        unexplained.drop_bystanders(self.context)
-        yield from workers.look_inside(self.context)
+        context, recompiling = self.context, parts.RecompilingParts()
+        with context.parts.observed_by(recompiling) if context.parts else contextlib.nullcontext():
+            for stage in STAGES:
+                outcome = stage(context)
+                if outcome if isinstance(outcome, bool) else (yield from outcome):
+                    break
+        unexplained.drop_bystanders(context)
+        if context.parts:
+            yield from parts.name_them(context, context.parts, recompiling)
+        yield from workers.look_inside(context)

@@ -125,6 +125,11 @@ class Detector:
         self._cycle_starts.append(self.count)
         return self._rise_over_cycles(threshold)
 
+    def steady_rise(self, threshold: float) -> Rise | None:
+        """The shortest steady rise of at least `threshold` that reaches up to now."""
+        rises = (self._rise_at(level, _STEADY, threshold, is_steady) for level in range(len(self._levels)))
+        return next(filter(None, rises), None)
+
     def trend(self, threshold: float) -> Rise | None:
         """The shortest climb of at least `threshold` that reaches up to now."""
         climbs = (self._rise_at(level, _CLIMB, threshold, is_climbing) for level in range(len(self._levels)))

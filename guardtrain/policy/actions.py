@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from guardtrain.arrangement import Arrangement
 from guardtrain.findings import HolderPath
 from guardtrain.policy.observations import Reading, RecountReason
 from guardtrain.policy.reports import Account, Report
@@ -72,10 +73,10 @@ class Recycle:
 
 @dataclass(frozen=True)
 class SetRung:
-    """Ask for a rung. All ranks go to the lowest that any asks for; checkpoints keep `settled`."""
+    """On all ranks, each part goes to the lowest rung that any asks for. Checkpoints keep `settled`."""
 
-    index: int
-    settled: int
+    wanted: Arrangement
+    settled: Arrangement
 
 
 @dataclass(frozen=True)

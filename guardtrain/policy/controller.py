@@ -43,7 +43,7 @@ class Controller:
         self._settings, self._rules = settings, rules
         self._histories: dict[str, ResourceHistory] = {}
         self._children, self._epochs, self._cures = Detector(), Epochs(), Cures()
-        self._rungs = RungChoice(settings.rungs)
+        self._rungs = RungChoice(settings)
         self._tracker = GrowthTracker(settings.ignore, self._epochs, self._rungs, self._cures, self._children)
         self._limits = LimitCheck(settings, self._histories)
         self._safety = SafetyCheckpoints(settings, self._histories)
@@ -87,22 +87,23 @@ class Controller:
     def accounts(self) -> list[Account]:
         """The current best account of each thing that grows, or that a remedy has ended."""
         # One holder may fill several resources. The one with the nearest limit speaks for it.
-        growths = sorted(self._tracker.open.values(), key=lambda growth: -growth.forecast().steps_left)
+        growths = sorted(self._tracker.counted.values(), key=lambda growth: -growth.forecast().steps_left)
         growing = {growth.key(each): growth.account(each) for growth in growths for each in growth.findings}
         return [*growing.values(), *self._cures.accounts(), *self._fragmented]
 
     def main_account(self, resource: str) -> Account | None:
-        growth = self._tracker.open.get(self._diagnosed_as(resource))
+        growth = self._tracker.counted.get(self._diagnosed_as(resource))
         return growth.account(growth.findings[0]) if growth and growth.findings else None
 
     def steps_left(self) -> float:
-        explained = (growth for growth in self._tracker.open.values() if growth.findings)
+        explained = (growth for growth in self._tracker.counted.values() if growth.findings)
         return min((growth.forecast().steps_left for growth in explained), default=math.inf)
 
     def steps_between_meetings(self) -> float:
         """The most that this rank can afford. At 1, the others hear of a wish with the `lag` that is counted on."""
         is_near_a_limit = self._stopping is not None or self._safety.is_at_risk
-        return 1 if is_near_a_limit else self._steps_of_room() / thresholds.GAPS_OF_ROOM
+        is_urgent = is_near_a_limit or (not self.is_idle and self._tracker.may_change_rung(self._now))
+        return 1 if is_urgent else self._steps_of_room() / thresholds.GAPS_OF_ROOM
 
     def can_wait(self, steps: float) -> bool:
         """For a checkpoint that all ranks make together. Only a leak that is both sudden and fast cannot."""
@@ -158,7 +159,7 @@ class Controller:
                     self._epochs.end(now.step)
             case "out_of_memory":
                 assert now.exhausted is not None
-                yield explain_failure(self._histories[now.exhausted], self._tracker.open.get(now.exhausted), now)
+                yield explain_failure(self._histories[now.exhausted], self._tracker.counted.get(now.exhausted), now)
 
     def _stop_following(self) -> SetRung:
         """After a fault. The actions of the decision that failed were lost, so those that matter are decided anew."""
@@ -172,6 +173,8 @@ class Controller:
             history.end_step()
             if self._follows and (rise := history.take_rise()):
                 self._tracker.take_up(history, rise, now)
+            elif self._follows:
+                self._tracker.look_early(history, now)
         if not self._fragmented and (fragmented := fragmentation(now)):
             self._fragmented.append(fragmented.account)
             yield fragmented
@@ -183,7 +186,7 @@ class Controller:
             return
         # A ulimit bounds the host's room too, but the figure that it is on tells of it better.
         for name, history in sorted(self._histories.items(), key=lambda each: each[1].rules.is_diagnosed):
-            growth, is_leak = self._tracker.open.get(name), self._tracker.is_leaking(self._diagnosed_as(name))
+            growth, is_leak = self._tracker.counted.get(name), self._tracker.is_leaking(self._diagnosed_as(name))
             reason, urgent_rise = self._limits.check(history, growth, now, is_leak=is_leak)
             if name == HOST and self._may_recycle() and self._recycling.is_due(history, now, must_stop=bool(reason)):
                 yield Recycle()  # the limits are checked again with its result

@@ -27,7 +27,8 @@ def has_room_to_diagnose(now: Observation) -> bool:
 
 def diagnosis_interval(growth: Growth) -> int:
     """The steps between two censuses."""
-    interval = max(thresholds.LOOK_STEPS, growth.blocks(thresholds.LOOK_BLOCKS))
+    least = thresholds.EARLY_LOOK_STEPS if growth.is_early else thresholds.LOOK_STEPS
+    interval = max(least, growth.blocks(thresholds.LOOK_BLOCKS))
     if growth.state is State.WATCHING and not growth.findings:
         for_a_lull = int(thresholds.LULL_INTERVAL_SHARE * (growth.history.count - growth.rise.start))
         interval = min(thresholds.LULL_INTERVAL_FACTOR * interval, max(interval, for_a_lull))

@@ -26,6 +26,7 @@ class Growth:
         survivors: The holders that went on growing past an epoch's end, once they have been recounted.
         retry_after: The step of that recount, if it did not reach them all.
         was_tried: Whether it has had its one trial of lower rungs.
+        is_early: Whether it is not large enough to count yet. Nothing is said of it, and nothing done but a diagnosis.
     """
 
     def __init__(self, history: ResourceHistory, rise: Rise, first_step: int, findings: Iterable[Finding] = ()) -> None:
@@ -37,7 +38,7 @@ class Growth:
         self.flat_since: tuple[int, float] | None = None
         self.survivors: frozenset[HolderPath] | None = None
         self.retry_after: int | None = None
-        self.was_tried = self._went_on_in_eager = False
+        self.was_tried = self._went_on_in_eager = self.is_early = self._has_full_rise = False
         self._limit_then = history.reading.limit
 
     # What it is
@@ -86,6 +87,15 @@ class Growth:
         """What compilation may be the cause of; a storm of recompiles first, since it says most."""
         return sorted((each for each in self.findings if each.may_be_compile), key=lambda each: not each.recompiles)
 
+    @property
+    def counts_now(self) -> bool:
+        """Whether an early growth has come to its threshold, and not by a jump."""
+        steadily = max(self.rise.rate, self.allocated_rate) * (self.history.count - self.rise.start)
+        threshold = self.history.threshold
+        return self._has_full_rise or (
+            self.grown >= threshold and steadily >= thresholds.EARLY_STEADY_SHARE * threshold
+        )
+
     def blocks(self, count: int) -> int:
         """That many blocks, in steps."""
         return count * self.rise.block
@@ -122,6 +132,17 @@ class Growth:
         if trigger not in TRANSITIONS[self.state]:
             raise RuntimeError(f"{self.state} has no transition for {trigger}")
         self.state = TRANSITIONS[self.state][trigger]
+
+    def begin_early(self) -> None:
+        self.is_early = True
+
+    def note_full_rise(self) -> None:
+        self._has_full_rise = True
+
+    def begin_to_count(self) -> None:
+        """From now on it is measured over the spans that a rise of full size would have given it."""
+        block = math.ceil(self.history.threshold / self.rise.rate / (thresholds.RATE_BLOCKS - 1))
+        self.is_early, self.rise = False, replace(self.rise, block=max(self.rise.block, block))
 
     def begin_review(self) -> None:
         count = self.history.count

@@ -103,6 +103,11 @@ class ResourceHistory:
         rise, self._rise = self._rise, None
         return rise if rise is not None and self.is_party_to(self.reading.level - rise.base) else None
 
+    def early_rise(self) -> Rise | None:
+        """One that is too small to count. A diagnosis that waited until it did would end well past `max_growth`."""
+        threshold = thresholds.EARLY_LOOK_SHARE * self.reading.max_growth
+        return self.detector.steady_rise(threshold) if threshold < self.threshold else None
+
     def forget(self) -> None:
         """Start a new curve, since a remedy has made the old one no guide."""
         self.detector, self._rise = Detector(), None

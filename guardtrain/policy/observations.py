@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from guardtrain import thresholds
+from guardtrain.arrangement import TOP, Arrangement
 from guardtrain.findings import Finding, HolderPath
 
 Moment = Literal["step", "validation_batch", "epoch_end", "validation_end", "before_stop", "run_end", "out_of_memory"]
@@ -111,18 +112,25 @@ class LadderReading:
     """Where the job is on its ladder.
 
     Attributes:
-        settled: The rung that concluded verdicts put the job on, on any rank.
+        settled: Where concluded verdicts put the job, on any rank.
         is_compiled: False on eager, and while the user has compiled nothing.
-        failure: The compiler's error, if this rung has just failed and there is one below.
+        failure: The compiler's error, if a rung has just failed and there is one below.
+        failed_parts: Where that was, if it is known.
         idle_steps: For how many steps the rung has compiled nothing, though it should have.
+        parts: Those that can each have a rung of their own.
+        step_seconds: What a step takes in this arrangement, compiling aside. No decision reads it.
     """
 
-    index: int = 0
-    settled: int = 0
+    arrangement: Arrangement = TOP
+    settled: Arrangement = TOP
     is_compiled: bool = False
     can_change: bool = True
     failure: str | None = None
+    failed_parts: tuple[str, ...] = ()
     idle_steps: int = 0
+    parts: tuple[str, ...] = ()
+    has_cuda_graphs: bool = False
+    step_seconds: float | None = None
 
 
 @dataclass(frozen=True)
@@ -133,6 +141,7 @@ class AllocatorReading:
         resource: The resource that it allocates.
         stranded: What is free inside blocks that are partly in use.
         retries: The allocations of this run that had to free the cache first.
+        pooled: What is free in private pools, where only their CUDA graphs can use it.
     """
 
     resource: str
@@ -143,6 +152,7 @@ class AllocatorReading:
     stranded: float = 0.0
     retries: int = 0
     has_flex_attention: bool = False
+    pooled: float = 0.0
 
 
 @dataclass(frozen=True)

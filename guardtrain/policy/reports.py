@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from guardtrain.arrangement import NamedRung
 from guardtrain.findings import Finding
 from guardtrain.policy.observations import Reading
 
@@ -79,32 +80,57 @@ class ReleaseLapsed(Report):
 @dataclass(frozen=True)
 class TryingRung(Report):
     account: Account
-    rung: str
-    lower_rung: str
+    rung: tuple[NamedRung, ...]
+    lower_rung: tuple[NamedRung, ...]
     is_first: bool
 
 
 @dataclass(frozen=True)
-class CuredByRung(Report):
-    """`share_left` of the growth goes on on that rung, or None if it has ended."""
+class TryingFewerParts(Report):
+    """It has ended on `sound_rung`, and a part goes back up, to see whether that one has to be there."""
 
     account: Account
-    rung: str
+    sound_rung: tuple[NamedRung, ...]
+    rung: tuple[NamedRung, ...]
+
+
+@dataclass(frozen=True)
+class RungFigures:
+    """The gain a step in one arrangement, and the time of a step there."""
+
+    rung: tuple[NamedRung, ...]
+    rate: float
+    step_seconds: float | None
+
+
+@dataclass(frozen=True)
+class CuredByRung(Report):
+    """The job stays where its finding's `cure` says.
+
+    Attributes:
+        share_left: How much of the growth goes on there, or None if it has ended.
+        figures: Of each arrangement that was measured, the one in which it grew first.
+        step_seconds: The time of a step where it stays.
+    """
+
+    account: Account
     share_left: float | None
+    figures: tuple[RungFigures, ...]
+    step_seconds: float | None
 
 
 @dataclass(frozen=True)
 class RungRestored(Report):
     account: Account
-    rung: str
-    restored_rung: str
+    rung: tuple[NamedRung, ...]
+    restored_rung: tuple[NamedRung, ...]
     reason: RestoreReason
 
 
 @dataclass(frozen=True)
 class CompileFailed(Report):
-    rung: str
-    lower_rung: str
+    rung: NamedRung
+    lower_rung: tuple[NamedRung, ...]
     error: str
 
 

@@ -15,12 +15,15 @@ class RungTraits:
     Attributes:
         is_unfused: Whether it keeps every activation, as eager does.
         is_users: Whether it stands for the user's own ``torch.compile``.
+        can_drop_cuda_graphs: Whether running it without them is a step of its own, and not just the next rung.
     """
 
     label: str
     is_eager: bool = False
     is_unfused: bool = False
     is_users: bool = False
+    is_dynamic: bool = False
+    can_drop_cuda_graphs: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,7 @@ class Settings:
         lag: The steps between asking the other ranks and having their answer, near a limit.
         saves_anyway: Whether the user saves checkpoints too, which Lightning builds in memory.
         saves_in_validation: Ranks cannot agree on anything there, so of several only the first does, alone.
+        tries_smallest_cure: If not, the user has listed the rungs, and the whole model goes down that list.
     """
 
     rungs: tuple[RungTraits, ...]
@@ -40,6 +44,7 @@ class Settings:
     lag: int = 0
     saves_anyway: bool = False
     saves_in_validation: bool = True
+    tries_smallest_cure: bool = False
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ class Trigger(Enum):
     WORKERS_RECYCLED = "the workers are replaced"
     TRIAL_STARTED = "compilation is suspected, and a trial is due"
     RUNG_FAILED = "it goes on, and a rung is left"
+    PART_LEFT = "it has stopped, and a part may go back up"
     RUNG_HELPED = "a rung stops it, or slows it"
     TRIAL_FAILED = "it goes on, and no rung is left"
     SUPERSEDED = "the same remedy cures a later growth"
@@ -55,6 +56,7 @@ TRANSITIONS: dict[State, dict[Trigger, State]] = {
     },
     State.ON_TRIAL: {
         Trigger.RUNG_FAILED: State.ON_TRIAL,
+        Trigger.PART_LEFT: State.ON_TRIAL,
         Trigger.RUNG_HELPED: State.CURED,
         Trigger.TRIAL_FAILED: State.WATCHING,
         Trigger.FAULT: State.WATCHING,

@@ -43,15 +43,25 @@ class GrowthTracker:
         self._verdicts = Verdicts(ignore, epochs)
         self.open: dict[str, Growth] = {}
         self._trials = Trials(rungs, self._cure_by_rung)
-        self._diagnoses_run: Counter[str] = Counter()  # by resource, so that a noisy one cannot starve another
+        # By resource, and whether they were early, so that a noisy kind cannot starve another.
+        self._diagnoses_run: Counter[tuple[str, bool]] = Counter()
         self._withdrawals = 0
         self._in_workers: list[Finding] = []  # as last diagnosed, before they were replaced
+
+    @property
+    def counted(self) -> dict[str, Growth]:
+        """The open growths that are large enough to speak of."""
+        return {resource: growth for resource, growth in self.open.items() if not growth.is_early}
 
     def growth_in(self, state: State) -> Growth | None:
         return next((each for each in self.open.values() if each.state is state), None)
 
     def is_leaking(self, resource: str) -> bool:
         return resource in self.open and self._verdicts.is_sure_of(self.open[resource])
+
+    def may_change_rung(self, now: Observation) -> bool:
+        """Whether a trial is under way, or about to start."""
+        return any(each.state is State.ON_TRIAL or self._trials.will_try_soon(each, now) for each in self.open.values())
 
     def abandon(self) -> None:
         """Forget every growth, whatever state a fault has left it in."""
@@ -61,12 +71,22 @@ class GrowthTracker:
         if not history.rules.is_diagnosed:
             return
         known = self.open.get(history.name)
+        if known is not None and known.is_early and known.suspects:
+            known.note_full_rise()
+            return
         if known is not None:
-            if known.state not in (State.RISING, State.WATCHING) or not known.is_outrun_by(rise):
+            if known.state not in (State.RISING, State.WATCHING) or not (known.is_early or known.is_outrun_by(rise)):
                 return
             known.move(Trigger.OUTRUN)
-        first_step = max(0, now.step + 1 - (history.count - rise.start))
-        self.open[history.name] = Growth(history, rise, first_step, known.findings if known else ())
+        findings = known.findings if known and not known.is_early else ()
+        self.open[history.name] = Growth(history, rise, _first_step(history, rise, now), findings)
+
+    def look_early(self, history: ResourceHistory, now: Observation) -> None:
+        """Where a fallback may follow, so that it can come when `max_growth` says."""
+        may_fall_back = now.ladder.is_compiled and now.ladder.can_change and history.rules.is_diagnosed
+        if may_fall_back and history.name not in self.open and (rise := history.early_rise()):
+            self.open[history.name] = growth = Growth(history, rise, _first_step(history, rise, now))
+            growth.begin_early()
 
     def advance(self, now: Observation) -> Actions:
         """Take every growth a step on. At the run's end, conclude from what there is."""
@@ -113,7 +133,7 @@ class GrowthTracker:
 
     def workers_recycled(self, host: ResourceHistory, rise: Rise, now: Observation) -> tuple[Account, list[Leaking]]:
         """The curve is a new one, and a diagnosis that spans it is void. What grew in them is a leak, named or not."""
-        growth = self.open.pop(host.name, None) or Growth(host, rise, max(0, now.step + 1 - (host.count - rise.start)))
+        growth = self.open.pop(host.name, None) or Growth(host, rise, _first_step(host, rise, now))
         growth.move(Trigger.WORKERS_RECYCLED)
         if other := self.growth_in(State.DIAGNOSING):
             other.move(Trigger.WORKERS_RECYCLED)
@@ -161,15 +181,21 @@ class GrowthTracker:
 
     def _pursue(self, growth: Growth, now: Observation) -> Actions:
         """It is not over, so try a rung, give a verdict or look again, as each is due."""
-        if growth.state is State.WATCHING:
+        if growth.is_early and growth.suspects and growth.counts_now:
+            growth.begin_to_count()
+            yield from self._take_in_findings(growth, now)
+        if growth.state is State.WATCHING and not growth.is_early:
             if self._is_free(now) and self._trials.is_ready(growth, now):
                 yield from self._trials.start(growth, now)
             yield from self._judge(growth, now)
-        is_due = is_diagnosis_due(growth, self._diagnoses_run[growth.resource])
-        if is_due and self._is_free(now) and has_room_to_diagnose(now):
+        is_due = is_diagnosis_due(growth, self._diagnoses_run[growth.resource, growth.is_early])
+        may_start = growth.state is not State.RELEASING and self._is_free(now) and has_room_to_diagnose(now)
+        if is_due and may_start and not self._trials.will_try_soon(growth, now):  # or the trial would have to wait
             yield from self._start_diagnosis(growth, now)
 
     def _judge(self, growth: Growth, now: Observation) -> Actions:
+        if growth.is_early:
+            return
         yield from self._verdicts.correct(growth)
         for finding in self._verdicts.undecided(growth):
             if finding.is_in_children:
@@ -202,7 +228,7 @@ class GrowthTracker:
     def _start_diagnosis(self, growth: Growth, now: Observation) -> Actions:
         interval = diagnosis_interval(growth)
         growth.move(Trigger.DIAGNOSIS_STARTED)
-        self._diagnoses_run[growth.resource] += 1
+        self._diagnoses_run[growth.resource, growth.is_early] += 1
         yield Diagnose(
             growth.resource,
             rate=growth.rise.rate,
@@ -215,6 +241,10 @@ class GrowthTracker:
 
     def _end_diagnosis(self, growth: Growth, now: Observation) -> Actions:
         growth.end_diagnosis(Trigger.DIAGNOSED if now.diagnosed else Trigger.FAULT, now.diagnosed or Diagnosed())
+        if not growth.is_early:
+            yield from self._take_in_findings(growth, now)
+
+    def _take_in_findings(self, growth: Growth, now: Observation) -> Actions:
         yield from self._verdicts.correct(growth)
         yield from self._verdicts.log(growth)
         if growth.suspects:
@@ -253,6 +283,10 @@ class GrowthTracker:
             yield self._cures.start_release(growth, release, account.finding.rate)
             yield KeptInCheck(release, None)
         self._close_as_cured(growth, account, now)
+
+
+def _first_step(history: ResourceHistory, rise: Rise, now: Observation) -> int:
+    return max(0, now.step + 1 - (history.count - rise.start))
 
 
 def _recount(growth: Growth, findings: Sequence[Finding], reason: RecountReason) -> Recount:

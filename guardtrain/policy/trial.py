@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator, Mapping
 
 from guardtrain import thresholds
-from guardtrain.findings import Finding
+from guardtrain.arrangement import Arrangement
+from guardtrain.findings import Cure, Finding
 from guardtrain.policy.actions import Action, ClearGarbage, CountGarbage, Measure
 from guardtrain.policy.growth import Growth
 from guardtrain.policy.observations import GarbageCounted, Observation
@@ -20,7 +21,7 @@ def is_trial_due(growth: Growth, now: Observation, *, ahead: int = 0) -> bool:
     return is_doomed or growth.grown + ahead * growth.rate >= growth.history.reading.max_growth
 
 
-def best_rung(shares_left: Mapping[int, float], *, keeps_recompiling: bool) -> int | None:
+def best_rung(shares_left: Mapping[Arrangement, float], *, keeps_recompiling: bool) -> Arrangement | None:
     """When no rung ends a growth: the highest that slows it about as much as any, or None if none clearly does.
 
     Two things grow then, as when the shapes that force recompiles also fill a cache of kernels.
@@ -28,35 +29,41 @@ def best_rung(shares_left: Mapping[int, float], *, keeps_recompiling: bool) -> i
     least = min(shares_left.values(), default=1.0)
     if least > (thresholds.HELPFUL_RUNG_SHARE_IN_STORM if keeps_recompiling else thresholds.HELPFUL_RUNG_SHARE):
         return None
-    return min(index for index, share in shares_left.items() if share <= least + thresholds.RUNG_ERROR_SHARE)
+    return min(at for at, share in shares_left.items() if share <= least + thresholds.RUNG_ERROR_SHARE)
 
 
 class Trial:
     """One growth's trial.
 
     Attributes:
-        origin: The rung on which it grew.
-        shares_left: For each rung measured so far, how much of the rate that was laid to compilation went on there.
+        origin: The arrangement in which it grew.
+        shares_left: For each one measured so far, how much of the rate that was laid to compilation went on there.
+        figures: For those and the origin, the gain a step and the time of a step.
         release: What the rung being measured needs, if garbage builds up on it.
     """
 
-    def __init__(self, growth: Growth, origin: int) -> None:
-        self.growth, self.origin = growth, origin
+    def __init__(self, growth: Growth, now: Observation) -> None:
+        self.growth, self.origin = growth, now.ladder.arrangement
         self.suspect = growth.suspects[0]
-        self.shares_left: dict[int, float] = {}
+        self.shares_left: dict[Arrangement, float] = {}
+        self.figures = {self.origin: (growth.rise.rate, now.ladder.step_seconds)}
         self.release: str | None = None
         self._length = max(thresholds.TRIAL_STEPS, growth.blocks(thresholds.TRIAL_BLOCKS))
         self._spacing = math.ceil(self._length / thresholds.TRIAL_SAMPLES)
-        self._begin(origin)
+        self._begin(self.origin)
 
     @property
     def keeps_recompiling(self) -> bool:
         return self.suspect.recompiles is not None
 
-    def advance(self, index: int) -> Iterator[Action]:
-        """Count a step on rung `index`. If it yields a `Measure`, that has to be answered before `weigh`."""
-        if index != self._index:
-            self._begin(index)
+    @property
+    def is_hurried(self) -> bool:
+        return self.growth.forecast().steps_left < thresholds.HURRIED_TRIAL_LENGTHS * self._length
+
+    def advance(self, at: Arrangement) -> Iterator[Action]:
+        """Count a step. If it yields a `Measure`, that has to be answered before `weigh`."""
+        if at != self._at:
+            self._begin(at)
         self._steps += 1
         # A storm's diagnosis looks for no garbage, and what dynamo no longer pins may be just that.
         if self._steps == 0 and self.keeps_recompiling:
@@ -65,6 +72,10 @@ class Trial:
         is_collection_due = self._awaits_garbage and self._steps == self._due
         if is_collection_due or (self._steps >= 0 and self._steps % self._spacing == 0):
             yield Measure(self.growth.resource)
+
+    def measure_anew(self) -> None:
+        """Even if another rank keeps the job where it is."""
+        self._begin(self._at)
 
     def add_measure(self, allocated: float) -> None:
         self._allocated.append((self._steps, allocated))
@@ -78,34 +89,35 @@ class Trial:
         self._awaits_garbage = False
         return CountGarbage(self.growth.resource, thresholds.TRIAL_GARBAGE_SHARE * self._rates()[0] * self._steps)
 
-    def weigh(self, garbage: GarbageCounted) -> bool | None:
+    def weigh(self, garbage: GarbageCounted, now: Observation) -> bool | None:
         """Whether the growth goes on on this rung, or None if that is not sure yet."""
         before, after = self._rates(garbage.freed)
         self.release = garbage.release or self.release
         suspect_share = sum(each.rate for each in self.growth.suspects) / self.growth.explained_rate
-        self.shares_left[self._index] = share_left = 1 - (1 - after / before) / suspect_share
+        self.shares_left[self._at] = share_left = 1 - (1 - after / before) / suspect_share
+        self.figures[self.origin] = (before, self.figures[self.origin][1])
+        self.figures[self._at] = (after, now.ladder.step_seconds)
         if not still_growing(share_left, 1):
             return False
-        is_hurried = self.growth.forecast().steps_left < thresholds.HURRIED_TRIAL_LENGTHS * self._length
         is_same = 1 / thresholds.SAME_RATE_RATIO < after / before < thresholds.SAME_RATE_RATIO
-        if is_same or is_hurried or self._steps >= 2 * self._length:
+        if is_same or self.is_hurried or self._steps >= 2 * self._length:
             return True
         if self.keeps_recompiling:  # garbage builds up again, and is too dear to collect on every step
             self._due, self._awaits_garbage = 2 * self._length, True
         return None
 
-    def conclusion(self, index: int, *, leaky: str, sound: str) -> tuple[Finding, float | None]:
-        """The finding against compilation, and the share that goes on on rung `index`, if that is still growth."""
-        share_left = self.shares_left.get(index, 0.0)
+    def conclusion(self, at: Arrangement, cure: Cure) -> tuple[Finding, float | None]:
+        """The finding against compilation, and the share that goes on there, if that is still growth."""
+        share_left = self.shares_left.get(at, 0.0)
         goes_on = still_growing(share_left, 1)
         rate = sum(each.rate for each in self.growth.suspects) * (1 - share_left if goes_on else 1)
         recompiles = self.suspect.recompiles
         value = recompiles.value if recompiles else None
-        finding = Finding("compile", rate, {"leaky": leaky, "sound": sound}, kind=value, recompiles=recompiles)
+        finding = Finding("compile", rate, kind=value, recompiles=recompiles, parts=self.suspect.parts, cure=cure)
         return finding, share_left if goes_on else None
 
-    def _begin(self, index: int) -> None:
-        self._index, self._steps, self._awaits_garbage = index, -thresholds.SETTLING_STEPS, False
+    def _begin(self, at: Arrangement) -> None:
+        self._at, self._steps, self._awaits_garbage = at, -thresholds.SETTLING_STEPS, False
         self._allocated: list[tuple[int, float]] = []
         self._due = self._length
         self.release = None

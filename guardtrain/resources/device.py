@@ -1,4 +1,4 @@
-"""An accelerator's memory: what torch has allocated, and what lies outside its allocator."""
+"""An accelerator's memory: what torch has allocated or keeps for CUDA graphs, and what lies outside its allocator."""
 
 from guardtrain import thresholds
 from guardtrain.policy.settings import ResourceRules
@@ -16,11 +16,13 @@ SPEC = ResourceSpec(
         limit_bounds_peak=True,
         sudden_gain=thresholds.SUDDEN_GAIN_BYTES,
     ),
-    read=lambda sensor: (sensor.allocated + sensor.other, sensor.limit),
+    read=lambda sensor: (sensor.allocated + sensor.pooled + sensor.other, sensor.limit),
     scope=lambda sensor: (sensor.limit, "device"),
-    peak=lambda sensor: (sensor.peak, sensor.peak - sensor.allocated),
-    each_step=lambda sensor: sensor.allocated,
-    exact=lambda sensor: Level(sensor.allocated + sensor.other, sensor.allocated),
+    # What the graphs took as they were recorded is in the peak, and is in their pools now.
+    peak=lambda sensor: (sensor.peak, max(0, sensor.peak - sensor.allocated - sensor.pooled)),
+    each_step=lambda sensor: sensor.allocated + sensor.pooled,
+    exact=lambda sensor: Level(sensor.allocated + sensor.pooled + sensor.other, sensor.allocated + sensor.pooled),
+    requested=lambda sensor: sensor.requested,
     amount="device",
     option="device_limit",
     on_device=True,

@@ -41,6 +41,7 @@ class ResourceSpec:
         each_step: Gives the part of its level that is read after every step, in which stairs are real.
         exact: Gives a `Level`, if that is more than its level.
         allocated: Gives `Level.allocated` alone, if that is cheaper.
+        requested: Gives that without the rounding of each block, if that is much.
         members: Lists the things that it counts, each by a name that is its own for as long as it lasts.
         amount: The field of a census's `Amounts` that counts it, if one does.
         option: The option that bounds it. `max_growth` applies to the resources that have one.
@@ -60,6 +61,7 @@ class ResourceSpec:
     each_step: Callable[[Any], float] = lambda sensor: 0.0
     exact: Callable[[Any], Level] | None = None
     allocated: Callable[[Any], float] | None = None
+    requested: Callable[[Any], float] | None = None
     members: Callable[[], frozenset[str]] | None = None
     amount: str | None = None
     option: str | None = None

@@ -22,7 +22,8 @@ class Diagnoser:
         running: The diagnosis that is under way.
     """
 
-    def __init__(self, program: Program, observer: Observer, ladder: Ladder, faults: Faults) -> None:
+    def __init__(self, program: Program, observer: Observer, ladder: Ladder, faults: Faults, *, finds_parts: bool):
+        self._finds_parts = finds_parts
         self._program, self._observer, self._ladder, self._faults = program, observer, ladder, faults
         self.running: DiagnosisRunner | None = None
         self._last_censuses: dict[str, tuple[Census, bool] | None] = {}
@@ -63,8 +64,11 @@ class Diagnoser:
         match action:
             case Diagnose(resource):
                 reader, graphs = readers[resource], self._ladder.graphs_at(action.since_step)
-                gauge = Gauge(reader.each_step, reader.exact, reader.allocated)
-                self.running = DiagnosisRunner(DiagnosisContext(self._program, action, reader.spec, gauge, graphs))
+                gauge = Gauge(reader.each_step, reader.exact, reader.allocated, reader.requested)
+                context = DiagnosisContext(self._program, action, reader.spec, gauge, graphs)
+                if self._finds_parts and action.is_compiled and len(self._ladder.parts.names) > 1:
+                    context.parts, context.has_cuda_graphs = self._ladder.parts, self._ladder.has_cuda_graphs
+                self.running = DiagnosisRunner(context)
             case Measure(resource):
                 return Measured(resource, readers[resource].allocated())
             case Recount(resource, reason, paths):

@@ -103,6 +103,13 @@ class Observer:
             self._faults.attempt(Part.HOST, self._host.read, exact=True)
         return self.read_again(HOST)
 
+    def read_pools(self) -> tuple[float, float]:
+        """What is free in the device's private pools, and the room beside them."""
+        if self.device is None or self.device_memory is None:
+            return 0.0, math.inf
+        self._faults.attempt(Part.DEVICE, self.device.read, exact=True)
+        return self.device.pooled, self.read_again(self.device_memory.name).room
+
     def end_step(self, calm_bands: Mapping[str, CalmBand]) -> bool:
         """Take the step's last reading. Returns whether it is calm: too like the steps before to need a closer look."""
         self.read()
@@ -283,7 +290,7 @@ class Observer:
             self._has_searched_model, self._has_flex_attention = True, uses_flex_attention(self._run.program.model)
         sizes = (device.allocated, device.reserved, device.peak, device.other, device.stranded)
         retries = device.retries - self._retries_before
-        return AllocatorReading(self.device_memory.name, *sizes, retries, self._has_flex_attention)
+        return AllocatorReading(self.device_memory.name, *sizes, retries, self._has_flex_attention, device.pooled)
 
     def _seconds_a_step(self) -> float | None:
         steps = self.steps_run - thresholds.PACE_FIRST_STEP

@@ -1,9 +1,7 @@
 """The account of a failed allocation."""
 
 import pickle
-import posixpath
 
-import fsspec
 import torch
 
 from guardtrain import torch_internals as internals
@@ -18,6 +16,7 @@ from guardtrain.policy.settings import HOST
 from guardtrain.resources import BY_NAME
 from guardtrain.runtime.checkpointer import LastSave
 from guardtrain.runtime.event_log import EventLog
+from guardtrain.runtime.files import write_for_step
 from guardtrain.runtime.observer import Observer
 from guardtrain.runtime.run import Run
 from guardtrain.sizes import format_size
@@ -76,8 +75,4 @@ def _culprit(action: ExplainOutOfMemory) -> tuple[str, Rows]:
 def _save_snapshot(run: Run, step: int) -> str | None:
     if not torch.cuda.is_initialized() or torch.cuda.get_allocator_backend() != "native":
         return None
-    path = posixpath.join(run.folder, f"oom-step={step:08d}-rank={run.rank}.pickle")
-    system, inner = fsspec.core.url_to_fs(path)
-    system.makedirs(posixpath.dirname(inner), exist_ok=True)
-    system.pipe_file(inner, pickle.dumps(internals.allocator_snapshot()))
-    return path
+    return write_for_step(run, step, "oom.pickle", pickle.dumps(internals.allocator_snapshot()))

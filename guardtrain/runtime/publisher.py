@@ -48,10 +48,12 @@ class Publisher:
         self._logged: list[tuple[Any, ...]] = []
 
     def start(self, between_fits: list[Diagnosis]) -> None:
-        self._results.rung, self._between_fits = self._fallback.label, between_fits
+        self._between_fits = between_fits
+        self._publish_rungs()
 
     def begin(self, *, diagnosing: bool, **fields: object) -> None:
-        run, self._results.rung = self._run, self._fallback.label
+        run = self._run
+        self._publish_rungs()
         if diagnosing and (supervised := supervision()):
             self._events.supervisor = Supervisor(supervised.folder, run, self._results, self._faults)
         self._events.write(
@@ -76,7 +78,7 @@ class Publisher:
     def record(self) -> None:
         events = self._events
         events.write(RunLog.add_step, events.step, self._observer.dense, self.curves)
-        self._results.rung = self._fallback.label
+        self._publish_rungs()
         told = self._results.events
         if told and (events.step % _REFRESH_STEPS == 0 or events.step - told[-1].step <= _STEPS_AFTER_EVENT):
             self._publish_diagnoses()
@@ -105,7 +107,7 @@ class Publisher:
             curves[worst_rank_tag("host")] = used
             if sensor := self._observer.device:
                 curves[worst_rank_tag(sensor.device.type)] = allocated
-        curves["compile/rung"], curves["compile/graphs"] = ladder.index, ladder.graphs
+        curves["compile/rung"], curves["compile/graphs"] = ladder.arrangement.lowest.index, ladder.graphs
         return curves
 
     def end(self, error: BaseException | None, *, is_failing: bool) -> None:
@@ -113,6 +115,7 @@ class Publisher:
         events = self._events
         unheard = self._faults.attempt(Part.SHARING, self._exchange.close, is_failing=is_failing)
         self._publish_diagnoses()
+        self._publish_rungs()
         if events.supervisor is not None:
             is_out_of_memory = error is not None and exhausted(error, self._observer) is not None
             events.supervisor.note_step(
@@ -128,6 +131,10 @@ class Publisher:
             events.write(
                 RunLog.add_record, events.step, "end", ended=ended, error=type(error).__name__ if error else None
             )
+
+    def _publish_rungs(self) -> None:
+        ladder = self._fallback.ladder
+        self._results.rung, self._results.rungs = ladder.rung.label, ladder.labels
 
     def _own_diagnoses(self) -> list[Diagnosis]:
         listed = self._faults.attempt(Part.PUBLISHING, lambda: list(map(diagnosis_of, self._controller.accounts())))

@@ -1,10 +1,10 @@
 """This rank's part in what all ranks do together."""
 
 import contextlib
+import functools
 import math
 import socket
 from collections.abc import Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 from guardtrain import thresholds
@@ -12,6 +12,7 @@ from guardtrain.agreement.agenda import LONGEST_GAP, Post
 from guardtrain.agreement.inbox import Inbox
 from guardtrain.agreement.meetings import LEFT, Meetings, first_of, wait_for
 from guardtrain.agreement.store import JobStore, RanksApart, append_line, read_lines
+from guardtrain.arrangement import TOP, Arrangement
 from guardtrain.faults import Part
 from guardtrain.messages import notice
 from guardtrain.runtime.event_log import EventLog
@@ -21,12 +22,23 @@ from guardtrain.sensors.node import Peer
 
 
 class Vote(NamedTuple):
-    """What a rank asks for. The outcome is the highest of each field."""
+    """What a rank asks for. The outcome has all that any rank asks for."""
 
     stop: bool = False
     checkpoint: bool = False
-    rung: int = 0
-    settled_rung: int = 0
+    rung: Arrangement = TOP
+    settled_rung: Arrangement = TOP
+
+    def join(self, other: "Vote") -> "Vote":
+        rungs = self.rung.join(other.rung), self.settled_rung.join(other.settled_rung)
+        return Vote(self.stop or other.stop, self.checkpoint or other.checkpoint, *rungs)
+
+    def as_plain_data(self) -> list[Any]:
+        return [self.stop, self.checkpoint, self.rung.as_plain_data(), self.settled_rung.as_plain_data()]
+
+    @staticmethod
+    def from_plain_data(data: list[Any]) -> "Vote":
+        return Vote(data[0], data[1], *map(Arrangement.from_plain_data, data[2:]))
 
 
 class Ranks:
@@ -89,7 +101,7 @@ class ManyRanks(Ranks):
         self._meetings: Meetings | None = None
         self._visible: list[Peer] = []  # the ranks whose processes this one can see
         self._have_all_joined = self._wants_checkpoint = False
-        self._told_rung = self._settled_rung = 0
+        self._told_rung = self._settled_rung = TOP
         self.due_at = 1
         with contextlib.suppress(RanksApart), self._agreeing():
             self._join()
@@ -105,7 +117,7 @@ class ManyRanks(Ranks):
             self.go_on_alone()
         if outcome is not None:
             self._wants_checkpoint = False
-            self._told_rung, self._settled_rung = max(vote.rung, outcome.settled_rung), outcome.settled_rung
+            self._told_rung, self._settled_rung = vote.rung.join(outcome.settled_rung), outcome.settled_rung
         return outcome
 
     def first(self, topic: str, own: Any, *, is_last: bool = False) -> Any:
@@ -144,17 +156,20 @@ class ManyRanks(Ranks):
             self._check_who_has_joined()
         meetings = self._meetings
         assert meetings is not None
-        changes_rung = max(vote.rung, self._settled_rung) != self._told_rung or vote.settled_rung > self._settled_rung
+        settled = self._settled_rung
+        changes_rung = vote.rung.join(settled) != self._told_rung or not settled.includes(vote.settled_rung)
         calls = vote.stop or vote.checkpoint or changes_rung
         is_called = meetings.attend(step, Post(self._rank if calls else None, gap, self._observer.levels_mib()))
         agenda = meetings.agenda.latest
         self.due_at, self.worst_levels = meetings.due_at, agenda.worst_levels
         self.steps_to_own_call = agenda.step - step if agenda.caller == self._rank else 0
-        outcome = wait_for(meetings.answer_call(step, vote, _highest)) if is_called else None
-        return outcome and Vote(*outcome)
+        outcome = wait_for(meetings.answer_call(step, vote.as_plain_data(), _join_all)) if is_called else None
+        return outcome and Vote.from_plain_data(outcome)
 
     def _join(self) -> None:
-        self._meetings = Meetings(self._store, self._rank, self._world_size, partial(_has_one_ended, self._visible))
+        self._meetings = Meetings(
+            self._store, self._rank, self._world_size, functools.partial(_has_one_ended, self._visible)
+        )
         name = self._meetings.name
         self.inbox = Inbox(self._store, name, self._rank)
         self._node, self._joined = f"{name}/node/{socket.gethostname()}", f"{name}/joined"
@@ -204,5 +219,5 @@ def _has_one_ended(peers: list[Peer]) -> bool:
     return any(each.anonymous() == 0 for each in peers)
 
 
-def _highest(votes: list[Any]) -> list[Any]:
-    return [max(field) for field in zip(*votes, strict=True)]
+def _join_all(votes: list[Any]) -> list[Any]:
+    return functools.reduce(Vote.join, map(Vote.from_plain_data, votes)).as_plain_data()

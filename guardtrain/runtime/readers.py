@@ -97,3 +97,9 @@ class ResourceReader:
 
     def allocated(self) -> float:
         return self.spec.allocated(self.sensor) if self.spec.allocated and self.sensor else self.exact().allocated
+
+    def requested(self) -> float:
+        if self.spec.requested is None:
+            return self.allocated()
+        self.sensor.read()
+        return self.spec.requested(self.sensor)

@@ -4,6 +4,8 @@ import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
+from guardtrain.arrangement import Arrangement
+
 STATE_FORMAT = 1
 
 
@@ -14,7 +16,7 @@ class SavedState:
     Attributes:
         job: Its name.
         saved: The checkpoints that the guard wrote for it.
-        verdict: The rung that it settled on, with what that depends on.
+        verdict: The rungs that it settled on, with what that depends on.
     """
 
     job: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
@@ -48,4 +50,8 @@ def read_state(stored: object) -> SavedState:
 
 def _has_a_rung(verdict: dict[str, Any]) -> bool:
     rung, ladder = verdict.get("rung"), verdict.get("ladder")
-    return isinstance(rung, int) and isinstance(ladder, (list, tuple)) and 0 <= rung < len(ladder)
+    try:
+        lowest = Arrangement.from_plain_data(verdict["arrangement"]).lowest.index if "arrangement" in verdict else rung
+    except (KeyError, TypeError, AttributeError):
+        return False
+    return isinstance(rung, int) and isinstance(ladder, (list, tuple)) and 0 <= rung < len(ladder) and lowest == rung

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from guardtrain.sensors import pace
+from guardtrain.sensors.private_pools import PrivatePools
 
 
 class DeviceSensor:
@@ -16,19 +17,23 @@ class DeviceSensor:
         peak: The highest `allocated` since the user last reset torch's counter.
         other: What lies outside torch's allocator: the context, NCCL, other libraries. Without NVML, other
             processes on the card too.
-        limit: The most that `allocated` plus `other` could be.
+        pooled: What is free in private pools, where only their CUDA graphs can use it.
+        requested: `allocated`, less the allocator's rounding.
+        limit: The most that `allocated`, `pooled` and `other` could be together.
         stranded: Free bytes in blocks that are partly in use, which the allocator cannot give back.
     """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.allocated = self.reserved = self.peak = self.other = self.stranded = self.retries = 0
+        self.pooled = self.requested = 0
         self.limit = math.inf
         self._backend: Any = getattr(torch, device.type)
         self._pace = pace.Pace(share=0.001, busy_share=0.05)
         self._highest_other = 0
         self._outside: int | None = None  # of every process on the card
         self._nvml = _Nvml() if device.type == "cuda" else None
+        self._pools = PrivatePools(device) if device.type == "cuda" else None
 
     def read(self, *, exact: bool = False) -> None:
         stats = self._backend.memory_stats_as_nested_dict(self.device)
@@ -39,6 +44,8 @@ class DeviceSensor:
         self.reserved = stats["reserved_bytes"]["all"]["current"]
         self.retries = stats.get("num_alloc_retries", 0)
         self.stranded = stats["inactive_split_bytes"]["all"]["current"] if "inactive_split_bytes" in stats else 0
+        self.requested = stats.get("requested_bytes", stats["allocated_bytes"])["all"]["current"]
+        self.pooled = self._pools.read(stats, exact=exact) if self._pools else 0
         # Asking the driver would start a context; reserved memory proves that there is one.
         if self.reserved and (exact or pace.now() >= self._pace.due_at):
             self._pace.begin()
@@ -71,7 +78,7 @@ class MpsSensor(DeviceSensor):
     """MPS has two totals and no peak counter, so `peak` is the highest reading."""
 
     def read(self, *, exact: bool = False) -> None:
-        self.allocated = torch.mps.current_allocated_memory()
+        self.allocated = self.requested = torch.mps.current_allocated_memory()
         self.reserved = torch.mps.driver_allocated_memory()
         self.peak = max(self.peak, self.allocated)
         self.limit = torch.mps.recommended_max_memory()

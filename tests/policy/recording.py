@@ -8,13 +8,13 @@ import json
 import lzma
 from pathlib import Path
 
-from guardtrain import findings
+from guardtrain import arrangement, findings
 from guardtrain.policy import observations, settings
 
 FOLDER = Path(__file__).parent / "recordings"
 SUFFIX = ".jsonl.xz"
-_TYPES = {name: kind for home in (findings, observations, settings) for name, kind in vars(home).items()}
-_UNSHOWN = ("account", "reading", "error", "history")
+_TYPES = {name: kind for home in (arrangement, findings, observations, settings) for name, kind in vars(home).items()}
+_UNSHOWN = ("account", "reading", "error", "history", "figures")
 
 
 def describe(action):

@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from guardtrain import messages, thresholds
+from guardtrain.arrangement import TOP, on_rung
 from guardtrain.findings import Finding, HolderPath
 from guardtrain.policy import actions as do
 from guardtrain.policy import observations as seen
@@ -21,12 +22,13 @@ BASE = GIB
 
 @dataclass
 class Holder:
-    """Gains `mib` a step from `start` until `end`, on the rungs in `rungs`.
+    """Gains `mib` a step from `start` until `end`, while its `part` is on one of `rungs`.
 
     Attributes:
         emptied: Every so many steps, or at each ``"epoch"``'s end.
         released: Its release gives it back until this step.
         is_in_workers: Whether new workers give it back.
+        ended_by: A field of `Placement` that ends it on any rung.
         traits: The other fields of its finding. With a `cause` there, it has no path.
     """
 
@@ -41,6 +43,12 @@ class Holder:
     traits: dict = field(default_factory=dict)
     size: float = 0.0
     is_in_workers: bool = False
+    part: str | None = None
+    ended_by: str | None = None
+
+    def grows_in(self, arrangement):
+        placement = arrangement.placement(self.part)
+        return placement.index in self.rungs and not (self.ended_by and getattr(placement, self.ended_by))
 
     def finding(self, rate):
         if self.is_in_workers:
@@ -73,6 +81,7 @@ class Job:
         fails: From which step the diagnosis or the release has failed.
         recounts_from: Before this step, a recount does not reach its holders.
         others_rung: The rung that another rank asks for, by step.
+        parts: If it has any, `fallback` is left to the guard.
     """
 
     holders: list
@@ -89,10 +98,17 @@ class Job:
     fails: dict = field(default_factory=dict)
     recounts_from: int = 0
     others_rung: object = lambda step: 0
+    parts: tuple = ()
+    has_cuda_graphs: bool = False
+
+    @property
+    def rung(self):
+        return self.arrangement.lowest.index
 
     def _start(self, lag=0):
-        self.controller = Controller(Settings(self.rungs, self.ignore, self.may_stop, lag), RULES)
-        self.told, self.actions, self.stopped_at, self.rung, self.wish = [], [], None, 0, do.SetRung(0, 0)
+        settings = Settings(self.rungs, self.ignore, self.may_stop, lag, tries_smallest_cure=bool(self.parts))
+        self.controller, self.arrangement, self.wish = Controller(settings, RULES), TOP, do.SetRung(TOP, TOP)
+        self.told, self.actions, self.stopped_at = [], [], None
         self._dice, self._samples, self._diagnosis = random.Random(self.seed), [], None
         self._freed = self._highest = 0.0
         self._children = []
@@ -106,7 +122,7 @@ class Job:
             self._children += [MIB + each.size for each in self.holders if each.is_in_workers]
             if not self._is_calm():
                 self._decide("step")
-            self.rung = max(self.wish.index, self.others_rung(self.step))
+            self.arrangement = self.wish.wanted.join(on_rung(self.others_rung(self.step)))
             if self.stopped_at is not None:
                 break
             if self.epoch and (self.step + 1) % self.epoch == 0:
@@ -135,7 +151,7 @@ class Job:
 
     def _train(self):
         for holder in self.holders:
-            if holder.start <= self.step < holder.end and self.rung in holder.rungs:
+            if holder.start <= self.step < holder.end and holder.grows_in(self.arrangement):
                 holder.size = min(holder.size + holder.mib * MIB, holder.capacity * holder.mib * MIB)
         self._freed += self.holes[1] * MIB * (self.step == self.holes[0])
         self._empty(lambda holder: isinstance(holder.emptied, int) and (self.step + 1) % holder.emptied == 0)
@@ -163,6 +179,14 @@ class Job:
     def _works(self, part):
         return self.step < self.fails.get(part, math.inf)
 
+    def _ladder(self):
+        whole = self.arrangement.whole
+        return seen.LadderReading(
+            *(self.arrangement, self.wish.settled, not self.rungs[whole.index].is_eager, len(self.rungs) > 1),
+            parts=self.parts,
+            has_cuda_graphs=self.has_cuda_graphs and not (whole.index or whole.lacks_cuda_graphs),
+        )
+
     def _observe(self, moment):
         to_go, to_epoch = (
             self.steps - 1 - self.step,
@@ -174,7 +198,7 @@ class Job:
             {"host": self._reading()},
             {"host": tuple(self._samples)},
             seen.Schedule(to_go, to_epoch if to_epoch < to_go else math.inf),
-            seen.LadderReading(self.rung, self.wish.settled, not self.rungs[self.rung].is_eager, len(self.rungs) > 1),
+            self._ladder(),
             diagnosed=self._advance_diagnosis(moment) if moment in ("step", "run_end") else None,
             can_diagnose=self._works("diagnosis"),
             can_release=self._works("release"),

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from guardtrain.arrangement import on_rung
 from guardtrain.findings import Recompiles
 from guardtrain.policy.actions import Release, SetRung, Stop, WarnOfLimit
 from guardtrain.policy.states import State
@@ -13,17 +14,21 @@ from tests.policy.simulated_job import BASE, LADDER, Holder, Job, garbage, in_co
 EVERY_RUNG = (0, 1, 2)
 
 
+def settled_on(index):
+    return SetRung(on_rung(index), on_rung(index))
+
+
 @pytest.mark.parametrize(("leaky", "rung"), [((0,), 1), ((0, 1), 2)])
 def test_the_job_stays_on_the_first_rung_that_stops_the_growth(leaky, rung):
     job = Job([in_compiled_code(0.5, leaky)], 300, rungs=LADDER).run()
     assert job.kinds == ["growth", *["fallback"] * rung, "leak"]
-    assert (job.wish, [each.cause for each in job.diagnoses]) == (SetRung(rung, rung), ["compile"])
+    assert (job.wish, [each.cause for each in job.diagnoses]) == (settled_on(rung), ["compile"])
 
 
 def test_the_rung_is_restored_if_eager_grows_too_and_is_not_tried_again():
     job = Job([in_compiled_code(0.5, EVERY_RUNG)], 5000, rungs=LADDER).run()
     assert [kind for kind in job.kinds if kind != "leak"] == ["growth", "fallback", "fallback", "restore"]
-    assert job.wish == SetRung(0, 0) and "ruled out: compilation" in job.diagnoses[0].advice
+    assert job.wish == settled_on(0) and "ruled out: compilation" in job.diagnoses[0].advice
 
 
 def test_a_rung_that_ends_part_of_the_growth_is_kept_and_the_rest_is_diagnosed():
@@ -39,7 +44,7 @@ def test_the_trial_of_a_storm_counts_no_garbage_whenever_python_collects_it(kept
         storm, rest = in_compiled_code(0.1), Holder("rest", kept_in_eager, rungs=(1,))
         storm.traits["recompiles"] = Recompiles("shape", "x")
         job = Job([storm, rest, garbage(0.1, rungs=(1,), emptied=period)], 400, rungs=LADDER[::2]).run()
-        assert job.wish == SetRung(rung, rung), period
+        assert job.wish == settled_on(rung), period
 
 
 def test_growth_under_max_growth_that_will_not_reach_the_limit_keeps_its_rung():
@@ -51,7 +56,7 @@ def test_a_trial_is_given_up_and_the_rung_restored_at_whichever_step_the_diagnos
     whole = Job([in_compiled_code(0.5, EVERY_RUNG)], 300, rungs=LADDER).run()
     for step in range(whole.step_of("fallback") + 1, whole.step_of("restore")):
         job = Job([in_compiled_code(0.5, EVERY_RUNG)], 300, rungs=LADDER, fails={"diagnosis": step}).run()
-        assert (job.step_of("restore"), job.wish, job.kinds.count("leak")) == (step, SetRung(0, 0), 1)
+        assert (job.step_of("restore"), job.wish, job.kinds.count("leak")) == (step, settled_on(0), 1)
 
 
 @pytest.mark.parametrize("others", [1, 2])
@@ -61,7 +66,7 @@ def test_another_ranks_trial_neither_clears_compilation_nor_holds_the_job_on_its
         in_trial = dict.fromkeys(range(start, start + 13), others)
         job = Job([in_compiled_code(1, leaky)], 500, max_growth_mib=60, rungs=LADDER)
         job.others_rung = lambda step, in_trial=in_trial: in_trial.get(step, 0)
-        assert (job.run().wish, job.rung) == (SetRung(rung, rung), rung), start
+        assert (job.run().wish, job.rung) == (settled_on(rung), rung), start
 
 
 @given(st.floats(0.3, 8), st.sets(st.integers(0, 2)), st.floats(0, 4), st.integers(0, 1000), st.integers(20, 900))
@@ -69,7 +74,7 @@ def test_every_trial_ends_on_a_settled_rung(mib, rungs, noise_mib, seed, fails_a
     holder = in_compiled_code(mib, (0, *rungs))
     job = Job([holder], 800, rungs=LADDER, noise_mib=noise_mib, seed=seed, fails={"diagnosis": fails_at}).run()
     assert State.ON_TRIAL not in job.controller.states().values()
-    assert job.rung == job.wish.settled
+    assert job.arrangement == job.wish.settled
     assert job.rung == 0 or job.rung not in holder.rungs
 
 

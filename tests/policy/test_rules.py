@@ -69,20 +69,12 @@ def test_a_leak_either_finishes_or_stops_with_room_to_save(rate, save, total, la
             break
 
 
-@given(
-    st.sampled_from([True, "max-autotune", "aot_eager", None]), st.integers(0, 3), sizes, st.booleans(), st.booleans()
-)
-def test_the_next_rung_is_lower_and_never_one_that_does_not_fit(top, index, room, fits, keeps_recompiling):
-    rungs = list(map(traits_of, build_ladder(top, None)))
-    chosen = next_rung(rungs, index, host_room=room, eager_fits=fits, keeps_recompiling=keeps_recompiling)
+@given(st.sampled_from([True, "max-autotune", "aot_eager", None]), st.integers(0, 3), st.booleans(), st.booleans())
+def test_the_next_rung_is_lower_and_never_one_that_does_not_fit(top, index, fits, is_eager_best):
+    rungs = traits_of(build_ladder(top, None))
+    chosen = next_rung(rungs, index, eager_fits=fits, is_eager_best=is_eager_best)
     assert chosen is None or (chosen > index and (fits or not rungs[chosen].is_unfused))
     assert chosen is not None or not fits or index >= len(rungs) - 1
-
-
-def test_near_the_host_limit_the_next_rung_is_eager():
-    rungs = list(map(traits_of, build_ladder("max-autotune", None)))
-    assert next_rung(rungs, 0, host_room=100 * MIB, eager_fits=True, keeps_recompiling=False) == 3
-    assert next_rung(rungs, 0, host_room=8 * GIB, eager_fits=True, keeps_recompiling=False) == 1
 
 
 @given(st.dictionaries(st.integers(1, 4), st.floats(0.34, 2), min_size=1), st.booleans())

@@ -1,5 +1,6 @@
 """The bytes that a tensor holds, and those that its autograd graph pins."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -22,6 +23,26 @@ def is_on_device(tensor: torch.Tensor) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _saved_fields(node_type: Any) -> list[str]:
     return internals.saved_tensor_fields(node_type)
+
+
+def _saved_slots(node: Any) -> list[Any]:
+    slots: list[Any] = []
+    node_type: Any = type(node)
+    for field in _saved_fields(node_type):
+        with contextlib.suppress(RuntimeError):  # freed by backward
+            saved = getattr(node, field)
+            slots += saved if isinstance(saved, (tuple, list)) else (saved,)
+    return [each for each in slots if each is not None]
+
+
+def _tensors_in(slots: list[Any]) -> list[torch.Tensor]:
+    saved = (getattr(each, "data", None) for each in slots)
+    return [each for each in saved if issubclass(type(each), torch.Tensor)]  # type: ignore[misc]
+
+
+def saved_by(node: Any) -> list[torch.Tensor]:
+    """What an autograd node keeps for backward."""
+    return _tensors_in(_saved_slots(node))
 
 
 class TensorScale:
@@ -89,23 +110,12 @@ class TensorScale:
             self._nodes.add(number)
             amounts.host_graph += _NODE_OVERHEAD
             pending.extend(following for following, _ in node.next_functions if following is not None)
-            for saved in self._saved_by(node):
+            slots = _saved_slots(node)
+            self.is_short |= any(not hasattr(type(each), "data") for each in slots)  # older torch hides it
+            for saved in _tensors_in(slots):
                 base = saved if internals.view_base(saved) is None else internals.view_base(saved)
                 if not issubclass(type(base), torch.nn.Parameter):
                     self._pin(saved, amounts, is_fresh=is_fresh)
-
-    def _saved_by(self, node: Any) -> list[torch.Tensor]:
-        tensors = []
-        node_type: Any = type(node)
-        for field in _saved_fields(node_type):
-            try:
-                saved = getattr(node, field)
-            except RuntimeError:  # freed by backward
-                continue
-            for each in saved if isinstance(saved, (tuple, list)) else (saved,):
-                self.is_short |= each is not None and not hasattr(type(each), "data")  # older torch hides it
-                tensors.append(getattr(each, "data", None))
-        return [each for each in tensors if issubclass(type(each), torch.Tensor)]  # type: ignore[misc]
 
     def _pin(self, tensor: torch.Tensor, amounts: Amounts, *, is_fresh: bool) -> None:
         for part in internals.dense_parts(tensor):

@@ -1,18 +1,21 @@
 """A storm of recompiles, and dynamo's reason for it."""
 
 import re
+from collections import Counter
+from typing import Any
 
 from guardtrain import torch_internals as internals
 from guardtrain.diagnosis.context import DiagnosisContext
 from guardtrain.findings import Change, Finding, Recompiles
 
 _GUARD_FAILURES: dict[Change, str] = {
-    "shape": r"tensor '(.+?)' (?:size|stride|rank) mismatch",
+    "shape": r"tensor '(.+?)' (?:size|stride|rank) mismatch|([^\s(]+)\.(?:size|stride)\(\)\[",
     "dtype": r"tensor '(.+?)' (?:dtype|requires_grad|dispatch key set) mismatch",
     "identity": r"___check_(?:type|obj)_id\((.+?), \d",
     "length": r"len\((.+?)\) ==",
     "value": r"^(\S+) (?:==|!=|<=?|>=?) ",
 }
+_LATEST = 8
 
 
 def run(context: DiagnosisContext) -> bool:
@@ -23,14 +26,20 @@ def run(context: DiagnosisContext) -> bool:
 
 
 def find_recompiles() -> Recompiles:
-    readings = map(read_guard_failure, reversed(internals.recompile_reasons()))
-    return next(filter(None, readings), Recompiles("cache"))
+    """Of the function that was recompiled most."""
+    return read_guard_failures(max(internals.guard_failures().values(), key=len, default=[]))
+
+
+def read_guard_failures(failures: list[Any]) -> Recompiles:
+    """The usual reason among the latest. A graph for validation misses for another."""
+    readings = Counter(filter(None, (read_guard_failure(str(each)) for each in reversed(failures[-_LATEST:]))))
+    return next((each for each, _ in readings.most_common(1)), Recompiles("cache"))
 
 
 def read_guard_failure(failure: str) -> Recompiles | None:
     text = re.sub(r"^\s*(?:- )?\d+/\d+(?:_\d+)?: ", "", failure).partition("\n")[0]
     for change, pattern in _GUARD_FAILURES.items():
         if match := re.search(pattern, text):
-            value = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", match[1])
+            value = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", match[match.lastindex or 1])
             return Recompiles(change, re.sub(r"^[LG]\['(\w+)'\]", r"\1", value).replace("call.__self__", "self"))
     return None

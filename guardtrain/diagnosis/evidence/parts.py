@@ -1,0 +1,72 @@
+"""Which compiled parts recompile or keep memory, so that only those have to step down."""
+
+import contextlib
+import statistics
+from collections import Counter
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from guardtrain import thresholds
+from guardtrain import torch_internals as internals
+from guardtrain.compiling.parts import Parts
+from guardtrain.diagnosis.context import DiagnosisContext
+from guardtrain.diagnosis.evidence.recompiles import read_guard_failures
+from guardtrain.diagnosis.part_meter import PartMeter
+from guardtrain.findings import GrowingPart
+
+
+class RecompilingParts:
+    """Notes within which part dynamo recompiles."""
+
+    def __init__(self) -> None:
+        self._reasons: dict[str, list[Any]] = {}
+        self._graphs, self._lengths = -1, Counter[int]()
+
+    def __call__(self, name: str, arguments: Any) -> Callable[[Any], None]:
+        self._take_new_reasons()
+
+        def end(result: Any) -> None:
+            self._reasons[name] = max([self._reasons.get(name, []), *self._take_new_reasons()], key=len)
+
+        return end
+
+    def found(self) -> tuple[GrowingPart, ...]:
+        """A part with far fewer graphs than another has had only the usual late recompiles."""
+        least = max(1, thresholds.PART_SHARE * max(map(len, self._reasons.values()), default=0))
+        storms = {name: each for name, each in self._reasons.items() if len(each) >= least}
+        return tuple(GrowingPart(name, read_guard_failures(each)) for name, each in storms.items())
+
+    def _take_new_reasons(self) -> list[list[Any]]:
+        if self._graphs == (graphs := internals.graphs_compiled()):
+            return []
+        failures, before = internals.guard_failures(), self._lengths
+        self._graphs, self._lengths = graphs, Counter({code: len(each) for code, each in failures.items()})
+        return [each for code, each in failures.items() if len(each) > before[code]]
+
+
+def name_them(context: DiagnosisContext, parts: Parts, recompiling: RecompilingParts) -> Generator[None, None, None]:
+    suspects = [each for each in context.findings if each.may_be_compile]
+    if any(each.recompiles for each in suspects):
+        found = recompiling.found()
+    else:
+        found = (yield from _keeping(context, parts, sum(each.rate for each in suspects))) if suspects else ()
+    context.findings[:] = [replace(each, parts=found) if each in suspects else each for each in context.findings]
+
+
+def _keeping(context: DiagnosisContext, parts: Parts, rate: float) -> Generator[None, None, tuple[GrowingPart, ...]]:
+    """Nothing, unless the parts' gains add up to the growth."""
+    resource, steps = context.resource, list[Mapping[str, float]]()
+    if not resource.is_memory or (resource.on_device and context.has_cuda_graphs):  # they replay unseen
+        return ()
+    meter = PartMeter(context.program.model, context.gauge.requested, on_device=resource.on_device)
+    with contextlib.closing(meter), parts.observed_by(meter):
+        meter.end_step()
+        while len(steps) < thresholds.PART_STEPS and (yield from context.wait(1)) and not meter.is_spent:
+            steps.append(meter.end_step())
+    if meter.fault is not None:
+        raise RuntimeError(f"measuring the compiled parts failed. {meter.fault!r}")
+    gains = {name: statistics.median(each[name] for each in steps[1:]) for name in parts.names if steps[1:]}
+    growing = {name: gain for name, gain in gains.items() if gain > max(0, thresholds.PART_SHARE * max(gains.values()))}
+    is_explained = rate / thresholds.PARTS_ERROR_RATIO <= sum(growing.values()) <= rate * thresholds.PARTS_ERROR_RATIO
+    return tuple(map(GrowingPart, growing)) if is_explained else ()
