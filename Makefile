@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 # A third of the installed source, which the tests hardly import.
 SELDOM_IMPORTED := /(tests?|testing/_internal|pip|debugpy|textual|fontTools|mypyc?|jedi|lexers|sympy/(physics|stats))/
 
-.PHONY: setup demo test test-gpu test-browser test-hub lint score recordings bench
+.PHONY: setup demo test test-gpu test-browser test-hub lint score recordings bench bench-compile
 
 setup: $(READY)
 
@@ -54,10 +54,16 @@ recordings: $(READY)
 
 bench: $(READY)
 	-$(BIN)/pip install --quiet '$(TORCH)' traceml-ai
-	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python -m benchmarks.ranks
 	$(BIN)/python benchmarks/report.py
 	$(BIN)/python benchmarks/tracing.py
 	$(BIN)/python benchmarks/kill_at_cap.py
 	$(BIN)/python benchmarks/restarts.py
+
+# torchvision has to be built for the torch that is installed.
+bench-compile: $(READY)
+	$(BIN)/pip install --quiet '$(TORCH)' torchvision 'transformers>=5,<6' pytorch-forecasting
+	$(BIN)/python -m benchmarks.parity
+	$(BIN)/python -m benchmarks.cures

@@ -59,11 +59,12 @@ class Distilled(L.LightningModule):
         self.counts, self.used = counts, []
         for name, activation in zip(PARTS, (nn.GELU, nn.SiLU, nn.Tanh), strict=True):
             self.add_module(name, nn.Sequential(*(Block(activation()) for _ in range(3))))
+        self.counting = [self.decoder[1]]
 
     def training_step(self, batch, batch_idx):
         with torch.no_grad():
             target = self.teacher(batch)
-        self.decoder[1].stage += self.counts and batch_idx % 3 == 2
+        self.counting[0].stage += self.counts and batch_idx % 3 == 2
         self.used.append(psutil.Process().memory_info().rss / MIB)
         return (self.decoder(self.encoder(batch)) - target).square().mean()
 
@@ -75,8 +76,7 @@ class Distilled(L.LightningModule):
 
 
 def outcome(model, guard):
-    cards = [each.message for each in guard.events if each.kind in ("fallback", "leak", "restore")]
-    return "\n".join([f"{guard.rungs}, {model.late_growth()}", *cards])
+    return f"{guard.rungs}, {model.late_growth()}"
 
 
 def train_one_leaky_part(variant, turn):
@@ -85,7 +85,7 @@ def train_one_leaky_part(variant, turn):
     for name in () if guards else PARTS:
         backend = "aot_eager" if name == "decoder" else "inductor"
         setattr(model, name, torch.compile(getattr(model, name), backend=backend))
-    fit(model, itertools.repeat(torch.randn(512, 64)), *guards, TakesTurns(turn))
+    fit(model, itertools.repeat(torch.randn(1024, 64)), *guards, TakesTurns(turn))
     return outcome(model, *guards) if guards else None
 
 

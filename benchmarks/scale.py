@@ -150,32 +150,6 @@ def crowded(native=False):
     )
 
 
-def compiled():
-    """A small transformer compiled by the guard, against the same part compiled by hand, in alternating turns."""
-    from guardtrain.compiling.ladder import Ladder
-    from guardtrain.compiling.rungs import build_ladder
-
-    def make():
-        layer = nn.TransformerEncoderLayer(64, 4, 256, dropout=0.0, batch_first=True)
-        return nn.ModuleDict({"net": nn.TransformerEncoder(layer, 2)})
-
-    def seconds(part):
-        began = time.process_time()
-        for _ in range(5):
-            part(batch).square().mean().backward()
-        return (time.process_time() - began) / 5
-
-    batch, by_hand, guarded = torch.randn(8, 32, 64), torch.compile(make()["net"]), make()
-    seconds(by_hand)
-    ladder = Ladder(guarded, build_ladder(True, None))
-    ladder.install()
-    seconds(guarded["net"])
-    pairs = [(seconds(by_hand), seconds(guarded["net"])) for _ in range(300)]
-    assert ladder.graphs == 1
-    ratio = statistics.median(ours / theirs for theirs, ours in pairs)
-    return f"{ratio - 1:+.1%} on a {statistics.median(theirs for theirs, _ in pairs) * 1e3:.1f} ms step"
-
-
 def importing():
     """From bytecode, as after an install: the callback, and then the rest, which loads as the first run starts."""
     import guardtrain
@@ -204,7 +178,6 @@ CASES = {
     "own-memory": own_memory,
     "crowded": crowded,
     "crowded-native": lambda: crowded(native=True),
-    "compiled": compiled,
     "import": importing,
 }
 

@@ -131,14 +131,15 @@ LARGEST_HOLDER_SHARE = 1 / 100  # of all that is held; a smaller holder is not l
 
 EARLY_LOOK_SHARE = 1 / 4  # of max_growth: seeing a rise takes up to 1.7 times that, and its diagnosis as much again
 EARLY_LOOK_STEPS = 8  # between two censuses, as a few steps of so small a rise are uneven
-EARLY_STEADY_SHARE = 0.9  # of the threshold has to come of the rate; that is not known exactly
 PART_STEPS = 5  # the first gets to know the tensors, and the median of the rest ignores a busy one
 PART_READINGS = 600  # of malloc's count, which is slow on a fragmented heap
 PART_SHARE = 1 / 8  # of the part that grows most; less is within the error of weighing its tensors
+PARTS_ENOUGH_SHARE = 0.85  # once this much is explained, a small gain is a sound part's autograd nodes
 PARTS_ERROR_RATIO = 2  # if the parts' gains are further than this from the growth, they do not explain it
 PARTS_TRIED_IN_TURN = 6  # each costs a compilation and a measurement
 TRIAL_AHEAD_BLOCKS = 18  # a verdict waits for a trial that is due within this span
 SETTLING_STEPS = 2  # a new rung compiles, and that takes memory once
+SETTLING_RECOMPILES = 4  # with dynamic shapes: dynamo learns one by one which sizes change, then validation compiles
 TRIAL_BLOCKS = 4  # enough for a rate
 TRIAL_STEPS = 9  # and the least in steps: three for each third
 TRIAL_SAMPLES = 12  # of malloc's count, which is slow on a fragmented heap

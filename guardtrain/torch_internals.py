@@ -124,6 +124,8 @@ def is_profiler_recording() -> bool:
 
 MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 COMPILED_CALL = "_compiled_call_impl"
+# The ways from a compiled module to its backend. Lightning adds the last.
+BACKEND_ATTRIBUTES = (f".{COMPILED_CALL}", ".dynamo_ctx", "._compile_kwargs")
 
 
 def plain_call(module: torch.nn.Module) -> Callable[..., Any]:

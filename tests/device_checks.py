@@ -1,7 +1,7 @@
 """Checks of the whole guard on a device. tests/sensors/test_device.py simulates it; tests/gpu runs on hardware.
 
-A subclass gives the `card` fixture: `options` for the Trainer, `block(mib)`, `fill(share, cached=False)`
-and `take_from_driver(mib)`.
+A subclass gives the `card` fixture: `options` for the Trainer, `block(mib)`, `fill(share, cached=False)`,
+`record_graph(mib)` and `take_from_driver(mib)`.
 """
 
 import ctypes
@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from guardtrain import MemoryGuard, MemoryLimitReached, torch_internals
+from tests.compiling.test_parts import Backend, Distilled, compile_by_hand
 from tests.training import MIB, Model, curves, fit, kinds, leaking_backend
 
 
@@ -82,6 +83,32 @@ class DeviceChecks:
         guard = MemoryGuard(compile={"backend": backend}, fallback=["aot_eager", "eager"], max_growth="64MiB")
         fit(Model(), guard, steps=160, **card.options)
         assert (guard.rung, guard.diagnoses[0].cause, guard.diagnoses[0].device) == ("aot_eager", "compile", "cuda:0")
+
+    @pytest.mark.parametrize("max_growth", ["32MiB", "256MiB", "2%"])
+    def test_the_first_step_down_comes_before_a_quarter_more_than_max_growth(self, card, max_growth):
+        kept, mib = [], card.total / MIB / 50 if "%" in max_growth else int(max_growth.removesuffix("MiB"))
+        backend = leaking_backend(leak=lambda: kept.append(card.block(mib / 128)))
+        guard = MemoryGuard(compile={"backend": backend}, fallback="eager", max_growth=max_growth)
+        fit(Model(), guard, steps=160, **card.options)
+        assert 110 <= next(each.step for each in guard.events if each.kind == "fallback") < 159
+
+    def test_only_the_part_that_leaks_steps_down(self, card):
+        kept, model, guard = [], Distilled(), MemoryGuard(max_growth="32MiB")
+        compile_by_hand(model, Backend("encoder", leak=lambda mib: kept.append(card.block(mib))))
+        fit(model, guard, steps=120, **card.options)
+        assert guard.rungs == {"teacher": "user", "encoder": "aot_eager", "decoder": "user"}
+        assert kinds(guard) == ["growth", "fallback", "leak"]
+
+    def test_a_leak_beside_a_graphs_pool_is_stopped_before_it_runs_out(self, card):
+        def leaks(model, output):
+            if not model.global_step:
+                card.record_graph(card.total / MIB / 4)
+            model.kept.append(card.block(card.total / MIB / 205))
+
+        model, guard = Model(leaks), MemoryGuard()
+        with pytest.raises(MemoryLimitReached, match=r"model\.kept"):
+            fit(model, guard, steps=1000, **card.options)
+        assert "oom" not in kinds(guard) and len(model.kept) > 115
 
     def test_a_card_with_no_room_for_eager_stays_compiled_and_is_stopped(self, card):
         kept, ballast = [], card.fill(0.95)

@@ -103,6 +103,22 @@ def test_dynamo_still_counts_graphs_and_tells_why_it_recompiled_or_failed(as_the
     assert "division by zero" in torch_internals.compiler_fault_since(began)
 
 
+@pytest.mark.filterwarnings("ignore:.*get_eval_frame_callback")
+def test_dynamo_still_times_its_work_and_lists_the_backends_in_use(as_the_first_fit):
+    torch.compile(lambda x: x, mode="reduce-overhead")
+    assert torch_internals.backends_in_use() == [("inductor", None, {"triton.cudagraphs": True})]
+    before, seen = torch_internals.seconds_compiling(), []
+
+    def function(x):
+        x = x.sin()
+        seen.append(torch_internals.is_in_compiled_region())  # between two graphs
+        return x.cos()
+
+    output = torch.compile(function, backend="aot_eager")(torch.ones(1, requires_grad=True))
+    assert torch_internals.seconds_compiling() > before and torch_internals.is_compiled_backward(output.grad_fn)
+    assert (seen, torch_internals.is_in_compiled_region()) == ([True], False)
+
+
 @pytest.mark.skipif(torch.__version__ < (2, 7), reason="some builds of torch 2.6 do not count them")
 def test_storages_still_count_their_users():
     tensor = torch.ones(4)

@@ -15,7 +15,8 @@ class MemoryGuard(StatefulCallback):
     Args:
         compile: None or False compiles nothing. Otherwise True, or a rung: ``"eager"``, a mode, a backend,
             ``"backend:mode"``, or a dict of ``torch.compile`` arguments.
-        fallback: A rung, or a list of them. None is inductor, aot_eager and eager, from below `compile`; [] is never.
+        fallback: A rung, or a list of them, which the whole model follows; [] is never. None tries the smallest cure
+            first, part by part, and then inductor, aot_eager and eager, from below `compile`.
         max_growth: The sustained growth, on host or device, that triggers a fallback: a size, or a share of the limit.
         host_limit: Bounds this rank's unreclaimable memory, workers included. None is the tightest of container,
             scheduler and machine.

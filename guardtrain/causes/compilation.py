@@ -23,8 +23,7 @@ _PARTS_LISTED = 4
 def describe(finding: Finding) -> Words:
     cure = finding.cure
     assert cure is not None
-    culprit = "your torch.compile" if cure.leaky.label == "user" else describe_rungs([cure.leaky])
-    sound, where = cure.sound[0], _where(cure)
+    culprit, sound, where = _culprit(cure), cure.sound[0], _where(cure)
     if finding.recompiles is not None:
         reason, fix, _ = describe_recompiles(finding.recompiles)
         return Words(f"{culprit} keeps recompiling{where}: {reason}", f"it recompiles because {reason}: {fix}")
@@ -44,8 +43,12 @@ def describe_regaining(finding: Finding) -> str:
     """What would win the speed back."""
     cure = finding.cure
     assert cure is not None
-    again = f"{describe_rungs([cure.leaky])} can be used again{_where(cure)}"
-    if _drops_cuda_graphs(cure) or (finding.recompiles and finding.recompiles.change == "shape"):
+    again = f"{_culprit(cure)} can be used again{_where(cure)}"
+    if cure.sound[0].placement.is_dynamic:
+        return "inputs padded to a few fixed shapes would get kernels of their own, which may be faster"
+    if _drops_cuda_graphs(cure):
+        return "with inputs padded to a few fixed shapes, CUDA graphs can be used again"
+    if finding.recompiles and finding.recompiles.change == "shape":
         return f"with inputs padded to a few fixed shapes, {again}"
     if finding.recompiles is not None:
         return f"once it no longer recompiles (see Fix), {again}"
@@ -66,6 +69,10 @@ def _describe_rung(rung: NamedRung) -> str:
     text = repr(rung.label) + " with dynamic shapes" * rung.placement.is_dynamic
     text += " without CUDA graphs" * rung.placement.lacks_cuda_graphs
     return f"{text} for {describe_parts(rung.parts)}" if rung.parts else text
+
+
+def _culprit(cure: Cure) -> str:
+    return "your torch.compile" if cure.leaky.label == "user" else describe_rungs([cure.leaky])
 
 
 def _where(cure: Cure) -> str:

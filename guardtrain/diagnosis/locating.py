@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.data import Dataset, IterableDataset
 
 from guardtrain import thresholds
+from guardtrain import torch_internals as internals
 from guardtrain.diagnosis.census.holders import Holder
 from guardtrain.diagnosis.census.source import filling_sites, uses_of
 from guardtrain.diagnosis.census.user_source import Site, source_line
@@ -46,7 +47,8 @@ class Suspect:
             finding = replace(finding, rate=growth_rate, bytes_per_step=None)
         # Compiled code runs on every step, so it does not fill what gains less often.
         is_cleared = self.lookout.is_outside_compiled_code or 0 < holder.added < self._steps
-        is_cleared |= holder.path.root_kind in _NEVER_FILLED_BY_A_COMPILER
+        is_backends = any(each in internals.BACKEND_ATTRIBUTES for each in holder.path.parts)
+        is_cleared |= holder.path.root_kind in _NEVER_FILLED_BY_A_COMPILER and not is_backends
         return replace(finding, may_be_compile=self._context.request.is_compiled and not is_cleared)
 
     @property

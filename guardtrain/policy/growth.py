@@ -90,11 +90,8 @@ class Growth:
     @property
     def counts_now(self) -> bool:
         """Whether an early growth has come to its threshold, and not by a jump."""
-        steadily = max(self.rise.rate, self.allocated_rate) * (self.history.count - self.rise.start)
-        threshold = self.history.threshold
-        return self._has_full_rise or (
-            self.grown >= threshold and steadily >= thresholds.EARLY_STEADY_SHARE * threshold
-        )
+        steadily = max(self.rate, self.allocated_rate) * (self.history.count - self.rise.start)
+        return self._has_full_rise or min(self.grown, steadily) >= self.history.threshold
 
     def blocks(self, count: int) -> int:
         """That many blocks, in steps."""

@@ -117,6 +117,7 @@ class LadderReading:
         failure: The compiler's error, if a rung has just failed and there is one below.
         failed_parts: Where that was, if it is known.
         idle_steps: For how many steps the rung has compiled nothing, though it should have.
+        graphs: How many have been compiled in this run.
         parts: Those that can each have a rung of their own.
         step_seconds: What a step takes in this arrangement, compiling aside. No decision reads it.
     """
@@ -128,6 +129,7 @@ class LadderReading:
     failure: str | None = None
     failed_parts: tuple[str, ...] = ()
     idle_steps: int = 0
+    graphs: int = 0
     parts: tuple[str, ...] = ()
     has_cuda_graphs: bool = False
     step_seconds: float | None = None

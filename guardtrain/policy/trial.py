@@ -8,7 +8,7 @@ from guardtrain.arrangement import Arrangement
 from guardtrain.findings import Cure, Finding
 from guardtrain.policy.actions import Action, ClearGarbage, CountGarbage, Measure
 from guardtrain.policy.growth import Growth
-from guardtrain.policy.observations import GarbageCounted, Observation
+from guardtrain.policy.observations import GarbageCounted, LadderReading, Observation
 from guardtrain.policy.trend import still_growing
 
 _THIRDS = 3  # a rate compares the first third of its samples with the last
@@ -42,6 +42,9 @@ class Trial:
         release: What the rung being measured needs, if garbage builds up on it.
     """
 
+    _steps: int
+    _due: int
+
     def __init__(self, growth: Growth, now: Observation) -> None:
         self.growth, self.origin = growth, now.ladder.arrangement
         self.suspect = growth.suspects[0]
@@ -50,6 +53,8 @@ class Trial:
         self.release: str | None = None
         self._length = max(thresholds.TRIAL_STEPS, growth.blocks(thresholds.TRIAL_BLOCKS))
         self._spacing = math.ceil(self._length / thresholds.TRIAL_SAMPLES)
+        self._graphs = self._graphs_when_settled = now.ladder.graphs
+        self._recompiles_allowed = 0
         self._begin(self.origin)
 
     @property
@@ -57,14 +62,27 @@ class Trial:
         return self.suspect.recompiles is not None
 
     @property
+    def has_ended_storm(self) -> bool:
+        """Whether the recompiles are over here, and took enough with them. The rest is then a growth of its own."""
+        is_over = self.keeps_recompiling and self._graphs == self._graphs_when_settled
+        return is_over and self.shares_left[self._at] <= thresholds.HELPFUL_RUNG_SHARE_IN_STORM
+
+    @property
     def is_hurried(self) -> bool:
         return self.growth.forecast().steps_left < thresholds.HURRIED_TRIAL_LENGTHS * self._length
 
-    def advance(self, at: Arrangement) -> Iterator[Action]:
+    def advance(self, ladder: LadderReading) -> Iterator[Action]:
         """Count a step. If it yields a `Measure`, that has to be answered before `weigh`."""
-        if at != self._at:
-            self._begin(at)
-        self._steps += 1
+        if ladder.arrangement != self._at:
+            self._begin(ladder.arrangement)
+            is_dynamic = any(each.is_dynamic for each in self._at.placements)
+            self._recompiles_allowed = thresholds.SETTLING_RECOMPILES if is_dynamic else 0
+        elif ladder.graphs != self._graphs and self._recompiles_allowed and not self.is_hurried:
+            self._recompiles_allowed -= 1
+            self.measure_anew()
+        self._steps, self._graphs = self._steps + 1, ladder.graphs
+        if self._steps == 0:
+            self._graphs_when_settled = ladder.graphs
         # A storm's diagnosis looks for no garbage, and what dynamo no longer pins may be just that.
         if self._steps == 0 and self.keeps_recompiling:
             self._awaits_garbage = True
@@ -74,7 +92,6 @@ class Trial:
             yield Measure(self.growth.resource)
 
     def measure_anew(self) -> None:
-        """Even if another rank keeps the job where it is."""
         self._begin(self._at)
 
     def add_measure(self, allocated: float) -> None:
@@ -110,7 +127,7 @@ class Trial:
         """The finding against compilation, and the share that goes on there, if that is still growth."""
         share_left = self.shares_left.get(at, 0.0)
         goes_on = still_growing(share_left, 1)
-        rate = sum(each.rate for each in self.growth.suspects) * (1 - share_left if goes_on else 1)
+        rate = self._less_garbage(sum(each.rate for each in self.growth.suspects)) * (1 - share_left if goes_on else 1)
         recompiles = self.suspect.recompiles
         value = recompiles.value if recompiles else None
         finding = Finding("compile", rate, kind=value, recompiles=recompiles, parts=self.suspect.parts, cure=cure)
@@ -121,6 +138,10 @@ class Trial:
         self._allocated: list[tuple[int, float]] = []
         self._due = self._length
         self.release = None
+
+    def _less_garbage(self, rate: float) -> float:
+        """A storm's diagnosis counts what its few recompiles have left to be collected. The curve does not."""
+        return min(rate, self.growth.rise.rate) if self.keeps_recompiling else rate
 
     def _rates(self, freed: float = 0.0) -> tuple[float, float]:
         """The gain a step before the trial and during it, by the quietest signal that showed the growth.
@@ -136,4 +157,4 @@ class Trial:
         # Python may have collected part of the garbage by itself, so only the last level is sure to be free of it.
         late = min(samples[-1][1] - freed, *(level for _, level in samples[-third:]))
         gain = late - min(level for _, level in samples[:third])
-        return growth.allocated_rate, gain / (samples[-third][0] - samples[0][0])
+        return self._less_garbage(growth.allocated_rate), gain / (samples[-third][0] - samples[0][0])

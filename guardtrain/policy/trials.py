@@ -63,7 +63,7 @@ class Trials:
         if not (now.can_diagnose and now.ladder.can_change):
             yield from self._give_up("fault", now)
         elif now.ladder.arrangement.includes(self._rungs.wanted):  # the other ranks have followed
-            actions = list(self._trial.advance(now.ladder.arrangement))
+            actions = list(self._trial.advance(now.ladder))
             yield from actions
             if not any(isinstance(each, Measure) for each in actions):
                 yield from self.weigh(GarbageCounted(), now)
@@ -81,6 +81,8 @@ class Trials:
             yield question
         elif (goes_on := self._trial.weigh(garbage, now)) is False or (goes_on and self._search.sound is not None):
             yield from self._step_up(now)
+        elif goes_on and self._rungs.tries_smallest_cure and self._trial.has_ended_storm:
+            yield from self._settle(now.ladder.arrangement, now)
         elif goes_on and not now.is_last:
             yield from self._step_down(now)
 
@@ -114,7 +116,7 @@ class Trials:
             yield from self._settle(search.sound, now)
         else:
             trial.growth.move(Trigger.PART_LEFT)
-            trial.measure_anew()
+            trial.measure_anew()  # even if another rank keeps the job where it is
             yield self._rungs.ask_for(higher)
             yield TryingFewerParts(trial.growth.account(trial.suspect), self._names(search.sound), self._names(higher))
 

@@ -107,6 +107,7 @@ class Fallback:
             self.settled,
             ladder.is_compiled,
             can_change and not self._is_stuck,
+            graphs=ladder.graphs,
             parts=ladder.parts.names,
             has_cuda_graphs=ladder.has_cuda_graphs,
             step_seconds=self.times.median() if self.times else None,

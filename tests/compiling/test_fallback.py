@@ -45,6 +45,14 @@ def test_a_backend_that_keeps_python_objects_is_still_to_blame():
     assert (guard.rung, guard.diagnoses[0].cause) == ("aot_eager", "compile")
 
 
+@pytest.mark.parametrize(("max_growth", "mib"), [("32MiB", 32), ("256MiB", 256), ("0.5%", 48)])
+def test_the_first_step_down_comes_before_a_quarter_more_than_max_growth(max_growth, mib):
+    backend = leaking_backend(leak=lambda: leak_natively(mib / 100))
+    guard = MemoryGuard(compile={"backend": backend}, fallback="eager", max_growth=max_growth, host_limit=9600 * MIB)
+    fit(Model(), guard, steps=125)
+    assert 75 <= next(each.step for each in guard.events if each.kind == "fallback") < 124
+
+
 def test_the_users_own_compilation_falls_back_and_is_left_as_it_was():
     model, guard = Model(), MemoryGuard(max_growth="12MiB")
     calls = []

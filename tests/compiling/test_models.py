@@ -11,7 +11,7 @@ import torchmetrics
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from guardtrain import AutoCompile, MemoryGuard
+from guardtrain import AutoCompile, MemoryGuard, torch_internals
 from tests.training import Model, assert_same_weights, batches, fit, kinds, make_batch, make_trainer
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
@@ -146,6 +146,33 @@ def test_real_backends_train_as_eager_does(rung, label):
     fit(eager, steps=10)
     assert (callback.rung, callback.events) == (label, [])
     assert_same_weights(model, eager, 1e-5)
+
+
+class CountsAfterABreak(nn.Module):
+    """As a Temporal Fusion Transformer builds its mask. The backend refuses that graph, and dynamo breaks it again."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def forward(self, batch):
+        batch, length = self.first(batch), torch.full((2,), len(batch)).max()
+        torch._dynamo.graph_break()
+        return self.second(batch + torch.arange(length)[:, None])
+
+
+def test_what_torch_compile_trains_with_graph_breaks_is_no_failure():
+    def train(guard, wrap):
+        model, before = Model(), torch_internals.graphs_compiled()
+        model.net = wrap(CountsAfterABreak())
+        fit(model, *guard, steps=3)
+        torch.compiler.reset()
+        return model, torch_internals.graphs_compiled() - before
+
+    model, graphs = train([guard := MemoryGuard(compile="aot_eager")], lambda net: net)
+    by_hand, graphs_by_hand = train([], lambda net: torch.compile(net, backend="aot_eager"))
+    assert (guard.rungs, guard.events, graphs) == ({"net": "aot_eager"}, [], graphs_by_hand)
+    assert_same_weights(model.net, by_hand.net._orig_mod)
 
 
 def test_the_model_summary_does_not_leave_the_model_eager():

@@ -6,6 +6,7 @@ import gc
 
 import pytest
 import torch
+from torch import nn
 from torch.utils.data import DataLoader
 
 from guardtrain import MemoryGuard, MemoryLimitReached
@@ -26,7 +27,7 @@ class RealCard:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         self.total = torch.cuda.mem_get_info()[1]
-        self._driver, self._taken = ctypes.CDLL("libcuda.so.1"), []
+        self._driver, self._taken, self._graphs = ctypes.CDLL("libcuda.so.1"), [], []
 
     def block(self, mib):
         return torch.empty(int(mib * MIB), dtype=torch.uint8, device="cuda")
@@ -40,11 +41,17 @@ class RealCard:
             self.block(max(1, missing / MIB))
         return None
 
+    def record_graph(self, mib):
+        self._graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(self._graphs[-1]):
+            self.block(mib).zero_()
+
     def take_from_driver(self, mib):
         self._taken.append(ctypes.c_uint64())
         assert self._driver.cuMemAlloc_v2(ctypes.byref(self._taken[-1]), ctypes.c_size_t(mib * MIB)) == 0
 
     def close(self):
+        self._graphs.clear()
         for address in self._taken:
             self._driver.cuMemFree_v2(address)
 
@@ -117,6 +124,39 @@ def test_leaving_cuda_graphs_frees_their_pools(card):
     fit(model, guard, steps=250, **card.options)
     assert guard.rung == "inductor"
     assert model.kept[10] > 0 == model.kept[-1]
+
+
+class Wide(Model):
+    """Its activations take about that share of the card."""
+
+    def __init__(self, each_step, card, share):
+        super().__init__(each_step)
+        width = 2**14
+        self.net = nn.Sequential(nn.Linear(16, width), nn.Tanh(), nn.Linear(width, 16))
+        self.rows = int(share * card.total / (3 * 4 * width))
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return batch.repeat(self.rows // len(batch), 1)
+
+
+@pytest.mark.usefixtures("as_the_first_fit")
+@pytest.mark.parametrize("share", [0.3, 0.45, 0.6])
+def test_a_step_down_from_cuda_graphs_to_eager_never_runs_out(card, share):
+    guard = MemoryGuard(compile="reduce-overhead", fallback="eager", max_growth="48MiB")
+    model = Wide(lambda *_: guard.rung == "eager" or leak_natively(1), card, share)
+    assert fit(model, guard, steps=120, **card.options).global_step == 120
+    assert guard.rung == "eager" or (share > 0.3 and any("no room for eager" in each.message for each in guard.events))
+
+
+@pytest.mark.usefixtures("as_the_first_fit")
+def test_cuda_graphs_that_multiply_end_on_the_same_mode_without_them(card):
+    class Lengthening(Model):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch.repeat(2000 + 200 * self.global_step, 1)
+
+    guard = MemoryGuard(compile={"mode": "max-autotune", "dynamic": True}, max_growth="48MiB")
+    fit(Lengthening(), guard, steps=300, **card.options)
+    assert guard.rungs == {"net": "inductor:max-autotune-no-cudagraphs"}
 
 
 @pytest.mark.parametrize("compile", [None, "default", "reduce-overhead"])

@@ -27,6 +27,9 @@ class Job(Model):
     def setup(self, stage):
         if MODE == "nodes":  # the job's own group is up
             os.environ["GLOO_SOCKET_IFNAME"] = "missing0"
+        if MODE == "parts":
+            self.net[0] = torch.compile(self.net[0], backend="eager")
+            self.net[3] = torch.compile(self.net[3], backend=leaking_backend(leak=leak_on_rank_one))
         if MODE == "zero":
             self.net = torch.nn.Sequential(*(torch.nn.Linear(*sizes) for sizes in ((16, 8192), (8192, 16))))
 
@@ -40,7 +43,7 @@ class Job(Model):
     def training_step(self, batch, batch_idx):
         with open(f"steps{self.global_rank}.txt", "a") as steps:
             print(self.current_epoch, batch_idx, file=steps)
-        if self.global_rank == 1 and MODE not in (*HEALTHY, "compile", "validation"):
+        if self.global_rank == 1 and MODE not in (*HEALTHY, "compile", "parts", "validation"):
             self.kept.append(block(1))
             if MODE.startswith("raise") and self.global_step == 5:
                 torch.empty(2**60, dtype=torch.uint8)
@@ -99,7 +102,7 @@ def make_guard():
     options = {"max_growth": "12MiB", "dirpath": "memory://bucket" if MODE == "fsdp_url" else "saved", "on_event": note}
     if MODE == "compile":
         options |= {"compile": {"backend": leaking_backend(leak=leak_on_rank_one)}, "fallback": ["aot_eager", "eager"]}
-    elif MODE not in HEALTHY:
+    elif MODE not in (*HEALTHY, "parts"):
         torch.optim.Adam(Job().parameters())  # loads what the first step would
         room = {"fsdp": 170, "fsdp_url": 1, "fsdp_full_disk": 60, "zero": 60}.get(MODE, 130)
         options["host_limit"] = used_now() + room * MIB
@@ -116,7 +119,7 @@ def main():
         **({"num_nodes": 2} if MODE == "nodes" else {"devices": 2}),
         strategy=sharding if IS_SHARDED else "ddp_spawn" if MODE == "spawn" else "ddp",
         max_epochs=1 if MODE == "unlike" else 5 if MODE in ("fsdp", "compile", "spawn") else 4,
-        accumulate_grad_batches=1 if IS_SHARDED or MODE == "compile" else 2,
+        accumulate_grad_batches=1 if IS_SHARDED or MODE in ("compile", "parts") else 2,
         limit_val_batches=0 if IS_SHARDED else None,  # sharded ranks must validate in step
         use_distributed_sampler=False,
         logger=TensorBoardLogger("logs", name="", version=0) if has_outputs else False,
@@ -135,6 +138,7 @@ def main():
         "checkpoint": getattr(error, "checkpoint", None),
         "step": trainer.global_step,
         "rung": guard.rung,
+        "rungs": guard.rungs,
         "events": [(event.kind, event.rank) for event in guard.events],
         "first_message": guard.events[0].message if guard.events else None,
         "holders": [diagnosis.holder for diagnosis in guard.diagnoses],

@@ -41,6 +41,11 @@ def test_ranks_change_rung_together():
     assert ["fallback", 1] in seen_by(0)["events"]
 
 
+def test_a_part_that_leaks_on_one_rank_steps_down_on_all():
+    torchrun("parts")
+    assert [seen_by(rank)["rungs"] for rank in (0, 1)] == [{"net.0": "user", "net.3": "aot_eager"}] * 2
+
+
 @needs_fsdp2
 def test_fsdp2_stops_with_a_sharded_checkpoint():
     torchrun("fsdp")

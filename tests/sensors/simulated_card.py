@@ -21,7 +21,8 @@ class SimulatedCard:
 
     def __init__(self, monkeypatch, clock):
         self.options, self._clock = {}, clock
-        self.allocated = self.peak = self.retries = self.stranded = self.emptied = 0
+        self.allocated = self.peak = self.retries = self.stranded = self.emptied = self.pool = 0
+        self.counts_pools, self.are_graphs_alive = True, False
         self.reserved = 2 * MIB
         self.fraction = 1.0
         self._addresses, self.is_recording = {}, False
@@ -46,14 +47,14 @@ class SimulatedCard:
 
     def block(self, mib):
         size = int(mib * MIB)
-        if self.context + self.allocated + size > self.total:
+        if self.context + self.pool + self.allocated + size > self.total:
             raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {mib:.2f} MiB.")
         tensor = torch.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), dtype=torch.uint8)
         stack = traceback.walk_stack(sys._getframe(1)) if self.is_recording else ()
         frames = [{"filename": at.f_code.co_filename, "line": line, "name": at.f_code.co_name} for at, line in stack]
         self._addresses[tensor.data_ptr()] = {"size": size, "state": "active_allocated", "frames": frames}
         self.allocated += size
-        self.peak, self.reserved = max(self.peak, self.allocated), max(self.reserved, self.allocated)
+        self.peak, self.reserved = max(self.peak, self.allocated), max(self.reserved, self.pool + self.allocated)
         weakref.finalize(tensor, self._free, tensor.data_ptr(), size)
         return tensor
 
@@ -63,6 +64,11 @@ class SimulatedCard:
             return self.block((size - self.allocated) / MIB)
         self.reserved = max(self.reserved, int(size))
         return None
+
+    def record_graph(self, mib):
+        """Its tensors are freed as the recording ends, into a pool that only its replays can use."""
+        self.block(mib)
+        self.pool, self.are_graphs_alive = self.pool + int(mib * MIB), True
 
     def take_from_driver(self, mib):
         self.context += mib * MIB
@@ -79,10 +85,13 @@ class SimulatedCard:
         self.is_recording = enabled is not None
 
     def _snapshot(self):
-        return {"segments": [{"blocks": list(self._addresses.values())}]}
+        shared = {"device": 0, "segment_pool_id": (0, 0), "blocks": list(self._addresses.values())}
+        private = {"device": 0, "segment_pool_id": (0, 1), "total_size": self.pool, "allocated_size": 0, "blocks": []}
+        return {"segments": [shared, *[private] * bool(self.pool)]}
 
     def _empty_cache(self):
-        self.reserved, self.emptied = max(self.allocated, 2 * MIB), self.emptied + 1
+        self.pool *= self.are_graphs_alive
+        self.reserved, self.emptied = max(self.pool + self.allocated, 2 * MIB), self.emptied + 1
 
     def _forbidden(self, *args):
         raise AssertionError("the guard must not synchronise, or reset the peak")
@@ -93,7 +102,9 @@ class SimulatedCard:
             return {"all": stat, "large_pool": stat, "small_pool": dict.fromkeys(stat, 0)}
 
         in_use = pools(self.allocated, self.peak)
+        by_pool = {(0, 1): pools(self.pool, self.pool)} if self.pool else {}
         return {
+            **({"reserved_bytes_by_private_pools": by_pool} if self.counts_pools else {}),  # older torch does not
             **dict.fromkeys(("allocated_bytes", "active_bytes", "requested_bytes"), in_use),
             "reserved_bytes": pools(self.reserved, self.reserved),
             "inactive_split_bytes": pools(self.stranded, self.stranded),

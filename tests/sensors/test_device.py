@@ -7,12 +7,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from guardtrain import MemoryGuard
+from guardtrain import MemoryGuard, torch_internals
+from guardtrain.compiling.rungs import parse_rung
 from guardtrain.sensors.device import open_device
 from guardtrain.sizes import GIB, MIB
 from tests.device_checks import DeviceChecks
 from tests.sensors.simulated_card import SimulatedCard
-from tests.training import Model, fit, kinds
+from tests.training import Model, fit, kinds, leak_natively
 
 
 @pytest.fixture
@@ -77,6 +78,72 @@ def test_leaving_a_cuda_graph_rung_releases_its_pools(card, monkeypatch):
     guard = MemoryGuard(compile={"backend": fails, "options": {"triton.cudagraphs": True}}, fallback="eager")
     fit(Model(lambda model, _: model.global_step or card.fill(0.5, cached=True)), guard, steps=3)
     assert (guard.rung, card.reserved) == ("eager", 2 * MIB)
+
+
+@pytest.mark.parametrize("counts_pools", [True, False])
+def test_what_is_free_in_a_private_pool_is_not_room(card, monkeypatch, counts_pools):
+    monkeypatch.setattr(torch_internals, "may_have_cuda_graphs", lambda: True)
+    card.counts_pools = counts_pools
+    card.fill(0.5, cached=True)
+    assert read().pooled == 0
+    card.record_graph(2048)
+    assert read().pooled == 2 * GIB
+
+
+class Graphs:
+    """A backend that leaks on the host. With CUDA graphs its activations lie in a pool, which a reset may free."""
+
+    __name__ = "graphs"
+
+    def __init__(self, card, activations_mib, *, can_be_freed=True):
+        self._card, self._mib, self._can_be_freed = card, activations_mib, can_be_freed
+        self.rung = {"backend": self, "options": {"triton.cudagraphs": True}}
+
+    def __call__(self, graph, inputs, options):
+        if options["triton.cudagraphs"] and not self._card.pool:
+            self._card.record_graph(self._mib)
+        return lambda *args: (options["triton.cudagraphs"] and leak_natively(0.5), graph(*args))[1]
+
+    def reset(self):
+        self._card.are_graphs_alive = not self._can_be_freed
+
+
+@pytest.mark.usefixtures("as_the_first_fit")
+@pytest.mark.parametrize(
+    ("pool_mib", "can_be_freed", "rung", "told"),
+    [
+        (4096, True, "eager", "ended on 'eager'"),
+        (4096, False, "graphs", "could not be freed"),
+        (2048, False, "eager", "ended on 'eager'"),
+        (5120, True, "graphs", "no room for eager"),
+    ],
+)
+def test_a_step_down_from_cuda_graphs_to_eager_never_runs_out(card, pool_mib, can_be_freed, rung, told):
+    resting, graphs = card.block(1024), Graphs(card, pool_mib, can_be_freed=can_be_freed)
+    guard = MemoryGuard(compile=graphs.rung, fallback="eager", max_growth="12MiB")
+    trainer = fit(Model(lambda *_: guard.rung == "eager" and card.block(pool_mib * 4 / 3)), guard, steps=80)
+    assert (trainer.global_step, guard.rung) == (80, rung)
+    assert any(told in each.message for each in guard.events)
+    del resting
+
+
+@pytest.mark.usefixtures("as_the_first_fit")
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_cuda_graphs_that_keep_memory_are_dropped_and_the_backend_stays(card, by_hand):
+    model, rung = Model(), Graphs(card, 512).rung
+    if by_hand:
+        model.net = torch.compile(model.net, **rung)
+    fit(model, guard := MemoryGuard(compile=None if by_hand else rung, max_growth="12MiB"), steps=80)
+    assert (guard.rungs, kinds(guard), card.pool) == ({"net": "graphs"}, ["growth", "fallback", "leak"], 0)
+    assert "without CUDA graphs, where the job stays" in guard.events[-1].message
+
+
+@pytest.mark.parametrize(
+    ("given", "label"), [("max-autotune", "inductor:max-autotune-no-cudagraphs"), ("reduce-overhead", "inductor")]
+)
+def test_each_mode_with_cuda_graphs_has_its_like_without_them(given, label):
+    rung = parse_rung(given).without_cuda_graphs()
+    assert (rung.label, rung.uses_cuda_graphs, rung) == (label, False, parse_rung(label))
 
 
 def test_xpu_and_mps_report_what_they_have(card, monkeypatch):

@@ -55,7 +55,6 @@ def name_them(context: DiagnosisContext, parts: Parts, recompiling: RecompilingP
 
 
 def _keeping(context: DiagnosisContext, parts: Parts, rate: float) -> Generator[None, None, tuple[GrowingPart, ...]]:
-    """Nothing, unless the parts' gains add up to the growth."""
     resource, steps = context.resource, list[Mapping[str, float]]()
     if not resource.is_memory or (resource.on_device and context.has_cuda_graphs):  # they replay unseen
         return ()
@@ -67,6 +66,16 @@ def _keeping(context: DiagnosisContext, parts: Parts, rate: float) -> Generator[
     if meter.fault is not None:
         raise RuntimeError(f"measuring the compiled parts failed. {meter.fault!r}")
     gains = {name: statistics.median(each[name] for each in steps[1:]) for name in parts.names if steps[1:]}
-    growing = {name: gain for name, gain in gains.items() if gain > max(0, thresholds.PART_SHARE * max(gains.values()))}
-    is_explained = rate / thresholds.PARTS_ERROR_RATIO <= sum(growing.values()) <= rate * thresholds.PARTS_ERROR_RATIO
-    return tuple(map(GrowingPart, growing)) if is_explained else ()
+    return tuple(map(GrowingPart, parts_that_explain(gains, rate)))
+
+
+def parts_that_explain(gains: Mapping[str, float], rate: float) -> list[str]:
+    """The fewest whose gains add up to about `rate`, in the order given; none if they do not."""
+    chosen, total = [], 0.0
+    for name in sorted(gains, key=lambda each: -gains[each]):
+        is_small = gains[name] < thresholds.PART_SHARE * max(gains.values())
+        if total < thresholds.PARTS_ENOUGH_SHARE * rate and gains[name] > 0 and not is_small:
+            chosen.append(name)
+            total += gains[name]
+    is_explained = rate / thresholds.PARTS_ERROR_RATIO <= total <= rate * thresholds.PARTS_ERROR_RATIO
+    return [name for name in gains if name in chosen] if is_explained else []

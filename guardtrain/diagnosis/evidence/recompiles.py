@@ -15,7 +15,7 @@ _GUARD_FAILURES: dict[Change, str] = {
     "length": r"len\((.+?)\) ==",
     "value": r"^(\S+) (?:==|!=|<=?|>=?) ",
 }
-_LATEST = 8
+_LATEST = 200
 
 
 def run(context: DiagnosisContext) -> bool:
@@ -31,13 +31,18 @@ def find_recompiles() -> Recompiles:
 
 
 def read_guard_failures(failures: list[Any]) -> Recompiles:
-    """The usual reason among the latest. A graph for validation misses for another."""
-    readings = Counter(filter(None, (read_guard_failure(str(each)) for each in reversed(failures[-_LATEST:]))))
+    """What has missed the most different values. Graphs for validation, or for other modules, always miss alike."""
+    texts = dict.fromkeys(_first_line(str(each)) for each in reversed(failures[-_LATEST:]))
+    readings = Counter(filter(None, map(read_guard_failure, texts)))
     return next((each for each, _ in readings.most_common(1)), Recompiles("cache"))
 
 
+def _first_line(failure: str) -> str:
+    return re.sub(r"^\s*(?:- )?\d+/\d+(?:_\d+)?: ", "", failure).partition("\n")[0]
+
+
 def read_guard_failure(failure: str) -> Recompiles | None:
-    text = re.sub(r"^\s*(?:- )?\d+/\d+(?:_\d+)?: ", "", failure).partition("\n")[0]
+    text = _first_line(failure)
     for change, pattern in _GUARD_FAILURES.items():
         if match := re.search(pattern, text):
             value = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", match[match.lastindex or 1])
