@@ -115,4 +115,23 @@ def lstm():
     return Supervised(Recurrent(), classify), (tokens, tokens.roll(-1).flatten()), ["net"]
 
 
-ARCHITECTURES = {each.__name__: each for each in (resnet, vit, gpt2, tft, gan, lstm)}
+class Unrolled(nn.Module):
+    """Dynamo leaves a model with an `nn.LSTM` in eager, but compiles a loop over a cell."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.cell, self.head = nn.Embedding(1000, 128), nn.GRUCell(128, 128), nn.Linear(128, 1000)
+
+    def forward(self, tokens):
+        states = [None]
+        for each in self.embed(tokens).unbind(1):
+            states.append(self.cell(each, states[-1]))
+        return self.head(torch.stack(states[1:], 1)).flatten(0, 1)
+
+
+def gru():
+    tokens = torch.randint(1000, (64, 8))
+    return Supervised(Unrolled(), classify), (tokens, tokens.roll(-1).flatten()), ["net"]
+
+
+ARCHITECTURES = {each.__name__: each for each in (resnet, vit, gpt2, tft, gan, gru, lstm)}

@@ -17,8 +17,7 @@ import psutil
 import torch
 from torch import nn
 
-from benchmarks.parity import TakesTurns, fit, slower_by
-from benchmarks.turns import alternate
+from benchmarks.parity import TakesTurns, compare, fit
 from guardtrain import MemoryGuard
 
 MIB = 2**20
@@ -91,9 +90,8 @@ def train_one_leaky_part(variant, turn):
 
 def part():
     """One of three parts leaks. The step after the cure, against the same arrangement made by hand."""
-    times, results = alternate(train_one_leaky_part, ["hand", "guard"], rounds=150, steps=5, warm_up=40)
-    slower, error = slower_by(times)
-    return f"{slower:+.1%} ± {error:.1%} against by hand; {results['guard']}"
+    _, text, results = compare(train_one_leaky_part, pairs=5, rounds=60, warm_up=40)
+    return f"{text}; {results['guard']}"
 
 
 def storm(of_shapes, by_hand):

@@ -8,6 +8,7 @@ It fails if one falls back, builds other graphs, or is more than 2% slower.
 import argparse
 import itertools
 import logging
+import os
 import statistics
 import sys
 import tempfile
@@ -22,6 +23,8 @@ from benchmarks.turns import alternate
 from guardtrain import MemoryGuard, torch_internals
 
 MOST_SLOWER = 0.02
+# Left alone, glibc sets these by what a process happened to free first, and one then faults in its tensors each step.
+STEADY_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(2**25), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
 
 class TakesTurns(L.Callback):
@@ -42,11 +45,19 @@ def fit(model, batches, *callbacks, **options):
         L.Trainer(callbacks=list(callbacks), **options).fit(model.train(), batches)
 
 
-def slower_by(times):
-    """The median over the rounds, and its standard error."""
-    ratios = [mine / theirs - 1 for mine, theirs in zip(times["guard"], times["hand"], strict=True)]
-    low, middle, high = statistics.quantiles(ratios)
-    return middle, 0.93 * (high - low) / len(ratios) ** 0.5
+def compare(train, *, pairs, rounds, warm_up):
+    """Runs `train("hand", turn)` against `train("guard", turn)`, in several pairs of processes, as each has its luck.
+
+    Gives how much slower the guard is, a line of figures, and what the last pair returned.
+    """
+    os.environ.update(STEADY_HEAP)
+    shares, steps = [], []
+    for _ in range(pairs):
+        times, results = alternate(train, ["hand", "guard"], rounds=rounds, steps=5, warm_up=warm_up)
+        shares.append(statistics.median(mine / theirs - 1 for theirs, mine in zip(*times.values(), strict=True)))
+        steps += times["hand"]
+    slower, spread = statistics.median(shares), f"{min(shares):+.1%} to {max(shares):+.1%}"
+    return slower, f"by hand {statistics.median(steps) * 1e3:.1f} ms, guard {slower:+.1%} ({spread})", results
 
 
 def train(name, variant, turn):
@@ -63,16 +74,15 @@ def train(name, variant, turn):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", default=list(ARCHITECTURES))
-    parser.add_argument("--rounds", type=int, default=150)
+    parser.add_argument("--pairs", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=60)
     args, failed = parser.parse_args(), False
-    print(f"torch {torch.__version__}, {args.rounds} rounds of 5 steps")
+    print(f"torch {torch.__version__}, {args.pairs} pairs of processes, {args.rounds} rounds of 5 steps")
     for name in args.names:
-        times, results = alternate(partial(train, name), ["hand", "guard"], rounds=args.rounds, steps=5, warm_up=4)
+        slower, text, results = compare(partial(train, name), pairs=args.pairs, rounds=args.rounds, warm_up=20)
         (theirs, _), (mine, has_fallen_back) = results.values()
-        (slower, error), by_hand = slower_by(times), statistics.median(times["hand"]) * 1e3
         failed |= has_fallen_back or slower > MOST_SLOWER or mine != theirs
-        text = f"{name:8} by hand {by_hand:5.1f} ms, guard {slower:+.1%} ± {error:.1%}; graphs {theirs} and {mine}"
-        print(text + "; FELL BACK" * has_fallen_back, flush=True)
+        print(f"{name:8} {text}; graphs {theirs} and {mine}" + "; FELL BACK" * has_fallen_back, flush=True)
     return failed
 
 

@@ -5,11 +5,11 @@ import math
 from dataclasses import dataclass, replace
 
 from guardtrain import causes, resources
-from guardtrain.causes.compilation import describe_recompiles, describe_regaining, describe_rungs
+from guardtrain.causes.compilation import describe_recompiles, describe_regaining, describe_rungs, describe_step_time
 from guardtrain.events import Diagnosis, Kind
 from guardtrain.faults import Part
 from guardtrain.findings import Finding
-from guardtrain.outputs.cards import Card, Rows, about, format_duration, format_step_time
+from guardtrain.outputs.cards import Card, Rows, about, format_duration
 from guardtrain.outputs.logged_event import LoggedVerdict
 from guardtrain.policy import reports
 from guardtrain.policy.actions import Checkpoint, StopReason
@@ -188,15 +188,14 @@ def _of_rungs(report: reports.Report) -> Message:
 def _of_cure(report: reports.CuredByRung) -> Message:
     finding, share_left = report.account.finding, report.share_left
     assert finding.cure is not None
-    rung, before, after = describe_rungs(finding.cure.sound), report.figures[0].step_seconds, report.step_seconds
+    rung, before, after = describe_rungs(finding.cure.sound), report.figures[0].step_time, report.step_time
     outlook = f"this growth ended on {rung}, where the job stays"
     if share_left is not None:
         outlook = f"the job stays on {rung}; {share_left:.0%} of the growth goes on there, from another cause"
     cost = None
     if before and after:
-        cost = (
-            f"a step took {format_step_time(before)} before, and takes {format_step_time(after)} now, compiling aside"
-        )
+        took, takes = describe_step_time(before), describe_step_time(after)
+        cost = f"a step took {took} before, and takes {takes} now, compiling aside"
     message = _of_growth("leak", report.account, "was leaking", outlook, logging.WARNING, "leak")
     return message.with_row("Cost", cost).with_row("Speed", describe_regaining(finding))
 

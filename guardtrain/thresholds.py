@@ -130,6 +130,7 @@ LARGEST_HOLDER_SHARE = 1 / 100  # of all that is held; a smaller holder is not l
 # Trying a lower rung
 
 EARLY_LOOK_SHARE = 1 / 4  # of max_growth: seeing a rise takes up to 1.7 times that, and its diagnosis as much again
+EARLY_CLIMB_RATIO = 1.5  # four stairs are weaker evidence than nine, so they have to be higher
 EARLY_LOOK_STEPS = 8  # between two censuses, as a few steps of so small a rise are uneven
 PART_STEPS = 5  # the first gets to know the tensors, and the median of the rest ignores a busy one
 PART_READINGS = 600  # of malloc's count, which is slow on a fragmented heap
@@ -139,7 +140,7 @@ PARTS_ERROR_RATIO = 2  # if the parts' gains are further than this from the grow
 PARTS_TRIED_IN_TURN = 6  # each costs a compilation and a measurement
 TRIAL_AHEAD_BLOCKS = 18  # a verdict waits for a trial that is due within this span
 SETTLING_STEPS = 2  # a new rung compiles, and that takes memory once
-SETTLING_RECOMPILES = 4  # with dynamic shapes: dynamo learns one by one which sizes change, then validation compiles
+SETTLING_RECOMPILES = 4  # so do later ones, for validation or for each size that turns dynamic: the measuring restarts
 TRIAL_BLOCKS = 4  # enough for a rate
 TRIAL_STEPS = 9  # and the least in steps: three for each third
 TRIAL_SAMPLES = 12  # of malloc's count, which is slow on a fragmented heap

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from guardtrain.arrangement import NamedRung
 from guardtrain.causes.words import Words
 from guardtrain.findings import Cure, Finding, Recompiles
+from guardtrain.policy.observations import StepTime
 
 _CHANGES = {
     "shape": ("the shape of {} keeps changing", "pad to a few fixed shapes, or compile with dynamic=True"),
@@ -53,6 +54,11 @@ def describe_regaining(finding: Finding) -> str:
     if finding.recompiles is not None:
         return f"once it no longer recompiles (see Fix), {again}"
     return f"with a torch, Triton or backend that does not leak, {again}"
+
+
+def describe_step_time(time: StepTime) -> str:
+    text = f"{time.seconds:,.2f} s" if time.seconds >= 1 else f"{round(time.seconds * 1e3, 2):g} ms"
+    return "at most " * time.is_upper_bound + text
 
 
 def describe_rungs(rungs: Iterable[NamedRung]) -> str:

@@ -36,5 +36,5 @@ def describe(finding: Finding) -> Words:
     if not finding.details.get("has_memray", True):
         advice = "pip install 'guardtrain[memray]' and run again, to get the line and the library"
     if finding.details.get("in_compiled_code"):
-        advice = "compiled code is the suspect: lower max_growth to have the next rung tried sooner"
+        advice = "compiled code is the suspect: the next rung is tried at max_growth"
     return Words("unknown", f"{advice} (ruled out: {_RULED_OUT[str(finding.details['ruled_out'])]})")

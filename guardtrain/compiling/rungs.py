@@ -51,11 +51,15 @@ class Rung:
         return self == EAGER or self.backend in ("aot_eager", "eager")
 
     @property
+    def settings(self) -> dict[str, str | float]:
+        """The options and keywords that are plain values."""
+        given = {**(self.options or {}), **self.keywords}
+        return {key: value for key, value in given.items() if isinstance(value, (str, int, float))}
+
+    @property
     def signature(self) -> str:
         """Text that is the same in another process if, and only if, the settings are."""
-        settings = {**(self.options or {}), **self.keywords}
-        plain = {key: value for key, value in settings.items() if isinstance(value, (str, int, float))}
-        return f"{self.label} {sorted(plain.items())}" if plain else self.label
+        return f"{self.label} {sorted(self.settings.items())}" if self.settings else self.label
 
     def with_dynamic_shapes(self) -> "Rung":
         return replace(self, keywords={**self.keywords, "dynamic": True})

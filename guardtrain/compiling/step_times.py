@@ -6,6 +6,7 @@ from time import perf_counter
 
 from guardtrain import thresholds
 from guardtrain import torch_internals as internals
+from guardtrain.policy.observations import StepTime
 
 
 class StepTimes:
@@ -13,7 +14,7 @@ class StepTimes:
 
     def __init__(self) -> None:
         self._plain: deque[float] = deque(maxlen=thresholds.TIMED_STEPS)
-        # In a storm there may be no other steps. Dynamo's clock misses some of its work, so these are too long.
+        # In a storm there may be no other steps.
         self._less_compiling: deque[float] = deque(maxlen=thresholds.TIMED_STEPS)
         self._began, self._compiling = perf_counter(), internals.seconds_compiling()
 
@@ -31,6 +32,7 @@ class StepTimes:
         elif self._compiling > compiled_before:  # a reset sets it back
             self._less_compiling.append(max(0.0, self._began - before - (self._compiling - compiled_before)))
 
-    def median(self) -> float | None:
-        samples = self._plain or self._less_compiling
-        return statistics.median(samples) if samples else None
+    def typical(self) -> StepTime | None:
+        if self._plain:
+            return StepTime(statistics.median(self._plain))
+        return StepTime(min(self._less_compiling), is_upper_bound=True) if self._less_compiling else None

@@ -108,6 +108,14 @@ class Saving:
 
 
 @dataclass(frozen=True)
+class StepTime:
+    """Compiling aside. If every step compiled, it `is_upper_bound`, since dynamo's clock misses some of its work."""
+
+    seconds: float
+    is_upper_bound: bool = False
+
+
+@dataclass(frozen=True)
 class LadderReading:
     """Where the job is on its ladder.
 
@@ -119,7 +127,7 @@ class LadderReading:
         idle_steps: For how many steps the rung has compiled nothing, though it should have.
         graphs: How many have been compiled in this run.
         parts: Those that can each have a rung of their own.
-        step_seconds: What a step takes in this arrangement, compiling aside. No decision reads it.
+        step_time: In this arrangement. No decision reads it.
     """
 
     arrangement: Arrangement = TOP
@@ -132,7 +140,7 @@ class LadderReading:
     graphs: int = 0
     parts: tuple[str, ...] = ()
     has_cuda_graphs: bool = False
-    step_seconds: float | None = None
+    step_time: StepTime | None = None
 
 
 @dataclass(frozen=True)

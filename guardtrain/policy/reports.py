@@ -5,7 +5,7 @@ from typing import Literal
 
 from guardtrain.arrangement import NamedRung
 from guardtrain.findings import Finding
-from guardtrain.policy.observations import Reading
+from guardtrain.policy.observations import Reading, StepTime
 
 Verdict = Literal["leak", "unconfirmed"]
 WithdrawalReason = Literal["levelled_off", "epoch_ended", "curve_is_flat", "corrected"]
@@ -100,7 +100,7 @@ class RungFigures:
 
     rung: tuple[NamedRung, ...]
     rate: float
-    step_seconds: float | None
+    step_time: StepTime | None
 
 
 @dataclass(frozen=True)
@@ -110,13 +110,13 @@ class CuredByRung(Report):
     Attributes:
         share_left: How much of the growth goes on there, or None if it has ended.
         figures: Of each arrangement that was measured, the one in which it grew first.
-        step_seconds: The time of a step where it stays.
+        step_time: Where it stays.
     """
 
     account: Account
     share_left: float | None
     figures: tuple[RungFigures, ...]
-    step_seconds: float | None
+    step_time: StepTime | None
 
 
 @dataclass(frozen=True)

@@ -49,7 +49,7 @@ class Trial:
         self.growth, self.origin = growth, now.ladder.arrangement
         self.suspect = growth.suspects[0]
         self.shares_left: dict[Arrangement, float] = {}
-        self.figures = {self.origin: (growth.rise.rate, now.ladder.step_seconds)}
+        self.figures = {self.origin: (growth.rise.rate, now.ladder.step_time)}
         self.release: str | None = None
         self._length = max(thresholds.TRIAL_STEPS, growth.blocks(thresholds.TRIAL_BLOCKS))
         self._spacing = math.ceil(self._length / thresholds.TRIAL_SAMPLES)
@@ -75,8 +75,8 @@ class Trial:
         """Count a step. If it yields a `Measure`, that has to be answered before `weigh`."""
         if ladder.arrangement != self._at:
             self._begin(ladder.arrangement)
-            is_dynamic = any(each.is_dynamic for each in self._at.placements)
-            self._recompiles_allowed = thresholds.SETTLING_RECOMPILES if is_dynamic else 0
+            is_storm_on = self.keeps_recompiling and not any(each.is_dynamic for each in self._at.placements)
+            self._recompiles_allowed = 0 if is_storm_on else thresholds.SETTLING_RECOMPILES
         elif ladder.graphs != self._graphs and self._recompiles_allowed and not self.is_hurried:
             self._recompiles_allowed -= 1
             self.measure_anew()
@@ -113,7 +113,7 @@ class Trial:
         suspect_share = sum(each.rate for each in self.growth.suspects) / self.growth.explained_rate
         self.shares_left[self._at] = share_left = 1 - (1 - after / before) / suspect_share
         self.figures[self.origin] = (before, self.figures[self.origin][1])
-        self.figures[self._at] = (after, now.ladder.step_seconds)
+        self.figures[self._at] = (after, now.ladder.step_time)
         if not still_growing(share_left, 1):
             return False
         is_same = 1 / thresholds.SAME_RATE_RATIO < after / before < thresholds.SAME_RATE_RATIO

@@ -110,7 +110,7 @@ class Fallback:
             graphs=ladder.graphs,
             parts=ladder.parts.names,
             has_cuda_graphs=ladder.has_cuda_graphs,
-            step_seconds=self.times.median() if self.times else None,
+            step_time=self.times.typical() if self.times else None,
         )
 
     def ask_for(self, action: SetRung) -> None:

@@ -6,9 +6,9 @@ import torch
 
 from guardtrain import __version__, causes
 from guardtrain import torch_internals as internals
-from guardtrain.causes.compilation import describe_rungs
+from guardtrain.causes.compilation import describe_rungs, describe_step_time
 from guardtrain.compiling.ladder import Ladder, fingerprint
-from guardtrain.outputs.cards import Card, format_step_time
+from guardtrain.outputs.cards import Card
 from guardtrain.outputs.text import terminal_text
 from guardtrain.policy.reports import CuredByRung, RungFigures
 from guardtrain.resources import BY_NAME
@@ -26,6 +26,7 @@ def _card(report: CuredByRung, ladder: Ladder, run: Run) -> Card:
     account, cure, spec = report.account, report.account.finding.cure, BY_NAME[report.account.resource]
     assert cure is not None
     modules, is_on_cuda = dict(run.program.model.named_modules()), run.device and run.device.type == "cuda"
+    rung = ladder.rung_at(cure.leaky.placement)
     names = [name for each in cure.sound for name in each.parts] or ladder.parts.names or [""]
     kinds = {name: type(internals.uncompiled(modules[name])) for name in names if name in modules}
     versions = {
@@ -37,14 +38,14 @@ def _card(report: CuredByRung, ladder: Ladder, run: Run) -> Card:
     }
 
     def describe(figures: RungFigures) -> str:
-        time = f", of {format_step_time(figures.step_seconds)}" if figures.step_seconds else ""
+        time = f", which takes {describe_step_time(figures.step_time)}" if figures.step_time else ""
         return f"{describe_rungs(figures.rung)}: {spec.format(max(0.0, figures.rate))} a step{time}"
 
     return Card.of(
         f"torch.compile: {spec.describe(account.reading)} grows by {spec.format(account.finding.rate)} a step",
         [
             ("Finding", causes.describe(account.finding).explanation),
-            ("Rung", ladder.rung_at(cure.leaky.placement).signature),
+            ("Rung", ", ".join([rung.label, *(f"{key}={value!r}" for key, value in rung.settings.items())])),
             ("Part", "\n".join(f"{name or 'the model'} ({kind.__qualname__})" for name, kind in kinds.items())),
             ("Growth", "\n".join(map(describe, report.figures))),
             ("Method", "one training run, moved from rung to rung between steps, with its weights and data"),

@@ -12,6 +12,7 @@ from torch._dynamo.backends.common import aot_autograd
 from guardtrain import Guard, MemoryGuard
 from guardtrain.cli import main
 from guardtrain.compiling import step_times
+from guardtrain.policy.observations import StepTime
 from guardtrain.runtime.saved_state import read_state
 from tests.training import Model, assert_same_weights, fit, kinds, leak_natively, make_batch
 
@@ -123,6 +124,21 @@ def test_a_part_that_the_user_compiled_steps_down_alone_and_is_left_as_it_was(le
         assert vars(getattr(model, name)).get("_compiled_call_impl") is before.get("_compiled_call_impl")
 
 
+def test_a_late_compilation_on_the_new_rung_is_not_taken_for_a_leak():
+    def dear_to_compile(graph, inputs):
+        leak_natively(12)
+        return graph.forward
+
+    def validate_once_on_trial(model, output):
+        if guard.rung != "fast" and guard.events[-1].step + 6 == model.global_step:
+            with torch.no_grad():
+                model.encoder(output)
+
+    guard = guarded(Backend("encoder"), fallback=[{"backend": dear_to_compile}, "eager"])
+    fit(Distilled(validate_once_on_trial), guard, steps=110)
+    assert (guard.rung, kinds(guard)) == ("dear_to_compile", ["growth", "fallback", "leak"])
+
+
 def test_a_list_is_followed_for_the_whole_model():
     fit(Distilled(), guard := guarded(Backend("decoder"), fallback=["aot_eager", "eager"]), steps=110)
     assert (guard.rungs, kinds(guard)) == (rungs("aot_eager"), ["growth", "fallback", "leak"])
@@ -194,8 +210,8 @@ def test_the_time_of_a_step_leaves_out_compiling_and_diagnosing(monkeypatch):
         clock["now"] += seconds
         clock["compiling"] += compiling
         times.end_step(is_diagnosed)
-        medians.append(times.median())
-    assert medians == [None, 3, 2, 2]
+        medians.append(times.typical())
+    assert medians == [None, StepTime(3, is_upper_bound=True), StepTime(2), StepTime(2)]
 
 
 class Lengthening(Distilled):

@@ -14,7 +14,7 @@ from guardtrain.policy import observations, settings
 FOLDER = Path(__file__).parent / "recordings"
 SUFFIX = ".jsonl.xz"
 _TYPES = {name: kind for home in (arrangement, findings, observations, settings) for name, kind in vars(home).items()}
-_UNSHOWN = ("account", "reading", "error", "history", "figures")
+_UNSHOWN = ("account", "reading", "error", "history", "figures", "step_time")
 
 
 def describe(action):
