@@ -130,7 +130,6 @@ LARGEST_HOLDER_SHARE = 1 / 100  # of all that is held; a smaller holder is not l
 # Trying a lower rung
 
 EARLY_LOOK_SHARE = 1 / 4  # of max_growth: seeing a rise takes up to 1.7 times that, and its diagnosis as much again
-EARLY_CLIMB_RATIO = 1.5  # four stairs are weaker evidence than nine, so they have to be higher
 EARLY_LOOK_STEPS = 8  # between two censuses, as a few steps of so small a rise are uneven
 PART_STEPS = 5  # the first gets to know the tensors, and the median of the rest ignores a busy one
 PART_READINGS = 600  # of malloc's count, which is slow on a fragmented heap

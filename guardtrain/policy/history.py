@@ -106,9 +106,7 @@ class ResourceHistory:
     def early_rise(self) -> Rise | None:
         """One that is too small to count. A diagnosis that waited until it did would end well past `max_growth`."""
         threshold = thresholds.EARLY_LOOK_SHARE * self.reading.max_growth
-        if threshold >= self.threshold:
-            return None
-        return self.detector.steady_rise(threshold) or self.detector.trend(thresholds.EARLY_CLIMB_RATIO * threshold)
+        return self.detector.steady_rise(threshold) if threshold < self.threshold else None
 
     def forget(self) -> None:
         """Start a new curve, since a remedy has made the old one no guide."""
