@@ -110,8 +110,7 @@ class Trial:
         """Whether the growth goes on on this rung, or None if that is not sure yet."""
         before, after = self._rates(garbage.freed)
         self.release = garbage.release or self.release
-        suspect_share = sum(each.rate for each in self.growth.suspects) / self.growth.explained_rate
-        self.shares_left[self._at] = share_left = 1 - (1 - after / before) / suspect_share
+        self.shares_left[self._at] = share_left = 1 - (1 - after / before) / self._suspect_share
         self.figures[self.origin] = (before, self.figures[self.origin][1])
         self.figures[self._at] = (after, now.ladder.step_time)
         if not still_growing(share_left, 1):
@@ -127,11 +126,15 @@ class Trial:
         """The finding against compilation, and the share that goes on there, if that is still growth."""
         share_left = self.shares_left.get(at, 0.0)
         goes_on = still_growing(share_left, 1)
-        rate = self._less_garbage(sum(each.rate for each in self.growth.suspects)) * (1 - share_left if goes_on else 1)
+        rate = self._rate_before(self.growth.explained_rate) * self._suspect_share * (1 - share_left if goes_on else 1)
         recompiles = self.suspect.recompiles
         value = recompiles.value if recompiles else None
         finding = Finding("compile", rate, kind=value, recompiles=recompiles, parts=self.suspect.parts, cure=cure)
         return finding, share_left if goes_on else None
+
+    @property
+    def _suspect_share(self) -> float:
+        return sum(each.rate for each in self.growth.suspects) / self.growth.explained_rate
 
     def _begin(self, at: Arrangement) -> None:
         self._at, self._steps, self._awaits_garbage = at, -thresholds.SETTLING_STEPS, False
@@ -139,9 +142,9 @@ class Trial:
         self._due = self._length
         self.release = None
 
-    def _less_garbage(self, rate: float) -> float:
-        """A storm's diagnosis counts what its few recompiles have left to be collected. The curve does not."""
-        return min(rate, self.growth.rise.rate) if self.keeps_recompiling else rate
+    def _rate_before(self, as_diagnosed: float) -> float:
+        """A storm's diagnosis counts garbage too, and may catch a recompile more or less. The curve does neither."""
+        return self.growth.rise.rate if self.keeps_recompiling else as_diagnosed
 
     def _rates(self, freed: float = 0.0) -> tuple[float, float]:
         """The gain a step before the trial and during it, by the quietest signal that showed the growth.
@@ -157,4 +160,4 @@ class Trial:
         # Python may have collected part of the garbage by itself, so only the last level is sure to be free of it.
         late = min(samples[-1][1] - freed, *(level for _, level in samples[-third:]))
         gain = late - min(level for _, level in samples[:third])
-        return self._less_garbage(growth.allocated_rate), gain / (samples[-third][0] - samples[0][0])
+        return self._rate_before(growth.allocated_rate), gain / (samples[-third][0] - samples[0][0])

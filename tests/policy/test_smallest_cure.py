@@ -10,7 +10,9 @@ from guardtrain.arrangement import TOP, Arrangement, Placement, on_rung
 from guardtrain.diagnosis.evidence.parts import parts_that_explain
 from guardtrain.findings import GrowingPart, Recompiles
 from guardtrain.policy.actions import SetRung
+from guardtrain.policy.observations import Diagnosed
 from guardtrain.policy.settings import RungTraits
+from guardtrain.sizes import MIB
 from tests.policy.simulated_job import LADDER, Holder, Job, in_compiled_code
 
 PARTS = ("encoder", "decoder", "teacher")
@@ -89,6 +91,28 @@ def test_a_storm_that_has_ended_is_not_chased_to_eager_for_a_cache_of_kernels():
     cache.finding = lambda rate: storm.finding(rate)
     job = Job([storm, cache], 110, rungs=LADDER, parts=PARTS).run()
     assert tried(job)[0] == job.wish.settled == Arrangement(Placement(is_dynamic=True))
+
+
+@pytest.mark.parametrize("counted", [0.55, 1, 2])
+def test_a_storm_is_cured_and_sized_by_the_curve_however_much_of_it_a_short_diagnosis_counts(counted):
+    class Miscounted(Job):
+        def _advance_diagnosis(self, moment):
+            rate = counted * 0.8 * MIB
+            return super()._advance_diagnosis(moment) and Diagnosed((storm.finding(rate),), rate)
+
+    storm = leak(recompiles=SHAPES, ended_by="is_dynamic", mib=0.4)
+    job = Miscounted([storm, Holder("cache", 0.4)], 110, rungs=LADDER, parts=PARTS).run()
+    assert tried(job)[0] == job.wish.settled == Arrangement(Placement(is_dynamic=True))
+    assert [each.bytes_per_step for each in job.diagnoses if each.cause == "compile"] == [
+        pytest.approx(0.4 * MIB, 0.05)
+    ]
+
+
+def test_a_storm_is_not_charged_with_what_a_holder_beside_it_gains():
+    storm = leak(recompiles=SHAPES, ended_by="is_dynamic", mib=0.5)
+    job = Job([storm, Holder("outputs", 0.3)], 300, rungs=LADDER, parts=PARTS).run()
+    rates = {each.cause: each.bytes_per_step / MIB for each in job.diagnoses}
+    assert rates == pytest.approx({"compile": 0.5, "retained_tensors": 0.3}, 0.05)
 
 
 def test_a_storm_on_a_value_skips_the_rungs_that_would_recompile_too():
