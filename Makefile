@@ -62,8 +62,8 @@ bench: $(READY)
 	$(BIN)/python benchmarks/kill_at_cap.py
 	$(BIN)/python benchmarks/restarts.py
 
-# torchvision has to be built for the torch that is installed.
+# torchvision has to be built for the torch that is installed, as with TORCH=torch==2.14.1.
 bench-compile: $(READY)
 	$(BIN)/pip install --quiet '$(TORCH)' torchvision 'transformers>=5,<6' pytorch-forecasting
-	$(BIN)/python -m benchmarks.parity
 	$(BIN)/python -m benchmarks.cures
+	$(BIN)/python -m benchmarks.parity
