@@ -10,10 +10,10 @@ from tests.processes import run_forked
 from tests.training import ROOT, Model, batches
 
 
-def test_the_demo_meets_recompiles_and_falls_back():
+def test_the_demo_meets_recompiles_and_goes_on_with_dynamic_shapes():
     output = run_forked(ROOT / "examples/demo.py").stdout
-    assert "Finished 260 steps on 'eager'" in output
-    assert re.search(r"fallback .* keeps recompiling", output)
+    assert "Finished 260 steps on 'aot_eager'" in output
+    assert re.search(r"fallback .* with dynamic shapes.* keeps recompiling", output)
     assert "tensorboard --logdir runs" in output
 
 
