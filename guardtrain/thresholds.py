@@ -114,6 +114,7 @@ GRAPH_ERROR_RATIO = 2  # a graph's weight may be short by this factor
 GRAPH_HOLDERS = 3  # only the largest few holders may be credited with a graph that was not weighed in full
 HOLDER_ERROR_RATIO = 1.5  # a holder that gains more than this times the growth has pages that are never touched
 UNTOUCHED_RATIO = 3  # the same for all that is allocated, with more room, since holes in the heap hide some growth
+PYTHON_ARENA_BYTES = MIB  # Python takes memory in these, so any interval may catch one
 STAIR_SHARE = 1 / 3  # of the largest rise in a step; a smaller one is no stair
 STAIR_STEPS_SHARE = 1 / 4  # of the steps; with more jumps than this, it is a slope
 STORM_GRAPHS = 3  # fewer new graphs are the usual late recompiles

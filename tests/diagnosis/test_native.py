@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 
 from guardtrain.diagnosis import allocation_lines
+from guardtrain.sensors.host import HostSensor
 from tests.processes import run_python
 from tests.training import MIB, Model, diagnose, leak_natively, line_of
 
@@ -97,3 +98,21 @@ def test_a_librarys_pool_that_fills_is_growth_but_the_first_touch_of_an_array_is
     with model.space:
         diagnoses = diagnose(model, steps=200).diagnoses
     assert [(each.cause, each.location) for each in diagnoses] == [(each, line_of(fills)) for each in causes]
+
+
+@pytest.mark.parametrize("mib", [1, 16], ids=["an arena", "thread stacks"])
+def test_a_single_allocation_during_the_diagnosis_does_not_make_a_first_touch_a_leak(mib, monkeypatch):
+    mapped, read = [], HostSensor.address_space
+
+    def map_after_the_first_reading(sensor):
+        size = read(sensor)
+        if not mapped:
+            mapped.append(mmap.mmap(-1, mib * MIB, flags=mmap.MAP_PRIVATE))
+        return size
+
+    monkeypatch.setattr(HostSensor, "address_space", map_after_the_first_reading)
+    model = Model(lambda model, output: model.space.write(model.row))
+    model.space, model.row = mmap.mmap(-1, 128 * MIB, flags=mmap.MAP_PRIVATE), b"x" * (MIB // 2)
+    with model.space:
+        assert diagnose(model, steps=100).diagnoses == []
+    mapped.pop().close()

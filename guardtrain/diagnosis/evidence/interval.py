@@ -13,7 +13,7 @@ from guardtrain.resources.spec import Level
 from guardtrain.sensors.pools import resident_by_pool
 
 
-def run(context: DiagnosisContext) -> Steps:
+def run(context: DiagnosisContext, *, may_repeat: bool = True) -> Steps:
     """Ends the diagnosis, with no finding, if the growth has faded."""
     first_node, request, gauge = internals.next_node_number(), context.request, context.gauge
     yield from context.wait(1)
@@ -32,9 +32,14 @@ def run(context: DiagnosisContext) -> Steps:
             break
     else:
         return True
-    blocks = sys.getallocatedblocks() - blocks
-    # Address space that is never touched, such as the stacks of new threads, is no part of the growth.
-    if allocated > thresholds.UNTOUCHED_RATIO * (seen := max(used, request.rate * steps)):
+    blocks, seen = sys.getallocatedblocks() - blocks, max(used, request.rate * steps)
+    is_untouched = allocated > thresholds.UNTOUCHED_RATIO * seen
+    may_repeat = may_repeat and context.resource.is_heap and not context.must_finish
+    # Either may be a single allocation, which would make the first touch of an array look like a leak.
+    if may_repeat and (is_untouched or _turns_on_one_arena(allocated, used)):
+        del first
+        return (yield from run(context, may_repeat=False))
+    if is_untouched:  # such address space, as the stacks of new threads, is no part of the growth
         allocated = seen
     steps, period = steps_and_period(levels, max(used, allocated) + children, request)
     bounded = max(0.0, _training_state(context) - state)
@@ -80,6 +85,11 @@ def steps_and_period(levels: list[float], gain: float, request: Diagnose) -> tup
     if len(jumps) > 1 and period * (len(jumps) + 1) < thresholds.STEADY_SHARE * len(rises):
         return len(rises), 1  # they do not come round: tables that were resized at about the same time
     return max(1, round(period * len(jumps))), max(1, round(period))
+
+
+def _turns_on_one_arena(allocated: float, used: float) -> bool:
+    least = thresholds.ALLOCATED_SHARE * used
+    return least <= allocated < min(least + thresholds.PYTHON_ARENA_BYTES, thresholds.STEADY_SHARE * used)
 
 
 def _filled(before: dict[range, int], enough: float) -> list[range]:
