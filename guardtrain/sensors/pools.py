@@ -1,33 +1,40 @@
 """The address space that libraries' own allocators, such as Arrow's, reserve at once and fill later.
 
 malloc does not count it, and filling it looks like the first touch of an array. The kernel's flag tells them apart:
-such allocators map with MAP_NORESERVE, and malloc does not.
+such allocators map with MAP_NORESERVE, and malloc maps no array in that way. It does so map the heaps of threads, and
+of a main thread whose allocation has once failed, so what fills those again after they have shrunk shows here too.
 """
 
 import ctypes
 import mmap
 import re
 from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 
 from guardtrain.sensors import heap
-from guardtrain.sensors.process import USE_PROC, kib_field
+from guardtrain.sensors.process import USE_PROC
 
-_MAPPING = re.compile(rb"^([0-9a-f]+)-([0-9a-f]+) rw-p 0+ 00:00 (.*?)^VmFlags:([^\n]*)", re.MULTILINE | re.DOTALL)
+_MAPPING = re.compile(rb"([0-9a-f]+)-([0-9a-f]+) rw-p 0+ 00:00 ")
 
 
 def resident_by_pool() -> dict[range, int]:
     """The resident bytes in each range of addresses. It takes some 10 ms a GiB."""
     if not USE_PROC or heap.allocator_name() not in ("glibc", "tcmalloc"):  # the others map everything in this way
         return {}
-    mappings = _MAPPING.findall(Path("/proc/self/smaps").read_bytes())
-    return {
-        range(int(start, 16), int(end, 16)): kib_field(fields, b"Rss") or 0
-        for start, end, fields, flags in mappings
-        if b"nr" in flags.split()
-    }
+    pools, mapping, resident = {}, None, 0
+    # By the line, since the whole file has megabytes, which would show as a gain in this thread's heap.
+    with open("/proc/self/smaps", "rb") as smaps:
+        for line in smaps:
+            if mapping is None:
+                mapping = _MAPPING.match(line)
+            elif line.startswith(b"Rss:"):
+                resident = 1024 * int(line.split()[1])
+            elif line.startswith(b"VmFlags:"):
+                if b"nr" in line.split():
+                    pools[range(int(mapping[1], 16), int(mapping[2], 16))] = resident
+                mapping = None
+    return pools
 
 
 def resident_in(pools: Iterable[range]) -> int:

@@ -1,5 +1,6 @@
 """Memory that no Python object accounts for."""
 
+import contextlib
 import ctypes.util
 import io
 import json
@@ -13,7 +14,9 @@ import torch
 from PIL import Image
 
 from guardtrain.diagnosis import allocation_lines
+from guardtrain.sensors import heap
 from guardtrain.sensors.host import HostSensor
+from guardtrain.sensors.pools import resident_by_pool
 from tests.processes import run_python
 from tests.training import MIB, Model, diagnose, leak_natively, line_of
 
@@ -98,6 +101,25 @@ def test_a_librarys_pool_that_fills_is_growth_but_the_first_touch_of_an_array_is
     with model.space:
         diagnoses = diagnose(model, steps=200).diagnoses
     assert [(each.cause, each.location) for each in diagnoses] == [(each, line_of(fills)) for each in causes]
+
+
+def test_looking_at_the_pools_fills_none_though_this_threads_heap_is_one():
+    def gain_from_a_look():
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype = ctypes.c_void_p
+        blocks = [ctypes.c_void_p(libc.malloc(100_000)) for _ in range(400)]
+        list(map(libc.free, blocks[::2]))
+        heap.trim()  # the holes lose their pages, so whatever is put in them shows
+        before, after = resident_by_pool(), resident_by_pool()
+        list(map(libc.free, blocks[1::2]))
+        assert any(blocks[-1].value in pool for pool in before)
+        return sum(after.values()) - sum(before.values())
+
+    with contextlib.ExitStack() as mappings, ThreadPoolExecutor(1) as thread:
+        for at in range(8000):  # as many libraries make them; those that differ from their neighbours are not merged
+            access = mmap.PROT_READ | at % 2 * mmap.PROT_WRITE
+            mappings.enter_context(mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE, prot=access))
+        assert thread.submit(gain_from_a_look).result() < MIB / 4
 
 
 @pytest.mark.parametrize("mib", [1, 16], ids=["an arena", "thread stacks"])
