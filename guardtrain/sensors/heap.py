@@ -2,15 +2,14 @@
 
 import ctypes
 import functools
+import platform
+import re
 import sys
 from typing import Any
 
 _REPLACEMENTS = {"jemalloc": "mallctl", "tcmalloc": "tc_malloc", "mimalloc": "mi_malloc"}
-_FIELDS = ("arena", "ordblks", "smblks", "hblks", "hblkhd", "usmblks", "fsmblks", "uordblks", "fordblks", "keepcost")
-
-
-class _Mallinfo2(ctypes.Structure):
-    _fields_ = tuple((name, ctypes.c_size_t) for name in _FIELDS)
+_TOTAL = re.compile(rb'<(\w+) type="(\w+)"[^>]* size="(\d+)"')
+_COUNTS_ALL_SINCE = (2, 30)  # an older malloc_info leaves out the top of each heap
 
 
 @functools.cache
@@ -36,12 +35,28 @@ def glibc() -> Any:
 
 
 def free_space() -> int | None:
-    """Bytes that malloc holds and nothing uses; None without glibc 2.33. Slow with many chunks."""
-    if not hasattr(glibc(), "mallinfo2"):
+    """Writable bytes that malloc holds and nothing uses; None without glibc 2.30. Slow with many chunks."""
+    if glibc() is None or tuple(map(int, platform.libc_ver()[1].split(".")[:2])) < _COUNTS_ALL_SINCE:
         return None
-    mallinfo2 = glibc().mallinfo2
-    mallinfo2.restype = _Mallinfo2
-    return int(mallinfo2().fordblks)
+    totals = _TOTAL.findall(_malloc_info().rpartition(b"</heap>")[2])
+    size = {(tag, kind): int(value) for tag, kind, value in totals}
+    # A thread's heap that shrinks stays mapped, and mallinfo2 does not tell by how much. The main thread gets such a
+    # heap too, once one of its allocations has failed.
+    shrunk = size[b"aspace", b"mprotect"] - size[b"aspace", b"total"]
+    return size[b"total", b"fast"] + size[b"total", b"rest"] + shrunk
+
+
+def _malloc_info() -> bytes:
+    libc, text, length = glibc(), ctypes.c_void_p(), ctypes.c_size_t()
+    libc.open_memstream.restype = ctypes.c_void_p
+    if not (stream := ctypes.c_void_p(libc.open_memstream(ctypes.byref(text), ctypes.byref(length)))):
+        raise MemoryError
+    libc.malloc_info(0, stream)
+    libc.fclose(stream)
+    try:
+        return ctypes.string_at(text, length.value) if text else b""
+    finally:
+        libc.free(text)
 
 
 def in_use() -> int | None:

@@ -1,8 +1,7 @@
 """The address space that libraries' own allocators, such as Arrow's, reserve at once and fill later.
 
 malloc does not count it, and filling it looks like the first touch of an array. The kernel's flag tells them apart:
-such allocators map with MAP_NORESERVE, and malloc maps no array in that way. It does so map the heaps of threads, and
-of a main thread whose allocation has once failed, so what fills those again after they have shrunk shows here too.
+such allocators map with MAP_NORESERVE, and malloc maps no array in that way. The heaps of threads have the flag too.
 """
 
 import ctypes

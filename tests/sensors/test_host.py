@@ -1,6 +1,7 @@
 import contextlib
 import math
 import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -33,6 +34,19 @@ def test_used_counts_anonymous_memory_and_not_mapped_files(either_path, tmp_path
     after = read()
     assert after.used - before.used == pytest.approx(40 * MIB, abs=8 * MIB)
     assert after.rss - before.rss == pytest.approx(104 * MIB, abs=8 * MIB)
+
+
+def test_allocated_follows_a_threads_heap_that_shrinks_and_grows_again():
+    def changes(sensor):
+        blocks, levels = [b""] * 160, [sensor.allocated()]
+        for size in (MIB // 16, 0) * 2:
+            for at in range(160):
+                blocks[at] = bytes(size)
+            levels.append(sensor.allocated())
+        return np.diff(levels) / MIB
+
+    with contextlib.closing(HostSensor()) as sensor, ThreadPoolExecutor(1) as thread:
+        assert thread.submit(changes, sensor).result() == pytest.approx([10, -10, 10, -10], abs=1.5)
 
 
 def copy_on_request(pipe, inherited):
