@@ -3,6 +3,7 @@ import ctypes
 import gc
 import os
 import resource
+import sys
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,18 @@ settings.load_profile("seeded")
 
 def pytest_collection_finish():
     gc.set_threshold(700, 10, 10)  # Python's own, which children/sitecustomize.py has raised in xdist's workers
+    ours = {name: module for name, module in sys.modules.items() if name.startswith("tests.")}
+    definitions = ((name, each) for name, module in ours.items() for each in vars(module).values() if callable(each))
+    shared = {each.__module__ for name, each in definitions if getattr(each, "__module__", name) != name}
+    for name in ours.keys() - shared:
+        if name.rpartition(".")[2].startswith("test_"):
+            del sys.modules[name]
+
+
+@pytest.fixture(autouse=True)
+def only_its_own_module(request, monkeypatch):
+    """The others would be the user's code too, which each census walks and each diagnosis reads."""
+    monkeypatch.setitem(sys.modules, request.module.__name__, request.module)
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +77,9 @@ def as_the_first_fit():
     import torch
 
     from guardtrain.runtime import between_fits
+    from tests.training import free_native_leaks
 
+    free_native_leaks()
     between_fits._histories.clear()
     torch.compiler.reset()
     gc.collect()

@@ -92,11 +92,20 @@ def keep_a_block(model, output):
 
 _libc = ctypes.CDLL(None)
 _libc.malloc.restype = ctypes.c_void_p
+_last_leak = ctypes.c_void_p()  # each block begins with the address of the one before, where no census looks
 
 
 def leak_natively(mib):
-    size = int(mib * MIB)
-    ctypes.memset(_libc.malloc(size), 1, size)
+    size = max(int(mib * MIB), ctypes.sizeof(_last_leak))
+    address = ctypes.memset(_libc.malloc(size), 1, size)
+    ctypes.c_void_p.from_address(address).value, _last_leak.value = _last_leak.value, address
+
+
+def free_native_leaks():
+    """Or gigabytes of them would slow each later fork, and each reading of a worker."""
+    while address := _last_leak.value:
+        _last_leak.value = ctypes.c_void_p.from_address(address).value
+        _libc.free(ctypes.c_void_p(address))
 
 
 def leaking_backend(inner="eager", leak=lambda: leak_natively(0.5)):
