@@ -177,7 +177,8 @@ def _of_rungs(report: reports.Report) -> Message:
         case reports.NothingCompiled(rung):
             text = (
                 f"nothing was compiled, though compile={rung!r} was given: the step calls neither the model's "
-                "forward nor a submodule with parameters that dynamo can trace. Move the computation into one."
+                "forward nor a submodule with parameters that dynamo can trace. Move the computation into one, or drop "
+                "compile= if it is in nn.RNN, nn.GRU or nn.LSTM, which dynamo leaves in eager."
             )
             return notice(text, on_all_ranks=True)
         case reports.NoRoomForEager():

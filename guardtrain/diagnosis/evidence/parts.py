@@ -71,10 +71,9 @@ def _keeping(context: DiagnosisContext, parts: Parts, rate: float) -> Generator[
 
 def parts_that_explain(gains: Mapping[str, float], rate: float) -> list[str]:
     """The fewest whose gains add up to about `rate`, in the order given; none if they do not."""
-    chosen, total = [], 0.0
+    chosen, total, least = [], 0.0, thresholds.PART_SHARE * max(gains.values(), default=0.0)
     for name in sorted(gains, key=lambda each: -gains[each]):
-        is_small = gains[name] < thresholds.PART_SHARE * max(gains.values())
-        if total < thresholds.PARTS_ENOUGH_SHARE * rate and gains[name] > 0 and not is_small:
+        if total < thresholds.PARTS_ENOUGH_SHARE * rate and gains[name] > 0 and gains[name] >= least:
             chosen.append(name)
             total += gains[name]
     is_explained = rate / thresholds.PARTS_ERROR_RATIO <= total <= rate * thresholds.PARTS_ERROR_RATIO
