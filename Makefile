@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 # A third of the installed source, which the tests hardly import.
 SELDOM_IMPORTED := /(tests?|testing/_internal|pip|debugpy|textual|fontTools|mypyc?|jedi|lexers|sympy/(physics|stats))/
 
-.PHONY: setup demo test test-gpu test-browser test-hub lint score recordings bench bench-compile
+.PHONY: setup demo test test-gpu test-browser test-hub test-loggers lint score recordings bench bench-tab bench-compile
 
 setup: $(READY)
 
@@ -39,6 +39,11 @@ test-hub: $(READY)
 	$(BIN)/pip install --quiet '$(TORCH)' 'transformers>=5,<6'
 	$(BIN)/pytest -q -m hub
 
+# Nothing leaves the machine: W&B is offline, and MLflow's store is a folder.
+test-loggers: $(READY)
+	$(BIN)/pip install --quiet 'wandb>=0.22,<1' 'mlflow-skinny>=3,<4' 'optuna>=4,<6'
+	$(BIN)/pytest -q -m loggers
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -58,9 +63,15 @@ bench: $(READY)
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python -m benchmarks.ranks
 	$(BIN)/python benchmarks/report.py
+	$(BIN)/python -m benchmarks.many_runs
 	$(BIN)/python benchmarks/tracing.py
 	$(BIN)/python benchmarks/kill_at_cap.py
 	$(BIN)/python benchmarks/restarts.py
+
+# Needs Chromium, as test-browser does.
+bench-tab: $(READY)
+	$(BIN)/pip install --quiet 'playwright>=1.50,<2'
+	$(BIN)/python -m benchmarks.tab
 
 # torchvision has to be built for the torch that is installed, as with TORCH=torch==2.14.1.
 bench-compile: $(READY)

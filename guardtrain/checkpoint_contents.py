@@ -11,6 +11,8 @@ from collections import deque
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
+from guardtrain.file_tree import list_files
+
 OWN_NAME = re.compile(r"guard-step=(\d+)-[0-9a-f]{8}\.ckpt")
 UNFINISHED = ".unfinished"
 _SHARD_INDEX, _BESIDE_SHARDS, _SHARD = ".metadata", "meta.pt", ".distcp"
@@ -82,10 +84,6 @@ def is_whole_archive(system: Any, path: str) -> bool:
         return False
     with system.open(path) as file:
         return zipfile.is_zipfile(file)
-
-
-def list_files(system: Any, root: str) -> dict[str, int]:
-    return {path: about["size"] for path, about in system.find(root, detail=True).items()}
 
 
 def checkpoints_among(system: Any, files: Collection[str]) -> Iterator[Checkpoint]:

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import fsspec
 
 from guardtrain import checkpoint_contents as contents
-from guardtrain.checkpoint_contents import OWN_NAME, UNFINISHED, Checkpoint, checkpoints_among, list_files
+from guardtrain.checkpoint_contents import OWN_NAME, UNFINISHED, Checkpoint, checkpoints_among
+from guardtrain.file_tree import list_files
 
 HPC_NAME = re.compile(r"hpc_ckpt_\d+\.ckpt")  # what Lightning saves when Slurm gives notice
 _POINTER = re.compile(r"guard-([0-9a-f]{8})\.json")
@@ -41,9 +42,9 @@ class _Found(NamedTuple):
 def latest_checkpoint(*dirpaths: str | os.PathLike[str]) -> str | None:
     """The complete checkpoint with the highest step, the user's own included, or None.
 
-    Folders are searched with their subfolders, and so are those in which a job that the guard stopped keeps its
-    own checkpoints. Nothing in a checkpoint is executed. Files with weights only are passed over, and
-    so are sharded ones that lack a shard.
+    Folders are searched with their subfolders, symlinked ones too, and so are those in which a job that the guard
+    stopped keeps its own checkpoints. Nothing in a checkpoint is executed. Files with weights only are passed over,
+    and so are sharded ones that lack a shard.
 
     Args:
         dirpaths: Folders or fsspec URLs. One that does not exist yet is empty.

@@ -194,10 +194,18 @@ class Session:
     def end_batch(self, *, validating: bool = False) -> None:
         """Call after a batch that ends no step."""
         self._observer.read(validating)
+        if validating:
+            self._publisher.record_validation_batch()
+
+    def begin_validation(self, *, is_sanity_check: bool) -> None:
+        """Within a fit."""
+        self._publisher.begin_validation("the sanity check" if is_sanity_check else "validation")
 
     def end_validation_batch(self, progress: Callable[[], ValidationProgress]) -> bool:
         """The same in a fit's validation, where it may save. Returns whether this rank has to `stop_in_validation`."""
-        if self._observer.end_validation_batch():
+        is_calm = self._observer.end_validation_batch()
+        self._publisher.record_validation_batch()
+        if is_calm:
             return False
         self._decide("validation_batch", validation=progress())
         if (reason := self._stopper.reason) is not None and reason.is_in_validation:
@@ -210,6 +218,7 @@ class Session:
         """An epoch or a validation run has ended."""
         self._observer.end_cycle(after_validation=not is_epoch)
         self._decide("epoch_end" if is_epoch else "validation_end")
+        self._publisher.end_cycle(is_epoch=is_epoch)
 
     @property
     def is_diagnosing(self) -> bool:

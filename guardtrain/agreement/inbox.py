@@ -11,7 +11,7 @@ class Inbox:
 
     def __init__(self, store: Store, name: str, rank: int) -> None:
         self._store, self._rank = store, rank
-        self.index = f"{name}/inbox"
+        self.index, self.levels = f"{name}/inbox", f"{name}/levels"
         self._sent = 0
 
     def send(self, item: object) -> str:
@@ -31,6 +31,13 @@ class Inbox:
             self._store.ask("delete_key", f"{self.index}/wish")
         return json.loads(stored) if stored else None
 
+    def leave_level(self, level: object) -> None:
+        """A point of this rank's curve. It is too small to need a key of its own."""
+        append_line(self._store, self.levels, level)
+
+    def take_levels(self) -> list[Any]:
+        return self._take_lines(self.levels)
+
     def is_waiting(self, key: str) -> bool:
         return bool(self._store.ask("check", key))
 
@@ -47,11 +54,14 @@ class Inbox:
 
     def take_all(self) -> list[Any]:
         store, items = self._store, []
-        listed = read(store, self.index)
-        while listed and (longer := store.ask("compare_set", self.index, listed, "")):
-            listed = longer
-        for key in map(json.loads, listed.splitlines()):
+        for key in self._take_lines(self.index):
             stored = read(store, key)
             if store.ask("delete_key", key) and stored:
                 items.append(json.loads(stored))
         return items
+
+    def _take_lines(self, key: str) -> list[Any]:
+        listed = read(self._store, key)
+        while listed and (longer := self._store.ask("compare_set", key, listed, "")):
+            listed = longer
+        return [json.loads(line) for line in listed.splitlines()]

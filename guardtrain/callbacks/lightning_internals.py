@@ -3,7 +3,7 @@
 import math
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -85,6 +85,13 @@ def tensorboard_logger(trainer: "Trainer") -> Any:
 def event_writer(logger: Any) -> Any:
     """The writer of a TensorBoardLogger's own file: TensorBoard may follow only one live file a folder."""
     return logger.experiment._get_file_writer().event_writer
+
+
+def wandb_row(logger: Any, scalars: Mapping[str, float], step: int) -> dict[str, float]:
+    """What a WandbLogger's `log_metrics` would commit."""
+    prefix = logger._prefix and logger._prefix + logger.LOGGER_JOIN_CHAR
+    axis = {} if logger._wandb_init.get("sync_tensorboard") else {"trainer/global_step": step}
+    return {prefix + tag: value for tag, value in scalars.items()} | axis
 
 
 def train_loaders(trainer: "Trainer") -> list[Any]:

@@ -21,12 +21,13 @@ if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
     from guardtrain.callbacks.between_steps import BetweenSteps
+    from guardtrain.callbacks.other_loggers import OtherLoggers
     from guardtrain.callbacks.resumable_fit import ResumableFit
     from guardtrain.callbacks.saving import TrainerSaver
     from guardtrain.callbacks.skipping import BatchSkipper
     from guardtrain.session import Session
 
-_OF_THE_RUN = ("_session", "_saver", "_between_steps", "_after_fit", "_fit", "_skipper")
+_OF_THE_RUN = ("_session", "_saver", "_between_steps", "_after_fit", "_fit", "_skipper", "_loggers")
 _ATTRIBUTES_OF_0_1_0 = {"_watch": "_session", "_mailbox": "_spawn_results"}  # its pickles have these
 
 
@@ -40,6 +41,7 @@ class WatchingCallback(Callback):
     _after_fit: Callable[[], None] | None = None
     _fit: "ResumableFit | None" = None
     _skipper: "BatchSkipper | None" = None
+    _loggers: "OtherLoggers | None" = None
 
     def __init__(self, options: Options) -> None:
         join_loaded_namespaces()
@@ -50,7 +52,6 @@ class WatchingCallback(Callback):
         self._stage = ""
         self._state: Any = None  # as the checkpoint had it, until a session has checked it
         self._batches = 0
-        self._other_loggers: list[Any] = []
 
     @property
     def events(self) -> list[Event]:
@@ -80,7 +81,7 @@ class WatchingCallback(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         # A model that is pickled or copied in mid-run may bring its Trainer's callbacks along.
-        return {**vars(self), **dict.fromkeys(_OF_THE_RUN), "_other_loggers": []}
+        return {**vars(self), **dict.fromkeys(_OF_THE_RUN)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update({_ATTRIBUTES_OF_0_1_0.get(name, name): value for name, value in state.items()})
@@ -155,8 +156,8 @@ class WatchingCallback(Callback):
             due = session.end_step(step)
             if self._between_steps is not None:
                 self._between_steps.end_step(due)
-            if self._other_loggers and lightning.is_logging_step(trainer):
-                session.faults.attempt(Part.USERS_LOGGER, self._log_scalars, session, step)
+            if self._loggers is not None:
+                self._loggers.end_step(step, is_logged=lightning.is_logging_step(trainer))
 
     def on_train_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if self._session is not None:
@@ -170,6 +171,8 @@ class WatchingCallback(Callback):
     def on_validation_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if self._stage != "fit":
             self._open(trainer).start()
+        elif self._session is not None:
+            self._session.begin_validation(is_sanity_check=trainer.sanity_checking)
 
     def on_validation_batch_start(
         self, trainer: "Trainer", pl_module: "LightningModule", batch: Any, *_: Any, **__: Any
@@ -186,6 +189,8 @@ class WatchingCallback(Callback):
         else:
             self._session.end_step(self._batches)
             self._batches += 1
+        if self._loggers is not None:
+            self._loggers.send_events()
 
     def on_validation_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if self._stage != "fit":
@@ -204,6 +209,7 @@ class WatchingCallback(Callback):
         if self._session is None:
             # Loaded here, so that a script that only builds or configures the callback does not wait for it.
             from guardtrain.callbacks.between_steps import BetweenSteps
+            from guardtrain.callbacks.other_loggers import OtherLoggers
             from guardtrain.callbacks.saving import TrainerSaver
             from guardtrain.callbacks.trainer_run import describe
             from guardtrain.session import Session
@@ -212,19 +218,19 @@ class WatchingCallback(Callback):
             saver = TrainerSaver(trainer, self._fit) if self._stage == "fit" and self._options.intervenes else None
             writer = saver.describe() if saver else None
             run = describe(trainer, self._options, self._stage, self._state, writer, self._fit)
+            earlier_events = len(self._own_results.events)
             self._session, self._batches, self._saver = Session(run, self._options, self._own_results), 0, saver
             if saver is not None:
                 self._between_steps = BetweenSteps(trainer, self._session, saver, partial(self._close, trainer))
             if self._fit is not None:
                 self._fit.begin(self._session, run.pointer)  # last, so that it is first before a validation run
-            if self._options.tracks and trainer.is_global_zero:
-                self._other_loggers = [
-                    each for each in trainer.loggers if each is not lightning.tensorboard_logger(trainer)
-                ]
+            others = [each for each in trainer.loggers if each is not lightning.tensorboard_logger(trainer)]
+            if others and self._options.tracks and trainer.is_global_zero:
+                self._loggers = OtherLoggers(others, self._session, self._own_results.events, earlier_events)
         return self._session
 
     def _close(self, trainer: "Trainer", error: BaseException | None = None) -> None:
-        session, self._other_loggers = self._session, []
+        session, loggers, self._loggers = self._session, self._loggers, None
         if self._fit is not None:
             self._fit.stop_watching_validation()
         if self._skipper is not None and error is not None:
@@ -240,6 +246,8 @@ class WatchingCallback(Callback):
                 self._session = None
                 if self._fit is not None:
                     self._fit.close()
+            if loggers is not None:
+                loggers.finish()
             self._state = session.state()
             self._after_fit = partial(self._remove_safety_checkpoints, session) if error is None else None
             if lightning.is_spawned(trainer):
@@ -264,10 +272,6 @@ class WatchingCallback(Callback):
     def _remove_safety_checkpoints(self, session: "Session") -> None:
         session.remove_safety_checkpoints()
         self._state = session.state()
-
-    def _log_scalars(self, session: "Session", step: int) -> None:
-        for logger in self._other_loggers:
-            logger.log_metrics(session.scalars(), step=step)
 
     def _refuse_overlap(self, trainer: "Trainer") -> None:
         mine = self._options

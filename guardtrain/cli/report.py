@@ -1,6 +1,7 @@
 """Tell what happened in a run, from its event files, even after a crash or while it runs."""
 
 import argparse
+import json
 import os
 import sys
 
@@ -9,30 +10,41 @@ from guardtrain.cli.errors import CommandError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", metavar="PATH", help="a run, or a folder of runs, of which the newest is taken")
+    parser.add_argument("--all", action="store_true", help="every run under PATH, as a table or a JSON list")
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
-    parser.add_argument("--html", metavar="FILE", help="also write one self-contained page with plots")
+    parser.add_argument("--html", metavar="FILE", help="also write TensorBoard's Memory tab as one file")
     parser.add_argument("--check", action="store_true", help="exit with 1 if there is a leak that was not withdrawn")
     parser.epilog = "The exit status is 2 if there is no run to tell of."
 
 
 def run(arguments: argparse.Namespace) -> int:
     # Imported here, so that `doctor` still starts where TensorBoard or protobuf is broken.
-    from guardtrain.outputs import html, report, runs
+    from guardtrain.outputs import report, runs
 
     if not arguments.path.strip():
         raise CommandError("PATH is empty. Give the folder of a run, or a folder of runs such as lightning_logs.")
     if arguments.html is not None and "tfevents" in os.path.basename(arguments.html):
         raise CommandError(f"--html {arguments.html} would overwrite an event file. Use a name such as report.html.")
     try:
-        summary = runs.read_summary(arguments.path)
+        found = runs.find_runs(arguments.path)
+        summaries = found.each if arguments.all else lambda: iter([found.newest()])
+        if arguments.json:
+            told = [report.as_data(each) for each in summaries()]
+            text = json.dumps(told if arguments.all else told[0], indent=2)
+        elif arguments.all:
+            text = report.as_table(summaries())
+        else:
+            text = report.as_text(next(summaries()))
+        if arguments.html is not None:
+            from guardtrain.tab.page import as_html
+
+            _write_page(arguments.html, as_html(summaries(), len(found.found) if arguments.all else 1, text))
     except runs.NoRun as error:
         raise CommandError(str(error)) from None
     except OSError as error:
         raise CommandError(f"{arguments.path} cannot be read: {error}") from None
-    if arguments.html is not None:
-        _write_page(arguments.html, html.as_html(summary))
-    _print(report.as_json(summary) if arguments.json else report.as_text(summary))
-    return 1 if arguments.check and summary.leaks else 0
+    _print(text)
+    return int(arguments.check and any(each.leaks for each in found.found[: None if arguments.all else 1]))
 
 
 def _write_page(path: str, content: str) -> None:

@@ -14,10 +14,12 @@ from guardtrain import thresholds, user_code
 from guardtrain import torch_internals as internals
 from guardtrain.diagnosis.census import objects
 from guardtrain.diagnosis.census.amounts import Amounts
+from guardtrain.diagnosis.census.holders import amounts_at
 from guardtrain.diagnosis.census.nodes import Root, Scope
 from guardtrain.diagnosis.census.tensors import is_on_device
 from guardtrain.diagnosis.census.user_source import stack_of
 from guardtrain.diagnosis.census.walk import Census
+from guardtrain.findings import HolderPath
 from guardtrain.profiling.storages import storages_of
 from guardtrain.sensors.workers import child_processes
 from guardtrain.user_code import is_user_file
@@ -57,6 +59,36 @@ class Program:
 
     def live_census(self, *, previous: Census | None = None, wide: bool = False, first_node: int = 0) -> Census:
         """The same, with its `objects`."""
+        tiers, barred = self._roots(wide=wide)
+        thorough = thresholds.THOROUGH_ENTRIES_WITH_WORKERS if child_processes() else thresholds.THOROUGH_ENTRIES
+        thorough = thresholds.THOROUGH_ENTRIES_IN_A_WORKER if self.is_worker else thorough
+        return Census(
+            tiers,
+            barred,
+            first_node=previous.first_node if previous else first_node,
+            exempt=self.training_state().follows_parameters,
+            previous=previous,
+            thorough_entries=thorough if wide else 0,
+        )
+
+    def weigh(self, paths: Sequence[HolderPath], *, exempt: set[int]) -> dict[HolderPath, Amounts | None]:
+        """What those holders have, by a census of them alone; None where that is too much to count."""
+        tiers, barred = self._roots(wide=any(each.root_kind in ("library", "trainer") for each in paths))
+        if any(each.root_kind == "class" for each in paths):  # a full census comes to them by their instances
+            owners = [*self.model.modules(), *(root.value for tier in tiers for root in tier)]
+            kinds = {id(type(each)): type(each) for each in owners}.values()
+            classes = (each for kind in kinds for each in objects.ancestors(kind))
+            wanted = {each.parts[0] for each in paths if each.root_kind == "class"}
+            named = (Root("class", objects.class_name(each), each) for each in classes)
+            tiers.insert(0, [each for each in named if each.label in wanted])
+        census = Census(tiers, barred, first_node=0, exempt=exempt, along=paths).let_go()
+        held = {path: amounts_at(census, path) for path in paths}
+        return {
+            path: None if census.graphs_are_short and each and each.host_graph else each for path, each in held.items()
+        }
+
+    def _roots(self, *, wide: bool) -> tuple[list[list[Root]], list[Any]]:
+        """In tiers, and what is not to be entered."""
         modules, named = list(sys.modules.items()), [Root("model", "model", self.model), *self.roots()]
         # No variable has the iterator of a plain loop's `for`.
         iterators = internals.dataloader_iterators() if wide and self.framework is None else []
@@ -70,17 +102,7 @@ class Program:
         tiers += [*([root for root in tier if root.value is not self.framework] for tier in variables), last]
         if wide:
             tiers.append(_library_globals(modules))
-        barred = [self.framework, sys.modules, *(objects.module_globals(module) for _, module in modules)]
-        thorough = thresholds.THOROUGH_ENTRIES_WITH_WORKERS if child_processes() else thresholds.THOROUGH_ENTRIES
-        thorough = thresholds.THOROUGH_ENTRIES_IN_A_WORKER if self.is_worker else thorough
-        return Census(
-            tiers,
-            barred,
-            first_node=previous.first_node if previous else first_node,
-            exempt=self.training_state().follows_parameters,
-            previous=previous,
-            thorough_entries=thorough if wide else 0,
-        )
+        return tiers, [self.framework, sys.modules, *(objects.module_globals(module) for _, module in modules)]
 
     def training_state(self) -> "TrainingState":
         if self.optimizers is not None:
@@ -110,7 +132,7 @@ class TrainingState:
     """
 
     def __init__(self, model: torch.nn.Module, optimizers: list[Any]) -> None:
-        self._counted: set[int] = set()
+        self.storages: set[int] = set()
         self.largest_on_device = 0
         with internals.without_torch_function():
             parameters = list(model.parameters())
@@ -121,11 +143,11 @@ class TrainingState:
             self.unmerged = self._weigh(
                 [each for each in gradients + moments if each.is_sparse and not each.is_coalesced()]
             )
-            others = set(self._counted)
+            others = set(self.storages)
             self.gradients, self.optimizer = self._weigh(gradients), self._weigh(moments)
             split = (each for optimizer in filter(is_split, optimizers) for each in _moments(optimizer))
             self.split_optimizer_bytes = sum(each.numel() * each.element_size() for each in split)
-        self.follows_parameters = self._counted - others
+        self.follows_parameters = self.storages - others
 
     @property
     def checkpoint_bytes(self) -> float:
@@ -136,8 +158,8 @@ class TrainingState:
         amounts = Amounts()
         for tensor in tensors:
             for storage in () if torch.nn.parameter.is_lazy(tensor) else storages_of(tensor):
-                if internals.storage_id(storage) not in self._counted:
-                    self._counted.add(internals.storage_id(storage))
+                if internals.storage_id(storage) not in self.storages:
+                    self.storages.add(internals.storage_id(storage))
                     if is_on_device(tensor):
                         self.largest_on_device = max(self.largest_on_device, storage.nbytes())
                         amounts.device_tensors += storage.nbytes()

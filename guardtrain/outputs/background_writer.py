@@ -15,7 +15,7 @@ class BackgroundWriter:
     def __init__(self, deliver: Callable[[], None], finish: Callable[[], None]) -> None:
         self._changed = threading.Condition()
         self._asked = self._served = 0
-        self._is_closed = self._has_told = False
+        self._is_closed = self._has_told = self._is_woken = False
         self._error: Exception | None = None
         self._busy_since: float | None = None
         self._thread = threading.Thread(target=self._work, args=(deliver, finish), name="guardtrain-log", daemon=True)
@@ -29,6 +29,12 @@ class BackgroundWriter:
         if self._error is not None:
             self._has_told = True
             raise self._error
+
+    def wake(self) -> None:
+        """Deliver now, without waiting for it."""
+        with self._changed:
+            self._is_woken = True
+            self._changed.notify_all()
 
     def send(self) -> None:
         """Deliver now, and wait for it; but not for long, and not at all while an earlier request is overdue."""
@@ -58,8 +64,10 @@ class BackgroundWriter:
         is_last = False
         while not is_last and self._error is None:
             with self._changed:
-                self._changed.wait_for(lambda: self._served < self._asked or self._is_closed, ROUND_SECONDS)
-                asked, is_last = self._asked, self._is_closed
+                self._changed.wait_for(
+                    lambda: self._served < self._asked or self._is_closed or self._is_woken, ROUND_SECONDS
+                )
+                asked, is_last, self._is_woken = self._asked, self._is_closed, False
             self._attempt(deliver)
             with self._changed:
                 self._served = asked

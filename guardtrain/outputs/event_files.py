@@ -1,18 +1,18 @@
 """The framing of TensorBoard's event files. TensorBoard's own reader and writer are ten times too slow for this."""
 
 import functools
-import posixpath
-import struct
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import fsspec
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2
 
+from guardtrain.file_tree import list_files
+
 # A record is its length, the length's checksum, its data, and the data's checksum.
-_HEAD, _TAIL = 12, 4
-_CHUNK = 2**20
+HEAD, TAIL = 12, 4
+_CHUNK = 2**21
 _SEARCH_CHUNK = 2**16  # small, since a running job searches its own log
 _LONGEST_LEAD = 64  # from the start of a record to the tag of its first value
 
@@ -55,65 +55,90 @@ def locate(path: str) -> tuple[Any, str]:
 
 def list_event_files(system: Any, folder: str, depth: int | None) -> dict[str, int]:
     """The size of each event file down to `depth`, where 1 is the folder's own, by path."""
-    found = system.find(folder, maxdepth=depth, detail=True)
-    return {
-        path: details["size"]
-        for path, details in sorted(found.items())
-        if "tfevents" in posixpath.basename(path) and system.isfile(path)
-    }
+    return dict(sorted(list_files(system, folder, depth=depth, named=lambda name: "tfevents" in name).items()))
 
 
-def find_tagged(file: IO[bytes], tag: str, stop: int) -> Iterator[tuple[int, Any]]:
-    """Each intact event before offset `stop` whose first value has `tag`, with its offset.
+class Tagged(NamedTuple):
+    """`event` is None if the file ends within it."""
+
+    offset: int
+    event: Any
+
+
+def find_tagged(file: IO[bytes], tag: str, start: int, stop: int) -> Iterator[Tagged]:
+    """Each event whose first value has `tag`, if that tag ends between the two offsets. Damaged ones are left out.
 
     It searches instead of walking the records, which is faster by far and gets past a damaged stretch.
     """
     needle = bytes([0x0A, len(tag)]) + tag.encode()
-    for base in range(0, stop, _SEARCH_CHUNK):
+    for base in range(max(0, start - len(needle) + 1), stop, _SEARCH_CHUNK):
         file.seek(base)
-        chunk, at = file.read(_SEARCH_CHUNK + len(needle) - 1), -1
+        chunk, at = file.read(min(_SEARCH_CHUNK + len(needle) - 1, stop - base)), -1
         while (at := chunk.find(needle, at + 1)) >= 0:
-            offset, event = _event_around(file, base + at, stop)
-            if event is not None and event.summary.value and event.summary.value[0].tag == tag:
-                yield offset, event
+            found = _event_around(file, base + at, stop)
+            if found and (found.event is None or [each.tag for each in found.event.summary.value[:1]] == [tag]):
+                yield found
 
 
-def _event_around(file: IO[bytes], position: int, stop: int) -> tuple[int, Any]:
+def _event_around(file: IO[bytes], position: int, stop: int) -> Tagged | None:
     first = max(0, position - _LONGEST_LEAD)
     file.seek(first)
     lead = file.read(position - first)
-    for at in range(len(lead) - _HEAD, -1, -1):
+    for at in range(len(lead) - HEAD, -1, -1):
         length = int.from_bytes(lead[at : at + 8], "little")
-        if 0 < length < stop - first and lead[at : at + _HEAD] == _head(length):
-            file.seek(first + at + _HEAD)
+        if position - first - at - HEAD < length < 2**32 and lead[at : at + HEAD] == _head(length):
+            if first + at + HEAD + length + TAIL > stop:
+                return Tagged(first + at, None)
+            file.seek(first + at + HEAD)
             data = file.read(length)
-            return first + at, parse(data) if file.read(_TAIL) == _checksum(data) else None
-    return position, None
+            event = parse(data) if file.read(TAIL) == _checksum(data) else None
+            return None if event is None else Tagged(first + at, event)
+    return None
 
 
-def read_records(file: IO[bytes], start: int, stop: int) -> Iterator[bytes]:
-    """The data of each whole record between two offsets, up to the first cut or damaged frame.
+class Chunk(NamedTuple):
+    """Whole records that follow each other.
+
+    Attributes:
+        bounds: Where each starts in `data`, and where the last one ends.
+        resume_at: The offset in the file from which to read on.
+    """
+
+    data: bytes
+    bounds: list[int]
+    resume_at: int
+
+    def record(self, index: int) -> bytes:
+        return self.data[self.bounds[index] + HEAD : self.bounds[index + 1] - TAIL]
+
+
+def read_chunks(file: IO[bytes], start: int, stop: int) -> Iterator[Chunk]:
+    """The records between two offsets, up to the first cut or damaged frame.
 
     The data's own checksum is not checked: in Python that would take longer than all the rest.
     """
-    length_at = struct.Struct("<Q").unpack_from
     while start < stop:
         file.seek(start)
-        chunk, at = file.read(min(_CHUNK, stop - start)), 0
-        size = len(chunk)
-        while at + _HEAD <= size:
-            (length,) = length_at(chunk, at)
-            if not chunk.startswith(_head(length), at):
-                return
-            end = at + _HEAD + length
-            if end + _TAIL <= size:
-                yield chunk[at + _HEAD : end]
-            elif length < _CHUNK // 2:
-                break  # the next chunk has it whole; a larger one is an image or a graph, and is skipped
-            at = end + _TAIL
-        if not at:
+        data, bounds, at = file.read(min(_CHUNK, stop - start)), [0], 0
+        end, add = len(data), bounds.append
+        while (size := _size_of(data[at : at + HEAD])) and (at := at + size) <= end:
+            add(at)
+        # The next chunk has a cut record whole. A large one is an image or a graph, and is skipped.
+        if not (passed := at if size > _CHUNK // 2 else bounds[-1]):
             return
-        start += at
+        start += passed
+        yield Chunk(data, bounds, start)
+
+
+@functools.lru_cache(maxsize=512)
+def _size_of(head: bytes) -> int:
+    """Of the whole record; 0 if this is no head of one."""
+    length = int.from_bytes(head[:8], "little")
+    return HEAD + length + TAIL if head == _head(length) else 0
+
+
+def text_of(event: Any) -> bytes:
+    return b"".join(event.summary.value[0].tensor.string_val)
 
 
 def parse(data: bytes) -> Any:

@@ -51,7 +51,7 @@ def layout_to_write(folder: str, tags: Collection[str], *, is_first: bool) -> by
 def _read_layouts(system: Any, path: str, stop: int) -> list[Any]:
     try:
         with system.open(path, "rb") as file:
-            events = [event for _, event in event_files.find_tagged(file, LAYOUT_TAG, stop)]
-        return [layout_pb2.Layout.FromString(b"".join(each.summary.value[0].tensor.string_val)) for each in events]
+            events = [each.event for each in event_files.find_tagged(file, LAYOUT_TAG, 0, stop)]
+        return [layout_pb2.Layout.FromString(event_files.text_of(each)) for each in events if each is not None]
     except (FileNotFoundError, PermissionError, DecodeError):
         return []  # TensorBoard cannot read it either

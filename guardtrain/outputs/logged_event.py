@@ -26,6 +26,11 @@ class LoggedEvent(Event):
         """As the user gets it."""
         return Event(**{each.name: getattr(self, each.name) for each in fields(Event)})
 
+    def charted_on(self, devices: list[str]) -> str:
+        """The one that it is about, or else the first."""
+        kind = (self.device or "").partition(":")[0]
+        return kind if kind in devices else devices[0]
+
     def record_fields(self) -> dict[str, Any]:
         return {"event": asdict(self.event), "card": asdict(self.card), "verdict": self.verdict, "device": self.device}
 

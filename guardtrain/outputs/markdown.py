@@ -3,6 +3,7 @@
 from guardtrain.outputs.logged_event import LoggedEvent
 from guardtrain.outputs.summary import RunSummary
 from guardtrain.outputs.text import markdown_text, terminal_text
+from guardtrain.outputs.verdict import verdict_of
 
 _MOST_LISTED = 50
 CODE_ROWS = ("Held by", "Made at", "Kept at", "Line", "File", "Resume")  # logs of 0.1.0 have "Kept at"
@@ -21,7 +22,7 @@ def at_a_glance(summary: RunSummary) -> str:
     part, events = summary.decisive, summary.events
     levels = [f"**{name}:** {level}." for name, level in summary.levels]
     ending = f"The {markdown_text(part.stage)} {markdown_text(part.ending)}."
-    blocks = [f"### {markdown_text(summary.verdict)}", " ".join([ending, *levels])]
+    blocks = [f"### {markdown_text(verdict_of(summary).text)}", " ".join([ending, *levels])]
     blocks += [event_card(event, shows_rank=part.world_size > 1) for event in summary.leaks[:3]]
     if events:
         items = [

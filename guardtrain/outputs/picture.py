@@ -8,6 +8,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from guardtrain.outputs import plots
 from guardtrain.outputs.summary import RunSummary
+from guardtrain.outputs.verdict import verdict_of
 
 # TensorBoard shows a picture at about 360 by 215 pixels, so this one has few words, in large type.
 _PLOT_SIZE = (400, 190)
@@ -66,7 +67,8 @@ def draw_summary(summary: RunSummary) -> tuple[bytes, tuple[int, int]]:
     key_rows = math.ceil(min(len(events), _MOST_LISTED) / 4)
     canvas = _Canvas(len(memory) * _PLOT_SIZE[1] + key_rows * _KEY_ROW + 60)
     canvas.top = 4
-    canvas.heading(summary.verdict, plots.RED if summary.is_troubled else plots.INK)
+    verdict = verdict_of(summary)
+    canvas.heading(verdict.text, plots.RED if verdict.tone == "bad" else plots.INK)
     for plot in memory:
         for line in plot.lines:
             canvas.line(*line)

@@ -1,10 +1,10 @@
-"""Laying out a plot as lines, labels and marks, for TensorBoard's picture and the report's HTML to draw."""
+"""Laying out a plot as lines, labels and marks, for the picture under `guard/chart`."""
 
 import bisect
 import math
 from dataclasses import dataclass, field
 
-from guardtrain.outputs.curves import Curve, main_tag
+from guardtrain.outputs.curves import Curve, device_title, main_tag
 from guardtrain.outputs.logged_event import LoggedEvent
 from guardtrain.outputs.summary import RunSummary
 
@@ -30,7 +30,6 @@ class Plot:
         marks: The centre of a disc, its number and its event.
     """
 
-    title: str
     size: Size
     lines: list[tuple[list[Point], str, float]] = field(default_factory=list)
     labels: list[tuple[Point, str, str, str]] = field(default_factory=list)
@@ -49,34 +48,20 @@ def memory_plots(summary: RunSummary, size: Size) -> list[Plot]:
         names = ["used", "used_worst_rank", "workers"] if device == "host" else ["allocated", "reserved", "peak"]
         tags = {name.removeprefix("used_").replace("_", " "): f"memory/{device}/{name}_mib" for name in names}
         series = {
-            name: summary.curves(tag) for name, tag in tags.items() if name == names[0] or _peak(summary, tag) > 0
+            name: summary.curves(tag) for name, tag in tags.items() if name == names[0] or summary.peak(tag)[1] > 0
         }
-        title = f"{'Host' if device == 'host' else device.upper()} (MiB)"
+        title = f"{device_title(device)} (MiB)"
         limits = summary.curves(f"memory/{device}/limit_mib")
         # A limit far above would press the curve flat.
-        if near := [each for each in limits if each.peak[1] <= 2 * _peak(summary, main_tag(device))]:
+        if near := [each for each in limits if each.peak[1] <= 2 * summary.peak(main_tag(device))[1]]:
             series["limit"] = near
-        marked = [(number, event) for number, event in events if _device_of(event, devices) == device]
-        plots.append(_lay_out(summary, Plot(title, size), series, marked))
+        marked = [(number, event) for number, event in events if event.charted_on(devices) == device]
+        plots.append(_lay_out(summary, title, Plot(size), series, marked))
     return plots
 
 
-def compile_plots(summary: RunSummary, size: Size) -> list[Plot]:
-    titles = {"graphs": "Compiled graphs", "rung": "Rung (0 is the top of the ladder)"}
-    tags = {name: f"compile/{name}" for name in titles if _peak(summary, f"compile/{name}") > 0}
-    return [_lay_out(summary, Plot(titles[name], size), {name: summary.curves(tag)}, []) for name, tag in tags.items()]
-
-
-def _peak(summary: RunSummary, tag: str) -> float:
-    return max((curve.peak[1] for curve in summary.curves(tag)), default=0.0)
-
-
-def _device_of(event: LoggedEvent, devices: list[str]) -> str:
-    return next((device for device in devices if device == (event.device or "").partition(":")[0]), devices[0])
-
-
 def _lay_out(
-    summary: RunSummary, plot: Plot, series: dict[str, list[Curve]], events: list[tuple[int, LoggedEvent]]
+    summary: RunSummary, title: str, plot: Plot, series: dict[str, list[Curve]], events: list[tuple[int, LoggedEvent]]
 ) -> Plot:
     right, bottom = plot.size[0] - _RIGHT_MARGIN, plot.size[1] - _BOTTOM_MARGIN
     curves = {name: [curve.points for curve in pieces] for name, pieces in series.items()}
@@ -91,7 +76,7 @@ def _lay_out(
         x = _LEFT + (right - _LEFT) * (step - first) / (last - first)
         return x, bottom - (bottom - _TOP) * (value - low) / (high - low)
 
-    plot.labels += [((12, 16), plot.title, INK, "start"), (((_LEFT + right) / 2, bottom + 31), "step", FAINT, "middle")]
+    plot.labels += [((12, 16), title, INK, "start"), (((_LEFT + right) / 2, bottom + 31), "step", FAINT, "middle")]
     for value in _ticks(low, high, most=6):
         plot.lines.append(([place(first, value), place(last, value)], GRID, 1))
         plot.labels.append(((_LEFT - 8, place(first, value)[1]), f"{value:,}", FAINT, "end"))
@@ -100,16 +85,11 @@ def _lay_out(
         ((place(step, low)[0], bottom + 14), f"{step:,}", FAINT, "middle")
         for step in _ticks(first, last, most=plot.size[0] // 100)
     ]
-    for part in summary.main_parts[1:]:
-        plot.lines.append(([place(part.first_step, low), place(part.first_step, high)], FAINT, 1))
-        if len(summary.main_parts) <= 5:
-            plot.labels.append(((place(part.first_step, low)[0] - 5, bottom - 10), "restart", FAINT, "end"))
     legend_end = right
     for (name, pieces), colour in reversed(list(zip(curves.items(), (BLUE, ORANGE, GREEN, RED), strict=False))):
         colour = RED if name == "limit" else colour
         for piece in pieces:
-            drawn = _as_stairs(piece) if name in ("rung", "graphs") else piece
-            plot.lines.append(([place(*point) for point in drawn], colour, 2))
+            plot.lines.append(([place(*point) for point in piece], colour, 2))
         plot.labels.append(((legend_end, 16), name, colour, "end"))
         legend_end -= 7 * len(name) + 12
     main = sorted(point for piece in next(iter(curves.values())) for point in piece)
@@ -134,11 +114,6 @@ def _add_mark(plot: Plot, on_curve: Point, number: int, event: LoggedEvent) -> N
     spot = min(free or [on_curve], key=lambda each: 1.5 * abs(each[0] - x) + abs(each[1] - y + pitch))
     plot.lines.append(([on_curve, spot], kind_colour(event.kind), 1))
     plot.marks.append((spot, number, event))
-
-
-def _as_stairs(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
-    befores = [points[0], *points]
-    return [each for before, point in zip(befores, points, strict=False) for each in ((point[0], before[1]), point)]
 
 
 def _ticks(low: float, high: float, *, most: int) -> range:

@@ -5,11 +5,14 @@ import math
 from typing import Any, TypeVar
 
 from guardtrain.events import Diagnosis, diagnosis_from, event_from
+from guardtrain.outputs.liveness import Author
 from guardtrain.outputs.logged_event import from_record
-from guardtrain.outputs.summary import ENDINGS, StageLog
+from guardtrain.outputs.stage_log import ENDINGS, PRUNED, Holding, RankLevel, Series, Snapshot, StageLog
 
 LOG_FORMAT = 1
 RECORD_TAG = "guard/record"
+SERIES_TAG = "guard/series"  # of the many records that are read only with the curves
+PLUGIN = "guardtrain"
 
 T = TypeVar("T")
 
@@ -47,9 +50,9 @@ def apply(part: StageLog, record: dict[str, Any], step: int, wall_time: float) -
     """
     try:
         _apply(part, record, step, wall_time)
-    except (KeyError, TypeError, OverflowError) as error:
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise ValueError(f"a {record['record']!r} record is malformed: {error!r}") from None
-    part.last_step, part.last_time = max(part.last_step, step), max(part.last_time, wall_time)
+    part.note_write(step, wall_time)
 
 
 def _apply(part: StageLog, record: dict[str, Any], step: int, wall_time: float) -> None:
@@ -57,13 +60,15 @@ def _apply(part: StageLog, record: dict[str, Any], step: int, wall_time: float) 
     if kind == "start":
         part.job, part.stage = _typed(record["job"], str), _typed(record["stage"], str)
         part.process = _typed(record.get("process", ""), str)
+        if author := record.get("author"):
+            machine, pid = _typed(author["machine"], str), _count(author["pid"])
+            part.author = Author(machine, pid, _number(author["started"]), bool(author["pulses"]))
         part.resumed, part.diagnosing = bool(record.get("resumed")), bool(record.get("diagnosing", True))
         part.world_size, part.first_step, part.first_time = _typed(record.get("world_size", 1), int), step, wall_time
     elif kind == "event":
         event = event_from(record["event"])
         _typed(event.kind, str), _typed(event.message, str), _typed(event.checkpoint or "", str)
-        if not 0 <= _typed(event.step, int) < 2**63 or _typed(event.rank, int) < 0:
-            raise TypeError("a step or rank is out of range")
+        _count(event.step), _count(event.rank)
         if event.diagnosis is not None:
             _checked(_typed(event.diagnosis, Diagnosis))
         part.events.append(from_record(event, record))
@@ -74,6 +79,42 @@ def _apply(part: StageLog, record: dict[str, Any], step: int, wall_time: float) 
     elif kind == "end":
         part.ended = record["ended"] if record["ended"] in ENDINGS else "crashed"
         part.error = _typed(record.get("error") or "", str) or None
+        if part.error == PRUNED:
+            part.ended = "finished"  # 0.1.0 wrote "crashed"
+    else:
+        _add_to_series(part.series, record, step)
+
+
+def _add_to_series(series: Series, record: dict[str, Any], step: int) -> None:
+    kind = record["record"]
+    if kind == "progress":
+        series.phase = _typed(record["phase"] or "", str) or None
+        series.epochs += [_count(each) for each in record.get("epochs", ())]
+        series.validations += [(_count(after), _count(batches)) for after, batches in record.get("validations", ())]
+    elif kind == "rung":
+        series.rungs.append((step, _typed(record["label"], str)))
+    elif kind == "forecast":
+        series.forecast_on = _typed(record["device"] or "", str)
+    elif kind == "ranks":
+        for rank, at, *sizes in record["levels"]:
+            row = RankLevel(_count(rank), _count(at), *map(_number, sizes[:4]))
+            series.ranks.setdefault(rank, []).append(row)
+    elif kind == "contents":
+        parts = {name: _number(size) for name, size in _typed(record["parts"], dict).items()}
+        holders = {name: Holding(*map(_number, each[:2])) for name, each in _typed(record["holders"], dict).items()}
+        series.snapshots.setdefault(_typed(record["device"], str), []).append(Snapshot(step, parts, holders))
+
+
+def _count(value: object) -> int:
+    if not 0 <= (count := _typed(value, int)) < 2**53:
+        raise TypeError(f"{count!r:.40} is out of range")
+    return count
+
+
+def _number(value: Any) -> float:
+    if not math.isfinite(value):
+        raise TypeError("a number is not finite")
+    return float(value)
 
 
 def _checked(diagnosis: Diagnosis) -> Diagnosis:
@@ -81,8 +122,7 @@ def _checked(diagnosis: Diagnosis) -> Diagnosis:
         _typed(text, str)
     for optional in (diagnosis.holder, diagnosis.location, diagnosis.path):
         _typed("" if optional is None else optional, str)
-    if not math.isfinite(diagnosis.bytes_per_step) or not math.isfinite(diagnosis.steps_left or 0):
-        raise TypeError("a number is not finite")
+    _number(diagnosis.bytes_per_step), _number(diagnosis.steps_left or 0)
     return diagnosis
 
 

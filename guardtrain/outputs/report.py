@@ -1,18 +1,22 @@
 """A run's summary as text and as JSON."""
 
-import json
 import math
 import os
+from collections.abc import Iterable
 from dataclasses import asdict
 from datetime import datetime
 from typing import Any
 
 from guardtrain.events import Diagnosis, Event
 from guardtrain.outputs.cards import Card, about, format_duration
+from guardtrain.outputs.curves import main_tag
+from guardtrain.outputs.last_growth import net_growth
 from guardtrain.outputs.logged_event import LoggedEvent
-from guardtrain.outputs.summary import RunSummary, StageLog
+from guardtrain.outputs.stage_log import StageLog
+from guardtrain.outputs.summary import RunSummary
 from guardtrain.outputs.text import terminal_text
-from guardtrain.sizes import format_size
+from guardtrain.outputs.verdict import Verdict, verdict_of
+from guardtrain.sizes import MIB, format_size
 
 REPORT_FORMAT = 1
 
@@ -23,14 +27,15 @@ def short_path(folder: str) -> str:
     return (folder + "/").removeprefix(inside).rstrip("/") or "."
 
 
-def overview(summary: RunSummary) -> list[tuple[str, str]]:
-    rows = [("Run", short_path(summary.decisive.folder))]
+def endings(summary: RunSummary) -> list[tuple[str, str]]:
+    """A row for each stage."""
+    rows = []
     for part in summary.parts:
         name = "Resumed" if part.stage == "fit" and part.resumed else part.stage.capitalize()
         where = "" if part.folder == summary.decisive.folder else f" in {short_path(part.folder)}"
         ranks = f" on {part.world_size} ranks" if part.world_size > 1 else ""
         rows.append((name, f"from step {part.first_step:,}{ranks}{where}; {part.ending} ({_period(part)})"))
-    return [*rows, *summary.levels, *(("Note", note) for note in summary.notes)]
+    return rows
 
 
 def event_place(part: StageLog, event: Event) -> str:
@@ -48,7 +53,8 @@ def diagnosis_card(diagnosis: Diagnosis) -> Card:
 
 
 def as_text(summary: RunSummary) -> str:
-    blocks = [Card.of(summary.verdict, overview(summary)).text]
+    rows = [("Run", short_path(summary.decisive.folder)), *endings(summary), *summary.levels]
+    blocks = [Card.of(verdict_of(summary).text, [*rows, *(("Note", note) for note in summary.notes)]).text]
     if diagnoses := summary.diagnoses:
         blocks.append(_section("Diagnoses", [diagnosis_card(each).text for each in diagnoses]))
     if summary.events:
@@ -57,14 +63,17 @@ def as_text(summary: RunSummary) -> str:
     return terminal_text("\n\n".join(blocks))
 
 
-def as_json(summary: RunSummary) -> str:
+def as_data(summary: RunSummary) -> dict[str, Any]:
+    """As `--json` has it."""
     last = summary.decisive
-    tags = sorted({tag for part in summary.main_parts for tag in part.curves})
-    report = {
+    tags = sorted({tag for part in summary.main_parts for tag in part.series.curves})
+    return {
         "format": REPORT_FORMAT,
         "run": last.folder,
-        "verdict": summary.verdict,
+        "verdict": verdict_of(summary).text,
         "ended": last.ended,
+        "alive": last.alive,
+        "phase": last.phase,
         "error": last.error,
         "last_step": summary.main_parts[-1].last_step,
         "leaks": [asdict(event.event) for event in summary.leaks],
@@ -74,16 +83,41 @@ def as_json(summary: RunSummary) -> str:
         "parts": [{name: getattr(part, name) for name in _PART_FIELDS} for part in summary.parts],
         "notes": summary.notes,
     }
-    return json.dumps(report, indent=2)
 
 
 _PART_FIELDS = ("folder", "job", "stage", "resumed", "world_size", "first_step", "last_step", "ended", "error")
 
 
+def table_row(summary: RunSummary, verdict: Verdict) -> dict[str, str]:
+    """Its line among all runs. A device's figures follow the host's, after its name."""
+    peaks, growths = [], []
+    for device in summary.devices:
+        name, tag = "" if device == "host" else f"{device} ", main_tag(device)
+        growth = max(map(net_growth, summary.curves(tag)))
+        peaks.append(name + format_size(summary.peak(tag)[1] * MIB))
+        growths.append(name + (f"+{format_size(growth * MIB)}" if growth >= 1 else "none"))
+    return {
+        "Run": short_path(summary.decisive.folder),
+        "Started": _clock_time(summary.parts[0].first_time),
+        "State": summary.decisive.state,
+        "Step": f"{summary.main_parts[-1].last_step:,}",
+        "Peak": ", ".join(peaks),
+        "Growth": ", ".join(growths),
+        "Verdict": verdict.text,
+    }
+
+
+def as_table(summaries: Iterable[RunSummary]) -> str:
+    rows = [table_row(each, verdict_of(each)) for each in summaries]
+    lines = [list(rows[0]), *([terminal_text(cell).replace("\n", "\\n") for cell in row.values()] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
 def _extremes(summary: RunSummary, tag: str) -> dict[str, Any]:
     curves = summary.curves(tag)
-    step, peak = max((curve.peak for curve in curves), key=lambda point: point[1])
-    return {"first": curves[0].points[0][1], "last": curves[-1].last[1], "peak": peak, "peak_step": step}
+    step, peak = summary.peak(tag)
+    return {"first": curves[0].first[1], "last": curves[-1].last[1], "peak": peak, "peak_step": step}
 
 
 def _brief(event: LoggedEvent) -> str:
@@ -96,9 +130,12 @@ def _section(title: str, items: list[str]) -> str:
 
 
 def _period(part: StageLog) -> str:
-    seconds = part.last_time - part.first_time
-    try:
-        last = datetime.fromtimestamp(part.last_time).strftime("%Y-%m-%d %H:%M:%S")
-    except (OverflowError, ValueError, OSError):
-        last = "an unknown time"
+    seconds, last = part.last_time - part.first_time, _clock_time(part.last_time)
     return f"{format_duration(seconds)}, until {last}" if math.isfinite(seconds) else f"until {last}"
+
+
+def _clock_time(seconds: float) -> str:
+    try:
+        return datetime.fromtimestamp(seconds).strftime("%Y-%m-%d %H:%M:%S")
+    except (OverflowError, ValueError, OSError):
+        return "an unknown time"

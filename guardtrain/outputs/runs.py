@@ -1,175 +1,167 @@
-"""Finding a run among event files, and reading its summary back."""
+"""The runs under a path: which stages make up each, and reading their summaries back."""
 
-import math
 import posixpath
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator
 
-from guardtrain.outputs import event_files, records
-from guardtrain.outputs.summary import RunSummary, StageLog
+from guardtrain.outputs import event_files
+from guardtrain.outputs.index import Index
+from guardtrain.outputs.stage_log import StageLog
+from guardtrain.outputs.summary import RunSummary
 
 
 class NoRun(Exception):
     """There is no run to tell of. The message says why."""
 
 
-@dataclass
-class _Stretch:
-    """The bytes of one file that belong to one part, and the records in them, with their step and time."""
+class Runs:
+    """Those at a path: a run's folder, a folder of runs, or an event file.
 
-    path: str
-    start: int
-    stop: int
-    records: list[tuple[dict[str, Any], int, float]] = field(default_factory=list)
-
-
-@dataclass
-class _Found:
-    part: StageLog
-    stretches: list[_Stretch]
-
-
-def read_summary(path: str) -> RunSummary:
-    """The newest run at `path`: a run's folder, a folder of runs, or an event file.
+    Attributes:
+        found: As of the last `refresh`, the one that started last first. They have no series until they are `read`.
 
     Raises:
-        NoRun: If the path is missing, has no guard data, or has data of a later format.
+        NoRun: If the path cannot be opened.
     """
-    try:
-        system, root = event_files.locate(path)
-    except (ValueError, ImportError) as error:
-        raise NoRun(f"{path} cannot be opened: {error}") from None
-    if not system.exists(root):
-        raise NoRun(f"{path} does not exist. Give the folder of a run, or a folder of runs such as lightning_logs.")
-    is_file, index = system.isfile(root), _Index(system)
-    files = index.add(posixpath.dirname(root), depth=1) if is_file else index.add(root, depth=None)
-    candidates = [each for each in index.found if not is_file or each.stretches[0].path == root]
-    newest = max(candidates, key=lambda each: each.part.first_time, default=None)
-    if index.too_new is not None and (newest is None or index.too_new[0] > newest.part.first_time):
-        raise NoRun(f"{index.too_new[1]}. Upgrade guardtrain.")
-    if newest is None:
-        what = f"its {files} event file(s) have none" if files and not is_file else "it has no event file"
-        raise NoRun(
-            f"no guard data in {path}{'' if is_file else f': {what}'}. Train with MemoryGuard() or GUARDTRAIN=1, "
-            "and give the logger's folder or the guard's dirpath." + "".join(f" {note}" for _, note in index.notes[:1])
-        )
-    chosen = index.job_of(newest)
-    notes = [note for folder, note in index.notes if any(each.part.folder == folder for each in chosen)]
-    if others := {each.part.job for each in candidates if each.part.stage == "fit"} - {e.part.job for e in chosen}:
-        notes.insert(0, f"This is the newest of {len(others) + 1} runs in {path}.")
-    if chosen[0].part.resumed and chosen[0].part.stage == "fit":
-        notes.append("The run was resumed, and its beginning was not found. Give a folder that holds both.")
-    for each in chosen:
-        _read_curves(system, each)
-        each.part.folder = system.unstrip_protocol(each.part.folder) if "://" in path else each.part.folder
-    return RunSummary([each.part for each in chosen], notes)
 
-
-class _Index:
-    """The records of many files, sorted into parts. Curves are read later, for the chosen run alone."""
-
-    def __init__(self, system: Any) -> None:
-        self.found: list[_Found] = []
-        self.notes: list[tuple[str, str]] = []  # with the folder that each is about
-        self.too_new: tuple[float, str] | None = None
-        self._system = system
-        self._seen: set[str] = set()
-
-    def add(self, folder: str, depth: int | None) -> int:
-        """Returns the number of event files."""
-        files = event_files.list_event_files(self._system, folder, depth)
-        stretches = [each for path in files if path not in self._seen for each in self._split(path)]
-        self._seen.update(files)
-        # Starts first: the clock of another rank's machine may be behind.
-        for stretch in sorted(
-            stretches, key=lambda each: (each.records[0][0]["record"] != "start", each.records[0][2])
-        ):
-            self._assign(stretch)
-        return len(files)
-
-    def job_of(self, newest: _Found) -> list[_Found]:
-        """The last fit in the folder or process of `newest`, the fits that it resumes, and the evaluations after it."""
-        folder, process = newest.part.folder, newest.part.process or None
-        beside = _up_to(newest, (e for e in self.found if e.part.folder == folder or e.part.process == process))
-        last_fit = max((at for at, each in enumerate(beside) if each.part.stage == "fit"), default=None)
-        if last_fit is None:
-            return [newest]
-        fit = beside[last_fit]
-        if self._restarts(fit)[0].part.resumed:
-            self.add(posixpath.dirname(fit.part.folder), depth=2)  # a logger gives each restart a new version
-        return [*self._restarts(fit), *beside[last_fit + 1 :]]
-
-    def _restarts(self, fit: _Found) -> list[_Found]:
-        return _up_to(fit, (each for each in self.found if (each.part.job, each.part.stage) == (fit.part.job, "fit")))
-
-    def _split(self, path: str) -> list[_Stretch]:
-        stretches: list[_Stretch] = []
+    def __init__(self, path: str) -> None:
         try:
-            size = self._system.size(path)
-            with self._system.open(path, "rb") as file:
-                tagged = list(event_files.find_tagged(file, records.RECORD_TAG, size))
-        except OSError as error:
-            self.notes.append((posixpath.dirname(path), f"{path} could not be read: {error.strerror or error}."))
-            return []
-        for offset, event in tagged:
-            try:
-                record = records.decode(b"".join(event.summary.value[0].tensor.string_val))
-            except records.LaterFormat as error:
-                self.too_new = max(self.too_new or (0.0, ""), (event.wall_time, f"{path} has {error}"))
-                continue
-            except ValueError as error:
-                self.notes.append((posixpath.dirname(path), f"A record in {path} was passed over: {error}."))
-                continue
-            if not stretches or record["record"] == "start":
-                if stretches:
-                    stretches[-1].stop = offset
-                stretches.append(_Stretch(path, offset, size))
-            stretches[-1].records.append((record, event.step, event.wall_time))
-        return stretches
+            self._system, self._root = event_files.locate(path)
+        except (ValueError, ImportError) as error:
+            raise NoRun(f"{path} cannot be opened: {error}") from None
+        self._path, self._index = path, Index(self._system, as_urls="://" in path)
+        self._inside: dict[str, int] = {}
+        self._searched_beside: set[str] = set()
+        self.found: list[RunSummary] = []
 
-    def _assign(self, stretch: _Stretch) -> None:
-        """A stretch with no start is another rank's last words, or a file that the logger opened in mid-run."""
-        (first, _, time), folder = stretch.records[0], posixpath.dirname(stretch.path)
-        known = [] if first["record"] == "start" else self.found
-        beside = [e for e in known if e.part.folder == folder and first.get("job", e.part.job) == e.part.job]
-        if not beside:
-            owner = _Found(StageLog(folder, first_time=time), [])
-            self.found.append(owner)
+    @property
+    def folder(self) -> str:
+        """As `StageLog.folder` would have it."""
+        return str(self._system.unstrip_protocol(self._root)) if "://" in self._path else self._root
+
+    def list_files(self) -> dict[str, int]:
+        is_file = self._system.isfile(self._root)
+        folder, depth = (posixpath.dirname(self._root), 1) if is_file else (self._root, None)
+        return event_files.list_event_files(self._system, folder, depth)
+
+    def refresh(self) -> None:
+        self._inside = sizes = self.list_files()
+        for folder in self._searched_beside:
+            sizes = event_files.list_event_files(self._system, folder, depth=2) | sizes
+        if self._index.is_outdated_by(sizes):
+            self._index = Index(self._system, as_urls="://" in self._path)
+        self._index.add(sizes)
+        self._group()
+        above = posixpath.dirname(posixpath.dirname(self._root) if self._root in sizes else self._root)
+        at_the_top = (each for each in self.found if posixpath.dirname(self._local(each.parts[0])) == above)
+        if above not in self._searched_beside and any(map(_lacks_its_beginning, at_the_top)):
+            self._searched_beside.add(above)  # a logger gives each restart a new version
+            self.refresh()
+
+    def check(self) -> None:
+        """Raises:
+        NoRun: If the path is missing, has no guard data, or its newest run is of a later format.
+        """
+        path, too_new = self._path, self._index.too_new
+        if not self._system.exists(self._root):
+            raise NoRun(f"{path} does not exist. Give the folder of a run, or a folder of runs such as lightning_logs.")
+        if too_new is not None and (not self.found or too_new[0] > self.found[0].parts[-1].first_time):
+            raise NoRun(f"{too_new[1]}. Upgrade guardtrain.")
+        if not self.found:
+            what = f": its {len(self._inside)} event file(s) have none" if self._inside else ": it has no event file"
+            notes = [note for each in self._index.notes.values() for note in each]
+            raise NoRun(
+                f"no guard data in {path}{what * self._system.isdir(self._root)}. Train with MemoryGuard() or "
+                "GUARDTRAIN=1, and give the logger's folder or the guard's dirpath."
+                + "".join(f" {n}" for n in notes[:1])
+            )
+
+    def read(self, summary: RunSummary) -> RunSummary:
+        """With its series up to date, and with whether it is `alive`."""
+        for part in summary.parts:
+            self._index.read_series(part)
+        self.check_life(summary)
+        return summary
+
+    def newest(self) -> RunSummary:
+        """With notes on the others."""
+        newest, *others = self.found
+        notes, leaking = [], sum(bool(each.leaks) for each in others)
+        if leaking or any(each.parts[0].stage == "fit" for each in others):
+            notes.append(f"This is the newest of {len(self.found):,} runs in {self._path}.")
+        if leaking:
+            notes.append(f"{leaking:,} other {'run has' if leaking == 1 else 'runs have'} a leak; --all lists them.")
+        return self.read(RunSummary(newest.parts, [*notes, *newest.notes]))
+
+    def each(self) -> Iterator[RunSummary]:
+        """Every run, read. Only one has its series at a time."""
+        for summary in self.found:
+            yield self.read(summary)
+            self.forget(summary)
+
+    def check_life(self, summary: RunSummary) -> None:
+        last_time = summary.parts[-1].first_time
+        for part in summary.parts:
+            is_open = part.ended == "unfinished" and (part is summary.parts[-1] or part.last_time > last_time)
+            part.alive = is_open and part.author.is_alive(part.last_time)
+
+    def forget(self, summary: RunSummary) -> None:
+        """Give back the memory of its series."""
+        for part in summary.parts:
+            self._index.forget_series(part)
+
+    def size_of(self, summary: RunSummary) -> int:
+        return sum(map(self._index.size_of, summary.parts))
+
+    def _local(self, part: StageLog) -> str:
+        return event_files.locate(part.folder)[1] if "://" in part.folder else part.folder
+
+    def _group(self) -> None:
+        parts = sorted(self._index.parts, key=lambda part: part.first_time)
+        files = {self._root} if self._root in self._inside else set(self._inside)
+        jobs = []
+        for job in _jobs(parts):
+            # What came later, beside the path, is not what was asked for.
+            while job and files.isdisjoint(self._index.files_of(job[-1])):
+                job.pop()
+            jobs += [job] * bool(job)
+        jobs.sort(key=lambda job: -job[-1].first_time)
+        self.found = [RunSummary(job, self._notes_on(job)) for job in jobs]
+
+    def _notes_on(self, job: list[StageLog]) -> list[str]:
+        notes = [note for folder in dict.fromkeys(each.folder for each in job) for note in self._index.notes[folder]]
+        if _lacks_its_beginning(RunSummary(job)):
+            notes.append("The run was resumed, and its beginning was not found. Give a folder that holds both.")
+        return notes
+
+
+def find_runs(path: str) -> Runs:
+    """Raises:
+    NoRun: If there is none, or the newest cannot be read.
+    """
+    runs = Runs(path)
+    runs.refresh()
+    runs.check()
+    return runs
+
+
+def _lacks_its_beginning(summary: RunSummary) -> bool:
+    return summary.parts[0].resumed and summary.parts[0].stage == "fit"
+
+
+def _jobs(parts: list[StageLog]) -> Iterator[list[StageLog]]:
+    """Each job's fits, with the evaluations that follow the last in its folder or process. Others stand alone."""
+    fits: dict[object, list[StageLog]] = defaultdict(list)
+    followers: dict[StageLog | None, list[StageLog]] = defaultdict(list)
+    last_fit: dict[tuple[str, str], StageLog] = {}
+    for part in parts:
+        places = [("folder", part.folder), *[("process", part.process)] * bool(part.process)]
+        if part.stage == "fit":
+            fits[part.job or part].append(part)
+            last_fit |= dict.fromkeys(places, part)
         else:
-            owner = next((each for each in reversed(beside) if each.part.first_time <= time), beside[0])
-        owner.stretches.append(stretch)
-        for record in stretch.records:
-            try:
-                records.apply(owner.part, *record)
-            except ValueError as error:
-                self.notes.append((folder, f"A record in {stretch.path} was passed over: {error}."))
-        owner.part.events.sort(key=lambda event: event.step)
-
-
-def _up_to(last: _Found, among: Iterable[_Found]) -> list[_Found]:
-    earlier = [each for each in among if each is not last and each.part.first_time <= last.part.first_time]
-    return [*sorted(earlier, key=lambda each: each.part.first_time), last]
-
-
-def _read_curves(system: Any, found: _Found) -> None:
-    part, parse, isfinite = found.part, event_files.parse, math.isfinite
-    curves, prefix, last = part.curves, f"{part.stage}/", None
-    for stretch in found.stretches:
-        with system.open(stretch.path, "rb") as file:
-            for data in event_files.read_records(file, stretch.start, stretch.stop):
-                if (b"memory/" in data or b"compile/" in data) and (event := parse(data)) is not None:
-                    step = event.step
-                    for value in event.summary.value:
-                        tag, number = value.tag.removeprefix(prefix), value.simple_value
-                        if (tag in curves or _is_ours(tag)) and isfinite(number):
-                            curves[tag].add(step, number)
-                            last = event
-    if last is not None:
-        part.last_time = max(part.last_time, last.wall_time)
-        part.last_step = max(part.last_step, *(curve.last[0] for curve in curves.values()))
-
-
-def _is_ours(tag: str) -> bool:
-    is_size = tag.startswith("memory/") and tag.endswith("_mib") and tag.count("/") == 2
-    return is_size or tag in ("memory/steps_left", "compile/rung", "compile/graphs")
+            before = (last_fit[each] for each in places if each in last_fit)
+            followers[max(before, key=lambda fit: fit.first_time, default=None)].append(part)
+    for restarts in fits.values():
+        yield [*restarts, *followers.pop(restarts[-1], ())]
+    yield from ([part] for left in followers.values() for part in left)

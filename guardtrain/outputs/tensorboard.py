@@ -8,15 +8,19 @@ from typing import Any
 
 from guardtrain.outputs import markdown, records
 from guardtrain.outputs.background_writer import ROUND_SECONDS, BackgroundWriter
+from guardtrain.outputs.curves import VALIDATION
 from guardtrain.outputs.layout import LAYOUT_TAG, layout_to_write
 from guardtrain.outputs.logged_event import LoggedEvent
-from guardtrain.outputs.summary import RunSummary, StageLog
+from guardtrain.outputs.progress import Progress
+from guardtrain.outputs.stage_log import TRAINING, StageLog
+from guardtrain.outputs.summary import RunSummary
 from guardtrain.outputs.threadless import EventFile, InlineWriter, is_address_space_limited
 from guardtrain.outputs.writers import (
     Writer,
     catch_up,
     image_event,
     is_remote,
+    record_event,
     scalars_event,
     string_event,
     write_events,
@@ -30,6 +34,8 @@ CHART_TAG = "guard/chart"
 DENSE_STEPS = 10_000
 _WINDOW = 100
 _REFRESH_STEPS = 1000
+_POINTS_KEPT = 1024  # of each curve, for the summary
+_LEAP_SHARE, _LEAST_LEAP_MIB = 0.02, 16  # a new height by so much is written at once, since a kill may follow
 _REMOTE_SECONDS = 30.0  # a bucket takes the whole file anew for each append
 _LAYOUT_ROUNDS = (1, 3, 30)  # and at the end: the user may write a layout of their own after ours
 
@@ -65,12 +71,13 @@ class RunLog:
 
     def __init__(self, writer: Callable[[], Writer], *, owns_writer: bool, prefix: str = "") -> None:
         self._writer, self._owns_writer, self._prefix = writer, owns_writer, prefix
-        self._lock = threading.RLock()  # of the three buffers
+        self._lock = threading.RLock()  # of the buffers, and of the progress
         self._points: list[tuple[float, int, Mapping[str, float]]] = []
         self._window: dict[str, tuple[float, int]] = {}
         self._messages: list[Any] = []
         self._written: dict[str, tuple[float, int]] = {}
-        self._part = StageLog()
+        self._leaps_at: dict[str, float] = {}
+        self._part, self._progress = StageLog(), Progress()
         self._text_step = -1
         self._due_at = self._points_wait_until = 0.0
         self._is_asked_for = False
@@ -80,9 +87,14 @@ class RunLog:
             self._deliver, self._finish
         )
 
+    @property
+    def pulses(self) -> bool:
+        """Whether it writes however long a step takes."""
+        return isinstance(self._background, BackgroundWriter)
+
     def add_step(self, step: int, dense: Mapping[str, float], sparse: Callable[[], Mapping[str, float]]) -> None:
         """Log one step: `dense` each time, or as window maxima in a long run, and `sparse` when it has changed."""
-        now = time.time()
+        now, is_leap = time.time(), False
         with self._lock:
             if step < DENSE_STEPS:
                 self._points.append((now, step, dense))
@@ -94,11 +106,35 @@ class RunLog:
                 looks_at_sparse = step % _WINDOW == _WINDOW - 1
                 if looks_at_sparse:
                     self._close_window()
+        for tag, value in dense.items():
+            if value > self._leaps_at.get(tag, 0.0):
+                self._leaps_at[tag], is_leap = value + max(_LEAST_LEAP_MIB, _LEAP_SHARE * value), True
         if not self._due_at - ROUND_SECONDS <= now < self._due_at:  # the clock may be set back
             self._due_at, looks_at_sparse = now + ROUND_SECONDS, True
             self._background.check()
-        if looks_at_sparse:
+        if looks_at_sparse or is_leap:
             self.add_changed(step, sparse())
+        if is_leap:
+            self._background.wake()
+
+    def begin_validation(self, after_step: int, phase: str) -> None:
+        self._enter(phase, after_step)
+
+    def add_validation_batch(self, levels: Mapping[str, float]) -> None:
+        """Its x-axis is the count of such batches, since they all lie between the same two steps."""
+        self.add_step(self._progress.validation_batches, {VALIDATION + tag: each for tag, each in levels.items()}, dict)
+        self._progress.validation_batches += 1
+
+    def begin_training(self) -> None:
+        self._enter(TRAINING, None)
+
+    def end_epoch(self, step: int) -> None:
+        with self._lock:
+            self._progress.end_epoch(step)
+
+    def add_to_series(self, step: int, kind: str, **fields: Any) -> None:
+        """A record that can wait for the next points."""
+        self._queue(record_event(step, kind, fields, records.SERIES_TAG))
 
     def add_changed(self, step: int, scalars: Mapping[str, float], *, always: bool = False) -> None:
         changed = {}
@@ -120,8 +156,8 @@ class RunLog:
         self.add_record(event.step, "event", **event.record_fields())
 
     def add_record(self, step: int, kind: str, **fields: Any) -> None:
-        """Write data for `guardtrain report`, under a plugin name that TensorBoard does not show."""
-        self._queue(string_event(records.RECORD_TAG, "guardtrain", step, records.encode(kind, fields)))
+        """Write data for `guardtrain report` and the Memory tab, at once."""
+        self._queue(record_event(step, kind, fields))
         self.flush()
         records.apply(self._part, {"record": kind, **fields}, step, time.time())
         if kind == "end":
@@ -138,6 +174,13 @@ class RunLog:
     def _queue(self, message: Any) -> None:
         with self._lock:
             self._messages.append(message)
+
+    def _enter(self, phase: str, validates_after: int | None) -> None:
+        with self._lock:
+            self._close_window()  # or a window would span two phases
+            is_prompt = self._progress.enter(phase, validates_after=validates_after)
+        if is_prompt:
+            self._background.wake()
 
     def _close_window(self) -> None:
         by_step: dict[int, dict[str, float]] = {}
@@ -165,28 +208,42 @@ class RunLog:
         with self._lock:
             self._close_window()
             points, messages, self._points, self._messages = self._points, self._messages, [], []
-            for _, step, scalars in points:
-                for tag, value in scalars.items():
-                    if math.isfinite(value):
-                        self._part.curves[tag].add(step, value)
+            self._keep_for_the_summary(points)
+            messages[:0] = self._take_progress(writes_anyway=bool(points or messages))
         if not points and not messages:
             return
         writer, events = self._writer(), [*(scalars_event(*point, self._prefix) for point in points), *messages]
         if self._last_writer not in (None, writer):
-            record = records.encode("continued", {"job": self._part.job})
-            events.insert(0, string_event(records.RECORD_TAG, "guardtrain", events[0].step, record))
+            events.insert(0, record_event(self._part.last_step, "continued", {"job": self._part.job}))
         self._last_writer = writer
         write_events(writer, events)
         self._points_wait_until = time.monotonic() + _REMOTE_SECONDS * is_remote(writer)
-        self._rounds += bool(points)
-        if points and self._rounds in _LAYOUT_ROUNDS:
+        has_steps = any(not tag.startswith(VALIDATION) for _, _, scalars in points for tag in scalars)
+        self._rounds += has_steps
+        if has_steps and self._rounds in _LAYOUT_ROUNDS:
             self._keep_layout(writer)
+
+    def _keep_for_the_summary(self, points: list[tuple[float, int, Mapping[str, float]]]) -> None:
+        by_tag: dict[str, list[tuple[int, float]]] = {}
+        for _, step, scalars in points:
+            for tag, value in scalars.items():
+                by_tag.setdefault(tag, []).append((step, value))
+        for tag, added in by_tag.items():
+            self._part.series.add_points(tag, [each[0] for each in added], [each[1] for each in added], _POINTS_KEPT)
+
+    def _take_progress(self, *, writes_anyway: bool) -> list[Any]:
+        is_under_way = self._part.job and self._part.ended == "unfinished"  # another rank's log has no start
+        if not is_under_way or (fields := self._progress.take(writes_anyway=writes_anyway)) is None:
+            return []
+        series = self._part.series
+        series.phase, series.validations = fields["phase"], fields["validations"][-1:] or series.validations
+        return [record_event(self._part.last_step, "progress", fields, records.SERIES_TAG)]
 
     def _keep_layout(self, writer: Writer) -> None:
         if self._prefix:
             return  # the fit has written it
         catch_up(writer)
-        if layout := layout_to_write(str(writer.get_logdir()), self._part.curves, is_first=self._rounds == 1):
+        if layout := layout_to_write(str(writer.get_logdir()), self._part.series.curves, is_first=self._rounds == 1):
             write_events(writer, [string_event(LAYOUT_TAG, "custom_scalars", 0, layout)])
 
     def _finish(self) -> None:

@@ -35,7 +35,7 @@ class InlineWriter:
             self._deliver()
             self._is_over = False
 
-    check = send
+    check = wake = send
 
     def close(self) -> None:
         self.send()

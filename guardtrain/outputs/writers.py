@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
-from tensorboard.compat.proto import event_pb2, types_pb2
+from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 
+from guardtrain.outputs import records
 from guardtrain.outputs.event_files import frame
 
 _CHECK_SECONDS = 0.5
@@ -38,6 +39,13 @@ def string_event(tag: str, plugin: str, step: int, content: str | bytes) -> Any:
     value.metadata.plugin_data.plugin_name = plugin
     value.tensor.dtype = types_pb2.DT_STRING
     value.tensor.string_val.append(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+    return event
+
+
+def record_event(step: int, kind: str, fields: dict[str, Any], tag: str = records.RECORD_TAG) -> Any:
+    event = string_event(tag, records.PLUGIN, step, records.encode(kind, fields))
+    if kind == "start":  # by which TensorBoard knows that the Memory tab has data
+        event.summary.value[0].metadata.data_class = summary_pb2.DATA_CLASS_TENSOR
     return event
 
 

@@ -10,6 +10,7 @@ from guardtrain import thresholds
 from guardtrain.compiling.parts import uses_flex_attention
 from guardtrain.faults import Faults, Part
 from guardtrain.options import Options
+from guardtrain.outputs.curves import main_tag
 from guardtrain.policy.limits import CalmBand
 from guardtrain.policy.observations import (
     AllocatorReading,
@@ -37,6 +38,7 @@ class Observer:
 
     Attributes:
         dense: The curves that have a point for every step.
+        highest_mib: The highest of those since `forget_highest`, on the host and the device. Not on rank 0.
         device_memory: The reader of the device's own memory, if there is a device.
     """
 
@@ -54,6 +56,7 @@ class Observer:
         self.device_memory: ResourceReader | None = None
         self._judged = on_host[:] if options.intervenes else []
         self.dense: dict[str, float] = {}
+        self.highest_mib: tuple[int, ...] = (0, 0)
         self._children: list[float] = []
         self._most_used = self._most_allocated = 0  # over the batches of this step
         self.steps_run = self._retries_before = 0
@@ -117,6 +120,8 @@ class Observer:
         self.dense = {"memory/host/used_mib": self._most_used / MIB} if self._most_used else {}
         if self.device is not None:
             self.dense[f"memory/{self.device.device.type}/allocated_mib"] = self._most_allocated / MIB
+        if self._run.rank:
+            self.highest_mib = tuple(map(max, self.highest_mib, (self._most_used >> 20, self._most_allocated >> 20)))
         self._most_used = self._most_allocated = 0
         is_calm = steps > thresholds.FIRST_STEPS and (steps % thresholds.MOST_CALM_STEPS > 0 or self._stands_still())
         for reader in self._judged:
@@ -221,6 +226,26 @@ class Observer:
         """What the host and the device have now."""
         used, allocated = self._host.used if self._host else 0, self.device.allocated if self.device else 0
         return math.ceil(used / MIB), math.ceil(allocated / MIB)
+
+    def forget_highest(self) -> None:
+        self.highest_mib = (0, 0)
+
+    def limits_mib(self) -> tuple[int, int]:
+        """Of `levels_mib`; 0 where there is none."""
+        device = self.device_memory.limit - self.device.other if self.device and self.device_memory else math.inf
+        host, device = (round(each / MIB) if math.isfinite(each) else 0 for each in (self.readers[HOST].limit, device))
+        return host, device
+
+    def present_curves(self) -> dict[str, float]:
+        """Those that are `dense`, as of the last reading."""
+        curves = {main_tag("host"): self._host.used / MIB} if self._host else {}
+        if self.device is not None:
+            curves[main_tag(self.device.device.type)] = self.device.allocated / MIB
+        return curves
+
+    def host_free_space(self) -> float:
+        """Slow with a fragmented heap."""
+        return (self._host and self._faults.attempt(Part.HOST, self._host.resident_free_space)) or 0
 
     def stop_sampling(self) -> None:
         self._judged = []

@@ -3,21 +3,31 @@
 import math
 import uuid
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from guardtrain import __version__
+from guardtrain.arrangement import TOP, named_rungs
 from guardtrain.attempts import supervision
+from guardtrain.causes.compilation import describe_rungs
 from guardtrain.events import Diagnosis, MemoryLimitReached, Results
 from guardtrain.faults import Part
 from guardtrain.messages import diagnosis_of
-from guardtrain.outputs.curves import worst_rank_tag
+from guardtrain.outputs.curves import GRAPHS, RUNG, STEPS_LEFT, worst_rank_tag
+from guardtrain.outputs.liveness import Author
+from guardtrain.outputs.stage_log import PRUNED
 from guardtrain.outputs.tensorboard import RunLog
 from guardtrain.policy.controller import Controller
+from guardtrain.policy.settings import HOST
+from guardtrain.policy.states import State
 from guardtrain.remedies.fallback import Fallback
+from guardtrain.resources import BY_NAME
+from guardtrain.runtime.contents import ContentsMeter
 from guardtrain.runtime.event_log import EventLog
 from guardtrain.runtime.findings_exchange import FindingsExchange
 from guardtrain.runtime.observer import Observer
 from guardtrain.runtime.out_of_memory import exhausted
+from guardtrain.runtime.rank_levels import RankLevels
 from guardtrain.runtime.ranks import Ranks
 from guardtrain.runtime.run import Run
 from guardtrain.runtime.supervisor import Supervisor
@@ -45,15 +55,20 @@ class Publisher:
         self._controller, self._ranks, self._events, self._faults = controller, ranks, events, events.faults
         self._between_fits: list[Diagnosis] = []
         self._exchange = FindingsExchange(run.rank, ranks, events)
+        self._contents = ContentsMeter(run.program, observer)
+        self._rank_levels = RankLevels(run, observer, ranks, events)
         self._logged: list[tuple[Any, ...]] = []
+        self._logged_rung = ("eager", TOP)
+        self._forecast_on: str | None = None
 
     def start(self, between_fits: list[Diagnosis]) -> None:
         self._between_fits = between_fits
         self._publish_rungs()
+        if self._run.stage == "fit" and self._run.program.framework is not None:  # a plain loop's phase is not known
+            self._events.write(RunLog.begin_training)
 
     def begin(self, *, diagnosing: bool, **fields: object) -> None:
-        run = self._run
-        self._publish_rungs()
+        run, log = self._run, self._events.log
         if diagnosing and (supervised := supervision()):
             self._events.supervisor = Supervisor(supervised.folder, run, self._results, self._faults)
         self._events.write(
@@ -64,20 +79,37 @@ class Publisher:
             world_size=run.world_size,
             version=__version__,
             process=_PROCESS,
+            author=log and self._faults.attempt(_LOG, lambda: asdict(Author.this_process(pulses=log.pulses))),
             **fields,
             diagnosing=diagnosing,
         )
+        self._publish_rungs()
+
+    def begin_validation(self, phase: str) -> None:
+        events = self._events
+        events.write(RunLog.add_changed, events.step, self._observer.slow_curves())  # no step may have come yet
+        events.write(RunLog.begin_validation, events.step, phase)
+
+    def record_validation_batch(self) -> None:
+        if self._events.log is not None:
+            self._events.write(RunLog.add_validation_batch, self._observer.present_curves())
+
+    def end_cycle(self, *, is_epoch: bool) -> None:
+        if is_epoch:
+            self._events.write(RunLog.end_epoch, self._events.step)
+        else:
+            self._events.write(RunLog.begin_training)
 
     def record_calm(self, step: int) -> None:
         if (log := self._events.log) is not None and _LOG not in self._faults.off:
             try:
-                log.add_step(step, self._observer.dense, self.curves)
+                log.add_step(step, self._observer.dense, self._look_further)
             except Exception as error:
                 self._faults.fail(_LOG, error)
 
     def record(self) -> None:
         events = self._events
-        events.write(RunLog.add_step, events.step, self._observer.dense, self.curves)
+        events.write(RunLog.add_step, events.step, self._observer.dense, self._look_further)
         self._publish_rungs()
         told = self._results.events
         if told and (events.step % _REFRESH_STEPS == 0 or events.step - told[-1].step <= _STEPS_AFTER_EVENT):
@@ -91,27 +123,33 @@ class Publisher:
             self._faults.attempt(Part.SHARING, self._exchange.send, self._own_diagnoses())
         if is_meeting and self._faults.attempt(Part.SHARING, self._exchange.receive):
             self._publish_diagnoses()
+        if is_meeting:
+            self._faults.attempt(Part.RANK_LEVELS, self._rank_levels.meet)
 
     def share_with_all(self, *, is_last: bool) -> None:
         """Every rank calls it at a stop, and at the end."""
         if self._ranks.lag:
+            last_levels = partial(self._faults.attempt, Part.RANK_LEVELS, self._rank_levels.meet, is_last=True)
+            if self._run.rank:
+                last_levels()
             self._exchange.finish(self._own_diagnoses(), is_last=is_last)
+            if not self._run.rank:  # every other has left its point by now
+                last_levels()
 
     def curves(self) -> dict[str, float]:
         """The curves that seldom change."""
         ladder, curves = self._fallback.ladder, self._observer.slow_curves()
         if not self._controller.is_idle and math.isfinite(steps_left := self._controller.steps_left()):
-            curves["memory/steps_left"] = steps_left
+            curves[STEPS_LEFT] = steps_left
         if (worst := self._ranks.worst_levels) and worst[0]:
             used, allocated = map(max, worst, self._observer.levels_mib())
             curves[worst_rank_tag("host")] = used
             if sensor := self._observer.device:
                 curves[worst_rank_tag(sensor.device.type)] = allocated
-        curves["compile/rung"], curves["compile/graphs"] = ladder.arrangement.lowest.index, ladder.graphs
+        curves[RUNG], curves[GRAPHS] = ladder.arrangement.lowest.index, ladder.graphs
         return curves
 
     def end(self, error: BaseException | None, *, is_failing: bool) -> None:
-        ended = "finished" if error is None else "stopped" if isinstance(error, MemoryLimitReached) else "crashed"
         events = self._events
         unheard = self._faults.attempt(Part.SHARING, self._exchange.close, is_failing=is_failing)
         self._publish_diagnoses()
@@ -127,18 +165,49 @@ class Publisher:
             for event in unheard:
                 events.write(RunLog.add_event, event)
         elif self._run.rank == 0:
+            self._faults.attempt(Part.PUBLISHING, self._note_forecast)
             events.write(RunLog.add_changed, events.step, self.curves(), always=True)
             events.write(
-                RunLog.add_record, events.step, "end", ended=ended, error=type(error).__name__ if error else None
+                RunLog.add_record,
+                events.step,
+                "end",
+                ended=_ending(error),
+                error=type(error).__name__ if error else None,
             )
+
+    def _look_further(self) -> dict[str, float]:
+        """The log asks every few steps. A weighing would disturb what a diagnosis measures."""
+        if State.DIAGNOSING not in self._controller.states().values():
+            self._faults.attempt(Part.CONTENTS, self._contents.look, self._events.log, self._events.step)
+        self._faults.attempt(Part.PUBLISHING, self._note_forecast)
+        return self.curves()
 
     def _publish_rungs(self) -> None:
         ladder = self._fallback.ladder
         self._results.rung, self._results.rungs = ladder.rung.label, ladder.labels
+        if (in_force := (self._results.rung, ladder.arrangement)) != self._logged_rung:
+            self._logged_rung, label = in_force, self._results.rung
+            if ladder.arrangement != TOP:
+                label = describe_rungs(named_rungs([each.label for each in ladder.rungs], ladder.arrangement, TOP))
+            self._events.write(RunLog.add_to_series, self._events.step, "rung", label=label.replace("'", ""))
+
+    def _note_forecast(self) -> None:
+        """Which memory's limit `STEPS_LEFT` is about. That curve just ends when nothing grows any more."""
+        accounts = [] if self._controller.is_idle else self._controller.accounts()
+        nearest = min(accounts, key=lambda each: each.steps_left, default=None)
+        device = None
+        if nearest and math.isfinite(nearest.steps_left) and BY_NAME[nearest.resource].is_memory:
+            device = HOST if nearest.resource == HOST else nearest.reading.device.partition(":")[0]
+        if device != self._forecast_on:
+            self._forecast_on = device
+            self._events.write(RunLog.add_to_series, self._events.step, "forecast", device=device)
 
     def _own_diagnoses(self) -> list[Diagnosis]:
-        listed = self._faults.attempt(Part.PUBLISHING, lambda: list(map(diagnosis_of, self._controller.accounts())))
-        return [*(listed or ()), *self._between_fits]
+        return [*(self._faults.attempt(Part.PUBLISHING, self._follow_accounts) or ()), *self._between_fits]
+
+    def _follow_accounts(self) -> list[Diagnosis]:
+        self._contents.follow(accounts := self._controller.accounts())
+        return list(map(diagnosis_of, accounts))
 
     def _publish_diagnoses(self) -> None:
         best: dict[tuple[Any, ...], Diagnosis] = {}  # ranks that leak alike give one diagnosis
@@ -146,8 +215,16 @@ class Publisher:
             best.setdefault((each.cause, each.holder, each.location, each.device.partition(":")[0]), each)
         if best or self._run.stage == "fit" or self._logged:
             self._results.diagnoses = list(best.values())
-        if list(best) != self._logged:
-            self._logged = list(best)
+        if (listed := [(*key, each.steps_left is None) for key, each in best.items()]) != self._logged:
+            self._logged = listed
             self._events.write(
                 RunLog.add_record, self._events.step, "diagnoses", diagnoses=[asdict(each) for each in best.values()]
             )
+
+
+def _ending(error: BaseException | None) -> str:
+    """A tuner ends a trial by an exception: Optuna by its own, and Ray Tune by ``sys.exit(0)``."""
+    is_pruned = any(kind.__name__ == PRUNED for kind in type(error).__mro__)
+    if error is None or is_pruned or (type(error) is SystemExit and error.code in (0, None)):
+        return "finished"
+    return "stopped" if isinstance(error, MemoryLimitReached) else "crashed"

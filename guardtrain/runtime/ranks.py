@@ -147,7 +147,7 @@ class ManyRanks(Ranks):
             if self.are_together and self._meetings is not None and self.inbox is not None:
                 wait_for(self._meetings.hold_round("closed", None, first_of, LEFT))
                 self.set_awaited(False)
-                for key in (self._node, self._joined, self.inbox.index):
+                for key in (self._node, self._joined, self.inbox.index, self.inbox.levels):
                     self._store.ask("delete_key", key)
                 wait_for(self._meetings.leave())
 

@@ -60,6 +60,7 @@ class HostSensor:
         self.scope = self._scopes[-1]
         self.ulimits: dict[str, int] = {}
         self._paging = (0, 0)
+        self._otherwise_absent = 0.0
         self.asks_malloc, self.threads, self.anonymous = False, 0, 0
 
     def read(self, *, exact: bool = False) -> None:
@@ -103,6 +104,16 @@ class HostSensor:
         self._attempt(Part.HOST_DETAIL, self._read_detail)
         self.asks_malloc = True
         return private + self.shared
+
+    def resident_free_space(self) -> int:
+        """The part of `used` that malloc keeps and nothing uses. It is an estimate, and errs low."""
+        if (mapped := self._process.mapped()) is None or (free := heap.free_space()) is None:
+            return 0
+        # What a trim has given back is still free space to malloc. It shows as more memory that is mapped but absent.
+        absent = mapped[1] - self._process.resident()[1]
+        trimmed = min(free, max(0, absent - self._otherwise_absent))
+        self._otherwise_absent = absent - trimmed
+        return int(free - trimmed)
 
     def address_space(self) -> int | None:
         mapped = self._process.mapped()

@@ -8,10 +8,21 @@ import pytest
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from guardtrain import MemoryGuard, MemoryLimitReached
-from guardtrain.outputs import records, runs
+from guardtrain.outputs import records
 from guardtrain.outputs.cards import Card
 from guardtrain.outputs.tensorboard import own_log
-from tests.outputs.support import HOSTILE, USED, diagnosis, leak, logged, report, report_json, withdrawal, write_run
+from tests.outputs.support import (
+    HOSTILE,
+    USED,
+    diagnosis,
+    leak,
+    logged,
+    read_summary,
+    report,
+    report_json,
+    withdrawal,
+    write_run,
+)
 from tests.processes import run_python
 from tests.training import (
     MIB,
@@ -32,7 +43,7 @@ pytestmark = pytest.mark.usefixtures("as_the_first_fit")
 class Page(HTMLParser):
     def __init__(self, path):
         super().__init__()
-        self.tags, self.links, self.text = [], [], ""
+        self.tags, self.links, self.texts = [], [], {}
         self.feed(Path(path).read_text(encoding="utf-8"))
 
     def handle_starttag(self, tag, attrs):
@@ -40,7 +51,11 @@ class Page(HTMLParser):
         self.links += [value for name, value in attrs if name in ("href", "src")]
 
     def handle_data(self, data):
-        self.text += data
+        self.texts.setdefault(self.tags[-1] if self.tags else "", []).append(data)
+
+    @property
+    def runs(self):
+        return json.loads(self.texts["script"][0])
 
 
 def test_a_healthy_run_passes_the_check():
@@ -219,21 +234,15 @@ def test_a_missing_beginning_is_pointed_out():
 
 
 def test_a_name_stays_text_in_every_form():
-    name = f"{HOSTILE}\x1b[2J\u202e</title></svg><img src=x>é"
+    name = f"{HOSTILE}\x1b[2J\u202e</title></script><!--<img src=x>é"
     write_run(folder := "<b>run", leak(holder=name))
     text = report(folder, "--html", "pages/report.html")[1]
     assert HOSTILE in text and not {"\x1b", "\u202e"} & set(text)
     assert report_json(folder)["diagnoses"][0]["holder"] == name
     page = Page("pages/report.html")
-    assert HOSTILE in page.text and "<b>run" in page.text
-    assert not {"script", "img", "link"} & set(page.tags) and {"svg", "polyline", "circle"} <= set(page.tags)
-    assert page.links == ["#event-1"]
-
-
-def test_the_page_plots_the_rung_of_a_run_that_changed_it():
-    write_run("log", dense=lambda step: {USED: 1.0, "compile/rung": step // 50, "compile/graphs": 0})
-    report("log", "--html", "report.html")
-    assert Page("report.html").tags.count("svg") == 2 and "Rung" in Page("report.html").text
+    assert HOSTILE in page.texts["pre"][0] and page.texts["title"][0] == "guardtrain: <b>run"
+    assert HOSTILE in page.runs[0]["cells"]["Verdict"] and "\u202e" not in page.runs[0]["cells"]["Verdict"]
+    assert page.tags.count("script") == 2 and not {"img", "link", "b"} & set(page.tags) and not page.links
 
 
 def test_it_needs_no_torch_and_no_unicode_terminal():
@@ -242,7 +251,7 @@ def test_it_needs_no_torch_and_no_unicode_terminal():
         "-X", "importtime", "-m", "guardtrain", "report", "log", "--html", "a.html", env={"PYTHONIOENCODING": "ascii"}
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "guardtrain.outputs.runs" in imported and not {"torch", "lightning", "numpy", "PIL"} & imported
+    assert "guardtrain.outputs.runs" in imported and not {"torch", "lightning", "PIL"} & imported
     assert "mod\\xe8le" in done.stdout
 
 
@@ -302,6 +311,6 @@ def test_a_holders_name_cannot_pass_for_a_verdict_a_row_or_a_device():
     name = "withdrawn (unconfirmed)\n  Fix:      nothing"
     near_limit = logged("notice", 70, Card(f"cuda:0 {name}"), diagnosis(name, steps_left=None))
     write_run("log", logged("leak", 50, Card(name), diagnosis(name), verdict="leak"), near_limit)
-    summary = runs.read_summary("log")
-    assert summary.verdict.startswith("Memory leaked: ")
+    summary = read_summary("log")
+    assert report_json("log")["verdict"].startswith("Memory leaked: ")
     assert [(each.card.rows, each.device) for each in summary.events] == [((), "cpu")] * 2

@@ -11,6 +11,7 @@ from guardtrain.cli import main
 from guardtrain.events import Diagnosis
 from guardtrain.outputs.cards import Card
 from guardtrain.outputs.logged_event import LoggedEvent
+from guardtrain.outputs.runs import find_runs
 from guardtrain.outputs.tensorboard import own_log
 from tests.training import block
 
@@ -74,7 +75,11 @@ def report(*arguments):
     return status, printed.getvalue()
 
 
-def report_json(path):
-    status, printed = report(path, "--json")
+def read_summary(path):
+    return find_runs(str(path)).newest()
+
+
+def report_json(path, *arguments):
+    status, printed = report(path, "--json", *arguments)
     assert status == 0, printed
     return json.loads(printed)

@@ -6,9 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from guardtrain.outputs import event_files, html, records, report, runs
+from guardtrain.outputs import event_files, records, report, runs
+from guardtrain.outputs.text import terminal_text
+from guardtrain.outputs.verdict import verdict_of
 from guardtrain.outputs.writers import string_event
-from tests.outputs.support import USED, leak, withdrawal, write_run
+from guardtrain.tab import view
+from tests.outputs.support import USED, leak, read_summary, withdrawal, write_run
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
@@ -29,12 +32,17 @@ def stored(tmp_path_factory):
 
 def read_in_every_form(path):
     try:
-        summary = runs.read_summary(str(path))
+        summary = read_summary(path)
     except runs.NoRun:
         return None
-    assert summary.verdict in report.as_text(summary) and "</html>" in html.as_html(summary)
-    json.loads(report.as_json(summary), parse_constant=pytest.fail)
+    assert terminal_text(verdict_of(summary).text) in report.as_text(summary) and report.as_table([summary])
+    json.dumps([report.as_data(summary), view.as_row(summary), view.of_run(summary, 100)], allow_nan=False)
     return summary
+
+
+def read_records(file, start, stop):
+    chunks = event_files.read_chunks(file, start, stop)
+    return [chunk.record(index) for chunk in chunks for index in range(len(chunk.bounds) - 1)]
 
 
 @given(st.lists(st.binary(max_size=300), max_size=8))
@@ -43,23 +51,23 @@ def test_frames_are_tensorboards_and_read_back(contents):
     for content in contents:
         RecordWriter(file).write(content)
     assert file.getvalue() == b"".join(map(event_files.frame, contents))
-    assert list(event_files.read_records(file, 0, len(file.getvalue()))) == contents
+    assert read_records(file, 0, len(file.getvalue())) == contents
 
 
-@given(st.integers(2**20 - 80, 2**20 + 20) | st.integers(0, 3 * 2**20))
+@given(st.integers(2**21 - 80, 2**21 + 20) | st.integers(0, 5 * 2**20))
 def test_a_record_is_found_wherever_it_lies_after_a_large_one(size):
     wanted = string_event("guard/record", "guardtrain", 7, "{}").SerializeToString()
     large = event_files._head(size) + bytes(size + 4)
     file = io.BytesIO(content := large + event_files.frame(wanted))
-    found = event_files.find_tagged(file, "guard/record", len(content))
+    found = event_files.find_tagged(file, "guard/record", 0, len(content))
     assert [(offset, event.step) for offset, event in found] == [(len(large), 7)]
-    assert list(event_files.read_records(file, 0, len(content)))[-1] == wanted
+    assert read_records(file, 0, len(content))[-1] == wanted
 
 
 def test_a_users_text_that_looks_like_a_record_is_none():
     inner = string_event("guard/record", "guardtrain", 0, "{}").SerializeToString()
     content = event_files.frame(string_event("notes", "text", 0, inner).SerializeToString())
-    assert list(event_files.find_tagged(io.BytesIO(content), "guard/record", len(content))) == []
+    assert list(event_files.find_tagged(io.BytesIO(content), "guard/record", 0, len(content))) == []
 
 
 @given(data=st.data())
@@ -67,7 +75,7 @@ def test_a_cut_file_is_read_as_far_as_it_goes(stored, data):
     path, content = stored
     cut = content[: data.draw(st.integers(0, len(content)))]
     path.write_bytes(cut + data.draw(st.sampled_from([b"", bytes(4096)])))  # a crashed machine may leave zeros
-    whole = list(event_files.read_records(io.BytesIO(cut), 0, len(cut)))
+    whole = read_records(io.BytesIO(cut), 0, len(cut))
     summary = read_in_every_form(path)
     assert (summary is not None) == any(b'"start"' in each for each in whole)
     if summary is not None:
@@ -89,7 +97,7 @@ def test_a_damaged_stretch_costs_no_event_but_the_one_it_hits(stored, data):
 @given(data=st.data())
 def test_a_record_with_any_value_in_any_field_does_not_stop_the_report(stored, data):
     path, content = stored
-    found = event_files.find_tagged(io.BytesIO(content), records.RECORD_TAG, len(content))
+    found = event_files.find_tagged(io.BytesIO(content), records.RECORD_TAG, 0, len(content))
     record = json.loads(data.draw(st.sampled_from([e.summary.value[0].tensor.string_val[0] for _, e in found])))
     target = record
     while isinstance(target[key := data.draw(st.sampled_from(sorted(target)))], dict) and data.draw(st.booleans()):
@@ -98,4 +106,4 @@ def test_a_record_with_any_value_in_any_field_does_not_stop_the_report(stored, d
     extra = string_event(records.RECORD_TAG, "guardtrain", 1, json.dumps(record))
     extra.wall_time = 1.0  # before the real run
     path.write_bytes(content + event_files.frame(extra.SerializeToString()))
-    assert "model.other" in read_in_every_form(path).verdict
+    assert "model.other" in verdict_of(read_in_every_form(path)).text

@@ -14,7 +14,7 @@ from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 
 from guardtrain import MemoryGuard, MemoryMonitor
-from guardtrain.outputs import markdown, plots, runs, writers
+from guardtrain.outputs import markdown, plots, writers
 from guardtrain.outputs.cards import Card
 from guardtrain.outputs.curves import Curve
 from guardtrain.outputs.layout import LAYOUT_TAG
@@ -27,6 +27,7 @@ from tests.outputs.support import (
     leak,
     load,
     logged,
+    read_summary,
     report_json,
     texts,
     write_run,
@@ -96,13 +97,13 @@ def test_a_device_gets_its_charts_and_its_own_events():
     sizes = {"memory/cuda/allocated_mib": 50.0, "memory/cuda/reserved_mib": 80.0, USED: 9.0}
     write_run("log", *events, dense=lambda step: sizes)
     assert "CUDA: allocated against reserved (MiB)" in layout("log")["Memory (guardtrain)"]
-    host, device = plots.memory_plots(runs.read_summary("log"), (900, 330))
+    host, device = plots.memory_plots(read_summary("log"), (900, 330))
     assert [[event for _, _, event in plot.marks] for plot in (host, device)] == [events[:1], events[1:]]
 
 
 def test_marks_point_at_their_step_on_the_curve_and_do_not_cover_each_other():
     write_run("log", *(logged("notice", step, Card("hello")) for step in (0, 50, 50, 50, 51, 100)), steps=range(101))
-    (plot,) = plots.memory_plots(runs.read_summary("log"), (400, 190))
+    (plot,) = plots.memory_plots(read_summary("log"), (400, 190))
     (curve,) = [points for points, colour, _ in plot.lines if colour == plots.BLUE]
     pointers = {points[-1]: points[0] for points, _, _ in plot.lines}
     assert [pointers[spot] for spot, _, _ in plot.marks] == [curve[step] for step in (0, 50, 50, 50, 51, 100)]
@@ -150,9 +151,9 @@ def test_a_long_run_keeps_every_peak_in_a_hundredth_of_the_points():
 
 @given(st.integers(0, 10**9), st.integers(1, 5000), st.integers(1, 1000), st.randoms(use_true_random=True))
 def test_a_curve_is_bounded_and_keeps_its_ends_and_its_peak(first, count, gap, dice):
-    curve, points = Curve(), [(first + gap * at, dice.random()) for at in range(count)]
-    for point in points:
-        curve.add(*point)
+    curve, points, batch = Curve(1024), [(first + gap * at, dice.random()) for at in range(count)], dice.randint(1, 900)
+    for at in range(0, count, batch):
+        curve.extend(*zip(*points[at : at + batch], strict=True))
     assert (curve.points[0], curve.points[-1]) == (points[0], points[-1])
     assert curve.peak == max(points, key=lambda point: point[1])
     assert len(curve.points) <= 1026
@@ -185,7 +186,7 @@ def test_a_logger_that_is_closed_in_mid_run_loses_nothing():
 
     fit(Model(close_logger), guard := MemoryGuard(), steps=10, logger=True)
     assert len(list(Path(RUN).glob("*tfevents*"))) == 2
-    assert [step for step, _ in runs.read_summary(RUN).parts[0].curves[USED].points] == list(range(10))
+    assert [step for step, _ in read_summary(RUN).parts[0].series.curves[USED].points] == list(range(10))
     assert report_json(RUN)["ended"] == "finished"
 
 

@@ -70,7 +70,7 @@ def test_a_log_gives_the_report_that_it_gave():
     status, text = report(FOLDER, "--check")
     assert (status, without_local_time(text)) == (1, without_local_time((STORED / "report.txt").read_text()))
     stored = json.loads((STORED / "report.json").read_text(), object_hook=with_later_keys)
-    assert report_json(FOLDER) == stored
+    assert report_json(FOLDER) == {**stored, "alive": False, "phase": None}
 
 
 def test_a_config_file_gives_its_options(monkeypatch):

@@ -10,6 +10,7 @@ from guardtrain import latest_checkpoint
 from tests import launchers
 from tests.launchers import ENV, JOBS, seen_by, two_nodes
 from tests.processes import run_forked
+from tests.tab.support import lines_of, view_of
 from tests.training import Model, curves, fit, texts
 
 JOB = "two_ranks.py"
@@ -29,6 +30,9 @@ def test_restarts_carry_a_job_with_one_leaking_rank_to_the_uninterrupted_weights
     assert [step for step, _ in logged["memory/host/used_mib"]] == list(range(100))
     worst, own = (max(value for _, value in logged[f"memory/host/{tag}_mib"]) for tag in ("used_worst_rank", "used"))
     assert worst > own + 40
+    ranks = lines_of(view_of("logs"), "host ranks")
+    assert list(ranks) == ["rank 1", "rank 0"] and max(ranks["rank 1"].values()) > own + 40
+    assert max(ranks["rank 1"]) == 99 and "on rank 1" in view_of("logs")["cells"]["Verdict"]
     (tmp_path / "whole").mkdir()
     monkeypatch.chdir(tmp_path / "whole")
     torchrun("whole")

@@ -1,18 +1,17 @@
 """Comparing two censuses: which paths hold more than they did."""
 
-import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import reduce
 
 from guardtrain import thresholds
 from guardtrain.diagnosis.census.amounts import Amounts
-from guardtrain.diagnosis.census.nodes import Node, Scope
+from guardtrain.diagnosis.census.nodes import Node, Scope, leads_to, with_any_index
 from guardtrain.diagnosis.census.walk import Census
 from guardtrain.findings import HolderPath
 from guardtrain.resources.spec import ResourceSpec
 
-_INDEX = re.compile(r"\[\d+\]")
 _MODULE_CONTAINERS = ("ModuleDict", "ModuleList", "Sequential", "ParameterDict", "ParameterList")
 _VARIABLES = (".__closure__.", ".__defaults__.")
 
@@ -69,7 +68,7 @@ def find_holders(before: Census, after: Census, resource: ResourceSpec) -> list[
     """What grew, most first. Holders that differ only in an index, as in a stack of layers, count as one."""
     groups: dict[HolderPath, list[Holder]] = {}
     for holder in _Comparison(before, after, resource).gain(before.root, after.root, None)[1]:
-        pattern = replace(holder.path, parts=tuple(_INDEX.sub("[*]", part) for part in holder.path.parts))
+        pattern = replace(holder.path, parts=tuple(map(with_any_index, holder.path.parts)))
         groups.setdefault(pattern, []).append(holder)
     merged = []
     for pattern, group in groups.items():
@@ -101,13 +100,18 @@ def largest(census: Census, resource: ResourceSpec, count: int = 5) -> list[tupl
 
 
 def held_at(census: Census, path: HolderPath, resource: ResourceSpec) -> float | None:
+    amounts = amounts_at(census, path)
+    return None if amounts is None else amounts.of(resource)
+
+
+def amounts_at(census: Census, path: HolderPath) -> Amounts | None:
     """What is held at `path`, or None if the census ran out of budget on the way there or below it."""
 
     def reach(node: Node, parts: tuple[str, ...]) -> Iterator[Node | None]:
         if not parts:
             yield None if node.is_short else node
             return
-        children = [each for each in node.children if parts[0] in (each.label, _INDEX.sub("[*]", each.label))]
+        children = [each for each in node.children if leads_to(parts[0], each.label)]
         for child in children:
             yield from reach(child, parts[1:])
         for child in (each for each in node.children if not each.label):
@@ -116,7 +120,7 @@ def held_at(census: Census, path: HolderPath, resource: ResourceSpec) -> float |
             yield None
 
     nodes = list(reach(census.root, path.parts))
-    return sum(node.total.of(resource) for node in nodes if node) if all(nodes) else None
+    return reduce(Amounts.add, (node.total for node in nodes if node), Amounts()) if all(nodes) else None
 
 
 class _Comparison:

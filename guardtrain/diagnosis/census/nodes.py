@@ -1,11 +1,23 @@
 """The tree of a census. It keeps names and numbers, and no object."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from guardtrain.diagnosis.census.amounts import Amounts
 from guardtrain.findings import RootKind
+
+_INDEX = re.compile(r"\[\d+\]")
+
+
+def with_any_index(label: str) -> str:
+    return _INDEX.sub("[*]", label)
+
+
+def leads_to(part: str, label: str) -> bool:
+    """Whether a part of a holder's path names the child with that label."""
+    return part == label or part == with_any_index(label)
 
 
 class Scope(NamedTuple):

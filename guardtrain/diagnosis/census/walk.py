@@ -5,7 +5,7 @@ import gc
 import sys
 import types
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,9 +14,10 @@ from guardtrain import thresholds
 from guardtrain import torch_internals as internals
 from guardtrain.diagnosis.census import objects
 from guardtrain.diagnosis.census.amounts import Amounts
-from guardtrain.diagnosis.census.nodes import Node, Root, Scope
+from guardtrain.diagnosis.census.nodes import Node, Root, Scope, leads_to
 from guardtrain.diagnosis.census.objects import Entries, Layout
 from guardtrain.diagnosis.census.tensors import TensorScale
+from guardtrain.findings import HolderPath
 from guardtrain.user_code import is_user_file
 
 
@@ -29,6 +30,7 @@ class Census:
         exempt: See `TensorScale`.
         previous: The census to be compared with, so that new entries are the ones measured.
         thorough_entries: How many entries may be measured besides, in the program's containers that are no longer.
+        along: If given, only these paths are followed, and all that lies below their ends.
 
     Attributes:
         objects: What it met, by id. It keeps them alive, so whoever takes the census has to `let_go` within the step.
@@ -43,6 +45,7 @@ class Census:
         exempt: set[int],
         previous: "Census | None" = None,
         thorough_entries: int = 0,
+        along: Sequence[HolderPath] = (),
     ) -> None:
         self.root = Node("", "", 0)
         self.objects: dict[int, Any] = {}
@@ -50,7 +53,8 @@ class Census:
         self.first_node = first_node
         scale = TensorScale(first_node, exempt, previous.large_shared if previous else set())
         with internals.without_torch_function(), _collector_paused():
-            _Walk(self, scale, previous.lengths if previous else {}, thorough_entries).run(tiers, barred)
+            walk = _Walk(self, scale, previous.lengths if previous else {}, thorough_entries)
+            walk.run(tiers, barred, along)
         self.large_shared: set[tuple[int, int]] = scale.large_shared
         self.graphs_are_short = scale.is_short
 
@@ -71,9 +75,12 @@ class _Walk:
         self._layouts: dict[int, Layout] = {}
         self._classes: list[Root] = []
         self._to_sample: list[tuple[Node, Entries]] = []
+        self._ways: dict[int, list[tuple[str, ...]]] = {}  # what is left of the paths, for each node that is on one
         self._nodes_left, self._visits_left = thresholds.CENSUS_NODES, thresholds.CENSUS_VISITS
 
-    def run(self, tiers: Iterable[list[Root]], barred: Iterable[Any]) -> None:
+    def run(self, tiers: Iterable[list[Root]], barred: Iterable[Any], along: Sequence[HolderPath]) -> None:
+        if along:
+            self._ways[id(self._census.root)] = [each.parts for each in along]
         self._seen.update((id(each), each) for each in barred)
         bars = set(self._seen)
         programs: list[tuple[Node, Entries]] = []
@@ -111,11 +118,17 @@ class _Walk:
         last = max(0, self._nodes_left - thresholds.CENSUS_NODES_A_TIER)
         while queue and self._nodes_left > last:
             parent, name, value, depth, fan = queue.popleft()
+            label, ways = name if isinstance(name, str) else name.label, self._ways.get(id(parent))
+            if ways is not None and label and not (ways := [way[1:] for way in ways if leads_to(way[0], label)]):
+                self._seen[id(value)] = value  # or a holder that refers to it would be charged with it
+                continue
             layout = self._enter(value)
             if layout is None:
                 continue
             self._nodes_left -= 1
-            node = Node(name if isinstance(name, str) else name.label, layout.name, id(value), layout.home)
+            node = Node(label, layout.name, id(value), layout.home)
+            if ways is not None and all(ways):
+                self._ways[id(node)] = ways
             node.is_metric, node.root = layout.is_metric, None if isinstance(name, str) else name._replace(value=None)
             parent.children.append(node)
             if depth >= thresholds.CENSUS_DEPTH:

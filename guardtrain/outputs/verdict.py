@@ -1,0 +1,110 @@
+"""Whether a run's memory is fine, in a sentence."""
+
+import math
+from typing import Literal, NamedTuple
+
+from guardtrain.events import Diagnosis
+from guardtrain.outputs.last_growth import LastLevel, last_level
+from guardtrain.outputs.logged_event import LoggedEvent
+from guardtrain.outputs.stage_log import StageLog
+from guardtrain.outputs.summary import RunSummary, is_confirmed
+from guardtrain.sizes import MIB, format_size
+
+_MOST_NAMES = 3
+_FEWEST_STEPS = 9
+
+Tone = Literal["bad", "doubtful", "fine"]
+
+
+class Verdict(NamedTuple):
+    text: str
+    tone: Tone
+
+
+def verdict_of(summary: RunSummary) -> Verdict:
+    """What the guard found, and how memory stood if the job died."""
+    finding, death = _finding(summary), _death(summary)
+    if death is None:
+        text, tone = finding or _nothing_found(summary)
+        return Verdict(f"{text}.", tone)
+    part, level = death
+    is_last = part in (summary.decisive, summary.parts[-1])
+    died = f"{'the job' if is_last else 'an earlier attempt'} {part.ending}{_describe(level, part)}"
+    if finding is not None:
+        return Verdict(f"{finding.text}; {died}.", "bad" if level and level.is_alarming else finding.tone)
+    if level and level.is_alarming:
+        return Verdict(f"{died[0].upper()}{died[1:]}.", "bad")
+    return Verdict(f"{_nothing_found(summary).text}; {died}.", "doubtful")
+
+
+def _finding(summary: RunSummary) -> Verdict | None:
+    kinds, decisive = {event.kind for event in summary.events}, summary.decisive
+    if leaks := summary.leaks:
+        names = _leak_names(leaks, decisive.world_size)
+        if any(map(is_confirmed, leaks)):
+            return Verdict(f"Memory leaked: {names}", "bad")
+        return Verdict(f"Memory may have leaked (unconfirmed): {names}", "doubtful")
+    if kinds & {"oom", "stop"}:
+        return Verdict("Memory ran out" if "oom" in kinds else "Memory reached its limit", "bad")
+    if decisive.ended == "unfinished" and any(each.kind == "checkpoint" for each in decisive.events):
+        return Verdict("Memory was heading for its limit, and the guard saved a checkpoint", "doubtful")
+    if "leak" not in kinds and (growing := [each for each in summary.diagnoses if each.steps_left is not None]):
+        tense = "is" if decisive.alive else "was"
+        return Verdict(f"No leak was declared, but memory {tense} growing: {_name(growing[0])}", "doubtful")
+    return None
+
+
+def _nothing_found(summary: RunSummary) -> Verdict:
+    kinds, decisive = {event.kind for event in summary.events}, summary.decisive
+    if not any(part.diagnosing for part in summary.parts):
+        return Verdict("Memory was only monitored: nothing looked for a leak", "doubtful")
+    if "leak" in kinds:
+        return Verdict("No leak remains: memory grew, and then stopped growing", "fine")
+    if "release" in kinds:
+        return Verdict("No leak was found: memory grew, and the guard gave it back", "fine")
+    if decisive.ended != "finished" and sum(part.last_step - part.first_step for part in summary.parts) < _FEWEST_STEPS:
+        return Verdict("The log has too few steps to judge memory by", "doubtful")
+    return Verdict("No leak has been found so far" if decisive.alive else "No leak was found", "fine")
+
+
+def _death(summary: RunSummary) -> tuple[StageLog, LastLevel | None] | None:
+    """The last one that memory may have caused; or else a kill that ended the job, of which no traceback tells."""
+    levels = [(part, last_level(part)) for part in summary.parts if part.state in ("killed", "silent", "crashed")]
+    alarming = [(part, level) for part, level in levels if level and level.is_alarming]
+    final = [(part, level) for part, level in levels if part is summary.decisive and part.state != "crashed"]
+    return next(reversed(alarming or final), None)
+
+
+def _describe(last: LastLevel | None, part: StageLog) -> str:
+    if last is None:
+        return ""
+    memory = f"{last.device} memory" + (f" on rank {last.rank}" if part.world_size > 1 else "")
+    size = format_size(last.level * MIB)
+    if math.isfinite(last.limit):
+        size += f", {last.share:.0%} of its {format_size(last.limit * MIB)} limit"
+    if last.rate is None:
+        return f", with {memory} at {size}"
+    return f", while {memory} grew {format_size(last.rate * MIB)} a {last.unit} and had reached {size}"
+
+
+def _leak_names(leaks: list[LoggedEvent], world_size: int) -> str:
+    ranks: dict[str, set[int]] = {}
+    for event in leaks:
+        ranks.setdefault(_name(event.diagnosis), set()).add(event.rank)
+    names = [name + _on_ranks(sorted(each), world_size) for name, each in ranks.items()]
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more
+
+
+def _on_ranks(ranks: list[int], world_size: int) -> str:
+    if len(ranks) >= world_size:
+        return ""
+    return f" on rank {ranks[0]}" if len(ranks) == 1 else f" on {len(ranks)} ranks"
+
+
+def _name(diagnosis: Diagnosis | None) -> str:
+    if diagnosis is None:
+        return "cause unknown"
+    if diagnosis.cause == "compile":  # its holder is only the value that forces recompiles
+        return "compiled code" + " (ended by a fallback)" * (diagnosis.steps_left is None)
+    return diagnosis.holder or ("cause unknown" if diagnosis.cause == "unknown" else diagnosis.cause.replace("_", " "))

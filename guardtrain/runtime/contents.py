@@ -1,0 +1,75 @@
+"""Weighing what the memory consists of, now and then, for the log."""
+
+import math
+
+from guardtrain.diagnosis.program import Program
+from guardtrain.findings import HolderPath
+from guardtrain.outputs.tensorboard import RunLog
+from guardtrain.policy.reports import Account
+from guardtrain.runtime.observer import Observer
+from guardtrain.runtime.spacing import Spacing
+from guardtrain.sensors import pace
+from guardtrain.sizes import MIB
+
+_MOST_HOLDERS = 8
+_NOT_WEIGHABLE = ("native", "compile")  # a census does not see their bytes
+
+
+class ContentsMeter:
+    """A weighing has a time budget, which is larger while memory reaches new heights."""
+
+    def __init__(self, program: Program, observer: Observer) -> None:
+        self._program, self._observer = program, observer
+        self._spacing = Spacing()
+        self._calm, self._rising = pace.Pace(share=0.0005, busy_share=0.01), pace.Pace(share=0.02)
+        self._rates: dict[HolderPath, dict[bool, float]] = {}  # by whether it is on the device
+        self._too_large: set[HolderPath] = set()
+        self._has_new_holder = False
+
+    def follow(self, accounts: list[Account]) -> None:
+        """A holder stays among the contents once it has been named, whether or not it still grows."""
+        for account in accounts:
+            finding, path = account.finding, account.finding.path
+            is_weighable = path is not None and not finding.is_in_children and finding.cause not in _NOT_WEIGHABLE
+            if path and is_weighable and (path in self._rates or len(self._rates) < _MOST_HOLDERS):
+                self._has_new_holder |= path not in self._rates
+                on_device = account.reading.device != "cpu"
+                self._rates.setdefault(path, {})[on_device] = finding.bytes_per_step or finding.rate
+
+    def look(self, log: RunLog, step: int) -> None:
+        steps, levels = self._observer.steps_run, self._observer.levels_mib()
+        if self._spacing.has_risen(levels):
+            due_at = self._rising.due_at
+        else:
+            due_at = self._calm.due_at if self._spacing.has_waited(steps) else math.inf
+        if self._has_new_holder or (due_at < math.inf and pace.now() >= due_at):
+            self._calm.begin()
+            self._rising.begin()
+            self._weigh(log, step)
+            self._calm.end()
+            self._rising.end()
+            self._spacing.note(steps, levels)
+            self._has_new_holder = False
+
+    def _weigh(self, log: RunLog, step: int) -> None:
+        state, device = self._program.training_state(), self._observer.device
+        paths = [each for each in self._rates if each not in self._too_large]
+        weighed = self._program.weigh(paths, exempt=state.storages) if paths else {}
+        held = {path: amounts for path, amounts in weighed.items() if amounts is not None}
+        self._too_large |= weighed.keys() - held.keys()
+        training = {name: getattr(state, name) for name in ("parameters", "buffers", "gradients", "optimizer")}
+        for on_device in (False, True) if device else (False,):
+            parts = {name: each.device if on_device else each.host for name, each in training.items()}
+            parts["free"] = 0 if on_device else self._observer.host_free_space()
+            holders = {
+                path.short: (_mib(size), self._rates[path].get(on_device, 0.0) / MIB)
+                for path, amounts in held.items()
+                if (size := amounts.device if on_device else amounts.host) or on_device in self._rates[path]
+            }
+            kind = device.device.type if device and on_device else "host"
+            sizes = {name: _mib(size) for name, size in parts.items() if size}
+            log.add_to_series(step, "contents", device=kind, parts=sizes, holders=holders)
+
+
+def _mib(size: float) -> float:
+    return round(size / MIB, 3)
