@@ -3,7 +3,7 @@
     python benchmarks/report.py [--steps 1000000]
 
 The logs are written through RunLog, with the curves of a GPU run. Fast steps are reduced to window maxima. A step that
-is slower than a flush keeps its own point, so that log is the largest there can be; it has a loss at every step too.
+is slower than a second keeps its own point, so that log is the largest there can be; it has a loss at every step too.
 """
 
 import argparse
@@ -54,8 +54,11 @@ def write_log(folder: Path, steps: int, *, is_slow: bool) -> set[tuple[str, int,
             card = Card("host memory is leaking 1 KiB a step.")
             log.add_event(LoggedEvent("leak", step, 0, card.text, diagnosis, card=card, verdict="leak"))
         if is_slow:
+            with log._lock:
+                log._close_window()  # as its thread would have by the next step
+        if is_slow and step % 1000 == 999:
             log.flush()
-            write_events(writer, [scalars_event(0.0, step, {"loss": 1.0})])
+            write_events(writer, [scalars_event(1.0, each, {"loss": 1.0}) for each in range(step - 999, step + 1)])
     log.add_record(steps - 1, "end", ended="finished", error=None)
     log.close()
     return {(tag, step, value) for tag in TAGS for step, value in peaks[tag].items()}

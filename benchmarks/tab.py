@@ -1,0 +1,67 @@
+"""Time the Memory tab on logs of a million steps, in a real TensorBoard and Chromium.
+
+    python -m benchmarks.tab [--steps 1000000]
+
+The time is from the click on the tab until its chart is drawn, in a TensorBoard that has just started. Then the log
+gains a hundred steps, and the bytes that a refresh reads are counted in this process.
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from benchmarks.report import TAGS, write_log
+from guardtrain.outputs.event_files import frame
+from guardtrain.outputs.writers import scalars_event
+from guardtrain.tab.catalogue import Catalogue
+from tests.tab.browser import chromium, tensorboard
+
+MOST_SECONDS, MOST_BYTES_A_NEW_BYTE = 3, 4
+
+
+def seconds_to_show(browser, logs: Path) -> float:
+    with tensorboard(logs) as address, browser.new_page(viewport={"width": 1400, "height": 1000}) as page:
+        page.goto(f"{address}#text")
+        page.locator("tf-markdown-view").first.wait_for(timeout=600_000)  # TensorBoard has read the log too
+        began = time.monotonic()
+        page.get_by_text("Memory", exact=True).first.click()
+        page.frame_locator("iframe[src*=guardtrain]").locator("[data-chart='cuda stack'] .legend span").first.wait_for()
+        return time.monotonic() - began
+
+
+def refresh(logs: Path, steps: int) -> tuple[int, int, float]:
+    """The bytes that were added, those that were read, and the time."""
+    catalogue, (path,) = Catalogue({str(logs): ""}), logs.iterdir()
+    catalogue.view(None, None), catalogue.table()
+    events = (scalars_event(time.time(), step, dict.fromkeys(TAGS, 1.0)) for step in range(steps, steps + 100))
+    with path.open("ab") as file:
+        added = file.write(b"".join(frame(each.SerializeToString()) for each in events))
+    before, began = psutil.Process().io_counters().read_chars, time.monotonic()
+    catalogue.table()
+    assert catalogue.view(None, None)["cells"]["Step"] == f"{steps + 99:,}"
+    return added, psutil.Process().io_counters().read_chars - before, time.monotonic() - began
+
+
+def measure(browser, steps: int, *, is_slow: bool) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        write_log(logs := Path(folder, "logs"), steps, is_slow=is_slow)
+        size, seconds = next(logs.iterdir()).stat().st_size / 2**20, seconds_to_show(browser, logs)
+        added, read, refresh_seconds = refresh(logs, steps)
+    print(
+        f"{steps:,} {'slow' if is_slow else 'fast'} steps: log {size:.1f} MiB; shown in {seconds:.1f} s; "
+        f"a refresh read {read:,} bytes for {added:,} new ones, in {refresh_seconds:.2f} s",
+        flush=True,
+    )
+    return seconds < MOST_SECONDS and read < MOST_BYTES_A_NEW_BYTE * added
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--steps", type=int, default=1_000_000)
+    with chromium() as browser:
+        results = [measure(browser, parser.parse_args().steps, is_slow=is_slow) for is_slow in (False, True)]
+    sys.exit(0 if all(results) else 1)
