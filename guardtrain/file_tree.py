@@ -7,12 +7,14 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from fsspec.implementations.local import LocalFileSystem
+
 
 def list_files(
     system: Any, root: str, *, depth: int | None = None, named: Callable[[str], bool] = lambda name: True
 ) -> dict[str, int]:
     """The size of each file whose name passes, by path. A `depth` of 1 is the folder's own files."""
-    if "file" not in system.protocol:
+    if not isinstance(system, LocalFileSystem):
         found = system.find(root, maxdepth=depth, detail=True).items()
         return {path: about["size"] for path, about in found if named(posixpath.basename(path))}
     if os.path.isfile(root):

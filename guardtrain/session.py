@@ -75,7 +75,7 @@ class Session:
             self._checkpointer = Checkpointer(run, state, ranks, observer, events)
             self._stopper = Stopper(run, ranks, self._checkpointer, events, self._controller.main_account)
             self._publisher = Publisher(run, results, observer, fallback, self._controller, ranks, events)
-            self._publisher.begin(job=state.job, resumed=resumed is not None, diagnosing=options.intervenes)
+            self._publisher.record_start(job=state.job, resumed=resumed is not None, diagnosing=options.intervenes)
             for text in run.notices:
                 events.emit(messages.notice(text, on_all_ranks=True))
             self._cleanup = cleanup.pop_all()

@@ -3,6 +3,7 @@
 import csv
 import html
 import posixpath
+from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from guardtrain.faults import Part
 from guardtrain.outputs.text import terminal_text
 from guardtrain.session import Session
 
-_MOST_ROWS = 2000
+_MOST_ROWS, _MOST_CARDS = 2000, 50
 _LONGEST_TAG = 5000  # MLflow's
 
 
@@ -44,10 +45,13 @@ class _Csv(_Target):
 
 
 class _MLflow(_Target):
+    _count = 0  # two events may have the same step and kind
+
     def add_event(self, event: Event) -> None:
         client, run, text = self._logger.experiment, self._logger.run_id, _describe(event)
         client.set_tag(run, f"guard/{event.kind}", text[:_LONGEST_TAG])
-        client.log_text(run, text, f"guard/step-{event.step:08d}-rank-{event.rank}-{event.kind}.txt")
+        self._count += 1
+        client.log_text(run, text, f"guard/step-{event.step:08d}-event-{self._count}-{event.kind}.txt")
 
 
 class _Wandb(_Target):
@@ -56,6 +60,7 @@ class _Wandb(_Target):
     def __init__(self, logger: Any) -> None:
         super().__init__(logger)
         self._rows: list[dict[str, float]] = []
+        self._cards: deque[str] = deque(maxlen=_MOST_CARDS)
 
     def add_scalars(self, scalars: Mapping[str, float], step: int) -> None:
         self._rows.append(row := lightning.wandb_row(self._logger, scalars, step))
@@ -68,7 +73,8 @@ class _Wandb(_Target):
 
         run, text = self._logger.experiment, _describe(event)
         run.summary[f"guard/{event.kind}"] = text
-        run.log({"guard/events": wandb.Html(f"<pre>{html.escape(text)}</pre>", inject=False)}, commit=False)
+        self._cards.appendleft(f"<pre>{html.escape(text)}</pre>")  # a row keeps only the last panel that it is given
+        run.log({"guard/events": wandb.Html("".join(self._cards), inject=False)}, commit=False)
 
     def finish(self) -> None:
         """A run that has logged no row has no counter to disturb, and would have no curve."""

@@ -6,6 +6,7 @@ import os
 import sys
 
 from guardtrain.cli.errors import CommandError
+from guardtrain.outputs.text import terminal_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,7 +45,12 @@ def run(arguments: argparse.Namespace) -> int:
     except OSError as error:
         raise CommandError(f"{arguments.path} cannot be read: {error}") from None
     _print(text)
-    return int(arguments.check and any(each.leaks for each in found.found[: None if arguments.all else 1]))
+    unread = found.unread if arguments.all else []
+    for why in unread:
+        print(f"guardtrain report: {terminal_text(why)}", file=sys.stderr)
+    if arguments.check and any(each.leaks for each in found.found[: None if arguments.all else 1]):
+        return 1
+    return 2 if arguments.check and unread else 0
 
 
 def _write_page(path: str, content: str) -> None:

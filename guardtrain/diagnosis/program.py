@@ -1,6 +1,8 @@
 """The program under diagnosis: where a census starts, and what training itself needs."""
 
+import dis
 import enum
+import functools
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -59,21 +61,22 @@ class Program:
 
     def live_census(self, *, previous: Census | None = None, wide: bool = False, first_node: int = 0) -> Census:
         """The same, with its `objects`."""
-        tiers, barred = self._roots(wide=wide)
+        tiers, barred = self._roots(wide=wide, is_routine=False)
         thorough = thresholds.THOROUGH_ENTRIES_WITH_WORKERS if child_processes() else thresholds.THOROUGH_ENTRIES
         thorough = thresholds.THOROUGH_ENTRIES_IN_A_WORKER if self.is_worker else thorough
         return Census(
             tiers,
             barred,
             first_node=previous.first_node if previous else first_node,
-            exempt=self.training_state().follows_parameters,
+            exempt=self.training_state(is_routine=False).follows_parameters,
             previous=previous,
             thorough_entries=thorough if wide else 0,
         )
 
     def weigh(self, paths: Sequence[HolderPath], *, exempt: set[int]) -> dict[HolderPath, Amounts | None]:
         """What those holders have, by a census of them alone; None where that is too much to count."""
-        tiers, barred = self._roots(wide=any(each.root_kind in ("library", "trainer") for each in paths))
+        wide = any(each.root_kind in ("library", "trainer") for each in paths)
+        tiers, barred = self._roots(wide=wide, is_routine=all(each.root_kind != "local" for each in paths))
         if any(each.root_kind == "class" for each in paths):  # a full census comes to them by their instances
             owners = [*self.model.modules(), *(root.value for tier in tiers for root in tier)]
             kinds = {id(type(each)): type(each) for each in owners}.values()
@@ -87,7 +90,7 @@ class Program:
             path: None if census.graphs_are_short and each and each.host_graph else each for path, each in held.items()
         }
 
-    def _roots(self, *, wide: bool) -> tuple[list[list[Root]], list[Any]]:
+    def _roots(self, *, wide: bool, is_routine: bool) -> tuple[list[list[Root]], list[Any]]:
         """In tiers, and what is not to be entered."""
         modules, named = list(sys.modules.items()), [Root("model", "model", self.model), *self.roots()]
         # No variable has the iterator of a plain loop's `for`.
@@ -96,21 +99,21 @@ class Program:
             Root("trainer", "trainer", self.framework),
             *(Root("trainer", "iter(loader)", each) for each in iterators),
         ]
-        _adopt_code_of([root.value for root in named] + ([] if self.framework is not None else _loaders(modules)))
-        variables = (_user_globals(modules), _user_locals())
+        loaders = (
+            [] if self.framework is not None else _variables_of(torch.utils.data.DataLoader, is_routine=is_routine)
+        )
+        _adopt_code_of([root.value for root in named] + loaders)
+        variables = (_user_globals(modules), _user_locals(is_routine=is_routine))
         tiers = [[root] for root in named]
         tiers += [*([root for root in tier if root.value is not self.framework] for tier in variables), last]
         if wide:
             tiers.append(_library_globals(modules))
         return tiers, [self.framework, sys.modules, *(objects.module_globals(module) for _, module in modules)]
 
-    def training_state(self) -> "TrainingState":
+    def training_state(self, *, is_routine: bool = True) -> "TrainingState":
         if self.optimizers is not None:
             return TrainingState(self.model, self.optimizers())
-        variables = [*_user_globals(list(sys.modules.items())), *_user_locals()]
-        return TrainingState(
-            self.model, [each.value for each in variables if issubclass(type(each.value), torch.optim.Optimizer)]
-        )
+        return TrainingState(self.model, _variables_of(torch.optim.Optimizer, is_routine=is_routine))
 
     def waiting_frames(self) -> list[types.FrameType]:
         """The user's frames that wait for the framework to finish, whose lines make nothing."""
@@ -195,9 +198,9 @@ def _adopt_code_of(values: list[Any]) -> None:
     )
 
 
-def _loaders(modules: list[tuple[str, Any]]) -> list[Any]:
-    variables = [*_user_globals(modules), *_user_locals()]
-    return [each.value for each in variables if issubclass(type(each.value), torch.utils.data.DataLoader)]
+def _variables_of(kind: type, *, is_routine: bool) -> list[Any]:
+    variables = [*_user_globals(list(sys.modules.items())), *_user_locals(is_routine=is_routine)]
+    return [each.value for each in variables if issubclass(type(each.value), kind)]
 
 
 def _user_globals(modules: list[tuple[str, Any]]) -> list[Root]:
@@ -247,14 +250,21 @@ def _may_fill(kind: type) -> bool:
     return not (is_static or issubclass(kind, enum.Enum))
 
 
-def _user_locals() -> Iterator[Root]:
+def _user_locals(*, is_routine: bool) -> Iterator[Root]:
+    """A routine look leaves out a function that calls `locals`, since reading its variables updates that dict."""
     for top in sys._current_frames().values():
         for frame in stack_of(top):
             code = frame.f_code
-            if code.co_name != "<module>" and is_user_file(code.co_filename):
+            is_spared = is_routine and "locals" in code.co_names and _calls_locals(code)
+            if code.co_name != "<module>" and not is_spared and is_user_file(code.co_filename):
                 scope = Scope(code.co_filename, code.co_firstlineno)
                 for name, each in objects.frame_variables(frame):
                     yield Root("local", f"{code.co_name}.{name}", each, scope)
+
+
+@functools.lru_cache(maxsize=64)
+def _calls_locals(code: types.CodeType) -> bool:
+    return any((each.opname, each.argval) == ("LOAD_GLOBAL", "locals") for each in dis.get_instructions(code))
 
 
 def _user_frames() -> list[types.FrameType]:

@@ -43,6 +43,10 @@ class Curve:
         self.steps, self.values = steps, values
         return self
 
+    def with_points(self, steps: ArrayLike, values: ArrayLike) -> "Curve":
+        """A copy."""
+        return Curve.of(self.steps, self.values).extend(steps, values)
+
     def between(self, first: float, last: float) -> "Curve":
         inside = (self.steps >= first) & (self.steps <= last)
         return Curve.of(self.steps[inside], self.values[inside])
@@ -111,6 +115,7 @@ def is_our_tag(tag: str) -> bool:
 
 def devices(tags: Collection[str]) -> list[str]:
     """``"host"``, then each kind of device that has a curve."""
+    tags = [tag.removeprefix(VALIDATION) for tag in tags]
     kinds = {tag.split("/")[1] for tag in tags if tag.startswith("memory/") and tag.endswith("/allocated_mib")}
     return ["host", *sorted(kind for kind in kinds if kind.isalnum() and kind != "host")]
 

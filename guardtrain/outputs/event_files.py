@@ -1,6 +1,7 @@
 """The framing of TensorBoard's event files. TensorBoard's own reader and writer are ten times too slow for this."""
 
 import functools
+import re
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
@@ -14,6 +15,7 @@ from guardtrain.file_tree import list_files
 HEAD, TAIL = 12, 4
 _CHUNK = 2**21
 _SEARCH_CHUNK = 2**16  # small, since a running job searches its own log
+_LENGTH = re.compile(rb"(?=(?!\0{3}).{3}\0{5})", re.DOTALL)  # what may be a record's length
 _LONGEST_LEAD = 64  # from the start of a record to the tag of its first value
 
 
@@ -113,7 +115,7 @@ class Chunk(NamedTuple):
 
 
 def read_chunks(file: IO[bytes], start: int, stop: int) -> Iterator[Chunk]:
-    """The records between two offsets, up to the first cut or damaged frame.
+    """The records between two offsets, up to the first that is cut. A damaged stretch is passed over.
 
     The data's own checksum is not checked: in Python that would take longer than all the rest.
     """
@@ -124,10 +126,17 @@ def read_chunks(file: IO[bytes], start: int, stop: int) -> Iterator[Chunk]:
         while (size := _size_of(data[at : at + HEAD])) and (at := at + size) <= end:
             add(at)
         # The next chunk has a cut record whole. A large one is an image or a graph, and is skipped.
-        if not (passed := at if size > _CHUNK // 2 else bounds[-1]):
+        passed = at if size > _CHUNK // 2 else bounds[-1]
+        if not (passed := passed or (0 if size else _next_head(data))):
             return
         start += passed
         yield Chunk(data, bounds, start)
+
+
+def _next_head(data: bytes) -> int:
+    """Its offset; or, if there is none, the first at which one may yet begin."""
+    heads = (each.start() for each in _LENGTH.finditer(data) if _size_of(data[each.start() : each.start() + HEAD]))
+    return next(heads, max(0, len(data) - HEAD + 1))
 
 
 @functools.lru_cache(maxsize=512)

@@ -45,12 +45,14 @@ class Index:
     Attributes:
         parts: Every stage that was found, with where it is.
         notes: Remarks on the reading, by folder.
+        unread: Why a file, or a run in it, could not be read, by path.
         too_new: The time of the last record of a later format, and what to say of it.
     """
 
     def __init__(self, system: Any, *, as_urls: bool) -> None:
         self.parts: dict[StageLog, list[_Stretch]] = {}
         self.notes: dict[str, dict[str, None]] = defaultdict(dict)
+        self.unread: dict[str, str] = {}
         self.too_new: tuple[float, str] | None = None
         self._system, self._as_urls = system, as_urls
         self._files: dict[str, _File] = {}
@@ -103,7 +105,8 @@ class Index:
             with self._system.open(path, "rb") as opened:
                 tagged = list(event_files.find_tagged(opened, records.RECORD_TAG, file.searched_to, size))
         except OSError as error:
-            self._note(path, f"{path} could not be read: {error.strerror or error}.")
+            self.unread[path] = f"{path} could not be read: {error.strerror or error}."
+            self._note(path, self.unread[path])
             return
         file.size, file.searched_to = size, min((offset for offset, event in tagged if event is None), default=size)
         for offset, event in tagged:
@@ -133,7 +136,8 @@ class Index:
         try:
             return records.decode(event_files.text_of(event))
         except records.LaterFormat as error:
-            self.too_new = max(self.too_new or (0.0, ""), (event.wall_time, f"{path} has {error}"))
+            self.unread[path] = f"{path} has {error}. Upgrade guardtrain."
+            self.too_new = max(self.too_new or (0.0, ""), (event.wall_time, self.unread[path]))
         except ValueError as error:
             self._note(path, f"A record in {path} was passed over: {error}.")
         return None

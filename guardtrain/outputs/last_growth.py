@@ -15,6 +15,10 @@ _BLOCKS = 4
 _SLOWEST_SHARE = 0.25  # of the mean rate, between any two blocks: a jump or a warm-up is no slope
 _FEW_POINTS = 16  # noise can look steady for so long, so such a rise has to reach a new height
 _SUDDEN = 3.0  # a shorter stretch speaks for the end if it is this much steeper
+_NOISE_POINTS, _NOISE_TIMES = 256, 6.0  # of the usual move between the last points
+_AVERAGED_POINTS = 64  # over more, noise averages out
+_STAIR_BLOCKS, _WARM_UP_POINTS = 32, 10
+_OVERDUE = 1.5  # times the longest gap between two stairs
 _RANKS_LOOKED_AT = 8
 _NEAR_LIMIT = 0.9
 
@@ -84,23 +88,47 @@ def _from_the_last_step(validation: Curve, curve: Curve) -> tuple[Steps, Values]
 
 
 def _final_rate(steps: Steps, values: Values) -> float | None:
-    """Over the longest last stretch that rises steadily."""
-    best, count = None, len(steps)
+    """Over the longest last stretch that rises steadily; or else over stairs."""
+    best, count, noise = None, len(steps), _noise(values)
     while count >= 2:
-        is_credible = count >= _FEW_POINTS or values[-1] - values[: 1 - count].max() >= _LEAST_RISE_MIB
-        rate = _steady_rate(steps[-count:], values[-count:]) if is_credible else None
+        least = max(_LEAST_RISE_MIB, noise * min(1.0, _AVERAGED_POINTS / count) ** 0.5)
+        is_credible = count >= _FEW_POINTS or values[-1] - values[: 1 - count].max() >= least
+        rate = _steady_rate(steps[-count:], values[-count:], least) if is_credible else None
         if rate is not None and (best is None or rate > _SUDDEN * best):
             best = rate
         count = (count + 1) // 2 if count > 2 else 0
-    return best
+    return best or _stairs_rate(steps, values, max(_LEAST_RISE_MIB, noise))
 
 
-def _steady_rate(steps: Steps, values: Values) -> float | None:
-    if values[-1] - values.min() < _LEAST_RISE_MIB:
+def _noise(values: Values) -> float:
+    """The most that it could add to one point."""
+    moves = np.diff(values[-_NOISE_POINTS:])
+    return _NOISE_TIMES * float(np.median(np.abs(moves - np.median(moves)))) if len(moves) >= _FEW_POINTS else 0.0
+
+
+def _middles(steps: Steps, values: Values, count: int) -> list[tuple[float, float]]:
+    blocks = zip(*(np.array_split(each, min(count, len(steps))) for each in (steps, values)), strict=True)
+    return [(float(np.median(at)), float(np.median(sizes))) for at, sizes in blocks]
+
+
+def _steady_rate(steps: Steps, values: Values, least: float) -> float | None:
+    if values[-1] - values.min() < least:
         return None
-    blocks = zip(*(np.array_split(each, min(_BLOCKS, len(steps))) for each in (steps, values)), strict=True)
-    middles = [(float(np.median(at)), float(np.median(sizes))) for at, sizes in blocks]
+    middles = _middles(steps, values, _BLOCKS)
     rates = [(after[1] - before[1]) / max(1.0, after[0] - before[0]) for before, after in pairwise(middles)]
     mean = (middles[-1][1] - middles[0][1]) / max(1.0, middles[-1][0] - middles[0][0])
-    is_large = mean * (steps[-1] - steps[0]) >= _LEAST_RISE_MIB
+    is_large = min(after[1] - before[1] for before, after in pairwise(middles)) >= least / len(middles)
     return mean if is_large and min(rates) >= _SLOWEST_SHARE * mean and values[-1] >= middles[-2][1] else None
+
+
+def _stairs_rate(steps: Steps, values: Values, least: float) -> float | None:
+    """Two or more rises to a new height, of which the next is not overdue."""
+    if len(steps) < 2 * _FEW_POINTS:
+        return None
+    at, levels = np.array(_middles(steps[_WARM_UP_POINTS:], values[_WARM_UP_POINTS:], _STAIR_BLOCKS)).T
+    rises = levels[1:] - np.maximum.accumulate(levels)[:-1]
+    tops = np.flatnonzero(rises >= max(least, _SLOWEST_SHARE * rises.max(initial=0))) + 1
+    gaps = np.diff(at[tops])[np.diff(tops) > 1]  # one jump may spread over two blocks
+    if not len(gaps) or at[-1] - at[tops[-1]] > _OVERDUE * gaps.max() or levels[-1] < levels[tops[-1]] - least:
+        return None
+    return float(rises[tops - 1].mean() / gaps.mean())

@@ -32,6 +32,7 @@ class Runs:
         self._path, self._index = path, Index(self._system, as_urls="://" in path)
         self._inside: dict[str, int] = {}
         self._searched_beside: set[str] = set()
+        self._begun: set[str] = set()  # the jobs whose first fit was found
         self.found: list[RunSummary] = []
 
     @property
@@ -39,13 +40,18 @@ class Runs:
         """As `StageLog.folder` would have it."""
         return str(self._system.unstrip_protocol(self._root)) if "://" in self._path else self._root
 
-    def list_files(self) -> dict[str, int]:
+    @property
+    def unread(self) -> list[str]:
+        """Why `found` may lack some."""
+        return [why for path, why in self._index.unread.items() if path in self._inside]
+
+    def _list_files(self) -> dict[str, int]:
         is_file = self._system.isfile(self._root)
         folder, depth = (posixpath.dirname(self._root), 1) if is_file else (self._root, None)
         return event_files.list_event_files(self._system, folder, depth)
 
     def refresh(self) -> None:
-        self._inside = sizes = self.list_files()
+        self._inside = sizes = self._list_files()
         for folder in self._searched_beside:
             sizes = event_files.list_event_files(self._system, folder, depth=2) | sizes
         if self._index.is_outdated_by(sizes):
@@ -54,7 +60,7 @@ class Runs:
         self._group()
         above = posixpath.dirname(posixpath.dirname(self._root) if self._root in sizes else self._root)
         at_the_top = (each for each in self.found if posixpath.dirname(self._local(each.parts[0])) == above)
-        if above not in self._searched_beside and any(map(_lacks_its_beginning, at_the_top)):
+        if above not in self._searched_beside and any(self._lacks_its_beginning(each.parts) for each in at_the_top):
             self._searched_beside.add(above)  # a logger gives each restart a new version
             self.refresh()
 
@@ -66,7 +72,7 @@ class Runs:
         if not self._system.exists(self._root):
             raise NoRun(f"{path} does not exist. Give the folder of a run, or a folder of runs such as lightning_logs.")
         if too_new is not None and (not self.found or too_new[0] > self.found[0].parts[-1].first_time):
-            raise NoRun(f"{too_new[1]}. Upgrade guardtrain.")
+            raise NoRun(too_new[1])
         if not self.found:
             what = f": its {len(self._inside)} event file(s) have none" if self._inside else ": it has no event file"
             notes = [note for each in self._index.notes.values() for note in each]
@@ -126,11 +132,15 @@ class Runs:
                 job.pop()
             jobs += [job] * bool(job)
         jobs.sort(key=lambda job: -job[-1].first_time)
+        self._begun = {part.job for part in parts if part.stage == "fit" and not part.resumed}
         self.found = [RunSummary(job, self._notes_on(job)) for job in jobs]
+
+    def _lacks_its_beginning(self, job: list[StageLog]) -> bool:
+        return job[0].stage == "fit" and job[0].job not in self._begun
 
     def _notes_on(self, job: list[StageLog]) -> list[str]:
         notes = [note for folder in dict.fromkeys(each.folder for each in job) for note in self._index.notes[folder]]
-        if _lacks_its_beginning(RunSummary(job)):
+        if self._lacks_its_beginning(job):
             notes.append("The run was resumed, and its beginning was not found. Give a folder that holds both.")
         return notes
 
@@ -145,23 +155,27 @@ def find_runs(path: str) -> Runs:
     return runs
 
 
-def _lacks_its_beginning(summary: RunSummary) -> bool:
-    return summary.parts[0].resumed and summary.parts[0].stage == "fit"
-
-
 def _jobs(parts: list[StageLog]) -> Iterator[list[StageLog]]:
     """Each job's fits, with the evaluations that follow the last in its folder or process. Others stand alone."""
-    fits: dict[object, list[StageLog]] = defaultdict(list)
+    chains: dict[object, list[list[StageLog]]] = defaultdict(list)
     followers: dict[StageLog | None, list[StageLog]] = defaultdict(list)
     last_fit: dict[tuple[str, str], StageLog] = {}
     for part in parts:
         places = [("folder", part.folder), *[("process", part.process)] * bool(part.process)]
         if part.stage == "fit":
-            fits[part.job or part].append(part)
+            own = chains[part.job or part]
+            if not own or _branches_off(part, own[-1][-1]):
+                own.append([])
+            own[-1].append(part)
             last_fit |= dict.fromkeys(places, part)
         else:
             before = (last_fit[each] for each in places if each in last_fit)
             followers[max(before, key=lambda fit: fit.first_time, default=None)].append(part)
-    for restarts in fits.values():
+    for restarts in (chain for own in chains.values() for chain in own):
         yield [*restarts, *followers.pop(restarts[-1], ())]
     yield from ([part] for left in followers.values() for part in left)
+
+
+def _branches_off(fit: StageLog, before: StageLog) -> bool:
+    """A fit that repeats the steps of a finished one is another trial from the same checkpoint, and no restart."""
+    return before.ended == "finished" and fit.first_step < before.last_step

@@ -79,7 +79,8 @@ class Series:
         if tag == main_tag(device) and (validation := self.last_validation(device)):
             step, peak = self.validations[-1][0], validation.peak[1]
             if not curve or (curve.last[0] <= step and curve.last[1] < peak):
-                return Curve.of(curve.steps, curve.values).extend([step], [peak])
+                last = curve if curve and self.phase == TRAINING else validation
+                return curve.with_points([step, step], [peak, last.last[1]])
         return curve
 
     def rank_curve(self, rank: int, device: str, *, of_limit: bool = False) -> Curve:
@@ -130,7 +131,7 @@ class StageLog:
         if self.ended == "unfinished":
             return {True: "running", False: "killed", None: "silent"}[self.alive]
         if self.ended == "finished" and self.error:
-            return "exited" if self.error == "SystemExit" else "pruned"
+            return "pruned"
         return "interrupted" if self.error == "KeyboardInterrupt" else self.ended
 
     @property
@@ -144,6 +145,5 @@ class StageLog:
             "interrupted": f"was interrupted after {step}",
             "stopped": f"was stopped by the guard after {step}",
             "pruned": f"was pruned by its tuner after {step}",
-            "exited": f"was ended by sys.exit(0) after {step}",
             "finished": f"finished after {step}",
         }[self.state]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from guardtrain.events import Diagnosis
-from guardtrain.outputs.curves import VALIDATION, Curve, device_title, devices, main_tag, size_tag, worst_rank_tag
+from guardtrain.outputs.curves import Curve, device_title, devices, main_tag, size_tag, worst_rank_tag
 from guardtrain.outputs.logged_event import LoggedEvent
 from guardtrain.outputs.stage_log import StageLog
 from guardtrain.sizes import MIB, format_size
@@ -63,7 +63,7 @@ class RunSummary:
 
     @property
     def devices(self) -> list[str]:
-        tags = {tag.removeprefix(VALIDATION) for part in self.main_parts for tag in part.series.curves}
+        tags = {tag for part in self.main_parts for tag in part.series.curves}
         return [device for device in devices(tags) if self.curves(main_tag(device))]
 
     @property

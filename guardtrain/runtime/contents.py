@@ -1,15 +1,22 @@
 """Weighing what the memory consists of, now and then, for the log."""
 
 import math
+from collections.abc import Iterable
+
+import torch
+from torch.nn.parameter import is_lazy
 
 from guardtrain.diagnosis.program import Program
 from guardtrain.findings import HolderPath
 from guardtrain.outputs.tensorboard import RunLog
 from guardtrain.policy.reports import Account
+from guardtrain.profiling.storages import storages_of
 from guardtrain.runtime.observer import Observer
 from guardtrain.runtime.spacing import Spacing
 from guardtrain.sensors import pace
+from guardtrain.sensors.mapped_files import file_mappings
 from guardtrain.sizes import MIB
+from guardtrain.torch_internals import without_torch_function
 
 _MOST_HOLDERS = 8
 _NOT_WEIGHABLE = ("native", "compile")  # a census does not see their bytes
@@ -60,15 +67,28 @@ class ContentsMeter:
         training = {name: getattr(state, name) for name in ("parameters", "buffers", "gradients", "optimizer")}
         for on_device in (False, True) if device else (False,):
             parts = {name: each.device if on_device else each.host for name, each in training.items()}
-            parts["free"] = 0 if on_device else self._observer.host_free_space()
+            if not on_device:
+                parts["parameters"] -= _in_files(self._program.model.parameters())
+                parts["buffers"] -= _in_files(self._program.model.buffers())
+                parts["free"] = self._observer.host_free_space()
             holders = {
                 path.short: (_mib(size), self._rates[path].get(on_device, 0.0) / MIB)
                 for path, amounts in held.items()
                 if (size := amounts.device if on_device else amounts.host) or on_device in self._rates[path]
             }
             kind = device.device.type if device and on_device else "host"
-            sizes = {name: _mib(size) for name, size in parts.items() if size}
+            sizes = {name: _mib(size) for name, size in parts.items() if size > 0}
             log.add_to_series(step, "contents", device=kind, parts=sizes, holders=holders)
+
+
+def _in_files(tensors: Iterable[torch.Tensor]) -> int:
+    """The bytes of the frozen ones that are mapped, as by ``torch.load(mmap=True)``, and so no part of `used`."""
+    with without_torch_function():
+        frozen = [each for each in tensors if each.is_cpu and not each.requires_grad and not is_lazy(each)]
+        storages = (storage for each in frozen for storage in storages_of(each))
+        borrowed = {each.data_ptr(): each.nbytes() for each in storages if not each.resizable()}
+    mappings = file_mappings() if borrowed else []
+    return sum(size for address, size in borrowed.items() if any(address in each for each in mappings))
 
 
 def _mib(size: float) -> float:

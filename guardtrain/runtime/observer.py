@@ -245,7 +245,7 @@ class Observer:
 
     def host_free_space(self) -> float:
         """Slow with a fragmented heap."""
-        return (self._host and self._faults.attempt(Part.HOST, self._host.resident_free_space)) or 0
+        return self._host.resident_free_space() if self._host and not self._faults.is_off(Part.HOST) else 0
 
     def stop_sampling(self) -> None:
         self._judged = []

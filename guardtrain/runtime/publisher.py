@@ -1,6 +1,7 @@
 """Publishing a run: its curves, its diagnoses, and what the other ranks have found."""
 
 import math
+import traceback
 import uuid
 from dataclasses import asdict
 from functools import partial
@@ -67,7 +68,7 @@ class Publisher:
         if self._run.stage == "fit" and self._run.program.framework is not None:  # a plain loop's phase is not known
             self._events.write(RunLog.begin_training)
 
-    def begin(self, *, diagnosing: bool, **fields: object) -> None:
+    def record_start(self, *, diagnosing: bool, **fields: object) -> None:
         run, log = self._run, self._events.log
         if diagnosing and (supervised := supervision()):
             self._events.supervisor = Supervisor(supervised.folder, run, self._results, self._faults)
@@ -223,8 +224,14 @@ class Publisher:
 
 
 def _ending(error: BaseException | None) -> str:
-    """A tuner ends a trial by an exception: Optuna by its own, and Ray Tune by ``sys.exit(0)``."""
-    is_pruned = any(kind.__name__ == PRUNED for kind in type(error).__mro__)
-    if error is None or is_pruned or (type(error) is SystemExit and error.code in (0, None)):
+    if error is None or _is_from_a_tuner(error):
         return "finished"
     return "stopped" if isinstance(error, MemoryLimitReached) else "crashed"
+
+
+def _is_from_a_tuner(error: BaseException) -> bool:
+    """Optuna ends a trial by an exception of its own, and Ray Tune by ``sys.exit(0)``."""
+    if type(error) is SystemExit and error.code == 0:
+        homes = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)]
+        return any(str(each).startswith("ray.") for each in homes[-1:])
+    return any(kind.__name__ == PRUNED for kind in type(error).__mro__)

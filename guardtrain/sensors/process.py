@@ -30,7 +30,7 @@ def kib_field(text: bytes, name: bytes) -> int | None:
 
 _NUMBER = re.compile(rb"\d+")
 _MAPPING = re.compile(rb"^[0-9a-f]+-(?:\S+ +){4}\d+ *([^\n]*).*?^Rss: +(\d+).*?^Anonymous: +(\d+)", re.M | re.S)
-_SHARED_PATHS = (b"/dev/shm/", b"/dev/zero", b"/memfd:")
+SHARED_PATHS = (b"/dev/shm/", b"/dev/zero", b"/memfd:")
 _PAGES_OF_NOTE = 256
 
 
@@ -138,7 +138,7 @@ class SandboxFiles(ProcFiles):
         with contextlib.suppress(FileNotFoundError), open(f"{self._folder}/smaps", "rb") as smaps:
             sizes = [(path, 1024 * (int(size) - int(own))) for path, size, own in _MAPPING.findall(smaps.read())]
             self._not_anonymous = sum(size for _, size in sizes)
-            self._shared = sum(size for path, size in sizes if path.startswith(_SHARED_PATHS))
+            self._shared = sum(size for path, size in sizes if path.startswith(SHARED_PATHS))
         self._pace.end(moved=abs(self._not_anonymous - before) > _PAGES_OF_NOTE * _PAGE)
 
 

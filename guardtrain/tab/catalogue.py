@@ -1,6 +1,5 @@
 """The runs of a TensorBoard, kept up to date between requests."""
 
-from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -18,7 +17,7 @@ class Catalogue:
     def __init__(self, paths: Mapping[str, str]) -> None:
         self._sources = {Runs(path): name for path, name in paths.items()}
         self._rows: dict[str, dict[str, Any]] = {}
-        self._viewed: deque[str] = deque(maxlen=_RUNS_KEPT)
+        self._viewed: list[str] = []
         self._with_series: set[str] = set()
 
     def table(self) -> dict[str, Any]:
@@ -43,8 +42,7 @@ class Catalogue:
             self._refresh()
         found = list(self._all())
         key, runs, summary = next((each for each in found if each[0] == key), found[0])
-        if key not in self._viewed:
-            self._viewed.append(key)
+        self._viewed = [key, *(each for each in self._viewed if each != key)][:_RUNS_KEPT]
         self._with_series.add(key)
         return self._row(runs, runs.read(summary)) | view.of_run(summary, _POINTS, window)
 

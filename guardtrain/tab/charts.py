@@ -70,7 +70,7 @@ class Charts:
     def _held(self, tag: str) -> list[Curve]:
         """Its last value holds to the end."""
         found = ((part.series.curves.get(tag), part.last_step) for part in self._summary.main_parts)
-        return [Curve.of(each.steps, each.values).extend([end], [each.last[1]]) for each, end in found if each]
+        return [each.with_points([end], [each.last[1]]) for each, end in found if each]
 
     def _limits(self, device: str) -> list[Curve]:
         """A device's limit bounds what lies outside the allocator too, so less is left for its curves."""

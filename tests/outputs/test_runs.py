@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guardtrain import latest_checkpoint
+from guardtrain.outputs import records
 from guardtrain.outputs import report as reports
 from guardtrain.outputs.runs import Runs
 from guardtrain.outputs.tensorboard import own_log
@@ -97,6 +98,28 @@ def test_the_folder_of_an_earlier_attempt_does_not_tell_of_later_ones():
     for at in range(3):
         write_run(f"logs/version_{at}", steps=range(at * 10, at * 10 + 10), resumed=at > 0)
     assert [len(report_json(f"logs/version_{at}")["parts"]) for at in range(3)] == [1, 2, 3]
+
+
+def test_trials_from_one_checkpoint_are_runs_of_their_own():
+    write_run("logs/base", steps=range(50))
+    write_run("logs/leaky", leak(70), steps=range(50, 100), resumed=True)
+    write_run("logs/mended", steps=range(50, 100), resumed=True)
+    mended, leaky = report_json("logs", "--all")
+    assert [(len(run["parts"]), len(run["leaks"]), run["notes"]) for run in (mended, leaky)] == [(1, 0, []), (2, 1, [])]
+
+
+def test_all_does_not_pass_a_run_that_it_cannot_read(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(records, "LOG_FORMAT", 2)
+        write_run("logs/later", job="later")
+    write_run("logs/readable")
+    status, text = report("logs", "--all", "--check")
+    assert status == 2 and "No leak was found" in text and "log format 2" in text
+
+
+def test_a_cached_url_is_not_taken_for_a_folder(tmp_path):
+    write_run(f"memory://{tmp_path.name}/run", leak())
+    assert report(f"filecache::memory://{tmp_path.name}", "--check")[0] == 1
 
 
 def test_symlinked_runs_are_followed_once_and_a_loop_ends():

@@ -3,6 +3,7 @@
 import os
 import random
 import re
+import threading
 import time
 from dataclasses import asdict, replace
 
@@ -11,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guardtrain import MemoryGuard
-from guardtrain.outputs import liveness, progress
+from guardtrain.outputs import background_writer, liveness, progress, tensorboard
 from guardtrain.outputs.last_growth import last_level
 from guardtrain.outputs.liveness import Author
 from guardtrain.outputs.stage_log import StageLog
@@ -112,7 +113,14 @@ def test_a_rise_is_found_through_noise_stairs_and_a_warm_up(steps, seed, noise, 
     assert found is not None and (stair > 1 or noise > 10 or found == pytest.approx(rate, rel=0.5))
 
 
-@given(st.integers(200, 5000), st.integers(0, 2**32), st.floats(0, 12), st.floats(0.05, 0.9), st.floats(0, 1))
+@given(st.integers(40, 3000), st.integers(2, 4), st.floats(0.1, 0.99), st.integers(0, 2**32))
+def test_a_few_large_stairs_are_a_rise_whenever_the_kill_comes(epoch, stairs, share, seed):
+    dice = random.Random(seed)
+    level = [2000 + 3000 * (step // epoch) + 50 * dice.random() for step in range(int(epoch * (stairs + share)))]
+    assert rate_at_the_end(level) is not None
+
+
+@given(st.integers(200, 5000), st.integers(0, 2**32), st.floats(0, 300), st.floats(0.05, 0.9), st.floats(0, 1))
 def test_noise_a_warm_up_and_one_jump_are_no_rise(steps, seed, noise, jump_at, drift):
     dice = random.Random(seed)
     level = [500 * min(1, step / 9) + 300 * (step > jump_at * steps) + drift * step / steps for step in range(steps)]
@@ -168,8 +176,7 @@ class EarlyPruned(TrialPruned):
     [
         (TrialPruned(), "finished", "was pruned by its tuner"),
         (EarlyPruned(), "finished", "was pruned by its tuner"),
-        (SystemExit(0), "finished", "was ended by sys.exit(0)"),
-        (SystemExit(3), "crashed", "crashed with SystemExit"),
+        (SystemExit(0), "crashed", "crashed with SystemExit"),
     ],
 )
 def test_a_pruned_trial_did_not_crash(error, ended, words):
@@ -180,6 +187,50 @@ def test_a_pruned_trial_did_not_crash(error, ended, words):
     with pytest.raises(type(error)):
         fit(Model(end), MemoryGuard(), logger=True)
     assert report_json(".")["ended"] == ended and words in report(".")[1]
+
+
+def test_nor_did_one_that_ray_tune_ends():
+    """SIMULATED: a function in a module of Ray's name exits, as its session's `report` does."""
+    ray = {"__name__": "ray.train._internal.session"}
+    exec("def report(*_): raise SystemExit(0)", ray)
+    with pytest.raises(SystemExit):
+        fit(Model(ray["report"]), MemoryGuard(), logger=True)
+    assert "was pruned by its tuner" in report(".")[1]
+
+
+@pytest.mark.parametrize("news", ["phase", "leap"])
+def test_a_new_phase_or_height_is_written_without_waiting_for_the_next_round(news, monkeypatch):
+    monkeypatch.setattr(background_writer, "ROUND_SECONDS", 10**6)
+    log, written = own_log("log"), threading.Semaphore(0)
+    log.add_record(0, "start", job="a", stage="fit")
+    write = tensorboard.write_events
+    monkeypatch.setattr(tensorboard, "write_events", lambda *args: (write(*args), written.release()))
+    log.begin_validation(0, "validation") if news == "phase" else log.add_step(0, {USED: 500.0}, dict)
+    assert written.acquire(timeout=600)
+    told = report_json("log")
+    log.close()
+    assert told["phase"] == "validation" if news == "phase" else told["curves"][USED]["peak"] == 500
+
+
+def test_a_device_that_fills_in_the_sanity_check_speaks():
+    log = own_log("log")
+    log.add_record(0, "start", job="a", stage="fit", author=GONE)
+    log.begin_validation(0, "the sanity check")
+    for batch in range(1, 3):
+        log.add_validation_batch({USED: 900.0, "memory/cuda/allocated_mib": 500.0 * batch})
+    log.close()
+    assert "the sanity check after step 0, while cuda memory grew 500 MiB a batch" in report_json("log")["verdict"]
+
+
+def test_the_last_validation_counts_for_the_peak_and_not_for_the_last_level():
+    log = own_log("log")
+    log.add_record(0, "start", job="a", stage="fit")
+    log.add_step(0, {USED: 500.0}, dict)
+    log.begin_validation(0, "validation")
+    log.add_validation_batch({USED: 3000.0})
+    log.begin_training()
+    log.close()
+    assert report_json("log")["curves"][USED] == {"first": 500, "last": 500, "peak": 3000, "peak_step": 0}
 
 
 def test_nor_did_one_whose_log_says_crashed():

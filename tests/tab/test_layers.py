@@ -82,6 +82,30 @@ def test_a_plain_loop_has_the_stack_with_a_local_holder():
     assert [at_the_end[name] for name in ("optimizer state", "outputs")] == pytest.approx([2, 100], rel=0.1)
 
 
+def test_mapped_weights_are_no_part_of_the_stack():
+    torch.save(block(64), "weights.pt")
+    model = Known()
+    model.mapped = nn.Parameter(torch.load("weights.pt", mmap=True), requires_grad=False)
+    model.loaded = nn.Parameter(torch.load("weights.pt"), requires_grad=False)
+    fit(model, MemoryMonitor(), steps=3, logger=True)
+    assert lines_of(view_of(RUN), "host stack")["parameters"][2] == pytest.approx(12 + 64, rel=0.01)
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+def test_a_dict_from_locals_keeps_its_entries_and_gains_none_in_a_healthy_run(leaks):
+    def train(rate=0.1):
+        settings, model, kept = locals(), nn.Linear(4, 4), []
+        before = set(settings)
+        with Guard(model, max_growth="16MiB", save=lambda path: None) as guard:
+            for _ in range(80):
+                kept += [block(1)] if leaks else []
+                guard.step()
+        return before, set(settings), guard
+
+    before, after, guard = train()
+    assert before <= after and (guard.diagnoses[0].holder == "train.kept" if leaks else after == before)
+
+
 def test_holders_are_weighed_wherever_they_lie():
     class Layer(nn.Module):
         shared = [block(3)]  # noqa: RUF012

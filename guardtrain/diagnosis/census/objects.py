@@ -256,7 +256,8 @@ def frame_variables(frame: types.FrameType) -> list[tuple[str, Any]]:
     names = dict.fromkeys((*code.co_varnames, *code.co_cellvars, *code.co_freevars))
     variables = [(name, table[name]) for name in names if name in table]
     # Before Python 3.13, f_locals is a snapshot that stays on the frame, and would keep this step's tensors alive.
-    if type(table) is dict and table is not frame.f_globals and frame.f_trace is None:
+    is_only_the_frames = sys.getrefcount(table) <= 3  # it is also what `locals()` gives, which the user may keep
+    if type(table) is dict and is_only_the_frames and frame.f_trace is None:
         for name, _ in variables:
             del table[name]
     return variables
