@@ -10,6 +10,7 @@ from guardtrain import messages
 from guardtrain.events import MemoryLimitReached, Results
 from guardtrain.faults import Part
 from guardtrain.options import Options
+from guardtrain.outputs.stage_log import SANITY_CHECK, TRAINING, VALIDATING
 from guardtrain.policy import actions
 from guardtrain.policy.controller import Controller
 from guardtrain.policy.observations import Moment, Observation, Recycled, Result, ValidationProgress
@@ -199,7 +200,10 @@ class Session:
 
     def begin_validation(self, *, is_sanity_check: bool) -> None:
         """Within a fit."""
-        self._publisher.begin_validation("the sanity check" if is_sanity_check else "validation")
+        self._publisher.enter(SANITY_CHECK if is_sanity_check else VALIDATING)
+
+    def begin_epoch(self) -> None:
+        self._publisher.enter(TRAINING)
 
     def end_validation_batch(self, progress: Callable[[], ValidationProgress]) -> bool:
         """The same in a fit's validation, where it may save. Returns whether this rank has to `stop_in_validation`."""

@@ -52,6 +52,7 @@ def describe(
         schedule=partial(_fit_schedule, trainer) if is_fit else partial(_evaluation_schedule, trainer, stage),
         folder=folder,
         open_log=_log_opener(trainer, options, stage, folder),
+        name=partial(_name_in_logger, trainer),
         device=trainer.strategy.root_device,
         rank=trainer.global_rank,
         world_size=trainer.world_size,
@@ -72,6 +73,12 @@ def describe(
         return run
     data = fit.data
     return replace(run, resume_caveat=fit.caveat, can_recycle=data.can_recycle, recycle=data.recycle, record=fit.record)
+
+
+def _name_in_logger(trainer: "Trainer") -> str | None:
+    """Runs with a logger other than TensorBoard's share the guard's folder."""
+    logger = None if lightning.tensorboard_logger(trainer) else trainer.logger
+    return None if logger is None else "/".join(str(each) for each in (logger.name, logger.version) if each is not None)
 
 
 def _log_opener(trainer: "Trainer", options: Options, stage: str, folder: str) -> Callable[[], RunLog | None]:

@@ -132,6 +132,10 @@ class WatchingCallback(Callback):
         if lightning.is_spawned(trainer):
             lightning.report_failures(trainer, partial(self._close, trainer))
 
+    def on_train_epoch_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
+        if self._session is not None:
+            self._session.begin_epoch()
+
     def on_train_batch_start(
         self, trainer: "Trainer", pl_module: "LightningModule", batch: Any, batch_idx: int
     ) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from guardtrain.outputs import event_files, records
-from guardtrain.outputs.curves import VALIDATION, is_our_tag
+from guardtrain.outputs.curves import VALIDATION, is_our_tag, main_tag
 from guardtrain.outputs.points import read_points
 from guardtrain.outputs.stage_log import Series, StageLog
 
@@ -176,6 +176,8 @@ def _add_chunk(part: StageLog, chunk: event_files.Chunk) -> None:
         elif is_our_tag(tag := points.tag.removeprefix(own_prefix)):
             part.series.add_points(tag, points.steps, points.values)
             curve = None if tag.startswith(VALIDATION) else part.series.curves.get(tag)
+            if tag.removeprefix(VALIDATION) == main_tag("host"):
+                part.series.points_time = max(part.series.points_time, points.last_time)
             part.note_write(curve.last[0] if curve else 0, points.last_time)
 
 

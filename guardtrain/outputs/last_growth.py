@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from guardtrain.outputs.curves import Curve, Steps, Values, devices, main_tag, size_tag
-from guardtrain.outputs.stage_log import TRAINING, StageLog
+from guardtrain.outputs.stage_log import StageLog
 
 _LEAST_RISE_MIB = 16.0
 _BLOCKS = 4
@@ -23,21 +24,27 @@ _RANKS_LOOKED_AT = 8
 _NEAR_LIMIT = 0.9
 
 
+class Rise(NamedTuple):
+    """MiB a step, a batch or a second; or with no `unit`, in one last jump."""
+
+    amount: float
+    unit: str | None
+
+
 @dataclass(frozen=True)
 class LastLevel:
     """Sizes are in MiB.
 
     Attributes:
         limit: Infinite if the log has none.
-        rate: None unless it was growing.
+        rise: None unless it was growing.
     """
 
     device: str
     rank: int
     level: float
     limit: float
-    rate: float | None
-    unit: str = "step"
+    rise: Rise | None
 
     @property
     def share(self) -> float:
@@ -45,7 +52,7 @@ class LastLevel:
 
     @property
     def is_alarming(self) -> bool:
-        return self.rate is not None or self.share >= _NEAR_LIMIT
+        return self.rise is not None or self.share >= _NEAR_LIMIT
 
 
 def last_level(part: StageLog) -> LastLevel | None:
@@ -66,18 +73,33 @@ def _levels(part: StageLog, device: str) -> Iterator[LastLevel]:
     series = part.series
     outside, limit = (series.curves.get(size_tag(device, name)) for name in ("other", "limit"))
     curve = series.curves.get(main_tag(device), Curve())
-    validation = series.last_validation(device) if part.phase != TRAINING else Curve()
-    if validation or curve:
-        level = (validation or curve).last[1] + (outside.last[1] if outside else 0.0)
-        in_validation = _final_rate(*_from_the_last_step(validation, curve))
-        rate, unit = (in_validation, "batch") if in_validation else (_final_rate(curve.steps, curve.values), "step")
-        yield LastLevel(device, 0, level, limit.last[1] if limit else math.inf, rate, unit)
+    validation = series.last_validation(device) if series.is_validating else Curve()
+    if whole := part.curve(main_tag(device)):
+        rise = (
+            _since_last_point(part, device, validation or curve)
+            or _final_rise(*_from_the_last_step(validation, curve), "batch")
+            or _final_rise(curve.steps, curve.values, "step")
+        )
+        level = whole.last[1] + (outside.last[1] if outside else 0.0)
+        yield LastLevel(device, 0, level, limit.last[1] if limit else math.inf, rise)
     last = {rank: getattr(rows[-1], "host" if device == "host" else "device") for rank, rows in series.ranks.items()}
     for rank in sorted((each for each in last if each), key=lambda rank: -last[rank])[:_RANKS_LOOKED_AT]:
         if curve := series.rank_curve(rank, device):
             limit = series.rank_curve(rank, device, of_limit=True)
-            rate = _final_rate(curve.steps, curve.values)
-            yield LastLevel(device, rank, curve.last[1], limit.last[1] if limit else math.inf, rate)
+            rise = _final_rise(curve.steps, curve.values, "step")
+            if rise or not series.is_validating:  # or else its level is out of date
+                yield LastLevel(device, rank, curve.last[1], limit.last[1] if limit else math.inf, rise)
+
+
+def _since_last_point(part: StageLog, device: str, before: Curve) -> Rise | None:
+    """Only to a new height, since every long step takes memory for a while."""
+    if not (recent := part.since_last_point(device)):
+        return None
+    earlier = [level for _, level in part.series.interim[: -len(recent)]]
+    began, base = (part.series.points_time, before.last[1]) if before else recent[0]
+    time, level = recent[-1]
+    is_new = level - max([base, *earlier]) >= _LEAST_RISE_MIB and time > began
+    return Rise((level - base) / (time - began), "second") if is_new else None
 
 
 def _from_the_last_step(validation: Curve, curve: Curve) -> tuple[Steps, Values]:
@@ -87,17 +109,19 @@ def _from_the_last_step(validation: Curve, curve: Curve) -> tuple[Steps, Values]
     return np.append(validation.first[0] - 1, validation.steps), np.append(curve.last[1], validation.values)
 
 
-def _final_rate(steps: Steps, values: Values) -> float | None:
+def _final_rise(steps: Steps, values: Values, unit: str) -> Rise | None:
     """Over the longest last stretch that rises steadily; or else over stairs."""
-    best, count, noise = None, len(steps), _noise(values)
+    best: Rise | None = None
+    count, noise = len(steps), _noise(values)
     while count >= 2:
         least = max(_LEAST_RISE_MIB, noise * min(1.0, _AVERAGED_POINTS / count) ** 0.5)
         is_credible = count >= _FEW_POINTS or values[-1] - values[: 1 - count].max() >= least
         rate = _steady_rate(steps[-count:], values[-count:], least) if is_credible else None
-        if rate is not None and (best is None or rate > _SUDDEN * best):
-            best = rate
+        if rate is not None and (best is None or rate > _SUDDEN * best.amount):
+            best = Rise(rate, unit) if count > 2 else Rise(float(values[-1] - values[-2]), None)
         count = (count + 1) // 2 if count > 2 else 0
-    return best or _stairs_rate(steps, values, max(_LEAST_RISE_MIB, noise))
+    stairs = None if best else _stairs_rate(steps, values, max(_LEAST_RISE_MIB, noise))
+    return Rise(stairs, unit) if stairs else best
 
 
 def _noise(values: Values) -> float:

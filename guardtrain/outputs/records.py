@@ -59,7 +59,7 @@ def _apply(part: StageLog, record: dict[str, Any], step: int, wall_time: float) 
     kind = record["record"]
     if kind == "start":
         part.job, part.stage = _typed(record["job"], str), _typed(record["stage"], str)
-        part.process = _typed(record.get("process", ""), str)
+        part.process, part.name = _typed(record.get("process", ""), str), _typed(record.get("name") or "", str)
         if author := record.get("author"):
             machine, pid = _typed(author["machine"], str), _count(author["pid"])
             part.author = Author(machine, pid, _number(author["started"]), bool(author["pulses"]))
@@ -82,15 +82,17 @@ def _apply(part: StageLog, record: dict[str, Any], step: int, wall_time: float) 
         if part.error == PRUNED:
             part.ended = "finished"  # 0.1.0 wrote "crashed"
     else:
-        _add_to_series(part.series, record, step)
+        _add_to_series(part.series, record, step, wall_time)
 
 
-def _add_to_series(series: Series, record: dict[str, Any], step: int) -> None:
+def _add_to_series(series: Series, record: dict[str, Any], step: int, wall_time: float) -> None:
     kind = record["record"]
     if kind == "progress":
         series.phase = _typed(record["phase"] or "", str) or None
         series.epochs += [_count(each) for each in record.get("epochs", ())]
         series.validations += [(_count(after), _count(batches)) for after, batches in record.get("validations", ())]
+        if "used" in record:
+            series.interim.append((_number(wall_time), _number(record["used"])))
     elif kind == "rung":
         series.rungs.append((step, _typed(record["label"], str)))
     elif kind == "forecast":

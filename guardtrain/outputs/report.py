@@ -9,7 +9,6 @@ from typing import Any
 
 from guardtrain.events import Diagnosis, Event
 from guardtrain.outputs.cards import Card, about, format_duration
-from guardtrain.outputs.curves import main_tag
 from guardtrain.outputs.last_growth import net_growth
 from guardtrain.outputs.logged_event import LoggedEvent
 from guardtrain.outputs.stage_log import StageLog
@@ -66,7 +65,9 @@ def as_text(summary: RunSummary) -> str:
 def as_data(summary: RunSummary) -> dict[str, Any]:
     """As `--json` has it."""
     last = summary.decisive
-    tags = sorted({tag for part in summary.main_parts for tag in part.series.curves})
+    curves = _extremes(summary)
+    for each in summary.evaluations:
+        curves |= {f"{each.decisive.stage}/{tag}": figures for tag, figures in _extremes(each).items()}
     return {
         "format": REPORT_FORMAT,
         "run": last.folder,
@@ -79,7 +80,7 @@ def as_data(summary: RunSummary) -> dict[str, Any]:
         "leaks": [asdict(event.event) for event in summary.leaks],
         "events": [{**asdict(event.event), "stage": part.stage} for part in summary.parts for event in part.events],
         "diagnoses": [asdict(each) for each in summary.diagnoses],
-        "curves": {tag: _extremes(summary, tag) for tag in tags},
+        "curves": curves,
         "parts": [{name: getattr(part, name) for name in _PART_FIELDS} for part in summary.parts],
         "notes": summary.notes,
     }
@@ -88,16 +89,18 @@ def as_data(summary: RunSummary) -> dict[str, Any]:
 _PART_FIELDS = ("folder", "job", "stage", "resumed", "world_size", "first_step", "last_step", "ended", "error")
 
 
-def table_row(summary: RunSummary, verdict: Verdict) -> dict[str, str]:
-    """Its line among all runs. A device's figures follow the host's, after its name."""
-    peaks, growths = [], []
+def table_row(summary: RunSummary, verdict: Verdict, folder: str | None = None) -> dict[str, str]:
+    """Its line among all runs, with the worst rank's figures. A device's follow the host's, after its name."""
+    last, peaks, growths = summary.decisive, [], []
     for device in summary.devices:
-        name, tag = "" if device == "host" else f"{device} ", main_tag(device)
-        growth = max(map(net_growth, summary.curves(tag)))
-        peaks.append(name + format_size(summary.peak(tag)[1] * MIB))
+        stages = [each.by_rank(device).items() for each in (summary, *summary.evaluations)]
+        curves = [(rank, curve) for ranks in stages for rank, pieces in list(ranks)[:1] for curve in pieces]
+        (peak, rank), growth = max((each.peak[1], rank) for rank, each in curves), max(net_growth(c) for _, c in curves)
+        name, on_rank = "" if device == "host" else f"{device} ", f" (rank {rank})" * (summary.decisive.world_size > 1)
+        peaks.append(name + format_size(peak * MIB) + on_rank)
         growths.append(name + (f"+{format_size(growth * MIB)}" if growth >= 1 else "none"))
     return {
-        "Run": short_path(summary.decisive.folder),
+        "Run": (folder or short_path(last.folder)) + f" ({last.name})" * bool(last.name),
         "Started": _clock_time(summary.parts[0].first_time),
         "State": summary.decisive.state,
         "Step": f"{summary.main_parts[-1].last_step:,}",
@@ -114,10 +117,12 @@ def as_table(summaries: Iterable[RunSummary]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def _extremes(summary: RunSummary, tag: str) -> dict[str, Any]:
-    curves = summary.curves(tag)
-    step, peak = summary.peak(tag)
-    return {"first": curves[0].first[1], "last": curves[-1].last[1], "peak": peak, "peak_step": step}
+def _extremes(summary: RunSummary) -> dict[str, dict[str, float]]:
+    extremes = {}
+    for tag in sorted({tag for part in summary.main_parts for tag in part.series.curves}):
+        curves, (step, peak) = summary.curves(tag), summary.peak(tag)
+        extremes[tag] = {"first": curves[0].first[1], "last": curves[-1].last[1], "peak": peak, "peak_step": step}
+    return extremes
 
 
 def _brief(event: LoggedEvent) -> str:

@@ -13,7 +13,8 @@ from guardtrain.outputs.logged_event import LoggedEvent
 
 ENDINGS = ("finished", "stopped", "crashed", "unfinished")
 PRUNED = "TrialPruned"  # Optuna's exception
-TRAINING = "training"
+TRAINING, EPOCH_END = "training", "the end of an epoch"
+VALIDATING, SANITY_CHECK = "validation", "the sanity check"
 
 
 class RankLevel(NamedTuple):
@@ -47,6 +48,8 @@ class Series:
     """What grows with the length of a stage. It is read only when asked for.
 
     Attributes:
+        points_time: When the last step or validation batch was logged.
+        interim: Readings of `used` while neither has come for a while, each with its time.
         phase: Of a fit, as last written. None in a log of 0.1.0.
         epochs: The last step of each epoch.
         validations: For each validation run, the step that it follows and the validation batches before it.
@@ -56,6 +59,8 @@ class Series:
     """
 
     curves: dict[str, Curve] = field(default_factory=dict)
+    points_time: float = 0.0
+    interim: list[tuple[float, float]] = field(default_factory=list)
     phase: str | None = None
     epochs: list[int] = field(default_factory=list)
     validations: list[tuple[int, int]] = field(default_factory=list)
@@ -73,15 +78,9 @@ class Series:
         curve = self.curves.get(VALIDATION + main_tag(device))
         return curve.between(self.validations[-1][1], curve.last[0]) if curve and self.validations else Curve()
 
-    def curve(self, tag: str) -> Curve:
-        """A step's point covers the validation before it. Here the one that no step has followed is added too."""
-        curve, device = self.curves.get(tag, Curve()), tag.removeprefix("memory/").partition("/")[0]
-        if tag == main_tag(device) and (validation := self.last_validation(device)):
-            step, peak = self.validations[-1][0], validation.peak[1]
-            if not curve or (curve.last[0] <= step and curve.last[1] < peak):
-                last = curve if curve and self.phase == TRAINING else validation
-                return curve.with_points([step, step], [peak, last.last[1]])
-        return curve
+    @property
+    def is_validating(self) -> bool:
+        return self.phase in (VALIDATING, SANITY_CHECK)
 
     def rank_curve(self, rank: int, device: str, *, of_limit: bool = False) -> Curve:
         name = ("host" if device == "host" else "device") + "_limit" * of_limit
@@ -94,12 +93,14 @@ class StageLog:
     """One fit, validate, test or predict, from its start record to its end. Times are seconds since 1970.
 
     Attributes:
+        name: What the user's logger calls the run, if the log is not in that logger's folder.
         alive: Whether it still runs, or None if that cannot be told.
     """
 
     folder: str = ""
     job: str = ""
     process: str = ""
+    name: str = ""
     author: Author = field(default_factory=Author)
     stage: str = "fit"
     resumed: bool = False
@@ -121,6 +122,24 @@ class StageLog:
         if wall_time < math.inf:
             self.last_time = max(self.last_time, wall_time)
 
+    def since_last_point(self, device: str) -> list[tuple[float, float]]:
+        """The interim readings that are the latest word on a stage that runs, or has died."""
+        is_relevant = device == "host" and self.ended in ("unfinished", "crashed")
+        return [each for each in self.series.interim if each[0] > self.series.points_time] if is_relevant else []
+
+    def curve(self, tag: str) -> Curve:
+        """A step's point covers the validation before it. Here what no step has followed is added too."""
+        series, device = self.series, tag.removeprefix("memory/").partition("/")[0]
+        curve = series.curves.get(tag, Curve())
+        if tag != main_tag(device):
+            return curve
+        later: list[float] = []
+        if (validation := series.last_validation(device)) and (not curve or curve.last[0] <= series.validations[-1][0]):
+            last = validation if series.is_validating or not curve else curve
+            later += [validation.first[1], validation.peak[1], last.last[1]]
+        later += [level for _, level in self.since_last_point(device)]
+        return curve.with_points([self.last_step] * len(later), later) if later else curve
+
     @property
     def phase(self) -> str | None:
         return self.series.phase if self.stage == "fit" else self.stage
@@ -136,14 +155,15 @@ class StageLog:
 
     @property
     def ending(self) -> str:
-        step, phase = f"step {self.last_step:,}", f" in {self.phase}" if self.phase else ""
+        step = "before its first step" if self.phase == SANITY_CHECK else f"after step {self.last_step:,}"
+        phase = f" {'at' if self.phase == EPOCH_END else 'in'} {self.phase}" if self.phase else ""
         return {
-            "running": f"is running{phase}, after {step}",
-            "killed": f"was killed{phase} after {step}",
-            "silent": f"fell silent{phase} after {step} (it was killed, or is in a long step)",
-            "crashed": f"crashed with {self.error or 'an error'}{phase * (self.phase != TRAINING)} after {step}",
-            "interrupted": f"was interrupted after {step}",
-            "stopped": f"was stopped by the guard after {step}",
-            "pruned": f"was pruned by its tuner after {step}",
-            "finished": f"finished after {step}",
+            "running": f"is running{phase}, {step}",
+            "killed": f"was killed{phase} {step}",
+            "silent": f"fell silent{phase} {step} (it was killed, or is in a long step)",
+            "crashed": f"crashed with {self.error or 'an error'}{phase * (self.phase != TRAINING)} {step}",
+            "interrupted": f"was interrupted {step}",
+            "stopped": f"was stopped by the guard {step}",
+            "pruned": f"was pruned by its tuner {step}",
+            "finished": f"finished {step}",
         }[self.state]

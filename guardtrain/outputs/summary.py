@@ -22,6 +22,11 @@ class RunSummary:
         return [part for part in self.parts if part.stage == "fit"] or self.parts[-1:]
 
     @property
+    def evaluations(self) -> list["RunSummary"]:
+        """Each of those that followed, on its own x-axis."""
+        return [RunSummary([part]) for part in self.parts[len(self.main_parts) :]]
+
+    @property
     def decisive(self) -> StageLog:
         """The part whose end is the job's: a test that passes does not make up for a fit that crashed."""
         last_fit = self.main_parts[-1]
@@ -56,10 +61,19 @@ class RunSummary:
 
     def curves(self, tag: str) -> list[Curve]:
         """One for each restart that has it."""
-        return [curve for part in self.main_parts if (curve := part.series.curve(tag))]
+        return [curve for part in self.main_parts if (curve := part.curve(tag))]
 
     def peak(self, tag: str) -> tuple[int, float]:
         return max((curve.peak for curve in self.curves(tag)), key=lambda point: point[1], default=(0, 0.0))
+
+    def by_rank(self, device: str) -> dict[int, list[Curve]]:
+        """The main curve of each rank that has one, the highest peak first."""
+        curves = {0: self.curves(main_tag(device))}
+        for part in self.main_parts:
+            for rank in part.series.ranks.keys() - {0}:
+                curves.setdefault(rank, []).extend(filter(None, [part.series.rank_curve(rank, device)]))
+        peaks = {rank: max(each.peak[1] for each in pieces) for rank, pieces in curves.items() if pieces}
+        return {rank: curves[rank] for rank in sorted(peaks, key=lambda rank: (-peaks[rank], rank))}
 
     @property
     def devices(self) -> list[str]:
@@ -77,8 +91,11 @@ class RunSummary:
             limit = f"; the limit is {format_size(limits[-1].last[1] * MIB)}" if limits else ""
             text = f"from {first} to {last}, with a peak of {top} at step {step:,}{limit}"
             if worst := self.peak(worst_rank_tag(device))[1]:
+                worst = max(worst, *(each.peak[1] for each in next(iter(self.by_rank(device).values()))))
                 text = f"on rank 0 {text}; the worst rank reached {format_size(worst * MIB)}"
             rows.append((device_title(device), text))
+        for each in self.evaluations:
+            rows += [(name, f"in {each.decisive.stage}, {text}") for name, text in each.levels]
         return rows
 
 

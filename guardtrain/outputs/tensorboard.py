@@ -11,8 +11,8 @@ from guardtrain.outputs.background_writer import ROUND_SECONDS, BackgroundWriter
 from guardtrain.outputs.curves import VALIDATION
 from guardtrain.outputs.layout import LAYOUT_TAG, layout_to_write
 from guardtrain.outputs.logged_event import LoggedEvent
-from guardtrain.outputs.progress import Progress
-from guardtrain.outputs.stage_log import TRAINING, StageLog
+from guardtrain.outputs.progress import Progress, next_leap
+from guardtrain.outputs.stage_log import StageLog
 from guardtrain.outputs.summary import RunSummary
 from guardtrain.outputs.threadless import EventFile, InlineWriter, is_address_space_limited
 from guardtrain.outputs.writers import (
@@ -35,7 +35,7 @@ DENSE_STEPS = 10_000
 _WINDOW = 100
 _REFRESH_STEPS = 1000
 _POINTS_KEPT = 1024  # of each curve, for the summary
-_LEAP_SHARE, _LEAST_LEAP_MIB = 0.02, 16  # a new height by so much is written at once, since a kill may follow
+_QUIET_SECONDS = 0.5  # after so long with no point, the thread reads the memory itself
 _REMOTE_SECONDS = 30.0  # a bucket takes the whole file anew for each append
 _LAYOUT_ROUNDS = (1, 3, 30)  # and at the end: the user may write a layout of their own after ours
 
@@ -67,6 +67,9 @@ class RunLog:
         writer: Gives the writer. It is asked each time, since a logger may close and reopen its own.
         owns_writer: Whether `close` closes it.
         prefix: Put before each tag that TensorBoard shows.
+
+    Attributes:
+        read_used: Gives the host's memory in MiB, or None. The thread calls it when no step comes.
     """
 
     def __init__(self, writer: Callable[[], Writer], *, owns_writer: bool, prefix: str = "") -> None:
@@ -78,7 +81,8 @@ class RunLog:
         self._written: dict[str, tuple[float, int]] = {}
         self._leaps_at: dict[str, float] = {}
         self._part, self._progress = StageLog(), Progress()
-        self._text_step = -1
+        self.read_used: Callable[[], float | None] = lambda: None
+        self._text_step, self._point_at = -1, time.time()
         self._due_at = self._points_wait_until = 0.0
         self._is_asked_for = False
         self._rounds = 0
@@ -94,7 +98,8 @@ class RunLog:
 
     def add_step(self, step: int, dense: Mapping[str, float], sparse: Callable[[], Mapping[str, float]]) -> None:
         """Log one step: `dense` each time, or as window maxima in a long run, and `sparse` when it has changed."""
-        now, is_leap = time.time(), False
+        self._point_at = now = time.time()
+        is_leap = False
         with self._lock:
             if step < DENSE_STEPS:
                 self._points.append((now, step, dense))
@@ -108,7 +113,7 @@ class RunLog:
                     self._close_window()
         for tag, value in dense.items():
             if value > self._leaps_at.get(tag, 0.0):
-                self._leaps_at[tag], is_leap = value + max(_LEAST_LEAP_MIB, _LEAP_SHARE * value), True
+                self._leaps_at[tag], is_leap = next_leap(value), True
         if not self._due_at - ROUND_SECONDS <= now < self._due_at:  # the clock may be set back
             self._due_at, looks_at_sparse = now + ROUND_SECONDS, True
             self._background.check()
@@ -117,16 +122,18 @@ class RunLog:
         if is_leap:
             self._background.wake()
 
-    def begin_validation(self, after_step: int, phase: str) -> None:
-        self._enter(phase, after_step)
+    def enter(self, phase: str, *, validates_after: int | None = None) -> None:
+        with self._lock:
+            self._close_window()  # or a window would span two phases
+            is_prompt = self._progress.enter(phase, validates_after=validates_after)
+        self._due_at = 0.0  # the next step has a look at what else has changed
+        if is_prompt:
+            self._background.wake()
 
     def add_validation_batch(self, levels: Mapping[str, float]) -> None:
         """Its x-axis is the count of such batches, since they all lie between the same two steps."""
         self.add_step(self._progress.validation_batches, {VALIDATION + tag: each for tag, each in levels.items()}, dict)
         self._progress.validation_batches += 1
-
-    def begin_training(self) -> None:
-        self._enter(TRAINING, None)
 
     def end_epoch(self, step: int) -> None:
         with self._lock:
@@ -175,18 +182,11 @@ class RunLog:
         with self._lock:
             self._messages.append(message)
 
-    def _enter(self, phase: str, validates_after: int | None) -> None:
-        with self._lock:
-            self._close_window()  # or a window would span two phases
-            is_prompt = self._progress.enter(phase, validates_after=validates_after)
-        if is_prompt:
-            self._background.wake()
-
     def _close_window(self) -> None:
         by_step: dict[int, dict[str, float]] = {}
         for tag, (value, step) in self._window.items():
             by_step.setdefault(step, {})[tag] = value
-        self._points.extend((time.time(), step, scalars) for step, scalars in by_step.items())
+        self._points.extend((self._point_at, step, scalars) for step, scalars in by_step.items())
         self._window.clear()
 
     def _summarise(self, step: int) -> None:
@@ -205,11 +205,12 @@ class RunLog:
         if not self._is_asked_for and time.monotonic() < self._points_wait_until:
             return
         self._is_asked_for = False
+        used = self.read_used() if time.time() - self._point_at > _QUIET_SECONDS else None
         with self._lock:
             self._close_window()
             points, messages, self._points, self._messages = self._points, self._messages, [], []
             self._keep_for_the_summary(points)
-            messages[:0] = self._take_progress(writes_anyway=bool(points or messages))
+            messages[:0] = self._take_progress(used, writes_anyway=bool(points or messages))
         if not points and not messages:
             return
         writer, events = self._writer(), [*(scalars_event(*point, self._prefix) for point in points), *messages]
@@ -231,9 +232,9 @@ class RunLog:
         for tag, added in by_tag.items():
             self._part.series.add_points(tag, [each[0] for each in added], [each[1] for each in added], _POINTS_KEPT)
 
-    def _take_progress(self, *, writes_anyway: bool) -> list[Any]:
+    def _take_progress(self, used: float | None, *, writes_anyway: bool) -> list[Any]:
         is_under_way = self._part.job and self._part.ended == "unfinished"  # another rank's log has no start
-        if not is_under_way or (fields := self._progress.take(writes_anyway=writes_anyway)) is None:
+        if not is_under_way or (fields := self._progress.take(writes_anyway=writes_anyway, used=used)) is None:
             return []
         series = self._part.series
         series.phase, series.validations = fields["phase"], fields["validations"][-1:] or series.validations

@@ -4,6 +4,7 @@ import math
 from typing import Literal, NamedTuple
 
 from guardtrain.events import Diagnosis
+from guardtrain.outputs.curves import device_title
 from guardtrain.outputs.last_growth import LastLevel, last_level
 from guardtrain.outputs.logged_event import LoggedEvent
 from guardtrain.outputs.stage_log import StageLog
@@ -25,16 +26,28 @@ def verdict_of(summary: RunSummary) -> Verdict:
     """What the guard found, and how memory stood if the job died."""
     finding, death = _finding(summary), _death(summary)
     if death is None:
-        text, tone = finding or _nothing_found(summary)
+        text, tone = finding or _growing_in_validation(summary.decisive) or _nothing_found(summary)
         return Verdict(f"{text}.", tone)
     part, level = death
     is_last = part in (summary.decisive, summary.parts[-1])
     died = f"{'the job' if is_last else 'an earlier attempt'} {part.ending}{_describe(level, part)}"
     if finding is not None:
         return Verdict(f"{finding.text}; {died}.", "bad" if level and level.is_alarming else finding.tone)
+    sentence = f"{died[0].upper()}{died[1:]}"
     if level and level.is_alarming:
-        return Verdict(f"{died[0].upper()}{died[1:]}.", "bad")
-    return Verdict(f"{_nothing_found(summary).text}; {died}.", "doubtful")
+        return Verdict(f"{sentence}.", "bad")
+    is_partly_blind = part.world_size > 1 and part.series.is_validating
+    seen = "the other ranks' validation is not logged" if is_partly_blind else "the log shows no growth before that"
+    return Verdict(f"{sentence}; {seen}.", "doubtful")
+
+
+def _growing_in_validation(part: StageLog) -> Verdict | None:
+    """The guard judges that only once it is over, or near a limit."""
+    level = last_level(part) if part.alive and part.series.is_validating else None
+    if level is None or level.rise is None or level.rise.unit != "batch":
+        return None
+    rate = format_size(level.rise.amount * MIB)
+    return Verdict(f"{device_title(level.device)} memory is growing {rate} a batch in validation", "doubtful")
 
 
 def _finding(summary: RunSummary) -> Verdict | None:
@@ -82,9 +95,12 @@ def _describe(last: LastLevel | None, part: StageLog) -> str:
     size = format_size(last.level * MIB)
     if math.isfinite(last.limit):
         size += f", {last.share:.0%} of its {format_size(last.limit * MIB)} limit"
-    if last.rate is None:
+    if last.rise is None:
         return f", with {memory} at {size}"
-    return f", while {memory} grew {format_size(last.rate * MIB)} a {last.unit} and had reached {size}"
+    amount = format_size(last.rise.amount * MIB)
+    if last.rise.unit is None:
+        return f", after {memory} had jumped by {amount} to {size}"
+    return f", while {memory} grew {amount} a {last.rise.unit} and had reached {size}"
 
 
 def _leak_names(leaks: list[LoggedEvent], world_size: int) -> str:

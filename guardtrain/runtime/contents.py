@@ -29,9 +29,10 @@ class ContentsMeter:
         self._program, self._observer = program, observer
         self._spacing = Spacing()
         self._calm, self._rising = pace.Pace(share=0.0005, busy_share=0.01), pace.Pace(share=0.02)
+        self._at_phases = pace.Pace(share=0.001, busy_share=0.1)
         self._rates: dict[HolderPath, dict[bool, float]] = {}  # by whether it is on the device
         self._too_large: set[HolderPath] = set()
-        self._has_new_holder = False
+        self._is_due = False
 
     def follow(self, accounts: list[Account]) -> None:
         """A holder stays among the contents once it has been named, whether or not it still grows."""
@@ -39,7 +40,7 @@ class ContentsMeter:
             finding, path = account.finding, account.finding.path
             is_weighable = path is not None and not finding.is_in_children and finding.cause not in _NOT_WEIGHABLE
             if path and is_weighable and (path in self._rates or len(self._rates) < _MOST_HOLDERS):
-                self._has_new_holder |= path not in self._rates
+                self._is_due |= path not in self._rates
                 on_device = account.reading.device != "cpu"
                 self._rates.setdefault(path, {})[on_device] = finding.bytes_per_step or finding.rate
 
@@ -49,14 +50,23 @@ class ContentsMeter:
             due_at = self._rising.due_at
         else:
             due_at = self._calm.due_at if self._spacing.has_waited(steps) else math.inf
-        if self._has_new_holder or (due_at < math.inf and pace.now() >= due_at):
-            self._calm.begin()
-            self._rising.begin()
-            self._weigh(log, step)
-            self._calm.end()
-            self._rising.end()
+        if self._is_due or (due_at < math.inf and pace.now() >= due_at):
+            self._weigh_within(log, step, self._calm, self._rising)
             self._spacing.note(steps, levels)
-            self._has_new_holder = False
+            self._is_due = False
+
+    def end_phase(self, log: RunLog, step: int) -> None:
+        """The next `look` weighs too."""
+        if self._rates and not self._is_due and pace.now() >= self._at_phases.due_at:
+            self._weigh_within(log, step, self._at_phases)
+            self._is_due = True
+
+    def _weigh_within(self, log: RunLog, step: int, *budgets: pace.Pace) -> None:
+        for budget in budgets:
+            budget.begin()
+        self._weigh(log, step)
+        for budget in budgets:
+            budget.end()
 
     def _weigh(self, log: RunLog, step: int) -> None:
         state, device = self._program.training_state(), self._observer.device

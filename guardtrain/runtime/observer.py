@@ -243,6 +243,11 @@ class Observer:
             curves[main_tag(self.device.device.type)] = self.device.allocated / MIB
         return curves
 
+    def interim_reader(self) -> Callable[[], float | None]:
+        """Of `used` in MiB, for the log's thread. It refers to the sensor alone, and so keeps no model alive."""
+        host = self._host
+        return lambda: used / MIB if host and (used := host.used_now()) else None
+
     def host_free_space(self) -> float:
         """Slow with a fragmented heap."""
         return self._host.resident_free_space() if self._host and not self._faults.is_off(Part.HOST) else 0

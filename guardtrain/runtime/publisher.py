@@ -16,7 +16,7 @@ from guardtrain.faults import Part
 from guardtrain.messages import diagnosis_of
 from guardtrain.outputs.curves import GRAPHS, RUNG, STEPS_LEFT, worst_rank_tag
 from guardtrain.outputs.liveness import Author
-from guardtrain.outputs.stage_log import PRUNED
+from guardtrain.outputs.stage_log import EPOCH_END, PRUNED, SANITY_CHECK, TRAINING, VALIDATING
 from guardtrain.outputs.tensorboard import RunLog
 from guardtrain.policy.controller import Controller
 from guardtrain.policy.settings import HOST
@@ -65,8 +65,9 @@ class Publisher:
     def start(self, between_fits: list[Diagnosis]) -> None:
         self._between_fits = between_fits
         self._publish_rungs()
-        if self._run.stage == "fit" and self._run.program.framework is not None:  # a plain loop's phase is not known
-            self._events.write(RunLog.begin_training)
+        if self._events.log is not None:
+            self._events.log.read_used = self._observer.interim_reader()
+        self.enter(TRAINING)
 
     def record_start(self, *, diagnosing: bool, **fields: object) -> None:
         run, log = self._run, self._events.log
@@ -80,16 +81,23 @@ class Publisher:
             world_size=run.world_size,
             version=__version__,
             process=_PROCESS,
+            name=self._faults.attempt(Part.USERS_LOGGER, run.name) if log else None,
             author=log and self._faults.attempt(_LOG, lambda: asdict(Author.this_process(pulses=log.pulses))),
             **fields,
             diagnosing=diagnosing,
         )
         self._publish_rungs()
 
-    def begin_validation(self, phase: str) -> None:
-        events = self._events
-        events.write(RunLog.add_changed, events.step, self._observer.slow_curves())  # no step may have come yet
-        events.write(RunLog.begin_validation, events.step, phase)
+    def enter(self, phase: str) -> None:
+        """Holders are often emptied between two phases, so they are weighed on both sides."""
+        events, run = self._events, self._run
+        if events.log is None or run.stage != "fit" or run.program.framework is None:  # a plain loop has no phases
+            return
+        if phase != TRAINING and not self._is_diagnosing():
+            self._faults.attempt(Part.CONTENTS, self._contents.end_phase, events.log, events.step)
+        if is_validation := phase in (VALIDATING, SANITY_CHECK):
+            events.write(RunLog.add_changed, events.step, self._observer.slow_curves())  # no step may have come yet
+        events.write(RunLog.enter, phase, validates_after=events.step if is_validation else None)
 
     def record_validation_batch(self) -> None:
         if self._events.log is not None:
@@ -98,8 +106,7 @@ class Publisher:
     def end_cycle(self, *, is_epoch: bool) -> None:
         if is_epoch:
             self._events.write(RunLog.end_epoch, self._events.step)
-        else:
-            self._events.write(RunLog.begin_training)
+        self.enter(EPOCH_END if is_epoch else TRAINING)
 
     def record_calm(self, step: int) -> None:
         if (log := self._events.log) is not None and _LOG not in self._faults.off:
@@ -177,11 +184,15 @@ class Publisher:
             )
 
     def _look_further(self) -> dict[str, float]:
-        """The log asks every few steps. A weighing would disturb what a diagnosis measures."""
-        if State.DIAGNOSING not in self._controller.states().values():
+        """The log asks every few steps."""
+        if not self._is_diagnosing():
             self._faults.attempt(Part.CONTENTS, self._contents.look, self._events.log, self._events.step)
         self._faults.attempt(Part.PUBLISHING, self._note_forecast)
         return self.curves()
+
+    def _is_diagnosing(self) -> bool:
+        """Then a weighing would disturb what is measured."""
+        return State.DIAGNOSING in self._controller.states().values()
 
     def _publish_rungs(self) -> None:
         ladder = self._fallback.ladder

@@ -57,6 +57,7 @@ class Run:
         stage: ``"fit"``, ``"validate"``, ``"test"`` or ``"predict"``. Only a fit is stopped.
         folder: Where checkpoints and snapshots go.
         open_log: Opens this rank's log, or gives None if there is to be none.
+        name: Gives what tells it from the other runs in its log's folder.
         local_ranks: How many ranks the launcher says that the node has. A fit counts them.
         writer: None if it cannot be saved, for the reason `why_no_writer`.
         saves_anyway: Whether the user saves checkpoints too, which Lightning builds in memory.
@@ -76,6 +77,7 @@ class Run:
     schedule: Callable[[], Schedule]
     folder: str
     open_log: Callable[[], RunLog | None]
+    name: Callable[[], str | None] = lambda: None
     device: torch.device | None = None
     rank: int = 0
     world_size: int = 1

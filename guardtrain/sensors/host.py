@@ -1,5 +1,6 @@
 """This rank's host memory, and the limits that it is heading for."""
 
+import contextlib
 import math
 import os
 import sys
@@ -9,7 +10,7 @@ from guardtrain.sensors import heap, pace
 from guardtrain.sensors.limits import SLURM, find_scopes, mapped_under, read_ulimits, ulimit_scopes
 from guardtrain.sensors.node import Peer, pid_namespace
 from guardtrain.sensors.pace import Pace
-from guardtrain.sensors.process import open_process, paging
+from guardtrain.sensors.process import GONE, SandboxFiles, open_process, paging
 from guardtrain.sensors.workers import Workers, child_processes
 from guardtrain.sizes import MIB
 
@@ -77,6 +78,14 @@ class HostSensor:
         self.used = own + self.workers
         if exact or now >= self._limit_pace.due_at or abs(self.used - self._limit_at) > (self.limit - self.used) / 32:
             self._attempt(Part.HOST_LIMIT, self._read_limit)
+
+    def used_now(self) -> int | None:
+        """For another thread: this process's anonymous memory is read anew, and nothing here is changed."""
+        if isinstance(self._process, SandboxFiles):  # whose first reading is slow
+            return None
+        with contextlib.suppress(*GONE), contextlib.closing(open_process(os.getpid())) as process:
+            return process.resident()[1] + self.shared + self.workers
+        return None
 
     def as_peer(self, rank: int) -> Peer:
         return Peer(rank, os.getpid(), pid_namespace(), [each.cgroup for each in self._scopes if each.cgroup])

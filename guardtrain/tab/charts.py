@@ -17,7 +17,6 @@ from guardtrain.outputs.curves import (
     size_tag,
     worst_rank_tag,
 )
-from guardtrain.outputs.stage_log import TRAINING
 from guardtrain.outputs.summary import RunSummary
 from guardtrain.outputs.text import terminal_text
 from guardtrain.tab.layers import FREE, OUTSIDE, REST, TRAINING_STATE, WORKERS, Layer, layers_of
@@ -37,10 +36,17 @@ class Charts:
         self._summary, self._most_points, self._window = summary, most_points, window
 
     def all(self) -> Iterator[Chart]:
+        """Where the trouble is comes first."""
+        evaluations = list(self._evaluations())
+        is_in_an_evaluation = self._summary.decisive not in self._summary.main_parts and (
+            self._summary.decisive.ended != "finished" or any(each.leaks for each in self._summary.evaluations)
+        )
+        yield from evaluations * is_in_an_evaluation
         makers = [self._curves, self._stack, self._ranks]
-        makers.insert(len(makers) if self._summary.main_parts[-1].phase == TRAINING else 1, self._validation)
+        makers.insert(1 if self._summary.main_parts[-1].series.is_validating else len(makers), self._validation)
         for make in makers:
             yield from filter(None, map(make, self._summary.devices))
+        yield from evaluations * (not is_in_an_evaluation)
         if self._summary.peak(GRAPHS)[1]:
             graphs = self._line("graphs", "main", self._held(GRAPHS), is_held=True)
             yield {"key": "graphs", "title": "Compiled graphs", "unit": "", "lines": [graphs]}
@@ -65,6 +71,7 @@ class Charts:
         lines += [self._line(name, "other", self._held(tag), is_held=True) for name, tag in others.items()]
         lines.append(self._line("limit", "limit", self._limits(device), is_held=True))
         chart = {"key": device, "title": f"{device_title(device)} memory", "marks": device}
+        lines[0]["name"] += " on rank 0" * (summary.decisive.world_size > 1)
         return chart | {"lines": [each for each in lines if each["x"]], "forecast": self._forecast(device)}
 
     def _held(self, tag: str) -> list[Curve]:
@@ -85,7 +92,7 @@ class Charts:
     def _forecast(self, device: str) -> dict[str, Any] | None:
         """The guard's own, if it was still making one at the end."""
         part, limits = self._summary.main_parts[-1], self._limits(device)
-        left, curve, forecast_on = part.series.curves.get(STEPS_LEFT), part.series.curve(main_tag(device)), ""
+        left, curve, forecast_on = part.series.curves.get(STEPS_LEFT), part.curve(main_tag(device)), ""
         if part.author.machine:
             forecast_on = part.series.forecast_on
         elif diagnosed := [each for each in part.events if each.diagnosis]:  # all that a log of 0.1.0 has to go by
@@ -113,12 +120,19 @@ class Charts:
             "lines": lines,
         }
 
+    def _evaluations(self) -> Iterator[Chart]:
+        for at, evaluation in enumerate(self._summary.evaluations):
+            stage, charts = terminal_text(evaluation.decisive.stage), Charts(evaluation, self._most_points, None)
+            for chart in map(charts._curves, evaluation.devices):
+                own = {"key": f"{chart['key']} {stage} {at}", "title": f"{chart['title']} in {stage}", "marks": None}
+                yield chart | own | {"axis": f"{stage} batch", "background": {}}
+
     def _stack(self, device: str) -> Chart:
         """Where a restart repeats steps, the later attempt is shown."""
         pieces: list[tuple[Curve, dict[Layer, Any]]] = []
         before = np.inf
         for part in reversed(self._summary.main_parts):
-            if total := part.series.curve(main_tag(device)).between(0, before):
+            if total := part.curve(main_tag(device)).between(0, before):
                 total, before = total.outline(self._most_points // 2, self._window), total.first[0] - 1
                 pieces.insert(0, (total, layers_of(part.series, device, total)))
         shown = {layer: None for _, layers in pieces for layer, sizes in layers.items() if sizes.max() >= 0.01}
@@ -131,19 +145,16 @@ class Charts:
         return {"key": f"{device} stack", "title": title + on_rank, "isStacked": True, "lines": lines}
 
     def _ranks(self, device: str) -> Chart | None:
-        parts = self._summary.main_parts
-        ranks = {rank for part in parts for rank in part.series.ranks}
-        curves = {rank: [each for part in parts if (each := part.series.rank_curve(rank, device))] for rank in ranks}
-        curves = {rank: each for rank, each in (curves | {0: self._summary.curves(main_tag(device))}).items() if each}
-        if len(curves) < 2:
+        if len(curves := self._summary.by_rank(device)) < 2:
             return None
-        worst = sorted(curves, key=lambda rank: (-max(each.peak[1] for each in curves[rank]), rank))
+        worst = list(curves)
         lines = [self._line(f"rank {rank}", "rank", curves[rank]) for rank in worst[:_MOST_RANKS_DRAWN]]
         faint = max(8, self._most_points * _MOST_RANKS_DRAWN // len(worst))
         for rank in worst[_MOST_RANKS_DRAWN:]:
             lines.append(_as_line(f"rank {rank}", "faint", [each.outline(faint) for each in curves[rank]]))
         return {
             "key": f"{device} ranks",
+            "marks": device,
             "title": f"{device_title(device)} memory of each rank, worst first",
             "lines": lines,
         }

@@ -14,18 +14,22 @@ from guardtrain.outputs import event_files, records
 
 _SEARCHED_BYTES = 2**20  # a start record comes early, and other people's logs may be huge
 _PATIENCE_SECONDS = 1.0
-_NAMED_PATH = re.compile(r"(?![A-Za-z][\w.+-]*://)([^/:]{2,}):(.+)")
+_NAMED_PATH = re.compile(r"([^/:][^:]*):(?!//)(.+)")
+
+
+def _name_and_path(spec: str) -> tuple[str, str]:
+    """One item of ``--logdir_spec``."""
+    match = None if os.path.splitdrive(spec)[0] else _NAMED_PATH.fullmatch(spec)
+    return (match[1], match[2]) if match else ("", spec)
 
 
 class MemoryTab(TBPlugin):  # type: ignore[misc]
     plugin_name = records.PLUGIN
 
     def __init__(self, context: Any) -> None:
-        specs = [context.logdir] if context.logdir else (getattr(context.flags, "logdir_spec", "") or "").split(",")
-        named = ((None if context.logdir else _NAMED_PATH.fullmatch(each), each) for each in specs if each)
-        self._paths = {
-            os.path.expanduser(match[2] if match else each): match[1] if match else "" for match, each in named
-        }
+        specs = (getattr(context.flags, "logdir_spec", "") or "").split(",")
+        named = [("", context.logdir)] if context.logdir else [_name_and_path(each) for each in specs if each]
+        self._paths = {os.path.expanduser(path): name for name, path in named}
         self._catalogue: Any = None
         self._lock = threading.Lock()
         self._has_data = False

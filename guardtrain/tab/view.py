@@ -20,7 +20,7 @@ def key_of(summary: RunSummary) -> str:
 
 def as_row(summary: RunSummary, name: str | None = None) -> dict[str, Any]:
     verdict = verdict_of(summary)
-    cells = report.table_row(summary, verdict) | ({"Run": name} if name else {})
+    cells = report.table_row(summary, verdict, name)
     return {
         "id": key_of(summary),
         "cells": {title: terminal_text(text) for title, text in cells.items()},
@@ -39,6 +39,8 @@ def of_run(summary: RunSummary, most_points: int, window: Window = None) -> dict
             "kind": terminal_text(event.kind),
             "place": terminal_text(report.event_place(part, event)),
             "step": event.step,
+            "rank": event.rank,
+            "holder": terminal_text(event.diagnosis.holder or "") if event.diagnosis else "",
             "chart": event.charted_on(devices) if devices and part in summary.main_parts else None,
             "stands": id(event) in standing,
         }
@@ -46,7 +48,9 @@ def of_run(summary: RunSummary, most_points: int, window: Window = None) -> dict
         if number > len(told) - _MOST_EVENTS or id(event) in standing
     ]
     told_of = {(each.diagnosis.cause, each.diagnosis.holder) for each in leaks if each.diagnosis}
-    others = [each for each in summary.diagnoses if (each.cause, each.holder) not in told_of]
+    others = [
+        each for each in summary.diagnoses if (each.cause, each.holder) not in told_of and each.steps_left is not None
+    ]
     endings, restarts = report.endings(summary), len(summary.main_parts) - 1
     facts = [*endings[restarts:], *summary.levels, *(("Note", each) for each in summary.notes)]
     return {

@@ -10,12 +10,14 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from guardtrain.cli import main
 from guardtrain.events import Diagnosis
 from guardtrain.outputs.cards import Card
+from guardtrain.outputs.liveness import Author
 from guardtrain.outputs.logged_event import LoggedEvent
 from guardtrain.outputs.runs import find_runs
 from guardtrain.outputs.tensorboard import own_log
 from tests.training import block
 
 USED, LIMIT = "memory/host/used_mib", "memory/host/limit_mib"
+HERE = Author.this_process(pulses=True)
 HOSTILE = 'cache["<script>|*x*"]'
 
 
@@ -46,7 +48,7 @@ def withdrawal(step=80, holder="model.kept", *, rank=0):
 def write_run(folder, *events, job="a", steps=range(100), ended="finished", prefix="", dense=None, **start):
     """A log as the guard writes it, in which `used` is 100 plus the step."""
     log = own_log(str(folder), prefix)
-    log.add_record(steps[0], "start", **{"job": job, "stage": "fit", "resumed": False, **start})
+    log.add_record(steps[0], "start", **{"job": job, "stage": "fit", "resumed": False, "author": asdict(HERE), **start})
     for step in steps:
         log.add_step(step, dense(step) if dense else {USED: 100.0 + step}, lambda: {LIMIT: 8192.0})
         for event in events:

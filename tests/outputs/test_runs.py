@@ -46,6 +46,7 @@ def test_a_log_that_is_read_as_it_grows_gives_what_it_gives_at_once(two_runs_in_
 
 
 def test_a_refresh_reads_only_what_is_new(monkeypatch):
+    monkeypatch.setattr("guardtrain.outputs.progress.PULSE_SECONDS", 10**6)
     write_run("logs/over", leak(), job="over")
     log = own_log("logs/running")
     log.add_record(0, "start", job="running", stage="fit")
@@ -76,7 +77,7 @@ def test_all_has_a_row_for_each_job_and_checks_every_one():
     write_run("logs/version_0", leak(holder=HOSTILE + "\n\x1b[2J"), job="a", ended="stopped")
     write_run("logs/version_1", job="a", steps=range(100, 200), resumed=True)
     write_run("logs/version_2", job="b", dense=lambda step: {USED: 50.0})
-    write_run("logs/version_2", job="c", stage="test", prefix="test/", steps=range(3))
+    write_run("logs/version_2", job="c", stage="test", prefix="test/", steps=range(3), dense=lambda step: {USED: 50.0})
     status, text = report("logs", "--all", "--check")
     heading, newest, oldest = (" ".join(line.split()) for line in text.splitlines())
     assert (status, heading) == (1, "Run Started State Step Peak Growth Verdict")

@@ -17,12 +17,12 @@ from guardtrain.outputs.last_growth import last_level
 from guardtrain.outputs.liveness import Author
 from guardtrain.outputs.stage_log import StageLog
 from guardtrain.outputs.tensorboard import own_log
-from tests.outputs.support import USED, leak, read_summary, report, report_json, write_run
+from guardtrain.outputs.verdict import verdict_of
+from tests.outputs.support import HERE, USED, leak, read_summary, report, report_json, write_run
 from tests.training import Model, block, curves, fit
 from tests.waiting_job import job_in_training
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
-HERE = Author.this_process(pulses=True)
 GONE = asdict(replace(HERE, started=HERE.started - 100))  # an earlier process with this id
 
 
@@ -67,10 +67,13 @@ def test_a_crash_in_the_sanity_check_has_its_phase_and_its_level():
     [
         ({}, "The job was killed after step 99, while host memory grew 1.00 MiB a step and had reached 199 MiB, 2% of"),
         ({"diagnosing": False}, "The job was killed after step 99, while host memory grew"),
-        ({"steps": range(3), "dense": lambda step: {USED: 2000.0 * step}}, "The job was killed after step 2, while"),
+        (
+            {"steps": range(3), "dense": lambda step: {USED: 2000.0 * step}},
+            "The job was killed after step 2, while host memory grew 1.95 GiB a step",
+        ),
         (
             {"dense": lambda step: {USED: 100.0}},
-            "No leak was found; the job was killed after step 99, with host memory",
+            "The job was killed after step 99, with host memory at 100 MiB, 1% of its 8 GiB limit; the log shows no",
         ),
         ({"dense": lambda step: {USED: 8000.0}}, "The job was killed after step 99, with host memory at 7.81 GiB, 98%"),
         ({"ended": "crashed"}, "The job crashed with KeyError after step 99, while host memory grew"),
@@ -92,7 +95,7 @@ def test_a_leak_and_a_death_are_told_together_and_the_leak_names_its_rank():
 
 
 def test_a_restart_that_finishes_does_not_hide_a_death():
-    write_run("logs/0", ended=None, author=asdict(HERE))
+    write_run("logs/0", ended=None)
     write_run("logs/1", steps=range(90, 120), resumed=True, dense=lambda step: {USED: 100.0})
     told = report_json("logs")
     assert told["ended"] == "finished" and told["verdict"].startswith("An earlier attempt was killed after step 99, wh")
@@ -101,7 +104,8 @@ def test_a_restart_that_finishes_does_not_hide_a_death():
 def rate_at_the_end(values):
     part = StageLog()
     part.series.add_points(USED, range(len(values)), values)
-    return last_level(part).rate
+    rise = last_level(part).rise
+    return rise and rise.amount
 
 
 @given(st.integers(30, 5000), st.integers(0, 2**32), st.floats(0, 30), st.floats(0, 0.5), st.sampled_from([1, 6, 20]))
@@ -205,30 +209,66 @@ def test_a_new_phase_or_height_is_written_without_waiting_for_the_next_round(new
     log.add_record(0, "start", job="a", stage="fit")
     write = tensorboard.write_events
     monkeypatch.setattr(tensorboard, "write_events", lambda *args: (write(*args), written.release()))
-    log.begin_validation(0, "validation") if news == "phase" else log.add_step(0, {USED: 500.0}, dict)
+    log.enter("validation", validates_after=0) if news == "phase" else log.add_step(0, {USED: 500.0}, dict)
     assert written.acquire(timeout=600)
     told = report_json("log")
     log.close()
     assert told["phase"] == "validation" if news == "phase" else told["curves"][USED]["peak"] == 500
 
 
+def test_memory_that_grows_at_an_epochs_end_is_read_by_the_logs_thread(monkeypatch):
+    class Gathering(Model):
+        def on_train_epoch_end(self):
+            for _ in range(3):
+                self.kept.append(block(40))
+                guard._session._events.log.flush()
+            self.told = read_summary(".")
+
+    monkeypatch.setattr(tensorboard, "_QUIET_SECONDS", -1)
+    fit(model := Gathering(), guard := MemoryGuard(), steps=20, logger=True)
+    model.told.decisive.alive = False
+    said = "The job was killed at the end of an epoch after step 19, while host memory grew .* a second and had reached"
+    assert re.match(said, verdict_of(model.told).text)
+    assert model.told.peak(USED)[1] == pytest.approx(curves("lightning_logs/version_0")[USED][-1][1] + 120, abs=15)
+
+
+@pytest.mark.parametrize(
+    ("start", "gain", "verdict"),
+    [
+        ({"author": asdict(HERE)}, 4, "Host memory is growing 4.00 MiB a batch in validation."),
+        ({"author": asdict(HERE)}, 0, "No leak has been found so far."),
+        ({"author": GONE, "world_size": 2}, 0, "on rank 0 at 100 MiB; the other ranks' validation is not logged."),
+    ],
+)
+def test_the_verdict_within_a_validation(start, gain, verdict):
+    log = own_log("log")
+    log.add_record(0, "start", job="a", stage="fit", **start)
+    log.add_step(50, {USED: 100.0}, dict)
+    log.add_to_series(50, "ranks", levels=[(1, 50, 110, 1000, 0, 0)] * start.get("world_size", 0))
+    log.enter("validation", validates_after=50)
+    for batch in range(30):
+        log.add_validation_batch({USED: 100.0 + gain * batch})
+    log.close()
+    assert report_json("log")["verdict"].endswith(verdict)
+
+
 def test_a_device_that_fills_in_the_sanity_check_speaks():
     log = own_log("log")
     log.add_record(0, "start", job="a", stage="fit", author=GONE)
-    log.begin_validation(0, "the sanity check")
+    log.enter("the sanity check", validates_after=0)
     for batch in range(1, 3):
         log.add_validation_batch({USED: 900.0, "memory/cuda/allocated_mib": 500.0 * batch})
     log.close()
-    assert "the sanity check after step 0, while cuda memory grew 500 MiB a batch" in report_json("log")["verdict"]
+    assert "before its first step, after cuda memory had jumped by 500 MiB" in report_json("log")["verdict"]
 
 
 def test_the_last_validation_counts_for_the_peak_and_not_for_the_last_level():
     log = own_log("log")
     log.add_record(0, "start", job="a", stage="fit")
     log.add_step(0, {USED: 500.0}, dict)
-    log.begin_validation(0, "validation")
+    log.enter("validation", validates_after=0)
     log.add_validation_batch({USED: 3000.0})
-    log.begin_training()
+    log.enter("training")
     log.close()
     assert report_json("log")["curves"][USED] == {"first": 500, "last": 500, "peak": 3000, "peak_step": 0}
 

@@ -196,7 +196,7 @@ def test_malformed_state_is_set_aside_with_a_notice(stored):
     assert "guard state" in guard.events[0].message and "is not used" in guard.events[0].message
 
 
-@pytest.mark.parametrize("place", [(Publisher, "begin"), (Publisher, "start")], ids=["building", "starting"])
+@pytest.mark.parametrize("place", [(Publisher, "record_start"), (Publisher, "start")], ids=["building", "starting"])
 @pytest.mark.parametrize("in_a_loop", [False, True])
 def test_a_set_up_that_fails_leaves_nothing_behind(place, in_a_loop, monkeypatch):
     fit(Model(), MemoryGuard(compile="aot_eager", dirpath="log"), steps=1)

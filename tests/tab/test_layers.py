@@ -62,6 +62,17 @@ def test_a_holder_that_levels_off_or_is_emptied_is_shown_so():
     assert [kept[step] for step in (49, 140, 329)] == pytest.approx([50, 100, 20], rel=0.1)
 
 
+def test_a_holder_that_each_epochs_end_empties_is_a_sawtooth():
+    class Gathering(Model):
+        def on_train_epoch_end(self):
+            self.kept.clear()
+
+    model = Gathering(lambda model, _: model.kept.append(block(1)))
+    fit(model, MemoryGuard(max_growth="16MiB"), steps=300, epoch=100, logger=True)
+    kept = lines_of(view_of(RUN), "host stack")["model.kept"]
+    assert [kept[step] for step in (99, 109, 199, 249)] == pytest.approx([100, 10, 100, 50], rel=0.1)
+
+
 def test_the_monitor_has_the_stack_with_the_workers():
     make_trainer(MemoryMonitor(), max_steps=12, logger=True).fit(Known(), batches(20, num_workers=1))
     layers = lines_of(view_of(RUN), "host stack")

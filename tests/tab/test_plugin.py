@@ -73,9 +73,9 @@ def test_a_bad_logdir_is_told_on_the_page(logdir, told):
 def test_it_serves_named_logdirs_under_a_prefix():
     write_run("one/run", leak(), job="a")
     write_run("two", job="b")
-    client = tensorboard("--logdir_spec", f"first:one,{Path('two').absolute()}", "--path_prefix", "/board")
+    client = tensorboard("--logdir_spec", f"a:one,{Path('two').absolute()}", "--path_prefix", "/board")
     rows = get(client, "/board/data/plugin/guardtrain/runs")["runs"]
-    assert [row["cells"]["Run"] for row in rows] == [".", "first/run"]
+    assert [row["cells"]["Run"] for row in rows] == [".", "a/run"]
     view = get(client, f"/board/data/plugin/guardtrain/run?id={rows[1]['id']}&first=nan&last=x")
     assert view["cells"]["Verdict"] == "Memory leaked: model.kept."
     script = client.get("/board/data/plugin/guardtrain/index.js").text

@@ -1,11 +1,12 @@
 """What the page is given to draw."""
 
 import pytest
+from lightning.pytorch.loggers import CSVLogger
 
 from guardtrain import MemoryGuard
 from guardtrain.outputs.tensorboard import own_log
 from guardtrain.tab.catalogue import Catalogue
-from tests.outputs.support import USED, leak, write_run
+from tests.outputs.support import USED, leak, report_json, write_run
 from tests.released.write_stored import STORED
 from tests.tab.support import lines_of, view_of
 from tests.training import MIB, Model, fit, keep_a_block, leaking_backend, used_now
@@ -81,7 +82,21 @@ def test_ranks_are_drawn_worst_first_and_the_worst_speaks_at_a_death():
     log.close()
     view = view_of("log")
     assert [int(name.split()[1]) for name in lines_of(view, "host ranks")] == [3, 11, 10, 9, 8, 7, 0, 6, 5, 4, 2, 1]
+    assert (view["cells"]["Peak"], view["cells"]["Growth"]) == ("587 MiB (rank 3)", "+400 MiB")
     assert "host memory on rank 3 grew 10 MiB a step and had reached 587 MiB, 59% of" in view["cells"]["Verdict"]
+
+
+def test_a_test_that_dies_after_the_fit_has_the_first_chart_and_the_peak():
+    write_run("log", dense=lambda step: {USED: 100.0})
+    write_run("log", job="b", stage="test", prefix="test/", ended="crashed")
+    view = view_of("log")
+    assert view["charts"][0]["title"] == "Host memory in test" and view["cells"]["Peak"] == "199 MiB"
+    assert lines_of(view, "host test 0")["used"][99] == report_json("log")["curves"][f"test/{USED}"]["peak"] == 199
+
+
+def test_runs_that_share_the_guards_folder_have_their_loggers_names():
+    fit(Model(), MemoryGuard(), steps=2, logger=CSVLogger("csv", name="trial"))
+    assert view_of(".")["cells"]["Run"] == "guardtrain (trial/0)"
 
 
 def test_a_log_of_the_first_release_shows_all_that_it_has():

@@ -176,7 +176,8 @@ class ChartPanel {
     Object.assign(ctx, {font: "12px sans-serif", textBaseline: "middle"});
     this.drawRungs();
     ctx.textAlign = "center";
-    this.events.filter(event => event.chart === this.data.marks).forEach(event => this.placeMark(event));
+    const own = this.events.filter(event => event.chart === this.data.marks);
+    own.sort((one, other) => other.stands - one.stands).forEach(event => this.placeMark(event));
     for (const {x, y, radius, event} of this.marks) {
       ctx.fillStyle = colour(kindColour(event.kind));
       ctx.beginPath();
@@ -203,7 +204,8 @@ class ChartPanel {
 
   // A numbered disc near its point on the curve, clear of the other discs; a dot if it is routine, or has no room.
   placeMark(event) {
-    const {ctx, chartArea: {top, bottom}, scales} = this.chart, [line] = this.data.lines;
+    const {ctx, chartArea: {top, bottom}, scales} = this.chart, {lines} = this.data;
+    const line = lines.find(({name}) => name === `rank ${event.rank}` || (event.rank && name === "worst rank")) ?? lines[0];
     if (event.step < scales.x.min || event.step > scales.x.max) return;
     const level = line.y[pointAt(line, event.step, 0)] ?? line.y[pointAt(line, event.step, 100)] ?? scales.y.min;
     const x = scales.x.getPixelForValue(event.step), y = scales.y.getPixelForValue(level), pitch = 2 * MARK_RADIUS + 3;

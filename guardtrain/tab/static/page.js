@@ -12,7 +12,8 @@ function rowsElement(rows) {
 
 function cardElement(card, isOpen) {
   const heading = card.kind
-    ? [element("span", {className: "number"}, `${card.number}`), element("b", {}, card.kind), ` at ${card.place}: ${card.headline}`]
+    ? [element("span", {className: "number"}, `${card.number}`), element("b", {}, card.kind), ` at ${card.place}: ${card.headline} `,
+      element("code", {className: "holder"}, card.holder)]
     : element("b", {}, card.headline);
   const made = card.rows.length
     ? element("details", {open: isOpen}, element("summary", {}, heading), rowsElement(card.rows))
@@ -146,9 +147,10 @@ class Page {
     const charts = new Map(), views = [...this.overlaid].flatMap(id => this.views.get(id) ?? []);
     for (const {id, cells, charts: own} of views) {
       const name = views.filter(each => each.cells.Run === cells.Run).length > 1 ? names.get(id) : cells.Run;
-      for (const {key, title, lines} of own.filter(chart => chart.marks)) {
+      for (const {key, title, lines} of own.filter(chart => chart.key === chart.marks)) {
+        const [worstRank] = own.find(chart => chart.key === `${key} ranks`)?.lines ?? [];
         if (!charts.has(key)) charts.set(key, {key: `${key} overlay`, title: `${title}, run against run`, lines: []});
-        charts.get(key).lines.push({...lines[0], name});
+        charts.get(key).lines.push({...(worstRank ?? lines[0]), name: worstRank ? `${name}, ${worstRank.name}` : name});
       }
     }
     return [...charts.values()];
@@ -161,7 +163,8 @@ class Page {
     for (const [parent, data, view] of wanted) {
       if (!this.panels.has(data.key)) this.panels.set(data.key, new ChartPanel(this));
       const panel = this.panels.get(data.key), axis = data.axis ?? "step";
-      if (!panel.element.isConnected) last.has(parent) ? last.get(parent).after(panel.element) : parent.prepend(panel.element);
+      const next = last.has(parent) ? last.get(parent).nextSibling : parent.firstChild;
+      if (next !== panel.element) parent.insertBefore(panel.element, next);
       last.set(parent, panel.element);
       const zoom = this.zooms[axis], showsLimit = this.toLimit.checked;
       const shown = [view ? data : JSON.stringify(data), zoom, showsLimit, this.source.isDark()];
