@@ -77,6 +77,7 @@ class ContentsMeter:
         training = {name: getattr(state, name) for name in ("parameters", "buffers", "gradients", "optimizer")}
         for on_device in (False, True) if device else (False,):
             parts = {name: each.device if on_device else each.host for name, each in training.items()}
+            parts["process"] = device.allocated if device and on_device else self._observer.host_without_workers()
             if not on_device:
                 parts["parameters"] -= _in_files(self._program.model.parameters())
                 parts["buffers"] -= _in_files(self._program.model.buffers())

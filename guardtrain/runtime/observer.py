@@ -248,6 +248,9 @@ class Observer:
         host = self._host
         return lambda: used / MIB if host and (used := host.used_now()) else None
 
+    def host_without_workers(self) -> float:
+        return self._host.used - self._host.workers if self._host else 0
+
     def host_free_space(self) -> float:
         """Slow with a fragmented heap."""
         return self._host.resident_free_space() if self._host and not self._faults.is_off(Part.HOST) else 0

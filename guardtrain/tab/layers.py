@@ -15,6 +15,8 @@ TRAINING_STATE = {
     "optimizer": "optimizer state",
 }
 
+_DIP_SHARE = 0.05  # less may be noise
+
 Layer = tuple[str, str]  # "holder" or "part", and its name
 
 
@@ -35,10 +37,15 @@ def layers_of(series: Series, device: str, total: Curve) -> dict[Layer, Values]:
     for name, title in TRAINING_STATE.items():
         take(("part", title), _part(snapshots, name).held_at(steps))
     take(("part", WORKERS), logged("workers"))
-    for name, sizes in _holders(snapshots, total):
-        take(("holder", name), sizes)
     free = _part(snapshots, "free")
-    take(("part", FREE), np.interp(steps, free.steps, free.values))
+    moving: dict[Layer, Values] = {("holder", name): sizes for name, sizes in _holders(snapshots, total)}
+    moving["part", FREE] = np.interp(steps, free.steps, free.values)
+    # Where the curve dips between two weighings, it is these that were emptied.
+    weighed = _part(snapshots, "process")
+    dip = np.interp(steps, weighed.steps, weighed.values) - (total.values - logged("workers"))
+    kept = 1 - np.where(dip > _DIP_SHARE * total.values, dip, 0) / np.maximum(sum(moving.values()), 1)
+    for layer, sizes in moving.items():
+        take(layer, sizes * kept)
     layers["part", REST] = left
     if device != "host":
         layers["part", FREE] = np.maximum(logged("reserved") - total.values, 0)
@@ -60,4 +67,4 @@ def _holders(snapshots: list[Snapshot], total: Curve) -> Iterator[tuple[str, Val
         sizes = np.interp(steps, [step for step, _ in weighed], [each.size for _, each in weighed])
         risen = np.maximum(total.values - np.interp(last, steps, total.values), 0)
         before = earliest.rate * np.maximum(first - steps, 0)
-        yield name, sizes - before + np.minimum(latest.rate * np.maximum(steps - last, 0), risen)
+        yield name, np.maximum(sizes - before, 0) + np.minimum(latest.rate * np.maximum(steps - last, 0), risen)

@@ -89,7 +89,8 @@ def test_a_cut_file_is_read_as_far_as_it_goes(stored, data):
 @given(data=st.data())
 def test_a_damaged_stretch_costs_only_the_records_that_it_hits(stored, data):
     path, content = stored
-    at, noise = data.draw(st.integers(300, len(content))), data.draw(st.binary(min_size=1, max_size=16))
+    after_start = next(event_files.read_chunks(io.BytesIO(content), 0, len(content))).bounds[2]
+    at, noise = data.draw(st.integers(after_start, len(content))), data.draw(st.binary(min_size=1, max_size=16))
     path.write_bytes(content[:at] + noise + content[at + len(noise) :])
     summary = read_in_every_form(path)
     assert len(summary.events) >= 2 and len(summary.curves(USED)[0]) >= 38

@@ -71,6 +71,18 @@ def test_a_device_has_its_own_events_and_a_stack_that_adds_up_to_what_the_proces
     assert layers == {"the rest": 50, "allocator's free space": 30, "outside the allocator": 500}
 
 
+def test_a_dip_between_two_weighings_is_the_holders():
+    log = own_log("log")
+    log.add_record(0, "start", job="a", stage="fit")
+    for step in range(200):
+        log.add_step(step, {USED: 300.0 + 2 * (step % 100)}, dict)
+    for step in (99, 199):
+        log.add_to_series(step, "contents", device="host", parts={"process": 498}, holders={"model.kept": (198, 2)})
+    log.close()
+    layers = lines_of(view_of("log"), "host stack")
+    assert [(layers["the rest"][step], layers["model.kept"][step]) for step in (110, 150)] == [(300, 20), (300, 100)]
+
+
 def test_ranks_are_drawn_worst_first_and_the_worst_speaks_at_a_death():
     log = own_log("log")
     log.add_record(0, "start", job="a", stage="fit", world_size=12)
