@@ -13,6 +13,7 @@ import torch
 
 from guardtrain import MemoryGuard, MemoryLimitReached, torch_internals
 from tests.compiling.test_parts import Backend, Distilled, compile_by_hand
+from tests.tab.support import lines_of, view_of
 from tests.training import MIB, Model, curves, fit, kinds, leaking_backend
 
 
@@ -31,6 +32,14 @@ class DeviceChecks:
         logged = curves("log")
         assert len(logged["memory/cuda/allocated_mib"]) == 120
         assert all(logged[f"memory/cuda/{name}_mib"][-1][1] > 100 for name in ("reserved", "peak", "other", "limit"))
+
+    def test_the_stack_has_the_holder_and_adds_up(self, card):
+        fit(leaks_on(card), MemoryGuard(dirpath="log"), steps=120, **card.options)
+        view, logged = view_of("log"), curves("log")
+        layers = {name: layer[119] for name, layer in lines_of(view, "cuda stack").items()}
+        in_all = sum(logged[f"memory/cuda/{name}_mib"][-1][1] for name in ("reserved", "other"))
+        assert (layers["model.kept"], sum(layers.values())) == pytest.approx((240, in_all), rel=0.02)
+        assert [each["key"] for each in view["charts"] if each.get("forecast")] == ["cuda"]
 
     @pytest.mark.parametrize("user_records", [False, True])
     def test_with_no_holder_the_history_gives_the_line_unless_it_is_the_users(self, card, user_records):
