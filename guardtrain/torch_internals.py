@@ -395,7 +395,8 @@ def default_store() -> Any:
 
 
 def may_have_cuda_graphs() -> bool:
-    return "torch._inductor.cudagraph_trees" in sys.modules
+    """Inductor's, or any that `torch.cuda.graph` has recorded on its own stream."""
+    return "torch._inductor.cudagraph_trees" in sys.modules or torch.cuda.graph.default_capture_stream is not None
 
 
 def allocator_snapshot() -> dict[str, Any]:

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from guardtrain import MemoryGuard, torch_internals
+from guardtrain import MemoryGuard
 from guardtrain.compiling.rungs import parse_rung
 from guardtrain.sensors.device import open_device
 from guardtrain.sizes import GIB, MIB
@@ -82,7 +82,8 @@ def test_leaving_a_cuda_graph_rung_releases_its_pools(card, monkeypatch):
 
 @pytest.mark.parametrize("counts_pools", [True, False])
 def test_what_is_free_in_a_private_pool_is_not_room(card, monkeypatch, counts_pools):
-    monkeypatch.setattr(torch_internals, "may_have_cuda_graphs", lambda: True)
+    monkeypatch.delitem(sys.modules, "torch._inductor.cudagraph_trees", raising=False)
+    monkeypatch.setattr(torch.cuda.graph, "default_capture_stream", "as a recording by hand leaves it")
     card.counts_pools = counts_pools
     card.fill(0.5, cached=True)
     assert read().pooled == 0
