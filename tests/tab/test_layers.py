@@ -133,7 +133,10 @@ def test_holders_are_weighed_wherever_they_lie():
     paths = {("model", "[*]", ".seen"): 200, ("model", ".chain"): 5, ("model", ".gone"): 0, ("Layer", ".shared"): 3}
     holders = [HolderPath("model" if parts[0] == "model" else "class", parts) for parts in paths]
     weighed = Program(model).weigh(holders, exempt=set())
-    assert [weighed[each].host / MIB for each in holders] == pytest.approx(list(paths.values()), rel=0.1)
+    if not hasattr(torch._C._autograd.SavedTensor, "data"):  # older torch hides what a graph pins
+        paths["model", ".chain"] = None
+    sizes = [weighed[each] and weighed[each].host / MIB for each in holders]
+    assert sizes == pytest.approx(list(paths.values()), rel=0.1)
 
 
 @pytest.mark.skipif(heap.free_space() is None, reason="needs glibc")
