@@ -10,7 +10,6 @@ from guardtrain import messages
 from guardtrain.events import MemoryLimitReached, Results
 from guardtrain.faults import Part
 from guardtrain.options import Options
-from guardtrain.outputs.stage_log import SANITY_CHECK, TRAINING, VALIDATING
 from guardtrain.policy import actions
 from guardtrain.policy.controller import Controller
 from guardtrain.policy.observations import Moment, Observation, Recycled, Result, ValidationProgress
@@ -29,6 +28,7 @@ from guardtrain.runtime.publisher import Publisher
 from guardtrain.runtime.ranks import ManyRanks, Ranks, Vote
 from guardtrain.runtime.run import Due, Run
 from guardtrain.runtime.saved_state import SavedState, read_state
+from guardtrain.runtime.series_log import SeriesLog
 from guardtrain.runtime.stopping import Stopper
 
 _NOTHING = Due.NOTHING  # looking a member up is slow, for what runs on every step
@@ -75,7 +75,8 @@ class Session:
             self._controller = Controller(settings, RULES)
             self._checkpointer = Checkpointer(run, state, ranks, observer, events)
             self._stopper = Stopper(run, ranks, self._checkpointer, events, self._controller.main_account)
-            self._publisher = Publisher(run, results, observer, fallback, self._controller, ranks, events)
+            self._series = series = SeriesLog(run, observer, self._controller, events)
+            self._publisher = Publisher(run, results, observer, fallback, self._controller, ranks, events, series)
             self._publisher.record_start(job=state.job, resumed=resumed is not None, diagnosing=options.intervenes)
             for text in run.notices:
                 events.emit(messages.notice(text, on_all_ranks=True))
@@ -191,24 +192,25 @@ class Session:
             parts = (self._run.program, self._options.ignore, self._observer, self._events)
             found = self.faults.attempt(Part.BETWEEN_FITS, between_fits.compare, *parts)
         self._publisher.start(found or [])
+        self._series.begin_training()
 
     def end_batch(self, *, validating: bool = False) -> None:
         """Call after a batch that ends no step."""
         self._observer.read(validating)
         if validating:
-            self._publisher.record_validation_batch()
+            self._series.add_validation_batch()
 
     def begin_validation(self, *, is_sanity_check: bool) -> None:
         """Within a fit."""
-        self._publisher.enter(SANITY_CHECK if is_sanity_check else VALIDATING)
+        self._series.begin_validation(is_sanity_check=is_sanity_check)
 
     def begin_epoch(self) -> None:
-        self._publisher.enter(TRAINING)
+        self._series.begin_training()
 
     def end_validation_batch(self, progress: Callable[[], ValidationProgress]) -> bool:
         """The same in a fit's validation, where it may save. Returns whether this rank has to `stop_in_validation`."""
         is_calm = self._observer.end_validation_batch()
-        self._publisher.record_validation_batch()
+        self._series.add_validation_batch()
         if is_calm:
             return False
         self._decide("validation_batch", validation=progress())
@@ -222,7 +224,7 @@ class Session:
         """An epoch or a validation run has ended."""
         self._observer.end_cycle(after_validation=not is_epoch)
         self._decide("epoch_end" if is_epoch else "validation_end")
-        self._publisher.end_cycle(is_epoch=is_epoch)
+        self._series.end_cycle(is_epoch=is_epoch)
 
     @property
     def is_diagnosing(self) -> bool:

@@ -106,9 +106,10 @@ class Runs:
             self.forget(summary)
 
     def check_life(self, summary: RunSummary) -> None:
-        last_time = summary.parts[-1].first_time
+        """A stage that fell silent before the last one began is over, even if its process is not."""
+        last_began = summary.parts[-1].first_time
         for part in summary.parts:
-            is_open = part.ended == "unfinished" and (part is summary.parts[-1] or part.last_time > last_time)
+            is_open = part.ended == "unfinished" and (part is summary.parts[-1] or part.last_time > last_began)
             part.alive = is_open and part.author.is_alive(part.last_time)
 
     def forget(self, summary: RunSummary) -> None:

@@ -1,29 +1,22 @@
 """Publishing a run: its curves, its diagnoses, and what the other ranks have found."""
 
 import math
-import traceback
 import uuid
 from dataclasses import asdict
 from functools import partial
 from typing import Any
 
 from guardtrain import __version__
-from guardtrain.arrangement import TOP, named_rungs
 from guardtrain.attempts import supervision
-from guardtrain.causes.compilation import describe_rungs
-from guardtrain.events import Diagnosis, MemoryLimitReached, Results
+from guardtrain.events import Diagnosis, Results
 from guardtrain.faults import Part
 from guardtrain.messages import diagnosis_of
 from guardtrain.outputs.curves import GRAPHS, RUNG, STEPS_LEFT, worst_rank_tag
 from guardtrain.outputs.liveness import Author
-from guardtrain.outputs.stage_log import EPOCH_END, PRUNED, SANITY_CHECK, TRAINING, VALIDATING
 from guardtrain.outputs.tensorboard import RunLog
 from guardtrain.policy.controller import Controller
-from guardtrain.policy.settings import HOST
-from guardtrain.policy.states import State
 from guardtrain.remedies.fallback import Fallback
-from guardtrain.resources import BY_NAME
-from guardtrain.runtime.contents import ContentsMeter
+from guardtrain.runtime.endings import ending_of
 from guardtrain.runtime.event_log import EventLog
 from guardtrain.runtime.findings_exchange import FindingsExchange
 from guardtrain.runtime.observer import Observer
@@ -31,6 +24,7 @@ from guardtrain.runtime.out_of_memory import exhausted
 from guardtrain.runtime.rank_levels import RankLevels
 from guardtrain.runtime.ranks import Ranks
 from guardtrain.runtime.run import Run
+from guardtrain.runtime.series_log import SeriesLog
 from guardtrain.runtime.supervisor import Supervisor
 
 _PROCESS = uuid.uuid4().hex[:8]
@@ -51,23 +45,19 @@ class Publisher:
         controller: Controller,
         ranks: Ranks,
         events: EventLog,
+        series: SeriesLog,
     ) -> None:
         self._run, self._results, self._observer, self._fallback = run, results, observer, fallback
         self._controller, self._ranks, self._events, self._faults = controller, ranks, events, events.faults
         self._between_fits: list[Diagnosis] = []
         self._exchange = FindingsExchange(run.rank, ranks, events)
-        self._contents = ContentsMeter(run.program, observer)
+        self._series = series
         self._rank_levels = RankLevels(run, observer, ranks, events)
         self._logged: list[tuple[Any, ...]] = []
-        self._logged_rung = ("eager", TOP)
-        self._forecast_on: str | None = None
 
     def start(self, between_fits: list[Diagnosis]) -> None:
         self._between_fits = between_fits
         self._publish_rungs()
-        if self._events.log is not None:
-            self._events.log.read_used = self._observer.interim_reader()
-        self.enter(TRAINING)
 
     def record_start(self, *, diagnosing: bool, **fields: object) -> None:
         run, log = self._run, self._events.log
@@ -87,26 +77,6 @@ class Publisher:
             diagnosing=diagnosing,
         )
         self._publish_rungs()
-
-    def enter(self, phase: str) -> None:
-        """Holders are often emptied between two phases, so they are weighed on both sides."""
-        events, run = self._events, self._run
-        if events.log is None or run.stage != "fit" or run.program.framework is None:  # a plain loop has no phases
-            return
-        if phase != TRAINING and not self._is_diagnosing():
-            self._faults.attempt(Part.CONTENTS, self._contents.end_phase, events.log, events.step)
-        if is_validation := phase in (VALIDATING, SANITY_CHECK):
-            events.write(RunLog.add_changed, events.step, self._observer.slow_curves())  # no step may have come yet
-        events.write(RunLog.enter, phase, validates_after=events.step if is_validation else None)
-
-    def record_validation_batch(self) -> None:
-        if self._events.log is not None:
-            self._events.write(RunLog.add_validation_batch, self._observer.present_curves())
-
-    def end_cycle(self, *, is_epoch: bool) -> None:
-        if is_epoch:
-            self._events.write(RunLog.end_epoch, self._events.step)
-        self.enter(EPOCH_END if is_epoch else TRAINING)
 
     def record_calm(self, step: int) -> None:
         if (log := self._events.log) is not None and _LOG not in self._faults.off:
@@ -173,53 +143,29 @@ class Publisher:
             for event in unheard:
                 events.write(RunLog.add_event, event)
         elif self._run.rank == 0:
-            self._faults.attempt(Part.PUBLISHING, self._note_forecast)
+            self._series.note_growth()
             events.write(RunLog.add_changed, events.step, self.curves(), always=True)
             events.write(
                 RunLog.add_record,
                 events.step,
                 "end",
-                ended=_ending(error),
+                ended=ending_of(error),
                 error=type(error).__name__ if error else None,
             )
 
     def _look_further(self) -> dict[str, float]:
         """The log asks every few steps."""
-        if not self._is_diagnosing():
-            self._faults.attempt(Part.CONTENTS, self._contents.look, self._events.log, self._events.step)
-        self._faults.attempt(Part.PUBLISHING, self._note_forecast)
+        self._series.look()
         return self.curves()
-
-    def _is_diagnosing(self) -> bool:
-        """Then a weighing would disturb what is measured."""
-        return State.DIAGNOSING in self._controller.states().values()
 
     def _publish_rungs(self) -> None:
         ladder = self._fallback.ladder
         self._results.rung, self._results.rungs = ladder.rung.label, ladder.labels
-        if (in_force := (self._results.rung, ladder.arrangement)) != self._logged_rung:
-            self._logged_rung, label = in_force, self._results.rung
-            if ladder.arrangement != TOP:
-                label = describe_rungs(named_rungs([each.label for each in ladder.rungs], ladder.arrangement, TOP))
-            self._events.write(RunLog.add_to_series, self._events.step, "rung", label=label.replace("'", ""))
-
-    def _note_forecast(self) -> None:
-        """Which memory's limit `STEPS_LEFT` is about. That curve just ends when nothing grows any more."""
-        accounts = [] if self._controller.is_idle else self._controller.accounts()
-        nearest = min(accounts, key=lambda each: each.steps_left, default=None)
-        device = None
-        if nearest and math.isfinite(nearest.steps_left) and BY_NAME[nearest.resource].is_memory:
-            device = HOST if nearest.resource == HOST else nearest.reading.device.partition(":")[0]
-        if device != self._forecast_on:
-            self._forecast_on = device
-            self._events.write(RunLog.add_to_series, self._events.step, "forecast", device=device)
+        self._series.note_rung(ladder, self._results.rung)
 
     def _own_diagnoses(self) -> list[Diagnosis]:
-        return [*(self._faults.attempt(Part.PUBLISHING, self._follow_accounts) or ()), *self._between_fits]
-
-    def _follow_accounts(self) -> list[Diagnosis]:
-        self._contents.follow(accounts := self._controller.accounts())
-        return list(map(diagnosis_of, accounts))
+        listed = self._faults.attempt(Part.PUBLISHING, lambda: list(map(diagnosis_of, self._controller.accounts())))
+        return [*(listed or ()), *self._between_fits]
 
     def _publish_diagnoses(self) -> None:
         best: dict[tuple[Any, ...], Diagnosis] = {}  # ranks that leak alike give one diagnosis
@@ -232,17 +178,3 @@ class Publisher:
             self._events.write(
                 RunLog.add_record, self._events.step, "diagnoses", diagnoses=[asdict(each) for each in best.values()]
             )
-
-
-def _ending(error: BaseException | None) -> str:
-    if error is None or _is_from_a_tuner(error):
-        return "finished"
-    return "stopped" if isinstance(error, MemoryLimitReached) else "crashed"
-
-
-def _is_from_a_tuner(error: BaseException) -> bool:
-    """Optuna ends a trial by an exception of its own, and Ray Tune by ``sys.exit(0)``."""
-    if type(error) is SystemExit and error.code == 0:
-        homes = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)]
-        return any(str(each).startswith("ray.") for each in homes[-1:])
-    return any(kind.__name__ == PRUNED for kind in type(error).__mro__)

@@ -65,9 +65,8 @@ class Charts:
     def _curves(self, device: str) -> Chart:
         summary = self._summary
         lines = [self._line("used" if device == "host" else "allocated", "main", summary.curves(main_tag(device)))]
-        others = {name: size_tag(device, name) for name in ("reserved", "peak")} | {
-            "worst rank": worst_rank_tag(device)
-        }
+        others = {name: size_tag(device, name) for name in ("reserved", "peak")}
+        others["worst rank"] = worst_rank_tag(device)
         lines += [self._line(name, "other", self._held(tag), is_held=True) for name, tag in others.items()]
         lines.append(self._line("limit", "limit", self._limits(device), is_held=True))
         chart = {"key": device, "title": f"{device_title(device)} memory", "marks": device}

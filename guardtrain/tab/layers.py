@@ -39,10 +39,10 @@ def layers_of(series: Series, device: str, total: Curve) -> dict[Layer, Values]:
     take(("part", WORKERS), logged("workers"))
     free = _part(snapshots, "free")
     moving: dict[Layer, Values] = {("holder", name): sizes for name, sizes in _holders(snapshots, total)}
-    moving["part", FREE] = np.interp(steps, free.steps, free.values)
+    moving["part", FREE] = _between(free, steps)
     # Where the curve dips between two weighings, it is these that were emptied.
     weighed = _part(snapshots, "process")
-    dip = np.interp(steps, weighed.steps, weighed.values) - (total.values - logged("workers"))
+    dip = _between(weighed, steps) - (total.values - logged("workers"))
     kept = 1 - np.where(dip > _DIP_SHARE * total.values, dip, 0) / np.maximum(sum(moving.values()), 1)
     for layer, sizes in moving.items():
         take(layer, sizes * kept)
@@ -58,13 +58,18 @@ def _part(snapshots: list[Snapshot], name: str) -> Curve:
     return sizes or Curve.of([0], [0.0])
 
 
+def _between(weighed: Curve, steps: Steps) -> Values:
+    """Memory fills gradually and is emptied at once, so a fall is not spread over the steps before it."""
+    return np.maximum(np.interp(steps, weighed.steps, weighed.values), weighed.held_at(steps))
+
+
 def _holders(snapshots: list[Snapshot], total: Curve) -> Iterator[tuple[str, Values]]:
     """Before its first weighing a holder goes by its rate. So it does after its last, as far as `total` has risen."""
     steps: Steps = total.steps
     for name in dict.fromkeys(name for each in snapshots for name in each.holders):
         weighed = [(each.step, each.holders[name]) for each in snapshots if name in each.holders]
         (first, earliest), (last, latest) = weighed[0], weighed[-1]
-        sizes = np.interp(steps, [step for step, _ in weighed], [each.size for _, each in weighed])
+        sizes = _between(Curve.of([step for step, _ in weighed], [each.size for _, each in weighed]), steps)
         risen = np.maximum(total.values - np.interp(last, steps, total.values), 0)
         before = earliest.rate * np.maximum(first - steps, 0)
         yield name, np.maximum(sizes - before, 0) + np.minimum(latest.rate * np.maximum(steps - last, 0), risen)

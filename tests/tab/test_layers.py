@@ -49,7 +49,13 @@ def test_the_stack_adds_up_to_used_and_its_parts_are_within_a_tenth_of_the_truth
     assert list(layers)[-2:] == ["model.kept", "model.rows"]
 
 
-def test_a_holder_that_levels_off_or_is_emptied_is_shown_so():
+@pytest.fixture
+def weighed_often(clock):
+    """As in a job whose steps take far longer than a weighing."""
+    clock.cpu_seconds_a_look = 1e-6
+
+
+def test_a_holder_that_levels_off_or_is_emptied_is_shown_so(weighed_often):
     def each_step(model, output):
         model.kept.append(block(1))
         if model.batches_run == 200:
@@ -59,10 +65,10 @@ def test_a_holder_that_levels_off_or_is_emptied_is_shown_so():
     model.kept = deque(maxlen=100)
     fit(model, MemoryGuard(max_growth="16MiB"), steps=330, logger=True)
     kept = lines_of(view_of(RUN), "host stack")["model.kept"]
-    assert [kept[step] for step in (49, 140, 329)] == pytest.approx([50, 100, 20], rel=0.1)
+    assert [kept[step] for step in (49, 140, 320)] == pytest.approx([50, 100, 20], rel=0.1)
 
 
-def test_a_holder_that_each_epochs_end_empties_is_a_sawtooth():
+def test_a_holder_that_each_epochs_end_empties_is_a_sawtooth(weighed_often):
     class Gathering(Model):
         def on_train_epoch_end(self):
             self.kept.clear()
@@ -134,9 +140,9 @@ def test_holders_are_weighed_wherever_they_lie():
     holders = [HolderPath("model" if parts[0] == "model" else "class", parts) for parts in paths]
     weighed = Program(model).weigh(holders, exempt=set())
     if not hasattr(torch._C._autograd.SavedTensor, "data"):  # older torch hides what a graph pins
-        paths["model", ".chain"] = None
-    sizes = [weighed[each] and weighed[each].host / MIB for each in holders]
-    assert sizes == pytest.approx(list(paths.values()), rel=0.1)
+        assert weighed.pop(holders[1]) is None
+        del paths[holders[1].parts]
+    assert {path.parts: each.host / MIB for path, each in weighed.items()} == pytest.approx(paths, rel=0.1)
 
 
 @pytest.mark.skipif(heap.free_space() is None, reason="needs glibc")

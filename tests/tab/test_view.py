@@ -83,6 +83,17 @@ def test_a_dip_between_two_weighings_is_the_holders():
     assert [(layers["the rest"][step], layers["model.kept"][step]) for step in (110, 150)] == [(300, 20), (300, 100)]
 
 
+def test_a_holder_that_is_found_emptied_has_not_shrunk_gradually():
+    log = own_log("log")
+    log.add_record(0, "start", job="a", stage="fit")
+    for step in range(101):
+        log.add_step(step, {USED: 400.0 if step < 90 else 300.0}, dict)
+    for step, size in ((0, 100), (100, 0)):
+        log.add_to_series(step, "contents", device="host", parts={"process": 300 + size}, holders={"kept": (size, 0)})
+    log.close()
+    assert [lines_of(view_of("log"), "host stack")["kept"][step] for step in (50, 89, 90)] == [100, 100, 0]
+
+
 def test_ranks_are_drawn_worst_first_and_the_worst_speaks_at_a_death():
     log = own_log("log")
     log.add_record(0, "start", job="a", stage="fit", world_size=12)
