@@ -28,7 +28,7 @@ class ContentsMeter:
     def __init__(self, program: Program, observer: Observer) -> None:
         self._program, self._observer = program, observer
         self._spacing = Spacing()
-        self._calm, self._rising = pace.Pace(share=0.0005, busy_share=0.01), pace.Pace(share=0.02)
+        self._calm, self._rising = pace.Pace(share=0.0005, busy_share=0.002), pace.Pace(share=0.02)
         self._at_phases = pace.Pace(share=0.001, busy_share=0.1)
         self._rates: dict[HolderPath, dict[bool, float]] = {}  # by whether it is on the device
         self._too_large: set[HolderPath] = set()
