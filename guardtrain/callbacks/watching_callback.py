@@ -213,7 +213,6 @@ class WatchingCallback(Callback):
         if self._session is None:
             # Loaded here, so that a script that only builds or configures the callback does not wait for it.
             from guardtrain.callbacks.between_steps import BetweenSteps
-            from guardtrain.callbacks.other_loggers import OtherLoggers
             from guardtrain.callbacks.saving import TrainerSaver
             from guardtrain.callbacks.trainer_run import describe
             from guardtrain.session import Session
@@ -230,6 +229,8 @@ class WatchingCallback(Callback):
                 self._fit.begin(self._session, run.pointer)  # last, so that it is first before a validation run
             others = [each for each in trainer.loggers if each is not lightning.tensorboard_logger(trainer)]
             if others and self._options.tracks and trainer.is_global_zero:
+                from guardtrain.callbacks.other_loggers import OtherLoggers
+
                 self._loggers = OtherLoggers(others, self._session, self._own_results.events, earlier_events)
         return self._session
 

@@ -93,9 +93,12 @@ class Index:
         for stretch in self.parts[part]:
             stretch.series_read_to = stretch.start
 
-    def _folder_of(self, path: str) -> str:
-        folder = posixpath.dirname(path)
+    def address_of(self, folder: str) -> str:
+        """As `StageLog.folder` has it."""
         return str(self._system.unstrip_protocol(folder)) if self._as_urls else folder
+
+    def _folder_of(self, path: str) -> str:
+        return self.address_of(posixpath.dirname(path))
 
     def _note(self, path: str, text: str) -> None:
         self.notes[self._folder_of(path)][text] = None

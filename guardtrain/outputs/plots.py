@@ -4,7 +4,7 @@ import bisect
 import math
 from dataclasses import dataclass, field
 
-from guardtrain.outputs.curves import Curve, device_title, main_tag
+from guardtrain.outputs.curves import Curve, device_title, main_tag, size_tag
 from guardtrain.outputs.logged_event import LoggedEvent
 from guardtrain.outputs.summary import RunSummary
 
@@ -46,12 +46,12 @@ def memory_plots(summary: RunSummary, size: Size) -> list[Plot]:
     events = list(enumerate((event for part in summary.main_parts for event in part.events), start=1))[:_MOST_MARKS]
     for device in devices:
         names = ["used", "used_worst_rank", "workers"] if device == "host" else ["allocated", "reserved", "peak"]
-        tags = {name.removeprefix("used_").replace("_", " "): f"memory/{device}/{name}_mib" for name in names}
+        tags = {name.removeprefix("used_").replace("_", " "): size_tag(device, name) for name in names}
         series = {
             name: summary.curves(tag) for name, tag in tags.items() if name == names[0] or summary.peak(tag)[1] > 0
         }
         title = f"{device_title(device)} (MiB)"
-        limits = summary.curves(f"memory/{device}/limit_mib")
+        limits = summary.curves(size_tag(device, "limit"))
         # A limit far above would press the curve flat.
         if near := [each for each in limits if each.peak[1] <= 2 * summary.peak(main_tag(device))[1]]:
             series["limit"] = near

@@ -37,8 +37,7 @@ class Runs:
 
     @property
     def folder(self) -> str:
-        """As `StageLog.folder` would have it."""
-        return str(self._system.unstrip_protocol(self._root)) if "://" in self._path else self._root
+        return self._index.address_of(self._root)
 
     @property
     def unread(self) -> list[str]:

@@ -10,7 +10,7 @@ from guardtrain import thresholds
 from guardtrain.compiling.parts import uses_flex_attention
 from guardtrain.faults import Faults, Part
 from guardtrain.options import Options
-from guardtrain.outputs.curves import main_tag
+from guardtrain.outputs.curves import main_tag, size_tag
 from guardtrain.policy.limits import CalmBand
 from guardtrain.policy.observations import (
     AllocatorReading,
@@ -267,7 +267,7 @@ class Observer:
         if (device := self.device) and (memory := self.device_memory):
             named = {"reserved": device.reserved, "peak": device.peak, "other": device.other, "limit": memory.limit}
             kind = device.device.type
-            sizes |= {f"memory/{kind}/{name}_mib": size / MIB for name, size in named.items() if math.isfinite(size)}
+            sizes |= {size_tag(kind, name): size / MIB for name, size in named.items() if math.isfinite(size)}
         return sizes
 
     def _saving(self) -> Saving | None:

@@ -21,7 +21,7 @@ Layer = tuple[str, str]  # "holder" or "part", and its name
 
 
 def layers_of(series: Series, device: str, total: Curve) -> dict[Layer, Values]:
-    """Bottom first, at each point of `total`. On a device, what is not allocated comes on top of it."""
+    """At each point of `total`. On a device, what is not allocated comes on top of it."""
     snapshots, steps, left = series.snapshots.get(device, []), total.steps, total.values.copy()
     layers: dict[Layer, Values] = {}
 
