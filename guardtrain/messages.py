@@ -21,14 +21,14 @@ from guardtrain.sizes import format_size
 _LONGEST_ERROR = 300
 _WITHDRAWN_SINCE = {
     "levelled_off": "{resource} has levelled off",
-    "epoch_ended": "the growth did not outlive its epoch",
-    "curve_is_flat": "the growth has been given back",
-    "corrected": "a closer look gives another account of this growth",
+    "epoch_ended": "the growth ended with its epoch",
+    "curve_is_flat": "the memory has been given back",
+    "corrected": "a closer look explains this growth differently",
 }
 _RESTORED_SINCE = {
-    "cleared": "{resource} grows on {rung} too: compilation is not the cause",
-    "no_rung_left": "{resource} grows on {rung} too: no lower rung is to be had",
-    "fault": "the trial of lower rungs cannot go on",
+    "cleared": "{resource} grows on {rung} too, so compilation is not the cause",
+    "no_rung_left": "{resource} grows on {rung} too, and no lower rung is left",
+    "fault": "the guard can try no more rungs",
 }
 
 
@@ -66,7 +66,7 @@ def notice(text: str, *, level: int = logging.WARNING, on_all_ranks: bool = Fals
 
 
 def describe_fault(part: Part, error: Exception) -> str:
-    return f"{part.value} failed, and is off for this run; training goes on. {type(error).__name__}: {error}"
+    return f"{part.value} failed, and is off for this run. Training goes on. {type(error).__name__}: {error}"
 
 
 def diagnosis_of(account: Account) -> Diagnosis:
@@ -100,13 +100,13 @@ def describe_stop(reason: StopReason) -> str:
     if reason.rate is None:
         hopeless = " The job cannot advance one step under this limit: raise it, or use less memory."
         return f"{level}, past the {spec.format(reading.explicit)} {spec.option}.{hopeless * reason.is_at_start}"
-    needs = f", and a checkpoint needs {format_size(reason.save_bytes)}" if reason.save_bytes else ""
-    needs += f", and a leap of {spec.format(reason.leap)} is due" if reason.leap else ""
+    needs = f" A checkpoint needs {format_size(reason.save_bytes)}." if reason.save_bytes else ""
+    needs += f" A jump of {spec.format(reason.leap)} is due." if reason.leap else ""
     grows = f"grows {spec.format(reason.rate)} a {'validation batch' if reason.is_in_validation else 'step'}"
     is_shared = reading.sharers > 1 and not reading.is_explicit
     shared = f", which {reading.sharers} ranks share" * is_shared
     again = " A resume validates again, and needs as much room for it." * reason.is_in_validation
-    return f"{level} and {grows}{needs}: it is about to reach {spec.describe_limit(reading)}{shared}.{again}"
+    return f"{level} and {grows}. It is about to reach {spec.describe_limit(reading)}{shared}.{needs}{again}"
 
 
 def describe_risk(checkpoint: Checkpoint) -> str:
@@ -130,20 +130,20 @@ def render(report: reports.Report, now: Observation) -> Message:
             text = f"{_WITHDRAWN_SINCE[reason].format(resource=_title(account))}, so the leak{what} is withdrawn."
             return Message("notice", Card(text), diagnosis_of(account), logging.INFO, "withdrawn")
         case reports.KeptInCheck(release, None):
-            text = f"{release} gives back what still builds up, and is repeated for as long as it does."
+            text = f"{release} gives back what still builds up. The guard repeats it for as long as that works."
             return Message("release", Card(text), level=logging.INFO)
         case reports.KeptInCheck(release, Account() as account):
-            outlook = f"{release} gives it back, and is repeated for as long as it does"
+            outlook = f"{release} gives it back. The guard repeats it for as long as that works"
             level = logging.DEBUG if causes.describe(account.finding).is_routine else logging.INFO
             return _of_growth("release", account, "was growing", outlook, level)
         case reports.WorkersRecycled():
             return _of_recycling(report)
         case reports.ReleaseLapsed(release):
-            return notice(f"{release} no longer gives memory back, so it is left off.")
+            return notice(f"{release} no longer gives memory back, so the guard stops calling it.")
         case reports.Fragmented(account, retries):
             words = causes.describe(account.finding)
             card = Card.of(
-                f"{_title(account)} is fragmented, not leaking: {retries} allocations had to free the cache and retry.",
+                f"{_title(account)} is fragmented, not leaking. {retries} allocations had to free the cache and retry.",
                 [("Cause", words.explanation), ("Fix", words.advice)],
             )
             return Message("notice", card, diagnosis_of(account))
@@ -158,17 +158,17 @@ def _of_rungs(report: reports.Report) -> Message:
                 f"has grown {grown} on {describe_rungs(rung)}" if is_first else f"grows on {describe_rungs(rung)} too"
             )
             why = f" It keeps recompiling: {describe_recompiles(recompiles).explanation}." if recompiles else ""
-            text = f"{_title(account)} {seen}, so the job tries {describe_rungs(lower_rung)}, and measures again.{why}"
+            text = f"{_title(account)} {seen}. The job tries {describe_rungs(lower_rung)}, and measures again.{why}"
             return Message("fallback", Card(text), diagnosis_of(account))
         case reports.TryingFewerParts(account, sound_rung, rung):
             seen = f"{_title(account)} does not grow on {describe_rungs(sound_rung)}"
-            text = f"{seen}. To see which parts have to be there, the job tries {describe_rungs(rung)} alone."
+            text = f"{seen}. To see which parts need that, the job tries {describe_rungs(rung)} alone."
             return Message("restore", Card(text), diagnosis_of(account), logging.INFO)
         case reports.CuredByRung():
             return _of_cure(report)
         case reports.RungRestored(account, rung, restored_rung, reason):
             since = _RESTORED_SINCE[reason].format(resource=_title(account), rung=describe_rungs(rung))
-            card = Card(f"{since}, so the job goes back to {describe_rungs(restored_rung)}.")
+            card = Card(f"{since}. The job goes back to {describe_rungs(restored_rung)}.")
             return Message("restore", card, diagnosis_of(account), logging.INFO)
         case reports.CompileFailed(rung, lower_rung, error):
             first_lines = " ".join(error.strip().splitlines()[:2])[:_LONGEST_ERROR]
@@ -176,13 +176,13 @@ def _of_rungs(report: reports.Report) -> Message:
             return Message("fallback", Card(f"{text} {first_lines}"))
         case reports.NothingCompiled(rung):
             text = (
-                f"nothing was compiled, though compile={rung!r} was given: the step calls neither the model's "
-                "forward nor a submodule with parameters that dynamo can trace. Move the computation into one, or drop "
-                "compile= if it is in nn.RNN, nn.GRU or nn.LSTM, which dynamo leaves in eager."
+                f"nothing was compiled, though compile={rung!r} was given. The step calls neither the model's "
+                "forward nor a submodule with parameters that dynamo can trace. Move the computation into one. "
+                "If it is in nn.RNN, nn.GRU or nn.LSTM, drop compile=, since dynamo leaves those in eager."
             )
             return notice(text, on_all_ranks=True)
         case reports.NoRoomForEager():
-            return notice("the device has no room for eager, so no fallback goes there.")
+            return notice("the device has no room for eager, so the guard will not fall back to it.")
     raise NotImplementedError(f"{report} has no words")
 
 
@@ -192,11 +192,11 @@ def _of_cure(report: reports.CuredByRung) -> Message:
     rung, before, after = describe_rungs(finding.cure.sound), report.figures[0].step_time, report.step_time
     outlook = f"this growth ended on {rung}, where the job stays"
     if share_left is not None:
-        outlook = f"the job stays on {rung}; {share_left:.0%} of the growth goes on there, from another cause"
+        outlook = f"the job stays on {rung}. {share_left:.0%} of the growth goes on there, from another cause"
     cost = None
     if before and after:
         took, takes = describe_step_time(before), describe_step_time(after)
-        cost = f"a step took {took} before, and takes {takes} now, compiling aside"
+        cost = f"a step took {took} before, and takes {takes} now (not counting compilation)"
     message = _of_growth("leak", report.account, "was leaking", outlook, logging.WARNING, "leak")
     return message.with_row("Cost", cost).with_row("Speed", describe_regaining(finding))
 
@@ -206,7 +206,7 @@ def _of_recycling(report: reports.WorkersRecycled) -> Message:
     limit = resources.BY_NAME[HOST].describe_limit(reading)
     headline = f"replaced the DataLoader workers near {limit}, which gave back {format_size(report.given_back)}."
     streams = "carry on" if report.keeps_streams else "start anew"
-    data = f"goes on from the same sample; the workers' random streams {streams}"
+    data = f"goes on from the same sample. The workers' random streams {streams}"
     card = Card.of(headline, [("Data", data), ("Outlook", "they are replaced again whenever that is needed")])
     level = logging.WARNING if report.is_first else logging.DEBUG
     return Message("release", card, diagnosis_of(account), level)
@@ -234,4 +234,4 @@ def _outlook(account: Account, now: Observation) -> str | None:
     limit = resources.BY_NAME[account.resource].describe_limit(account.reading)
     when = f"{limit} in about {about(steps)} steps{duration}"
     ends_first = now.schedule.steps_to_go is not None and steps > now.schedule.steps_to_go
-    return f"the run ends first; it would reach {when}" if ends_first else f"reaches {when}"
+    return f"the run ends first. It would reach {when}" if ends_first else f"reaches {when}"

@@ -84,7 +84,7 @@ def test_an_epoch_end_that_comes_unannounced_withdraws_the_leak():
             if step == 100:
                 end_epoch()
     assert kinds(guard) == ["growth", "leak", "notice"]
-    assert "did not outlive its epoch" in guard.events[-1].message
+    assert "ended with its epoch" in guard.events[-1].message
 
 
 def test_fabrics_wrapper_is_left_out_of_the_holder():

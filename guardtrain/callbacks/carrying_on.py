@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
     from guardtrain.session import Session
 
-_RESTARTS = "so the data starts again from its first batch, for the rest of this epoch"
-_STREAM_LEAKS = "the stream takes more memory the further it is read, and reading it forward would not fit"
+_RESTARTS = "For the rest of this epoch, the data starts again from its first batch"
+_STREAM_LEAKS = "the stream takes more memory the further it is read. Reading up to the saved position would not fit"
 
 
 class CarryOn:
@@ -80,7 +80,7 @@ class CarryOn:
         trainer, place = self._trainer, self._place
         lightning_position.follow_accumulation_schedule(trainer)
         if not place.is_last and (change := self._what_has_changed()):
-            self._tell(f"{change}, so this epoch's data starts again, whole. No sample is lost, but some come twice.")
+            self._tell(f"{change}, so this epoch starts again. No sample is lost, but some come twice.")
             with self._data.beginning_epoch():
                 lightning_position.begin_epoch_again(trainer, place)
             return
@@ -91,7 +91,7 @@ class CarryOn:
         self._faults.attempt(Part.POSITION, self._restore_sums)
         if self._is_endless:
             raise MemoryLimitReached(
-                f"{_STREAM_LEAKS}, so this epoch would never end. Mend that leak, or give the loader a state_dict "
+                f"{_STREAM_LEAKS}, so this epoch would never end. Mend that leak. Or give the loader a state_dict "
                 "and a load_state_dict, as torchdata's StatefulDataLoader has.",
                 str(trainer.ckpt_path),
             )
@@ -123,7 +123,7 @@ class CarryOn:
         is_reloaded = getattr(trainer, "reload_dataloaders_every_n_epochs", 0) and self._place.is_between_epochs
         if self._is_own and not is_reloaded and stored.selection != data.selection():
             self._tell(
-                "the training set is another part of its dataset than it was, so validation samples may have been "
+                "the dataset is split differently than before the resume. Validation samples may have been "
                 "trained on. Seed the script before it splits its data."
             )
         if self._world_size != trainer.world_size:
@@ -131,7 +131,7 @@ class CarryOn:
         elif self._missing:
             self._tell(f"rank {self._missing[0]} took no part in that save, so its random generators are not restored.")
         elif not stored.is_exact:
-            self._tell("that save was in mid-step, so the step that is run again draws other random numbers.")
+            self._tell("that save was in mid-step. The step is run again, with other random numbers.")
 
     def _what_has_changed(self) -> str | None:
         if (before := self._world_size) != (now := self._trainer.world_size):
@@ -139,7 +139,7 @@ class CarryOn:
         sizes = [None if each is None else each.size for each in self._data.loaders]
         has_changed = bool(sizes and self._stored.sizes) and self._is_own and sizes != self._stored.sizes
         is_shared = self._on_any_rank("changed", has_changed)
-        return "the dataset's length or the loader is not what the checkpoint had" if is_shared else None
+        return "the dataset's length or the loader has changed since the checkpoint" if is_shared else None
 
     def _pass_over_data(self) -> None:
         if len(self._data.loaders) == len(self._stored.passes):
@@ -155,7 +155,7 @@ class CarryOn:
         is_known = bool(pairs) and all(at is not None for _, at in pairs)
         obstacle = data.obstacle or (None if is_known else "the checkpoint does not have the loader's position")
         if obstacle is not None or session is None:
-            self._tell(f"{obstacle}, {_RESTARTS}.")
+            self._tell(f"{obstacle}. {_RESTARTS}.")
             return
         with session.reading_forward() as may_read_on:
             outcomes = [self._replay(each, at, may_read_on) for each, at in pairs if at is not None]
@@ -168,7 +168,7 @@ class CarryOn:
         lightning_position.refetch(trainer, [each is not None and each.is_repeat for each in stored.passes])
         if self._on_any_rank("differs", self._is_own and "differs" in outcomes):
             self._tell(
-                "the data does not come as it had, so the rest of this epoch may repeat some samples "
+                "the data comes differently than before the resume. The rest of this epoch may repeat some samples "
                 "and miss others. Draw its order from a seeded generator of its own, or give the loader a state_dict."
             )
 
@@ -188,7 +188,7 @@ class CarryOn:
         has_no_end = math.isinf(trainer.num_training_batches) and trainer.max_steps < 0
         self._is_endless = has_leaked and has_no_end and self._stops_if_endless
         why = _STREAM_LEAKS if has_leaked else "the data does not reach the checkpoint's position"
-        self._tell(f"{why}." if self._is_endless else f"{why}, {_RESTARTS}.")
+        self._tell(f"{why}." if self._is_endless else f"{why}. {_RESTARTS}.")
         if not self._is_endless:
             for each in self._data.tracked:
                 each.begin_again()

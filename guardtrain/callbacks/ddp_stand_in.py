@@ -55,7 +55,7 @@ class DdpStandIn:
         if self._has_own_collectives is None:
             return "no batch has shown yet whether the other ranks would wait for this one"
         if self._has_own_collectives:
-            return "the step has collectives of its own, as from self.log(sync_dist=True), in which others would wait"
+            return "other ranks would wait in the step's own collectives, such as self.log(sync_dist=True)"
         if self._counted_from is None:
             return "it failed within DDP's own exchange of buffers"
         return "the ranks are within a join()" if internals.is_joining(self._ddp) else None

@@ -82,7 +82,7 @@ class MemoryProfiler(Callback):
         self._finish(trainer)
         if self._step is None and trainer.is_global_zero:
             warnings.warn(
-                f"MemoryProfiler traced nothing: this run took none of steps={self._steps!r}, and ended before step "
+                f"MemoryProfiler traced nothing. This run took none of steps={self._steps!r}, and ended before step "
                 f"{current_step(trainer)}. Steps are counted from 0.",
                 stacklevel=1,
             )

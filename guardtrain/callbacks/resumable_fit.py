@@ -95,7 +95,11 @@ class ResumableFit:
         choice, session = self._check.choice, self._session
         if choice is not None and choice.path is not None and session is not None:
             headline = f"carrying on this job's interrupted fit, at step {lightning.current_step(self._trainer):,}."
-            data = None if self._carry_on else "that checkpoint has no position, so the data may start again"
+            data = (
+                None
+                if self._carry_on
+                else "that checkpoint does not have the loader's position, so the data may start again"
+            )
             card = Card.of(headline, [("From", choice.path), ("Data", data)])
             session.tell(
                 messages.Message("resume", card, level=logging.INFO, checkpoint=choice.path, on_all_ranks=True)
@@ -128,7 +132,7 @@ class ResumableFit:
         is_over = lightning.is_last_batch(self._trainer) and not lightning_position.is_step_unfinished(self._trainer)
         if is_over or (obstacle := self.data.obstacle) is None:
             return None
-        return f"it will start again from its first batch, for the rest of this epoch, since {obstacle}"
+        return f"{obstacle}. For the rest of this epoch, the data will start again from its first batch"
 
     def stop_watching_validation(self) -> None:
         unhook, self._unhook = self._unhook, None

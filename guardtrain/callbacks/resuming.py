@@ -85,7 +85,7 @@ class ResumeCheck:
         if difference:
             raise ValueError(
                 f"The ranks would resume from different steps: {difference}. Keep the checkpoints on storage that all "
-                "nodes share, or copy the latest to each node, and start again. No checkpoint has been changed."
+                "nodes share, or copy the latest to each node. Then start again. No checkpoint has been changed."
             )
         return path, bool(choice and choice.is_from_this_run)
 
@@ -140,7 +140,7 @@ class ResumeCheck:
 
     def _note_apart(self, apart: RanksApart, path: Any) -> None:
         if path:
-            self._notices.append(f"it is not known that all ranks resume from this step, since {apart}.")
+            self._notices.append(f"the guard cannot check that all ranks resume from this step, since {apart}.")
 
     def _compare_ranks(self, path: Any) -> str | None:
         if self._meetings is None:

@@ -131,10 +131,10 @@ class BatchSkipper:
             self._in_gradient = 0
         is_last, is_alone = not lightning.is_accumulating(trainer), self._ddp is None
         if is_dropped_by_all or (is_alone and is_last and not self._in_gradient):
-            effect = f"this step's is dropped{'' if is_alone else ' on every rank'}, and the weights stay as they are"
+            effect = f"dropped for this step{'' if is_alone else ' on every rank'}. The weights stay as they are"
         else:
-            lost = f"it, and the {before} before it on this rank" if is_spoilt and before else "it"
-            effect = f"the optimizer steps without {lost}, so on a smaller gradient"
+            lost = f"this batch and the {before} before it on this rank" if is_spoilt and before else "this batch"
+            effect = f"the optimizer steps without {lost}, so the gradient is smaller"
         shapes = ", ".join(map(str, map(list, shapes_of(batch.contents))))
         which = f"batch {batch.number:,} of epoch {trainer.current_epoch:,}"
         card = Card.of(
@@ -153,7 +153,7 @@ class BatchSkipper:
 def _obstacle(trainer: "Trainer") -> str | None:
     model = trainer.strategy.model
     if not trainer.lightning_module.automatic_optimization:
-        return "with manual optimization it is not known what a failed batch has updated"
+        return "under manual optimization the guard cannot tell what a failed batch has updated"
     if "dataloader_iter" in inspect.signature(trainer.lightning_module.training_step).parameters:
         return "training_step fetches its own batches"
     for optimizer in trainer.optimizers:

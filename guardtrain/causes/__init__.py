@@ -31,7 +31,7 @@ CAUSES: dict[str, Callable[[Finding], Words]] = {
     "unknown": unknown.describe,
 }
 _SAMPLE_CACHE_ADVICE = (
-    "it pays only if samples are read again and all of them fit: remove it, bound it, or cache on disk"
+    "remove it, bound it, or cache on disk. It helps only if samples are read again and all of them fit"
 )
 _BETWEEN_FITS = Words(
     "what earlier fits made is still held",

@@ -13,5 +13,5 @@ def describe(finding: Finding) -> Words:
         return Words(f"{format_size(stranded)} is free inside blocks that are partly in use", SEGMENTS_ADVICE)
     advice = "set MALLOC_MMAP_THRESHOLD_=65536, or preload jemalloc or tcmalloc"
     if pinned_by := finding.details.get("pinned_by"):
-        advice = f"keep numbers (.item(), .tolist()) and not small tensors in {pinned_by}; or {advice}"
+        advice = f"keep numbers (.item(), .tolist()) and not small tensors in {pinned_by}. Or {advice}"
     return Words("malloc keeps freed memory that it cannot reuse (a fragmented heap)", advice, is_routine=True)

@@ -13,13 +13,13 @@ def describe(finding: Finding) -> Words:
         )
     if finding.path is None:
         return Words(
-            "tensors stay alive with their autograd graphs, though no Python object that was searched refers to them",
-            "a tensor and its graph may own each other: have saved-tensor hooks return .detach(), "
-            "and use ctx.save_for_backward in an autograd Function",
+            "tensors stay alive with their autograd graphs. The guard found no Python object that holds them",
+            "a tensor and its graph may own each other. Have saved-tensor hooks return .detach(). "
+            "In an autograd Function, use ctx.save_for_backward",
         )
     if finding.details.get("gains_entries"):
         return Words(
-            "the tensors that are kept pin their autograd graphs",
+            "tensors are kept, and each keeps its autograd graph alive",
             "store .detach() or .item(), and clear it when it has been used",
         )
     return Words(

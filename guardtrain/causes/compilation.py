@@ -9,12 +9,12 @@ from guardtrain.policy.observations import StepTime
 
 _CHANGES = {
     "shape": ("the shape of {} keeps changing", "pad to a few fixed shapes, or compile with dynamic=True"),
-    "dtype": ("the dtype or grad mode of {} keeps changing", "keep it the same on every call"),
-    "identity": ("{} is a new object or class each time", "build and compile it once, then update it in place"),
-    "length": ("the length of {} keeps changing", "keep it out of the compiled code"),
-    "value": ("the Python value {} keeps changing", "make it a tensor, or keep it out of the compiled code"),
+    "dtype": ("the dtype or grad mode of {} keeps changing", "keep the dtype and grad mode the same on every call"),
+    "identity": ("{} is a new object or class each time", "build and compile the object once, then update it in place"),
+    "length": ("the length of {} keeps changing", "keep the container out of the compiled code"),
+    "value": ("the Python value {} keeps changing", "make the value a tensor, or keep it out of the compiled code"),
     "cache": (
-        "its cache is reset, or new functions are compiled, again and again",
+        "its cache keeps being reset, or new functions keep being compiled",
         "compile once, and do not call torch.compiler.reset() while training",
     ),
 }
@@ -27,9 +27,9 @@ def describe(finding: Finding) -> Words:
     culprit, sound, where = _culprit(cure), cure.sound[0], _where(cure)
     if finding.recompiles is not None:
         reason, fix, _ = describe_recompiles(finding.recompiles)
-        return Words(f"{culprit} keeps recompiling{where}: {reason}", f"it recompiles because {reason}: {fix}")
+        return Words(f"{culprit} keeps recompiling{where}: {reason}", f"{fix}. It recompiles because {reason}")
     if _drops_cuda_graphs(cure):
-        explanation = f"the CUDA graphs of {culprit} keep taking memory{where}, as when each new shape records one"
+        explanation = f"the CUDA graphs of {culprit} keep taking memory{where}. Each new shape may record one"
         return Words(explanation, "pad to a few fixed shapes, or use 'default' or 'max-autotune-no-cudagraphs'")
     advice = f"use {describe_rungs(cure.sound)} from the start, or update torch and Triton (see `guardtrain doctor`)"
     return Words(f"{culprit} leaks as it runs{where}, and {sound.label!r} does not", advice)
@@ -46,7 +46,7 @@ def describe_regaining(finding: Finding) -> str:
     assert cure is not None
     again = f"{_culprit(cure)} can be used again{_where(cure)}"
     if cure.sound[0].placement.is_dynamic:
-        return "inputs padded to a few fixed shapes would get kernels of their own, which may be faster"
+        return "pad inputs to a few fixed shapes. Each then gets its own kernels, which may be faster"
     if _drops_cuda_graphs(cure):
         return "with inputs padded to a few fixed shapes, CUDA graphs can be used again"
     if finding.recompiles and finding.recompiles.change == "shape":

@@ -13,11 +13,11 @@ def describe(finding: Finding) -> Words:
         )
     return Words(
         "memory grows inside the DataLoader workers",
-        "look for a cache or list that the dataset or collate_fn fills, or run with num_workers=0 to have it named",
+        "look for a cache or list that the dataset or collate_fn fills. With num_workers=0 the guard can name it",
     )
 
 
 def around(finding: Finding, inside: Words) -> Words:
     """What a worker found in itself."""
-    own_copy = "; each worker fills a copy of its own" if finding.path else ""
+    own_copy = ". Each worker fills a copy of its own" if finding.path else ""
     return Words(f"in the DataLoader workers, {inside.explanation}{own_copy}", inside.advice)

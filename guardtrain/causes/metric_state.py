@@ -6,7 +6,7 @@ from guardtrain.findings import Finding
 
 def describe(finding: Finding) -> Words:
     """Details: ``pins_graphs``."""
-    advice = "call .reset() after .compute(), log the metric object itself, or use a binned form (thresholds=)"
+    advice = "call .reset() after .compute(). Or log the metric object itself, or use a binned form (thresholds=)"
     if finding.details.get("pins_graphs"):
-        advice = f"update it with detached tensors; {advice}"
+        advice = f"update it with detached tensors. Also {advice}"
     return Words("a metric keeps every update, and is never reset", advice)

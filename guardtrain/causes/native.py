@@ -10,7 +10,7 @@ def describe(finding: Finding) -> Words:
     """
     if finding.details.get("is_profiling"):
         return Words(
-            "native memory grows while torch's profiler is recording, and that keeps each event until it stops",
+            "native memory grows while torch's profiler is recording. The profiler keeps each event until it stops",
             "stop the profiler after a few steps, or give it a schedule with repeat=1",
         )
     if finding.details.get("on_device"):
@@ -21,18 +21,18 @@ def describe(finding: Finding) -> Words:
     if counted := finding.details.get("counted"):
         what = "threads are started" if counted == "threads" else "files or sockets are opened"
         return Words(
-            f"{what}{made_in(finding)} and never closed, and no Python object has them", "close what this line opens"
+            f"{what}{made_in(finding)} and never closed. No Python object holds them", "close what this line opens"
         )
     if finding.path is not None and finding.details.get("entries_get_heavier"):
         return Words(
             f"its entries take native memory{made_in(finding)} as they are used, and keep it",
-            "keep paths or bytes in it, and open each entry only for as long as you use it",
+            "keep paths or bytes in it. Open each entry only for as long as you use it",
         )
     if finding.path is not None:
         return Words(f"objects that own native memory{made_in(finding)} are kept", "close them, or let them go")
     return Words(
         f"native memory grows{made_in(finding)}, while no Python object or tensor does",
-        advice(finding, "look for a result that has to be closed or freed, or a cache or buffer that can be bounded"),
+        advice(finding, "look for a result that you must close or free, or a cache or buffer to bound"),
     )
 
 
@@ -42,7 +42,7 @@ def made_in(finding: Finding) -> str:
 
 def advice(finding: Finding, hint: str) -> str:
     if library := finding.details.get("library"):
-        return f"{hint}; or try another release of {library}"
+        return f"{hint}. Or try another release of {library}"
     if not finding.details.get("has_memray", True):
-        return f"{hint}; to get the line and the library, pip install 'guardtrain[memray]' and run again"
+        return f"{hint}. To get the line and the library, pip install memray and run again"
     return hint

@@ -16,7 +16,7 @@ def describe(finding: Finding) -> Words:
         return words
     if finding.path is None:
         return Words(
-            f"small Python objects{native.made_in(finding)} pile up, though nothing that was searched refers to them",
+            f"small Python objects{native.made_in(finding)} pile up. The guard found nothing that holds them",
             native.advice(finding, "an extension may fail to release them"),
         )
     if finding.details.get("entries_get_heavier"):

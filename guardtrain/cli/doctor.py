@@ -71,7 +71,7 @@ def _limits() -> Facts:
         facts.append((SLURM, f"{format_size(allotted)}, from {source} (not used, since a cgroup enforces it)"))
     elif not allotted and (given := [f"{name}={os.environ[name]!r}" for name in SLURM_VARIABLES if name in os.environ]):
         needs = "whole MiB for the node, or for a CPU along with the count of CPUs"
-        facts.append((SLURM, f"no limit follows from {', '.join(given)}; that takes {needs}"))
+        facts.append((SLURM, f"no limit follows from {', '.join(given)}. That takes {needs}"))
     used, size = shm_usage()
     descriptors = descriptor_limit()
     return [

@@ -41,8 +41,8 @@ def _stray_libraries() -> Iterator[str]:
         strays = [name for name in found if own is None or Path(folder, name).resolve() != (own / name).resolve()]
         if strays:
             yield (
-                f"{folder} is on LD_LIBRARY_PATH and holds {', '.join(strays)}, which can be loaded in place of "
-                "torch's own and break `import torch` with an undefined symbol. "
+                f"{folder} is on LD_LIBRARY_PATH and holds {', '.join(strays)}. These can be loaded in place of "
+                "torch's own, and break `import torch` with an undefined symbol. "
                 "Take that folder off LD_LIBRARY_PATH. See https://github.com/pytorch/pytorch/issues/10234"
             )
 

@@ -84,8 +84,8 @@ def _describe_end(attempt: "Attempt", signalled: signal.Signals | None) -> str:
     if signalled or attempt.status:
         return f"the command ended{f' after {signalled.name}' if signalled else ''} with status {attempt.status}"
     if any(each.ending in ("stop", "oom") for each in attempt.reports):
-        hint = "For a restart, let that error through; in a shell script, use `set -e -o pipefail`"
-        return f"the command ended with status 0, though memory had cut a stage of it short. {hint}"
+        hint = "For a restart, let that error through. In a shell script, use `set -e -o pipefail`"
+        return f"the command ended with status 0, though a stage of it had stopped for lack of memory. {hint}"
     return "the command finished"
 
 
@@ -103,7 +103,7 @@ def _sum_up(headline: str, done: "list[Attempt]") -> None:
         what = f"{format_size(leak.bytes_per_step)} a step in {leak.holder or leak.cause.replace('_', ' ')}"
         rows += [("Leak", f"{what}, at {leak.location}" if leak.location else what), ("Fix", leak.advice)]
     elif any(each.ending == "oom" and each.stage == "fit" for each in done[-1].unfinished):
-        rows.append(("Fix", "lower the batch size or, if few batches are too large, put `on_oom: skip` in --config"))
+        rows.append(("Fix", "lower the batch size. If only a few are too large, put `on_oom: skip` in --config"))
     if not stages:
         rows.append(("Guard", "none ran. It needs a Lightning Trainer, and guardtrain in the command's own Python"))
     _say(Card.of(f"{headline}.", rows).text)

@@ -83,6 +83,4 @@ def _context_size() -> str:
         return f"cannot be made: {describe(error)}"
     with contextlib.closing(DeviceSensor(device)) as sensor:
         sensor.read(exact=True)
-        return (
-            f"{format_size(sensor.other)} on cuda:0 (where NVML cannot tell them apart, with other processes' memory)"
-        )
+        return f"{format_size(sensor.other)} on cuda:0 (with other processes' memory, if NVML cannot tell them apart)"

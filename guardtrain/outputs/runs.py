@@ -77,8 +77,8 @@ class Runs:
             notes = [note for each in self._index.notes.values() for note in each]
             raise NoRun(
                 f"no guard data in {path}{what * self._system.isdir(self._root)}. Train with MemoryGuard() or "
-                "GUARDTRAIN=1, and give the TensorBoardLogger's folder, or else the guard's dirpath, which is "
-                "default_root_dir/guardtrain unless you set it." + "".join(f" {n}" for n in notes[:1])
+                "GUARDTRAIN=1. Then give the TensorBoardLogger's folder, or else the guard's dirpath "
+                "(default_root_dir/guardtrain, unless you set it)." + "".join(f" {n}" for n in notes[:1])
             )
 
     def read(self, summary: RunSummary) -> RunSummary:

@@ -1,4 +1,4 @@
-"""Whether a run's memory is fine, in a sentence."""
+"""Whether a run's memory is fine, in a sentence or two."""
 
 import math
 from typing import Literal, NamedTuple
@@ -30,15 +30,14 @@ def verdict_of(summary: RunSummary) -> Verdict:
         return Verdict(f"{text}.", tone)
     part, level = death
     is_last = part in (summary.decisive, summary.parts[-1])
-    died = f"{'the job' if is_last else 'an earlier attempt'} {part.ending}{_describe(level, part)}"
+    died = f"{'The job' if is_last else 'An earlier attempt'} {part.ending}{_describe(level, part)}"
     if finding is not None:
-        return Verdict(f"{finding.text}; {died}.", "bad" if level and level.is_alarming else finding.tone)
-    sentence = f"{died[0].upper()}{died[1:]}"
+        return Verdict(f"{finding.text}. {died}.", "bad" if level and level.is_alarming else finding.tone)
     if level and level.is_alarming:
-        return Verdict(f"{sentence}.", "bad")
+        return Verdict(f"{died}.", "bad")
     is_partly_blind = part.world_size > 1 and part.series.is_validating
-    seen = "the other ranks' validation is not logged" if is_partly_blind else "the log shows no growth before that"
-    return Verdict(f"{sentence}; {seen}.", "doubtful")
+    seen = "The other ranks' validation is not logged" if is_partly_blind else "The log shows no growth before that"
+    return Verdict(f"{died}. {seen}.", "doubtful")
 
 
 def _growing_in_validation(part: StageLog) -> Verdict | None:
@@ -96,11 +95,11 @@ def _describe(last: LastLevel | None, part: StageLog) -> str:
     if math.isfinite(last.limit):
         size += f", {last.share:.0%} of its {format_size(last.limit * MIB)} limit"
     if last.rise is None:
-        return f", with {memory} at {size}"
+        return f". Its {memory} was at {size}"
     amount = format_size(last.rise.amount * MIB)
     if last.rise.unit is None:
-        return f", after {memory} had jumped by {amount} to {size}"
-    return f", while {memory} grew {amount} a {last.rise.unit} and had reached {size}"
+        return f". Its {memory} had jumped by {amount} to {size}"
+    return f". Its {memory} grew {amount} a {last.rise.unit} and had reached {size}"
 
 
 def _leak_names(leaks: list[LoggedEvent], world_size: int) -> str:

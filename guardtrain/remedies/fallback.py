@@ -162,5 +162,5 @@ class Fallback:
         if left > thresholds.MOST_SHARE * pooled and room < (1 + thresholds.EAGER_SWING_SHARE) * pooled:
             ladder.install(before)
             self._is_stuck = True
-            text = "the pools of the CUDA graphs could not be freed, and no other rung fits beside them, so the job"
+            text = "the pools of the CUDA graphs could not be freed, and no other rung fits beside them. The job"
             self._emit(notice(f"{text} stays on {ladder.rung.label!r}."))

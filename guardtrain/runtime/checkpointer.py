@@ -136,9 +136,9 @@ class Checkpointer:
         if not self._observer.steps_run:
             return "no step has finished yet"
         if self._run.world_size > 1 and writer.write_alone is None:
-            return "this rank alone is not known to have all of the weights and the optimizer's state"
+            return "this rank may not have all of the weights and the optimizer's state"
         obstacle = self._faults.attempt(Part.WEIGHTS, writer.obstacle, error)
-        return "it is not known whose weights these are" if self._faults.is_off(Part.WEIGHTS) else obstacle
+        return "the guard cannot tell whose weights these are" if self._faults.is_off(Part.WEIGHTS) else obstacle
 
     def _tell(self, saved: Saved, wish: _Wish, *, on_all_ranks: bool) -> None:
         if saved.path is not None:
@@ -151,7 +151,7 @@ class Checkpointer:
             self._events.emit(message)
         elif not self._has_failed:
             self._has_failed = True
-            text = f"a safety checkpoint failed ({saved.failure}). Any earlier one is intact, and later ones are tried."
+            text = f"a safety checkpoint failed ({saved.failure}). Any earlier one is intact. The guard will try again."
             self._events.emit(messages.notice(text, on_all_ranks=on_all_ranks))
 
     def _save(self, writer: Writer, *, alone: bool) -> Saved:
@@ -176,7 +176,7 @@ class Checkpointer:
     def without_saving(self, reason: str) -> LastSave:
         if not self._for_safety:
             return LastSave(
-                None, [("Saved", f"nothing, since {reason}; resume from your last checkpoint, if you have one")]
+                None, [("Saved", f"nothing, since {reason}. Resume from your last checkpoint, if you have one")]
             )
         ago, path = self._observer.steps_run - self._saved_at, self._for_safety[-1]
         saved = f"{path}\nis {ago:,} step{'s' * (ago != 1)} old. There is no newer one, since {reason}"

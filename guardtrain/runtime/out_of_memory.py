@@ -66,7 +66,7 @@ def _culprit(action: ExplainOutOfMemory) -> tuple[str, Rows]:
         advice = "keep less from each validation batch, or update a metric instead"
         return f"the validation run had kept {format_size(action.grown)}", rows or [("Fix", advice)]
     if action.culprit == "fragmentation":
-        verdict = f"fragmentation: {format_size(action.stranded)} is free, but in pieces too small"
+        verdict = f"fragmentation. {format_size(action.stranded)} is free, but in pieces that are too small"
         return verdict, [*(row for row in rows if row[0] != "Fix"), ("Fix", SEGMENTS_ADVICE)]
     advice = "lower the batch size or the longest input, or use activation checkpointing"
     return "one oversized batch or allocation asked for more than there was", [("Fix", advice)]

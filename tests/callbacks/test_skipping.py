@@ -41,12 +41,12 @@ class LeavesOut(Model):
 @pytest.mark.parametrize(
     ("phase", "accumulation", "number", "left_out", "words"),
     [
-        ("forward", 1, 4, [4], "this step's is dropped"),
-        ("backward", 1, 4, [4], "this step's is dropped"),
-        ("forward", 3, 3, [3], "steps without it, so"),
-        ("forward", 3, 5, [5], "steps without it, so"),
-        ("backward", 3, 4, [3, 4], "without it, and the 1 before it"),
-        ("backward", 3, 5, [3, 4, 5], "this step's is dropped"),
+        ("forward", 1, 4, [4], "dropped for this step"),
+        ("backward", 1, 4, [4], "dropped for this step"),
+        ("forward", 3, 3, [3], "steps without this batch, so"),
+        ("forward", 3, 5, [5], "steps without this batch, so"),
+        ("backward", 3, 4, [3, 4], "without this batch and the 1 before it"),
+        ("backward", 3, 5, [3, 4, 5], "dropped for this step"),
     ],
 )
 def test_the_batch_is_dropped_and_no_part_of_its_gradient_is_used(phase, accumulation, number, left_out, words):

@@ -192,7 +192,9 @@ def test_a_cure_tells_its_cost_and_leaves_a_text_for_an_upstream_issue(capsys):
     fit(compile_by_hand(Distilled(), Backend("decoder")), guard, steps=80)
     main(["report", "log"])
     for card in (guard.events[-1].message, capsys.readouterr().out):
-        assert re.search(r"a step took [\d.,]+ m?s before, and takes [\d.,]+ m?s now, compiling aside", card)
+        assert re.search(
+            r"a step took [\d.,]+ m?s before, and takes [\d.,]+ m?s now \(not counting compilation\)", card
+        )
         assert "your torch.compile can be used again in model.decoder" in card
     text = Path(re.search(r"Report: +(.+)", guard.events[-1].message)[1]).read_text()
     assert f"torch {torch.__version__}" in text and "decoder (Block)" in text

@@ -80,7 +80,7 @@ def test_without_memray_the_card_says_how_to_get_the_line(monkeypatch):
     monkeypatch.setattr(allocation_lines, "has_memray", lambda: False)
     top = diagnose(lambda *_: leak_natively(0.5)).diagnoses[0]
     assert (top.cause, top.holder, top.location) == ("native", None, None)
-    assert "pip install 'guardtrain[memray]'" in top.advice
+    assert "pip install memray" in top.advice
 
 
 def test_a_small_holder_beside_native_growth_gets_no_card():

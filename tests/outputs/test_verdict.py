@@ -34,7 +34,7 @@ def test_a_job_is_alive_until_it_is_killed_in_validation_and_then_says_how_it_gr
     assert [running[key] for key in ("ended", "alive", "phase", "last_step")] == ["unfinished", True, "training", 39]
     assert running["verdict"] == "No leak has been found so far."
     assert [killed[key] for key in ("ended", "alive", "phase", "last_step")] == ["unfinished", False, "validation", 59]
-    said = r"The job was killed in validation after step 59, while host memory grew (.*) MiB a batch and had reached "
+    said = r"The job was killed in validation after step 59. Its host memory grew (.*) MiB a batch and had reached "
     rate, share = re.fullmatch(said + r"\d+ MiB, (\d+)% of its 4\.\d+ GiB limit\.", killed["verdict"]).groups()
     assert float(rate) == pytest.approx(8, rel=0.1) and 10 < int(share) < 25
     assert killed["curves"][USED]["peak"] > running["curves"][USED]["peak"] + 220
@@ -49,7 +49,7 @@ def test_a_crash_in_a_growing_validation_says_so_in_tensorboard_too():
     with pytest.raises(KeyError):
         fit(Crashing(), MemoryGuard(), steps=20, validation=30, num_sanity_val_steps=0, logger=True)
     verdict = report_json(".")["verdict"]
-    assert verdict.startswith("The job crashed with KeyError in validation after step 19, while host memory grew 4.0")
+    assert verdict.startswith("The job crashed with KeyError in validation after step 19. Its host memory grew 4.0")
 
 
 def test_a_crash_in_the_sanity_check_has_its_phase_and_its_level():
@@ -65,22 +65,25 @@ def test_a_crash_in_the_sanity_check_has_its_phase_and_its_level():
 @pytest.mark.parametrize(
     ("options", "verdict"),
     [
-        ({}, "The job was killed after step 99, while host memory grew 1.00 MiB a step and had reached 199 MiB, 2% of"),
-        ({"diagnosing": False}, "The job was killed after step 99, while host memory grew"),
+        ({}, "The job was killed after step 99. Its host memory grew 1.00 MiB a step and had reached 199 MiB, 2% of"),
+        ({"diagnosing": False}, "The job was killed after step 99. Its host memory grew"),
         (
             {"steps": range(3), "dense": lambda step: {USED: 2000.0 * step}},
-            "The job was killed after step 2, while host memory grew 1.95 GiB a step",
+            "The job was killed after step 2. Its host memory grew 1.95 GiB a step",
         ),
         (
             {"dense": lambda step: {USED: 100.0}},
-            "The job was killed after step 99, with host memory at 100 MiB, 1% of its 8 GiB limit; the log shows no",
+            "The job was killed after step 99. Its host memory was at 100 MiB, 1% of its 8 GiB limit. The log shows no",
         ),
-        ({"dense": lambda step: {USED: 8000.0}}, "The job was killed after step 99, with host memory at 7.81 GiB, 98%"),
-        ({"ended": "crashed"}, "The job crashed with KeyError after step 99, while host memory grew"),
+        (
+            {"dense": lambda step: {USED: 8000.0}},
+            "The job was killed after step 99. Its host memory was at 7.81 GiB, 98%",
+        ),
+        ({"ended": "crashed"}, "The job crashed with KeyError after step 99. Its host memory grew"),
         ({"ended": "crashed", "dense": lambda step: {USED: 100.0}}, "No leak was found."),
         (
             {"dense": lambda step: {USED: 9.0, "memory/cuda/allocated_mib": 2.0 * step}},
-            "The job was killed after step 99, while cuda memory grew 2.00 MiB a step and had reached 198 MiB.",
+            "The job was killed after step 99. Its cuda memory grew 2.00 MiB a step and had reached 198 MiB.",
         ),
     ],
 )
@@ -91,14 +94,16 @@ def test_the_verdict_on_a_death(options, verdict):
 
 def test_a_leak_and_a_death_are_told_together_and_the_leak_names_its_rank():
     write_run("log", leak(rank=3), ended=None, author=GONE, world_size=4)
-    assert report_json("log")["verdict"].startswith("Memory leaked: model.kept on rank 3; the job was killed after")
+    assert report_json("log")["verdict"].startswith("Memory leaked: model.kept on rank 3. The job was killed after")
 
 
 def test_a_restart_that_finishes_does_not_hide_a_death():
     write_run("logs/0", ended=None)
     write_run("logs/1", steps=range(90, 120), resumed=True, dense=lambda step: {USED: 100.0})
     told = report_json("logs")
-    assert told["ended"] == "finished" and told["verdict"].startswith("An earlier attempt was killed after step 99, wh")
+    assert told["ended"] == "finished" and told["verdict"].startswith(
+        "An earlier attempt was killed after step 99. Its"
+    )
 
 
 def rate_at_the_end(values):
@@ -227,7 +232,7 @@ def test_memory_that_grows_at_an_epochs_end_is_read_by_the_logs_thread(monkeypat
     monkeypatch.setattr(tensorboard, "_QUIET_SECONDS", -1)
     fit(model := Gathering(), guard := MemoryGuard(), steps=20, logger=True)
     model.told.decisive.alive = False
-    said = "The job was killed at the end of an epoch after step 19, while host memory grew .* a second and had reached"
+    said = "The job was killed at the end of an epoch after step 19. Its host memory grew .* a second and had reached"
     assert re.match(said, verdict_of(model.told).text)
     assert model.told.peak(USED)[1] == pytest.approx(curves("lightning_logs/version_0")[USED][-1][1] + 120, abs=15)
 
@@ -237,7 +242,7 @@ def test_memory_that_grows_at_an_epochs_end_is_read_by_the_logs_thread(monkeypat
     [
         ({"author": asdict(HERE)}, 4, "Host memory is growing 4.00 MiB a batch in validation."),
         ({"author": asdict(HERE)}, 0, "No leak has been found so far."),
-        ({"author": GONE, "world_size": 2}, 0, "on rank 0 at 100 MiB; the other ranks' validation is not logged."),
+        ({"author": GONE, "world_size": 2}, 0, "on rank 0 was at 100 MiB. The other ranks' validation is not logged."),
     ],
 )
 def test_the_verdict_within_a_validation(start, gain, verdict):
@@ -259,7 +264,7 @@ def test_a_device_that_fills_in_the_sanity_check_speaks():
     for batch in range(1, 3):
         log.add_validation_batch({USED: 900.0, "memory/cuda/allocated_mib": 500.0 * batch})
     log.close()
-    assert "before its first step, after cuda memory had jumped by 500 MiB" in report_json("log")["verdict"]
+    assert "before its first step. Its cuda memory had jumped by 500 MiB" in report_json("log")["verdict"]
 
 
 def test_the_last_validation_counts_for_the_peak_and_not_for_the_last_level():

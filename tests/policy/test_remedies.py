@@ -28,7 +28,7 @@ def test_the_job_stays_on_the_first_rung_that_stops_the_growth(leaky, rung):
 def test_the_rung_is_restored_if_eager_grows_too_and_is_not_tried_again():
     job = Job([in_compiled_code(0.5, EVERY_RUNG)], 5000, rungs=LADDER).run()
     assert [kind for kind in job.kinds if kind != "leak"] == ["growth", "fallback", "fallback", "restore"]
-    assert job.wish == settled_on(0) and "ruled out: compilation" in job.diagnoses[0].advice
+    assert job.wish == settled_on(0) and "Ruled out: compilation" in job.diagnoses[0].advice
 
 
 def test_a_rung_that_ends_part_of_the_growth_is_kept_and_the_rest_is_diagnosed():

@@ -132,7 +132,7 @@ def test_none_goes_to_a_folder_in_memory_that_it_would_fill(monkeypatch):
     monkeypatch.setattr("guardtrain.thresholds.KERNEL_SHARE", 0)
     monkeypatch.setattr("guardtrain.sensors.limits._machine_room", lambda used: limit - used)
     model.register_buffer("table", block(20))
-    with pytest.raises(MemoryLimitReached, match="a checkpoint needs"):
+    with pytest.raises(MemoryLimitReached, match="A checkpoint needs"):
         fit(model, guard := MemoryGuard(), steps=1000)
     assert "checkpoint" not in kinds(guard) and guard.events[-1].checkpoint
 

@@ -94,7 +94,9 @@ def test_the_tab_follows_a_job_until_it_is_killed_and_zooms_and_overlays(page, l
         assert tab.locator("#state").inner_text() == "running"
 
         kill()
-        tab.get_by_role("heading", name=re.compile("The job was killed in validation after step 59, .* MiB")).wait_for()
+        tab.get_by_role(
+            "heading", name=re.compile("The job was killed in validation after step 59\\. .* MiB")
+        ).wait_for()
         assert tab.locator("#state").inner_text() == "killed"
         assert re.fullmatch(r"validation batch 1\d used [\d,]+ MiB limit .*", hover(tab.locator("[data-chart$=tion]")))
 
