@@ -117,7 +117,8 @@ def test_the_example_runs_the_long_job_to_a_checkpoint(monkeypatch):
 
 def test_the_manuals_config_files_work(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "callbacks")
-    flat, for_cli = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/configuration.md").read_text(), re.DOTALL)
+    page = (ROOT / "docs/reference/configuration.md").read_text()
+    flat, for_cli = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
     Path("cli.yaml").write_text(for_cli)
     assert guard_of(run_cli("lightning.pytorch", "-c", "cli.yaml").trainer)._options.on_event.max_restarts == 3
     Path("guard.yaml").write_text(flat)
