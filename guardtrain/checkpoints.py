@@ -13,7 +13,7 @@ import fsspec
 
 from guardtrain import checkpoint_contents as contents
 from guardtrain.checkpoint_contents import OWN_NAME, UNFINISHED, Checkpoint, checkpoints_among
-from guardtrain.file_tree import list_files
+from guardtrain.file_tree import is_local, list_files, list_folder
 
 HPC_NAME = re.compile(r"hpc_ckpt_\d+\.ckpt")  # what Lightning saves when Slurm gives notice
 _POINTER = re.compile(r"guard-([0-9a-f]{8})\.json")
@@ -111,7 +111,7 @@ def begin_save(path: str, job: str = "") -> None:
 def left_unfinished(folder: str, job: str) -> list[str]:
     """What the job was writing when it was killed."""
     system, root = fsspec.core.url_to_fs(folder)
-    names = (posixpath.basename(each) for each in (system.ls(root, detail=False) if system.isdir(root) else ()))
+    names = map(posixpath.basename, list_folder(system, root))
     marks = (name for name in names if name.endswith(UNFINISHED))
     own = (name for name in marks if system.cat_file(posixpath.join(root, name)) == job.encode())
     return [posixpath.join(folder, name.removesuffix(UNFINISHED)) for name in own]
@@ -172,7 +172,7 @@ def _with_progress(candidates: Iterable[Checkpoint]) -> list[_Found]:
     for checkpoint in candidates:
         if (progress := checkpoint.progress()) is not None:
             system, path, (record, *_) = checkpoint
-            address = path if "file" in system.protocol else system.unstrip_protocol(path)
+            address = path if is_local(system) else system.unstrip_protocol(path)
             found.append(_Found(progress.step, _modified(system, record), address, progress.is_global, checkpoint))
     return found
 
@@ -199,8 +199,7 @@ def _checkpoints_in(folders: list[str]) -> Iterator[Checkpoint]:
 
 def _hpc_checkpoints(folder: str) -> Iterator[Checkpoint]:
     system, root = fsspec.core.url_to_fs(folder)
-    paths = system.ls(root, detail=False) if system.isdir(root) else ()
-    for path in (each for each in paths if HPC_NAME.fullmatch(posixpath.basename(each))):
+    for path in (each for each in list_folder(system, root) if HPC_NAME.fullmatch(posixpath.basename(each))):
         yield from checkpoints_among(system, list_files(system, path))
 
 

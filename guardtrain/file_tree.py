@@ -10,11 +10,21 @@ from typing import Any
 from fsspec.implementations.local import LocalFileSystem
 
 
+def is_local(system: Any) -> bool:
+    """Whether its paths are this machine's own. Those of a cache, such as ``filecache::``, are not."""
+    return isinstance(system, LocalFileSystem)
+
+
+def list_folder(system: Any, root: str) -> list[str]:
+    """The paths directly within it. One that does not exist is empty."""
+    return system.ls(root, detail=False) if system.isdir(root) else []
+
+
 def list_files(
     system: Any, root: str, *, depth: int | None = None, named: Callable[[str], bool] = lambda name: True
 ) -> dict[str, int]:
     """The size of each file whose name passes, by path. A `depth` of 1 is the folder's own files."""
-    if not isinstance(system, LocalFileSystem):
+    if not is_local(system):
         found = system.find(root, maxdepth=depth, detail=True).items()
         return {path: about["size"] for path, about in found if named(posixpath.basename(path))}
     if os.path.isfile(root):

@@ -15,6 +15,7 @@ import fsspec
 import psutil
 
 from guardtrain import checkpoints
+from guardtrain.file_tree import is_local, list_folder
 
 RECORD_FORMAT = 1
 _NAME = re.compile(r"guard-([0-9a-f]{8})\.fit")
@@ -102,7 +103,7 @@ def write(folder: str, record: FitRecord) -> None:
     draft = f"{path}.{uuid.uuid4().hex[:8]}"  # a kill or a full disk must not cost the record that is there
     try:
         system.pipe_file(draft, json.dumps({"format": RECORD_FORMAT, **asdict(record)}).encode())
-        system.mv(draft, path) if "file" not in system.protocol else os.replace(draft, path)
+        (os.replace if is_local(system) else system.mv)(draft, path)
     finally:
         with contextlib.suppress(OSError):
             system.rm_file(draft)
@@ -122,7 +123,7 @@ def interrupted(folder: str) -> list[FitRecord]:
 def records(folder: str) -> Iterator[FitRecord]:
     """One that is malformed, or in an unknown format, is passed over."""
     system, root = fsspec.core.url_to_fs(folder)
-    for path in system.ls(root, detail=False) if system.isdir(root) else ():
+    for path in list_folder(system, root):
         if named := _NAME.fullmatch(posixpath.basename(path)):
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
                 record = record_from(stored := json.loads(system.cat_file(path)))

@@ -275,6 +275,12 @@ def test_broken_unfinished_and_weights_only_files_are_passed_over():
         latest_checkpoint()
 
 
+def test_a_checkpoint_behind_a_cache_is_found_by_its_url(tmp_path):
+    fit(Model(), steps=1).save_checkpoint(f"memory://{tmp_path.name}/mine.ckpt")
+    found = latest_checkpoint(f"filecache::memory://{tmp_path.name}")
+    assert "memory://" in found and checkpoints.step_of(found) == 1
+
+
 def test_a_full_disk_loses_no_earlier_checkpoint(monkeypatch):
     good = stop(Model(), room=-50)[1].checkpoint
 
