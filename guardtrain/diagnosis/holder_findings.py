@@ -5,9 +5,12 @@ import types
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from guardtrain import thresholds
 from guardtrain.diagnosis.census.bounds import filled_share, find_bound
 from guardtrain.diagnosis.census.holders import Holder
+from guardtrain.diagnosis.census.objects import class_mentions
 from guardtrain.diagnosis.census.source import Use, is_filled_by_user, only_site
 from guardtrain.diagnosis.census.user_source import Site, package_of
 from guardtrain.findings import Finding
@@ -65,16 +68,23 @@ def with_bound(
     return finding
 
 
-def with_owners(finding: Finding, holder: Holder, uses: list[Use]) -> Finding:
+def with_owners(finding: Finding, holder: Holder, uses: list[Use], live: dict[int, Any]) -> Finding:
     """With the libraries' classes on the way to it, and the last of them if the holder is that one's to fill."""
     nodes = [each for each in (*holder.trail, holder.node) if not each.own_name and each.home not in _PLAIN_HOMES]
     names = {each.identity: f"{each.home.partition('.')[0].lstrip('_')}.{each.kind}" for each in nodes}
     owner = names.get(holder.owner.identity) or (holder.path.names[0] if holder.path.root_kind == "library" else None)
     if holder.owner.variables is not None:
         owner = package_of(holder.owner.variables.filename)
-    is_a_librarys = not (is_filled_by_user(uses) or holder.node.is_metric or holder.owner.own_name)
+    is_users = is_filled_by_user(uses) or holder.owner.own_name or _is_attached_to_a_module(holder, live)
+    is_a_librarys = not (is_users or holder.node.is_metric)
     details = {"classes": " ".join(names.values()), "library_owner": owner if is_a_librarys else None}
     return replace(finding, details={**finding.details, **details})
+
+
+def _is_attached_to_a_module(holder: Holder, live: dict[int, Any]) -> bool:
+    """As by ``self.linear.kept = []``, of which the module's class knows nothing."""
+    kind = type(live.get(holder.owner.identity))
+    return issubclass(kind, torch.nn.Module) and not class_mentions(kind, holder.path.names[-1])
 
 
 def site_in_source(holder: Holder, uses: list[Use], live: dict[int, Any]) -> Site | None:

@@ -30,7 +30,7 @@ class Suspect:
         self.holder, self._context, self._steps = holder, context, steps
         uses, resource = uses_of(holder), context.resource
         finding = with_bound(from_holder(holder, resource, steps), holder, uses, live, resource)
-        self._finding = with_owners(finding, holder, uses)
+        self._finding = with_owners(finding, holder, uses, live)
         self._sites, self.site_in_source = filling_sites(holder, uses), site_in_source(holder, uses, live)
         self._samples = _samples_in([live.get(each.identity) for each in holder.trail]) if self._may_be_cache else 0
         self.lookout = StoreLookout(holder, live)

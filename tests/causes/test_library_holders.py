@@ -14,6 +14,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, TorchCheckpointIO
+from torch.ao.quantization import RecordingObserver
 from torch.utils.data import DataLoader
 from torch.utils.tensorboard import SummaryWriter
 
@@ -169,6 +170,20 @@ def test_the_leak_gets_the_rows_advice(row):
     guard = globals()[row.replace(" ", "_")](is_mended=False)
     assert "leak" in kinds(guard)
     assert ROWS[row].advice in [each.advice for each in guard.diagnoses]
+
+
+def test_a_list_that_the_user_has_put_on_a_stock_module_is_not_the_librarys():
+    model = Model()
+    model.net[0].seen = []
+    model.net[0].register_forward_hook(lambda layer, *_: layer.seen.append(block(0.5)))
+    top = diagnose(model).diagnoses[0]
+    assert top.holder.startswith("model.net[0].seen") and top.advice.startswith("clear it")
+
+
+def test_a_list_that_a_librarys_module_keeps_is_the_librarys():
+    model = Model(lambda model, _: model.recorder(block(0.5)))
+    model.recorder = RecordingObserver()
+    assert diagnose(model).diagnoses[0].advice.startswith("torch.RecordingObserver keeps this itself")
 
 
 @pytest.mark.parametrize("row", ROWS)

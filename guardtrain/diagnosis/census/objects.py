@@ -64,6 +64,20 @@ def class_module(kind: type) -> str:
     return name if type(name) is str else ""
 
 
+def class_mentions(kind: type, name: str) -> bool:
+    """Whether it or a base defines that attribute, or has the name in the code of a method."""
+    tables = [class_attributes(each).copy() for each in ancestors(kind)]
+    pending = [each for table in tables for each in table.values()]
+    while pending:
+        if type(each := pending.pop()) is types.FunctionType:
+            pending += [each.__code__, vars(each).get("__wrapped__")]
+        elif type(each) is types.CodeType:
+            pending += [*each.co_names, *each.co_consts]
+        elif type(each) is str and each == name:
+            return True
+    return any(name in table for table in tables)
+
+
 def module_globals(module: object) -> dict[str, Any]:
     """A module's names, without waking a lazy one."""
     if not issubclass(type(module), types.ModuleType):
