@@ -98,8 +98,9 @@ def _sum_up(headline: str, done: "list[Attempt]") -> None:
     ]
     stages = [stage for attempt in reversed(done) for stage in attempt.reports]
     needed_help = restarts or done[-1].memory_ending
-    leaks = (each.diagnoses[0] for each in stages if each.diagnoses and (needed_help or each.has_leaked))
-    if leak := next(leaks, None):
+    if stage := next((each for each in stages if each.diagnoses and (needed_help or each.has_leaked)), None):
+        # A growth that was cured has no steps left, and may be the largest.
+        leak = next((each for each in stage.diagnoses if each.steps_left is not None), stage.diagnoses[0])
         what = f"{format_size(leak.bytes_per_step)} a step in {leak.holder or leak.cause.replace('_', ' ')}"
         rows += [("Leak", f"{what}, at {leak.location}" if leak.location else what), ("Fix", leak.advice)]
     elif any(each.ending == "oom" and each.stage == "fit" for each in done[-1].unfinished):

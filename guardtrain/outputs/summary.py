@@ -51,13 +51,20 @@ class RunSummary:
 
     @property
     def diagnoses(self) -> list[Diagnosis]:
-        """The last ones logged, and those of leaks that they lack: a kill or a restart may have come between."""
+        """The last ones logged, and those of leaks that they lack: a kill or a restart may have come between.
+
+        Leaks come first, and within each group the largest.
+        """
         latest = [self.main_parts[-1], *self.parts[len(self.main_parts) :]]
         logged = [each for part in latest for each in part.diagnoses or ()]
+        leaks = [event.diagnosis for event in reversed(self.leaks) if event.diagnosis]
         best: dict[object, Diagnosis] = {}
-        for each in [*logged, *(event.diagnosis for event in reversed(self.leaks) if event.diagnosis)]:
-            best.setdefault((*_identity(each)[:2], each.device.partition(":")[0]), each)
-        return sorted(best.values(), key=lambda each: -each.bytes_per_step)
+        for each in [*logged, *leaks]:
+            best.setdefault(_identity_on_any_rank(each), each)
+        leaking = set(map(_identity_on_any_rank, leaks))
+        return sorted(
+            best.values(), key=lambda each: (_identity_on_any_rank(each) not in leaking, -each.bytes_per_step)
+        )
 
     def curves(self, tag: str) -> list[Curve]:
         """One for each restart that has it."""
@@ -106,3 +113,8 @@ def is_confirmed(leak: LoggedEvent) -> bool:
 def _identity(diagnosis: Diagnosis) -> tuple[str, str, str]:
     # The type that follows a holder's path may be revised.
     return diagnosis.cause, (diagnosis.holder or "").partition(" (")[0], diagnosis.device
+
+
+def _identity_on_any_rank(diagnosis: Diagnosis) -> tuple[str, str, str]:
+    cause, holder, device = _identity(diagnosis)
+    return cause, holder, device.partition(":")[0]

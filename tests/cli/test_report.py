@@ -1,6 +1,6 @@
 import json
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -189,6 +189,16 @@ def test_a_run_that_was_killed_after_a_safety_checkpoint_says_so():
     log.close()
     told = report_json("log")
     assert "saved a checkpoint" in told["verdict"] and told["events"][-1]["checkpoint"] == "saved/a.ckpt"
+
+
+def test_a_leak_is_listed_above_a_faster_growth_that_was_cured():
+    cured = replace(diagnosis(None, steps_left=None), cause="allocator", bytes_per_step=4.0 * MIB)
+    write_run("log", leak(), ended=None)
+    log = own_log("log")
+    log.add_record(99, "diagnoses", diagnoses=[asdict(cured), asdict(diagnosis())])
+    log.close()
+    printed = report("log")[1]
+    assert printed.index("retained_tensors in host memory") < printed.index("allocator in host memory")
 
 
 def test_the_last_words_of_another_rank_join_their_run():

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -13,7 +14,9 @@ import pytest
 
 from guardtrain.attempts import StageReport
 from guardtrain.cli.attempt import Attempt, steps_redone
+from guardtrain.cli.run import _sum_up
 from tests.launchers import ENV
+from tests.outputs.support import diagnosis
 from tests.processes import run_forked
 from tests.training import ROOT
 
@@ -59,6 +62,12 @@ def test_it_restarts_only_when_memory_ended_an_attempt_that_saved(endings, statu
 def test_of_several_processes_the_one_that_ended_first_counts(returncode, endings, is_memory):
     reports = [StageReport(pid=at, is_growing=True, ending=each) for at, each in enumerate(endings)]
     assert bool(Attempt(0, returncode, reports).memory_ending) == is_memory
+
+
+def test_the_summary_names_the_leak_and_not_a_faster_growth_that_was_cured(capsys):
+    cured = replace(diagnosis(None, steps_left=None), cause="allocator", bytes_per_step=2.0**22)
+    _sum_up("the command finished", [Attempt(0, 0, [StageReport(diagnoses=[cured, diagnosis()], has_leaked=True)])])
+    assert "a step in model.kept" in capsys.readouterr().err
 
 
 def test_steps_are_redone_after_a_kill_and_in_a_fold_that_had_finished():
