@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from guardtrain import thresholds
 from guardtrain import torch_internals as internals
-from guardtrain.diagnosis.census import objects
+from guardtrain.diagnosis.census import classes
 from guardtrain.diagnosis.census.user_source import Site, user_files
 from guardtrain.diagnosis.program import Program
 from guardtrain.user_code import is_user_file
@@ -45,7 +45,7 @@ def can_use_memray() -> bool:
     """It takes the thread's profile function, and a process can have only one tracker. The user's come first."""
     values = (value for names in user_files().values() for value in list(names.values()))
     homes = (
-        objects.module_globals(each).get("__name__") if type(each) is types.ModuleType else objects.class_module(each)
+        classes.module_globals(each).get("__name__") if type(each) is types.ModuleType else classes.class_module(each)
         for each in values
         if type(each) in (types.ModuleType, type)
     )

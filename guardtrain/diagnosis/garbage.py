@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from guardtrain import thresholds
-from guardtrain.diagnosis.census import objects
+from guardtrain.diagnosis.census import classes
 from guardtrain.diagnosis.program import Program
 from guardtrain.remedies import collect
 
@@ -66,11 +66,11 @@ def _collect_young() -> tuple[str, str | None]:
 def _telling_kind(garbage: list[object]) -> str | None:
     """Only a name, since a class that is made for one instance would keep that instance alive."""
     kinds = Counter(map(type, garbage))
-    return objects.class_name(max(kinds, key=lambda each: (*_interest(each), kinds[each]))) if kinds else None
+    return classes.class_name(max(kinds, key=lambda each: (*_interest(each), kinds[each]))) if kinds else None
 
 
 def _interest(kind: type) -> tuple[bool, bool, bool]:
     """The user's own class says most, then an exception or a closure, then a library's; a dict or a cell least."""
     is_telling = issubclass(kind, (BaseException, types.FunctionType, types.GeneratorType))
-    home = objects.class_module(kind)
-    return objects.is_user_module(home), is_telling, home != "builtins"
+    home = classes.class_module(kind)
+    return classes.is_user_module(home), is_telling, home != "builtins"

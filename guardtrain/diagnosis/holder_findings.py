@@ -9,8 +9,8 @@ import torch
 
 from guardtrain import thresholds
 from guardtrain.diagnosis.census.bounds import filled_share, find_bound
+from guardtrain.diagnosis.census.classes import class_mentions
 from guardtrain.diagnosis.census.holders import Holder
-from guardtrain.diagnosis.census.objects import class_mentions
 from guardtrain.diagnosis.census.source import Use, is_filled_by_user, only_site
 from guardtrain.diagnosis.census.user_source import Site, package_of
 from guardtrain.findings import Finding

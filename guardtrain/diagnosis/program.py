@@ -1,37 +1,32 @@
 """The program under diagnosis: where a census starts, and what training itself needs."""
 
-import dis
-import enum
-import functools
 import sys
 import types
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from guardtrain import thresholds, user_code
+from guardtrain import thresholds
 from guardtrain import torch_internals as internals
-from guardtrain.diagnosis.census import objects
+from guardtrain.diagnosis.census import classes
 from guardtrain.diagnosis.census.amounts import Amounts
 from guardtrain.diagnosis.census.holders import amounts_at
-from guardtrain.diagnosis.census.nodes import Root, Scope
+from guardtrain.diagnosis.census.nodes import Root
+from guardtrain.diagnosis.census.roots import (
+    adopt_code_of,
+    library_globals,
+    user_frames,
+    user_globals,
+    user_locals,
+    variables_of,
+)
 from guardtrain.diagnosis.census.tensors import is_on_device
-from guardtrain.diagnosis.census.user_source import stack_of
 from guardtrain.diagnosis.census.walk import Census
 from guardtrain.findings import HolderPath
 from guardtrain.profiling.storages import storages_of
 from guardtrain.sensors.workers import child_processes
-from guardtrain.user_code import is_user_file
-
-# Compilers' caches are judged by a trial in eager, and the rest are the interpreter's or large and static.
-_UNSEARCHED = {"torch", "triton", "sympy", "mpmath", "networkx", "guardtrain", "sys", "builtins", "typing", "linecache"}
-_UNSEARCHED |= {"importlib", "_frozen_importlib", "encodings", "google", "tensorboard", "memray"}
-_UNSEARCHED |= {"torchgen", "pynvml", "pygments", "pyparsing", "matplotlib", "psutil", "ipaddress", "packaging"}
-_UNSEARCHED |= {"lightning", "pytorch_lightning", "lightning_fabric", "torchmetrics", "numpy"}
-_SEARCHED_WITHIN_THOSE = ("torch.nn.modules.", "torch.optim.", "torch.utils.checkpoint", "matplotlib._pylab_helpers")
 
 
 @dataclass(frozen=True)
@@ -80,9 +75,9 @@ class Program:
         if any(each.root_kind == "class" for each in paths):  # a full census comes to them by their instances
             owners = [*self.model.modules(), *(root.value for tier in tiers for root in tier)]
             kinds = {id(type(each)): type(each) for each in owners}.values()
-            classes = (each for kind in kinds for each in objects.ancestors(kind))
+            bases = (each for kind in kinds for each in classes.ancestors(kind))
             wanted = {each.parts[0] for each in paths if each.root_kind == "class"}
-            named = (Root("class", objects.class_name(each), each) for each in classes)
+            named = (Root("class", classes.class_name(each), each) for each in bases)
             tiers.insert(0, [each for each in named if each.label in wanted])
         census = Census(tiers, barred, first_node=0, exempt=exempt, along=paths).let_go()
         held = {path: amounts_at(census, path) for path in paths}
@@ -99,29 +94,27 @@ class Program:
             Root("trainer", "trainer", self.framework),
             *(Root("trainer", "iter(loader)", each) for each in iterators),
         ]
-        loaders = (
-            [] if self.framework is not None else _variables_of(torch.utils.data.DataLoader, is_routine=is_routine)
-        )
-        _adopt_code_of([root.value for root in named] + loaders)
-        variables = (_user_globals(modules), _user_locals(is_routine=is_routine))
+        loaders = [] if self.framework is not None else variables_of(torch.utils.data.DataLoader, is_routine=is_routine)
+        adopt_code_of([root.value for root in named] + loaders)
+        variables = (user_globals(modules), user_locals(is_routine=is_routine))
         tiers = [[root] for root in named]
         tiers += [*([root for root in tier if root.value is not self.framework] for tier in variables), last]
         if wide:
-            tiers.append(_library_globals(modules))
-        return tiers, [self.framework, sys.modules, *(objects.module_globals(module) for _, module in modules)]
+            tiers.append(library_globals(modules))
+        return tiers, [self.framework, sys.modules, *(classes.module_globals(module) for _, module in modules)]
 
     def training_state(self, *, is_routine: bool = True) -> "TrainingState":
         if self.optimizers is not None:
             return TrainingState(self.model, self.optimizers())
-        return TrainingState(self.model, _variables_of(torch.optim.Optimizer, is_routine=is_routine))
+        return TrainingState(self.model, variables_of(torch.optim.Optimizer, is_routine=is_routine))
 
     def waiting_frames(self) -> list[types.FrameType]:
         """The user's frames that wait for the framework to finish, whose lines make nothing."""
-        return _user_frames() if self.framework is not None else []
+        return user_frames() if self.framework is not None else []
 
     def running_frames(self) -> list[types.FrameType]:
         """The user's frames that run the loop themselves."""
-        return _user_frames() if self.framework is None else []
+        return user_frames() if self.framework is None else []
 
 
 class TrainingState:
@@ -182,90 +175,3 @@ def _moments(optimizer: Any) -> Iterator[torch.Tensor]:
         if isinstance(parameter, torch.Tensor) and isinstance(state, dict):
             tensors = (each for each in state.values() if isinstance(each, torch.Tensor))
             yield from (each for each in tensors if each.numel() <= parameter.numel())
-
-
-def _adopt_code_of(values: list[Any]) -> None:
-    """Whatever defines these, or the datasets within them, is the user's code."""
-    for value in values:
-        if issubclass(type(value), (torch.utils.data.Dataset, torch.utils.data.DataLoader)):
-            inner = objects.members(value)
-            several = inner["datasets"] if type(inner.get("datasets")) is list else []
-            parts = [inner.get("dataset"), *several[: thresholds.CENSUS_SAMPLE]]
-            values += [each for each in parts if each is not None and not any(each is known for known in values)]
-    functions = [each.__module__ for each in values if type(each) is types.FunctionType]
-    user_code.adopt(
-        {*functions, *(objects.class_module(kind) for each in values for kind in objects.ancestors(type(each)))}
-    )
-
-
-def _variables_of(kind: type, *, is_routine: bool) -> list[Any]:
-    variables = [*_user_globals(list(sys.modules.items())), *_user_locals(is_routine=is_routine)]
-    return [each.value for each in variables if issubclass(type(each.value), kind)]
-
-
-def _user_globals(modules: list[tuple[str, Any]]) -> list[Root]:
-    roots: list[Root] = []
-    for name, module in modules:
-        if objects.is_user_module(name):
-            names = objects.module_globals(module)
-            is_script = name in ("__main__", "__mp_main__")
-            prefix = (f"{Path(names['__file__']).stem}." if names.get("__file__") else "") if is_script else f"{name}."
-            scope = Scope(names.get("__file__") or "")
-            roots += [Root("global", prefix + key, value, scope) for key, value in _public(names)]
-    return roots
-
-
-def _library_globals(modules: list[tuple[str, Any]]) -> list[Root]:
-    roots: list[Root] = []
-    kinds: dict[int, bool] = {}
-
-    def may_fill(value: object) -> bool:
-        if (answer := kinds.get(id(kind := type(value)))) is None:
-            answer = kinds[id(kind)] = _may_fill(kind)
-        return answer
-
-    for name, module in modules:
-        if name.partition(".")[0] in _UNSEARCHED and not name.startswith(_SEARCHED_WITHIN_THOSE):
-            continue
-        for key, value in _public(objects.module_globals(module)):
-            if issubclass(type(value), type):
-                if objects.class_module(value) == name and not issubclass(value, enum.Enum):
-                    members = _public(objects.class_attributes(value).copy())
-                    roots += [
-                        Root("library", f"{name}.{key}.{member}", each) for member, each in members if may_fill(each)
-                    ]
-            elif may_fill(value):
-                roots.append(Root("library", f"{name}.{key}", value))
-    return roots
-
-
-def _public(names: dict[str, Any]) -> list[tuple[str, Any]]:
-    return [(key, value) for key, value in list(names.items()) if type(key) is str and not key.startswith("__")]
-
-
-def _may_fill(kind: type) -> bool:
-    if issubclass(kind, (list, dict, set, bytearray)):
-        return True
-    is_static = objects.class_module(kind).partition(".")[0] in ("builtins", "typing", "re", "numpy", "torch")
-    return not (is_static or issubclass(kind, enum.Enum))
-
-
-def _user_locals(*, is_routine: bool) -> Iterator[Root]:
-    """A routine look leaves out a function that calls `locals`, since reading its variables updates that dict."""
-    for top in sys._current_frames().values():
-        for frame in stack_of(top):
-            code = frame.f_code
-            is_spared = is_routine and "locals" in code.co_names and _calls_locals(code)
-            if code.co_name != "<module>" and not is_spared and is_user_file(code.co_filename):
-                scope = Scope(code.co_filename, code.co_firstlineno)
-                for name, each in objects.frame_variables(frame):
-                    yield Root("local", f"{code.co_name}.{name}", each, scope)
-
-
-@functools.lru_cache(maxsize=64)
-def _calls_locals(code: types.CodeType) -> bool:
-    return any((each.opname, each.argval) == ("LOAD_GLOBAL", "locals") for each in dis.get_instructions(code))
-
-
-def _user_frames() -> list[types.FrameType]:
-    return [frame for frame in stack_of(sys._getframe()) if is_user_file(frame.f_code.co_filename)]

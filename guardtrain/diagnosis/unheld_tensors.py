@@ -9,7 +9,7 @@ import torch
 
 from guardtrain import thresholds
 from guardtrain import torch_internals as internals
-from guardtrain.diagnosis.census import objects
+from guardtrain.diagnosis.census import classes
 from guardtrain.diagnosis.census.amounts import Amounts
 from guardtrain.diagnosis.census.tensors import TensorScale
 from guardtrain.diagnosis.program import Program
@@ -56,6 +56,6 @@ class TensorCount:
         kinds = internals.with_subclasses(torch.Tensor)
         identities = set(map(id, kinds))
         # Each class that is asked for slows the search, and the other subclasses in torch hold no bytes.
-        usual = [each for each in kinds if not objects.class_module(each).startswith("torch.")]
+        usual = [each for each in kinds if not classes.class_module(each).startswith("torch.")]
         listed = gc.get_objects() if self._lists_all else gc.get_referrers(torch.nn.Parameter, *usual)
         return [each for each in listed if id(type(each)) in identities]

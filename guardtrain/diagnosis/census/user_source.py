@@ -7,7 +7,7 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from guardtrain.diagnosis.census import objects
+from guardtrain.diagnosis.census import classes
 from guardtrain.findings import SourceLine
 from guardtrain.user_code import format_location, is_user_file
 
@@ -24,7 +24,7 @@ class Site(NamedTuple):
 
 def user_files() -> dict[str, dict[str, Any]]:
     """Each of the user's files, with its globals."""
-    modules = [objects.module_globals(each) for key, each in list(sys.modules.items()) if objects.is_user_module(key)]
+    modules = [classes.module_globals(each) for key, each in list(sys.modules.items()) if classes.is_user_module(key)]
     files = {names["__file__"]: names for names in modules if names.get("__file__")}
     # A notebook has no file. A cell that has been run again is left out, since nothing is defined by it any more.
     for names in (each for each in modules if not each.get("__file__")):
@@ -51,7 +51,7 @@ def source_line(site: Site | None) -> SourceLine | None:
 def package_of(filename: str) -> str | None:
     """The top-level package that a file was imported from."""
     modules = list(sys.modules.items())
-    names = (name for name, module in modules if objects.module_globals(module).get("__file__") == filename)
+    names = (name for name, module in modules if classes.module_globals(module).get("__file__") == filename)
     return next(names, "").partition(".")[0] or None
 
 
@@ -70,7 +70,7 @@ def _cell_name(filename: str) -> str | None:
 
 def _codes_of(values: Iterable[Any]) -> Iterator[types.CodeType]:
     for value in values:
-        is_class = issubclass(type(value), type) and objects.is_user_module(objects.class_module(value))
-        for each in list(objects.class_attributes(value).values()) if is_class else [value]:
+        is_class = issubclass(type(value), type) and classes.is_user_module(classes.class_module(value))
+        for each in list(classes.class_attributes(value).values()) if is_class else [value]:
             if type(each) is types.FunctionType:
                 yield each.__code__

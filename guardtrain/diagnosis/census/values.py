@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from guardtrain.diagnosis.census import objects
+from guardtrain.diagnosis.census import classes, objects
+from guardtrain.diagnosis.census.classes import Layout
 from guardtrain.diagnosis.census.holders import Holder
-from guardtrain.diagnosis.census.objects import Entries, Layout
+from guardtrain.diagnosis.census.objects import Entries
 from guardtrain.diagnosis.census.source import Use
 from guardtrain.diagnosis.census.user_source import stack_of
 
@@ -38,8 +39,8 @@ def length_of(value: object) -> int | None:
 def member_of(value: Any, name: object) -> Any:
     """An attribute or a key. A property is taken to give the attribute of its name with an underscore."""
     if issubclass(type(value), types.ModuleType):
-        return objects.module_globals(value).get(str(name))
-    tables: list[Any] = [objects.members(value), *map(objects.class_attributes, objects.ancestors(type(value)))]
+        return classes.module_globals(value).get(str(name))
+    tables: list[Any] = [objects.members(value), *map(classes.class_attributes, classes.ancestors(type(value)))]
     found = [table[each] for each in (name, f"_{name}") for table in tables if each in table]
     found += [dict.get(value, name)] if issubclass(type(value), dict) else []
     return next((each for each in found if type(each) is not property), None)

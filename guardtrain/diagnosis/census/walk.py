@@ -12,10 +12,11 @@ import torch
 
 from guardtrain import thresholds
 from guardtrain import torch_internals as internals
-from guardtrain.diagnosis.census import objects
+from guardtrain.diagnosis.census import classes, objects
 from guardtrain.diagnosis.census.amounts import Amounts
+from guardtrain.diagnosis.census.classes import Layout
 from guardtrain.diagnosis.census.nodes import Node, Root, Scope, leads_to
-from guardtrain.diagnosis.census.objects import Entries, Layout
+from guardtrain.diagnosis.census.objects import Entries
 from guardtrain.diagnosis.census.tensors import TensorScale
 from guardtrain.findings import HolderPath
 from guardtrain.user_code import is_user_file
@@ -90,8 +91,8 @@ class _Walk:
                 del self._seen[identity]
             self._name_all(roots)
             while self._classes:
-                classes, self._classes = self._classes, []
-                self._name_all(classes)
+                met, self._classes = self._classes, []
+                self._name_all(met)
             if self._thorough_entries and roots and roots[0].kind != "library":
                 programs = self._to_sample[:]
         thorough = self._share_out(programs)
@@ -160,7 +161,7 @@ class _Walk:
         if layout is None:
             layout = self._layouts[id(kind)] = Layout.of(kind)
             users = filter(_is_user_class, layout.ancestors)
-            self._classes += [Root("class", objects.class_name(each), each) for each in users]
+            self._classes += [Root("class", classes.class_name(each), each) for each in users]
         if (
             layout.is_ours
             or issubclass(kind, types.ModuleType)
@@ -222,7 +223,7 @@ class _Walk:
             before = total.host + total.device
             visits += self._measure(node, entry, total, is_fresh=is_fresh, may_be_shared=len(sample) > 1)
             if node.kinds is not None:
-                kind = objects.class_name(type(entry[-1]))
+                kind = classes.class_name(type(entry[-1]))
                 node.kinds[kind] += 1 + int(total.host + total.device - before)
             measured += 1
             if visits > (most_visits or thresholds.CENSUS_VISITS_A_CONTAINER):
@@ -279,19 +280,19 @@ def _is_worth_a_name(value: object) -> bool:
     if id(kind) in objects.ATOMS:
         return value.__sizeof__() > thresholds.CENSUS_NAMED_ATOM_BYTES
     # A module has a dozen empty tables of hooks.
-    return not (objects.class_name(kind) == "OrderedDict" and issubclass(kind, dict) and not dict.__len__(value))  # type: ignore[arg-type]
+    return not (classes.class_name(kind) == "OrderedDict" and issubclass(kind, dict) and not dict.__len__(value))  # type: ignore[arg-type]
 
 
 def _is_user_class(kind: type) -> bool:
-    return objects.is_user_module(objects.class_module(kind))
+    return classes.is_user_module(classes.class_module(kind))
 
 
 def _note_source(node: Node, value: Any, layout: Layout) -> None:
     """Keep what it takes to find the object's attributes or variables in the user's source."""
     is_class = issubclass(layout.kind, type)
     if layout.is_users or is_class:
-        bases = objects.ancestors(value) if is_class else layout.ancestors
-        node.classes = tuple((objects.class_module(each), objects.class_name(each)) for each in bases)
+        bases = classes.ancestors(value) if is_class else layout.ancestors
+        node.classes = tuple((classes.class_module(each), classes.class_name(each)) for each in bases)
         node.own_name = node.classes[0][1]
     elif layout.kind in (types.FunctionType, types.GeneratorType):
         code = value.__code__ if layout.kind is types.FunctionType else value.gi_code

@@ -6,7 +6,7 @@ import re
 import types
 from typing import Any
 
-from guardtrain.diagnosis.census import objects
+from guardtrain.diagnosis.census import classes
 from guardtrain.diagnosis.census.user_source import Site, text_at
 from guardtrain.diagnosis.census.values import member_of
 from guardtrain.diagnosis.watching.watch import Stretch
@@ -39,12 +39,12 @@ def _library_of(call: str, names: dict[str, Any]) -> str | None:
         if issubclass(kind, ctypes.CDLL):
             return str(vars(value).get("_name") or "the C library")
         if issubclass(kind, types.ModuleType):
-            home = objects.module_globals(value).get("__name__")
+            home = classes.module_globals(value).get("__name__")
         elif kind in (types.FunctionType, types.BuiltinFunctionType):
             home = value.__module__
         else:
-            home = objects.class_module(value if issubclass(kind, type) else kind)
+            home = classes.class_module(value if issubclass(kind, type) else kind)
         package = str(home or "").partition(".")[0].lstrip("_")
-        if package not in (*_ALLOCATE_NOTHING, "ctypes", "cython") and not objects.is_user_module(str(home)):
+        if package not in (*_ALLOCATE_NOTHING, "ctypes", "cython") and not classes.is_user_module(str(home)):
             return package
     return None

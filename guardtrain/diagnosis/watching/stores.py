@@ -12,9 +12,10 @@ import torch
 
 from guardtrain import thresholds
 from guardtrain import torch_internals as internals
-from guardtrain.diagnosis.census import objects
+from guardtrain.diagnosis.census import classes, objects
+from guardtrain.diagnosis.census.classes import Layout
 from guardtrain.diagnosis.census.holders import Holder
-from guardtrain.diagnosis.census.objects import Entries, Layout
+from guardtrain.diagnosis.census.objects import Entries
 from guardtrain.diagnosis.census.user_source import Site, stack_of, user_files
 from guardtrain.diagnosis.watching.watch import Stretch
 
@@ -49,7 +50,7 @@ class StoreLookout:
             self.in_compiled_code += stretch.may_be_compiled
             self.in_getitem |= any(each.f_code.co_name.startswith("__getitem") for each in stack_of(stretch.frame))
             self._returned_at = None
-        if stretch.returned is not None and objects.class_name(stretch.returned) in self._kinds:
+        if stretch.returned is not None and classes.class_name(stretch.returned) in self._kinds:
             self._returned_at = stretch.site
 
     @property
