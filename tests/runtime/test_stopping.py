@@ -11,7 +11,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from guardtrain import MemoryGuard, MemoryLimitReached, checkpoints, latest_checkpoint
+from guardtrain import MemoryGuard, MemoryLimitReached, checkpoint_files, checkpoints, latest_checkpoint
 from tests.jobs.resumable import Resumable, Traced
 from tests.processes import run_forked
 from tests.sensors.fake_cgroup import mount, write_v2
@@ -265,8 +265,8 @@ def test_broken_unfinished_and_weights_only_files_are_passed_over():
     good = stop(Model(), room=-50, dirpath="run [1]")[1].checkpoint
     trainer = fit(Model(), steps=9)
     trainer.save_checkpoint("run [1]/weights.ckpt", weights_only=True)
-    killed = checkpoints.checkpoint_path(os.path.abspath("run [1]"), 9, "0123abcd")
-    checkpoints.begin_save(killed)
+    killed = checkpoint_files.checkpoint_path(os.path.abspath("run [1]"), 9, "0123abcd")
+    checkpoint_files.begin_save(killed)
     trainer.save_checkpoint(killed)
     Path("run [1]/cut.ckpt").write_bytes(Path(killed).read_bytes()[:-100])
     Path("run [1]/empty.ckpt").touch()
