@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import pkgutil
 import sys
 import time
 import traceback
@@ -24,6 +25,7 @@ from guardtrain.callbacks import (
 from guardtrain.position import loader_internals
 from tests.training import ROOT, Model, batches, fit
 
+TORCH_ROOTS = ("torch", "eval_frame", "exc", "utils", "tensor")
 LIGHTNING_ROOTS = ("trainer", "epoch_loop")
 
 
@@ -33,12 +35,17 @@ def dotted_names(module, roots):
     return sorted(name for name in names if name.partition(".")[0] in roots and "(" not in name and "[" not in name)
 
 
-@pytest.mark.parametrize("name", dotted_names(torch_internals, ("torch", "eval_frame", "exc", "utils", "tensor")))
+def torch_names():
+    files = pkgutil.iter_modules(torch_internals.__path__)
+    return sorted({name for each in files for name in dotted_names(getattr(torch_internals, each.name), TORCH_ROOTS)})
+
+
+@pytest.mark.parametrize("name", torch_names())
 def test_torch_still_has(name):
     root, _, path = name.partition(".")
     owner = torch.ones(1) if root == "tensor" else getattr(torch_internals, root)
     if path != "__tensor_flatten__":
-        assert attrgetter(path)(owner) is not NotImplemented, f"torch has moved {name}: mend torch_internals.py"
+        assert attrgetter(path)(owner) is not NotImplemented, f"torch has moved {name}: mend torch_internals/"
 
 
 @pytest.fixture(scope="module")
@@ -138,7 +145,7 @@ def test_dataloader_workers_can_still_be_told_from_other_children():
 def test_a_worker_still_has_its_variables():
     assert set(torch_internals.WORKER_VARIABLES) <= set(
         getattr(torch.utils.data._utils.worker, torch_internals.WORKER_LOOP).__code__.co_varnames
-    ), "torch has moved them: mend torch_internals.py"
+    ), "torch has moved them: mend torch_internals/"
 
 
 @pytest.mark.parametrize("is_backward", [False, True])
