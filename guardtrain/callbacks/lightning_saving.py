@@ -126,10 +126,8 @@ def _set_progress(trainer: "Trainer") -> None:
     epochs, batches, validation = cast("tuple[Any, Any, Any]", progress)
     set_counts(validation.total, validation.total.completed)
     has_stepped = not is_in_step(trainer) and not epoch_loop._should_accumulate()
-    if has_stepped and trainer.validating:  # a validation batch that has started: the run is done again, whole
-        validation.reset_on_run()
-        validation.total.increment_by(1)
-        validation.total.processed = validation.total.completed = validation.total.ready - 1
+    if has_stepped and trainer.validating:
+        _repeat_validation(validation)
         return
     if has_stepped and batches.total.completed < batches.total.ready:
         return  # in `on_train_batch_end`, where Lightning's own checkpoints are made too
@@ -137,25 +135,43 @@ def _set_progress(trainer: "Trainer") -> None:
         _pass_over_batches(trainer, epochs, batches)
     is_epoch_over = epochs.current.processed >= epochs.current.started
     if is_epoch_over:
-        for each in (epochs.total, epochs.current):
-            set_counts(each, each.processed)
-        # Or else a run with max_steps would resume into an empty epoch.
-        batches.reset_on_run()
-        epoch_loop.scheduler_progress.reset_on_run()
-        epoch_loop.automatic_optimization.optim_progress.reset_on_run()
-    elif not has_stateful_loaders(
-        trainer
-    ):  # gradients are not saved, so the batches that have only added to them are run again
-        done = batches.current.completed
-        again = 0 if done == trainer.num_training_batches else done % trainer.accumulate_grad_batches
-        set_counts(batches.total, batches.total.completed - again)
-        set_counts(batches.current, done - again)
-        batches.is_last_batch = False
-    # Where validation seems due, a resume ends this step a second time, and would count it twice.
+        _close_epoch(trainer, epochs, batches)
+    elif not has_stateful_loaders(trainer):
+        _repeat_accumulated_batches(trainer, batches)
+    _count_step_once(trainer, is_epoch_over=is_epoch_over)
+
+
+def _repeat_validation(validation: Any) -> None:
+    """With a batch that has started, the run is done again, whole."""
+    validation.reset_on_run()
+    validation.total.increment_by(1)
+    validation.total.processed = validation.total.completed = validation.total.ready - 1
+
+
+def _close_epoch(trainer: "Trainer", epochs: Any, batches: Any) -> None:
+    epoch_loop = trainer.fit_loop.epoch_loop
+    for each in (epochs.total, epochs.current):
+        set_counts(each, each.processed)
+    # Or else a run with max_steps would resume into an empty epoch.
+    batches.reset_on_run()
+    epoch_loop.scheduler_progress.reset_on_run()
+    epoch_loop.automatic_optimization.optim_progress.reset_on_run()
+
+
+def _repeat_accumulated_batches(trainer: "Trainer", batches: Any) -> None:
+    """Gradients are not saved, so the batches that have only added to them are run again."""
+    done = batches.current.completed
+    again = 0 if done == trainer.num_training_batches else done % trainer.accumulate_grad_batches
+    set_counts(batches.total, batches.total.completed - again)
+    set_counts(batches.current, done - again)
+    batches.is_last_batch = False
+
+
+def _count_step_once(trainer: "Trainer", *, is_epoch_over: bool) -> None:
+    """Where validation seems due, a resume ends this step a second time, and would count it twice."""
+    epoch_loop = trainer.fit_loop.epoch_loop
     fetcher: Any = trainer.fit_loop._data_fetcher
-    resumes_in_epoch = (not is_epoch_over and not epoch_loop._should_accumulate()) or (
-        is_epoch_over and trainer.max_steps >= 0
-    )
+    resumes_in_epoch = trainer.max_steps >= 0 if is_epoch_over else not epoch_loop._should_accumulate()
     epoch_loop._batches_that_stepped -= resumes_in_epoch and epoch_loop._should_check_val_fx(fetcher)
 
 

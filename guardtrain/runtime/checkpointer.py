@@ -81,22 +81,10 @@ class Checkpointer:
             return
         # The user's own callback may have saved this step since the wish was made.
         is_possible = writer.steps_since_users() > 0 and self._observer.has_room_to_save()
-        if cannot_wait:
-            if is_possible and writer.write_alone is not None:
-                self._save_alone_for(self._take_wish())
-            return
-        own, of_another, self._wish_of_another = self._take_wish(), self._wish_of_another, None
-        try:
-            veto, wish = self._ranks.first("veto", not is_possible or None), self._ranks.first("wish", own)
-        except RanksApart:
-            if self._run.rank == 0 and is_possible:
-                self._save_alone_for(own or of_another)
-            elif self._run.rank and own and (inbox := self._ranks.inbox):
-                with contextlib.suppress(RanksApart):
-                    inbox.leave_wish(own)
-            return
-        if wish and not veto:
-            self._tell(self._save(writer, alone=False), _Wish(*wish), on_all_ranks=True)
+        if not cannot_wait:
+            self._save_together(writer, is_possible=is_possible)
+        elif is_possible and writer.write_alone is not None:
+            self._save_alone_for(self._take_wish())
 
     def save_in_validation(self) -> None:
         """The same on this rank alone."""
@@ -126,6 +114,24 @@ class Checkpointer:
     def _take_wish(self) -> _Wish | None:
         wanted, self._wanted = self._wanted, None
         return _Wish(self._run.rank, messages.describe_risk(wanted), wanted.is_needed) if wanted else None
+
+    def _save_together(self, writer: Writer, *, is_possible: bool) -> None:
+        own, of_another, self._wish_of_another = self._take_wish(), self._wish_of_another, None
+        try:
+            veto, wish = self._ranks.first("veto", not is_possible or None), self._ranks.first("wish", own)
+        except RanksApart:
+            if self._run.rank:
+                self._leave_for_rank_zero(own)
+            elif is_possible:
+                self._save_alone_for(own or of_another)
+            return
+        if wish and not veto:
+            self._tell(self._save(writer, alone=False), _Wish(*wish), on_all_ranks=True)
+
+    def _leave_for_rank_zero(self, wish: _Wish | None) -> None:
+        if wish and (inbox := self._ranks.inbox):
+            with contextlib.suppress(RanksApart):
+                inbox.leave_wish(wish)
 
     def _save_alone_for(self, wish: _Wish | None) -> None:
         writer = self._run.writer
