@@ -52,13 +52,9 @@ def format_location(filename: str, line: int, function: str) -> str:
     return f"{os.path.basename(filename)}:{line} in {function}"
 
 
-def user_location(frame: FrameType | None, outermost: frozenset[int] = frozenset()) -> str | None:
-    """The innermost line of the user's code at or above `frame`.
-
-    Args:
-        outermost: Ids of frames at which to give up, such as the one that waits in ``trainer.fit``.
-    """
-    while frame is not None and id(frame) not in outermost:
+def user_location(frame: FrameType | None) -> str | None:
+    """The innermost line of the user's code at or above `frame`."""
+    while frame is not None:
         code = frame.f_code
         if is_user_file(code.co_filename):
             return format_location(code.co_filename, frame.f_lineno, code.co_name)

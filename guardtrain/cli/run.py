@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from guardtrain import attempts
 from guardtrain.callbacks.switch import named_file
 from guardtrain.cli.errors import CommandError
-from guardtrain.outputs.cards import Card
+from guardtrain.outputs.cards import Card, format_count
 from guardtrain.outputs.text import terminal_text
 from guardtrain.sizes import format_size
 
@@ -93,9 +93,7 @@ def _sum_up(headline: str, done: "list[Attempt]") -> None:
     from guardtrain.cli.attempt import steps_redone
 
     restarts, redone = len(done) - 1, steps_redone(done)
-    rows: list[tuple[str, str | None]] = [
-        ("Restarts", f"{restarts:,}, with {redone:,} step{'s' * (redone != 1)} redone")
-    ]
+    rows: list[tuple[str, str | None]] = [("Restarts", f"{restarts:,}, with {format_count(redone, 'step')} redone")]
     stages = [stage for attempt in reversed(done) for stage in attempt.reports]
     needed_help = restarts or done[-1].memory_ending
     if stage := next((each for each in stages if each.diagnoses and (needed_help or each.has_leaked)), None):

@@ -51,8 +51,8 @@ class RungChoice:
         self.wanted = self.settled = TOP
         self._has_told_of_idling = self._has_told_of_no_room = False
 
-    def name(self, placement: Placement, parts: tuple[str, ...] = ()) -> NamedRung:
-        return NamedRung(self.rungs[placement.index].label, placement, parts)
+    def name(self, placement: Placement) -> NamedRung:
+        return NamedRung(self.rungs[placement.index].label, placement)
 
     def names(self, arrangement: Arrangement, origin: Arrangement) -> tuple[NamedRung, ...]:
         return named_rungs([each.label for each in self.rungs], arrangement, origin)

@@ -8,7 +8,7 @@ from guardtrain import messages
 from guardtrain.agreement.store import RanksApart
 from guardtrain.faults import Part
 from guardtrain.messages import Message
-from guardtrain.outputs.cards import Card, Rows
+from guardtrain.outputs.cards import Card, Rows, format_count
 from guardtrain.policy.actions import Checkpoint
 from guardtrain.remedies.save import Saved, Saver
 from guardtrain.runtime.event_log import EventLog
@@ -185,7 +185,7 @@ class Checkpointer:
                 None, [("Saved", f"nothing, since {reason}. Resume from your last checkpoint, if you have one")]
             )
         ago, path = self._observer.steps_run - self._saved_at, self._for_safety[-1]
-        saved = f"{path}\nis {ago:,} step{'s' * (ago != 1)} old. There is no newer one, since {reason}"
+        saved = f"{path}\nis {format_count(ago, 'step')} old. There is no newer one, since {reason}"
         return LastSave(path, [("Saved", saved), self._resume_row()])
 
     def _resume_row(self) -> tuple[str, str]:

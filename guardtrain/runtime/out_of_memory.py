@@ -10,7 +10,7 @@ from guardtrain.diagnosis.census.holders import largest
 from guardtrain.events import MemoryLimitReached
 from guardtrain.faults import Part
 from guardtrain.messages import Message, diagnosis_of, finding_rows
-from guardtrain.outputs.cards import Card, Rows
+from guardtrain.outputs.cards import Card, Rows, format_count
 from guardtrain.policy.actions import ExplainOutOfMemory
 from guardtrain.policy.settings import HOST
 from guardtrain.resources import BY_NAME
@@ -43,7 +43,7 @@ def record(action: ExplainOutOfMemory, run: Run, events: EventLog, saved: LastSa
     parts = {"parameters": state.parameters, "gradients": state.gradients, "optimizer state": state.optimizer}
     sizes = {name: amounts.of(spec) for name, amounts in parts.items()}
     sizes["the rest"] = max(0.0, reading.level - sum(sizes.values()))
-    history = (f"{format_size(level)} ({ago:,} step{'s' * (ago > 1)} ago)" for ago, level in action.history)
+    history = (f"{format_size(level)} ({format_count(ago, 'step')} ago)" for ago, level in action.history)
     verdict, rows = _culprit(action)
     rows += [
         ("History", ", ".join(history)),

@@ -3,7 +3,7 @@
 from typing import Any
 
 from guardtrain.outputs import report
-from guardtrain.outputs.cards import Card
+from guardtrain.outputs.cards import Card, format_count
 from guardtrain.outputs.markdown import CODE_ROWS
 from guardtrain.outputs.summary import RunSummary
 from guardtrain.outputs.text import terminal_text
@@ -55,7 +55,7 @@ def of_run(summary: RunSummary, most_points: int, window: Window = None) -> dict
     facts = [*endings[restarts:], *summary.levels, *(("Note", each) for each in summary.notes)]
     return {
         "facts": _card(Card("", tuple(facts)))["rows"],
-        "attempts": _card(Card(f"{restarts} earlier attempt{'s' * (restarts != 1)}", tuple(endings[:restarts]))),
+        "attempts": _card(Card(format_count(restarts, "earlier attempt"), tuple(endings[:restarts]))),
         "diagnoses": [_card(report.diagnosis_card(each)) for each in others],
         "events": events,
         "background": charts.background(),
