@@ -65,12 +65,15 @@ ROWS = {
 
 
 def advice_for(finding: Finding) -> str | None:
-    """Details, where a census found the holder: ``classes``; ``library_owner``, if it is a library's to fill."""
+    """Details, where a census found the holder: ``classes``; ``library_owner``, if it is in a library's object;
+    ``is_attached``, if that object's class knows nothing of it.
+    """
     if finding.path is None or "classes" not in finding.details:
         return None
     text = f"{finding.details['classes']} {finding.path}"
     if row := next((each for each in ROWS.values() if re.search(each.pattern, text)), None):
         return row.advice
-    if (owner := finding.details.get("library_owner")) and finding.cause != "autograd_graph":
+    owner = finding.details.get("library_owner")
+    if owner and not finding.details.get("is_attached") and finding.cause != "autograd_graph":
         return f"{owner} keeps this itself. Look for a way to close, reset or bound it, or make a new one now and then"
     return None

@@ -75,9 +75,12 @@ def with_owners(finding: Finding, holder: Holder, uses: list[Use], live: dict[in
     owner = names.get(holder.owner.identity) or (holder.path.names[0] if holder.path.root_kind == "library" else None)
     if holder.owner.variables is not None:
         owner = package_of(holder.owner.variables.filename)
-    is_users = is_filled_by_user(uses) or holder.owner.own_name or _is_attached_to_a_module(holder, live)
-    is_a_librarys = not (is_users or holder.node.is_metric)
-    details = {"classes": " ".join(names.values()), "library_owner": owner if is_a_librarys else None}
+    is_a_librarys = not (is_filled_by_user(uses) or holder.node.is_metric or holder.owner.own_name)
+    details: dict[str, str | bool | None] = {
+        "classes": " ".join(names.values()),
+        "library_owner": owner if is_a_librarys else None,
+        "is_attached": _is_attached_to_a_module(holder, live),
+    }
     return replace(finding, details={**finding.details, **details})
 
 
