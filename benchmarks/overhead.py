@@ -1,12 +1,17 @@
-"""The CPU time that each callback adds to a healthy step, all threads counted.
+"""What each callback adds to a healthy step, all threads counted.
 
-The variants take turns, and each round is compared with the bare Trainer's turn in that round.
+Two processes differ by more than the guard costs, so each variant is compared with itself: its Trainer has the
+callback for a few steps, and is without it for as many, again and again. What goes by the clock, such as writing the
+log, is thus charged for twice the time. The variants run one after another, in several rounds of new processes.
+
+With --accelerator cuda, the step is made to take 10 ms and its wall time counts. Exits 1 if a target is missed.
 """
 
 import argparse
 import contextlib
 import importlib.util
 import logging
+import multiprocessing
 import os
 import shutil
 import socket
@@ -14,64 +19,106 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 import warnings
-from functools import partial
+from itertools import pairwise
 
-from benchmarks.turns import alternate
+import lightning.pytorch as L
+import torch
+from torch import nn
+
+import guardtrain
 
 SCRIPTS = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
-VARIANTS = ["bare", "empty callback", "MemoryMonitor", "MemoryGuard", "DeviceStatsMonitor", "TraceML"]
+VARIANTS = ["nothing", "empty callback", "MemoryMonitor", "MemoryGuard", "DeviceStatsMonitor", "TraceML"]
+TARGETS = {"DeviceStatsMonitor": 0.04, "TraceML": 0.25}  # the most that the guard may add, as a share of what they add
+GPU_STEP_SECONDS, GPU_TARGET = 0.01, 0.01
+TURN, WARM_UP_TURNS = 25, 8
 
 
-def make_callback(variant):
-    import lightning.pytorch as L
-
-    import guardtrain
-
+def make_callbacks(variant):
     if variant == "TraceML":
         from traceml_ai.integrations import lightning as traceml
 
         traceml.init()
-        return traceml.TraceMLCallback()
+        return [traceml.TraceMLCallback()]
     if variant == "DeviceStatsMonitor":
-        return L.callbacks.DeviceStatsMonitor(cpu_stats=True)
-    return L.Callback() if variant == "empty callback" else getattr(guardtrain, variant)()
+        return [L.callbacks.DeviceStatsMonitor(cpu_stats=True)]
+    if variant == "nothing":
+        return []
+    return [L.Callback() if variant == "empty callback" else getattr(guardtrain, variant)()]
 
 
-def train(accelerator, variant, turn):
-    import lightning.pytorch as L
-    import torch
+class Model(L.LightningModule):
+    """A small MLP. It takes the Trainer's callbacks off, and puts them back, between two steps."""
 
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    def __init__(self, turns, clock):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10))
+        self.turns, self.clock, self.times, self.other_threads = turns, clock, [], []
+
+    def on_train_start(self):
+        self.callbacks_in_turn = [self.trainer.callbacks, []]
+        self.products = products_that_take(GPU_STEP_SECONDS, self.device) if self.device.type == "cuda" else None
+
+    def training_step(self, batch, batch_idx):
+        if self.products:
+            self.products()
+        return self.net(batch).square().mean()
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if self.products:
+            torch.cuda.synchronize()  # or the host's time would hide behind the device's
+        turn, steps = divmod(batch_idx + 1, TURN)
+        if steps == 0:
+            self.times.append(self.clock())
+            if turn in (WARM_UP_TURNS, WARM_UP_TURNS + self.turns):
+                self.other_threads.append(time.process_time() - time.thread_time())
+            self.trainer.callbacks = self.callbacks_in_turn[turn % 2]
+            self.trainer.should_stop = turn == WARM_UP_TURNS + self.turns
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1e-3)
+
+
+def products_that_take(seconds, device):
+    matrix = torch.randn(4096, 4096, device=device)
+
+    def multiply(times):
+        for _ in range(times):
+            matrix @ matrix
+
+    for _ in range(2):  # the first warms up
+        began = time.perf_counter()
+        multiply(20)
+        torch.cuda.synchronize()
+    times = max(1, round(seconds * 20 / (time.perf_counter() - began)))
+    return lambda: multiply(times)
+
+
+def measure(variant, accelerator, steps):
+    """Gives the seconds of a bare step, and what the variant adds to them."""
+    logging.disable(logging.INFO)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-
-    class Model(L.LightningModule):
-        def __init__(self):
-            super().__init__()
-            nn = torch.nn
-            self.net = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10))
-
-        def training_step(self, batch, batch_idx):
-            return self.net(batch).square().mean()
-
-        def on_train_batch_end(self, outputs, batch, batch_idx):
-            self.trainer.should_stop = not turn.end_step()
-
-        def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=1e-3)
-
+    model = Model(steps // TURN * 2, time.thread_time if accelerator == "cpu" else time.perf_counter)
     with tempfile.TemporaryDirectory() as folder:
         L.Trainer(
             accelerator=accelerator,
-            callbacks=[] if variant == "bare" else [make_callback(variant)],
+            devices=1,
+            callbacks=make_callbacks(variant),
             log_every_n_steps=1 if variant == "DeviceStatsMonitor" else 50,
             default_root_dir=folder,
             max_epochs=1,
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
-        ).fit(Model(), torch.utils.data.DataLoader([torch.randn(32, 64)] * 100_000, batch_size=None))
+        ).fit(model, torch.utils.data.DataLoader([torch.randn(32, 64)] * 100_000, batch_size=None))
+    times = model.times[WARM_UP_TURNS - 1 :]
+    turns = [(after - before) / TURN for before, after in pairwise(times)]
+    with_it, without = statistics.mean(turns[::2]), statistics.mean(turns[1::2])
+    threads = (model.other_threads[1] - model.other_threads[0]) / (model.turns // 2 * TURN)
+    return without, with_it - without + (threads if accelerator == "cpu" else 0)
 
 
 @contextlib.contextmanager
@@ -101,21 +148,39 @@ def traceml_aggregator():
             server.wait()
 
 
+def mean_and_error(values):
+    return statistics.mean(values), statistics.stdev(values) / len(values) ** 0.5
+
+
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=100)
-    parser.add_argument("--turn", type=int, default=200, help="steps a turn")
-    parser.add_argument("--accelerator", default="cpu")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("variants", nargs="*", default=VARIANTS)
+    parser.add_argument("--rounds", type=int, default=8)
+    parser.add_argument("--steps", type=int, help="with the callback, in each round (4,000; on a GPU 400)")
+    parser.add_argument("--accelerator", default="cpu", choices=["cpu", "cuda"])
     args = parser.parse_args()
-    variants = [each for each in VARIANTS if each != "TraceML" or importlib.util.find_spec("traceml_ai")]
-    times, _ = alternate(partial(train, args.accelerator), variants, rounds=args.rounds, steps=args.turn)
-    print(f"a bare step takes {statistics.mean(times['bare']) * 1e6:.0f} µs; added to it, over {args.rounds} rounds:")
-    for variant in variants[1:]:
-        added = [(mine - bare) * 1e6 for mine, bare in zip(times[variant], times["bare"], strict=True)]
-        error = statistics.stdev(added) / len(added) ** 0.5
-        print(f"  {variant:20} {statistics.mean(added):6.0f} ± {error:.0f} µs")
+    steps = args.steps or (4000 if args.accelerator == "cpu" else 400)
+    variants = [each for each in args.variants if each != "TraceML" or importlib.util.find_spec("traceml_ai")]
+    results = {variant: [] for variant in variants}
+    with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+        for _ in range(args.rounds):
+            for variant in variants:
+                fewer = 4 if variant in TARGETS else 1  # theirs is large enough to show in a shorter run
+                results[variant].append(pool.apply(measure, (variant, args.accelerator, steps // fewer)))
+    bare = statistics.mean(each[0] for each in results[variants[0]])
+    added = {variant: mean_and_error([each[1] for each in rounds]) for variant, rounds in results.items()}
+    print(f"a bare step takes {bare * 1e6:,.0f} µs; added to it, over {args.rounds} rounds:")
+    for variant, (mean, error) in added.items():
+        print(f"  {variant:20} {mean * 1e6:7.1f} ± {error * 1e6:.1f} µs")
+    guard = added.get("MemoryGuard", (0, 0))[0]
+    shares = {f"what {name} adds": (guard / added[name][0], most) for name, most in TARGETS.items() if name in added}
+    if args.accelerator == "cuda":
+        shares = {"a step": (guard / bare, GPU_TARGET)}
+    for whole, (share, most) in shares.items():
+        print(f"MemoryGuard adds {share:.3f} of {whole} (at most {most})")
+    return any(share > most for share, most in shares.values())
 
 
 if __name__ == "__main__":
     with traceml_aggregator():
-        main()
+        sys.exit(main())

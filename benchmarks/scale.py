@@ -28,7 +28,7 @@ QUIET = {
     "enable_progress_bar": False,
     "enable_model_summary": False,
 }
-HOOKS = ("on_train_batch_start", "on_before_backward", "on_after_backward", "on_train_batch_end", "on_train_epoch_end")
+HOOKS = ("on_train_batch_start", "on_before_optimizer_step", "on_train_batch_end", "on_train_epoch_end")
 
 
 class Model(L.LightningModule):
@@ -89,17 +89,14 @@ def healthy(steps=1500, mib=400, objects=1_000_000):
     class OtherThreads(L.Callback):
         def on_train_batch_end(self, *args):
             if args[-1] == steps - 1:
-                writers = {each.native_id for each in threading.enumerate() if each.name == "guardtrain-log"}
-                assert writers
-                self.seconds = sum(
-                    each.user_time + each.system_time for each in psutil.Process().threads() if each.id in writers
-                )
+                (writer,) = (each for each in threading.enumerate() if each.name == "guardtrain-log")
+                self.seconds = time.clock_gettime(time.pthread_getcpuclockid(writer.ident))
 
     guard, others, began = timed_guard(), OtherThreads(), time.monotonic()
     fit(Model(seconds=0.02), [guard, others], steps, workers=4)
     cost, size = guard.seconds + others.seconds, psutil.Process().memory_info().rss / 2**30
     share = cost / (time.monotonic() - began)
-    assert not guard.events
+    assert not guard.events, guard.events
     return f"{cost / steps * 1e6:.0f} µs a step, {share:.2%} of the run ({steps:,} steps, {size:.1f} GiB)"
 
 
@@ -183,8 +180,7 @@ CASES = {
 
 
 def run(name):
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-    logging.getLogger("guardtrain").setLevel(logging.ERROR)
+    logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
     print(f"{name:15} {CASES[name]()}", flush=True)

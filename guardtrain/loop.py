@@ -167,7 +167,7 @@ class Guard:
         """
         session = self._active()
         self._steps += 1
-        if due := session.end_step(self._steps - 1):
+        if not session.end_calm_step(self._steps - 1) and (due := session.end_step(self._steps - 1)):
             session.set_awaited(True)
             try:
                 if Due.STOP in due and (error := session.stop()):

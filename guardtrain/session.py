@@ -20,6 +20,7 @@ from guardtrain.remedies.fallback import Fallback, traits_of
 from guardtrain.remedies.release import Releaser
 from guardtrain.resources import RULES
 from guardtrain.runtime import between_fits, bug_report, out_of_memory
+from guardtrain.runtime.calm_steps import CalmSteps
 from guardtrain.runtime.checkpointer import Checkpointer, LastSave
 from guardtrain.runtime.diagnoser import Diagnoser
 from guardtrain.runtime.event_log import EventLog
@@ -35,7 +36,12 @@ _NOTHING = Due.NOTHING  # looking a member up is slow, for what runs on every st
 
 
 class Session:
-    """Built when a run starts, and closed when it ends. The adapters call its own methods, and nothing below it."""
+    """Built when a run starts, and closed when it ends. The adapters call its own methods, and nothing below it.
+
+    Attributes:
+        end_calm_step: Call it first after each step. Nearly every healthy one ends there.
+        watches_batches: Whether `begin_batch` and `note_shape` have to be called.
+    """
 
     def __init__(self, run: Run, options: Options, results: Results) -> None:
         self._run, self._options = run, options
@@ -75,6 +81,9 @@ class Session:
             self._controller = Controller(settings, RULES)
             self._checkpointer = Checkpointer(run, state, ranks, observer, events)
             self._stopper = Stopper(run, ranks, self._checkpointer, events, self._controller.main_account)
+            self._calm = CalmSteps(observer, fallback, events)
+            self.end_calm_step = self._calm.end_step
+            self.watches_batches = True
             self._series = series = SeriesLog(run, observer, self._controller, events)
             self._publisher = Publisher(run, results, observer, fallback, self._controller, ranks, events, series)
             self._publisher.record_start(job=state.job, resumed=resumed is not None, diagnosing=options.intervenes)
@@ -86,22 +95,37 @@ class Session:
     # One step
 
     def end_step(self, step: int) -> Due:
-        """Read, decide, act, agree and record. Returns whether it has to `checkpoint` or `stop` now."""
-        self._events.step, controller, observer = step, self._controller, self._observer
+        """Read, decide, act, agree and record. Returns whether it has to `checkpoint` or `stop` now.
+
+        Call it only if `end_calm_step` gives False.
+        """
+        self._events.step = step
         if (times := self._fallback.times) is not None:
             times.end_step(self._diagnoser.running is not None)
+        controller, observer, self.watches_batches = self._controller, self._observer, True
         if not (observer.end_step(controller.calm_bands) and controller.is_idle and self._fallback.is_settled):
             self._decide("step")
-        elif observer.steps_run < self._ranks.due_at:  # nearly every healthy step ends here
-            self._publisher.record_calm(step)
+        elif observer.steps_run < self._ranks.due_at:
+            self._publisher.record_curves()
+            self._allow_calm_steps()
             return _NOTHING
+        due = self._agree_and_record()
+        if not due and controller.is_idle and self._fallback.is_settled:
+            self._allow_calm_steps()
+        return due
+
+    def _allow_calm_steps(self) -> None:
+        self.watches_batches = self._fallback.ladder.is_in_use or self.is_diagnosing
+        self._calm.allow(self._controller.calm_bands, self._ranks.due_at - self._observer.steps_run - 1)
+
+    def _agree_and_record(self) -> Due:
         outcome = self._agree()
         self._publisher.record()
         if (times := self._fallback.times) is not None:
             times.begin_step()
         if outcome is None:
             steps = self._ranks.steps_to_own_call
-            is_late = steps and self.faults.attempt(Part.LIMITS, controller.can_wait, steps) is False
+            is_late = steps and self.faults.attempt(Part.LIMITS, self._controller.can_wait, steps) is False
             return Due.CHECKPOINT if is_late and self._checkpointer.stop_waiting() else _NOTHING
         due = Due.CHECKPOINT if outcome.checkpoint else _NOTHING
         return due | Due.STOP if outcome.stop and not self.is_over else due
@@ -174,6 +198,7 @@ class Session:
         self, moment: Moment, exhausted: str | None = None, validation: ValidationProgress | None = None
     ) -> None:
         """After a fault in the decisions, they go on with no growth followed. A second fault ends them."""
+        self.watches_batches = True
         for part in (Part.GROWTH, Part.LIMITS):
             self.faults.attempt(part, self._decide_and_act, moment, exhausted, validation)
             if not self.faults.is_off(part):
@@ -196,7 +221,8 @@ class Session:
 
     def end_batch(self, *, validating: bool = False) -> None:
         """Call after a batch that ends no step."""
-        self._observer.read(validating)
+        if validating or not self._calm.end_batch():
+            self._observer.read(validating)
         if validating:
             self._series.add_validation_batch()
 

@@ -247,6 +247,8 @@ FIT_HOLDER_SHARE = 1 / 3  # of a fit's gain, for a holder to be blamed: a whole 
 
 FIRST_STEPS = 8  # each of these gets a look, as the job warms up and compiles
 MOST_CALM_STEPS = 32  # samples are cheap in a batch, and a rise is seen at most this late
+MOST_UNREAD_STEPS = 128  # between two full readings, once nothing has reached a new height for that long
+MOST_CALM_SECONDS = 2.0  # between two readings of workers and limits, since other jobs take memory by the clock
 MOST_STILL_STEPS = 256  # while no level moves, a rise would take thousands of steps to matter
 PACE_FIRST_STEP = 3  # the steps before it compile and warm up, so they say little of the pace
 CHECKPOINT_ROOM_SHARE = 1 / 8  # of the host's room may be lost before a checkpoint's size is estimated again

@@ -39,6 +39,12 @@ def is_accumulating(trainer: "Trainer") -> bool:
     return trainer.accumulate_grad_batches > 1 and trainer.fit_loop.epoch_loop._should_accumulate()
 
 
+def ending_step(trainer: "Trainer") -> int | None:
+    """The `current_step`, unless it `is_accumulating`. It runs after every batch, so it calls neither."""
+    loop = trainer.fit_loop.epoch_loop
+    return None if trainer.accumulate_grad_batches > 1 and loop._should_accumulate() else loop._batches_that_stepped
+
+
 def is_last_batch(trainer: "Trainer") -> bool:
     return trainer.fit_loop.epoch_loop._num_ready_batches_reached()
 

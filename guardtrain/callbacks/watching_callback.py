@@ -139,7 +139,8 @@ class WatchingCallback(Callback):
     def on_train_batch_start(
         self, trainer: "Trainer", pl_module: "LightningModule", batch: Any, batch_idx: int
     ) -> None:
-        self._begin_batch(batch)
+        if self._session is not None and self._session.watches_batches:
+            self._begin_batch(batch)
 
     def on_before_optimizer_step(self, trainer: "Trainer", pl_module: "LightningModule", optimizer: Any) -> None:
         if self._saver is not None:
@@ -153,15 +154,15 @@ class WatchingCallback(Callback):
             return
         if self._saver is not None:
             self._saver.is_updating = False
-        if lightning.is_accumulating(trainer):
+        if (step := lightning.ending_step(trainer)) is None:
             session.end_batch()
-        else:
-            step = lightning.current_step(trainer)
+            return
+        if not session.end_calm_step(step):
             due = session.end_step(step)
             if self._between_steps is not None:
                 self._between_steps.end_step(due)
-            if self._loggers is not None:
-                self._loggers.end_step(step, is_logged=lightning.is_logging_step(trainer))
+        if self._loggers is not None:
+            self._loggers.end_step(step, is_logged=lightning.is_logging_step(trainer))
 
     def on_train_epoch_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if self._session is not None:
@@ -191,7 +192,8 @@ class WatchingCallback(Callback):
         elif self._stage == "fit":
             self._session.end_batch(validating=True)
         else:
-            self._session.end_step(self._batches)
+            if not self._session.end_calm_step(self._batches):
+                self._session.end_step(self._batches)
             self._batches += 1
         if self._loggers is not None:
             self._loggers.send_events()

@@ -57,10 +57,10 @@ class _Floors:
         self.latest: deque[float] = deque(maxlen=_KEPT)
         self._highest_dropped = -math.inf
 
-    def add(self, floor: float) -> None:
-        if len(self.latest) == _KEPT and self.latest[0] > self._highest_dropped:
-            self._highest_dropped = self.latest[0]
-        self.latest.append(floor)
+    def extend(self, floors: Sequence[float]) -> None:
+        if (dropped := len(self.latest) + len(floors) - _KEPT) > 0:
+            self._highest_dropped = max(self._highest_dropped, *[*self.latest, *floors][:dropped])
+        self.latest.extend(floors)
 
     def rising(
         self, count: int, group: int, threshold: float, rule: Callable[[Sequence[float]], bool]
@@ -86,7 +86,6 @@ class Detector:
         self.count = 0
         self.cycle_length: int | None = None
         self._levels = [_Floors()]
-        self._lowest = math.inf
         self._cycles = _Floors()
         self._cycle_floor = math.inf
         self._cycle_starts = deque([0], maxlen=5)
@@ -94,33 +93,36 @@ class Detector:
         self._highest_at = 0
         self._jumps: deque[tuple[int, float]] = deque(maxlen=64)
 
-    def add(self, value: float, threshold: float) -> Rise | None:
-        """Take the next sample, and return the rise of at least `threshold` that it completes, if any."""
-        self.count = count = self.count + 1
-        if value < self._cycle_floor:
-            self._cycle_floor = value
-            self._lowest = min(self._lowest, value)
-        if value > self.highest:
-            self._note_high(value)
-        rise, level = None, 0
-        while True:
-            floors = self._levels[level]
-            floors.add(value)
-            if rise is None and value - self._lowest >= threshold and value - min(floors.latest) >= threshold:
-                rise = self._rise_at(level, _STEADY, threshold, is_steady)
-            level += 1
-            if count % (1 << level) or level == _LEVELS:
-                return rise
-            value = min(value, floors.latest[-2])
+    def add(self, samples: Sequence[float], threshold: float = math.inf) -> Rise | None:
+        """Take the next samples, and return the last rise of at least `threshold` that one of them completes.
+
+        The outcome does not depend on how a series is split, but many samples at once cost far less.
+        """
+        if not samples:
+            return None
+        before, rises = self.count, dict[int, Rise]()
+        self._cycle_floor = min(self._cycle_floor, min(samples))
+        if max(samples) > self.highest:
+            for count, sample in enumerate(samples, before + 1):
+                if sample > self.highest:
+                    self._note_high(sample, count)
+        floors, level = samples, 0
+        while floors and level < _LEVELS:
             if level == len(self._levels):
                 self._levels.append(_Floors())
+            unpaired = [self._levels[level].latest[-1], *floors] if before >> level & 1 else floors
+            rises = self._add_floors(level, floors, before, threshold) | rises  # the narrowest windows come first
+            floors = [a if a < b else b for a, b in zip(unpaired[::2], unpaired[1::2], strict=False)]
+            level += 1
+        self.count = before + len(samples)
+        return rises[max(rises)] if rises else None
 
     def end_cycle(self, threshold: float) -> Rise | None:
         """Mark the end of an epoch or a validation run, and return a rise from each to the next, if any."""
         if self.count == self._cycle_starts[-1]:
             return None
         self.cycle_length = self.count - self._cycle_starts[-1]
-        self._cycles.add(self._cycle_floor)
+        self._cycles.extend([self._cycle_floor])
         self._cycle_floor = math.inf
         self._cycle_starts.append(self.count)
         return self._rise_over_cycles(threshold)
@@ -172,12 +174,26 @@ class Detector:
             return 0.0
         return self.highest + next((jump for at, jump in self._jumps if at >= since), 0.0)
 
-    def _note_high(self, value: float) -> None:
-        jump = value - self.highest if self.count > thresholds.WARM_UP_STEPS else 0.0
+    def _add_floors(self, level: int, floors: Sequence[float], before: int, threshold: float) -> dict[int, Rise]:
+        """Gives the rises that they complete, by the count of samples at each. `before` is that count until now."""
+        kept, rises = self._levels[level], {}
+        if math.isinf(threshold) or max(floors) - min(*kept.latest, *floors, math.inf) < threshold:
+            kept.extend(floors)
+            return {}
+        for windows, floor in enumerate(floors, (before >> level) + 1):
+            kept.extend([floor])
+            self.count = windows << level
+            is_high = floor - min(kept.latest) >= threshold
+            if is_high and (rise := self._rise_at(level, _STEADY, threshold, is_steady)):
+                rises[self.count] = rise
+        return rises
+
+    def _note_high(self, value: float, count: int) -> None:
+        jump = value - self.highest if count > thresholds.WARM_UP_STEPS else 0.0
         while self._jumps and self._jumps[-1][1] <= jump:
             self._jumps.pop()
-        self._jumps.append((self.count, jump))
-        self.highest, self._highest_at = value, self.count
+        self._jumps.append((count, jump))
+        self.highest, self._highest_at = value, count
 
     def _rise_at(
         self, level: int, count: int, threshold: float, rule: Callable[[Sequence[float]], bool]

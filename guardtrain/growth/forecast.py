@@ -48,21 +48,22 @@ class Swing:
 
     Attributes:
         highest: The highest level that was seen within a step or a validation run, since its owner last set it to 0.
+        level: The latest. Its owner may just set it, while the counter stands still.
     """
 
     def __init__(self) -> None:
         self._peak: float | None = None
-        self._training = self._validation = self._last_validation = self._level = self.highest = 0.0
+        self._training = self._validation = self._last_validation = self.level = self.highest = 0.0
 
-    def observe(self, level: float, peak: float, above_now: float, validation_gain: float | None = None) -> bool:
-        """Take a reading of the peak counter, and return whether the swing may have grown.
+    def observe(self, level: float, peak: float, above_now: float, validation_gain: float | None = None) -> None:
+        """Take a reading of the peak counter.
 
         Args:
             above_now: How far the counter is above the present level.
             validation_gain: In validation, how far the present level is above the last training step's.
         """
         has_moved = self._peak is not None and peak > self._peak
-        given_back, self._peak, self._level = max(0.0, self._level - level), peak, level
+        given_back, self._peak, self.level = max(0.0, self.level - level), peak, level
         if has_moved or validation_gain is not None:
             self.highest = max(self.highest, level + (above_now if has_moved else 0.0))
         if validation_gain is not None:
@@ -71,7 +72,6 @@ class Swing:
             self._training = max(above_now - given_back, thresholds.SWING_KEPT_SHARE * self._training)
         elif self._training > above_now:  # the counter stood still: this one was no larger
             self._training = max(0.0, above_now, thresholds.SWING_KEPT_SHARE * self._training)
-        return has_moved or validation_gain is not None
 
     def pass_over(self) -> None:
         """Take the counter's next move for none of the job's."""

@@ -2,17 +2,21 @@
 
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from typing import IO, Any, NamedTuple
 
 import fsspec
+import numpy as np
 from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
 from tensorboard.compat.proto import event_pb2
 
 from guardtrain.file_tree import list_files
 
 # A record is its length, the length's checksum, its data, and the data's checksum.
 HEAD, TAIL = 12, 4
+_FEWEST_ALIKE, _LONGEST_ALIKE = 16, 128
 _CHUNK = 2**21
 _SEARCH_CHUNK = 2**16  # small, since a running job searches its own log
 _LENGTH = re.compile(rb"(?=(?!\0{3}).{3}\0{5})", re.DOTALL)  # what may be a record's length
@@ -28,12 +32,29 @@ def _checksum_of_byte(value: int) -> int:
 _CRC32C = [_checksum_of_byte(byte) for byte in range(256)]
 
 
-def _checksum(data: bytes) -> bytes:
+def _crc(data: bytes) -> int:
     crc, table = 0xFFFFFFFF, _CRC32C
     for byte in data:
         crc = table[(crc ^ byte) & 0xFF] ^ crc >> 8
-    crc ^= 0xFFFFFFFF
-    return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")
+    return crc ^ 0xFFFFFFFF
+
+
+def _masked(crc: Any) -> Any:
+    """Of one, or of an array of them."""
+    return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
+
+
+def _checksum(data: bytes) -> bytes:
+    return int.to_bytes(_masked(_crc(data)), 4, "little")
+
+
+@functools.cache
+def _crc_terms() -> NDArray[np.int64]:
+    """A CRC is linear. This is what each byte adds to it, by its place in data of the longest length, and its value."""
+    rows = [np.array(_CRC32C, np.int64)]
+    while len(rows) < _LONGEST_ALIKE:
+        rows.append(rows[0][rows[-1] & 0xFF] ^ rows[-1] >> 8)
+    return np.array(rows[::-1])
 
 
 @functools.lru_cache(maxsize=512)
@@ -44,6 +65,23 @@ def _head(length: int) -> bytes:
 
 def frame(data: bytes) -> bytes:
     return _head(len(data)) + data + _checksum(data)
+
+
+def frame_all(records: Iterable[bytes]) -> bytes:
+    """Those of one step after another have the same length, and get their checksums all at once."""
+    framed: list[bytes] = []
+    for length, alike in groupby(records, len):
+        if len(run := list(alike)) < _FEWEST_ALIKE or not 0 < length <= _LONGEST_ALIKE:
+            framed += map(frame, run)
+            continue
+        head = _head(length)
+        joined = bytearray(head + (bytes(TAIL) + head).join(run) + bytes(TAIL))
+        rows = np.frombuffer(joined, np.uint8).reshape(len(run), -1)
+        terms = _crc_terms()[np.arange(-length, 0), rows[:, HEAD:-TAIL]]
+        checksums = _masked(np.bitwise_xor.reduce(terms, axis=1) ^ _crc(bytes(length)))
+        rows[:, -TAIL:] = checksums.astype("<u4")[:, None].view(np.uint8)
+        framed.append(rows.tobytes())
+    return b"".join(framed)
 
 
 def locate(path: str) -> tuple[Any, str]:

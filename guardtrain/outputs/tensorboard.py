@@ -11,6 +11,7 @@ from guardtrain.outputs.background_writer import ROUND_SECONDS, BackgroundWriter
 from guardtrain.outputs.curves import VALIDATION
 from guardtrain.outputs.layout import LAYOUT_TAG, layout_to_write
 from guardtrain.outputs.logged_event import LoggedEvent
+from guardtrain.outputs.point_buffer import DENSE_STEPS, WINDOW, Point, PointBuffer
 from guardtrain.outputs.progress import Progress, next_leap
 from guardtrain.outputs.stage_log import StageLog
 from guardtrain.outputs.summary import RunSummary
@@ -31,8 +32,7 @@ __all__ = ["RunLog", "Writer", "open_event_file", "own_log"]
 TEXT_TAG = "guard/events/text_summary"
 SUMMARY_TAG = "guard/at_a_glance"  # the Text tab is in the order of the tags
 CHART_TAG = "guard/chart"
-DENSE_STEPS = 10_000
-_WINDOW = 100
+_SPARSE_STEPS = 10
 _REFRESH_STEPS = 1000
 _POINTS_KEPT = 1024  # of each curve, for the summary
 _QUIET_SECONDS = 0.5  # after so long with no point, the thread reads the memory itself
@@ -70,19 +70,21 @@ class RunLog:
 
     Attributes:
         read_used: Gives the host's memory in MiB, or None. The thread calls it when no step comes.
+        add_calm_point: Logs a step for which nothing but its `dense` point has to be looked at.
     """
 
     def __init__(self, writer: Callable[[], Writer], *, owns_writer: bool, prefix: str = "") -> None:
         self._writer, self._owns_writer, self._prefix = writer, owns_writer, prefix
         self._lock = threading.RLock()  # of the buffers, and of the progress
-        self._points: list[tuple[float, int, Mapping[str, float]]] = []
-        self._window: dict[str, tuple[float, int]] = {}
+        self._points, self._period = PointBuffer(), -1
+        self.add_calm_point = self._points.add_step
         self._messages: list[Any] = []
+        self._for_the_summary: list[Point] = []
         self._written: dict[str, tuple[float, int]] = {}
         self._leaps_at: dict[str, float] = {}
         self._part, self._progress = StageLog(), Progress()
         self.read_used: Callable[[], float | None] = lambda: None
-        self._text_step, self._point_at = -1, time.time()
+        self._text_step = -1
         self._due_at = self._points_wait_until = 0.0
         self._is_asked_for = False
         self._rounds = 0
@@ -98,19 +100,12 @@ class RunLog:
 
     def add_step(self, step: int, dense: Mapping[str, float], sparse: Callable[[], Mapping[str, float]]) -> None:
         """Log one step: `dense` each time, or as window maxima in a long run, and `sparse` when it has changed."""
-        self._point_at = now = time.time()
-        is_leap = False
+        now, is_leap = time.time(), False
         with self._lock:
-            if step < DENSE_STEPS:
-                self._points.append((now, step, dense))
-                looks_at_sparse = step % 10 == 0
-            else:
-                for tag, value in dense.items():
-                    if value >= self._window.get(tag, (-math.inf,))[0]:
-                        self._window[tag] = (value, step)
-                looks_at_sparse = step % _WINDOW == _WINDOW - 1
-                if looks_at_sparse:
-                    self._close_window()
+            self._points.add_step((now, step, dense))
+            self._points.sort_in()
+        period = step // (_SPARSE_STEPS if step < DENSE_STEPS else WINDOW)
+        looks_at_sparse, self._period = period != self._period, period
         for tag, value in dense.items():
             if value > self._leaps_at.get(tag, 0.0):
                 self._leaps_at[tag], is_leap = next_leap(value), True
@@ -124,7 +119,7 @@ class RunLog:
 
     def enter(self, phase: str, *, validates_after: int | None = None) -> None:
         with self._lock:
-            self._close_window()  # or a window would span two phases
+            self._points.close_window()  # or a window would span two phases
             is_prompt = self._progress.enter(phase, validates_after=validates_after)
         self._due_at = 0.0  # the next step has a look at what else has changed
         if is_prompt:
@@ -153,7 +148,7 @@ class RunLog:
                 self._written[tag] = (value, step)
         if changed:
             with self._lock:
-                self._points.append((time.time(), step, changed))
+                self._points.add_sparse((time.time(), step, changed))
 
     def add_event(self, event: LoggedEvent) -> None:
         # TensorBoard keeps one text a step, so a second event goes one further. Its heading has the true step.
@@ -182,15 +177,9 @@ class RunLog:
         with self._lock:
             self._messages.append(message)
 
-    def _close_window(self) -> None:
-        by_step: dict[int, dict[str, float]] = {}
-        for tag, (value, step) in self._window.items():
-            by_step.setdefault(step, {})[tag] = value
-        self._points.extend((self._point_at, step, scalars) for step, scalars in by_step.items())
-        self._window.clear()
-
     def _summarise(self, step: int) -> None:
         with self._lock:
+            self._add_to_the_summary()
             summary = RunSummary([self._part])
             self._queue(string_event(self._prefix + SUMMARY_TAG, "text", step, markdown.at_a_glance(summary)))
             if summary.events:
@@ -199,17 +188,29 @@ class RunLog:
                 self._queue(image_event(self._prefix + CHART_TAG, step, *draw_summary(summary)))
         self.flush()
 
+    def _add_to_the_summary(self) -> None:
+        points, self._for_the_summary = self._for_the_summary, []
+        by_tag: dict[str, list[tuple[int, float]]] = {}
+        for _, step, scalars in points:
+            for tag, value in scalars.items():
+                by_tag.setdefault(tag, []).append((step, value))
+        for tag, added in by_tag.items():
+            self._part.series.add_points(tag, [each[0] for each in added], [each[1] for each in added], _POINTS_KEPT)
+
     # On the background writer's thread
 
     def _deliver(self) -> None:
         if not self._is_asked_for and time.monotonic() < self._points_wait_until:
             return
         self._is_asked_for = False
-        used = self.read_used() if time.time() - self._point_at > _QUIET_SECONDS else None
         with self._lock:
-            self._close_window()
-            points, messages, self._points, self._messages = self._points, self._messages, [], []
-            self._keep_for_the_summary(points)
+            self._points.sort_in()
+        used = self.read_used() if time.time() - self._points.last_time > _QUIET_SECONDS else None
+        with self._lock:
+            points, messages, self._messages = self._points.take(), self._messages, []
+            self._for_the_summary += points
+            if len(self._for_the_summary) > _POINTS_KEPT:
+                self._add_to_the_summary()
             messages[:0] = self._take_progress(used, writes_anyway=bool(points or messages))
         if not points and not messages:
             return
@@ -224,14 +225,6 @@ class RunLog:
         if has_steps and self._rounds in _LAYOUT_ROUNDS:
             self._keep_layout(writer)
 
-    def _keep_for_the_summary(self, points: list[tuple[float, int, Mapping[str, float]]]) -> None:
-        by_tag: dict[str, list[tuple[int, float]]] = {}
-        for _, step, scalars in points:
-            for tag, value in scalars.items():
-                by_tag.setdefault(tag, []).append((step, value))
-        for tag, added in by_tag.items():
-            self._part.series.add_points(tag, [each[0] for each in added], [each[1] for each in added], _POINTS_KEPT)
-
     def _take_progress(self, used: float | None, *, writes_anyway: bool) -> list[Any]:
         is_under_way = self._part.job and self._part.ended == "unfinished"  # another rank's log has no start
         if not is_under_way or (fields := self._progress.take(writes_anyway=writes_anyway, used=used)) is None:
@@ -244,6 +237,8 @@ class RunLog:
         if self._prefix:
             return  # the fit has written it
         catch_up(writer)
+        with self._lock:
+            self._add_to_the_summary()
         if layout := layout_to_write(str(writer.get_logdir()), self._part.series.curves, is_first=self._rounds == 1):
             write_events(writer, [string_event(LAYOUT_TAG, "custom_scalars", 0, layout)])
 

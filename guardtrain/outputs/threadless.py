@@ -11,7 +11,7 @@ from typing import Any
 import fsspec
 from tensorboard.compat.proto import event_pb2
 
-from guardtrain.outputs.event_files import frame
+from guardtrain.outputs.event_files import frame_all
 
 
 def is_address_space_limited() -> bool:
@@ -63,6 +63,6 @@ class EventFile:
         system, inner = fsspec.core.url_to_fs(self._path)
         system.makedirs(os.path.dirname(inner), exist_ok=True)
         with system.open(inner, "ab") as file:
-            file.write(b"".join(frame(event.SerializeToString()) for event in events))
+            file.write(frame_all(event.SerializeToString() for event in events))
 
     close = flush

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 
 from guardtrain.outputs import records
-from guardtrain.outputs.event_files import frame
+from guardtrain.outputs.event_files import frame_all
 
 _CHECK_SECONDS = 0.5
 
@@ -105,7 +105,7 @@ class _Batch:
 
 
 def _framed(events: list[Any]) -> bytes:
-    return b"".join([frame(event.SerializeToString()) for event in events])
+    return frame_all([event.SerializeToString() for event in events])
 
 
 def _write_in_turn(queue: Any, batch: _Batch) -> None:

@@ -124,8 +124,7 @@ class Controller:
                 self._histories[name] = ResourceHistory(name, self._rules[name], reading)
                 self._validations[name] = ValidationWatch(self._histories[name])
             self._histories[name].update(reading, now.samples[name])
-        for sample in now.children:
-            self._children.add(sample, math.inf)
+        self._children.add(now.children)
         self._recycling.add(now.children)
 
     def _take_in_recycling(self, recycled: Recycled) -> Iterator[Action]:

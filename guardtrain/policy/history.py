@@ -58,10 +58,8 @@ class ResourceHistory:
 
     def update(self, reading: Reading, samples: Sequence[float] = ()) -> None:
         self.reading = reading
-        add, threshold = self.detector.add, self.threshold
-        for sample in samples:
-            self._rise = add(sample, threshold) or self._rise
         if samples:
+            self._rise = self.detector.add(samples, self.threshold) or self._rise
             if self.steps_run == self._epoch_ended_at:
                 self.may_be_given_back = samples[0] < self.resting - self.rules.least_growth
             self._latest.extend(samples)

@@ -26,10 +26,10 @@ class Recycling:
         self._begin()
 
     def add(self, children: tuple[float, ...]) -> None:
-        for sample in children:
-            self._curve.add(sample, math.inf)
-            self._lowest, self._level = min(self._lowest, sample), sample
-            self._latest.append(sample)
+        if children:
+            self._curve.add(children)
+            self._lowest, self._level = min(self._lowest, *children), children[-1]
+            self._latest.extend(children)
 
     def is_due(self, host: ResourceHistory, now: Observation, *, must_stop: bool) -> bool:
         gain, room, least = self._level - self._lowest, host.reading.room, host.rules.least_growth

@@ -11,6 +11,7 @@ from guardtrain.findings import HolderPath
 from guardtrain.outputs.tensorboard import RunLog
 from guardtrain.policy.reports import Account
 from guardtrain.profiling.storages import storages_of
+from guardtrain.runtime.levels import levels_mib
 from guardtrain.runtime.observer import Observer
 from guardtrain.runtime.spacing import Spacing
 from guardtrain.sensors import pace
@@ -19,6 +20,7 @@ from guardtrain.sizes import MIB
 from guardtrain.torch_internals import without_torch_function
 
 _MOST_HOLDERS = 8
+_LEAST_MOVE, _MOVE_SHARE = 4 * MIB, 0.01
 _NOT_WEIGHABLE = ("native", "compile")  # a census does not see their bytes
 
 
@@ -28,11 +30,12 @@ class ContentsMeter:
     def __init__(self, program: Program, observer: Observer) -> None:
         self._program, self._observer = program, observer
         self._spacing = Spacing()
-        self._calm, self._rising = pace.Pace(share=0.0005, busy_share=0.002), pace.Pace(share=0.02)
+        self._calm, self._rising = pace.Pace(share=0.0001, busy_share=0.002), pace.Pace(share=0.02)
         self._at_phases = pace.Pace(share=0.001, busy_share=0.1)
         self._rates: dict[HolderPath, dict[bool, float]] = {}  # by whether it is on the device
         self._too_large: set[HolderPath] = set()
         self._is_due = False
+        self._free_pace, self._free, self._own_then = pace.Pace(share=0.0001), 0, -math.inf
 
     def follow(self, accounts: list[Account]) -> None:
         """A holder stays among the contents once it has been named, whether or not it still grows."""
@@ -45,7 +48,7 @@ class ContentsMeter:
                 self._rates.setdefault(path, {})[on_device] = finding.bytes_per_step or finding.rate
 
     def look(self, log: RunLog, step: int) -> None:
-        steps, levels = self._observer.steps_run, self._observer.levels_mib()
+        steps, levels = self._observer.steps_run, levels_mib(self._observer)
         if self._spacing.has_risen(levels):
             due_at = self._rising.due_at
         else:
@@ -70,6 +73,7 @@ class ContentsMeter:
 
     def _weigh(self, log: RunLog, step: int) -> None:
         state, device = self._program.training_state(), self._observer.device
+        own = host.used - host.workers if (host := self._observer.host) else 0
         paths = [each for each in self._rates if each not in self._too_large]
         weighed = self._program.weigh(paths, exempt=state.storages) if paths else {}
         held = {path: amounts for path, amounts in weighed.items() if amounts is not None}
@@ -77,11 +81,11 @@ class ContentsMeter:
         training = {name: getattr(state, name) for name in ("parameters", "buffers", "gradients", "optimizer")}
         for on_device in (False, True) if device else (False,):
             parts = {name: each.device if on_device else each.host for name, each in training.items()}
-            parts["process"] = device.allocated if device and on_device else self._observer.host_without_workers()
+            parts["process"] = device.allocated if device and on_device else own
             if not on_device:
                 parts["parameters"] -= _in_files(self._program.model.parameters())
                 parts["buffers"] -= _in_files(self._program.model.buffers())
-                parts["free"] = self._observer.host_free_space()
+                parts["free"] = self._free_space(own)
             holders = {
                 path.short: (_mib(size), self._rates[path].get(on_device, 0.0) / MIB)
                 for path, amounts in held.items()
@@ -90,6 +94,15 @@ class ContentsMeter:
             kind = device.device.type if device and on_device else "host"
             sizes = {name: _mib(size) for name, size in parts.items() if size > 0}
             log.add_to_series(step, "contents", device=kind, parts=sizes, holders=holders)
+
+    def _free_space(self, own: float) -> int:
+        """Asking malloc is slow on a fragmented heap, so its answer stands for a while if the size stays the same."""
+        has_moved = abs(own - self._own_then) > max(_LEAST_MOVE, _MOVE_SHARE * own)
+        if (host := self._observer.host) and (has_moved or pace.now() >= self._free_pace.due_at):
+            self._free_pace.begin()
+            self._free, self._own_then = host.resident_free_space(), own
+            self._free_pace.end()
+        return self._free
 
 
 def _in_files(tensors: Iterable[torch.Tensor]) -> int:

@@ -10,7 +10,7 @@ from guardtrain import thresholds
 from guardtrain.compiling.parts import uses_flex_attention
 from guardtrain.faults import Faults, Part
 from guardtrain.options import Options
-from guardtrain.outputs.curves import main_tag, size_tag
+from guardtrain.outputs.curves import main_tag
 from guardtrain.policy.limits import CalmBand
 from guardtrain.policy.observations import (
     AllocatorReading,
@@ -26,11 +26,14 @@ from guardtrain.policy.settings import HOST
 from guardtrain.resources import RESOURCES
 from guardtrain.runtime.readers import ResourceReader
 from guardtrain.runtime.run import Run
+from guardtrain.runtime.samples import Samples
 from guardtrain.runtime.save_cost import SaveCost
 from guardtrain.sensors.device import DeviceSensor, open_device
 from guardtrain.sensors.host import HostSensor
 from guardtrain.sensors.node import Peer
 from guardtrain.sizes import MIB
+
+_USED = main_tag("host")
 
 
 class Observer:
@@ -40,25 +43,30 @@ class Observer:
         dense: The curves that have a point for every step.
         highest_mib: The highest of those since `forget_highest`, on the host and the device. Not on rank 0.
         device_memory: The reader of the device's own memory, if there is a device.
+        most_used: Over the batches of this step, as is `most_allocated`.
+        calm_steps_left: For `CalmSteps`. A full reading ends them.
     """
 
     def __init__(self, run: Run, options: Options, faults: Faults) -> None:
         self._run, self._options, self._faults = run, options, faults
-        self._host = faults.attempt(Part.HOST, HostSensor, run.local_ranks, faults) if options.tracks else None
+        self.host = faults.attempt(Part.HOST, HostSensor, run.local_ranks, faults) if options.tracks else None
         self.device: DeviceSensor | None = None
         always = (each for each in RESOURCES if not each.on_device and each.applies is None)
-        self._on_host = on_host = [ResourceReader(each, self._host) for each in always]
+        self._on_host = on_host = [ResourceReader(each, self.host) for each in always]
         self._occasional = [each for each in RESOURCES if each.applies is not None]
         self._working: list[tuple[Part, Any, list[ResourceReader]]] = (
-            [(Part.HOST, self._host, on_host)] if self._host else []
+            [(Part.HOST, self.host, on_host)] if self.host else []
         )
         self.readers = {each.name: each for each in on_host}
         self.device_memory: ResourceReader | None = None
         self._judged = on_host[:] if options.intervenes else []
+        self._judged_each_step = [each for each in self._judged if each.spec.is_memory]
+        self._allocated_tag = ""
+        self.calm_steps_left = 0
         self.dense: dict[str, float] = {}
         self.highest_mib: tuple[int, ...] = (0, 0)
-        self._children: list[float] = []
-        self._most_used = self._most_allocated = 0  # over the batches of this step
+        self._children = Samples()
+        self.most_used = self.most_allocated = 0
         self.steps_run = self._retries_before = 0
         self._pace_began: float | None = None
         self._save_cost = SaveCost(run, run.writer) if run.writer and options.intervenes else None
@@ -68,17 +76,18 @@ class Observer:
         self._find_device()
         self.read()
         self._prepare_look()
-        self._most_used = self._most_allocated = 0
+        self.most_used = self.most_allocated = 0
         self._retries_before = self.device.retries if self.device else 0
         for reader in self.readers.values():
             reader.resting = reader.last_seen = reader.level
 
     def close(self) -> None:
-        for sensor in (self._host, self.device):
+        for sensor in (self.host, self.device):
             if sensor is not None:
                 sensor.close()
 
     def read(self, validating: bool = False) -> None:
+        self.calm_steps_left = 0
         for part, sensor, readers in self._working:
             try:
                 sensor.read()
@@ -87,23 +96,23 @@ class Observer:
                     if reader.peak is not None:
                         peak, above_now = reader.peak(sensor)
                         gain = reader.level - reader.resting if validating else None
-                        if reader.swing.observe(reader.level, peak, above_now, gain):
-                            reader.has_swung = True
+                        reader.swing.observe(reader.level, peak, above_now, gain)
+                        reader.has_validated |= validating
             except Exception as error:
                 self._working = [each for each in self._working if each[0] is not part]
                 self._faults.fail(part, error)
-        if (host := self._host) is not None and host.used > self._most_used:
-            self._most_used = host.used
-        if (device := self.device) is not None and device.allocated > self._most_allocated:
-            self._most_allocated = device.allocated
+        if (host := self.host) is not None and host.used > self.most_used:
+            self.most_used = host.used
+        if (device := self.device) is not None and device.allocated > self.most_allocated:
+            self.most_allocated = device.allocated
 
     def read_again(self, resource: str) -> Reading:
         self.read()
         return self.readers[resource].reading()
 
     def read_new_workers(self) -> Reading:
-        if self._host is not None:
-            self._faults.attempt(Part.HOST, self._host.read, exact=True)
+        if self.host is not None:
+            self._faults.attempt(Part.HOST, self.host.read, exact=True)
         return self.read_again(HOST)
 
     def read_pools(self) -> tuple[float, float]:
@@ -116,26 +125,38 @@ class Observer:
     def end_step(self, calm_bands: Mapping[str, CalmBand]) -> bool:
         """Take the step's last reading. Returns whether it is calm: too like the steps before to need a closer look."""
         self.read()
-        self.steps_run = steps = self.steps_run + 1
-        self.dense = {"memory/host/used_mib": self._most_used / MIB} if self._most_used else {}
-        if self.device is not None:
-            self.dense[f"memory/{self.device.device.type}/allocated_mib"] = self._most_allocated / MIB
-        if self._run.rank:
-            self.highest_mib = tuple(map(max, self.highest_mib, (self._most_used >> 20, self._most_allocated >> 20)))
-        self._most_used = self._most_allocated = 0
+        self.count_step()
+        steps = self.steps_run
+        for reader in self._judged:
+            reader.add_sample(steps)
+        if self._judged and self.host is not None:
+            self._children.add(steps, self.host.workers)
         is_calm = steps > thresholds.FIRST_STEPS and (steps % thresholds.MOST_CALM_STEPS > 0 or self._stands_still())
         for reader in self._judged:
-            reader.resting = reader.last_seen = level = reader.level
-            reader.samples.append(level)
-            if (band := calm_bands.get(reader.name)) and (
-                level > band[0] or reader.detected < band[1] or reader.has_swung
-            ):
-                is_calm = reader.has_swung = False
-        if self._judged and self._host is not None:
-            self._children.append(self._host.workers)
+            if (band := calm_bands.get(reader.name)) and not reader.end_step(band):
+                is_calm = False
         if not is_calm:
             self._prepare_look()
         return is_calm
+
+    def count_step(self) -> None:
+        """Sample what is read after every step. The rest is taken to stand still until its next reading."""
+        self.steps_run += 1
+        self.dense = {_USED: self.most_used / MIB} if self.most_used else {}
+        if self.device is not None:
+            self.dense[self._allocated_tag] = self.most_allocated / MIB
+        if self._run.rank:
+            self.highest_mib = tuple(map(max, self.highest_mib, (self.most_used >> 20, self.most_allocated >> 20)))
+        self.most_used = self.most_allocated = 0
+        for reader in self._judged_each_step:
+            reader.add_sample(self.steps_run)
+
+    @property
+    def can_read_less(self) -> bool:
+        """Whether the next steps may do with `CalmSteps`. What is read only where it applies moves with each step."""
+        has_sensors = self.host is not None and len(self._working) == 1 + (self.device is not None)
+        is_usual = not any(each.name in self.readers for each in self._occasional)
+        return has_sensors and is_usual and self.host is not None and self.host.children.is_calm
 
     def end_validation_batch(self) -> bool:
         """Returns whether it is calm: whether little of any room was lost since the last look."""
@@ -154,7 +175,7 @@ class Observer:
     @contextlib.contextmanager
     def saving(self) -> Iterator[Callable[[], None]]:
         """Measures a save, whose peak is none of the job's. It gives a function to call if that has worked."""
-        cost, host, outcomes = self._save_cost, self._host, []
+        cost, host, outcomes = self._save_cost, self.host, []
         assert cost is not None
         self._read_peak()
         before = (host.peak_rss, host.anonymous) if host else (0, 0)
@@ -191,17 +212,17 @@ class Observer:
         validation: ValidationProgress | None = None,
     ) -> Observation:
         faults, host, cost = self._faults, self.readers[HOST], self._save_cost
-        children, self._children = self._children, []
+        children = self._children.take(self.steps_run) if self._judged else ()
         if cost is not None:
             faults.attempt(Part.CHECKPOINT_SIZE, cost.estimate, self.steps_run, host.limit - host.level)
         return Observation(
             moment,
             step,
             readings={each.name: each.observe(moment) for each in self._judged},
-            samples={each.name: each.take_samples() for each in self._judged},
+            samples={each.name: each.samples.take(self.steps_run) for each in self._judged},
             schedule=self._run.schedule(),
             ladder=ladder,
-            children=tuple(children) if any(children) else (),
+            children=children if any(children) else (),
             allocator=self._allocator(ladder),
             checkpoint_bytes=cost.checkpoint_bytes if cost else 0.0,
             saving=self._saving(),
@@ -216,67 +237,25 @@ class Observer:
         )
 
     def as_peer(self) -> Peer:
-        return self._host.as_peer(self._run.rank) if self._host else Peer(self._run.rank)
+        return self.host.as_peer(self._run.rank) if self.host else Peer(self._run.rank)
 
     def share_node_with(self, peers: list[Peer]) -> None:
-        if self._host is not None:
-            self._host.share_node_with(peers)
-
-    def levels_mib(self) -> tuple[int, int]:
-        """What the host and the device have now."""
-        used, allocated = self._host.used if self._host else 0, self.device.allocated if self.device else 0
-        return math.ceil(used / MIB), math.ceil(allocated / MIB)
+        if self.host is not None:
+            self.host.share_node_with(peers)
 
     def forget_highest(self) -> None:
         self.highest_mib = (0, 0)
 
-    def limits_mib(self) -> tuple[int, int]:
-        """Of `levels_mib`; 0 where there is none."""
-        device = self.device_memory.limit - self.device.other if self.device and self.device_memory else math.inf
-        host, device = (round(each / MIB) if math.isfinite(each) else 0 for each in (self.readers[HOST].limit, device))
-        return host, device
-
-    def present_curves(self) -> dict[str, float]:
-        """Those that are `dense`, as of the last reading."""
-        curves = {main_tag("host"): self._host.used / MIB} if self._host else {}
-        if self.device is not None:
-            curves[main_tag(self.device.device.type)] = self.device.allocated / MIB
-        return curves
-
-    def interim_reader(self) -> Callable[[], float | None]:
-        """Of `used` in MiB, for the log's thread. It refers to the sensor alone, and so keeps no model alive."""
-        host = self._host
-        return lambda: used / MIB if host and (used := host.used_now()) else None
-
-    def host_without_workers(self) -> float:
-        return self._host.used - self._host.workers if self._host else 0
-
-    def host_free_space(self) -> float:
-        """Slow with a fragmented heap."""
-        return self._host.resident_free_space() if self._host and not self._faults.is_off(Part.HOST) else 0
-
     def stop_sampling(self) -> None:
-        self._judged = []
-
-    def slow_curves(self) -> dict[str, float]:
-        sizes: dict[str, float] = {}
-        if host := self._host:
-            sizes = {"memory/host/rss_mib": host.rss / MIB, "memory/host/workers_mib": host.workers / MIB}
-            if math.isfinite(limit := self.readers[HOST].limit):
-                sizes["memory/host/limit_mib"] = limit / MIB
-        if (device := self.device) and (memory := self.device_memory):
-            named = {"reserved": device.reserved, "peak": device.peak, "other": device.other, "limit": memory.limit}
-            kind = device.device.type
-            sizes |= {size_tag(kind, name): size / MIB for name, size in named.items() if math.isfinite(size)}
-        return sizes
+        self._judged, self._judged_each_step = [], []
 
     def _saving(self) -> Saving | None:
         cost, host = self._save_cost, self.readers[HOST]
         return cost.reading(self.steps_run, host.sharers, counts_files=host.detected < host.explicit) if cost else None
 
     def _read_peak(self) -> None:
-        if self._host is not None:
-            self._faults.attempt(Part.HOST_DETAIL, self._host.read_peak)
+        if self.host is not None:
+            self._faults.attempt(Part.HOST_DETAIL, self.host.read_peak)
         self.read()
 
     def _stands_still(self) -> bool:
@@ -284,7 +263,7 @@ class Observer:
         self._find_device()
         if self.steps_run % thresholds.MOST_STILL_STEPS == 0:
             return False
-        return all(each.samples and abs(each.level - each.samples[0]) < each.spec.rules.unit for each in self._judged)
+        return all(each.stands_still for each in self._judged)
 
     def _prepare_look(self) -> None:
         if self.steps_run == thresholds.PACE_FIRST_STEP:
@@ -295,9 +274,9 @@ class Observer:
             reader.set_limits(self._options)
 
     def _find_occasional(self) -> None:
-        for spec in self._occasional if self._judged and self._host else ():
-            if spec.name not in self.readers and spec.applies and spec.applies(self._host):
-                self.readers[spec.name] = reader = ResourceReader(spec, self._host)
+        for spec in self._occasional if self._judged and self.host else ():
+            if spec.name not in self.readers and spec.applies and spec.applies(self.host):
+                self.readers[spec.name] = reader = ResourceReader(spec, self.host)
                 self._on_host.append(reader)
                 self._judged.append(reader)
                 self.read()
@@ -312,9 +291,11 @@ class Observer:
         on_device = [ResourceReader(each, sensor, str(sensor.device)) for each in RESOURCES if each.on_device]
         self._working.append((Part.DEVICE, sensor, on_device))
         self.device_memory = next(each for each in on_device if each.spec.is_memory)
+        self._allocated_tag = main_tag(sensor.device.type)
         self.readers |= {each.name: each for each in on_device}
         if self._judged:
             self._judged = [self.readers[each.name] for each in RESOURCES if each.name in self.readers]
+            self._judged_each_step.append(self.device_memory)
 
     def _allocator(self, ladder: LadderReading) -> AllocatorReading | None:
         if (device := self.device) is None or self.device_memory is None or not self._judged:

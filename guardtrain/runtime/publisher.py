@@ -19,6 +19,7 @@ from guardtrain.remedies.fallback import Fallback
 from guardtrain.runtime.endings import ending_of
 from guardtrain.runtime.event_log import EventLog
 from guardtrain.runtime.findings_exchange import FindingsExchange
+from guardtrain.runtime.levels import levels_mib, slow_curves
 from guardtrain.runtime.observer import Observer
 from guardtrain.runtime.out_of_memory import exhausted
 from guardtrain.runtime.rank_levels import RankLevels
@@ -28,7 +29,6 @@ from guardtrain.runtime.series_log import SeriesLog
 from guardtrain.runtime.supervisor import Supervisor
 
 _PROCESS = uuid.uuid4().hex[:8]
-_LOG = Part.LOG  # looking a member up is slow, for what runs on every step
 _REFRESH_STEPS = 16  # the diagnoses are listed anew this often, and in the steps just after an event
 _STEPS_AFTER_EVENT = 2
 
@@ -72,22 +72,18 @@ class Publisher:
             version=__version__,
             process=_PROCESS,
             name=self._faults.attempt(Part.USERS_LOGGER, run.name) if log else None,
-            author=log and self._faults.attempt(_LOG, lambda: asdict(Author.this_process(pulses=log.pulses))),
+            author=log and self._faults.attempt(Part.LOG, lambda: asdict(Author.this_process(pulses=log.pulses))),
             **fields,
             diagnosing=diagnosing,
         )
         self._publish_rungs()
 
-    def record_calm(self, step: int) -> None:
-        if (log := self._events.log) is not None and _LOG not in self._faults.off:
-            try:
-                log.add_step(step, self._observer.dense, self._look_further)
-            except Exception as error:
-                self._faults.fail(_LOG, error)
+    def record_curves(self) -> None:
+        self._events.write(RunLog.add_step, self._events.step, self._observer.dense, self._look_further)
 
     def record(self) -> None:
         events = self._events
-        events.write(RunLog.add_step, events.step, self._observer.dense, self._look_further)
+        self.record_curves()
         self._publish_rungs()
         told = self._results.events
         if told and (events.step % _REFRESH_STEPS == 0 or events.step - told[-1].step <= _STEPS_AFTER_EVENT):
@@ -116,11 +112,11 @@ class Publisher:
 
     def curves(self) -> dict[str, float]:
         """The curves that seldom change."""
-        ladder, curves = self._fallback.ladder, self._observer.slow_curves()
+        ladder, curves = self._fallback.ladder, slow_curves(self._observer)
         if not self._controller.is_idle and math.isfinite(steps_left := self._controller.steps_left()):
             curves[STEPS_LEFT] = steps_left
         if (worst := self._ranks.worst_levels) and worst[0]:
-            used, allocated = map(max, worst, self._observer.levels_mib())
+            used, allocated = map(max, worst, levels_mib(self._observer))
             curves[worst_rank_tag("host")] = used
             if sensor := self._observer.device:
                 curves[worst_rank_tag(sensor.device.type)] = allocated

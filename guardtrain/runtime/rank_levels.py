@@ -7,6 +7,7 @@ from guardtrain.agreement.store import RanksApart
 from guardtrain.outputs.stage_log import RankLevel
 from guardtrain.outputs.tensorboard import RunLog
 from guardtrain.runtime.event_log import EventLog
+from guardtrain.runtime.levels import limits_mib
 from guardtrain.runtime.observer import Observer
 from guardtrain.runtime.ranks import Ranks
 from guardtrain.runtime.run import Run
@@ -42,5 +43,5 @@ class RankLevels:
             return None
         spacing.note(steps, highest)
         observer.forget_highest()
-        host_limit, device_limit = observer.limits_mib()
+        host_limit, device_limit = limits_mib(observer)
         return RankLevel(self._rank, self._events.step, highest[0], host_limit, highest[1], device_limit)

@@ -16,6 +16,7 @@ from guardtrain.arrangement import TOP, Arrangement
 from guardtrain.faults import Part
 from guardtrain.messages import notice
 from guardtrain.runtime.event_log import EventLog
+from guardtrain.runtime.levels import levels_mib
 from guardtrain.runtime.observer import Observer
 from guardtrain.runtime.run import Run
 from guardtrain.sensors.node import Peer
@@ -159,7 +160,7 @@ class ManyRanks(Ranks):
         settled = self._settled_rung
         changes_rung = vote.rung.join(settled) != self._told_rung or not settled.includes(vote.settled_rung)
         calls = vote.stop or vote.checkpoint or changes_rung
-        is_called = meetings.attend(step, Post(self._rank if calls else None, gap, self._observer.levels_mib()))
+        is_called = meetings.attend(step, Post(self._rank if calls else None, gap, levels_mib(self._observer)))
         agenda = meetings.agenda.latest
         self.due_at, self.worst_levels = meetings.due_at, agenda.worst_levels
         self.steps_to_own_call = agenda.step - step if agenda.caller == self._rank else 0

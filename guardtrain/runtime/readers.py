@@ -7,8 +7,10 @@ from typing import Any
 
 from guardtrain.growth.forecast import Swing
 from guardtrain.options import Options
+from guardtrain.policy.limits import CalmBand
 from guardtrain.policy.observations import Moment, Reading
 from guardtrain.resources.spec import Level, ResourceSpec
+from guardtrain.runtime.samples import Samples
 from guardtrain.sensors.node import Peer
 
 
@@ -20,8 +22,7 @@ class ResourceReader:
         resting: The level after the last step.
         last_seen: The level at the last step or observation.
         gathered: What the validation run that is under way has gained since `after_first_batch`.
-        samples: The levels after the steps that no observation has had yet.
-        has_swung: Whether the swing may have grown since the last step.
+        has_validated: Whether a validation run has come since the last step.
     """
 
     def __init__(self, spec: ResourceSpec, sensor: Any, device: str = "cpu") -> None:
@@ -30,8 +31,8 @@ class ResourceReader:
         self.level = self.resting = self.last_seen = self._earlier_peak = 0.0
         self.detected = self.explicit = self._max_growth = math.inf
         self.gathered, self.after_first_batch = 0.0, math.nan
-        self.samples: list[float] = []
-        self.swing, self.has_swung = Swing(), False
+        self.samples = Samples()
+        self.swing, self.has_validated = Swing(), False
         self._needs_limits = spec.option is not None
 
     @property
@@ -43,6 +44,24 @@ class ResourceReader:
         """The other ranks that draw on its limit."""
         is_shared = self.sensor is not None and self.spec.is_heap and self.detected < self.explicit
         return self.sensor.sharers if is_shared and not self.spec.is_own_limit(self.sensor) else ()
+
+    @property
+    def stands_still(self) -> bool:
+        """Whether it has not risen by more than its noise since the last observation, nor fallen by much."""
+        rules, levels = self.spec.rules, self.samples.levels
+        return len(levels) > 1 and -rules.least_growth < self.level - levels[0] < rules.unit
+
+    def add_sample(self, steps_run: int) -> None:
+        self.resting = self.last_seen = self.level
+        self.samples.add(steps_run, self.level)
+
+    def end_step(self, band: CalmBand) -> bool:
+        """Returns whether the step was calm. A new peak that is hardly above the level is no swing."""
+        has_swung = self.has_validated or self.swing.highest > self.level + self.spec.rules.unit
+        self.has_validated = False
+        if not has_swung:
+            self.swing.highest = 0.0
+        return not has_swung and self.level <= band.level and self.detected >= band.limit
 
     def set_limits(self, options: Options) -> None:
         """A share is of the first limit that is detected."""
@@ -77,10 +96,6 @@ class ResourceReader:
             reading = replace(reading, peak=self._earlier_peak) if self._earlier_peak > reading.peak else reading
             self.swing.highest = self._earlier_peak = 0.0
         return reading
-
-    def take_samples(self) -> tuple[float, ...]:
-        samples, self.samples = tuple(self.samples), []
-        return samples
 
     def each_step(self) -> float:
         return self.spec.each_step(self.sensor) if self.sensor else 0.0

@@ -14,6 +14,7 @@ from guardtrain.policy.states import State
 from guardtrain.resources import BY_NAME
 from guardtrain.runtime.contents import ContentsMeter
 from guardtrain.runtime.event_log import EventLog
+from guardtrain.runtime.levels import interim_reader, main_curves, slow_curves
 from guardtrain.runtime.observer import Observer
 from guardtrain.runtime.run import Run
 
@@ -28,19 +29,19 @@ class SeriesLog:
         self._rung = ("eager", TOP)
         self._forecast_on: str | None = None
         if events.log is not None:
-            events.log.read_used = observer.interim_reader()
+            events.log.read_used = interim_reader(observer)
 
     def begin_training(self) -> None:
         self._enter(TRAINING)
 
     def begin_validation(self, *, is_sanity_check: bool) -> None:
         events = self._events
-        events.write(RunLog.add_changed, events.step, self._observer.slow_curves())  # no step may have come yet
+        events.write(RunLog.add_changed, events.step, slow_curves(self._observer))  # no step may have come yet
         self._enter(SANITY_CHECK if is_sanity_check else VALIDATING, validates_after=events.step)
 
     def add_validation_batch(self) -> None:
         if self._events.log is not None:
-            self._events.write(RunLog.add_validation_batch, self._observer.present_curves())
+            self._events.write(RunLog.add_validation_batch, main_curves(self._observer))
 
     def end_cycle(self, *, is_epoch: bool) -> None:
         if is_epoch:

@@ -15,6 +15,7 @@ from guardtrain.sensors.workers import Workers, child_processes
 from guardtrain.sizes import MIB
 
 SHM = "/dev/shm"
+_LARGE_MOVE, _NEW_PEAK = 16 * MIB, 4 * MIB
 PYTHON_BLOCK_BYTES = 64  # a usual one of the small blocks that Python takes from arenas of its own
 
 
@@ -68,7 +69,7 @@ class HostSensor:
         now = pace.now()
         self.rss, self.anonymous = self._process.resident()
         # A budget must not hide a fast change, so a large move forces the reading too.
-        if exact or now >= self._detail_pace.due_at or abs(self.rss - self._detail_at) > 16 * MIB:
+        if exact or now >= self._detail_pace.due_at or abs(self.rss - self._detail_at) > _LARGE_MOVE:
             self._attempt(Part.HOST_DETAIL, self._read_detail)
         elif self._may_have_peaked():
             self._attempt(Part.HOST_DETAIL, self.read_peak)
@@ -78,6 +79,16 @@ class HostSensor:
         self.used = own + self.workers
         if exact or now >= self._limit_pace.due_at or abs(self.used - self._limit_at) > (self.limit - self.used) / 32:
             self._attempt(Part.HOST_LIMIT, self._read_limit)
+
+    def read_own(self) -> float:
+        """The cheap readings alone. Gives `used`, or infinity if they show that the others need a `read` too."""
+        rss, anonymous = self._process.resident()
+        is_same_workers = len(child_processes()) == len(self.children.known)
+        if not is_same_workers or abs(rss - self._detail_at) > _LARGE_MOVE or self._may_have_peaked():
+            return math.inf
+        self.rss, self.anonymous = rss, anonymous
+        self.used = used = anonymous + self.shared + self.workers
+        return used
 
     def used_now(self) -> int | None:
         """For another thread: this process's anonymous memory is read anew, and nothing here is changed."""
@@ -136,9 +147,11 @@ class HostSensor:
         self._process.close()
 
     def _may_have_peaked(self) -> bool:
-        """A peak has to be seen in its own step. Page faults tell of one; with huge pages, the other figure does."""
+        """A peak has to be seen in its own step. Page faults tell of one while the cheap counter is a launcher's."""
         (faulted, highest), (faulted_then, highest_then) = paging(), self._paging
-        return faulted - faulted_then > 16 * MIB or highest - highest_then > 4 * MIB
+        if highest - highest_then > _NEW_PEAK:
+            return True
+        return faulted - faulted_then > _LARGE_MOVE and not 0 < highest <= self.peak_rss + _NEW_PEAK
 
     def _read_detail(self) -> None:
         self._detail_pace.begin()

@@ -6,6 +6,7 @@ import math
 import os
 import re
 import sys
+from types import SimpleNamespace
 from typing import Protocol
 
 import psutil
@@ -14,6 +15,10 @@ from guardtrain.sensors import pace
 
 if sys.platform == "linux":
     import resource
+
+    own_usage = functools.partial(resource.getrusage, resource.RUSAGE_SELF)
+else:
+    own_usage = functools.partial(SimpleNamespace, ru_minflt=0)
 
 PROC = "/proc"
 USE_PROC = sys.platform == "linux" and os.path.exists("/proc/self/statm")
@@ -64,11 +69,14 @@ class ProcFiles:
     def __init__(self, pid: int) -> None:
         self._folder = f"{PROC}/{pid}"
         self._statm = os.open(f"{self._folder}/statm", os.O_RDONLY)
+        self._text, self._resident = b"-", (0, 0)
 
     def resident(self) -> tuple[int, int]:
-        fields = os.pread(self._statm, 128, 0).split()
-        rss = int(fields[1])
-        return rss * _PAGE, (rss - int(fields[2])) * _PAGE
+        if (text := os.pread(self._statm, 128, 0)) != self._text:
+            fields = text.split()
+            rss = int(fields[1])
+            self._text, self._resident = text, (rss * _PAGE, (rss - int(fields[2])) * _PAGE)
+        return self._resident
 
     def detail(self) -> tuple[int, int]:
         status = self._read("status")
@@ -184,7 +192,7 @@ def paging() -> tuple[int, int]:
     """This process's page faults in bytes, and its highest RSS, which may be that of the program that started it."""
     if not USE_PROC:
         return 0, 0
-    usage = resource.getrusage(resource.RUSAGE_SELF)
+    usage = own_usage()
     return usage.ru_minflt * _PAGE, usage.ru_maxrss * 1024
 
 

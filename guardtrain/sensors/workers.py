@@ -42,7 +42,8 @@ class Workers:
         self._readings = self._moved_at = self._waits_until = 0  # there is one reading a batch
         self._rss_pace = Pace(share=0.0005, busy_share=0.1)
         self._correction_pace = Pace(share=0.0015, busy_share=0.15)
-        self._calm: tuple[float, int] | None = None  # the page faults and the parent's size when nothing last moved
+        self._counted = (0.0, 0)  # the page faults and the parent's size at the last count of shared pages
+        self.is_calm = True  # unless pages have been copied of late
 
     def by_process(self) -> dict[int, tuple[float, float]]:
         """For each by its id: what it adds, and its anonymous RSS, which copy-on-write does not move."""
@@ -53,10 +54,11 @@ class Workers:
         has_changed = set(map(hash, children)) != self.known
         if has_changed:
             self._follow(list(children), parent_anonymous)
-            self._calm = (self._parent.faulted(), parent_used)  # a new process counts its faults from 0
+            self._counted = (self._parent.faulted(), parent_used)  # a new process counts its faults from 0
+            self.is_calm = True
         self._readings += 1
         is_due = now >= self._correction_pace.due_at and self._readings >= self._waits_until
-        if exact or has_changed or now >= self._rss_pace.due_at or (is_due and self._calm is None):
+        if exact or has_changed or now >= self._rss_pace.due_at or (is_due and not self.is_calm):
             self._rss_pace.begin()
             before = self._total
             self._read_rss()
@@ -64,6 +66,8 @@ class Workers:
             self._rss_pace.end(moved=abs(self._total - before) > MIB / 4)
             if must_correct and self._workers:
                 self._correct(parent_used)
+            elif is_due and not self.is_calm:
+                self._note_stillness()
         return self._total
 
     def close(self) -> None:
@@ -89,11 +93,15 @@ class Workers:
 
     def _may_have_copied(self, parent_used: int) -> bool:
         """Counting shared pages takes 10 ms a GiB in each process, so it waits until they can have changed much."""
-        if self._calm is None or parent_used < _LARGE:
+        if parent_used < _LARGE:
             return True
-        faulted, used_then = self._calm
+        faulted, used_then = self._counted
         most = self._faulted() - faulted + max(0, used_then - parent_used)
-        return not most < max(_UNSEEN, 0.02 * parent_used)  # NaN, where faults are not known, counts as much
+        unseen = max(_UNSEEN, 0.02 * parent_used) if self.is_calm else self._least_move(parent_used) - self._copied
+        return not most < unseen  # NaN, where faults are not known, counts as much
+
+    def _least_move(self, parent_used: int) -> float:
+        return max(2 * MIB, 0.004 * (parent_used + self._total))
 
     def _follow(self, children: list[Any], parent_anonymous: int) -> None:
         self.known = set(map(hash, children))
@@ -119,13 +127,18 @@ class Workers:
             pass  # a worker ended in mid-reading; the next one drops it
         self._add_up()
         self._copied = max(0, self._copied + self._total - before)
-        if self._copied > max(2 * MIB, 0.004 * (parent_used + before)):
-            self._calm, self._copied, self._moved_at = None, 0, self._readings
+        if parent_used >= _LARGE:
+            self._counted = (self._faulted(), parent_used)
+        if self._copied > self._least_move(parent_used):
+            self.is_calm, self._copied, self._moved_at = False, 0, self._readings
             self._correction_pace.end(moved=True)
-        elif self._readings < self._moved_at + _READINGS_TO_SHOW_CALM:
-            # On a busy machine time passes with few batches, and that is no sign of calm.
-            self._waits_until = self._moved_at + _READINGS_TO_SHOW_CALM
-        else:
-            if not self._correction_pace.is_early:
-                self._calm, self._copied = (self._faulted(), parent_used), 0
+        elif self._correction_pace.is_early or self._note_stillness():
             self._correction_pace.end()
+
+    def _note_stillness(self) -> bool:
+        """Returns whether that shows calm. On a busy machine time passes with few batches, which is no sign of it."""
+        self._waits_until = self._moved_at + _READINGS_TO_SHOW_CALM
+        if self._readings < self._waits_until:
+            return False
+        self.is_calm, self._copied = True, 0
+        return True

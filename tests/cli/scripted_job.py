@@ -16,6 +16,7 @@ if ending.startswith("SIG"):
     os.kill(os.getpid(), signal.Signals[ending])
 reporter.tell(ending=ending)
 if "waits" in traits:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python misses one that comes just before it starts to read
     print("waiting", flush=True)
     sys.stdin.read()
 sys.exit(0 if "hidden" in traits else {"finished": 0, "error": 3}.get(ending, 1))

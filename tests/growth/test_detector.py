@@ -16,7 +16,7 @@ seeds = st.integers(0, 2**16).map(random.Random)
 
 def rises(values, threshold=THRESHOLD):
     detector = Detector()
-    return ((step, rise) for step, value in enumerate(values) if (rise := detector.add(30 * GIB + value, threshold)))
+    return ((step, rise) for step, value in enumerate(values) if (rise := detector.add([30 * GIB + value], threshold)))
 
 
 @given(sizes, seeds)
@@ -55,7 +55,7 @@ def test_a_ramp_is_found_early_with_its_rate(threshold, steps_to_threshold, star
 def test_a_staircase_under_a_sawtooth_is_found_across_epochs(epoch, stair_mib):
     detector = Detector()
     for number in range(200):
-        found = [detector.add((number * stair_mib + 500 * step / epoch) * MIB, THRESHOLD) for step in range(epoch)]
+        found = [detector.add([(number * stair_mib + 500 * step / epoch) * MIB], THRESHOLD) for step in range(epoch)]
         if (
             rise := detector.end_cycle(THRESHOLD) or (number > 1 and next(filter(None, found), None))
         ) and rise.block >= epoch:
@@ -66,15 +66,28 @@ def test_a_staircase_under_a_sawtooth_is_found_across_epochs(epoch, stair_mib):
 
 def test_a_slow_leak_in_a_large_noisy_process_is_found_in_bounded_state():
     detector, noise, first, sizes = Detector(), random.Random(0), None, []
-    for step in range(1_000_000):
-        # What it keeps does not depend on the threshold, and looking for a rise on every step is slow.
-        rise = detector.add(30 * GIB + 16 * KIB * step + noise.random() * 200 * MIB, math.inf if first else THRESHOLD)
-        first = first or (rise and (step, rise.rate))
-        if step in (10_000, 999_999):
+    for start in range(0, 1_000_000, 100):
+        samples = [30 * GIB + 16 * KIB * step + noise.random() * 200 * MIB for step in range(start, start + 100)]
+        # What it keeps does not depend on the threshold, and looking for a rise is slow.
+        rise = detector.add(samples, math.inf if first else THRESHOLD)
+        first = first or (rise and (detector.count, rise.rate))
+        if detector.count in (10_000, 1_000_000):
             sizes.append(len(pickle.dumps(detector)))
     assert first[0] < 10_000
     assert first[1] == pytest.approx(16 * KIB, rel=0.2)
     assert sizes[1] < sizes[0] + 4 * KIB
+
+
+@given(sizes, sizes, seeds)
+def test_it_does_not_matter_how_a_series_is_split(rate, size, noise):
+    singly, in_batches = Detector(), Detector()
+    while singly.count < 600:
+        steps = range(singly.count, singly.count + noise.choice([0, 1, 2, 7, 32, 256]))
+        samples = [rate * min(step, 400) + noise.uniform(0, size) for step in steps]
+        found = [rise for each in samples if (rise := singly.add([each], THRESHOLD))]
+        assert in_batches.add(samples, THRESHOLD) == (found[-1] if found else None)
+        assert in_batches.end_cycle(THRESHOLD) == singly.end_cycle(THRESHOLD)
+        assert pickle.dumps(in_batches) == pickle.dumps(singly)
 
 
 def test_a_fast_leak_is_found_within_a_dozen_steps():

@@ -18,7 +18,8 @@ from guardtrain.outputs import markdown, plots, writers
 from guardtrain.outputs.cards import Card
 from guardtrain.outputs.curves import Curve
 from guardtrain.outputs.layout import LAYOUT_TAG
-from guardtrain.outputs.tensorboard import CHART_TAG, DENSE_STEPS, SUMMARY_TAG, TEXT_TAG, open_event_file, own_log
+from guardtrain.outputs.point_buffer import DENSE_STEPS
+from guardtrain.outputs.tensorboard import CHART_TAG, SUMMARY_TAG, TEXT_TAG, open_event_file, own_log
 from guardtrain.outputs.text import terminal_text
 from tests.outputs.support import (
     HOSTILE,

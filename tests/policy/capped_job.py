@@ -67,7 +67,7 @@ class CappedJob(Job):
         self.holders = [Holder(f"part{at}", 1, capacity=bound) for at, bound in enumerate(bounds)]
         self.steps_run = self.saved = 0
         self.saves, self.highest, self.level = [], BASE, BASE
-        self._swing, self._has_swung, self._resting, self._progress, self._asked = Swing(), False, BASE, None, {}
+        self._swing, self._has_validated, self._resting, self._progress, self._asked = Swing(), False, BASE, None, {}
         self._agenda, self._heard_at = Agenda(), -1
         self._use("nowhere")
         try:
@@ -83,9 +83,9 @@ class CappedJob(Job):
         self._use("step")
         self.steps_run, self._resting = self.step + 1, self.level
         self._samples.append(self.level)
-        if self._has_swung or not self._is_calm():
+        if self._has_validated or self._swing.highest > self.level + MIB or not self._is_calm():
             self._decide("step")
-            self._swing.highest, self._has_swung = 0.0, False
+        self._swing.highest, self._has_validated = 0.0, False
         if self.lag:
             self._meet()
         ends_epoch = self.epoch and self.steps_run % self.epoch == 0
@@ -140,7 +140,8 @@ class CappedJob(Job):
         self.level = BASE + self._allocated + noise
         if where != "epoch":  # nothing is read until the next step's end
             gain = self.level - self._resting if validating else None
-            self._has_swung |= self._swing.observe(self.level, self.highest, self.highest - self.level, gain)
+            self._has_validated |= validating
+            self._swing.observe(self.level, self.highest, self.highest - self.level, gain)
 
     def _reach(self, level):
         if level > BASE + self.room_mib * MIB:

@@ -240,7 +240,7 @@ def test_decisions_that_always_fail_cost_two_notices_and_keep_no_samples(monkeyp
     with Guard(Model()) as guard:
         for _ in range(100):
             guard.step()
-        assert not guard._session._observer.readers["host"].samples
+        assert not guard._session._observer.readers["host"].samples.levels
     assert kinds(guard) == ["notice", "notice"]
 
 
