@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,18 +9,16 @@ from guardtrain import messages
 from guardtrain.events import MemoryLimitReached, Results
 from guardtrain.faults import Part
 from guardtrain.options import Options
-from guardtrain.policy import actions
 from guardtrain.policy.controller import Controller
-from guardtrain.policy.observations import Moment, Observation, Recycled, Result, ValidationProgress
+from guardtrain.policy.observations import ValidationProgress
 from guardtrain.policy.reading_forward import ReadingForward
-from guardtrain.policy.reports import CuredByRung, Report
 from guardtrain.policy.settings import HOST, Settings
 from guardtrain.remedies.fallback import Fallback, traits_of
-from guardtrain.remedies.release import Releaser
 from guardtrain.resources import RULES
-from guardtrain.runtime import between_fits, bug_report, out_of_memory
+from guardtrain.runtime import between_fits, out_of_memory
 from guardtrain.runtime.calm_steps import CalmSteps
-from guardtrain.runtime.checkpointer import Checkpointer, LastSave
+from guardtrain.runtime.checkpointer import Checkpointer
+from guardtrain.runtime.decisions import Decisions
 from guardtrain.runtime.diagnoser import Diagnoser
 from guardtrain.runtime.event_log import EventLog
 from guardtrain.runtime.observer import Observer
@@ -45,7 +42,6 @@ class Session:
 
     def __init__(self, run: Run, options: Options, results: Results) -> None:
         self._run, self._options = run, options
-        self._last_save = LastSave(None, [])
         self._is_leaving_alone = False
         with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as cleanup:
             self._events = events = EventLog(run, results, options.on_event)
@@ -72,7 +68,6 @@ class Session:
             self._diagnoser = Diagnoser(
                 run.program, observer, fallback.ladder, faults, finds_parts=options.tries_smallest_cure
             )
-            self._releaser = Releaser(observer.read_again)
             may_stop = options.stops and is_fit
             settings = Settings(
                 *(traits_of(options.rungs), options.ignore, may_stop, ranks.lag, run.saves_anyway, run.rank == 0),
@@ -81,6 +76,9 @@ class Session:
             self._controller = Controller(settings, RULES)
             self._checkpointer = Checkpointer(run, state, ranks, observer, events)
             self._stopper = Stopper(run, ranks, self._checkpointer, events, self._controller.main_account)
+            self._decisions = Decisions(
+                run, self._controller, observer, fallback, self._diagnoser, self._checkpointer, self._stopper, events
+            )
             self._calm = CalmSteps(observer, fallback, events)
             self.end_calm_step = self._calm.end_step
             self.watches_batches = True
@@ -104,7 +102,7 @@ class Session:
             times.end_step(self._diagnoser.running is not None)
         controller, observer, self.watches_batches = self._controller, self._observer, True
         if not (observer.end_step(controller.calm_bands) and controller.is_idle and self._fallback.is_settled):
-            self._decide("step")
+            self._decisions.decide("step")
         elif observer.steps_run < self._ranks.due_at:
             self._publisher.record_curves()
             self._allow_calm_steps()
@@ -130,53 +128,6 @@ class Session:
         due = Due.CHECKPOINT if outcome.checkpoint else _NOTHING
         return due | Due.STOP if outcome.stop and not self.is_over else due
 
-    def _decide_and_act(self, moment: Moment, exhausted: str | None, validation: ValidationProgress | None) -> None:
-        step, is_after_step = self._events.step, moment in ("step", "run_end")
-        diagnosed = self._diagnoser.advance(must_finish=moment == "run_end") if is_after_step else None
-        ladder = self._fallback.read(step) if is_after_step else self._fallback.position()
-        now = self._observer.observe(moment, step, ladder, diagnosed, exhausted, validation)
-        inputs: deque[Observation | Result] = deque([now])
-        while inputs:
-            results = [self._act(action, now) for action in self._controller.decide(inputs.popleft())]
-            inputs.extend(filter(None, results))
-        if not self._controller.states():
-            self._diagnoser.close()
-
-    def _act(self, action: actions.Action, now: Observation) -> Result | None:
-        match action:
-            case CuredByRung():
-                ladder = self._fallback.ladder
-                path = self.faults.attempt(Part.BUG_REPORT, bug_report.write, action, ladder, self._run, now.step)
-                self._events.emit(messages.render(action, now).with_row("Report", path))
-            case Report():
-                self._events.emit(messages.render(action, now))
-            case actions.Release():
-                return self.faults.attempt(Part.RELEASE, self._releaser.apply, action)
-            case actions.Recycle():
-                self._diagnoser.close()
-                keeps_streams = self._run.recycle()  # the job cannot go on if that fails half-way
-                return Recycled(self._observer.read_new_workers(), keeps_streams)
-            case actions.SetRung():
-                self._fallback.ask_for(action)
-            case actions.Checkpoint():
-                self._checkpointer.ask_for(action)
-            case actions.NoteCheckpointFolders():
-                self._checkpointer.saver.point_to_user_checkpoints()
-            case actions.Stop(reason):
-                self._stopper.reason = reason
-                if reason.is_at_start and self._events.supervisor is not None:
-                    self._events.supervisor.note_hopeless()
-            case actions.CancelStop():
-                self._stopper.reason = None
-            case actions.WarnOfLimit(reason):
-                self._stopper.warn(reason)
-            case actions.ExplainOutOfMemory():
-                parts = (action, self._run, self._events, self._last_save)
-                self.faults.attempt(Part.OUT_OF_MEMORY, out_of_memory.record, *parts)
-            case _:
-                return self._diagnoser.perform(action)
-        return None
-
     def _agree(self) -> Vote | None:
         fallback, ranks = self._fallback, self._ranks
         vote = Vote(self._stopper.reason is not None, self._checkpointer.take_vote(), fallback.wanted, fallback.settled)
@@ -193,19 +144,6 @@ class Session:
         if is_meeting and outcome is not None and self.faults.attempt(Part.SHARING, self._checkpointer.hears_of_a_wish):
             return outcome._replace(checkpoint=True)
         return outcome
-
-    def _decide(
-        self, moment: Moment, exhausted: str | None = None, validation: ValidationProgress | None = None
-    ) -> None:
-        """After a fault in the decisions, they go on with no growth followed. A second fault ends them."""
-        self.watches_batches = True
-        for part in (Part.GROWTH, Part.LIMITS):
-            self.faults.attempt(part, self._decide_and_act, moment, exhausted, validation)
-            if not self.faults.is_off(part):
-                return
-            self._diagnoser.close()
-        self._fallback.ask_for(actions.SetRung(self._fallback.settled, self._fallback.settled))
-        self._observer.stop_sampling()
 
     # The rest of a run
 
@@ -239,7 +177,7 @@ class Session:
         self._series.add_validation_batch()
         if is_calm:
             return False
-        self._decide("validation_batch", validation=progress())
+        self._decisions.decide("validation_batch", validation=progress())
         if (reason := self._stopper.reason) is not None and reason.is_in_validation:
             return True
         if self._checkpointer.take_vote():
@@ -249,7 +187,7 @@ class Session:
     def end_cycle(self, *, is_epoch: bool) -> None:
         """An epoch or a validation run has ended."""
         self._observer.end_cycle(after_validation=not is_epoch)
-        self._decide("epoch_end" if is_epoch else "validation_end")
+        self._decisions.decide("epoch_end" if is_epoch else "validation_end")
         self._series.end_cycle(is_epoch=is_epoch)
 
     @property
@@ -306,10 +244,10 @@ class Session:
     def stop(self) -> MemoryLimitReached | None:
         """Save, on every rank, and return the exception to raise; or None, if the room has come back."""
         self._observer.read()
-        self._decide("before_stop")
+        self._decisions.decide("before_stop")
         if not self._stopper.is_still_wanted():
             return None
-        self._decide("run_end")
+        self._decisions.decide("run_end")
         self._publisher.share_with_all(is_last=False)
         return self._stopper.stop()
 
@@ -334,7 +272,7 @@ class Session:
             cleanup.callback(self._publisher.end, error, is_failing=not is_clean)
             cleanup.callback(self._diagnoser.close)
             if error is None:
-                self._decide("run_end")
+                self._decisions.decide("run_end")
             if is_clean:
                 self._publisher.share_with_all(is_last=True)
             elif (
@@ -345,9 +283,9 @@ class Session:
                 self._diagnoser.close()
                 if self._options.stops and self._run.stage == "fit":  # first, since the account takes memory too
                     saved = self.faults.attempt(Part.LAST_SAVE, self._checkpointer.save_at_once, error)
-                    self._last_save = saved or self._last_save
+                    self._decisions.last_save = saved or self._decisions.last_save
                 self._observer.read()
-                self._decide("out_of_memory", exhausted)
+                self._decisions.decide("out_of_memory", exhausted)
         if self._run.stage == "fit":
             between_fits.note_length(self._observer.steps_run)
 

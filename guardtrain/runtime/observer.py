@@ -272,6 +272,8 @@ class Observer:
         self._find_occasional()
         for reader in self.readers.values():
             reader.set_limits(self._options)
+        if self.host is not None:
+            self.host.children.unseen.room = self.readers[HOST].limit - self.host.used
 
     def _find_occasional(self) -> None:
         for spec in self._occasional if self._judged and self.host else ():

@@ -5,12 +5,12 @@ import multiprocessing.process
 from dataclasses import dataclass
 from typing import Any
 
+from guardtrain.sensors import pace
+from guardtrain.sensors.copying import LARGE, UnseenCopies
 from guardtrain.sensors.pace import Pace
 from guardtrain.sensors.process import GONE, ProcessMemory, open_process
 from guardtrain.sizes import MIB
 
-_LARGE = 768 * MIB
-_UNSEEN = 48 * MIB
 _READINGS_TO_SHOW_CALM = 24
 
 
@@ -42,7 +42,7 @@ class Workers:
         self._readings = self._moved_at = self._waits_until = 0  # there is one reading a batch
         self._rss_pace = Pace(share=0.0005, busy_share=0.1)
         self._correction_pace = Pace(share=0.0015, busy_share=0.15)
-        self._counted = (0.0, 0)  # the page faults and the parent's size at the last count of shared pages
+        self.unseen = UnseenCopies(pace.now())
         self.is_calm = True  # unless pages have been copied of late
 
     def by_process(self) -> dict[int, tuple[float, float]]:
@@ -54,7 +54,7 @@ class Workers:
         has_changed = set(map(hash, children)) != self.known
         if has_changed:
             self._follow(list(children), parent_anonymous)
-            self._counted = (self._parent.faulted(), parent_used)  # a new process counts its faults from 0
+            self.unseen.start(self._parent.faulted(), parent_used)  # a new process counts its faults from 0
             self.is_calm = True
         self._readings += 1
         is_due = now >= self._correction_pace.due_at and self._readings >= self._waits_until
@@ -62,10 +62,10 @@ class Workers:
             self._rss_pace.begin()
             before = self._total
             self._read_rss()
-            must_correct = exact or (is_due and self._may_have_copied(parent_used))
+            must_correct = exact or (is_due and self._may_have_copied(parent_used, now))
             self._rss_pace.end(moved=abs(self._total - before) > MIB / 4)
             if must_correct and self._workers:
-                self._correct(parent_used)
+                self._correct(parent_used, now)
             elif is_due and not self.is_calm:
                 self._note_stillness()
         return self._total
@@ -91,14 +91,13 @@ class Workers:
         except GONE:
             return math.inf
 
-    def _may_have_copied(self, parent_used: int) -> bool:
-        """Counting shared pages takes 10 ms a GiB in each process, so it waits until they can have changed much."""
-        if parent_used < _LARGE:
+    def _may_have_copied(self, parent_used: int, now: float) -> bool:
+        if parent_used < LARGE:
             return True
-        faulted, used_then = self._counted
-        most = self._faulted() - faulted + max(0, used_then - parent_used)
-        unseen = max(_UNSEEN, 0.02 * parent_used) if self.is_calm else self._least_move(parent_used) - self._copied
-        return not most < unseen  # NaN, where faults are not known, counts as much
+        unseen = self.unseen.at_most(self._faulted(), parent_used)
+        if self.is_calm:
+            return self.unseen.need_a_count(unseen, parent_used, 1 + len(self._workers), now)
+        return self._copied + unseen > self._least_move(parent_used)
 
     def _least_move(self, parent_used: int) -> float:
         return max(2 * MIB, 0.004 * (parent_used + self._total))
@@ -115,7 +114,7 @@ class Workers:
                 continue
             self._workers[pid] = _Worker(memory, parent_anonymous if launchers[pid].method == "fork" else 0)
 
-    def _correct(self, parent_used: int) -> None:
+    def _correct(self, parent_used: int, now: float) -> None:
         self._correction_pace.begin()
         before = self._total
         try:
@@ -127,8 +126,8 @@ class Workers:
             pass  # a worker ended in mid-reading; the next one drops it
         self._add_up()
         self._copied = max(0, self._copied + self._total - before)
-        if parent_used >= _LARGE:
-            self._counted = (self._faulted(), parent_used)
+        if parent_used >= LARGE:
+            self.unseen.note_count(self._faulted(), parent_used, now)
         if self._copied > self._least_move(parent_used):
             self.is_calm, self._copied, self._moved_at = False, 0, self._readings
             self._correction_pace.end(moved=True)
