@@ -57,7 +57,7 @@ def _this_process() -> list[object]:
 
 @dataclass(frozen=True)
 class FitRecord:
-    """A fit that has begun, and has not finished. docs/resuming.md describes the format.
+    """A fit that has begun, and has not finished. docs/reference/formats.md describes the format.
 
     Attributes:
         name: Each of its checkpoints has it.

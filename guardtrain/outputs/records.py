@@ -1,4 +1,4 @@
-"""The JSON records that the guard keeps among its curves. docs/tensorboard.md describes the format."""
+"""The JSON records that the guard keeps among its curves. docs/reference/formats.md describes the format."""
 
 import json
 import math

@@ -1,4 +1,4 @@
-"""A fit's position as a checkpoint has it. docs/resuming.md describes the format."""
+"""A fit's position as a checkpoint has it. docs/reference/formats.md describes the format."""
 
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal

@@ -98,9 +98,9 @@ class ContentsMeter:
     def _free_space(self, own: float) -> int:
         """Asking malloc is slow on a fragmented heap, so its answer stands for a while if the size stays the same."""
         has_moved = abs(own - self._own_then) > max(_LEAST_MOVE, _MOVE_SHARE * own)
-        if (host := self._observer.host) and (has_moved or pace.now() >= self._free_pace.due_at):
+        if has_moved or pace.now() >= self._free_pace.due_at:
             self._free_pace.begin()
-            self._free, self._own_then = host.resident_free_space(), own
+            self._free, self._own_then = self._observer.host_free_space(), own
             self._free_pace.end()
         return self._free
 

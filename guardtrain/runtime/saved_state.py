@@ -1,4 +1,4 @@
-"""The guard's state in a checkpoint. docs/long-jobs.md describes the format."""
+"""The guard's state in a checkpoint. docs/reference/formats.md describes the format."""
 
 import uuid
 from dataclasses import dataclass, field

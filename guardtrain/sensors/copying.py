@@ -1,4 +1,4 @@
-"""When a large process is worth a count of the pages that its workers share. Page faults bound what can have changed."""
+"""When a large process is worth a count of the pages that its workers share. Page faults bound what was copied."""
 
 import math
 

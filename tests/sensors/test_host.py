@@ -72,7 +72,7 @@ def test_a_worker_counts_only_what_it_does_not_share(either_path):
 
 
 def test_in_a_large_process_page_faults_bring_on_the_count_of_shared_pages(monkeypatch):
-    monkeypatch.setattr("guardtrain.sensors.workers._LARGE", 0)
+    monkeypatch.setattr("guardtrain.sensors.workers.LARGE", 0)
     inherited = np.ones(96 * MIB, dtype=np.uint8)
     ours, theirs = multiprocessing.Pipe()
     worker = multiprocessing.get_context("fork").Process(target=copy_on_request, args=(theirs, inherited))
@@ -98,7 +98,7 @@ def test_the_whole_guard_works_on_psutil_alone(monkeypatch):
 
 
 def test_time_that_passes_with_few_batches_does_not_put_off_the_count_of_shared_pages(clock, monkeypatch):
-    monkeypatch.setattr("guardtrain.sensors.workers._LARGE", math.inf)  # whatever earlier tests have left behind
+    monkeypatch.setattr("guardtrain.sensors.workers.LARGE", math.inf)  # whatever earlier tests have left behind
     inherited = np.ones(96 * MIB, dtype=np.uint8)
     ours, theirs = multiprocessing.Pipe()
     worker = multiprocessing.get_context("fork").Process(target=copy_on_request, args=(theirs, inherited))
