@@ -109,3 +109,12 @@ def test_a_record_with_any_value_in_any_field_does_not_stop_the_report(stored, d
     extra.wall_time = 1.0  # before the real run
     path.write_bytes(content + event_files.frame(extra.SerializeToString()))
     assert "model.other" in verdict_of(read_in_every_form(path)).text
+
+
+@given(st.lists(st.tuples(st.integers(0, 140), st.integers(1, 40)), max_size=4), st.randoms(use_true_random=True))
+def test_many_records_at_once_are_framed_as_tensorboard_frames_each(runs, dice):
+    data = [dice.randbytes(length) for length, count in runs for _ in range(count)]
+    writer = RecordWriter(file := io.BytesIO())
+    for each in data:
+        writer.write(each)
+    assert event_files.frame_all(data) == file.getvalue()
