@@ -203,8 +203,12 @@ class GrowthTracker:
                 span = growth.blocks(thresholds.RECENT_BLOCKS)
                 if growth.since_diagnosis < span and not now.is_last:
                     continue
-                if trend(self._children.rate(span), finding.rate) < Trend.STEADY and len(growth.findings) > 1:
+                rate, is_alone = self._children.rate(span), len(growth.findings) == 1
+                if not is_alone and trend(rate, finding.rate) < Trend.STEADY:
                     growth.drop([finding])
+                    continue
+                # Copying that slows is running out of pages to copy.
+                if is_alone and finding.details.get("by_copying") and trend(rate, growth.rise.rate) < Trend.STEADY:
                     continue
             if not (finding.may_be_compile and self._trials.will_try_soon(growth, now)):
                 yield from self._verdicts.declare(growth, finding, now)

@@ -29,6 +29,7 @@ class Holder:
         released: Its release gives it back until this step.
         is_in_workers: Whether new workers give it back.
         ended_by: A field of `Placement` that ends it on any rung.
+        later: From that step on, it gains so many MiB instead.
         traits: The other fields of its finding. With a `cause` there, it has no path.
     """
 
@@ -45,6 +46,7 @@ class Holder:
     is_in_workers: bool = False
     part: str | None = None
     ended_by: str | None = None
+    later: tuple = (math.inf, 0)
 
     def grows_in(self, arrangement):
         placement = arrangement.placement(self.part)
@@ -52,7 +54,7 @@ class Holder:
 
     def finding(self, rate):
         if self.is_in_workers:
-            return Finding("dataloader_workers", rate, is_in_children=True)
+            return Finding("dataloader_workers", rate, is_in_children=True, **self.traits)
         if "cause" in self.traits:
             return Finding(rate=rate, **self.traits)
         bound = self.capacity * self.mib * MIB - self.size
@@ -152,7 +154,8 @@ class Job:
     def _train(self):
         for holder in self.holders:
             if holder.start <= self.step < holder.end and holder.grows_in(self.arrangement):
-                holder.size = min(holder.size + holder.mib * MIB, holder.capacity * holder.mib * MIB)
+                mib = holder.later[1] if self.step >= holder.later[0] else holder.mib
+                holder.size = min(holder.size + mib * MIB, holder.capacity * holder.mib * MIB)
         self._freed += self.holes[1] * MIB * (self.step == self.holes[0])
         self._empty(lambda holder: isinstance(holder.emptied, int) and (self.step + 1) % holder.emptied == 0)
 

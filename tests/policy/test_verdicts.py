@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guardtrain import thresholds
+from guardtrain.findings import HolderPath
 from guardtrain.policy.actions import Diagnose
 from guardtrain.policy.controller import Controller
 from guardtrain.policy.observations import Observation, Reading, Schedule
@@ -158,3 +159,11 @@ def test_a_later_account_withdraws_the_card_that_it_corrects():
     cards = [(each.verdict, each.diagnosis.cause) for _, each in job.told if each.verdict]
     assert cards == [("unconfirmed", "unknown"), ("withdrawn", "unknown"), ("leak", "retained_tensors")]
     assert [each.holder for each in job.diagnoses] == ["model.kept"]
+
+
+@pytest.mark.parametrize(("late_mib", "is_leak"), [(0.4, True), (0.2, False)])
+def test_pages_that_workers_copy_are_a_leak_only_while_that_does_not_slow(late_mib, is_leak):
+    traits = {"details": {"by_copying": True}, "path": HolderPath("data", ("dataset", ".records"))}
+    copied = Holder("copied", 0.4, is_in_workers=True, traits=traits, later=(45, late_mib))
+    job = Job([copied], steps=400, epoch=100)
+    assert ("leak" in job.run().kinds) is is_leak and "growth" in job.kinds
