@@ -1,6 +1,7 @@
 import atexit
 import ctypes
 import gc
+import multiprocessing
 import os
 import resource
 import sys
@@ -26,6 +27,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join([str(TESTS.parent), str(TESTS / "chil
 if libc := heap.glibc():
     libc.mallopt(M_MMAP_THRESHOLD, 128 * 1024)
 
+multiprocessing.set_start_method("fork", force=True)  # the default until Python 3.14; tests name any other
 atexit.register(gc.freeze)  # or exiting takes seconds
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

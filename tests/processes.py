@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 
 PATIENCE_SECONDS = 600
-_SERVER = multiprocessing.get_context("forkserver")
-_SERVER.set_forkserver_preload(["lightning.pytorch", "torch.distributed.run", "torch._functorch.aot_autograd"])
+SERVER = multiprocessing.get_context("forkserver")
+SERVER.set_forkserver_preload(["lightning.pytorch", "torch.distributed.run", "torch._functorch.aot_autograd"])
 
 
 def run_python(*arguments, check=True, env=None):
@@ -33,7 +33,7 @@ def run_forked(*arguments, check=True, env=None):
     command = list(map(str, arguments))
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, name) for name in ("stdout", "stderr")]
-        child = _SERVER.Process(target=_act_as_python, args=(command, {**os.environ, **(env or {})}, paths))
+        child = SERVER.Process(target=_act_as_python, args=(command, {**os.environ, **(env or {})}, paths))
         child.start()
         child.join(PATIENCE_SECONDS)
         if child.is_alive():
@@ -45,7 +45,7 @@ def run_forked(*arguments, check=True, env=None):
 def _act_as_python(command, environment, paths):
     os.environ.clear()
     os.environ.update(environment)
-    multiprocessing.set_start_method(None, force=True)
+    multiprocessing.set_start_method("fork", force=True)
     for descriptor, path in enumerate(paths, start=1):
         os.dup2(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND), descriptor)
     sys.argv = command[1:] if command[0] in ("-c", "-m") else command

@@ -53,7 +53,7 @@ class Workers:
         children = child_processes()
         has_changed = set(map(hash, children)) != self.known
         if has_changed:
-            self._follow(list(children), parent_anonymous)
+            exact |= self._follow(list(children), parent_anonymous)
             self.unseen.start(self._parent.faulted(), parent_used)  # a new process counts its faults from 0
             self.is_calm = True
         self._readings += 1
@@ -102,17 +102,19 @@ class Workers:
     def _least_move(self, parent_used: int) -> float:
         return max(2 * MIB, 0.004 * (parent_used + self._total))
 
-    def _follow(self, children: list[Any], parent_anonymous: int) -> None:
+    def _follow(self, children: list[Any], parent_anonymous: int) -> bool:
+        """Returns whether a new one is a fork of a server, with which it shares an unknown part."""
         self.known = set(map(hash, children))
         launchers = {child._popen.pid: child._popen for child in children if child._popen is not None}
         for pid in self._workers.keys() - launchers.keys():
             self._workers.pop(pid).memory.close()
-        for pid in launchers.keys() - self._workers.keys():
+        for pid in (new := launchers.keys() - self._workers.keys()):
             try:
                 memory = open_process(pid)
             except GONE:
                 continue
             self._workers[pid] = _Worker(memory, parent_anonymous if launchers[pid].method == "fork" else 0)
+        return any(launchers[pid].method == "forkserver" for pid in new)
 
     def _correct(self, parent_used: int, now: float) -> None:
         self._correction_pace.begin()

@@ -208,5 +208,6 @@ def test_the_users_memray_records_every_step():
 
     with memray.Tracker("users.bin"):
         guard = diagnose(each_step)
-    assert sum(each.size == 500_002 for each in memray.FileReader("users.bin").get_allocation_records()) == 130
+    sizes = (each.size for each in memray.FileReader("users.bin").get_allocation_records())
+    assert sum(500_001 <= size < 500_100 for size in sizes) == 130  # Pythons differ in a bytearray's header
     assert {each.cause for each in guard.diagnoses} == {"python_objects", "native"}

@@ -1,6 +1,7 @@
 import contextlib
 import math
 import multiprocessing
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +11,7 @@ from guardtrain import MemoryGuard
 from guardtrain.sensors import process
 from guardtrain.sensors.host import HostSensor
 from guardtrain.sizes import MIB
+from tests.processes import SERVER
 from tests.training import Model, fit, keep_a_block
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
@@ -87,6 +89,21 @@ def test_in_a_large_process_page_faults_bring_on_the_count_of_shared_pages(monke
     worker.join()
     sensor.close()
     assert seen > 80 * MIB
+
+
+def test_forks_of_a_server_are_not_each_counted_with_all_that_it_has_imported(monkeypatch):
+    monkeypatch.setattr("guardtrain.sensors.workers.LARGE", 0)
+    workers = [SERVER.Process(target=time.sleep, args=(600,)) for _ in range(3)]
+    with contextlib.closing(HostSensor()) as sensor:
+        sensor.children.unseen.room = math.inf
+        for worker in workers:
+            worker.start()
+        sensor.read()
+        resident = sum(rss for _, rss in sensor.children.by_process().values())
+    for worker in workers:
+        worker.kill()
+        worker.join()
+    assert sensor.workers < resident / 2
 
 
 def test_the_whole_guard_works_on_psutil_alone(monkeypatch):
