@@ -6,7 +6,7 @@ READY := $(VENV)/.ready
 # A third of the installed source, which the tests hardly import.
 SELDOM_IMPORTED := /(tests?|testing/_internal|pip|debugpy|textual|fontTools|mypyc?|jedi|lexers|sympy/(physics|stats))/
 
-.PHONY: setup demo test test-gpu test-browser test-hub test-loggers lint score recordings bench bench-tab bench-compile
+.PHONY: setup demo test test-gpu test-browser test-hub test-loggers lint score recordings bench bench-gpu bench-tab bench-compile
 
 setup: $(READY)
 
@@ -59,7 +59,7 @@ recordings: $(READY)
 
 bench: $(READY)
 	-$(BIN)/pip install --quiet '$(TORCH)' traceml-ai
-	$(BIN)/python -m benchmarks.overhead
+	-$(BIN)/python -m benchmarks.overhead
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python -m benchmarks.ranks
 	$(BIN)/python benchmarks/report.py
@@ -67,6 +67,14 @@ bench: $(READY)
 	$(BIN)/python benchmarks/tracing.py
 	$(BIN)/python benchmarks/kill_at_cap.py
 	$(BIN)/python benchmarks/restarts.py
+
+# Needs a CUDA device, and a torch for it, as with TORCH=torch==2.14.1. It goes on after a failure.
+bench-gpu: $(READY)
+	status=0; \
+	$(BIN)/pytest -q -m gpu || status=1; \
+	$(BIN)/python benchmarks/scenarios/score.py --root benchmarks/scenarios/cuda --accelerator cuda || status=1; \
+	$(BIN)/python -m benchmarks.overhead --accelerator cuda || status=1; \
+	exit $$status
 
 # Needs Chromium, as test-browser does.
 bench-tab: $(READY)
