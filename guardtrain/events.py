@@ -55,6 +55,34 @@ class Results:
     rungs: tuple[tuple[str, str], ...] = ()  # no dict, since pickles of 0.1.0 need the default on the class
 
 
+class ShowsResults:
+    """The public attributes that the callbacks and `Guard` share."""
+
+    @property
+    def _results(self) -> Results:
+        raise NotImplementedError
+
+    @property
+    def events(self) -> list[Event]:
+        """What the guard saw and did since the last fit began, oldest first."""
+        return self._results.events
+
+    @property
+    def diagnoses(self) -> list[Diagnosis]:
+        """The current best account of each thing that grows, largest first."""
+        return self._results.diagnoses
+
+    @property
+    def rung(self) -> str:
+        """The label of the rung that the model runs on; the lowest, where its parts differ."""
+        return self._results.rung
+
+    @property
+    def rungs(self) -> dict[str, str]:
+        """The label of each compiled part's rung, by its name in ``named_modules()``."""
+        return dict(self._results.rungs)
+
+
 class MemoryLimitReached(RuntimeError):
     """The guard stopped the job before a limit could kill it.
 

@@ -17,7 +17,7 @@ from guardtrain import unfinished_step, user_code
 from guardtrain.compiling.ladder import refuse_compiling_twice
 from guardtrain.compiling.rungs import RungSpec
 from guardtrain.diagnosis.program import Program
-from guardtrain.events import Diagnosis, Event, Results
+from guardtrain.events import Event, Results, ShowsResults
 from guardtrain.options import check_options, takes_one_argument
 from guardtrain.outputs.tensorboard import own_log
 from guardtrain.policy.observations import Schedule
@@ -25,7 +25,7 @@ from guardtrain.runtime.run import Due, Run, Writer
 from guardtrain.session import Session
 
 
-class Guard:
+class Guard(ShowsResults):
     """Gives a loop of your own the tracking, diagnosis, fallback, stop and log of `MemoryGuard`.
 
     Args:
@@ -98,30 +98,14 @@ class Guard:
         self._model: torch.nn.Module | None = model
         user_code.adopt([str(sys._getframe(1).f_globals.get("__name__"))])
         self._save, self._total_steps = save, total_steps
-        self._results = Results()
+        self._own_results = Results()
         self._session: Session | None = None
         self._steps = self._epoch_began = 0
         self._epoch_length: int | None = None
 
     @property
-    def events(self) -> list[Event]:
-        """What the guard saw and did, oldest first."""
-        return self._results.events
-
-    @property
-    def diagnoses(self) -> list[Diagnosis]:
-        """The current best account of each thing that grows, largest first."""
-        return self._results.diagnoses
-
-    @property
-    def rung(self) -> str:
-        """The label of the rung that the model runs on; the lowest, where its parts differ."""
-        return self._results.rung
-
-    @property
-    def rungs(self) -> dict[str, str]:
-        """The label of each compiled part's rung, by its name in ``named_modules()``."""
-        return dict(self._results.rungs)
+    def _results(self) -> Results:
+        return self._own_results
 
     def __enter__(self) -> "Guard":
         if self._model is None:

@@ -12,13 +12,9 @@ class StatefulCallback(WatchingCallback):
     """Keeps the job's name, its verdict on compilation and its position in checkpoints, as plain data."""
 
     def state_dict(self) -> dict[str, Any]:
-        return (
-            self._session.state()
-            if self._session is not None
-            else dict(self._state)
-            if isinstance(self._state, dict)
-            else {}
-        )
+        if self._session is not None:
+            return self._session.state()
+        return dict(self._state) if isinstance(self._state, dict) else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._state = state_dict

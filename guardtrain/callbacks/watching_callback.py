@@ -13,7 +13,7 @@ from guardtrain.callbacks.batches import shapes_of
 from guardtrain.callbacks.spawn_results import SpawnResults
 from guardtrain.compiling.ladder import refuse_compiling_twice
 from guardtrain.compiling.rungs import USER
-from guardtrain.events import Diagnosis, Event, Results
+from guardtrain.events import Results, ShowsResults
 from guardtrain.faults import Part
 from guardtrain.options import Options
 
@@ -31,7 +31,7 @@ _OF_THE_RUN = ("_session", "_saver", "_between_steps", "_after_fit", "_fit", "_s
 _ATTRIBUTES_OF_0_1_0 = {"_watch": "_session", "_mailbox": "_spawn_results"}  # its pickles have these
 
 
-class WatchingCallback(Callback):
+class WatchingCallback(ShowsResults, Callback):
     """Turns Lightning's hooks into calls on a `Session`, which exists only while a stage runs."""
 
     _gives_way = False  # whether GUARDTRAIN added it, so that it leaves a Trainer that has another
@@ -52,26 +52,6 @@ class WatchingCallback(Callback):
         self._stage = ""
         self._state: Any = None  # as the checkpoint had it, until a session has checked it
         self._batches = 0
-
-    @property
-    def events(self) -> list[Event]:
-        """What the guard saw and did since the last fit began, oldest first."""
-        return self._results.events
-
-    @property
-    def diagnoses(self) -> list[Diagnosis]:
-        """The current best account of each thing that grows, largest first."""
-        return self._results.diagnoses
-
-    @property
-    def rung(self) -> str:
-        """The label of the rung that the model runs on; the lowest, where its parts differ."""
-        return self._results.rung
-
-    @property
-    def rungs(self) -> dict[str, str]:
-        """The label of each compiled part's rung, by its name in ``named_modules()``."""
-        return dict(self._results.rungs)
 
     @property
     def _results(self) -> Results:

@@ -2,7 +2,6 @@
 
 import os
 import socket
-import sys
 import time
 import uuid
 from collections.abc import Callable
@@ -12,14 +11,11 @@ import fsspec
 from tensorboard.compat.proto import event_pb2
 
 from guardtrain.outputs.event_files import frame_all
+from guardtrain.sensors.limits import ADDRESS_SPACE, read_ulimits
 
 
 def is_address_space_limited() -> bool:
-    if sys.platform != "linux":
-        return False
-    import resource
-
-    return resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+    return ADDRESS_SPACE in read_ulimits()
 
 
 class InlineWriter:
