@@ -55,7 +55,7 @@ def write_log(folder: Path, steps: int, *, is_slow: bool) -> set[tuple[str, int,
             log.add_event(LoggedEvent("leak", step, 0, card.text, diagnosis, card=card, verdict="leak"))
         if is_slow:
             with log._lock:
-                log._close_window()  # as its thread would have by the next step
+                log._points.close_window()  # as its thread would have by the next step
         if is_slow and step % 1000 == 999:
             log.flush()
             write_events(writer, [scalars_event(1.0, each, {"loss": 1.0}) for each in range(step - 999, step + 1)])

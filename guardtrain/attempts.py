@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from guardtrain.events import Diagnosis, diagnosis_from
+from guardtrain.sizes import Size, parse_size
 
 VARIABLE = "GUARDTRAIN_RUN"
 _FIRST_LINE = "{:20d} {:d}\n"
@@ -27,6 +28,10 @@ class Supervision(NamedTuple):
     dirpath: str | None = None
     config: str | None = None
     earlier_folders: Sequence[str] = ()
+    host_limit: str | None = None
+
+    def limit_or(self, own: Size | None) -> Size | None:
+        return own if self.host_limit is None else parse_size(self.host_limit, "--host-limit")
 
     def as_variable(self) -> str:
         return json.dumps(self)

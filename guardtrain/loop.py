@@ -6,6 +6,7 @@ import numbers
 import os
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from types import TracebackType
 
@@ -14,6 +15,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from guardtrain import unfinished_step, user_code
+from guardtrain.attempts import supervision
 from guardtrain.compiling.ladder import refuse_compiling_twice
 from guardtrain.compiling.rungs import RungSpec
 from guardtrain.diagnosis.program import Program
@@ -94,6 +96,8 @@ class Guard(ShowsResults):
             raise ValueError(
                 "resume=True needs a Trainer. In your own loop, load guardtrain.latest_checkpoint(dirpath)."
             )
+        if supervised := supervision():
+            self._options = replace(self._options, host_limit=supervised.limit_or(self._options.host_limit))
         refuse_compiling_twice(model, self._options.rungs)
         self._model: torch.nn.Module | None = model
         user_code.adopt([str(sys._getframe(1).f_globals.get("__name__"))])

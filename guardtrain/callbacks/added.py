@@ -113,7 +113,10 @@ def _tell_of_own(trainer: "Trainer", own: WatchingCallback) -> None:
     elif not isinstance(own, MemoryGuard):
         _tell(trainer, f"{has}, which neither saves nor resumes. Remove it, or make it a MemoryGuard.")
     elif supervised.config is not None:
-        _tell(trainer, f"{has}, which keeps its options, so {supervised.config} is not used.")
+        _tell(
+            trainer,
+            f"{has}, which keeps its options, so {supervised.config} is not used. For a limit, use --host-limit.",
+        )
 
 
 def _tell(trainer: "Trainer", message: str) -> None:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from guardtrain.agreement.store import JobStore, RanksApart, read
+from guardtrain.attempts import supervision
 from guardtrain.callbacks import lightning_internals as lightning
 from guardtrain.callbacks import lightning_loading, lightning_saving
 from guardtrain.checkpoints import Pointer, absolute
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from guardtrain.callbacks.resumable_fit import ResumableFit
 
 _LOG_FOLDER = "log_folder"
+_UNDER_RUN = "the next attempt carries on from there"
 _RESTART = "start the job again, and it carries on from there"
 _PASS_IT = "trainer.fit(..., ckpt_path=guardtrain.latest_checkpoint({folder!r}))"
 
@@ -60,7 +62,7 @@ def describe(
         writer=writer,
         why_no_writer=no_urls,
         saves_anyway=bool(savers),
-        resume_hint=_RESTART if options.resumes else _PASS_IT,
+        resume_hint=(_UNDER_RUN if supervision() else _RESTART) if options.resumes else _PASS_IT,
         pointer=Pointer(
             [str(path) for each in savers if (path := getattr(each, "dirpath", None))],
             [absolute(trainer.default_root_dir)] if options.stops and lightning_loading.is_under_slurm() else [],

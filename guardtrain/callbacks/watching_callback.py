@@ -71,7 +71,8 @@ class WatchingCallback(ShowsResults, Callback):
         refuse_compiling_twice(pl_module, self._options.rungs)
         self._stage = str(getattr(stage, "value", stage))
         if self._options.intervenes and (supervised := supervision()):
-            self._options = replace(self._options, resumes=True, dirpath=supervised.dirpath or self._options.dirpath)
+            dirpath, limit = supervised.dirpath or self._options.dirpath, supervised.limit_or(self._options.host_limit)
+            self._options = replace(self._options, resumes=True, dirpath=dirpath, host_limit=limit)
         if self._stage == "fit":
             self._own_results, self._state = Results(rung=self._own_results.rung), None
             if (self._options.stops or self._options.resumes) and not lightning_loading.is_a_search(trainer):

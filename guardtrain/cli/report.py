@@ -10,11 +10,19 @@ from guardtrain.outputs.text import terminal_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", metavar="PATH", help="a run, or a folder of runs, of which the newest is taken")
+    parser.add_argument(
+        "path",
+        metavar="PATH",
+        nargs="?",
+        default="lightning_logs",
+        help="a run, or a folder of runs, of which the newest is taken (default: %(default)s)",
+    )
     parser.add_argument("--all", action="store_true", help="every run under PATH, as a table or a JSON list")
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
     parser.add_argument("--html", metavar="FILE", help="also write TensorBoard's Memory tab as one file")
-    parser.add_argument("--check", action="store_true", help="exit with 1 if there is a leak that was not withdrawn")
+    parser.add_argument(
+        "--check", action="store_true", help="exit with 1 if there is a leak, unless it has levelled off"
+    )
     parser.epilog = "The exit status is 2 if there is no run to tell of."
 
 

@@ -14,7 +14,7 @@ from guardtrain.callbacks.switch import named_file
 from guardtrain.cli.errors import CommandError
 from guardtrain.outputs.cards import Card, format_count
 from guardtrain.outputs.text import terminal_text
-from guardtrain.sizes import format_size
+from guardtrain.sizes import format_size, parse_size
 
 if TYPE_CHECKING:
     from guardtrain.cli.attempt import Attempt
@@ -26,7 +26,8 @@ _DEFAULT_RESTARTS = 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [--config FILE] [--dirpath DIR] [--max-restarts N] -- COMMAND"
+    parser.usage = "%(prog)s [--host-limit SIZE] [--config FILE] [--dirpath DIR] [--max-restarts N] -- COMMAND"
+    parser.add_argument("--host-limit", metavar="SIZE", help="such as 8GiB (default: the limit that is detected)")
     parser.add_argument(
         "--config", metavar="FILE", help="the guard's options, unless the script has a guard of its own"
     )
@@ -52,6 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
     with tree.receiving_signals(), tempfile.TemporaryDirectory(prefix="guardtrain-run-") as folder:
         config = _checked_config(arguments.config)
         supervision = attempts.Supervision(uuid.uuid4().hex, folder, _checked_dirpath(arguments.dirpath), config)
+        supervision = supervision._replace(host_limit=_checked_limit(arguments.host_limit))
         return _run_attempts(tree, command, supervision, arguments.max_restarts)
 
 
@@ -129,6 +131,15 @@ def _checked_config(given: str | None) -> str | None:
             f"--config {path!r} has a {config.callback}, which neither saves nor resumes. Use MemoryGuard."
         )
     return os.path.abspath(os.path.expanduser(path))
+
+
+def _checked_limit(given: str | None) -> str | None:
+    try:
+        if given is not None:
+            parse_size(given, "--host-limit")
+    except ValueError as error:
+        raise CommandError(str(error)) from None
+    return given
 
 
 def _checked_dirpath(given: str | None) -> str | None:

@@ -59,7 +59,9 @@ class _Floors:
 
     def extend(self, floors: Sequence[float]) -> None:
         if (dropped := len(self.latest) + len(floors) - _KEPT) > 0:
-            self._highest_dropped = max(self._highest_dropped, *[*self.latest, *floors][:dropped])
+            highest = self.latest[0] if len(floors) == 1 else max([*self.latest, *floors][:dropped])
+            if highest > self._highest_dropped:
+                self._highest_dropped = highest
         self.latest.extend(floors)
 
     def rising(
@@ -86,6 +88,7 @@ class Detector:
         self.count = 0
         self.cycle_length: int | None = None
         self._levels = [_Floors()]
+        self._lowest = math.inf
         self._cycles = _Floors()
         self._cycle_floor = math.inf
         self._cycle_starts = deque([0], maxlen=5)
@@ -100,20 +103,27 @@ class Detector:
         """
         if not samples:
             return None
-        before, rises = self.count, dict[int, Rise]()
-        self._cycle_floor = min(self._cycle_floor, min(samples))
-        if max(samples) > self.highest:
+        before = self.count
+        rises: dict[int, Rise] = {}
+        if (lowest := min(samples)) < self._cycle_floor:
+            self._cycle_floor, self._lowest = lowest, min(self._lowest, lowest)
+        if (highest := max(samples)) > self.highest:
             for count, sample in enumerate(samples, before + 1):
                 if sample > self.highest:
                     self._note_high(sample, count)
-        floors, level = samples, 0
-        while floors and level < _LEVELS:
+        floors, may_rise = samples, highest - self._lowest >= threshold
+        for level in range(_LEVELS):
             if level == len(self._levels):
                 self._levels.append(_Floors())
-            unpaired = [self._levels[level].latest[-1], *floors] if before >> level & 1 else floors
-            rises = self._add_floors(level, floors, before, threshold) | rises  # the narrowest windows come first
-            floors = [a if a < b else b for a, b in zip(unpaired[::2], unpaired[1::2], strict=False)]
-            level += 1
+            kept = self._levels[level]
+            unpaired = [kept.latest[-1], *floors] if before >> level & 1 else floors
+            if may_rise and highest - min(min(kept.latest, default=lowest), min(floors)) >= threshold:
+                rises = self._look_for_rises(level, floors, before, threshold) | rises  # the narrowest come first
+            else:
+                kept.extend(floors)
+            if len(unpaired) < 2:
+                break
+            floors = [min(unpaired)] if len(unpaired) == 2 else list(map(min, unpaired[::2], unpaired[1::2]))
         self.count = before + len(samples)
         return rises[max(rises)] if rises else None
 
@@ -174,12 +184,9 @@ class Detector:
             return 0.0
         return self.highest + next((jump for at, jump in self._jumps if at >= since), 0.0)
 
-    def _add_floors(self, level: int, floors: Sequence[float], before: int, threshold: float) -> dict[int, Rise]:
-        """Gives the rises that they complete, by the count of samples at each. `before` is that count until now."""
+    def _look_for_rises(self, level: int, floors: Sequence[float], before: int, threshold: float) -> dict[int, Rise]:
+        """Adds them one by one. Gives each rise by the count of samples at its end, which was `before` until now."""
         kept, rises = self._levels[level], {}
-        if math.isinf(threshold) or max(floors) - min(*kept.latest, *floors, math.inf) < threshold:
-            kept.extend(floors)
-            return {}
         for windows, floor in enumerate(floors, (before >> level) + 1):
             kept.extend([floor])
             self.count = windows << level

@@ -2,9 +2,10 @@
 
 import math
 import os
-from collections.abc import Iterable
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, replace
 from datetime import datetime
+from itertools import groupby
 from typing import Any
 
 from guardtrain.events import Diagnosis, Event
@@ -42,6 +43,17 @@ def event_place(part: StageLog, event: Event) -> str:
     return f"{stage}step {event.step:,}" + (f", rank {event.rank}" if part.world_size > 1 or event.rank else "")
 
 
+def folded(events: Iterable[LoggedEvent]) -> Iterator[LoggedEvent]:
+    """Safety checkpoints in a row are told as their last, which has replaced the others."""
+    for is_checkpoint, alike in groupby(events, lambda each: each.kind == "checkpoint"):
+        *earlier, last = alike
+        if is_checkpoint and earlier:
+            row = ("Before", f"{len(earlier):,} more, from step {earlier[0].step:,} on")
+            yield replace(last, card=Card.of(last.card.headline, [*last.card.rows, row]))
+        else:
+            yield from (*earlier, last)
+
+
 def diagnosis_card(diagnosis: Diagnosis) -> Card:
     where = "host" if diagnosis.device == "cpu" else diagnosis.device
     left = None if diagnosis.steps_left is None else f"{about(diagnosis.steps_left)} steps to the limit, when diagnosed"
@@ -57,7 +69,7 @@ def as_text(summary: RunSummary) -> str:
     if diagnoses := summary.diagnoses:
         blocks.append(_section("Diagnoses", [diagnosis_card(each).text for each in diagnoses]))
     if summary.events:
-        told = [(part, event) for part in summary.parts for event in part.events]
+        told = [(part, event) for part in summary.parts for event in folded(part.events)]
         blocks.append(_section("Events", [f"{event_place(*each)}, {_brief(each[1])}" for each in told]))
     return terminal_text("\n\n".join(blocks))
 

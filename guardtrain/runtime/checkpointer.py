@@ -148,10 +148,11 @@ class Checkpointer:
 
     def _tell(self, saved: Saved, wish: _Wish, *, on_all_ranks: bool) -> None:
         if saved.path is not None:
+            level = logging.DEBUG if self._for_safety else logging.INFO  # they come ever closer, and are all alike
             self._for_safety = [*self._for_safety[-1:], saved.path]
             where = f"on rank {wish.rank} " if self._run.world_size > 1 else ""
             card = Card.of(f"saved a checkpoint, and the job goes on: {where}{wish.why}", [("Saved", saved.path)])
-            level = logging.WARNING if wish.is_needed and not self._has_warned else logging.INFO
+            level = logging.WARNING if wish.is_needed and not self._has_warned else level
             self._has_warned |= wish.is_needed
             message = Message("checkpoint", card, level=level, checkpoint=saved.path, on_all_ranks=on_all_ranks)
             self._events.emit(message)

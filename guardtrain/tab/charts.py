@@ -101,7 +101,8 @@ class Charts:
             return None
         steps = max(0.0, left.last[0] + left.last[1] - curve.last[0])
         ends = {"x": [curve.last[0], curve.last[0] + steps], "y": [curve.last[1], limits[-1].last[1]]}
-        return ends | {"text": f"forecast: the limit in about {about(steps)} steps"}
+        unless = ", had the run gone on" if part.ended == "finished" else ""
+        return ends | {"text": f"forecast: the limit in about {about(steps)} steps{unless}"}
 
     def _validation(self, device: str) -> Chart | None:
         part = self._summary.main_parts[-1]

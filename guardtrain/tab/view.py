@@ -30,7 +30,7 @@ def as_row(summary: RunSummary, name: str | None = None) -> dict[str, Any]:
 
 def of_run(summary: RunSummary, most_points: int, window: Window = None) -> dict[str, Any]:
     charts, devices, leaks = Charts(summary, most_points, window), summary.devices, summary.leaks
-    told = [(part, event) for part in summary.parts for event in part.events]
+    told = [(part, event) for part in summary.parts for event in report.folded(part.events)]
     standing = set(map(id, leaks))
     events = [
         _card(event.card)

@@ -94,6 +94,14 @@ def test_an_explicit_path_wins_except_on_a_restart_of_the_same_run(monkeypatch, 
     assert (steps, steps_run(ckpt_path="given.ckpt")) == ([4, 5], 6)
 
 
+def test_the_limit_of_run_wins_over_the_scripts_own(monkeypatch, tmp_path):
+    monkeypatch.setenv(attempts.VARIABLE, attempts.Supervision("run", str(tmp_path), host_limit="3MiB").as_variable())
+    with pytest.raises(MemoryLimitReached, match=r"(?s)3.00 MiB host_limit.*the next attempt"):
+        fit(Model(), MemoryGuard(host_limit="900GiB"), steps=9)
+    with pytest.raises(MemoryLimitReached, match=r"3\.00 MiB host_limit"), Guard(Model()) as guard:
+        guard.step()
+
+
 def test_under_run_a_fit_after_one_that_failed_is_another(monkeypatch, tmp_path):
     monkeypatch.setenv(attempts.VARIABLE, attempts.Supervision("run", str(tmp_path)).as_variable())
     interrupt()

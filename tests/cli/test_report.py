@@ -324,3 +324,11 @@ def test_a_holders_name_cannot_pass_for_a_verdict_a_row_or_a_device():
     summary = read_summary("log")
     assert report_json("log")["verdict"].startswith("Memory leaked: ")
     assert [(each.card.rows, each.device) for each in summary.events] == [((), "cpu")] * 2
+
+
+def test_with_no_path_it_reads_lightning_logs_and_tells_of_checkpoints_in_a_row_once():
+    saves = [logged("checkpoint", step, Card(f"saved at {step}.")) for step in (10, 60, 70, 80)]
+    write_run("lightning_logs/version_0", leak(50), *saves)
+    text = report()[1]
+    assert [f"saved at {each.step}" in text for each in saves] == [True, False, False, True]
+    assert "2 more, from step 60 on" in text and len(report_json("lightning_logs")["events"]) == 5

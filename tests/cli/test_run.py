@@ -128,6 +128,7 @@ def test_input_and_arguments_pass_through_and_no_process_is_left():
     [
         (["--"], 2, "COMMAND is missing"),
         (["--max-restarts=-1", "true"], 2, "is negative"),
+        (["--host-limit=900", "true"], 2, "did you mean '900MiB'"),
         (["--config=typo.yaml", "true"], 2, "Did you mean 'host_limit'"),
         (["--dirpath=typo.yaml", "true"], 2, "is a file"),
         (["no-such\x1b[2J"], 127, "no-such\\x1b[2J cannot be started"),

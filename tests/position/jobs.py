@@ -1,5 +1,6 @@
 """A job in which everything is random, and which notes what it trains on."""
 
+import contextlib
 import math
 import random
 from unittest import mock
@@ -11,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from guardtrain import MemoryGuard, MemoryLimitReached
+from guardtrain.runtime.calm_steps import CalmSteps
 from guardtrain.sensors.host import HostSensor
 from tests.training import MIB, make_trainer, used_now
 
@@ -98,7 +100,9 @@ def start(data, *callbacks, trail=None, stops=(), plateau=False, validation=None
         usual(sensor, **how)
         sensor.used, sensor.limit = sensor.used + model.jump, math.inf if model.jump else sensor.limit
 
-    with mock.patch.object(HostSensor, "read", read):
+    # No page fault comes with that jump, so a calm step would miss it.
+    no_calm_steps = mock.patch.object(CalmSteps, "allow") if stops else contextlib.nullcontext()
+    with mock.patch.object(HostSensor, "read", read), no_calm_steps:
         trainer.fit(model, data(), DataLoader(Samples(2), **validation or {}), ckpt_path=ckpt_path)
     return model
 

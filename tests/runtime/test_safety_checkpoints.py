@@ -36,7 +36,7 @@ def saved_files():
     return sorted(str(path.absolute()) for path in Path("saved").glob("*.ckpt*"))
 
 
-def test_a_job_near_its_limit_is_saved_trains_the_same_and_leaves_nothing_when_it_finishes():
+def test_a_job_near_its_limit_is_saved_trains_the_same_and_leaves_nothing_when_it_finishes(caplog):
     def check(event):
         if event.kind == "checkpoint":
             found.append((latest_checkpoint("saved") == event.checkpoint, len(saved_files())))
@@ -45,6 +45,7 @@ def test_a_job_near_its_limit_is_saved_trains_the_same_and_leaves_nothing_when_i
     fit(model := leaky(dropout=0.5), guard := guard_with(160, on_event=check), **options)
     fit(bare := Model(dropout=0.5), **options)
     assert len(found) > 2 and found == [(True, 1)] + [(True, 2)] * (len(found) - 1)
+    assert 1 <= caplog.text.count("saved a checkpoint") <= 2 < len(found)
     assert (saved_files(), guard.state_dict()["saved"]) == ([], [])
     assert_same_weights(model, bare)
 

@@ -1,5 +1,7 @@
 """The sensors' clock, SIMULATED, so that which steps get a dear reading does not depend on the machine or its load."""
 
+import time
+
 from guardtrain.sensors import pace
 
 SECONDS_A_LOOK = 0.002  # the sensors look at the clock once or twice a batch, so this is a small model's step
@@ -11,10 +13,16 @@ class SimulatedClock:
         self.cpu_seconds_a_look = 0.00005  # what each reading with a budget seems to cost
         monkeypatch.setattr(pace, "now", self.now)
         monkeypatch.setattr(pace, "cpu_time", self.cpu_time)
+        monkeypatch.setattr("guardtrain.runtime.calm_steps.time", self._time_of_a_calm_step)
 
     def now(self):
         self._now += SECONDS_A_LOOK
         return self._now
+
+    def _time_of_a_calm_step(self):
+        """No sensor looks at the clock in such a step, which takes as long as any other."""
+        self._now += SECONDS_A_LOOK
+        return time.time()
 
     def wait(self, seconds):
         self._now += seconds

@@ -30,6 +30,7 @@ def test_a_fit_has_its_epochs_validations_card_limit_and_forecast():
     assert set(lines_of(view, "host")["limit"].values()) == {limit}
     assert list(lines_of(view, "host validation")["used"]) == list(range(2 + 4 * 3))
     forecast = view["charts"][0]["forecast"]
+    assert forecast["text"].endswith("had the run gone on")
     assert forecast["y"][1] == limit and forecast["x"][1] == pytest.approx(79 + 2 * (limit - forecast["y"][0]), rel=0.2)
 
 

@@ -142,7 +142,7 @@ class ChartPanel {
     if (faint) items.push([`${faint} more`, "grey", "line"]);
     if (forecast) items.push([forecast.text, "blue", "dotted"]);
     if (marks && validations?.length) items.push(["validation", "validation", "block"]);
-    if (marks && epochs?.length) items.push(["every other epoch", "epoch", "block"]);
+    if (marks && epochs?.length) items.push(["epochs, shaded in turn", "epoch", "block"]);
     fill(this.legend, items, () => items.map(([text, name, shape]) => element("span", {}, swatch(name, shape), text)));
   }
 
