@@ -11,29 +11,32 @@ import time
 class Turn:
     """A job's side. Call `end_step` after each step, and stop once it gives False."""
 
-    def __init__(self, pipe, steps):
-        self._pipe, self._steps, self._count, self._began = pipe, steps, 0, time.process_time()
+    def __init__(self, pipe, steps, by_wall_time):
+        self._pipe, self._steps, self._count, self._by_wall_time = pipe, steps, 0, by_wall_time
+        self._clock = time.perf_counter if by_wall_time else time.process_time
+        self._began = self._clock()
 
     def end_step(self):
         self._count += 1
         if self._count % self._steps:
             return True
-        # The clock runs on through the wait, so that a writer thread that works then is counted too.
+        ended = self._clock()
         self._pipe.send(None)
-        goes_on, now = self._pipe.recv(), time.process_time()
-        self._pipe.send((now - self._began) / self._steps)
+        goes_on, now = self._pipe.recv(), self._clock()
+        # CPU time runs on through the wait, so that a writer thread that works then is counted too.
+        self._pipe.send(((ended if self._by_wall_time else now) - self._began) / self._steps)
         self._began = now
         return goes_on
 
 
-def alternate(train, variants, *, rounds, steps, warm_up=2):
-    """Runs `train(variant, turn)` for each. Gives the CPU seconds a step in each round, and what each returned."""
-    if hasattr(os, "sched_setaffinity"):
+def alternate(train, variants, *, rounds, steps, warm_up=2, start="spawn", by_wall_time=False):
+    """Runs `train(variant, turn)` for each. Gives the seconds a step in each round, and what each returned."""
+    if hasattr(os, "sched_setaffinity") and not by_wall_time:
         os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
-    context, pipes, processes = multiprocessing.get_context("spawn"), {}, []
+    context, pipes, processes = multiprocessing.get_context(start), {}, []
     for variant in variants:
         pipes[variant], theirs = context.Pipe()
-        processes.append(context.Process(target=_run, args=(train, variant, theirs, steps), daemon=True))
+        processes.append(context.Process(target=_run, args=(train, variant, theirs, steps, by_wall_time), daemon=True))
         processes[-1].start()
         theirs.close()
         pipes[variant].recv()
@@ -51,5 +54,5 @@ def alternate(train, variants, *, rounds, steps, warm_up=2):
     return {variant: each[warm_up:] for variant, each in times.items()}, results
 
 
-def _run(train, variant, pipe, steps):
-    pipe.send(train(variant, Turn(pipe, steps)))
+def _run(train, variant, pipe, *how):
+    pipe.send(train(variant, Turn(pipe, *how)))

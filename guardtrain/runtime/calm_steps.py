@@ -12,7 +12,6 @@ from guardtrain.policy.limits import CalmBand
 from guardtrain.policy.settings import HOST
 from guardtrain.remedies.fallback import Fallback
 from guardtrain.runtime.event_log import EventLog
-from guardtrain.runtime.levels import main_curves
 from guardtrain.runtime.observer import Observer
 from guardtrain.runtime.readers import ResourceReader
 from guardtrain.sensors import pace, process
@@ -37,10 +36,9 @@ class CalmSteps:
         self._risen_at = 0
         self._last_full = (0, pace.now())
         self._add_point = _DISCARD
-        # With no page fault the process cannot have grown, so the last reading stands. -1 if it has to read anyway.
-        self._usage, self._faults = process.own_usage, -1
-        self._goes_by_faults = False
-        self._curves: dict[str, float] = {}
+        self._usage, self._ladder = process.own_usage, fallback.ladder
+        self._faults = -1  # the count of page faults at the last reading, if that reading may stand for the next
+        self._logged = math.nan  # the last step's `used`, if another step with the same needs no more than its point
 
     def allow(self, bands: Mapping[str, CalmBand], most_steps: float) -> None:
         """Begin a stretch, after a step that had a full reading and left nothing to follow."""
@@ -66,7 +64,7 @@ class CalmSteps:
         if observer.device_memory is not None:
             self._device_band = self._band(observer.device_memory, bands, is_settled)
         self._add_point = events.log.add_calm_point if events.log and not events.faults.is_off(Part.LOG) else _DISCARD
-        self._goes_by_faults, self._faults = observer.device is None and not self._fallback.ladder.is_in_use, -1
+        self._faults, self._logged = -1, math.nan
         observer.calm_steps_left = max(0, int(most_steps))
 
     def end_step(self, step: int) -> bool:
@@ -74,11 +72,22 @@ class CalmSteps:
         observer = self._observer
         if not observer.calm_steps_left:
             return False
-        if (faults := self._usage().ru_minflt) == self._faults:
+        usage, used = self._usage(), self._logged
+        if usage.ru_minflt != self._faults:
+            try:
+                used = self._host.sensor.read_own(usage)
+            except Exception:
+                return False  # the full reading meets the fault too, and tells of it
+            if not self._ladder.is_unchanged:
+                return False
+        if used == self._logged:
             observer.steps_run += 1
-            observer.dense = self._curves
-        elif not self._read_step(faults):
+        elif self._take_in(used):
+            self._count_step()
+        else:
             return False
+        # With no page fault the process cannot have grown, so the next step need not read. A sandbox may count none.
+        self._faults = usage.ru_minflt if used == self._logged and usage.ru_minflt else -1
         observer.calm_steps_left -= 1
         self._events.step = step
         self._add_point((time(), step, observer.dense))
@@ -86,37 +95,34 @@ class CalmSteps:
 
     def end_batch(self) -> bool:
         """For one that ends no step. Returns whether it was calm."""
-        self._faults = -1
-        return self._observer.calm_steps_left > 0 and self._read()
-
-    def _read_step(self, faults: int) -> bool:
-        observer, fallback = self._observer, self._fallback
-        if not (self._read() and fallback.ladder.is_unchanged):
-            return False
-        if fallback.times is not None:
-            fallback.times.end_step(is_slowed=False)
-        observer.count_step()
-        if self._goes_by_faults and faults:  # a sandbox may not count them
-            self._faults, self._curves = faults, main_curves(observer)
-        return True
-
-    def _read(self) -> bool:
-        observer, host, device = self._observer, self._host, self._observer.device_memory
+        self._faults, self._logged = -1, math.nan
         try:
-            if (used := host.sensor.read_own()) > self._host_band.level or not (
-                device is None or self._is_calm(device)
-            ):
-                return False
+            return self._observer.calm_steps_left > 0 and self._take_in(self._host.sensor.read_own(self._usage()))
         except Exception:
-            return False  # the full reading meets the fault too, and tells of it
+            return False
+
+    def _take_in(self, used: float) -> bool:
+        observer, host, device = self._observer, self._host, self._observer.device_memory
+        if used > self._host_band.level or not (device is None or self._is_calm(device)):
+            return False
         host.level = host.swing.level = used
-        if used > observer.most_used:
-            observer.most_used = used
+        observer.most_used = max(observer.most_used, int(used))
         return True
+
+    def _count_step(self) -> None:
+        observer, times = self._observer, self._fallback.times
+        may_repeat = observer.device is None and observer.most_used == self._host.level
+        self._logged = self._host.level if may_repeat and not self._ladder.is_in_use else math.nan
+        observer.count_step()
+        if times is not None:
+            times.end_step(is_slowed=False)
 
     def _is_calm(self, device: ResourceReader) -> bool:
         peak = (sensor := device.sensor).peak
-        sensor.read()
+        try:
+            sensor.read()
+        except Exception:
+            return False
         level, limit = device.read(sensor)
         if level > self._device_band.level or limit < self._device_band.limit or sensor.peak != peak:
             return False

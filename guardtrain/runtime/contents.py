@@ -20,7 +20,6 @@ from guardtrain.sizes import MIB
 from guardtrain.torch_internals import without_torch_function
 
 _MOST_HOLDERS = 8
-_LEAST_MOVE, _MOVE_SHARE = 4 * MIB, 0.01
 _NOT_WEIGHABLE = ("native", "compile")  # a census does not see their bytes
 
 
@@ -35,7 +34,6 @@ class ContentsMeter:
         self._rates: dict[HolderPath, dict[bool, float]] = {}  # by whether it is on the device
         self._too_large: set[HolderPath] = set()
         self._is_due = False
-        self._free_pace, self._free, self._own_then = pace.Pace(share=0.0001), 0, -math.inf
 
     def follow(self, accounts: list[Account]) -> None:
         """A holder stays among the contents once it has been named, whether or not it still grows."""
@@ -85,7 +83,7 @@ class ContentsMeter:
             if not on_device:
                 parts["parameters"] -= _in_files(self._program.model.parameters())
                 parts["buffers"] -= _in_files(self._program.model.buffers())
-                parts["free"] = self._free_space(own)
+                parts["free"] = self._observer.host_free_space()
             holders = {
                 path.short: (_mib(size), self._rates[path].get(on_device, 0.0) / MIB)
                 for path, amounts in held.items()
@@ -94,15 +92,6 @@ class ContentsMeter:
             kind = device.device.type if device and on_device else "host"
             sizes = {name: _mib(size) for name, size in parts.items() if size > 0}
             log.add_to_series(step, "contents", device=kind, parts=sizes, holders=holders)
-
-    def _free_space(self, own: float) -> int:
-        """Asking malloc is slow on a fragmented heap, so its answer stands for a while if the size stays the same."""
-        has_moved = abs(own - self._own_then) > max(_LEAST_MOVE, _MOVE_SHARE * own)
-        if has_moved or pace.now() >= self._free_pace.due_at:
-            self._free_pace.begin()
-            self._free, self._own_then = self._observer.host_free_space(), own
-            self._free_pace.end()
-        return self._free
 
 
 def _in_files(tensors: Iterable[torch.Tensor]) -> int:

@@ -7,7 +7,7 @@ from guardtrain.sizes import GIB, MIB
 LARGE = 768 * MIB  # a smaller process is counted whenever the time budget allows
 _OF_NOTE, _SHARE_OF_NOTE = 48 * MIB, 0.02
 _FAST_SECONDS = 10.0
-_STARTING_READINGS = 8
+_STARTING_READINGS = 12
 _SECONDS_A_GIB = 0.01  # of each process
 _TIME_SHARE = 0.001
 _ROOM_SHARE, _SIZE_SHARE = 1 / 16, 1 / 4

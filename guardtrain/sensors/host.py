@@ -10,12 +10,13 @@ from guardtrain.sensors import heap, pace
 from guardtrain.sensors.limits import SLURM, find_scopes, mapped_under, read_ulimits, ulimit_scopes
 from guardtrain.sensors.node import Peer, pid_namespace
 from guardtrain.sensors.pace import Pace
-from guardtrain.sensors.process import GONE, SandboxFiles, open_process, paging
+from guardtrain.sensors.process import GONE, PAGE, SandboxFiles, Usage, open_process, own_usage
 from guardtrain.sensors.workers import Workers, child_processes
-from guardtrain.sizes import MIB
+from guardtrain.sizes import KIB, MIB
 
 SHM = "/dev/shm"
 _LARGE_MOVE, _NEW_PEAK = 16 * MIB, 4 * MIB
+_LEAST_MOVE, _MOVE_SHARE = 4 * MIB, 0.02  # of the process, before malloc is asked anew for the log
 PYTHON_BLOCK_BYTES = 64  # a usual one of the small blocks that Python takes from arenas of its own
 
 
@@ -61,8 +62,10 @@ class HostSensor:
         self.limit = self.shm_limit = self.descriptor_limit = math.inf
         self.scope = self._scopes[-1]
         self.ulimits: dict[str, int] = {}
-        self._paging = (0, 0)
+        self._peaks_above = self._peaks_after = 0.0  # the highest RSS in KiB, and the count of page faults
         self._otherwise_absent = 0.0
+        self._free: int | None = None
+        self._free_pace, self._free_at = Pace(share=0.0001), 0
         self.asks_malloc, self.threads, self.anonymous = False, 0, 0
 
     def read(self, *, exact: bool = False) -> None:
@@ -71,7 +74,7 @@ class HostSensor:
         # A budget must not hide a fast change, so a large move forces the reading too.
         if exact or now >= self._detail_pace.due_at or abs(self.rss - self._detail_at) > _LARGE_MOVE:
             self._attempt(Part.HOST_DETAIL, self._read_detail)
-        elif self._may_have_peaked():
+        elif (usage := own_usage()).ru_maxrss > self._peaks_above or usage.ru_minflt > self._peaks_after:
             self._attempt(Part.HOST_DETAIL, self.read_peak)
         own = self.anonymous + self.shared
         if child_processes() or self.children.known:
@@ -80,11 +83,15 @@ class HostSensor:
         if exact or now >= self._limit_pace.due_at or abs(self.used - self._limit_at) > (self.limit - self.used) / 32:
             self._attempt(Part.HOST_LIMIT, self._read_limit)
 
-    def read_own(self) -> float:
+    def read_own(self, usage: Usage) -> float:
         """The cheap readings alone. Gives `used`, or infinity if they show that the others need a `read` too."""
         rss, anonymous = self._process.resident()
-        is_same_workers = len(child_processes()) == len(self.children.known)
-        if not is_same_workers or abs(rss - self._detail_at) > _LARGE_MOVE or self._may_have_peaked():
+        if (
+            usage.ru_maxrss > self._peaks_above
+            or usage.ru_minflt > self._peaks_after
+            or abs(rss - self._detail_at) > _LARGE_MOVE
+            or len(child_processes()) != len(self.children.known)
+        ):
             return math.inf
         self.rss, self.anonymous = rss, anonymous
         self.used = used = anonymous + self.shared + self.workers
@@ -105,8 +112,13 @@ class HostSensor:
         self._peers, self._limit_pace.due_at = peers, 0.0
 
     def read_peak(self) -> None:
-        self._paging = paging()
+        """A peak has to be seen in its own step, so this notes which cheap figures will tell of the next."""
+        usage = own_usage()
         self.shared, self.peak_rss = self._process.detail()
+        self._peaks_above = usage.ru_maxrss + _NEW_PEAK / KIB
+        # That counter may stand at the peak of the program that started this one. Then only page faults tell.
+        is_own = 0 < usage.ru_maxrss * KIB <= self.peak_rss + _NEW_PEAK
+        self._peaks_after = math.inf if is_own else usage.ru_minflt + _LARGE_MOVE / PAGE
 
     def allocated(self) -> int:
         """Bytes that this process has asked for and not freed, touched or not. Only changes in it mean anything.
@@ -114,7 +126,7 @@ class HostSensor:
         It is far quieter than `used`, which malloc's holes move. Without malloc's account it is this
         process's part of `used`.
         """
-        mapped, free, in_use = self._process.mapped(), heap.free_space(), heap.in_use()
+        mapped, free, in_use = self._process.mapped(), self._ask_for_free_space(), heap.in_use()
         if mapped is not None and free is not None:
             private = mapped[1] - free
         elif in_use is not None:
@@ -127,7 +139,9 @@ class HostSensor:
 
     def resident_free_space(self) -> int:
         """The part of `used` that malloc keeps and nothing uses. It is an estimate, and errs low."""
-        if (mapped := self._process.mapped()) is None or (free := heap.free_space()) is None:
+        has_moved = abs(self.anonymous - self._free_at) > max(_LEAST_MOVE, _MOVE_SHARE * self.anonymous)
+        free = self._ask_for_free_space() if has_moved or pace.now() >= self._free_pace.due_at else self._free
+        if (mapped := self._process.mapped()) is None or free is None:
             return 0
         # What a trim has given back is still free space to malloc. It shows as more memory that is mapped but absent.
         absent = mapped[1] - self._process.resident()[1]
@@ -146,12 +160,12 @@ class HostSensor:
         self.children.close()
         self._process.close()
 
-    def _may_have_peaked(self) -> bool:
-        """A peak has to be seen in its own step. Page faults tell of one while the cheap counter is a launcher's."""
-        (faulted, highest), (faulted_then, highest_then) = paging(), self._paging
-        if highest - highest_then > _NEW_PEAK:
-            return True
-        return faulted - faulted_then > _LARGE_MOVE and not 0 < highest <= self.peak_rss + _NEW_PEAK
+    def _ask_for_free_space(self) -> int | None:
+        """It is slow on a fragmented heap, so the answer is kept."""
+        self._free_pace.begin()
+        self._free, self._free_at = heap.free_space(), self.anonymous
+        self._free_pace.end()
+        return self._free
 
     def _read_detail(self) -> None:
         self._detail_pace.begin()

@@ -6,6 +6,7 @@ import math
 import os
 import re
 import sys
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Protocol
 
@@ -13,17 +14,29 @@ import psutil
 
 from guardtrain.sensors import pace
 
+
+class Usage(Protocol):
+    """This process's count of page faults, and its highest RSS in KiB; 0 where unknown."""
+
+    @property
+    def ru_minflt(self) -> int: ...
+
+    @property
+    def ru_maxrss(self) -> int: ...
+
+
+own_usage: Callable[[], Usage]
 if sys.platform == "linux":
     import resource
 
     own_usage = functools.partial(resource.getrusage, resource.RUSAGE_SELF)
 else:
-    own_usage = functools.partial(SimpleNamespace, ru_minflt=0)
+    own_usage = functools.partial(SimpleNamespace, ru_minflt=0, ru_maxrss=0)
 
 PROC = "/proc"
 USE_PROC = sys.platform == "linux" and os.path.exists("/proc/self/statm")
 GONE = (OSError, psutil.Error, IndexError)  # what reading a process that has ended raises
-_PAGE = os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 4096
+PAGE = os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 4096
 
 
 def kib_field(text: bytes, name: bytes) -> int | None:
@@ -75,7 +88,7 @@ class ProcFiles:
         if (text := os.pread(self._statm, 128, 0)) != self._text:
             fields = text.split()
             rss = int(fields[1])
-            self._text, self._resident = text, (rss * _PAGE, (rss - int(fields[2])) * _PAGE)
+            self._text, self._resident = text, (rss * PAGE, (rss - int(fields[2])) * PAGE)
         return self._resident
 
     def detail(self) -> tuple[int, int]:
@@ -84,7 +97,7 @@ class ProcFiles:
 
     def mapped(self) -> tuple[int, int] | None:
         fields = os.pread(self._statm, 128, 0).split()
-        return int(fields[0]) * _PAGE, int(fields[5]) * _PAGE
+        return int(fields[0]) * PAGE, int(fields[5]) * PAGE
 
     def proportional(self) -> int:
         rollup = self._read("smaps_rollup")
@@ -98,7 +111,7 @@ class ProcFiles:
 
     def faulted(self) -> float:
         # A sandbox may not count them, and then says 0.
-        return int(self._read("stat").rpartition(b")")[2].split()[7]) * _PAGE or math.inf
+        return int(self._read("stat").rpartition(b")")[2].split()[7]) * PAGE or math.inf
 
     def descriptors(self) -> int:
         # Since Linux 6.2 the folder's size is the count.
@@ -128,7 +141,7 @@ class SandboxFiles(ProcFiles):
 
     def resident(self) -> tuple[int, int]:
         rss = super().resident()[0]
-        if abs(rss - self._rss_then) > _PAGES_OF_NOTE * _PAGE and pace.now() >= self._pace.due_at:
+        if abs(rss - self._rss_then) > _PAGES_OF_NOTE * PAGE and pace.now() >= self._pace.due_at:
             self._read_mappings(rss)
         return rss, max(0, rss - self._not_anonymous)
 
@@ -147,7 +160,7 @@ class SandboxFiles(ProcFiles):
             sizes = [(path, 1024 * (int(size) - int(own))) for path, size, own in _MAPPING.findall(smaps.read())]
             self._not_anonymous = sum(size for _, size in sizes)
             self._shared = sum(size for path, size in sizes if path.startswith(SHARED_PATHS))
-        self._pace.end(moved=abs(self._not_anonymous - before) > _PAGES_OF_NOTE * _PAGE)
+        self._pace.end(moved=abs(self._not_anonymous - before) > _PAGES_OF_NOTE * PAGE)
 
 
 class Portable:
@@ -186,14 +199,6 @@ class Portable:
 
     def close(self) -> None:
         pass
-
-
-def paging() -> tuple[int, int]:
-    """This process's page faults in bytes, and its highest RSS, which may be that of the program that started it."""
-    if not USE_PROC:
-        return 0, 0
-    usage = own_usage()
-    return usage.ru_minflt * _PAGE, usage.ru_maxrss * 1024
 
 
 def own_entries(folder: str) -> frozenset[str]:
