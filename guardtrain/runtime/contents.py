@@ -83,7 +83,7 @@ class ContentsMeter:
             if not on_device:
                 parts["parameters"] -= _in_files(self._program.model.parameters())
                 parts["buffers"] -= _in_files(self._program.model.buffers())
-                parts["free"] = self._observer.host_free_space()
+                parts["free"] = self._observer.host_free_space(may_be_old=not self._rates)  # a holder may be emptied
             holders = {
                 path.short: (_mib(size), self._rates[path].get(on_device, 0.0) / MIB)
                 for path, amounts in held.items()

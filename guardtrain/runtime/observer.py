@@ -246,9 +246,10 @@ class Observer:
     def forget_highest(self) -> None:
         self.highest_mib = (0, 0)
 
-    def host_free_space(self) -> int:
+    def host_free_space(self, *, may_be_old: bool) -> int:
         """Slow with a fragmented heap."""
-        return self.host.resident_free_space() if self.host and not self._faults.is_off(Part.HOST) else 0
+        host = None if self._faults.is_off(Part.HOST) else self.host
+        return host.resident_free_space(may_be_old=may_be_old) if host else 0
 
     def stop_sampling(self) -> None:
         self._judged, self._judged_each_step = [], []

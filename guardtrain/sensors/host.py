@@ -137,10 +137,11 @@ class HostSensor:
         self.asks_malloc = True
         return private + self.shared
 
-    def resident_free_space(self) -> int:
+    def resident_free_space(self, *, may_be_old: bool = False) -> int:
         """The part of `used` that malloc keeps and nothing uses. It is an estimate, and errs low."""
         has_moved = abs(self.anonymous - self._free_at) > max(_LEAST_MOVE, _MOVE_SHARE * self.anonymous)
-        free = self._ask_for_free_space() if has_moved or pace.now() >= self._free_pace.due_at else self._free
+        stands = may_be_old and not has_moved and pace.now() < self._free_pace.due_at
+        free = self._free if stands else self._ask_for_free_space()
         if (mapped := self._process.mapped()) is None or free is None:
             return 0
         # What a trim has given back is still free space to malloc. It shows as more memory that is mapped but absent.

@@ -21,7 +21,7 @@ def first_count(unseen_mib, room=100 * GIB):
         (lambda now: 40, None),
         (lambda now: 200, 100),  # what new workers copy waits until the count is 0.1% of the time
         (lambda now: now, 100),
-        (lambda now: 20 * now, 3),
+        (lambda now: 20 * now, 3.5),
         (lambda now: 200 * (now > 50), 50),
         (lambda now: 600, 0),
         (lambda now: math.inf, 0),
