@@ -23,10 +23,10 @@ OPERATORS = {"teacher": "sin", "encoder": "tanh", "decoder": "atan"}
 class Block(nn.Module):
     def __init__(self, operator):
         super().__init__()
-        self.linear, self.operator, self.stage = nn.Linear(16, 16), getattr(torch, operator), 0
+        self.linear, self.operator, self.stage = nn.Linear(16, 16), getattr(torch, operator), "0"
 
     def forward(self, batch):
-        return self.operator(self.linear(batch)) * (1, 1.01)[self.stage % 2] + len(str(self.stage))
+        return self.operator(self.linear(batch)) + len(self.stage)  # text, which no torch makes dynamic
 
 
 class Distilled(Model):
@@ -244,7 +244,10 @@ def test_a_storm_of_shapes_ends_on_the_same_backend_with_dynamic_shapes(by_hand)
 @pytest.mark.usefixtures("raised_recompile_limit")
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_only_the_part_that_recompiles_on_a_counter_steps_down_and_the_value_is_named(by_hand):
-    model, backend = Distilled(lambda *_: setattr(counting, "stage", counting.stage + 1)), Backend(mib_a_graph=1)
+    model, backend = (
+        Distilled(lambda *_: setattr(counting, "stage", str(int(counting.stage) + 1))),
+        Backend(mib_a_graph=1),
+    )
     counting = model.decoder
     if by_hand:
         compile_by_hand(model, backend)
