@@ -1,5 +1,6 @@
 """A calm step reads little, and has to lose nothing by it. The device is simulated."""
 
+import mmap
 import os
 
 import pytest
@@ -12,10 +13,22 @@ from guardtrain.runtime.samples import Samples
 from guardtrain.sensors import host
 from guardtrain.sensors.host import HostSensor
 from tests.sensors.simulated_card import SimulatedCard
-from tests.training import MIB, Model, block, curves, fit, used_now
+from tests.training import MIB, Model, curves, fit, used_now
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
 USED = "memory/host/used_mib"
+
+
+@pytest.fixture(autouse=True)
+def roomy_shm(clock, monkeypatch):
+    monkeypatch.setattr(host, "shm_usage", lambda: (0, 8192 * MIB))
+
+
+def pages(mib):
+    """Not from malloc, so that they come and go whatever holes the heap has."""
+    memory = mmap.mmap(-1, int(mib * MIB), mmap.MAP_PRIVATE)
+    memory[:: mmap.PAGESIZE] = b"x" * len(range(0, len(memory), mmap.PAGESIZE))
+    return memory
 
 
 @pytest.fixture
@@ -57,8 +70,14 @@ def test_so_are_those_with_little_room_for_descriptors(monkeypatch):
 
 
 def test_a_jump_and_a_fall_show_in_their_own_steps():
-    kept = []
-    run(800, lambda step: kept.append(block(3)) if step == 600 else (step == 700 and kept.clear()) or block(0.2))
+    kept = [None]
+
+    def each_step(step):
+        pages(0.1)  # a fall shows with the next page fault
+        if step in (600, 700):
+            kept[0] = pages(3) if step == 600 else None
+
+    run(800, each_step)
     used = dict(curves("log")[USED])
     assert used[600] - used[599] > 2 and used[699] - used[700] > 2
 
@@ -68,7 +87,7 @@ def test_a_peak_within_a_calm_step_is_observed_in_that_step(observations):
     sensor.read(exact=True)
     sensor.close()
     above = (sensor.peak_rss - sensor.rss) / MIB + 64
-    run(700, lambda step: step == 600 and block(above))
+    run(700, lambda step: step == 600 and pages(above))
     (reading,) = (each.readings["host"] for each in observations() if each.step == 600)
     assert reading.peak > reading.level + 48 * MIB
 
@@ -76,13 +95,13 @@ def test_a_peak_within_a_calm_step_is_observed_in_that_step(observations):
 def test_a_sudden_leak_after_a_long_calm_is_stopped_in_time():
     kept, limit = [], used_now() + 400 * MIB
     with pytest.raises(MemoryLimitReached):
-        run(700, lambda step: step >= 600 and kept.append(block(40)), host_limit=limit)
+        run(700, lambda step: step >= 600 and kept.append(pages(40)), host_limit=limit)
     assert 6 <= len(kept) <= 10
 
 
 def test_the_highest_batch_of_a_step_is_its_point():
     def each_batch(model, output):
-        model.kept = [block(3)] if model.batches_run == 2 * 300 + 1 else []
+        model.kept = [pages(3)] if model.batches_run == 2 * 300 + 1 else []
 
     fit(Model(each_batch), MemoryGuard(dirpath="log"), steps=310, accumulate_grad_batches=2)
     used = dict(curves("log")[USED])
