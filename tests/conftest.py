@@ -1,5 +1,6 @@
 import atexit
 import ctypes
+import functools
 import gc
 import multiprocessing
 import os
@@ -34,6 +35,8 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_finish():
+    if registry := sys.modules.get("lightning.fabric.utilities.registry"):
+        registry.entry_points = functools.cache(registry.entry_points)  # each Trainer would read every package's again
     gc.set_threshold(700, 10, 10)  # Python's own, which children/sitecustomize.py has raised in xdist's workers
     ours = {name: module for name, module in sys.modules.items() if name.startswith("tests.")}
     definitions = ((name, each) for name, module in ours.items() for each in vars(module).values() if callable(each))

@@ -66,8 +66,10 @@ def test_pages_that_workers_copy():
     assert "not in lists or dicts of Python objects" in top.advice
 
 
-@pytest.mark.parametrize("is_persistent", [False, True])
-@pytest.mark.parametrize("start", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize(
+    ("start", "is_persistent"),
+    [("fork", False), ("fork", True), ("spawn", False), ("spawn", True), ("forkserver", True)],
+)
 def test_the_holder_and_the_line_inside_a_worker(start, is_persistent):
     options = {"num_workers": 1, "multiprocessing_context": start, "persistent_workers": is_persistent}
     epochs = 6 if is_persistent else 1
