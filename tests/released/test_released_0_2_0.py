@@ -1,0 +1,38 @@
+"""What 27ec0d5 stored still opens."""
+
+import json
+
+import fsspec
+import pytest
+
+from guardtrain import MemoryGuard, latest_checkpoint
+from tests.outputs.support import report_json
+from tests.position.jobs import start
+from tests.released.write_stored_0_2_0 import FOLDER, STEPS_DONE, STORED, shuffled_data
+
+pytestmark = [pytest.mark.usefixtures("as_the_first_fit"), pytest.mark.filterwarnings("ignore:You're resuming")]
+
+
+@pytest.fixture(autouse=True)
+def stored_job():
+    """Puts the job's files back where it wrote them."""
+    system = fsspec.filesystem("memory")
+    for path in (*STORED.glob("guard-*"), *STORED.glob("events.*")):
+        system.pipe_file(f"{FOLDER}/{path.name}", path.read_bytes())
+    yield system
+    system.rm(FOLDER, recursive=True)
+
+
+def samples_of(model):
+    """The numbers of the samples in each step."""
+    steps = [row for row in model.trail if isinstance(row[0], int)]
+    return [[sample[0] for sample in batch] for _, _, batch in steps]
+
+
+def test_a_checkpoint_that_is_given_resumes_at_its_sample():
+    resumed = start(shuffled_data, MemoryGuard(dirpath=FOLDER), ckpt_path=latest_checkpoint(FOLDER))
+    assert samples_of(resumed) == samples_of(start(shuffled_data))[STEPS_DONE:]
+
+
+def test_a_log_gives_the_report_that_it_gave():
+    assert report_json(FOLDER) == json.loads((STORED / "report.json").read_text())
