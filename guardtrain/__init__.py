@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from guardtrain.callbacks.memory_guard import MemoryGuard
     from guardtrain.callbacks.memory_monitor import MemoryMonitor
     from guardtrain.callbacks.memory_profiler import MemoryProfiler
-    from guardtrain.checkpoints import latest_checkpoint
+    from guardtrain.checkpoint.find import latest_checkpoint
     from guardtrain.events import Diagnosis, Event, MemoryLimitReached
     from guardtrain.loop import Guard
     from guardtrain.profiling.lines import profile_lines
@@ -39,7 +39,7 @@ _HOMES = {
     "MemoryLimitReached": "events",
     "MemoryMonitor": "callbacks.memory_monitor",
     "MemoryProfiler": "callbacks.memory_profiler",
-    "latest_checkpoint": "checkpoints",
+    "latest_checkpoint": "checkpoint.find",
     "profile_lines": "profiling.lines",
     "trace": "profiling.tracing",
 }

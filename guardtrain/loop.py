@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from guardtrain import unfinished_step, user_code
-from guardtrain.attempts import supervision
+from guardtrain import user_code
+from guardtrain.checkpoint import consistency
 from guardtrain.compiling.ladder import refuse_compiling_twice
 from guardtrain.compiling.rungs import RungSpec
 from guardtrain.diagnosis.program import Program
@@ -25,6 +25,7 @@ from guardtrain.outputs.tensorboard import own_log
 from guardtrain.policy.observations import Schedule
 from guardtrain.runtime.run import Due, Run, Writer
 from guardtrain.session import Session
+from guardtrain.supervisor.protocol import supervision
 
 
 class Guard(ShowsResults):
@@ -198,5 +199,5 @@ def _is_sharded(model: torch.nn.Module) -> bool:
 def _obstacle(model: torch.nn.Module, error: BaseException | None) -> str | None:
     if error is None:
         return None
-    is_mixed = unfinished_step.is_from_an_optimizer(error) or unfinished_step.updates_in_backward(model)
-    return unfinished_step.MID_UPDATE if is_mixed else None
+    is_mixed = consistency.is_from_an_optimizer(error) or consistency.updates_in_backward(model)
+    return consistency.MID_UPDATE if is_mixed else None

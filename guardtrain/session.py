@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from guardtrain import messages
+from guardtrain.checkpoint.state import SavedState, read_state
 from guardtrain.events import MemoryLimitReached, Results
 from guardtrain.faults import Part
 from guardtrain.options import Options
@@ -25,7 +26,6 @@ from guardtrain.runtime.observer import Observer
 from guardtrain.runtime.publisher import Publisher
 from guardtrain.runtime.ranks import ManyRanks, Ranks, Vote
 from guardtrain.runtime.run import Due, Run
-from guardtrain.runtime.saved_state import SavedState, read_state
 from guardtrain.runtime.series_log import SeriesLog
 from guardtrain.runtime.stopping import Stopper
 

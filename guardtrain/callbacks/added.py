@@ -6,7 +6,6 @@ import os
 import uuid
 from typing import TYPE_CHECKING, Any
 
-from guardtrain.attempts import supervision
 from guardtrain.callbacks import lightning_internals as lightning
 from guardtrain.callbacks.auto_compile import AutoCompile
 from guardtrain.callbacks.memory_guard import MemoryGuard
@@ -14,6 +13,7 @@ from guardtrain.callbacks.memory_monitor import MemoryMonitor
 from guardtrain.callbacks.watching_callback import WatchingCallback
 from guardtrain.config import Config, read_config
 from guardtrain.outputs import console
+from guardtrain.supervisor.protocol import supervision
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer

@@ -15,9 +15,9 @@ from torch.utils.data import Dataset
 
 from guardtrain.callbacks import lightning_internals as lightning
 from guardtrain.callbacks import lightning_loading
-from guardtrain.fits import Identity
 from guardtrain.position.digests import digest
 from guardtrain.position.selections import selections
+from guardtrain.resume.records import Identity
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

@@ -6,18 +6,20 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from guardtrain import checkpoints, fits, messages
+from guardtrain import messages
 from guardtrain.agreement.gathering import gather
-from guardtrain.attempts import supervision
 from guardtrain.callbacks import fit_identity, lightning_loading, lightning_position, lightning_saving
 from guardtrain.callbacks import lightning_internals as lightning
 from guardtrain.callbacks.carrying_on import CarryOn
 from guardtrain.callbacks.fit_data import FitData
 from guardtrain.callbacks.resuming import ResumeCheck
+from guardtrain.checkpoint import find
 from guardtrain.faults import Faults, Part
 from guardtrain.options import Options
 from guardtrain.outputs.cards import Card
 from guardtrain.position.stored import Place, Position, as_plain_data, read_position, read_rank
+from guardtrain.resume import records
+from guardtrain.supervisor.protocol import supervision
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -50,14 +52,14 @@ class ResumableFit:
         self._check = ResumeCheck(trainer, folder, self._faults, self.notices, resumes=self._resumes, run=run)
         self.data = FitData(trainer, self._faults, is_thorough=self._resumes)
         self._carry_on: CarryOn | None = None
-        self._pointer = checkpoints.Pointer()
+        self._pointer = find.Pointer()
         self._loaded_from: object = None  # the name of the fit whose checkpoint it has loaded
         self._own_save: tuple[Place | None, bool] | None = None  # and whether this rank is alone in it
         self._is_recorded = False
         self._unhook: Callable[[], None] | None = None
 
     @property
-    def record(self) -> fits.FitRecord | None:
+    def record(self) -> records.FitRecord | None:
         return self._check.choice.record if self._check.choice else None
 
     def keep_users_folders(self, states: dict[str, Any]) -> None:
@@ -83,7 +85,7 @@ class ResumableFit:
             parts = (self._trainer, self.data, position, self._faults, lambda: self._session)
             self._carry_on = CarryOn(*parts, stops_if_endless=stops)
 
-    def begin(self, session: "Session", pointer: checkpoints.Pointer) -> None:
+    def begin(self, session: "Session", pointer: find.Pointer) -> None:
         """Call once the fit has a session."""
         self._check.close()
         self._session, self._pointer = session, pointer
@@ -190,20 +192,20 @@ class ResumableFit:
         record, pointer = self.record, self._pointer
         if record is not None and not self._is_recorded:
             self._is_recorded = True
-            folders = sorted({*record.folders, *map(checkpoints.absolute, pointer.folders)})
-            hpc_folders = [checkpoints.absolute(self._trainer.default_root_dir)] * lightning_loading.is_under_slurm()
+            folders = sorted({*record.folders, *map(find.absolute, pointer.folders)})
+            hpc_folders = [find.absolute(self._trainer.default_root_dir)] * lightning_loading.is_under_slurm()
             record = replace(record, folders=folders, hpc_folders=hpc_folders)
-            self._faults.attempt(Part.RECORD, fits.write, self._folder, record)
+            self._faults.attempt(Part.RECORD, records.write, self._folder, record)
             self._faults.attempt(Part.RECORD, self._remove_records, record, ())
 
-    def _remove_records(self, own: fits.FitRecord, names: tuple[object, ...]) -> None:
+    def _remove_records(self, own: records.FitRecord, names: tuple[object, ...]) -> None:
         """Those with these names, and any earlier start of the same fit."""
-        for each in fits.interrupted(self._folder):
+        for each in records.interrupted(self._folder):
             is_earlier = each.name != own.name and each.identity == own.identity
             if is_earlier or each.name in names:
-                fits.remove(self._folder, each.name)
+                records.remove(self._folder, each.name)
         for folder in set(own.folders) - {self._folder} if names else ():  # where an earlier attempt had its record
-            fits.remove(folder, own.name)
+            records.remove(folder, own.name)
 
     def _tell_of_fault(self, part: Part, error: Exception) -> None:
         text = messages.describe_fault(part, error)

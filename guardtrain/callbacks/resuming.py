@@ -7,15 +7,16 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from guardtrain import checkpoints, fits
 from guardtrain.agreement.meetings import Meetings, first_of, wait_for
 from guardtrain.agreement.store import JobStore, RanksApart
-from guardtrain.attempts import Supervision
 from guardtrain.callbacks import lightning_loading, lightning_saving
 from guardtrain.callbacks.fit_identity import identity_of
+from guardtrain.checkpoint import find
 from guardtrain.faults import Faults, Part
-from guardtrain.fits import FitRecord
 from guardtrain.outputs import console
+from guardtrain.resume import records
+from guardtrain.resume.records import FitRecord
+from guardtrain.supervisor.protocol import Supervision
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -97,7 +98,7 @@ class ResumeCheck:
             try:
                 sent = own and [asdict(own.record), *own[1:]]
                 heard = wait_for(self._meetings.hold_round("fit", sent, first_of))
-                return Choice(fits.record_from(heard[0]), *heard[1:]) if heard else None
+                return Choice(records.record_from(heard[0]), *heard[1:]) if heard else None
             except RanksApart as apart:
                 self._meetings = None
                 self._note_apart(apart, path)
@@ -105,11 +106,11 @@ class ResumeCheck:
 
     def _own_choice(self, path: Any) -> Choice:
         identity, given = identity_of(self._trainer, self._folder), lightning_loading.given_checkpoint(self._trainer)
-        fresh = Choice(FitRecord(identity, start=checkpoints.absolute(str(path)) if path else None, run=self._run))
+        fresh = Choice(FitRecord(identity, start=find.absolute(str(path)) if path else None, run=self._run))
         if not self._resumes:
             return fresh
         is_open, near_miss = given is None or given == "last", None
-        found = [(record, folder) for folder in self._folders for record in fits.interrupted(folder)]
+        found = [(record, folder) for folder in self._folders for record in records.interrupted(folder)]
         for record, folder in sorted(found, key=lambda each: each[0].identity != identity):
             is_same_run = self._run is not None and record.run == self._run
             if folder != self._folder and not is_same_run:
@@ -131,10 +132,10 @@ class ResumeCheck:
         return fresh
 
     def _later_than_lightnings(self, path: Any) -> str | None:
-        is_hpc = path and checkpoints.HPC_NAME.fullmatch(os.path.basename(path))
+        is_hpc = path and find.HPC_NAME.fullmatch(os.path.basename(path))
         if not is_hpc or lightning_loading.given_checkpoint(self._trainer) is not None:
             return None
-        if later := checkpoints.later_of_the_same_job(str(path), self._folder):
+        if later := find.later_of_the_same_job(str(path), self._folder):
             self._notices.append(f"resuming from {later}, which has come further than Lightning's {path}.")
         return later
 
@@ -148,7 +149,7 @@ class ResumeCheck:
         step = None
         if path and not lightning_saving.loads_rank_zeros_path(self._trainer):
             with contextlib.suppress(Exception):  # Lightning is about to say what is wrong with it
-                step = checkpoints.step_of(str(path))
+                step = find.step_of(str(path))
         own = [self._trainer.global_rank, str(path) if path else None, step]
         try:
             difference = wait_for(self._meetings.hold_round("resume", own, _first_difference))
@@ -162,7 +163,7 @@ class ResumeCheck:
 
 
 def _has_come_further(path: Any, other: str) -> bool:
-    return bool(path) and (checkpoints.step_of(str(path)) or 0) > (checkpoints.step_of(other) or 0)
+    return bool(path) and (find.step_of(str(path)) or 0) > (find.step_of(other) or 0)
 
 
 def _first_difference(starts: list[Any]) -> str | None:

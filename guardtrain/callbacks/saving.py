@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from guardtrain import checkpoint_files, unfinished_step
 from guardtrain.callbacks import lightning_internals as lightning
 from guardtrain.callbacks import lightning_saving
+from guardtrain.checkpoint import consistency, files
 from guardtrain.diagnosis.program import TrainingState
 from guardtrain.runtime.run import Writer
 
@@ -65,14 +65,14 @@ class TrainerSaver:
             return None
         model = trainer.lightning_module
         # In automatic optimization the whole step is the optimizer's closure.
-        is_by_hand = not model.automatic_optimization and unfinished_step.is_from_an_optimizer(error)
-        is_mixed = self.is_updating or is_by_hand or unfinished_step.updates_in_backward(model)
-        return unfinished_step.MID_UPDATE if is_mixed else None
+        is_by_hand = not model.automatic_optimization and consistency.is_from_an_optimizer(error)
+        is_mixed = self.is_updating or is_by_hand or consistency.updates_in_backward(model)
+        return consistency.MID_UPDATE if is_mixed else None
 
     def _save(self, path: str, *, alone: bool) -> None:
         trainer = self._trainer
         size = TrainingState(trainer.lightning_module, list(trainer.optimizers)).checkpoint_bytes * trainer.world_size
-        stream = partial(checkpoint_files.stream, size=size)
+        stream = partial(files.stream, size=size)
         with (
             self._fit.saving(alone=alone) if self._fit else contextlib.nullcontext(),
             self._without_averaged_weights(),

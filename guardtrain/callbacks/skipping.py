@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from guardtrain import ddp_internals, messages, unfinished_step
+from guardtrain import ddp_internals, messages
 from guardtrain.callbacks import lightning_internals as lightning
 from guardtrain.callbacks import lightning_saving, lightning_stepping
 from guardtrain.callbacks.batches import shapes_of
@@ -17,6 +17,7 @@ from guardtrain.callbacks.ddp_stand_in import DdpStandIn, Phase
 from guardtrain.callbacks.lightning_stepping import Batch
 from guardtrain.callbacks.saving import TrainerSaver
 from guardtrain.callbacks.wrapping import wrap
+from guardtrain.checkpoint import consistency
 from guardtrain.outputs.cards import Card
 from guardtrain.policy.skipping import FailureCount
 
@@ -116,8 +117,8 @@ class BatchSkipper:
         return obstacle is None
 
     def _obstacle_now(self) -> str | None:
-        if self._saver.is_updating or unfinished_step.updates_in_backward(self._trainer.lightning_module):
-            return unfinished_step.MID_UPDATE
+        if self._saver.is_updating or consistency.updates_in_backward(self._trainer.lightning_module):
+            return consistency.MID_UPDATE
         if self._failures.is_too_many:
             return "batches keep failing: {} of the last {}".format(*self._failures.lately)
         return self._ddp.obstacle if self._ddp else None

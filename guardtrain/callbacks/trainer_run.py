@@ -9,10 +9,9 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from guardtrain.agreement.store import JobStore, RanksApart, read
-from guardtrain.attempts import supervision
 from guardtrain.callbacks import lightning_internals as lightning
 from guardtrain.callbacks import lightning_loading, lightning_saving
-from guardtrain.checkpoints import Pointer, absolute
+from guardtrain.checkpoint.find import Pointer, absolute
 from guardtrain.diagnosis.census.nodes import Root
 from guardtrain.diagnosis.program import Program
 from guardtrain.findings import RootKind
@@ -20,6 +19,7 @@ from guardtrain.options import Options
 from guardtrain.outputs.tensorboard import RunLog, own_log
 from guardtrain.policy.observations import Schedule
 from guardtrain.runtime.run import Run, Writer
+from guardtrain.supervisor.protocol import supervision
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

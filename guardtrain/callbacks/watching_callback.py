@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from guardtrain.attempts import supervision
 from guardtrain.callbacks import lightning_internals as lightning
 from guardtrain.callbacks import lightning_loading
 from guardtrain.callbacks.base import Callback, join_loaded_namespaces
@@ -16,6 +15,7 @@ from guardtrain.compiling.rungs import USER
 from guardtrain.events import Results, ShowsResults
 from guardtrain.faults import Part
 from guardtrain.options import Options
+from guardtrain.supervisor.protocol import supervision
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer

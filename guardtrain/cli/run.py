@@ -9,16 +9,16 @@ import tempfile
 import uuid
 from typing import TYPE_CHECKING
 
-from guardtrain import attempts
 from guardtrain.callbacks.switch import named_file
 from guardtrain.cli.errors import CommandError
 from guardtrain.outputs.cards import Card, format_count
 from guardtrain.outputs.text import terminal_text
 from guardtrain.sizes import format_size, parse_size
+from guardtrain.supervisor import protocol
 
 if TYPE_CHECKING:
-    from guardtrain.cli.attempt import Attempt
-    from guardtrain.cli.process_tree import ProcessTree
+    from guardtrain.supervisor.judge import Attempt
+    from guardtrain.supervisor.process_tree import ProcessTree
 
 OUT_OF_MEMORY = 75  # EX_TEMPFAIL
 _NOT_FOUND, _NOT_EXECUTABLE = 127, 126
@@ -47,31 +47,31 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError(f"--max-restarts {arguments.max_restarts} is negative. Use 0 or more.")
     if sys.platform != "linux":
         raise CommandError("it needs Linux. Elsewhere, use MemoryGuard(resume=True) and a loop of your own.")
-    from guardtrain.cli.process_tree import ProcessTree
+    from guardtrain.supervisor.process_tree import ProcessTree
 
     tree = ProcessTree()
     with tree.receiving_signals(), tempfile.TemporaryDirectory(prefix="guardtrain-run-") as folder:
         config = _checked_config(arguments.config)
-        supervision = attempts.Supervision(uuid.uuid4().hex, folder, _checked_dirpath(arguments.dirpath), config)
+        supervision = protocol.Supervision(uuid.uuid4().hex, folder, _checked_dirpath(arguments.dirpath), config)
         supervision = supervision._replace(host_limit=_checked_limit(arguments.host_limit))
         return _run_attempts(tree, command, supervision, arguments.max_restarts)
 
 
-def _run_attempts(tree: "ProcessTree", command: list[str], supervision: attempts.Supervision, most: int) -> int:
-    from guardtrain.cli.attempt import Attempt
+def _run_attempts(tree: "ProcessTree", command: list[str], supervision: protocol.Supervision, most: int) -> int:
+    from guardtrain.supervisor.judge import Attempt
 
     done: list[Attempt] = []
     while True:
         earlier = list(dict.fromkeys(each.folder for attempt in reversed(done) for each in attempt.fits))
         own = supervision._replace(folder=os.path.join(supervision.folder, str(len(done))), earlier_folders=earlier)
         os.makedirs(own.folder)
-        switches = {"GUARDTRAIN": supervision.config or "1", attempts.VARIABLE: own.as_variable()}
+        switches = {"GUARDTRAIN": supervision.config or "1", protocol.VARIABLE: own.as_variable()}
         try:
             pid, returncode = tree.run(command, os.environ | switches)
         except OSError as error:
             _say(f"{command[0]} cannot be started: {error.strerror}. Give a command such as: python train.py")
             return _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
-        done.append(attempt := Attempt(pid, returncode, attempts.read_reports(own.folder)))
+        done.append(attempt := Attempt(pid, returncode, protocol.read_reports(own.folder)))
         if (ending := None if tree.ended_by else attempt.memory_ending) is None:
             _sum_up(_describe_end(attempt, tree.ended_by), done)
             return attempt.status
@@ -92,7 +92,7 @@ def _describe_end(attempt: "Attempt", signalled: signal.Signals | None) -> str:
 
 
 def _sum_up(headline: str, done: "list[Attempt]") -> None:
-    from guardtrain.cli.attempt import steps_redone
+    from guardtrain.supervisor.judge import steps_redone
 
     restarts, redone = len(done) - 1, steps_redone(done)
     rows: list[tuple[str, str | None]] = [("Restarts", f"{restarts:,}, with {format_count(redone, 'step')} redone")]

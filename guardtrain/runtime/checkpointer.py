@@ -6,16 +6,16 @@ from typing import NamedTuple
 
 from guardtrain import messages
 from guardtrain.agreement.store import RanksApart
+from guardtrain.checkpoint.saver import Saved, Saver
+from guardtrain.checkpoint.state import SavedState
 from guardtrain.faults import Part
 from guardtrain.messages import Message
 from guardtrain.outputs.cards import Card, Rows, format_count
 from guardtrain.policy.actions import Checkpoint
-from guardtrain.remedies.save import Saved, Saver
 from guardtrain.runtime.event_log import EventLog
 from guardtrain.runtime.observer import Observer
 from guardtrain.runtime.ranks import Ranks
 from guardtrain.runtime.run import Run, Writer
-from guardtrain.runtime.saved_state import SavedState
 
 _NO_ROOM = "a checkpoint no longer fits in memory"
 

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 from guardtrain import __version__
-from guardtrain.attempts import supervision
 from guardtrain.events import Diagnosis, Results
 from guardtrain.faults import Part
 from guardtrain.messages import diagnosis_of
@@ -27,6 +26,7 @@ from guardtrain.runtime.ranks import Ranks
 from guardtrain.runtime.run import Run
 from guardtrain.runtime.series_log import SeriesLog
 from guardtrain.runtime.supervisor import Supervisor
+from guardtrain.supervisor.protocol import supervision
 
 _PROCESS = uuid.uuid4().hex[:8]
 _REFRESH_STEPS = 16  # the diagnoses are listed anew this often, and in the steps just after an event

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 import torch
 
-from guardtrain.checkpoints import Pointer
+from guardtrain.checkpoint.find import Pointer
 from guardtrain.diagnosis.program import Program
-from guardtrain.fits import FitRecord
 from guardtrain.outputs.tensorboard import RunLog
 from guardtrain.policy.observations import Schedule
+from guardtrain.resume.records import FitRecord
 
 
 class Due(enum.Flag):

@@ -4,10 +4,10 @@ import re
 from dataclasses import asdict
 from typing import Any
 
-from guardtrain.attempts import StageReporter
 from guardtrain.events import Event, MemoryLimitReached, Results
 from guardtrain.faults import Faults, Part
 from guardtrain.runtime.run import Run
+from guardtrain.supervisor.protocol import StageReporter
 
 # What is raised here when a worker or another rank has been killed.
 _LOST_A_PROCESS = re.compile(

@@ -15,8 +15,10 @@ from lightning.pytorch.cli import SaveConfigCallback
 from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
-from guardtrain import Guard, MemoryGuard, MemoryLimitReached, attempts, fits
+from guardtrain import Guard, MemoryGuard, MemoryLimitReached
 from guardtrain.callbacks import fit_identity
+from guardtrain.resume import records
+from guardtrain.supervisor import protocol
 from tests.runtime.test_out_of_memory import Tunable
 from tests.training import Model, batches, fit, kinds, make_batch, make_trainer
 
@@ -85,17 +87,17 @@ def test_a_checkpoint_that_is_cut_short_gives_way_to_the_one_before():
 
 def test_an_explicit_path_wins_except_on_a_restart_of_the_same_run(monkeypatch, tmp_path):
     fit(Model(), steps=3).save_checkpoint("given.ckpt")
-    monkeypatch.setenv(attempts.VARIABLE, attempts.Supervision("first", str(tmp_path)).as_variable())
+    monkeypatch.setenv(protocol.VARIABLE, protocol.Supervision("first", str(tmp_path)).as_variable())
     steps = []
     for _ in range(2):
         steps.append(torch.load(interrupt(ckpt_path="given.ckpt"))["global_step"])
         new_process()
-    monkeypatch.setenv(attempts.VARIABLE, attempts.Supervision("second", str(tmp_path)).as_variable())
+    monkeypatch.setenv(protocol.VARIABLE, protocol.Supervision("second", str(tmp_path)).as_variable())
     assert (steps, steps_run(ckpt_path="given.ckpt")) == ([4, 5], 6)
 
 
 def test_the_limit_of_run_wins_over_the_scripts_own(monkeypatch, tmp_path):
-    monkeypatch.setenv(attempts.VARIABLE, attempts.Supervision("run", str(tmp_path), host_limit="3MiB").as_variable())
+    monkeypatch.setenv(protocol.VARIABLE, protocol.Supervision("run", str(tmp_path), host_limit="3MiB").as_variable())
     with pytest.raises(MemoryLimitReached, match=r"(?s)3.00 MiB host_limit.*the next attempt"):
         fit(Model(), MemoryGuard(host_limit="900GiB"), steps=9)
     with pytest.raises(MemoryLimitReached, match=r"3\.00 MiB host_limit"), Guard(Model()) as guard:
@@ -103,14 +105,14 @@ def test_the_limit_of_run_wins_over_the_scripts_own(monkeypatch, tmp_path):
 
 
 def test_under_run_a_fit_after_one_that_failed_is_another(monkeypatch, tmp_path):
-    monkeypatch.setenv(attempts.VARIABLE, attempts.Supervision("run", str(tmp_path)).as_variable())
+    monkeypatch.setenv(protocol.VARIABLE, protocol.Supervision("run", str(tmp_path)).as_variable())
     interrupt()
     assert steps_run() == 9
 
 
 def test_a_restart_finds_its_fit_though_the_script_has_a_new_folder_and_run_name(monkeypatch, tmp_path):
     def start(name, **earlier):
-        monkeypatch.setenv(attempts.VARIABLE, attempts.Supervision("run", str(tmp_path), **earlier).as_variable())
+        monkeypatch.setenv(protocol.VARIABLE, protocol.Supervision("run", str(tmp_path), **earlier).as_variable())
         (model := Model()).hparams.update(run_name=name)
         return model
 
@@ -122,7 +124,7 @@ def test_a_restart_finds_its_fit_though_the_script_has_a_new_folder_and_run_name
 def test_a_restart_may_overwrite_the_config_that_lightning_cli_has_saved(monkeypatch, tmp_path):
     monkeypatch.setenv("GUARDTRAIN", "1")
     for earlier in ([], ["folder"]):
-        monkeypatch.setenv(attempts.VARIABLE, attempts.Supervision("run", "", earlier_folders=earlier).as_variable())
+        monkeypatch.setenv(protocol.VARIABLE, protocol.Supervision("run", "", earlier_folders=earlier).as_variable())
         make_trainer(saver := SaveConfigCallback(None, None))
         assert saver.overwrite == bool(earlier)
 
@@ -184,7 +186,7 @@ def test_a_trial_that_was_pruned_is_over():
 
 
 def test_only_a_restarts_first_fit_may_have_another_seed():
-    first = fits.Identity("command", "model", "settings", 0, 1, None, None, None)
+    first = records.Identity("command", "model", "settings", 0, 1, None, None, None)
     later = replace(first, order=1)
     assert first.differences(replace(first, seed=2), is_restart=True) == []
     assert later.differences(replace(later, seed=2), is_restart=True) == ["seed"]
@@ -227,10 +229,10 @@ def test_the_time_in_a_runs_name_makes_no_other_trial():
 
 def test_a_fit_that_is_running_in_another_process_is_not_taken_over():
     interrupt()
-    (record,) = fits.records("guardtrain")
+    (record,) = records.records("guardtrain")
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as other:
         process = [record.process[0], other.pid, psutil.Process(other.pid).create_time()]
-        fits.write("guardtrain", replace(record, process=process))
+        records.write("guardtrain", replace(record, process=process))
         assert steps_run() == 9
     new_process()
     assert steps_run() == 8

@@ -6,7 +6,8 @@ import runpy
 import sys
 from types import SimpleNamespace
 
-from guardtrain.cli import main, process_tree
+from guardtrain.cli import main
+from guardtrain.supervisor import process_tree
 
 
 class Forked(multiprocessing.get_context("fork").Process):

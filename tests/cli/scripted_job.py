@@ -5,7 +5,7 @@ import signal
 import sys
 from pathlib import Path
 
-from guardtrain.attempts import StageReporter, supervision
+from guardtrain.supervisor.protocol import StageReporter, supervision
 
 folder = supervision().folder
 ending, *traits = sys.argv[1:][min(int(Path(folder).name), len(sys.argv) - 2)].split(":")

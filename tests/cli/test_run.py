@@ -12,9 +12,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-from guardtrain.attempts import StageReport
-from guardtrain.cli.attempt import Attempt, steps_redone
 from guardtrain.cli.run import _sum_up
+from guardtrain.supervisor.judge import Attempt, steps_redone
+from guardtrain.supervisor.protocol import StageReport
 from tests.launchers import ENV
 from tests.outputs.support import diagnosis
 from tests.processes import run_forked

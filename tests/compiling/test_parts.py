@@ -10,10 +10,10 @@ from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 
 from guardtrain import Guard, MemoryGuard
+from guardtrain.checkpoint.state import read_state
 from guardtrain.cli import main
 from guardtrain.compiling import step_times
 from guardtrain.policy.observations import StepTime
-from guardtrain.runtime.saved_state import read_state
 from tests.training import Model, assert_same_weights, fit, kinds, leak_natively, make_batch
 
 pytestmark = [pytest.mark.usefixtures("as_the_first_fit"), pytest.mark.filterwarnings("ignore:.*boxed")]

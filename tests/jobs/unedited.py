@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from guardtrain import MemoryGuard
-from guardtrain.attempts import supervision
+from guardtrain.supervisor.protocol import supervision
 from tests.position.jobs import Job, Samples, seed
 from tests.training import MIB, block, make_trainer, used_now
 

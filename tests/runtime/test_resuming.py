@@ -11,7 +11,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from guardtrain import MemoryGuard, MemoryLimitReached, checkpoint_files, latest_checkpoint
+from guardtrain import MemoryGuard, MemoryLimitReached, latest_checkpoint
+from guardtrain.checkpoint import files
 from tests.training import Model, batches, fit, make_trainer
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
@@ -115,11 +116,11 @@ def test_a_sharded_checkpoint_is_whole_or_ignored_in_a_folder_and_in_a_bucket(wr
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_save_whose_other_shards_lie_on_another_nodes_disk_is_no_success():
-    path = checkpoint_files.checkpoint_path("saved", 9, "0123abcd")
-    checkpoint_files.begin_save(path)
+    path = files.checkpoint_path("saved", 9, "0123abcd")
+    files.begin_save(path)
     shutil.move(write_like_fsdp(Path(path), 9)[1], "elsewhere")
     with pytest.raises(FileNotFoundError, match=r"__0_0\.distcp\. Do all nodes share that folder"):
-        checkpoint_files.end_save(path)
+        files.end_save(path)
 
 
 def test_an_index_of_shards_is_not_executed():
@@ -132,14 +133,14 @@ def test_an_index_of_shards_is_not_executed():
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 def test_a_folder_of_a_loops_own_layout_is_whole_and_has_the_step_of_any_of_its_files():
-    path = checkpoint_files.checkpoint_path("saved", 9, "0123abcd")
-    checkpoint_files.begin_save(path)
+    path = files.checkpoint_path("saved", 9, "0123abcd")
+    files.begin_save(path)
     index, _ = write_like_fsdp(Path(path, "model"), 0)
     Path(path, "model/meta.pt").unlink()
     Path(path, "a_rng_states.pt").write_bytes(b"a pickle")
     torch.save(lightnings_state(510), Path(path, "state.pt"))
     torch.save(lightnings_state(505), "saved/own.ckpt")
-    checkpoint_files.end_save(path)
+    files.end_save(path)
     assert latest_checkpoint("saved").endswith(path)
     index.write_bytes(index.read_bytes()[:-9])
     assert latest_checkpoint("saved").endswith("own.ckpt")

@@ -2,10 +2,10 @@ import threading
 
 from guardtrain import messages
 from guardtrain.agreement import meetings
+from guardtrain.checkpoint.collective import write_together
 from guardtrain.outputs import console
 from guardtrain.policy.actions import StopReason
 from guardtrain.policy.observations import Reading
-from guardtrain.remedies.writing import write_together
 from tests.training import MIB
 
 

@@ -11,7 +11,8 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from guardtrain import MemoryGuard, MemoryLimitReached, checkpoint_files, checkpoints, latest_checkpoint
+from guardtrain import MemoryGuard, MemoryLimitReached, latest_checkpoint
+from guardtrain.checkpoint import files, find
 from tests.jobs.resumable import Resumable, Traced
 from tests.processes import run_forked
 from tests.sensors.fake_cgroup import mount, write_v2
@@ -265,8 +266,8 @@ def test_broken_unfinished_and_weights_only_files_are_passed_over():
     good = stop(Model(), room=-50, dirpath="run [1]")[1].checkpoint
     trainer = fit(Model(), steps=9)
     trainer.save_checkpoint("run [1]/weights.ckpt", weights_only=True)
-    killed = checkpoint_files.checkpoint_path(os.path.abspath("run [1]"), 9, "0123abcd")
-    checkpoint_files.begin_save(killed)
+    killed = files.checkpoint_path(os.path.abspath("run [1]"), 9, "0123abcd")
+    files.begin_save(killed)
     trainer.save_checkpoint(killed)
     Path("run [1]/cut.ckpt").write_bytes(Path(killed).read_bytes()[:-100])
     Path("run [1]/empty.ckpt").touch()
@@ -278,7 +279,7 @@ def test_broken_unfinished_and_weights_only_files_are_passed_over():
 def test_a_checkpoint_behind_a_cache_is_found_by_its_url(tmp_path):
     fit(Model(), steps=1).save_checkpoint(f"memory://{tmp_path.name}/mine.ckpt")
     found = latest_checkpoint(f"filecache::memory://{tmp_path.name}")
-    assert "memory://" in found and checkpoints.step_of(found) == 1
+    assert "memory://" in found and find.step_of(found) == 1
 
 
 def test_a_full_disk_loses_no_earlier_checkpoint(monkeypatch):

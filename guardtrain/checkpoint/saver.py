@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import fsspec
 
-from guardtrain import checkpoint_files, checkpoints
 from guardtrain.agreement.store import RanksApart
+from guardtrain.checkpoint import files, find
+from guardtrain.checkpoint.collective import First, Write, failure_of, write_alone, write_together
 from guardtrain.faults import Faults, Part
-from guardtrain.remedies.writing import First, Write, failure_of, write_alone, write_together
 
 _KEPT = 2
 
@@ -51,7 +51,7 @@ class Saver:
         folder: str,
         job: str,
         saved: list[str],
-        pointer: checkpoints.Pointer,
+        pointer: find.Pointer,
         faults: Faults,
         *,
         rank: int | None,
@@ -66,7 +66,7 @@ class Saver:
             faults.attempt(Part.POINTER, self._point_past_user_checkpoints)
         if saved and keeps_files:
             self.point_to_user_checkpoints()
-            self._prune(faults.attempt(Part.PRUNING, checkpoint_files.left_unfinished, folder, job) or [])
+            self._prune(faults.attempt(Part.PRUNING, files.left_unfinished, folder, job) or [])
 
     def save(self, write: Write, step: int, *, may_have_collectives: bool = False) -> Saved:
         """Save after `step`. Every rank calls it at the same step."""
@@ -86,11 +86,11 @@ class Saver:
 
     def point_to_user_checkpoints(self) -> None:
         if self._keeps_files:
-            self._faults.attempt(Part.POINTER, checkpoints.point_to, self._folder, self._job, self._pointer)
+            self._faults.attempt(Part.POINTER, find.point_to, self._folder, self._job, self._pointer)
 
     def _save(self, write: Write, step: int, party: _Party) -> Saved:
         try:
-            path = party.first("path", checkpoint_files.checkpoint_path(self._folder, step + 1, uuid.uuid4().hex[:8]))
+            path = party.first("path", files.checkpoint_path(self._folder, step + 1, uuid.uuid4().hex[:8]))
         except RanksApart as apart:
             return Saved(failure=str(apart))
         before, self.saved = self.saved, [*self.saved[1 - _KEPT :], path]  # the checkpoint lists itself
@@ -107,16 +107,16 @@ class Saver:
     def _write(self, write: Write, path: str, party: _Party) -> str | None:
         """Returns any rank's failure."""
         first, keeps_files, where, may_have_collectives = party
-        begin = partial(checkpoint_files.begin_save, job=self._job) if keeps_files else None
+        begin = partial(files.begin_save, job=self._job) if keeps_files else None
         try:
             failure: str | None = first("failure", failure_of(begin, path, where))
             failure = failure or write_together(write, path, where, first, may_have_collectives=may_have_collectives)
         except RanksApart as apart:  # as when a rank is killed, and then this checkpoint is the one that matters
-            is_whole = keeps_files and self._faults.attempt(Part.PRUNING, checkpoint_files.is_whole_archive, path)
+            is_whole = keeps_files and self._faults.attempt(Part.PRUNING, files.is_whole_archive, path)
             failure = None if is_whole else str(apart)
         if failure:
             return failure
-        failure = failure_of(checkpoint_files.end_save if keeps_files else None, path, where)
+        failure = failure_of(files.end_save if keeps_files else None, path, where)
         with contextlib.suppress(RanksApart):
             failure = first("failure", failure)
         return failure
@@ -124,11 +124,11 @@ class Saver:
     def _point_past_user_checkpoints(self) -> None:
         """Or else a search of this folder would find those that lie in it, and miss a later one of Lightning's."""
         if any(_is_within(each, self._folder) for each in self._pointer.folders):
-            checkpoints.point_to(self._folder, self._job, self._pointer._replace(folders=()))
+            find.point_to(self._folder, self._job, self._pointer._replace(folders=()))
 
     def _prune(self, paths: list[str]) -> None:
         for each in paths:
-            self._faults.attempt(Part.PRUNING, checkpoint_files.remove, each)
+            self._faults.attempt(Part.PRUNING, files.remove, each)
 
 
 def _is_within(path: str, folder: str) -> bool:

@@ -4,8 +4,9 @@ import signal
 from collections import defaultdict
 from dataclasses import dataclass
 
-from guardtrain import checkpoints, fits
-from guardtrain.attempts import StageReport
+from guardtrain.checkpoint import find
+from guardtrain.resume import records
+from guardtrain.supervisor.protocol import StageReport
 
 _IN_WORDS = {"stop": "stopped at its memory limit", "oom": "failed to allocate memory"}
 _KILLED = "was killed while its memory grew"
@@ -83,6 +84,6 @@ def steps_redone(attempts: list[Attempt]) -> int:
 def _has_saved(stage: StageReport) -> bool:
     if stage.fit is None:  # a plain loop, which loads its own
         return stage.checkpoint is not None
-    own = (each for each in fits.records(stage.folder) if each.name == stage.fit["name"])
+    own = (each for each in records.records(stage.folder) if each.name == stage.fit["name"])
     path = next((each.latest(stage.folder) for each in own), None)
-    return path is not None and (checkpoints.step_of(path) or 0) > stage.first_global_step
+    return path is not None and (find.step_of(path) or 0) > stage.first_global_step

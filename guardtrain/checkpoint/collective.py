@@ -7,9 +7,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from guardtrain import checkpoint_files
 from guardtrain import torch_internals as internals
 from guardtrain.agreement import meetings
+from guardtrain.checkpoint import files
 from guardtrain.outputs import console
 
 First = Callable[[str, Any], Any]
@@ -34,7 +34,7 @@ def write_alone(write: Write, path: str) -> None:
         with refusal:
             write(path)
     except RuntimeError:
-        if not (refusal.was_a_barrier and checkpoint_files.is_whole_archive(path)):
+        if not (refusal.was_a_barrier and files.is_whole_archive(path)):
             raise
 
 

@@ -10,8 +10,8 @@ import fsspec
 import psutil
 import torch
 
-from guardtrain import checkpoint_contents as contents
-from guardtrain.checkpoint_contents import OWN_NAME, UNFINISHED
+from guardtrain.checkpoint import formats
+from guardtrain.checkpoint.formats import OWN_NAME, UNFINISHED
 from guardtrain.file_tree import list_folder
 from guardtrain.sizes import MIB
 
@@ -44,13 +44,13 @@ def end_save(path: str) -> None:
     system, inner = fsspec.core.url_to_fs(path)
     if not system.exists(inner):
         raise FileNotFoundError(f"nothing was written to {path}")
-    if system.isdir(inner) and (missing := contents.missing_part(system, inner)):
+    if system.isdir(inner) and (missing := formats.missing_part(system, inner)):
         raise FileNotFoundError(f"{path} lacks all or part of {missing}. Do all nodes share that folder?")
     system.rm_file(inner + UNFINISHED)
 
 
 def is_whole_archive(path: str) -> bool:
-    return contents.is_whole_archive(*fsspec.core.url_to_fs(path))
+    return formats.is_whole_archive(*fsspec.core.url_to_fs(path))
 
 
 def remove(path: str) -> None:

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import fsspec
 
-from guardtrain import checkpoint_contents as contents
-from guardtrain.checkpoint_contents import Checkpoint, checkpoints_among
+from guardtrain.checkpoint import formats
+from guardtrain.checkpoint.formats import Checkpoint, checkpoints_among
 from guardtrain.file_tree import is_local, list_files, list_folder
 
 HPC_NAME = re.compile(r"hpc_ckpt_\d+\.ckpt")  # what Lightning saves when Slurm gives notice
@@ -162,7 +162,7 @@ def _first_whole(found: Iterable[_Found]) -> _Found | None:
     for each in found:
         with contextlib.suppress(OSError):  # it has been pruned since
             system, path, records = each.checkpoint
-            if records == (path,) or contents.missing_part(system, path) is None:
+            if records == (path,) or formats.missing_part(system, path) is None:
                 return each
     return None
 

@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass, field, fields
 import fsspec
 import psutil
 
-from guardtrain import checkpoints
+from guardtrain.checkpoint import find
 from guardtrain.file_tree import is_local, list_folder
 
 RECORD_FORMAT = 1
@@ -93,8 +93,8 @@ class FitRecord:
 
     def latest(self, folder: str) -> str | None:
         """Its complete checkpoint that has come furthest."""
-        own = checkpoints.latest_of_fit(self.name, [folder, *self.folders], self.hpc_folders)
-        return own or (self.start if self.start and checkpoints.step_of(self.start) is not None else None)
+        own = find.latest_of_fit(self.name, [folder, *self.folders], self.hpc_folders)
+        return own or (self.start if self.start and find.step_of(self.start) is not None else None)
 
 
 def write(folder: str, record: FitRecord) -> None:

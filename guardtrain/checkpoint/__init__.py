@@ -1,0 +1,1 @@
+"""Writing, finding, checking and pruning checkpoints."""

@@ -1,0 +1,1 @@
+"""`guardtrain run`: the restarts, the process tree, and both ends of its protocol."""
