@@ -25,7 +25,7 @@ from guardtrain.callbacks import (
 from guardtrain.position import loader_internals
 from tests.training import ROOT, Model, batches, fit
 
-TORCH_ROOTS = ("torch", "eval_frame", "exc", "utils", "tensor")
+TORCH_ROOTS = ("torch", "convert_frame", "eval_frame", "exc", "utils", "tensor")
 LIGHTNING_ROOTS = ("trainer", "epoch_loop")
 
 
@@ -105,7 +105,7 @@ def test_dynamo_still_counts_graphs_and_tells_why_it_recompiled_or_failed(as_the
     assert not torch_internals.is_compiled(torch.compiler.disable(lambda: None))
     assert torch_internals.graphs_compiled() == graphs + 2
     assert "size mismatch" in str(torch_internals.guard_failures())
-    with torch_internals.compile_errors_survivable(backward_too=True):
+    with torch_internals.compile_errors_survivable(backward_too=True, has_intervened=lambda: False):
         torch.compile(lambda x: x * 2, backend=lambda graph, inputs: 1 / 0)(torch.ones(1))
     assert "division by zero" in torch_internals.compiler_fault_since(began)
 

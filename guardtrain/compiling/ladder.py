@@ -49,7 +49,7 @@ class Ladder:
     def __init__(self, model: nn.Module, rungs: list[Rung]) -> None:
         self.rungs, self.arrangement, self._model = rungs, TOP, model
         self._is_users = rungs[0] == USER
-        self.parts: Parts = UserCompiled(model) if self._is_users else CompiledModel(model)
+        self.parts: Parts = UserCompiled(model) if self._is_users else CompiledModel(model, has_fallback=len(rungs) > 1)
         self._for_the_run = contextlib.ExitStack()
         self._for_the_rung = contextlib.ExitStack()
         self._graphs_before = internals.graphs_compiled()
@@ -58,6 +58,7 @@ class Ladder:
         self._failures_seen = internals.frames_failed()
         self._entered_at = time.time()
         self._user_compiled = self._is_shielded = self._is_installed = False
+        self._has_intervened = not self._is_users  # whether the guard has caused any compilation
         self._users_graph_rung: Rung | None = None
         self._marker: BatchMarker | None = None
 
@@ -129,7 +130,10 @@ class Ladder:
             if callable(method) and not isinstance(method, nn.Module):
                 self._for_the_run.callback(Override(self._model, name, torch.compiler.disable(method)).remove)
         if len(self.rungs) > 1:
-            self._for_the_run.enter_context(internals.compile_errors_survivable(backward_too=not self._is_users))
+            survivable = internals.compile_errors_survivable(
+                backward_too=not self._is_users, has_intervened=lambda: self._has_intervened
+            )
+            self._for_the_run.enter_context(survivable)
 
     def frees_pools_for(self, arrangement: Arrangement) -> bool:
         """Whether going there leaves CUDA graphs. The user's own may have been turned on in ways that do not show."""
@@ -142,6 +146,7 @@ class Ladder:
         """Call it between batches only. A part that stays where it is keeps its graphs, unless pools are freed."""
         self.prepare()
         self._user_compiled |= self._is_users and arrangement != TOP
+        self._has_intervened |= arrangement != TOP
         self._find_users_code()
         frees_pools = self.frees_pools_for(arrangement)
         self._leave_rung()

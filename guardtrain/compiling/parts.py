@@ -86,9 +86,10 @@ class CompiledModel(Parts):
     `global_step` and on metrics. The `names` are of those that have been called so; the model's own `forward` is "".
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, *, has_fallback: bool) -> None:
         super().__init__()
         self.inside = False
+        self._has_fallback = has_fallback
         self._model = model
         self._parts: list[_Part] = []
         self._installed = contextlib.ExitStack()
@@ -107,6 +108,12 @@ class CompiledModel(Parts):
         # This also breaks the cycles, so that the model is freed without waiting for a collection.
         while self._parts:
             self._parts.pop().move_to(EAGER)
+
+    def allowing_compilation(self) -> Any:
+        """Return a context that sets aside a stance of the user's under which a part's next compilation would raise."""
+        if self._has_fallback and internals.stance_forbids_compiling() and not internals.is_in_compiled_region():
+            return torch.compiler.set_stance("default")
+        return contextlib.nullcontext()
 
     def _install(self) -> None:
         model = self._model
@@ -166,7 +173,8 @@ class _Part:
     def _run(self, /, *args: Any, **kwargs: Any) -> Any:
         if self._compiled is not None and not (backend := self._compiled[1]).has_failed:
             try:
-                return self._compiled[0](self._plain, *args, **kwargs)
+                with self._owner.allowing_compilation():
+                    return self._compiled[0](self._plain, *args, **kwargs)
             except internals.TRACING_ERRORS as error:
                 # Only under fullgraph is it certain that nothing has run yet.
                 if backend.failures is None or not backend.rung.keywords.get("fullgraph"):
@@ -183,7 +191,8 @@ class _Part:
             self._code = _trampoline.__code__.replace(co_name=f"part_{next(_serials)}")
             function = types.FunctionType(self._code, {"__name__": __name__, "__builtins__": __builtins__})
             backend = owner.make_backend(self._rung, self.name)
-            self._compiled = torch.compile(function, backend=backend, **self._rung.keywords), backend
+            with internals.lenient_settings():  # torch.compile refuses some pairs of the user's settings
+                self._compiled = torch.compile(function, backend=backend, **self._rung.keywords), backend
 
 
 _serials = iter(range(sys.maxsize))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch._dynamo
 import torch._functorch.config
-from torch._dynamo import eval_frame, exc, utils
+from torch._dynamo import convert_frame, eval_frame, exc, utils
 
 # Dynamo steers itself with these, or turns them into graph breaks, so a backend wrapper has to let them through.
 DYNAMO_SIGNALS = (exc.RestartAnalysis, exc.SkipFrame, *exc.exceptions_allowed_to_be_fallback)
@@ -138,12 +138,38 @@ def forget_compiled(code: CodeType) -> None:
     eval_frame.reset_code(code)  # type: ignore[attr-defined]
 
 
+# With these a user asks dynamo to raise at a recompilation. Torch 2.6 calls the second one by the third name.
+_STRICT_SETTINGS = [
+    name
+    for name in ("error_on_recompile", "fail_on_recompile_limit_hit", "fail_on_cache_limit_hit")
+    if hasattr(torch._dynamo.config, name)
+]
+_usual_convert = convert_frame.ConvertFrame.__call__
+_surviving_runs: list[Callable[[], bool]] = []  # the `has_intervened` of each run that is under way
+
+
+def lenient_settings() -> Any:
+    """Return a context in which dynamo raises neither for a failed compilation nor for a recompilation."""
+    return torch._dynamo.config.patch({"suppress_errors": True, **dict.fromkeys(_STRICT_SETTINGS, False)})
+
+
 @contextlib.contextmanager
-def compile_errors_survivable(*, backward_too: bool) -> Iterator[None]:
-    """Make dynamo finish a frame in eager when it fails, and have backward compile, and so fail, with forward."""
+def compile_errors_survivable(*, backward_too: bool, has_intervened: Callable[[], bool]) -> Iterator[None]:
+    """Make dynamo finish a frame in eager when it fails to compile.
+
+    Dynamo's config is changed only while a frame is being compiled. So the user's code never meets a value that it
+    did not set, and may change any setting at any time.
+
+    Args:
+        backward_too: Whether backward is compiled with forward, so that it fails with forward too.
+        has_intervened: Tells whether the guard has caused compilations of its own. Until then, a user who has asked
+            for an error at a recompilation gets it.
+    """
     aot = torch._functorch.config
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch._dynamo.config.patch(suppress_errors=True))
+        _surviving_runs.append(has_intervened)
+        stack.callback(_end_surviving_run, has_intervened)
+        convert_frame.ConvertFrame.__call__ = _convert_leniently  # type: ignore[method-assign]
         logger = logging.getLogger("torch._dynamo.convert_frame")
         logger.addFilter(_shorten_failure)
         stack.callback(logger.removeFilter, _shorten_failure)
@@ -153,6 +179,27 @@ def compile_errors_survivable(*, backward_too: bool) -> Iterator[None]:
             if hasattr(aot, "force_non_lazy_backward_lowering"):
                 stack.enter_context(aot.patch(force_non_lazy_backward_lowering=True))
         yield
+
+
+def _end_surviving_run(has_intervened: Callable[[], bool]) -> None:
+    _surviving_runs.remove(has_intervened)
+    if not _surviving_runs:
+        convert_frame.ConvertFrame.__call__ = _usual_convert  # type: ignore[method-assign]
+
+
+def _convert_leniently(*args: Any, **kwargs: Any) -> Any:
+    """Stand in for the method of dynamo's that compiles one frame, and that decides whether a failure is raised."""
+    is_strict = any(getattr(torch._dynamo.config, name) for name in _STRICT_SETTINGS)
+    if is_strict and not any(has_intervened() for has_intervened in _surviving_runs):
+        return _usual_convert(*args, **kwargs)
+    with lenient_settings():
+        return _usual_convert(*args, **kwargs)
+
+
+def stance_forbids_compiling() -> bool:
+    """Tell whether the user has set a stance under which a compilation raises, as is done after a warm-up."""
+    stance = eval_frame._stance
+    return stance.stance == "fail_on_recompile" or stance.skip_guard_eval_unsafe
 
 
 def _shorten_failure(record: logging.LogRecord) -> bool:

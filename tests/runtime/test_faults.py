@@ -105,6 +105,7 @@ def installed():
         "stance": vars(torch._dynamo.eval_frame._stance).copy(),
         "modes": torch._C._len_torch_dispatch_stack(),
         "suppress_errors": torch._dynamo.config.suppress_errors,
+        "frame compiler": torch._dynamo.convert_frame.ConvertFrame.__call__,
         "donated_buffer": torch._functorch.config.donated_buffer,
         "tracers": (sys.gettrace(), sys.getprofile()),
         "gc flags": gc.get_debug(),
