@@ -10,7 +10,7 @@ from typing import Any, Literal
 from torch.utils.data import IterableDataset
 
 from guardtrain.position import loader_internals as internals
-from guardtrain.position.digests import digest
+from guardtrain.position.digests import batch_digest, differ
 from guardtrain.position.generators import Generators, States, decode, encode
 from guardtrain.position.indices import KEPT_BEHIND, Indices
 from guardtrain.position.stored import StoredPass
@@ -84,9 +84,9 @@ class TrackedLoader:
             current.at_first = self.generators.read()
         batch = next(self._iterator)
         if not current.given:
-            current.first = digest(batch) if self.is_stream or self._indices is None else self._indices.first
+            current.first = batch_digest(batch) if self.is_stream or self._indices is None else self._indices.first
         if self._keeps_digests:
-            current.latest[current.given] = digest(batch)
+            current.latest[current.given] = batch_digest(batch)
             current.latest.pop(current.given - KEPT_BEHIND, None)
         current.given += 1
         self.taken += 1
@@ -159,7 +159,7 @@ class TrackedLoader:
         if current.given < stored.given:
             return "given up" if has_given_up else "ends"
         pairs = ((current.first, stored.first), (self._digest_of(current, stored.given - 1), stored.last))
-        return "differs" if stored.given and any(now and then and now != then for now, then in pairs) else "same"
+        return "differs" if stored.given and any(differ(now, then) for now, then in pairs) else "same"
 
     def go_past(self, stored: StoredPass, salt: int) -> None:
         """For a pass that was over. Only persistent workers have something of it left."""

@@ -45,7 +45,7 @@ class StoredPass:
 
     Attributes:
         given: The batches that it had given.
-        first, last: Digests of two of them, or of their indices. None if not known.
+        first, last: Digests of two of them, or of their indices. None if not known. Compare them with `differ`.
         is_repeat: Whether the loader had run out in this epoch, and begun again.
         at_workers: The states as its persistent workers were started, if that was for an earlier pass.
         at_first: Those at its first batch, before which a sampler may draw.
