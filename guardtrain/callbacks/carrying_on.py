@@ -99,7 +99,8 @@ class CarryOn:
             lightning_position.end_step(trainer, has_validated=place.next == "step_end")
 
     def _restore(self, move_data: Callable[[], None]) -> None:
-        with self._data.generators.kept():
+        # A generator that the checkpoint does not have is best left where the replay takes it.
+        with self._data.generators.kept(self._stored.states.keys()):
             move_data()
             self._faults.attempt(Part.POSITION, self._start_validators)
         self._faults.attempt(Part.POSITION, self._restore_generators)

@@ -8,20 +8,23 @@ import random
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset, Sampler
 
 States = dict[str, Any]  # by the generator's name
 Encoded = dict[str, str]
 
 _PARTS = ("sampler", "_sampler", "batch_sampler", "dataset", "collate_fn", "transform")
+_COLLECTIONS = tuple(f"{name}s" for name in _PARTS)  # such as the `datasets` of a ConcatDataset
 _COUNTER = re.compile(r"_?(epoch|current_epoch|seed)")  # as `set_epoch` leaves on a sampler
-_MOST_ATTRIBUTES, _DEPTH = 200, 4
+_MOST_ATTRIBUTES = 200
 _MT19937_BYTES = 4 * (624 + 1)  # its words, and its place among them
 
 
@@ -31,7 +34,9 @@ class _Generator(NamedTuple):
 
 
 class Generators:
-    """Those of Python, NumPy and torch, and any that a loader, its sampler, its dataset or the model has as its own.
+    """The generators of Python, NumPy and torch, and any that an owner or one of its parts has as an attribute.
+
+    The parts of a loader or a model are its samplers, datasets and transforms, and theirs in turn.
 
     Args:
         owners: By the names that their generators' names begin with.
@@ -48,7 +53,7 @@ class Generators:
             read, write = partial(module.get_rng_state, device), partial(module.set_rng_state, device=device)
             self._all["device"] = _of_torch(read, write)
         for name, owner in owners.items():
-            self._all.update(_own_generators(name, owner, _DEPTH))
+            self._all.update(_own_generators(name, owner))
 
     def read(self) -> States:
         return {name: each.read() for name, each in self._all.items()}
@@ -59,9 +64,9 @@ class Generators:
             self._all[name].write(states[name])
 
     @contextlib.contextmanager
-    def kept(self) -> Iterator[None]:
-        """What is drawn or set within is undone."""
-        states = self.read()
+    def kept(self, names: Collection[str] | None = None) -> Iterator[None]:
+        """Undo what is drawn or set within. If `names` are given, only those generators are put back."""
+        states = {name: state for name, state in self.read().items() if names is None or name in names}
         try:
             yield
         finally:
@@ -82,23 +87,75 @@ def _as_list(value: Any) -> Any:
     return list(value) if isinstance(value, bytes) else value.tolist()
 
 
-def _own_generators(path: str, owner: object, depth: int) -> Iterator[tuple[str, _Generator]]:
-    is_module = issubclass(type(owner), torch.nn.Module)
-    attributes = getattr(owner, "__dict__", {}) if not isinstance(owner, type) else {}
-    for name, value in islice(attributes.items(), _MOST_ATTRIBUTES):
-        kind, at = type(value), f"{path}.{name}"
-        if kind is torch.Generator:
-            yield at, _of_torch(value.get_state, value.set_state)
-        elif kind is random.Random:
-            yield at, _of_python(value)
-        elif kind is np.random.RandomState:
-            yield at, _of_numpy(value)
-        elif kind is np.random.Generator:
-            yield at, _of_attribute(value.bit_generator, "state")
-        elif kind is int and not is_module and _COUNTER.fullmatch(name):
-            yield at, _of_attribute(owner, name)
-        elif name in _PARTS and depth:
-            yield from _own_generators(at, value, depth - 1)
+def _own_generators(root: str, owner: object) -> Iterator[tuple[str, _Generator]]:
+    """Yield each generator of the owner and its parts once, with the path of attributes that leads to it."""
+    seen = set[int]()
+    for path, part in _parts(root, owner):
+        is_module = issubclass(type(part), torch.nn.Module)
+        for name, value in _attributes(part):
+            if type(value) is int and not is_module and _COUNTER.fullmatch(name):
+                yield f"{path}.{name}", _of_attribute(part, name)
+            elif id(value) not in seen and (generator := _as_generator(value)):
+                seen.add(id(value))
+                yield f"{path}.{name}", generator
+
+
+def _parts(root: str, owner: object) -> Iterator[tuple[str, object]]:
+    """Yield the owner and each of its parts once, with its path.
+
+    A checkpoint knows a generator by its path. So a part that can be reached in several ways always gets the same one:
+    the shortest along the attributes of `_PARTS`, if there is such a path.
+    """
+    named, others = deque([(root, owner)]), deque[tuple[str, object]]()
+    seen = set[int]()
+    while named or others:
+        path, part = (named or others).popleft()
+        if id(part) in seen:
+            continue
+        seen.add(id(part))
+        yield path, part
+        for name, value in _attributes(part):
+            if name in _PARTS:
+                named.append((f"{path}.{name}", value))
+            elif name in _COLLECTIONS:
+                others.extend(_members(f"{path}.{name}", value))
+            elif not issubclass(type(part), torch.nn.Module):  # a model may replace its data, which this would keep
+                others.extend(_datasets_and_samplers(f"{path}.{name}", value))
+
+
+def _datasets_and_samplers(path: str, value: object) -> Iterator[tuple[str, object]]:
+    """Yield the value if it is a dataset or a sampler, or its members if the first of them is one."""
+    if issubclass(type(value), Dataset | Sampler):
+        yield path, value
+        return
+    _, first = next(_members(path, value), (None, None))
+    if issubclass(type(first), Dataset | Sampler):
+        yield from _members(path, value)
+
+
+def _members(path: str, value: Any) -> Iterator[tuple[str, object]]:
+    """Yield the members of a list, a tuple or a dict. Any other iterable might be used up by that."""
+    if type(value) in (list, tuple, dict):
+        for at, member in enumerate(value.values() if type(value) is dict else value):
+            yield f"{path}.{at}", member
+
+
+def _attributes(owner: object) -> list[tuple[str, Any]]:
+    attributes = {} if isinstance(owner, type) else getattr(owner, "__dict__", {})
+    return list(islice(attributes.items(), _MOST_ATTRIBUTES))
+
+
+def _as_generator(value: Any) -> _Generator | None:
+    kind = type(value)
+    if kind is torch.Generator:
+        return _of_torch(value.get_state, value.set_state)
+    if kind is random.Random:
+        return _of_python(value)
+    if kind is np.random.RandomState:
+        return _of_numpy(value)
+    if kind is np.random.Generator:
+        return _of_attribute(value.bit_generator, "state")
+    return None
 
 
 def _of_python(source: Any) -> _Generator:

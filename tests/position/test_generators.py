@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, Dataset, StackDataset, Subset
 
 from guardtrain.position.generators import Generators, decode, encode
+from tests.position.mixtures import Augmented, AugmentedStream
 
 OWN = SimpleNamespace(a=np.random.default_rng(1), b=np.random.RandomState(2), c=random.Random(3), d=torch.Generator())
 DRAWS = [
@@ -27,3 +29,54 @@ def test_the_same_numbers_follow(earlier):
     stored, expected = json.dumps(encode(generators.read())), [draw() for draw in DRAWS]
     generators.write(decode(json.loads(stored)))
     assert [draw() for draw in DRAWS] == expected
+
+
+class Holder(Dataset):
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+    def __len__(self):
+        return 6
+
+
+WRAPPERS = [
+    lambda inner: ConcatDataset([range(3), inner]),
+    lambda inner: Subset(inner, [0]),
+    lambda inner: StackDataset(image=inner),
+    lambda inner: Holder(base=inner),
+    lambda inner: Holder(sources=(Holder(), inner)),
+]
+
+
+def own_names(**owners):
+    return sorted(Generators(owners).read().keys() - {"python", "numpy", "torch"})
+
+
+@given(st.lists(st.sampled_from(WRAPPERS), max_size=8))
+def test_a_members_generator_is_found_however_it_is_wrapped(wrappers):
+    member = dataset = Augmented(0)
+    for wrapper in wrappers:
+        dataset = wrapper(dataset)
+    with Generators({"loader": DataLoader(dataset)}).kept():
+        drawn = member.rng.rand()
+    assert member.rng.rand() == drawn
+
+
+def test_a_shared_generator_is_read_once_under_the_name_that_earlier_checkpoints_have():
+    inner = Holder(rng=random.Random(0))
+    outer = Holder(base=inner, datasets=[Holder(rng=inner.rng)], dataset=Subset(inner, [0]))
+    inner.parent = outer
+    assert own_names(loader=DataLoader(outer)) == ["loader.dataset.dataset.dataset.rng"]
+
+
+def test_composed_transforms_are_entered_and_samples_are_not():
+    samples = [SimpleNamespace(seed=1)]
+    composed = SimpleNamespace(transforms=[abs, SimpleNamespace(rng=random.Random(0))])
+    dataset = Holder(dataset=samples, samples=samples, transform=composed)
+    assert own_names(data=dataset) == ["data.transform.transforms.1.rng"]
+
+
+def test_members_that_come_from_an_iterator_are_not_used_up():
+    chain = ChainDataset(AugmentedStream(first) for first in (0, 6))
+    assert own_names(data=chain) == []
+    assert len(list(iter(chain))) == 12
