@@ -5,6 +5,7 @@ import json
 import os
 import queue
 import threading
+import weakref
 from concurrent.futures import Future, TimeoutError
 from typing import Any, Protocol
 
@@ -49,19 +50,43 @@ class JobStore:
     def __init__(self) -> None:
         is_up = dist.is_available() and dist.is_initialized()
         self._store: Any = internals.default_store() if is_up else None
+        self._client: Any = None  # the thread makes it, since connecting may hang too
         self._failure = None if is_up else "the job has no process group of torch.distributed"
         self._requests: queue.SimpleQueue[tuple[Future[Any], str, tuple[Any, ...]] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="guardtrain-store", daemon=True)
         self.sign_of_life: str | None = None
 
     def ask(self, method: str, key: str, *arguments: Any) -> Any:
-        """Raises:
-        RanksApart: If the store fails, or has failed before.
+        """Call a method of the store on one of the guard's own keys.
+
+        Raises:
+            RanksApart: If the store fails, or has failed before.
         """
+        name = [PREFIX + key] if method == "check" else PREFIX + key
+        return self._request(method, name, *arguments)
+
+    def prepare_restart(self) -> None:
+        """Drop the process groups' addresses from torchrun's store. A restarted rank that reads one can hang for good.
+
+        The groups are connected already, so a script that goes on after the stop does not miss them.
+        """
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" or not hasattr(self._store, "list_keys"):
+            return
+        with contextlib.suppress(RanksApart):
+            for key in self._request("list_keys"):
+                if internals.is_address_key(key):
+                    self._request("delete_key", key)
+
+    def close(self) -> None:
+        self._requests.put(None)
+        if self._failure is None and self._thread.is_alive():
+            self._thread.join(_ANSWER_SECONDS)
+        self._failure = self._failure or "the run is over"
+
+    def _request(self, method: str, *arguments: Any) -> Any:
         if self._failure is None:
             answer: Future[Any] = Future()
-            name = [PREFIX + key] if method == "check" else PREFIX + key
-            self._requests.put((answer, method, (name, *arguments)))
+            self._requests.put((answer, method, arguments))
             try:
                 if self._thread.ident is None:
                     self._thread.start()
@@ -72,21 +97,8 @@ class JobStore:
                 self._failure = f"the job's store failed ({type(error).__name__}: {str(error).partition(chr(10))[0]})"
         raise RanksApart(self._failure)
 
-    def prepare_restart(self) -> None:
-        """Drop this attempt's addresses from torchrun's store. A restarted rank that reads one can hang for good."""
-        store = self._store
-        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and not self._failure:
-            for key in store.list_keys() if hasattr(store, "list_keys") else ():
-                if not key.startswith(PREFIX):
-                    store.delete_key(key)
-
-    def close(self) -> None:
-        self._requests.put(None)
-        if self._failure is None and self._thread.is_alive():
-            self._thread.join(_ANSWER_SECONDS)
-        self._failure = self._failure or "the run is over"
-
     def _serve(self) -> None:
+        self._client = _own_client(self._store)
         while True:
             try:
                 request = self._requests.get(timeout=SIGN_OF_LIFE_SECONDS)
@@ -94,15 +106,40 @@ class JobStore:
                 self._give_sign_of_life()
                 continue
             if request is None:
+                self._client = None
                 self._store = None  # its host's port is free only once nothing refers to it
                 return
             answer, method, arguments = request
             try:
-                answer.set_result(getattr(self._store, method)(*arguments))
+                answer.set_result(getattr(self._client, method)(*arguments))
             except Exception as error:
                 answer.set_exception(error)
 
     def _give_sign_of_life(self) -> None:
         if (key := self.sign_of_life) is not None:
             with contextlib.suppress(Exception):  # the next request tells of it
-                self._store.add(PREFIX + key, 1)
+                self._client.add(PREFIX + key, 1)
+
+
+# By the id of the job's store, which each user of a clone keeps alive. A clone is closed with its last user.
+_clones: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def _own_client(store: Any) -> Any:
+    """Return the guard's own connection to a TCPStore, or else the job's store itself.
+
+    A client of a TCPStore serves one request at a time. So any thread that waits for a key would shut the guard out.
+    """
+    innermost = store
+    while isinstance(innermost, dist.PrefixStore):  # type: ignore[attr-defined]
+        innermost = innermost.underlying_store
+    if not isinstance(innermost, dist.TCPStore) or not hasattr(store, "clone"):  # type: ignore[attr-defined]
+        return store
+    clone = _clones.get(id(store))
+    if clone is None:
+        try:
+            clone = store.clone()
+        except RuntimeError:  # the host may have no descriptor left for another connection
+            return store
+        _clones[id(store)] = clone
+    return clone

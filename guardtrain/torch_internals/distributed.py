@@ -50,3 +50,13 @@ def sharded_save_error() -> type[BaseException]:
 
 def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
+
+
+def is_address_key(key: str) -> bool:
+    """Tell whether a key of the default store belongs to a process group's backend, which has its addresses there.
+
+    Torch gives each backend the prefix ``DEVICE//``. A group other than the default one has ``NAME//`` before that.
+    """
+    devices = {device for devices in torch.distributed.Backend.backend_capability.values() for device in devices}
+    *prefixes, _ = key.split("//")
+    return not devices.isdisjoint(prefixes)
