@@ -3,7 +3,7 @@
     python benchmarks/report.py [--steps 1000000]
 
 The logs are written through RunLog, with the curves of a GPU run. Fast steps are reduced to window maxima. A step that
-is slower than a second keeps its own point, so that log is the largest there can be; it has a loss at every step too.
+is slower than a second keeps its own point, so that log is the largest there can be.
 """
 
 import argparse
@@ -18,9 +18,9 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 from guardtrain.events import Diagnosis
 from guardtrain.outputs.cards import Card
+from guardtrain.outputs.log_folder import log_folder_in
 from guardtrain.outputs.logged_event import LoggedEvent
-from guardtrain.outputs.tensorboard import RunLog, open_event_file
-from guardtrain.outputs.writers import scalars_event, write_events
+from guardtrain.outputs.tensorboard import RunLog
 
 MOST_SECONDS, MOST_MIB = 10, 300
 TAGS = ("memory/host/used_mib", "memory/cuda/allocated_mib")
@@ -40,11 +40,11 @@ print(json.dumps([report, usage.ru_utime + usage.ru_stime, time.monotonic() - be
 
 def write_log(folder: Path, steps: int, *, is_slow: bool) -> set[tuple[str, int, float]]:
     """Returns the peaks that it planted: one step each, and further apart than a window."""
-    dice, writer = random.Random(0), open_event_file(str(folder))
+    dice = random.Random(0)
     peaks = {
         tag: {step: 20_000.0 + dice.randrange(9999) for step in range(at, steps, 997)} for at, tag in enumerate(TAGS)
     }
-    log = RunLog(lambda: writer, owns_writer=True)
+    log = RunLog(log_folder_in(str(folder)))
     log.add_record(0, "start", job="benchmark", stage="fit", resumed=False)
     for step in range(steps):
         dense = {tag: peaks[tag].get(step, 4000 + step / 1000 + 50 * dice.random()) for tag in TAGS}
@@ -58,7 +58,6 @@ def write_log(folder: Path, steps: int, *, is_slow: bool) -> set[tuple[str, int,
                 log._points.close_window()  # as its thread would have by the next step
         if is_slow and step % 1000 == 999:
             log.flush()
-            write_events(writer, [scalars_event(1.0, each, {"loss": 1.0}) for each in range(step - 999, step + 1)])
     log.add_record(steps - 1, "end", ended="finished", error=None)
     log.close()
     return {(tag, step, value) for tag in TAGS for step, value in peaks[tag].items()}
@@ -76,7 +75,7 @@ def peaks_in_tensorboard(file: Path) -> set[tuple[str, int, float]]:
 def measure(steps: int, *, is_slow: bool) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         peaks = write_log(Path(folder), steps, is_slow=is_slow)
-        (file,) = Path(folder).iterdir()
+        (file,) = Path(log_folder_in(folder)).iterdir()
         command = [sys.executable, "-m", "guardtrain", "report", folder, "--json", "--html", f"{folder}/report.html"]
         report, cpu, wall, mib = json.loads(subprocess.check_output([sys.executable, "-c", MEASURE, *command]))
         kept, size = len(peaks & peaks_in_tensorboard(file)), file.stat().st_size / 2**20

@@ -135,13 +135,28 @@ def used_now():
     return sensor.used
 
 
+def load_run(folder):
+    """What TensorBoard shows as the run of exactly this folder."""
+    return EventAccumulator(str(folder), size_guidance={"scalars": 0, "tensors": 0, "images": 0}).Reload()
+
+
+def load_log(folder):
+    """The same for the guard's log, which has a subfolder if this folder is a logger's."""
+    inner = Path(folder, "guard_log")
+    return load_run(inner if inner.exists() else folder)
+
+
+def scalars_of(run):
+    return {tag: [(point.step, point.value) for point in run.Scalars(tag)] for tag in run.Tags()["scalars"]}
+
+
 def curves(folder):
-    log = EventAccumulator(str(folder), size_guidance={"scalars": 0, "tensors": 0}).Reload()
-    return {tag: [(point.step, point.value) for point in log.Scalars(tag)] for tag in log.Tags()["scalars"]}
+    """The user's and the guard's."""
+    return scalars_of(load_run(folder)) | scalars_of(load_log(folder))
 
 
 def texts(folder):
-    log = EventAccumulator(str(folder), size_guidance={"tensors": 0}).Reload()
+    log = load_log(folder)
     tags = [tag for tag in log.Tags()["tensors"] if tag.startswith("guard/events")]
     return [point.tensor_proto.string_val[0].decode() for tag in tags for point in log.Tensors(tag)]
 

@@ -1,6 +1,5 @@
 """`MemoryProfiler`: `trace` over chosen training steps, logged to TensorBoard."""
 
-import contextlib
 import numbers
 import os
 import warnings
@@ -9,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from guardtrain.callbacks.base import Callback
 from guardtrain.callbacks.lightning_internals import current_step, event_writer, is_accumulating, tensorboard_logger
-from guardtrain.outputs.tensorboard import open_event_file
-from guardtrain.profiling.publish import publish
+from guardtrain.outputs.writers import EventFile
+from guardtrain.profiling.publish import profile_event
 from guardtrain.profiling.tracing import Recorder
 
 if TYPE_CHECKING:
@@ -98,12 +97,17 @@ class MemoryProfiler(Callback):
         recorder.stop()
         if not trainer.is_global_zero:
             return
+        event = profile_event(recorder, self._step)
         if (logger := tensorboard_logger(trainer)) is not None:
-            publish(recorder, self._step, event_writer(logger))
+            writer = event_writer(logger)
+            writer.add_event(event)
+            writer.flush()
             return
         folder = self._dirpath or os.path.join(trainer.default_root_dir, "guardtrain", "profile")
-        with contextlib.closing(open_event_file(folder, f".profile{self._step}")) as writer:
-            publish(recorder, self._step, writer)
+        try:
+            EventFile(folder, f".profile{self._step}").write([event])
+        except OSError as error:
+            warnings.warn(f"MemoryProfiler could not log step {self._step}. Training goes on. {error}", stacklevel=1)
 
 
 def _check_steps(steps: object) -> range | list[int]:

@@ -1,18 +1,19 @@
-"""Passing the curves and the events on to the Trainer's loggers other than TensorBoard's."""
+"""Passing the curves and the events on to the Trainer's loggers, besides the one whose run has the guard's log."""
 
-import csv
 import html
 import posixpath
+import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import fsspec
-
 from guardtrain.callbacks import lightning_internals as lightning
 from guardtrain.events import Event
 from guardtrain.faults import Part
+from guardtrain.outputs.csv_table import CsvTable
+from guardtrain.outputs.log_folder import log_folder_in
 from guardtrain.outputs.text import terminal_text
+from guardtrain.outputs.writers import EventFile, scalars_event
 from guardtrain.session import Session
 
 _MOST_ROWS, _MOST_CARDS = 2000, 50
@@ -36,12 +37,37 @@ class _Target:
 
 
 class _Csv(_Target):
+    """Writes two files beside the logger's ``metrics.csv``, which stays as it is without the guard."""
+
+    def __init__(self, logger: Any) -> None:
+        super().__init__(logger)
+        # A row for each value, since curves may begin at any step and a new column would mean rewriting the file.
+        self._metrics = CsvTable(posixpath.join(logger.log_dir, "guard_metrics.csv"), ("step", "tag", "value"))
+        self._events = CsvTable(posixpath.join(logger.log_dir, "guard_events.csv"), ("step", "rank", "kind", "message"))
+
+    def add_scalars(self, scalars: Mapping[str, float], step: int) -> None:
+        self._metrics.add((step, tag, value) for tag, value in scalars.items())
+
     def add_event(self, event: Event) -> None:
-        system, folder = fsspec.core.url_to_fs(self._logger.experiment.log_dir)
-        is_new = not system.exists(path := posixpath.join(folder, "guard_events.csv"))
-        rows = [("step", "rank", "kind", "message")] * is_new
-        with system.open(path, "a", encoding="utf-8", newline="") as file:
-            csv.writer(file).writerows([*rows, (event.step, event.rank, event.kind, terminal_text(event.message))])
+        self._events.add([(event.step, event.rank, event.kind, terminal_text(event.message))])
+        self._events.flush()
+
+    def finish(self) -> None:
+        self._metrics.flush()
+
+
+class _TensorBoard(_Target):
+    """Gives a further TensorBoardLogger the curves. As with the first, they stay out of the logger's own file."""
+
+    def __init__(self, logger: Any) -> None:
+        super().__init__(logger)
+        self._folder = log_folder_in(logger.log_dir)
+        self._file: EventFile | None = None
+
+    def add_scalars(self, scalars: Mapping[str, float], step: int) -> None:
+        if self._file is None or self._file.is_full:
+            self._file = EventFile(self._folder)
+        self._file.write([scalars_event(time.time(), step, scalars)])
 
 
 class _MLflow(_Target):
@@ -84,7 +110,7 @@ class _Wandb(_Target):
                 run.log(row)
 
 
-_TARGETS = {"CSVLogger": _Csv, "MLFlowLogger": _MLflow, "WandbLogger": _Wandb}
+_TARGETS = {"CSVLogger": _Csv, "MLFlowLogger": _MLflow, "TensorBoardLogger": _TensorBoard, "WandbLogger": _Wandb}
 
 
 class OtherLoggers:

@@ -16,7 +16,8 @@ from guardtrain.diagnosis.census.nodes import Root
 from guardtrain.diagnosis.program import Program
 from guardtrain.findings import RootKind
 from guardtrain.options import Options
-from guardtrain.outputs.tensorboard import RunLog, own_log
+from guardtrain.outputs.log_folder import log_folder_in
+from guardtrain.outputs.tensorboard import RunLog
 from guardtrain.policy.observations import Schedule
 from guardtrain.runtime.run import Run, Writer
 from guardtrain.supervisor.protocol import supervision
@@ -91,20 +92,19 @@ def _log_opener(trainer: "Trainer", options: Options, stage: str, folder: str) -
     own_folder = folder if trainer.loggers or options.dirpath is not None else ""
     if not trainer.is_global_zero:
         return partial(_open_beside_rank_zero, own_folder, prefix)
-    logger = lightning.tensorboard_logger(trainer)
+    if (logger := lightning.tensorboard_logger(trainer)) is not None:
+        own_folder = log_folder_in(logger.log_dir)
     if trainer.world_size > 1:
         with contextlib.closing(JobStore()) as store, contextlib.suppress(RanksApart):
-            store.ask("set", _LOG_FOLDER, os.fsencode(own_folder if logger is None else logger.log_dir))
-    if logger is not None:
-        return partial(RunLog, partial(lightning.event_writer, logger), owns_writer=False, prefix=prefix)
-    return partial(own_log, own_folder, prefix) if own_folder else lambda: None
+            store.ask("set", _LOG_FOLDER, os.fsencode(own_folder))
+    return partial(RunLog, own_folder, prefix) if own_folder else lambda: None
 
 
 def _open_beside_rank_zero(folder: str, prefix: str) -> RunLog | None:
     """For what a rank could not pass on. Only rank 0 knows the run's version, and it alone may have a logger."""
     with contextlib.closing(JobStore()) as store, contextlib.suppress(RanksApart):
         folder = os.fsdecode(read(store, _LOG_FOLDER))
-    return own_log(folder, prefix) if folder else None
+    return RunLog(folder, prefix) if folder else None
 
 
 def _roots(trainer: "Trainer", stage: str) -> list[Root]:

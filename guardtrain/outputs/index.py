@@ -9,6 +9,7 @@ from typing import Any
 
 from guardtrain.outputs import event_files, records
 from guardtrain.outputs.curves import VALIDATION, is_our_tag, main_tag
+from guardtrain.outputs.log_folder import run_folder_of
 from guardtrain.outputs.points import read_points
 from guardtrain.outputs.stage_log import Series, StageLog
 
@@ -98,7 +99,7 @@ class Index:
         return str(self._system.unstrip_protocol(folder)) if self._as_urls else folder
 
     def _folder_of(self, path: str) -> str:
-        return self.address_of(posixpath.dirname(path))
+        return self.address_of(run_folder_of(posixpath.dirname(path)))
 
     def _note(self, path: str, text: str) -> None:
         self.notes[self._folder_of(path)][text] = None
@@ -158,7 +159,7 @@ class Index:
         stretch.owner.events.sort(key=lambda event: event.step)
 
     def _owner_of(self, stretch: _Stretch, first: dict[str, Any], time: float) -> StageLog:
-        """A stretch with no start is another rank's last words, or a file that the logger opened in mid-run."""
+        """A stretch with no start is another rank's last words, or a file that was opened in mid-run."""
         folders = set(map(self._folder_of, stretch.copies))
         known = [] if first["record"] == "start" else [e for each in sorted(folders) for e in self._in_folder[each]]
         if beside := [each for each in known if first.get("job", each.job) == each.job]:

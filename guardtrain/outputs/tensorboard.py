@@ -1,6 +1,7 @@
 """Writing a run's curves, events and records to a TensorBoard event file."""
 
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -9,25 +10,15 @@ from typing import Any
 from guardtrain.outputs import markdown, records
 from guardtrain.outputs.background_writer import ROUND_SECONDS, BackgroundWriter
 from guardtrain.outputs.curves import VALIDATION
+from guardtrain.outputs.growing_file import UPLOAD_SECONDS
 from guardtrain.outputs.layout import LAYOUT_TAG, layout_to_write
 from guardtrain.outputs.logged_event import LoggedEvent
 from guardtrain.outputs.point_buffer import DENSE_STEPS, WINDOW, Point, PointBuffer
 from guardtrain.outputs.progress import Progress, next_leap
 from guardtrain.outputs.stage_log import StageLog
 from guardtrain.outputs.summary import RunSummary
-from guardtrain.outputs.threadless import EventFile, InlineWriter, is_address_space_limited
-from guardtrain.outputs.writers import (
-    Writer,
-    catch_up,
-    image_event,
-    is_remote,
-    record_event,
-    scalars_event,
-    string_event,
-    write_events,
-)
-
-__all__ = ["RunLog", "Writer", "open_event_file", "own_log"]
+from guardtrain.outputs.threadless import InlineWriter, is_address_space_limited
+from guardtrain.outputs.writers import EventFile, image_event, record_event, scalars_event, string_event
 
 TEXT_TAG = "guard/events/text_summary"
 SUMMARY_TAG = "guard/at_a_glance"  # the Text tab is in the order of the tags
@@ -36,36 +27,13 @@ _SPARSE_STEPS = 10
 _REFRESH_STEPS = 1000
 _POINTS_KEPT = 1024  # of each curve, for the summary
 _QUIET_SECONDS = 0.5  # after so long with no point, the thread reads the memory itself
-_REMOTE_SECONDS = 30.0  # a bucket takes the whole file anew for each append
-_LAYOUT_ROUNDS = (1, 3, 30)  # and at the end: the user may write a layout of their own after ours
-
-
-def open_event_file(folder: str, suffix: str = "") -> Writer:
-    if is_address_space_limited():
-        return EventFile(folder, f".guardtrain{suffix}")
-    from tensorboard.summary.writer.event_file_writer import EventFileWriter
-
-    writer: Writer = EventFileWriter(folder, max_queue_size=4096, filename_suffix=f".guardtrain{suffix}")
-    return writer
-
-
-def own_log(folder: str, prefix: str = "") -> "RunLog":
-    """A log in an event file of its own."""
-    opened: list[Writer] = []
-
-    def writer() -> Writer:  # opening touches the disk, so it too is left to the log's thread
-        opened[:] = opened or [open_event_file(folder)]
-        return opened[0]
-
-    return RunLog(writer, owns_writer=True, prefix=prefix)
 
 
 class RunLog:
     """Buffers points, which a thread writes once a second, or twice a minute to a URL. Records are written at once.
 
     Args:
-        writer: Gives the writer. It is asked each time, since a logger may close and reopen its own.
-        owns_writer: Whether `close` closes it.
+        folder: The folder or URL in which it makes an event file of its own.
         prefix: Put before each tag that TensorBoard shows.
 
     Attributes:
@@ -73,8 +41,9 @@ class RunLog:
         add_calm_point: Logs a step for which nothing but its `dense` point has to be looked at.
     """
 
-    def __init__(self, writer: Callable[[], Writer], *, owns_writer: bool, prefix: str = "") -> None:
-        self._writer, self._owns_writer, self._prefix = writer, owns_writer, prefix
+    def __init__(self, folder: str, prefix: str = "") -> None:
+        self._folder = folder if "://" in folder else os.path.abspath(folder)  # the job may change its directory
+        self._prefix = prefix
         self._lock = threading.RLock()  # of the buffers, and of the progress
         self._points, self._period = PointBuffer(), -1
         self.add_calm_point = self._points.add_step
@@ -87,8 +56,8 @@ class RunLog:
         self._text_step = -1
         self._due_at = self._points_wait_until = 0.0
         self._is_asked_for = False
-        self._rounds = 0
-        self._last_writer: Writer | None = None
+        self._has_layout = False
+        self._file: EventFile | None = None
         self._background = (InlineWriter if is_address_space_limited() else BackgroundWriter)(
             self._deliver, self._finish
         )
@@ -214,16 +183,10 @@ class RunLog:
             messages[:0] = self._take_progress(used, writes_anyway=bool(points or messages))
         if not points and not messages:
             return
-        writer, events = self._writer(), [*(scalars_event(*point, self._prefix) for point in points), *messages]
-        if self._last_writer not in (None, writer):
-            events.insert(0, record_event(self._part.last_step, "continued", {"job": self._part.job}))
-        self._last_writer = writer
-        write_events(writer, events)
-        self._points_wait_until = time.monotonic() + _REMOTE_SECONDS * is_remote(writer)
+        self._write([*(scalars_event(*point, self._prefix) for point in points), *messages])
         has_steps = any(not tag.startswith(VALIDATION) for _, _, scalars in points for tag in scalars)
-        self._rounds += has_steps
-        if has_steps and self._rounds in _LAYOUT_ROUNDS:
-            self._keep_layout(writer)
+        if has_steps and not self._has_layout:
+            self._keep_layout()
 
     def _take_progress(self, used: float | None, *, writes_anyway: bool) -> list[Any]:
         is_under_way = self._part.job and self._part.ended == "unfinished"  # another rank's log has no start
@@ -233,21 +196,26 @@ class RunLog:
         series.phase, series.validations = fields["phase"], fields["validations"][-1:] or series.validations
         return [record_event(self._part.last_step, "progress", fields, records.SERIES_TAG)]
 
-    def _keep_layout(self, writer: Writer) -> None:
+    def _write(self, events: list[Any]) -> None:
+        if self._file is None:
+            self._file = EventFile(self._folder)  # opening touches the disk, so it too is left to this thread
+        elif self._file.is_full:
+            self._file = EventFile(self._folder)
+            events = [record_event(self._part.last_step, "continued", {"job": self._part.job}), *events]
+        self._file.write(events)
+        if self._file.is_remote:
+            self._points_wait_until = time.monotonic() + UPLOAD_SECONDS
+
+    def _keep_layout(self) -> None:
         if self._prefix:
             return  # the fit has written it
-        catch_up(writer)
+        is_first = not self._has_layout
+        self._has_layout = True
         with self._lock:
             self._add_to_the_summary()
-        if layout := layout_to_write(str(writer.get_logdir()), self._part.series.curves, is_first=self._rounds == 1):
-            write_events(writer, [string_event(LAYOUT_TAG, "custom_scalars", 0, layout)])
+        if layout := layout_to_write(self._folder, self._part.series.curves, is_first=is_first):
+            self._write([string_event(LAYOUT_TAG, "custom_scalars", 0, layout)])
 
     def _finish(self) -> None:
-        if (writer := self._last_writer) is None:
-            return
-        try:
-            if self._rounds:
-                self._keep_layout(writer)
-        finally:
-            if self._owns_writer:
-                writer.close()
+        if self._has_layout:
+            self._keep_layout()  # a device's curves may have begun since

@@ -1,28 +1,45 @@
-"""Building events, and getting them into one of TensorBoard's writers."""
+"""Building TensorBoard's events, and writing them to a file of the guard's own."""
 
-import threading
+import os
+import posixpath
+import socket
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, Protocol
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 
 from guardtrain.outputs import records
 from guardtrain.outputs.event_files import frame_all
+from guardtrain.outputs.growing_file import GrowingFile
+from guardtrain.sizes import MIB
 
-_CHECK_SECONDS = 0.5
+_LARGEST_UPLOAD = 2 * MIB
 
 
-class Writer(Protocol):
-    def get_logdir(self) -> str: ...
+class EventFile:
+    """A new event file in a folder or at a URL. Unlike TensorBoard's writer, it has no thread and takes batches."""
 
-    def add_event(self, event: Any) -> None: ...
+    def __init__(self, folder: str, suffix: str = "") -> None:
+        # TensorBoard reads a folder's files in the order of their names, so those of one second need an order too.
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        name = f"events.out.tfevents.{seconds:010d}.{socket.gethostname()}.{os.getpid()}.guardtrain.{nanoseconds:09d}"
+        self._file = GrowingFile(posixpath.join(folder, name + suffix))
 
-    def flush(self) -> None: ...
+    @property
+    def is_remote(self) -> bool:
+        return self._file.is_remote
 
-    def close(self) -> None: ...
+    @property
+    def is_full(self) -> bool:
+        """Whether the log should go on in a new file, because each write uploads all of this one."""
+        return self.is_remote and self._file.size > _LARGEST_UPLOAD
+
+    def write(self, events: Iterable[Any]) -> None:
+        """Return once the events are in the file."""
+        if not self._file.size:
+            events = [event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2"), *events]
+        self._file.append(frame_all(event.SerializeToString() for event in events))
 
 
 def scalars_event(wall_time: float, step: int, scalars: Mapping[str, float], prefix: str = "") -> Any:
@@ -54,74 +71,3 @@ def image_event(tag: str, step: int, png: bytes, size: tuple[int, int]) -> Any:
     image = event.summary.value.add(tag=tag).image
     image.width, image.height, image.colorspace, image.encoded_image_string = *size, 3, png
     return event
-
-
-def is_remote(writer: Writer) -> bool:
-    return "://" in str(writer.get_logdir())
-
-
-def write_events(writer: Writer, events: list[Any]) -> None:
-    """Write events, and return once they are in the file.
-
-    TensorBoard's writer opens the file anew for each event, and its `flush` holds up the user's own logging. So they
-    go as one batch, by the only private names of TensorBoard's in use.
-    """
-    if (file := appending_file(writer)) is not None:
-        file.write(_framed(events))
-    elif (queue := writers_queue(writer)) is not None:
-        _write_in_turn(queue, _Batch(_framed(events)))
-    else:
-        for event in events:
-            writer.add_event(event)
-        writer.flush()
-
-
-def catch_up(writer: Writer) -> None:
-    """Return once what the user has logged is in the file."""
-    if appending_file(writer) is None:
-        write_events(writer, [])
-    else:
-        writer.flush()
-
-
-def appending_file(writer: Writer) -> Any:
-    """The writer's file, if it appends atomically. TensorFlow's files and remote ones do not."""
-    file = getattr(writer, "_general_file_writer", None)
-    return file if "tensorflow_stub" in type(file).__module__ and not is_remote(writer) else None
-
-
-def writers_queue(writer: Writer) -> Any:
-    """What feeds the writer's own thread, if it is built as expected."""
-    queue = getattr(writer, "_async_writer", None)
-    return queue if hasattr(queue, "_worker") and hasattr(getattr(queue, "_writer", None), "_writer") else None
-
-
-@dataclass(frozen=True)
-class _Batch:
-    """It is true even if it is empty: the writer's `flush` would wait for a false item for good."""
-
-    framed: bytes
-    is_written: threading.Event = field(default_factory=threading.Event)
-
-
-def _framed(events: list[Any]) -> bytes:
-    return frame_all([event.SerializeToString() for event in events])
-
-
-def _write_in_turn(queue: Any, batch: _Batch) -> None:
-    if "write" not in vars(records := queue._writer):
-        records.write = partial(_write_record_or_batch, records._writer, records.write)
-    queue.write(batch)
-    while not batch.is_written.wait(_CHECK_SECONDS):
-        if not queue._worker.is_alive() and not batch.is_written.is_set():
-            raise OSError(f"TensorBoard's writer has ended: {getattr(queue._worker, 'exception', None)}")
-
-
-def _write_record_or_batch(file: Any, write_record: Callable[[bytes], None], data: bytes | _Batch) -> None:
-    if not isinstance(data, _Batch):
-        write_record(data)
-        return
-    if data.framed:
-        file.write(data.framed)
-    file.flush()
-    data.is_written.set()

@@ -64,8 +64,8 @@ def test_a_leak_has_its_card_and_its_forecast_in_the_log():
 def test_other_loggers_get_the_scalars_at_their_interval_and_the_guard_writes_its_own_file():
     logger = CSVLogger("logs")
     fit(Model(), MemoryGuard(), steps=20, logger=logger, log_every_n_steps=10)
-    with open(Path(logger.log_dir, "metrics.csv")) as file:
-        assert [row["step"] for row in csv.DictReader(file) if row["memory/host/used_mib"]] == ["9", "19"]
+    with open(Path(logger.log_dir, "guard_metrics.csv")) as file:
+        assert [row["step"] for row in csv.DictReader(file) if row["tag"] == "memory/host/used_mib"] == ["9", "19"]
     assert steps_of(curves("guardtrain")["memory/host/used_mib"]) == list(range(20))
 
 

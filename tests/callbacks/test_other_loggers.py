@@ -30,14 +30,25 @@ def test_csv_has_each_event_once_beside_its_metrics():
     assert rows == [(each.step, each.kind, each.message) for each in guard.events] and HOSTILE in rows[-1][2]
 
 
+def test_the_users_csv_is_the_same_to_the_byte_and_the_curves_are_beside_it():
+    leak_to(bare := CSVLogger("bare")).test(Model(), batches(2))
+    leak_to(logger := CSVLogger("logs"), MemoryGuard(max_growth="12MiB")).test(Model(), batches(2))
+    assert Path(logger.log_dir, "metrics.csv").read_bytes() == Path(bare.log_dir, "metrics.csv").read_bytes()
+    with open(Path(logger.log_dir, "guard_metrics.csv"), newline="") as file:
+        rows = list(csv.DictReader(file))
+    used = {int(row["step"]): float(row["value"]) for row in rows if row["tag"] == USED}
+    assert list(used) == STEPS and used[79] - used[9] == pytest.approx(70, abs=15)
+    assert "memory/steps_left" in {row["tag"] for row in rows}  # a curve that begins in mid-run
+
+
 def test_a_logger_that_refuses_events_keeps_its_curve(monkeypatch):
     monkeypatch.delenv("GUARDTRAIN_STRICT")
     logger, guard = CSVLogger("logs", version=0), MemoryGuard(max_growth="12MiB")
     Path(logger.experiment.log_dir, "guard_events.csv").mkdir()
     leak_to(logger, guard)
     assert sorted(kinds(guard)) == ["growth", "leak", "notice"]
-    with open(Path(logger.log_dir, "metrics.csv")) as file:
-        assert [int(row["step"]) for row in csv.DictReader(file) if row[USED]] == STEPS
+    with open(Path(logger.log_dir, "guard_metrics.csv")) as file:
+        assert [int(row["step"]) for row in csv.DictReader(file) if row["tag"] == USED] == STEPS
 
 
 @pytest.fixture

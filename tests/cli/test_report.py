@@ -10,7 +10,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from guardtrain import MemoryGuard, MemoryLimitReached
 from guardtrain.outputs import records
 from guardtrain.outputs.cards import Card
-from guardtrain.outputs.tensorboard import own_log
+from guardtrain.outputs.tensorboard import RunLog
 from tests.outputs.support import (
     HOSTILE,
     USED,
@@ -184,7 +184,7 @@ def test_runs_that_share_a_file_keep_their_own_curves():
 
 def test_a_run_that_was_killed_after_a_safety_checkpoint_says_so():
     write_run("log", ended=None)
-    log = own_log("log")
+    log = RunLog("log")
     log.add_event(replace(leak(rank=1), kind="checkpoint", diagnosis=None, checkpoint="saved/a.ckpt"))
     log.close()
     told = report_json("log")
@@ -194,7 +194,7 @@ def test_a_run_that_was_killed_after_a_safety_checkpoint_says_so():
 def test_a_leak_is_listed_above_a_faster_growth_that_was_cured():
     cured = replace(diagnosis(None, steps_left=None), cause="allocator", bytes_per_step=4.0 * MIB)
     write_run("log", leak(), ended=None)
-    log = own_log("log")
+    log = RunLog("log")
     log.add_record(99, "diagnoses", diagnoses=[asdict(cured), asdict(diagnosis())])
     log.close()
     printed = report("log")[1]
@@ -204,7 +204,7 @@ def test_a_leak_is_listed_above_a_faster_growth_that_was_cured():
 def test_the_last_words_of_another_rank_join_their_run():
     write_run("log", job="old")
     write_run("log", job="new", world_size=2, ended=None)
-    last_words = own_log("log")
+    last_words = RunLog("log")
     last_words.add_event(replace(leak(rank=1), kind="oom"))
     last_words.close()
     told = report_json("log")
@@ -276,7 +276,7 @@ def test_a_stored_log_of_format_1_opens():
 
 
 def test_new_fields_and_kinds_are_passed_over_and_a_new_format_is_named(monkeypatch):
-    log = own_log("log")
+    log = RunLog("log")
     log.add_record(0, "start", job="a", stage="fit", colour="red")
     log.add_record(1, "weather", is_sunny=True)
     log.add_record(2, "diagnoses", diagnoses=[{**vars(diagnosis()), "certainty": 0.9}])

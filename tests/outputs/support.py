@@ -5,16 +5,14 @@ import io
 import json
 from dataclasses import asdict
 
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
 from guardtrain.cli import main
 from guardtrain.events import Diagnosis
 from guardtrain.outputs.cards import Card
 from guardtrain.outputs.liveness import Author
 from guardtrain.outputs.logged_event import LoggedEvent
 from guardtrain.outputs.runs import find_runs
-from guardtrain.outputs.tensorboard import own_log
-from tests.training import block
+from guardtrain.outputs.tensorboard import RunLog
+from tests.training import block, load_log
 
 USED, LIMIT = "memory/host/used_mib", "memory/host/limit_mib"
 HERE = Author.this_process(pulses=True)
@@ -47,7 +45,7 @@ def withdrawal(step=80, holder="model.kept", *, rank=0):
 
 def write_run(folder, *events, job="a", steps=range(100), ended="finished", prefix="", dense=None, **start):
     """A log as the guard writes it, in which `used` is 100 plus the step."""
-    log = own_log(str(folder), prefix)
+    log = RunLog(str(folder), prefix)
     log.add_record(steps[0], "start", **{"job": job, "stage": "fit", "resumed": False, "author": asdict(HERE), **start})
     for step in steps:
         log.add_step(step, dense(step) if dense else {USED: 100.0 + step}, lambda: {LIMIT: 8192.0})
@@ -61,12 +59,8 @@ def write_run(folder, *events, job="a", steps=range(100), ended="finished", pref
     log.close()
 
 
-def load(folder):
-    return EventAccumulator(str(folder), size_guidance={"scalars": 0, "tensors": 0, "images": 0}).Reload()
-
-
 def texts(folder, tag):
-    return [each.tensor_proto.string_val[0].decode() for each in load(folder).Tensors(tag)]
+    return [each.tensor_proto.string_val[0].decode() for each in load_log(folder).Tensors(tag)]
 
 
 def report(*arguments):

@@ -1,17 +1,22 @@
-"""TensorBoard's file is opened anew for each write, so swapping it for a device or a pipe stands for a bad disk."""
+"""The log's file is opened anew for each write, so swapping it for a device or a pipe stands for a bad disk."""
 
 import os
+import shutil
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
-from guardtrain import MemoryGuard
-from guardtrain.outputs import background_writer, tensorboard
-from guardtrain.outputs.tensorboard import own_log
+from guardtrain import MemoryGuard, MemoryProfiler
+from guardtrain.outputs import background_writer
+from guardtrain.outputs.tensorboard import RunLog
+from guardtrain.outputs.writers import EventFile
 from tests.outputs.support import USED, leak, report_json
-from tests.training import Model, fit, keep_a_block, kinds
+from tests.processes import run_forked
+from tests.training import MIB, Model, fit, keep_a_block, kinds, load_run, scalars_of
 
 pytestmark = [
     pytest.mark.usefixtures("as_the_first_fit"),
@@ -30,7 +35,7 @@ def log_file():
 
 
 def start_log(monkeypatch):
-    log = own_log("log")
+    log = RunLog("log")
     log.add_record(0, "start", job="a", stage="fit")
     monkeypatch.setattr(background_writer, "PATIENCE_SECONDS", 0.2)
     return log
@@ -90,8 +95,8 @@ def test_a_disk_that_stays_dead_turns_the_log_off(hang, monkeypatch):
 
 
 def test_a_disk_that_comes_back_has_lost_nothing(monkeypatch):
-    log, is_back, write = start_log(monkeypatch), threading.Event(), tensorboard.write_events
-    monkeypatch.setattr(tensorboard, "write_events", lambda *args: is_back.wait() and write(*args))
+    log, is_back, write = start_log(monkeypatch), threading.Event(), EventFile.write
+    monkeypatch.setattr(EventFile, "write", lambda *args: is_back.wait() and write(*args))
     for step in range(100):
         log.add_step(step, {USED: float(step)}, dict)
         if step in (20, 40, 60):
@@ -107,3 +112,51 @@ def test_a_folder_that_cannot_be_made_is_one_notice():
     Path("file").touch()
     fit(Model(), guard := MemoryGuard(dirpath="file/log"), steps=3)
     assert kinds(guard) == ["notice"] and "file/log" in guard.events[0].message
+
+
+def steps_of_the_loss(folder):
+    return [step for step, _ in scalars_of(load_run(folder))["loss"]]
+
+
+def test_a_log_that_outgrows_the_limit_on_a_files_size_costs_none_of_the_users_points():
+    program = """
+import os, resource
+from guardtrain import MemoryGuard
+from tests.training import Model, fit
+os.environ.pop("GUARDTRAIN_STRICT", None)
+resource.setrlimit(resource.RLIMIT_FSIZE, (6000, 6000))
+def write_the_log(model, output):
+    guard._session._events.write(lambda log: log.flush())
+fit(Model(write_the_log), guard := MemoryGuard(), steps=200, logger=True, log_every_n_steps=10)
+print(["File too large" in event.message for event in guard.events])
+"""
+    assert run_forked("-c", program).stdout.strip() == "[True]"
+    assert steps_of_the_loss("lightning_logs/version_0") == list(range(9, 200, 10))
+    assert report_json("lightning_logs")["curves"][USED]["peak"] > 0  # what did fit can be read
+
+
+def pretend_disk(monkeypatch, *, total_mib, free_mib):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=total_mib * MIB, free=free_mib * MIB))
+
+
+def test_the_last_of_a_disk_is_left_to_the_user(monkeypatch):
+    pretend_disk(monkeypatch, total_mib=10_000, free_mib=50)
+    loggers = [TensorBoardLogger("logs", name="", version=0), CSVLogger("logs", name="", version=1)]
+    fit(Model(), guard := MemoryGuard(), steps=20, logger=loggers, log_every_n_steps=10)
+    assert [path for path in Path("logs").rglob("*guard*") if path.is_file()] == []
+    assert steps_of_the_loss("logs/version_0") == [9, 19]
+    assert "the log failed" in guard.events[0].message and "left for your own files" in guard.events[0].message
+
+
+@pytest.mark.parametrize(("total_mib", "free_mib"), [(64, 50), (0, 0)], ids=["small", "without figures"])
+def test_such_a_disk_still_gets_the_log(total_mib, free_mib, monkeypatch):
+    pretend_disk(monkeypatch, total_mib=total_mib, free_mib=free_mib)
+    fit(Model(), guard := MemoryGuard(dirpath="log"), steps=3)
+    assert (guard.events, report_json("log")["ended"]) == ([], "finished")
+
+
+def test_a_profile_that_has_no_room_is_a_warning(monkeypatch):
+    pretend_disk(monkeypatch, total_mib=10_000, free_mib=0)
+    with pytest.warns(UserWarning, match="could not log step 1"):
+        fit(model := Model(), MemoryProfiler(steps=1), steps=3)
+    assert model.batches_run == 3

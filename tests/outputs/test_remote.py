@@ -1,30 +1,85 @@
-"""A log at a URL, on fsspec's file system in memory."""
+"""The guard's files at a URL, on a file system in memory that cannot append, as GCS cannot."""
 
-import threading
+import csv
+import io
 
+import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
-from lightning.pytorch.loggers import TensorBoardLogger
-from tensorboard.summary.writer import event_file_writer
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 
 from guardtrain import MemoryGuard
-from guardtrain.outputs import tensorboard
-from tests.outputs.support import USED
-from tests.training import Model, curves, fit
+from guardtrain.outputs import csv_table, tensorboard, writers
+from tests.outputs.support import USED, read_summary, report_json
+from tests.training import Model, curves, fit, keep_a_block
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
 
 
-def test_the_curve_goes_in_a_few_appends_and_never_takes_the_lock_that_the_users_logging_needs(tmp_path, monkeypatch):
-    opened, flushed_by, writer = [], set(), event_file_writer._AsyncWriter
-    open_file, flush = MemoryFileSystem._open, writer.flush
-    monkeypatch.setattr(MemoryFileSystem, "_open", lambda *a, **k: opened.append(k.get("mode")) or open_file(*a, **k))
-    monkeypatch.setattr(writer, "flush", lambda self: flushed_by.add(threading.current_thread().name) or flush(self))
-    monkeypatch.setattr(tensorboard, "_REMOTE_SECONDS", 10**6)
-    monkeypatch.setattr("guardtrain.outputs.background_writer.ROUND_SECONDS", 0.01)
+@pytest.fixture
+def uploads(monkeypatch):
+    """The paths of the guard's files, once for each time that one is written."""
+    written, open_file = [], MemoryFileSystem._open
+
+    def open_without_appending(system, path, mode="rb", *args, **kwargs):
+        if "guard" in path.rpartition("/")[2] and mode != "rb":
+            written.append(path)
+            mode = "wb"
+        return open_file(system, path, mode, *args, **kwargs)
+
+    monkeypatch.setattr(MemoryFileSystem, "_open", open_without_appending)
     monkeypatch.setattr("guardtrain.outputs.background_writer.PATIENCE_SECONDS", 600)
-    fit(Model(), MemoryGuard(), steps=150, logger=TensorBoardLogger(f"memory://{tmp_path.name}", name="", version=0))
-    assert "guardtrain-log" not in flushed_by and 0 < opened.count("ab") < 20
-    MemoryFileSystem().get(f"/{tmp_path.name}/version_0", "copy", recursive=True)
-    logged = curves("copy")
+    for module in (tensorboard, csv_table):
+        monkeypatch.setattr(module, "UPLOAD_SECONDS", 10**6)
+    return written
+
+
+@pytest.fixture
+def bucket(uploads):
+    yield "memory://bucket"
+    MemoryFileSystem().rm("/bucket", recursive=True)
+
+
+def downloaded_curves(url):
+    MemoryFileSystem().get(url, "copy", recursive=True)
+    return curves("copy")
+
+
+def rows_of(url):
+    with fsspec.open(url, "rb") as file:
+        return list(csv.DictReader(io.StringIO(file.read().decode())))
+
+
+def test_the_whole_curve_goes_in_a_few_uploads(bucket, uploads, monkeypatch):
+    monkeypatch.setattr("guardtrain.outputs.background_writer.ROUND_SECONDS", 0.01)
+    fit(Model(), MemoryGuard(), steps=150, logger=TensorBoardLogger(bucket, name="", version=0))
+    logged = downloaded_curves(f"{bucket}/version_0")
     assert [step for step, _ in logged[USED]] == list(range(150)) and len(logged["loss"]) == 3
+    assert 0 < len(uploads) < 20
+    assert report_json(bucket)["run"].endswith("bucket/version_0")
+
+
+def test_a_long_log_goes_on_in_new_files_and_is_still_one_run(bucket, uploads, monkeypatch):
+    monkeypatch.setattr(writers, "_LARGEST_UPLOAD", 2000)
+
+    def write_the_log(model, output):
+        guard._session._events.log.flush()
+
+    fit(Model(write_the_log), guard := MemoryGuard(dirpath=bucket), steps=100)
+    assert len(set(uploads)) > 3
+    (stage,) = read_summary(bucket).parts
+    assert stage.ended == "finished"
+    assert [step for step, _ in stage.series.curves[USED].points] == list(range(100))
+    assert [step for step, _ in downloaded_curves(bucket)[USED]] == list(range(100))
+
+
+def test_the_csv_files_keep_every_row_of_every_fit(bucket, uploads):
+    logger, events = CSVLogger(bucket, name="", version=0), []
+    for _ in range(2):
+        guard = MemoryGuard(max_growth="12MiB", dirpath="log")
+        fit(Model(keep_a_block), guard, steps=80, epoch=20, logger=logger, log_every_n_steps=10)
+        events += [event.kind for event in guard.events]
+    assert [row["kind"] for row in rows_of(f"{logger.log_dir}/guard_events.csv")] == events and len(events) > 2
+    steps = [int(row["step"]) for row in rows_of(f"{logger.log_dir}/guard_metrics.csv") if row["tag"] == USED]
+    assert steps == 2 * list(range(9, 80, 10))
+    assert sum(path.endswith("guard_metrics.csv") for path in uploads) == 4  # each fit's first rows, and its end

@@ -13,7 +13,7 @@ from guardtrain import latest_checkpoint
 from guardtrain.outputs import records
 from guardtrain.outputs import report as reports
 from guardtrain.outputs.runs import Runs
-from guardtrain.outputs.tensorboard import own_log
+from guardtrain.outputs.tensorboard import RunLog
 from tests.outputs.support import HOSTILE, USED, leak, report, report_json, withdrawal, write_run
 from tests.training import Model, fit
 
@@ -48,7 +48,7 @@ def test_a_log_that_is_read_as_it_grows_gives_what_it_gives_at_once(two_runs_in_
 def test_a_refresh_reads_only_what_is_new(monkeypatch):
     monkeypatch.setattr("guardtrain.outputs.progress.PULSE_SECONDS", 10**6)
     write_run("logs/over", leak(), job="over")
-    log = own_log("logs/running")
+    log = RunLog("logs/running")
     log.add_record(0, "start", job="running", stage="fit")
     for step in range(5000):
         log.add_step(step, {USED: 1.0}, dict)

@@ -3,37 +3,35 @@ import io
 import re
 import sys
 import threading
-from pathlib import Path
 
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
-from lightning.pytorch.loggers import TensorBoardLogger
 from PIL import Image, ImageColor
 from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
+from torch.utils.tensorboard import SummaryWriter
 
 from guardtrain import MemoryGuard, MemoryMonitor
-from guardtrain.outputs import markdown, plots, writers
+from guardtrain.outputs import markdown, plots
 from guardtrain.outputs.cards import Card
 from guardtrain.outputs.curves import Curve
 from guardtrain.outputs.layout import LAYOUT_TAG
 from guardtrain.outputs.point_buffer import DENSE_STEPS
-from guardtrain.outputs.tensorboard import CHART_TAG, SUMMARY_TAG, TEXT_TAG, open_event_file, own_log
+from guardtrain.outputs.tensorboard import CHART_TAG, SUMMARY_TAG, TEXT_TAG, RunLog
 from guardtrain.outputs.text import terminal_text
 from tests.outputs.support import (
     HOSTILE,
     USED,
     keep_under_a_hostile_key,
     leak,
-    load,
     logged,
     read_summary,
     report_json,
     texts,
     write_run,
 )
-from tests.training import Model, batches, curves, fit, keep_a_block, kinds
+from tests.training import Model, batches, curves, fit, keep_a_block, kinds, load_log
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
 RUN = "lightning_logs/version_0"
@@ -42,7 +40,7 @@ USERS_LAYOUT = {"Mine": {"losses": ["Multiline", ["loss"]]}}
 
 def layout(folder):
     """The charts that TensorBoard shows, which are those of the last layout, by category."""
-    last = Layout.FromString(load(folder).Tensors(LAYOUT_TAG)[-1].tensor_proto.string_val[0])
+    last = Layout.FromString(load_log(folder).Tensors(LAYOUT_TAG)[-1].tensor_proto.string_val[0])
     return {each.title: {chart.title: chart.multiline.tag[0] for chart in each.chart} for each in last.category}
 
 
@@ -59,7 +57,7 @@ def test_a_leak_has_a_card_a_summary_and_a_chart_with_its_marks():
     assert f"Held by: model.{HOSTILE}" in shown(texts(RUN, TEXT_TAG)[-1])[1]
     summary = shown(*texts(RUN, SUMMARY_TAG))[1]
     assert summary.startswith(f"Memory leaked: model.{HOSTILE}. The fit finished after step 79.")
-    (chart,) = load(RUN).Images(CHART_TAG)
+    (chart,) = load_log(RUN).Images(CHART_TAG)
     colours = {colour for _, colour in Image.open(io.BytesIO(chart.encoded_image_string)).getcolors(10**6)}
     assert {ImageColor.getrgb(each) for each in (plots.BLUE, plots.RED, plots.ORANGE)} <= colours
 
@@ -111,24 +109,14 @@ def test_marks_point_at_their_step_on_the_curve_and_do_not_cover_each_other():
     assert len({spot for spot, _, _ in plot.marks}) == 6
 
 
-@pytest.mark.parametrize("when", ["before the fit", "in the first step", "in an earlier run", "after ours"])
-def test_the_users_own_layout_is_kept(when):
-    logger = TensorBoardLogger(".", version=0)
-
-    def each_step(model, output):
-        if when == "after ours" and model.batches_run == 3:
-            guard._session._events.log.flush()
-            assert list(layout(RUN)) == ["Memory (guardtrain)"]
-        if (when, model.batches_run) in (("in the first step", 1), ("after ours", 3)):
-            logger.experiment.add_custom_scalars(USERS_LAYOUT)
-
-    if when in ("before the fit", "in an earlier run"):
-        logger.experiment.add_custom_scalars(USERS_LAYOUT)
-    if when == "in an earlier run":
-        fit(Model(), MemoryGuard(), steps=2, logger=logger)
-    fit(Model(each_step), guard := MemoryGuard(), steps=5, logger=logger)
-    assert list(layout(RUN)) == ["Mine", "Memory (guardtrain)"]
-    assert layout(RUN)["Mine"] == {"losses": "loss"}
+@pytest.mark.parametrize("fits", [1, 2])
+def test_the_users_own_layout_is_kept_in_a_dirpath_that_they_log_to(fits):
+    with SummaryWriter("log") as writer:
+        writer.add_custom_scalars(USERS_LAYOUT)
+    for _ in range(fits):
+        fit(Model(), MemoryGuard(dirpath="log"), steps=2)
+    assert list(layout("log")) == ["Mine", "Memory (guardtrain)"]
+    assert layout("log")["Mine"] == {"losses": "loss"}
 
 
 @given(st.text(st.sampled_from("ab _*`\\|<>&#[]()!{}-+~:;'\"/.=1\x1bé"), min_size=1).map(lambda text: f"x{text}y"))
@@ -160,20 +148,6 @@ def test_a_curve_is_bounded_and_keeps_its_ends_and_its_peak(first, count, gap, d
     assert len(curve.points) <= 1026
 
 
-def test_batches_are_still_appended_to_tensorboards_file_directly():
-    writer = open_event_file("log")
-    assert writers.appending_file(writer) is not None, "TensorBoard has moved `_general_file_writer`."
-    writer.close()
-
-
-def test_a_writer_that_cannot_take_a_batch_gets_the_same_log(monkeypatch):
-    write_run("fast", leak())
-    monkeypatch.setattr(writers, "appending_file", lambda writer: None)
-    write_run("slow", leak())
-    assert curves("slow") == curves("fast") != {}
-    assert texts("slow", TEXT_TAG) == texts("fast", TEXT_TAG)
-
-
 def test_a_log_at_a_url_is_written_and_reported(tmp_path):
     write_run(f"memory://{tmp_path.name}/run", leak())
     assert report_json(f"memory://{tmp_path.name}")["diagnoses"][0]["holder"] == "model.kept"
@@ -186,13 +160,12 @@ def test_a_logger_that_is_closed_in_mid_run_loses_nothing():
             model.logger.experiment.close()
 
     fit(Model(close_logger), guard := MemoryGuard(), steps=10, logger=True)
-    assert len(list(Path(RUN).glob("*tfevents*"))) == 2
     assert [step for step, _ in read_summary(RUN).parts[0].series.curves[USED].points] == list(range(10))
     assert report_json(RUN)["ended"] == "finished"
 
 
 def test_closing_twice_and_writing_afterwards_do_no_harm():
-    log = own_log("log")
+    log = RunLog("log")
     log.add_record(0, "start", job="a", stage="fit")
     log.close()
     log.add_event(leak())

@@ -16,8 +16,9 @@ from guardtrain.outputs import background_writer, liveness, progress, tensorboar
 from guardtrain.outputs.last_growth import last_level
 from guardtrain.outputs.liveness import Author
 from guardtrain.outputs.stage_log import StageLog
-from guardtrain.outputs.tensorboard import own_log
+from guardtrain.outputs.tensorboard import RunLog
 from guardtrain.outputs.verdict import verdict_of
+from guardtrain.outputs.writers import EventFile
 from tests.outputs.support import HERE, USED, leak, read_summary, report, report_json, write_run
 from tests.training import Model, block, curves, fit
 from tests.waiting_job import job_in_training
@@ -163,7 +164,7 @@ def test_a_zombie_is_not_alive():
 
 
 def test_a_long_step_does_not_silence_the_log(monkeypatch):
-    log = own_log("log")
+    log = RunLog("log")
     log.add_record(0, "start", job="a", stage="fit")
     before = read_summary("log").decisive.last_time
     monkeypatch.setattr(progress, "PULSE_SECONDS", 0.0)
@@ -210,10 +211,10 @@ def test_nor_did_one_that_ray_tune_ends():
 @pytest.mark.parametrize("news", ["phase", "leap"])
 def test_a_new_phase_or_height_is_written_without_waiting_for_the_next_round(news, monkeypatch):
     monkeypatch.setattr(background_writer, "ROUND_SECONDS", 10**6)
-    log, written = own_log("log"), threading.Semaphore(0)
+    log, written = RunLog("log"), threading.Semaphore(0)
     log.add_record(0, "start", job="a", stage="fit")
-    write = tensorboard.write_events
-    monkeypatch.setattr(tensorboard, "write_events", lambda *args: (write(*args), written.release()))
+    write = EventFile.write
+    monkeypatch.setattr(EventFile, "write", lambda *args: (write(*args), written.release()))
     log.enter("validation", validates_after=0) if news == "phase" else log.add_step(0, {USED: 500.0}, dict)
     assert written.acquire(timeout=600)
     told = report_json("log")
@@ -246,7 +247,7 @@ def test_memory_that_grows_at_an_epochs_end_is_read_by_the_logs_thread(monkeypat
     ],
 )
 def test_the_verdict_within_a_validation(start, gain, verdict):
-    log = own_log("log")
+    log = RunLog("log")
     log.add_record(0, "start", job="a", stage="fit", **start)
     log.add_step(50, {USED: 100.0}, dict)
     log.add_to_series(50, "ranks", levels=[(1, 50, 110, 1000, 0, 0)] * start.get("world_size", 0))
@@ -258,7 +259,7 @@ def test_the_verdict_within_a_validation(start, gain, verdict):
 
 
 def test_a_device_that_fills_in_the_sanity_check_speaks():
-    log = own_log("log")
+    log = RunLog("log")
     log.add_record(0, "start", job="a", stage="fit", author=GONE)
     log.enter("the sanity check", validates_after=0)
     for batch in range(1, 3):
@@ -268,7 +269,7 @@ def test_a_device_that_fills_in_the_sanity_check_speaks():
 
 
 def test_the_last_validation_counts_for_the_peak_and_not_for_the_last_level():
-    log = own_log("log")
+    log = RunLog("log")
     log.add_record(0, "start", job="a", stage="fit")
     log.add_step(0, {USED: 500.0}, dict)
     log.enter("validation", validates_after=0)
@@ -279,7 +280,7 @@ def test_the_last_validation_counts_for_the_peak_and_not_for_the_last_level():
 
 
 def test_nor_did_one_whose_log_says_crashed():
-    log = own_log("log")
+    log = RunLog("log")
     log.add_record(0, "start", job="a", stage="fit")
     log.add_record(5, "end", ended="crashed", error="TrialPruned")
     log.close()

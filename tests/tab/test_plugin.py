@@ -10,8 +10,7 @@ from tensorboard.backend import application
 from tensorboard.backend.event_processing import data_provider, plugin_event_multiplexer
 from werkzeug.test import Client
 
-from guardtrain.outputs.tensorboard import open_event_file
-from guardtrain.outputs.writers import scalars_event, write_events
+from guardtrain.outputs.writers import EventFile, scalars_event
 from guardtrain.tab import plugin
 from guardtrain.tab.loader import MemoryTabLoader
 from tests.outputs.support import leak, write_run
@@ -51,9 +50,7 @@ print(json.dumps([at_start, sorted({"torch", "lightning"} & set(sys.modules))]))
 
 
 def test_it_is_inactive_until_there_is_guard_data():
-    writer = open_event_file("logs/theirs")
-    write_events(writer, [scalars_event(1.0, 0, {"loss": 1.0})])
-    writer.close()
+    EventFile("logs/theirs").write([scalars_event(1.0, 0, {"loss": 1.0})])
     client = tensorboard("--logdir", "logs")
     listing = get(client, "/data/plugins_listing")["guardtrain"]
     assert (listing["tab_name"], listing["enabled"]) == ("Memory", False)

@@ -4,7 +4,7 @@ import pytest
 from lightning.pytorch.loggers import CSVLogger
 
 from guardtrain import MemoryGuard
-from guardtrain.outputs.tensorboard import own_log
+from guardtrain.outputs.tensorboard import RunLog
 from guardtrain.tab.catalogue import Catalogue
 from tests.outputs.support import USED, leak, report_json, write_run
 from tests.released.write_stored import STORED
@@ -73,7 +73,7 @@ def test_a_device_has_its_own_events_and_a_stack_that_adds_up_to_what_the_proces
 
 
 def test_a_dip_between_two_weighings_is_the_holders():
-    log = own_log("log")
+    log = RunLog("log")
     log.add_record(0, "start", job="a", stage="fit")
     for step in range(200):
         log.add_step(step, {USED: 300.0 + 2 * (step % 100)}, dict)
@@ -85,7 +85,7 @@ def test_a_dip_between_two_weighings_is_the_holders():
 
 
 def test_a_holder_that_is_found_emptied_has_not_shrunk_gradually():
-    log = own_log("log")
+    log = RunLog("log")
     log.add_record(0, "start", job="a", stage="fit")
     for step in range(101):
         log.add_step(step, {USED: 400.0 if step < 90 else 300.0}, dict)
@@ -96,7 +96,7 @@ def test_a_holder_that_is_found_emptied_has_not_shrunk_gradually():
 
 
 def test_ranks_are_drawn_worst_first_and_the_worst_speaks_at_a_death():
-    log = own_log("log")
+    log = RunLog("log")
     log.add_record(0, "start", job="a", stage="fit", world_size=12)
     for step in range(50):
         log.add_step(step, {USED: 100.0}, dict)
