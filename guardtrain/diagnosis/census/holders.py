@@ -1,6 +1,6 @@
 """Comparing two censuses: which paths hold more than they did."""
 
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -162,11 +162,7 @@ class _Comparison:
     def _compare_children(self, before: Node, after: Node, place: _Place | None, gained: Amounts) -> list[Holder]:
         """Correct `gained` by what is known of each child, and return the holders among them."""
         inner: list[Holder] = []
-        # Roots of a later tier may repeat a label.
-        same = {(child.label, child.identity): child for child in before.children}
-        by_label = {child.label: child for child in before.children}
-        for child in after.children:
-            match = same.get((child.label, child.identity)) or by_label.get(child.label)
+        for match, child in _pair_up(before.children, after.children):
             if match is None and before.is_cut:
                 gained.add(child.total, -1.0)
             elif match is not None and match.total == child.total:  # most of any program
@@ -206,6 +202,25 @@ class _Comparison:
         if not after.is_sampled and after.length:
             holder.kinds.update({child.kind: 1 for child in after.children[-1:]})
         return holder
+
+
+def _pair_up(before: list[Node], after: list[Node]) -> Iterator[tuple[Node | None, Node]]:
+    """Yield each later node with its earlier self, or with the one that it replaced, or with None if it is new.
+
+    A label may repeat: roots of different tiers may share one, and so do keys that are not shown. Such nodes are
+    told apart by their identity, and those that were replaced by their order.
+    """
+    same = {(node.label, node.identity): node for node in before}
+    remaining = {(node.label, node.identity) for node in after}
+    replaced: dict[str, deque[Node]] = defaultdict(deque)
+    for node in before:
+        if (node.label, node.identity) not in remaining:
+            replaced[node.label].append(node)
+    for node in after:
+        match = same.get((node.label, node.identity))
+        if match is None and replaced.get(node.label):
+            match = replaced[node.label].popleft()
+        yield match, node
 
 
 def _descend(node: Node) -> Iterator[Node]:

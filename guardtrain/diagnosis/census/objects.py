@@ -9,7 +9,6 @@ import ctypes
 import functools
 import gc
 import io
-import json
 import mmap
 import socket
 import sys
@@ -26,7 +25,8 @@ import numpy as np
 import torch
 
 from guardtrain import torch_internals as internals
-from guardtrain.diagnosis.census.classes import Layout, ancestors, class_attributes, class_name
+from guardtrain.diagnosis.census.classes import Layout, ancestors, class_attributes
+from guardtrain.diagnosis.census.keys import key_label
 
 ATOMS = frozenset(map(id, (int, float, bool, complex, str, bytes, type(None), range)))
 _CACHE: Any = type(functools.cache(id))
@@ -151,12 +151,6 @@ def frame_variables(frame: types.FrameType) -> list[tuple[str, Any]]:
         for name, _ in variables:
             del table[name]
     return variables
-
-
-def key_label(key: object) -> str:
-    if type(key) is str:
-        return f"[{json.dumps(key if len(key) <= 60 else key[:57] + '...', ensure_ascii=False)}]"
-    return f"[{key}]" if type(key) is int and key.bit_length() < 128 else f"[<{class_name(type(key))}>]"
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,6 +5,7 @@ from collections import Counter
 from typing import Any
 
 from guardtrain import torch_internals as internals
+from guardtrain.diagnosis.census.keys import without_credentials
 from guardtrain.diagnosis.context import DiagnosisContext
 from guardtrain.findings import Change, Finding, Recompiles
 
@@ -16,6 +17,7 @@ _GUARD_FAILURES: dict[Change, str] = {
     "value": r"^(\S+) (?:==|!=|<=?|>=?) ",
 }
 _LATEST = 200
+_QUOTED_KEY = re.compile(r"""\[b?(['"])((?:\\.|(?!\1)[^\\])*)\1\]""")
 
 
 def run(context: DiagnosisContext) -> bool:
@@ -41,8 +43,14 @@ def _first_line(failure: str) -> str:
     return re.sub(r"^\s*(?:- )?\d+/\d+(?:_\d+)?: ", "", failure).partition("\n")[0]
 
 
+def _shown_key(quoted: re.Match[str]) -> str:
+    """Dynamo spells out the keys on the way to a value, and that value becomes a holder's path."""
+    shown = without_credentials(quoted[2])
+    return quoted[0] if shown == quoted[2] else f"[{shown!r}]"
+
+
 def read_guard_failure(failure: str) -> Recompiles | None:
-    text = _first_line(failure)
+    text = _QUOTED_KEY.sub(_shown_key, _first_line(failure))
     for change, pattern in _GUARD_FAILURES.items():
         if match := re.search(pattern, text):
             value = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", match[match.lastindex or 1])
