@@ -95,8 +95,18 @@ def finding_rows(finding: Finding, outlook: str | None = None) -> Rows:
 
 
 def describe_stop(reason: StopReason) -> str:
+    if reason.reading.is_enforced:
+        return _describe_limit_met(reason)
+    option = resources.BY_NAME[reason.resource].option
+    going_on = f"Nothing is known to enforce that limit, so the job goes on. To stop before it, set {option}."
+    return f"{_describe_limit_met(reason)} {going_on}"
+
+
+def _describe_limit_met(reason: StopReason) -> str:
     spec, reading = resources.BY_NAME[reason.resource], reason.reading
     level = f"{spec.describe(reading)} is at {spec.format(reason.level)}"
+    if reason.rate is None and not reading.is_enforced:
+        return f"{level}, and the job is past {spec.describe_limit(reading)}."
     if reason.rate is None:
         hopeless = " The job cannot advance one step under this limit: raise it, or use less memory."
         return f"{level}, past the {spec.format(reading.explicit)} {spec.option}.{hopeless * reason.is_at_start}"
@@ -105,7 +115,8 @@ def describe_stop(reason: StopReason) -> str:
     grows = f"grows {spec.format(reason.rate)} a {'validation batch' if reason.is_in_validation else 'step'}"
     is_shared = reading.sharers > 1 and not reading.is_explicit
     shared = f", which {reading.sharers} ranks share" * is_shared
-    again = " A resume validates again, and needs as much room for it." * reason.is_in_validation
+    is_stop_in_validation = reason.is_in_validation and reading.is_enforced
+    again = " A resume validates again, and needs as much room for it." if is_stop_in_validation else ""
     return f"{level} and {grows}. It is about to reach {spec.describe_limit(reading)}{shared}.{needs}{again}"
 
 

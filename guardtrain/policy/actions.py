@@ -85,7 +85,8 @@ class StopReason:
 
     Attributes:
         level: What is compared with the limit.
-        rate: The gain a step, or a batch if it `is_in_validation`. None if the user's limit is passed already.
+        rate: The gain a step, or a batch if it `is_in_validation`. None if the limit is passed already, which
+            only the user's or an unenforced one can be.
         can_save: Whether a checkpoint may still fit.
         leap, save_bytes: The leap that is due, or the room that a checkpoint needs, if that is what decides.
     """

@@ -52,7 +52,7 @@ class Controller:
         self.calm_bands = self._limits.calm_bands
         self.is_idle = True
         self._fragmented: list[Account] = []
-        self._warned: set[str] = set()
+        self._warned: set[tuple[str, bool]] = set()
         self._stopping: StopReason | None = None
         self._follows = True
 
@@ -192,7 +192,7 @@ class Controller:
                 return
             if urgent_rise is not None and self._follows:
                 self._tracker.take_up(history, urgent_rise, now)
-            yield from self._meet_limit(reason)
+            yield from self._meet_limit(reason or self._limits.check_passed(history, now), now)
             if self._stopping is not None:
                 break
         yield from self._safety.after_step(now, is_stopping=self._stopping is not None)
@@ -206,18 +206,24 @@ class Controller:
             watch = self._validations[name]
             watch.look(now.validation)
             if reason := self._limits.check_validation(history, watch, now):
-                yield from self._meet_limit(reason)
-                return
+                yield from self._meet_limit(reason, now)
+                if reason.reading.is_enforced:
+                    return
             if watch.is_risky:
                 yield from self._safety.in_validation(history, now)
 
-    def _meet_limit(self, reason: StopReason | None) -> Iterator[Action]:
-        if reason is not None and self._settings.may_stop:
+    def _meet_limit(self, reason: StopReason | None, now: Observation) -> Iterator[Action]:
+        """Stop at an enforced limit. A job may well fit beyond any other, so that gets a warning and a checkpoint."""
+        if reason is None:
+            return
+        is_enforced = reason.reading.is_enforced
+        if is_enforced and self._settings.may_stop:
             self._stopping = reason
             yield Stop(reason)
-        elif reason is not None and reason.resource not in self._warned:
-            self._warned.add(reason.resource)
+        elif (reason.resource, is_enforced) not in self._warned:
+            self._warned.add((reason.resource, is_enforced))
             yield WarnOfLimit(reason)
+            yield from self._safety.in_place_of_stop(reason, now)
 
     def _check_stop(self, now: Observation) -> Iterator[CancelStop]:
         """A stop waits for the step's hooks, and those of an epoch's end may give the room back."""

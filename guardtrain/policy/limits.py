@@ -10,7 +10,7 @@ from guardtrain.growth.detector import Rise
 from guardtrain.policy.actions import StopReason
 from guardtrain.policy.growth import Growth
 from guardtrain.policy.history import ResourceHistory
-from guardtrain.policy.observations import Observation
+from guardtrain.policy.observations import Observation, Reading
 from guardtrain.policy.settings import HOST, Settings
 from guardtrain.policy.stop import Demand, must_stop
 from guardtrain.policy.validation import ValidationWatch
@@ -49,9 +49,10 @@ class LimitCheck:
         peak = reading.level + reading.swing if rules.limit_bounds_peak else reading.level
         if peak > reading.explicit:
             is_at_start = history.steps_run <= thresholds.WARM_UP_STEPS
-            reason = StopReason(history.name, reading, peak, None, self._can_save(now), is_at_start=is_at_start)
+            can_save = self._can_save(now)
+            reason = StopReason(history.name, reading.enforced, peak, None, can_save, is_at_start=is_at_start)
             return Outlook(reason if now.schedule.steps_to_go != 0 else None)
-        save = self._room_to_stop(history, now, is_leak=is_leak)
+        save = self._room_to_stop(history, reading, now, is_leak=is_leak)
         if band := _calm_band(history, save):
             self.calm_bands[history.name] = band
             return Outlook()
@@ -67,14 +68,25 @@ class LimitCheck:
         is_sawtooth = history.steps_run - history.heights.risen_at > history.count - rise.start
         is_urgent = growth is None and not is_sawtooth and steps_left <= thresholds.STEPS_TO_DIAGNOSE * rise.block
         demand = Demand.of(history, rate, bound, is_leak=is_leak)
-        return Outlook(self._reason_to_stop(history, demand, rate, save, now), rise if is_urgent else None)
+        reasons = (
+            self._reason_to_stop(history, each, demand, rate, now, is_leak=is_leak) for each in _limits_ahead(reading)
+        )
+        return Outlook(next(filter(None, reasons), None), rise if is_urgent else None)
+
+    def check_passed(self, history: ResourceHistory, now: Observation) -> StopReason | None:
+        """Tell of an unenforced limit that the job is beyond, since it may have got there with no sign before."""
+        reading = history.reading.unenforced
+        if reading is None or reading.room > 0:
+            return None
+        return StopReason(history.name, reading, reading.level, None, self._can_save(now))
 
     def check_validation(self, history: ResourceHistory, watch: ValidationWatch, now: Observation) -> StopReason | None:
         assert now.validation is not None
-        if not watch.must_stop(now.validation, self._room_to_stop(history, now, is_leak=False)):
-            return None
-        reading = history.reading
-        return StopReason(history.name, reading, reading.level, watch.rate, self._can_save(now), is_in_validation=True)
+        for reading in _limits_ahead(history.reading):
+            if watch.must_stop(reading, now.validation, self._room_to_stop(history, reading, now, is_leak=False)):
+                can_save = self._can_save(now)
+                return StopReason(history.name, reading, reading.level, watch.rate, can_save, is_in_validation=True)
+        return None
 
     def _own_rise(self, history: ResourceHistory, growth: Growth | None) -> Rise | None:
         detector, threshold = history.detector, history.threshold
@@ -90,9 +102,16 @@ class LimitCheck:
         return rise if any(each.detector.trend(thresholds.OWN_GROWTH_SHARE * each.threshold) for each in own) else None
 
     def _reason_to_stop(
-        self, history: ResourceHistory, demand: Demand, rate: float, save: float, now: Observation
+        self,
+        history: ResourceHistory,
+        reading: Reading,
+        demand: Demand,
+        rate: float,
+        now: Observation,
+        *,
+        is_leak: bool,
     ) -> StopReason | None:
-        reading = history.reading
+        save = self._room_to_stop(history, reading, now, is_leak=is_leak)
         room, own_save = reading.room / reading.sharers, save / reading.sharers
         if not must_stop(demand, now.schedule, room=room, save=own_save, lag=self._lag):
             return None
@@ -104,16 +123,21 @@ class LimitCheck:
             save_bytes=save if is_for_a_buffer and save >= leap else None,
         )
 
-    def _room_to_stop(self, history: ResourceHistory, now: Observation, *, is_leak: bool) -> float:
+    def _room_to_stop(self, history: ResourceHistory, reading: Reading, now: Observation, *, is_leak: bool) -> float:
         """A writer that needs much room is a reason to stop early only for a sure leak, and only while it fits."""
         needs = now.saving.needs if now.saving else 0.0
-        is_kept = needs < history.reading.room and (is_leak or needs < thresholds.SAVE_SLACK_BYTES)
-        return history.rules.save_needs(history.reading, needs if is_kept else 0.0)
+        is_kept = needs < reading.room and (is_leak or needs < thresholds.SAVE_SLACK_BYTES)
+        return history.rules.save_needs(reading, needs if is_kept else 0.0)
 
     def _can_save(self, now: Observation) -> bool:
         """The job is over anyway, so a save that may fit is tried."""
-        host, saving = self._histories[HOST].reading, now.saving
+        host, saving = self._histories[HOST].reading.enforced, now.saving
         return saving is None or not saving.is_measured or saving.needs < host.detected - host.level
+
+
+def _limits_ahead(reading: Reading) -> list[Reading]:
+    """Return the reading under each limit that is still to come. The enforced one is first: it means a stop."""
+    return [reading] if reading.is_enforced else [reading.enforced, reading]
 
 
 def _calm_band(history: ResourceHistory, save: float) -> CalmBand | None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from guardtrain import thresholds
@@ -11,6 +11,18 @@ from guardtrain.findings import Finding, HolderPath
 
 Moment = Literal["step", "validation_batch", "epoch_end", "validation_end", "before_stop", "run_end", "out_of_memory"]
 RecountReason = Literal["epoch_ended", "curve_is_flat"]
+
+
+@dataclass(frozen=True)
+class OtherLimit:
+    """A second limit of a resource. Its fields mean what those of `Reading` do."""
+
+    detected: float
+    capacity: float
+    scope: str
+    sharers: int = 1
+    is_own_limit: bool = False
+    is_enforced: bool = True
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,8 @@ class Reading:
         peak: The highest level since the step before, if that was seen; else 0.
         gathered: What the validation run that is under way has gained after its first batch.
         is_own_limit: Whether `detected` bounds this process alone.
+        is_enforced: False if nothing is known to end a job that passes `detected`.
+        other_limit: The tightest enforced limit, if `detected` is not one; or else an unenforced one that is passed.
     """
 
     level: float
@@ -41,6 +55,8 @@ class Reading:
     peak: float = 0.0
     is_own_limit: bool = False
     gathered: float = 0.0
+    is_enforced: bool = True
+    other_limit: OtherLimit | None = None
 
     @property
     def limit(self) -> float:
@@ -53,6 +69,23 @@ class Reading:
     @property
     def is_explicit(self) -> bool:
         return self.explicit <= self.detected and math.isfinite(self.explicit)
+
+    @property
+    def enforced(self) -> "Reading":
+        """The reading under only the limits that end a job, the user's included. Nothing else is worth a stop."""
+        return self if self.is_enforced else self._under_other_limit()
+
+    @property
+    def unenforced(self) -> "Reading | None":
+        """The reading under a limit that nothing is known to enforce, or None unless that is the tightest of all."""
+        reading = self._under_other_limit() if self.is_enforced else self
+        return None if reading.is_enforced or reading.is_explicit else reading
+
+    def _under_other_limit(self) -> "Reading":
+        if self.other_limit is None:
+            return self
+        reading = replace(self, other_limit=None, **vars(self.other_limit))
+        return replace(reading, sharers=1) if reading.is_explicit else reading  # the user's limit is for each rank
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from guardtrain import thresholds
 from guardtrain.growth.leaps import Leaps
-from guardtrain.policy.actions import Checkpoint, NoteCheckpointFolders
+from guardtrain.policy.actions import Checkpoint, NoteCheckpointFolders, StopReason
 from guardtrain.policy.history import ResourceHistory
 from guardtrain.policy.observations import Observation, Saving
 from guardtrain.policy.risk import Risk, assess
@@ -57,6 +57,17 @@ class SafetyCheckpoints:
         is_needed = self._has_unsaved(saving, thresholds.UNSAVED_SHARE)
         if self._unsaved(saving) and self._fits(saving) and (is_needed or _is_affordable(saving)):
             yield self._ask(history, is_needed)
+
+    def in_place_of_stop(self, reason: StopReason, now: Observation) -> Iterator[Checkpoint]:
+        """Save at a limit that is not known to be enforced. If it is after all, this is the last chance."""
+        saving = now.saving
+        if saving is None or not self._settings.may_stop:
+            return
+        if reason.is_in_validation and not self._settings.saves_in_validation:
+            return
+        if self._unsaved(saving) and saving.fits(self._histories[HOST].reading.enforced):
+            self._asked_at = self._steps_run
+            yield Checkpoint(reason.resource, reason.reading, is_needed=True)
 
     def _ask(self, history: ResourceHistory, is_needed: bool) -> Checkpoint:
         self._asked_at = self._steps_run

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from guardtrain import thresholds
 from guardtrain.policy.history import ResourceHistory
-from guardtrain.policy.observations import ValidationProgress
+from guardtrain.policy.observations import Reading, ValidationProgress
 
 
 class ValidationWatch:
@@ -42,8 +42,7 @@ class ValidationWatch:
         has_grown = reading.level - levels[1] >= history.rules.least_growth and self._gathered >= history.sign_of_growth
         return is_new and has_grown and thresholds.COPY_MARGIN * reading.sharers * self._gathered >= reading.room
 
-    def must_stop(self, progress: ValidationProgress, save: float) -> bool:
-        reading = self._history.reading
+    def must_stop(self, reading: Reading, progress: ValidationProgress, save: float) -> bool:
         gain = thresholds.GAIN_MARGIN * reading.sharers * self.rate
         swing = reading.peak - reading.level if reading.peak > reading.level else 0.0
         if not gain or gain * progress.batches_to_go + swing < reading.room or progress.batches_to_go <= 0:

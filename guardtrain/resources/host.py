@@ -3,7 +3,7 @@
 from operator import attrgetter
 
 from guardtrain import thresholds
-from guardtrain.policy.observations import Reading
+from guardtrain.policy.observations import OtherLimit, Reading
 from guardtrain.policy.settings import HOST, ResourceRules
 from guardtrain.resources.spec import Level, ResourceSpec
 from guardtrain.sensors.host import HostSensor
@@ -20,6 +20,19 @@ def exact(sensor: HostSensor) -> Level:
     return Level(sensor.used, allocated, sensor.children.by_process(), sensor.address_space(), sensor.asks_malloc)
 
 
+def other_limit(sensor: HostSensor) -> OtherLimit | None:
+    if (bound := sensor.other_bound) is None:
+        return None
+    return OtherLimit(
+        detected=bound.limit,
+        capacity=bound.scope.capacity,
+        scope=bound.scope.name,
+        sharers=1 + len(bound.sharers),
+        is_own_limit=bound.scope.is_own,
+        is_enforced=bound.scope.is_enforced,
+    )
+
+
 SPEC = ResourceSpec(
     name=HOST,
     title="host memory",
@@ -33,6 +46,8 @@ SPEC = ResourceSpec(
     read=attrgetter("used", "limit"),
     scope=attrgetter("scope.capacity", "scope.name"),
     is_own_limit=attrgetter("scope.is_own"),
+    is_enforced=attrgetter("scope.is_enforced"),
+    other_limit=other_limit,
     peak=lambda sensor: (sensor.peak_rss, sensor.peak_rss - sensor.rss),
     each_step=attrgetter("anonymous"),
     exact=exact,

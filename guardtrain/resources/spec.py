@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from guardtrain.policy.observations import Reading
+from guardtrain.policy.observations import OtherLimit, Reading
 from guardtrain.policy.settings import ResourceRules
 from guardtrain.sizes import format_size
 
@@ -36,6 +36,8 @@ class ResourceSpec:
         scope: Gives the size and the name of what that limit comes from.
         applies: Gives whether it has to be read, if that is not always so.
         is_own_limit: Gives whether that limit bounds this process alone.
+        is_enforced: Gives whether that limit is known to end a job that passes it.
+        other_limit: Gives `Reading.other_limit`.
         peak: Gives a counter of its highest level, and how far that is above the present one.
         own: Gives this process's part of its level, if other jobs' use shows in that too.
         each_step: Gives the part of its level that is read after every step, in which stairs are real.
@@ -56,6 +58,8 @@ class ResourceSpec:
     scope: Callable[[Any], tuple[float, str]]
     applies: Callable[[Any], bool] | None = None
     is_own_limit: Callable[[Any], bool] = lambda sensor: False
+    is_enforced: Callable[[Any], bool] = lambda sensor: True
+    other_limit: Callable[[Any], OtherLimit | None] = lambda sensor: None
     peak: Callable[[Any], tuple[float, float]] | None = None
     own: Callable[[Any], float] | None = None
     each_step: Callable[[Any], float] = lambda sensor: 0.0

@@ -194,7 +194,7 @@ class Observer:
         host, cost, saving = self.readers[HOST], self._save_cost, self._saving()
         if cost is None or saving is None:
             return False
-        return not (cost.writers_among(host.sharers) or saving.needs) or saving.fits(host.reading())
+        return not (cost.writers_among(host.sharers) or saving.needs) or saving.fits(host.reading().enforced)
 
     def end_cycle(self, *, after_validation: bool) -> None:
         self.read(validating=after_validation)

@@ -85,6 +85,8 @@ class ResourceReader:
             self.swing.highest,
             is_own_limit,
             self.gathered,
+            is_enforced=self.sensor is None or self.spec.is_enforced(self.sensor),
+            other_limit=self.spec.other_limit(self.sensor) if self.sensor else None,
         )
 
     def observe(self, moment: Moment) -> Reading:

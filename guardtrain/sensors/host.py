@@ -4,10 +4,12 @@ import contextlib
 import math
 import os
 import sys
+from operator import attrgetter
+from typing import NamedTuple
 
 from guardtrain.faults import Faults, Part
 from guardtrain.sensors import heap, pace
-from guardtrain.sensors.limits import SLURM, find_scopes, mapped_under, read_ulimits, ulimit_scopes
+from guardtrain.sensors.limits import SLURM, Scope, find_scopes, mapped_under, read_ulimits, ulimit_scopes
 from guardtrain.sensors.node import Peer, pid_namespace
 from guardtrain.sensors.pace import Pace
 from guardtrain.sensors.process import GONE, PAGE, SandboxFiles, Usage, open_process, own_usage
@@ -38,13 +40,27 @@ def shm_usage() -> tuple[int, float]:
     return (stats.f_blocks - stats.f_bavail) * stats.f_frsize, stats.f_blocks * stats.f_frsize or math.inf
 
 
+class Bound(NamedTuple):
+    """What one scope means for this rank.
+
+    Attributes:
+        limit: The rank's `used` plus the room left in the scope. It is below `used` once the limit is passed.
+        sharers: The other ranks in the scope.
+    """
+
+    scope: Scope
+    limit: float
+    sharers: list[Peer]
+
+
 class HostSensor:
     """Holds the latest readings, in bytes. `read` takes the cheap ones each time, and the others on a time budget.
 
     Attributes:
         used: What the kernel cannot reclaim: anonymous and shared memory, workers counted once.
-        limit: `used` plus the room left in the tightest scope.
+        limit: `used` plus the room left in the tightest scope. An unenforced one counts only until it is passed.
         sharers: The other ranks in that scope.
+        other_bound: The tightest enforced one, if that scope is not enforced; or else an unenforced one that is passed.
         peak_rss: The highest RSS so far, or 0 if the system does not tell.
         ulimits: Those on mapped memory that are set.
         asks_malloc: Whether `allocated` has malloc's own account to go by.
@@ -61,6 +77,7 @@ class HostSensor:
         self.used = self.rss = self.workers = self.shared = self.peak_rss = self.descriptors = self.shm_used = 0
         self.limit = self.shm_limit = self.descriptor_limit = math.inf
         self.scope = self._scopes[-1]
+        self.other_bound: Bound | None = None
         self.ulimits: dict[str, int] = {}
         self._peaks_above = self._peaks_after = 0.0  # the highest RSS in KiB, and the count of page faults
         self._otherwise_absent = 0.0
@@ -185,13 +202,26 @@ class HostSensor:
         self._limit_pace.begin()
         self._limit_at = self.used
         scopes = [*ulimit_scopes(self.ulimits, self._process), *self._scopes]
-        rooms = [scope.room(self._used_on_node() if scope.name == SLURM else self.used) for scope in scopes]
-        room = min(rooms)
-        self.scope = scope = scopes[rooms.index(room)]
-        self.sharers = [] if scope.is_own else [each for each in self._peers if each.is_in(scope.cgroup)]
-        self.limit = self.used + max(0, room)
+        bounds = sorted(map(self._read_bound, scopes), key=attrgetter("limit"))
+        tightest = bounds[0]
+        enforced = next(each for each in bounds if each.scope.is_enforced)
+        if tightest is enforced:
+            ruling, self.other_bound = enforced, None
+        elif tightest.limit > self.used:
+            ruling, self.other_bound = tightest, enforced
+        else:
+            # The job lives on beyond it. With no room left for good, nothing more would be diagnosed or saved.
+            ruling, self.other_bound = enforced, tightest
+        self.scope = ruling.scope
+        self.sharers = ruling.sharers
+        self.limit = max(self.used, ruling.limit)
         self.descriptor_limit = descriptor_limit()
         self._limit_pace.end()
+
+    def _read_bound(self, scope: Scope) -> Bound:
+        room = scope.room(self._used_on_node() if scope.name == SLURM else self.used)
+        sharers = [] if scope.is_own else [each for each in self._peers if each.is_in(scope.cgroup)]
+        return Bound(scope, self.used + room, sharers)
 
     def _used_on_node(self) -> int:
         """Another rank's workers are taken to be like this one's, and so is all of it if it cannot be read."""

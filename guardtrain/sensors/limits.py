@@ -1,6 +1,7 @@
 """The scopes that bound host memory: control groups and their ancestors, Slurm, ulimits, and the machine."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ ADDRESS_SPACE, DATA = "address-space (ulimit -v)", "data (ulimit -d)"
 SLURM = "Slurm"
 _PER_NODE, _PER_CPU, _CPUS = SLURM_VARIABLES = "SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU", "SLURM_CPUS_ON_NODE"
 _SLURM_LEEWAY = 1.25  # with AllowedRAMSpace, a site lets the cgroup have more than the job asked for
+# A job's cgroup is job_ID until Slurm 26.05. From then on it has an opaque name, in the scope of slurmstepd.
+_JOBS_CGROUP = re.compile(r"/job_|slurmstepd\.scope/[^/]+/")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Scope:
     Attributes:
         room: Gives the bytes left in the scope now, from what this rank uses; Slurm's, from what the node's ranks do.
         cgroup: The identity of its cgroup. The other shared ones bound the whole node.
+        is_enforced: False if nothing is known to end a job that passes it.
     """
 
     name: str
@@ -34,6 +38,7 @@ class Scope:
     room: Callable[[int], int]
     is_own: bool = False
     cgroup: str | None = None
+    is_enforced: bool = True
 
 
 def find_scopes() -> list[Scope]:
@@ -46,7 +51,7 @@ def find_scopes() -> list[Scope]:
     allotted, source = slurm_allotment()
     if not allotted or any(_enforces(each, allotted, machine.capacity) for each in groups):
         return [*groups, machine]
-    return [*groups, Scope(SLURM, source, allotted, lambda used: allotted - used), machine]
+    return [*groups, Scope(SLURM, source, allotted, lambda used: allotted - used, is_enforced=False), machine]
 
 
 def slurm_allotment() -> tuple[int, str]:
@@ -95,5 +100,5 @@ def _machine_room(used: int) -> int:
 
 def _enforces(group: Scope, allotted: int, machine: int) -> bool:
     """A far wider cgroup may be the node's own, and then Slurm kills by polling, if at all."""
-    is_slurms = "/job_" in group.source and group.capacity < machine
+    is_slurms = bool(_JOBS_CGROUP.search(group.source)) and group.capacity < machine
     return is_slurms or group.capacity <= _SLURM_LEEWAY * allotted

@@ -81,6 +81,41 @@ def test_a_cgroup_that_enforces_slurms_limit_rules_alone(v2, limit, monkeypatch)
     assert "not used, since a cgroup enforces it" in dict(doctor._limits())["Slurm"]
 
 
+def under_slurmstepd(tmp_path, monkeypatch, scope, job):
+    """Gives the folder of slurmstepd's scope, for a job that was given 8 GiB."""
+    membership = f"0::/system.slice/{scope}/{job}/step_0/user/task_0\n"
+    mount(tmp_path, monkeypatch, membership, [("/", tmp_path / "v2", "cgroup2 cgroup2 rw")])
+    monkeypatch.setattr("guardtrain.sensors.limits._machine_room", lambda used: 500 * GIB)
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=512 * GIB))
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "8192")
+    return tmp_path / "v2/system.slice" / scope
+
+
+@pytest.mark.parametrize("scope", ["slurmstepd.scope", "node1_slurmstepd.scope"])
+@pytest.mark.parametrize("job", ["job_123", "sEKNKTV3WPV500"])
+@pytest.mark.parametrize("limited", ["", "step_0/user"])
+def test_the_jobs_own_cgroup_rules_alone_however_slurm_names_it(scope, job, limited, tmp_path, monkeypatch):
+    write_v2(under_slurmstepd(tmp_path, monkeypatch, scope, job) / job / limited, 12 * GIB, GIB)
+    sensor = read()
+    assert (sensor.scope.name, room(sensor), sensor.other_bound) == ("container", 11 * GIB, None)
+
+
+def test_the_scope_of_all_jobs_is_not_the_jobs_own(tmp_path, monkeypatch):
+    write_v2(under_slurmstepd(tmp_path, monkeypatch, "slurmstepd.scope", "sEKNKTV3WPV500"), 12 * GIB, GIB)
+    sensor = read()
+    assert (sensor.scope.name, sensor.scope.is_enforced) == ("Slurm", False)
+    assert sensor.other_bound.limit - sensor.used == 11 * GIB
+    assert "does not stop" in dict(doctor._limits())["Slurm"]
+
+
+def test_an_unenforced_limit_that_is_passed_gives_way_to_the_next(v2, monkeypatch):
+    write_v2(v2.parent, 12 * GIB, GIB)
+    monkeypatch.setenv("SLURM_MEM_PER_NODE", "1")
+    sensor = read()
+    assert (sensor.scope.name, room(sensor)) == ("container", 11 * GIB)
+    assert (sensor.other_bound.scope.name, sensor.other_bound.limit) == ("Slurm", MIB)
+
+
 def test_the_far_wider_cgroup_of_a_node_leaves_slurms_limit_in_force(v2, monkeypatch):
     write_v2(v2.parent, 500 * GIB, 17 * GIB)
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "65536")
