@@ -13,11 +13,11 @@ import lightning.pytorch as L
 import pytest
 import torch
 from lightning.pytorch.tuner import Tuner
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 from guardtrain import Guard, MemoryGuard, MemoryLimitReached
 from guardtrain.diagnosis.program import Program
 from guardtrain.diagnosis.watching.stores import StoreLookout
+from guardtrain.outputs.growing_file import GrowingFile
 from guardtrain.policy import levelling
 from guardtrain.policy.controller import Controller
 from guardtrain.policy.tracker import GrowthTracker
@@ -55,13 +55,12 @@ FAULTS = {
     "unreadable statm": (process.ProcFiles, "resident", PermissionError("statm")),
     "unreadable status": (process.ProcFiles, "detail", PermissionError("status")),
     "unreadable meminfo": (limits, "_machine_room", PermissionError("meminfo")),
-    "full log disk": (RecordWriter, "write", OSError(errno.ENOSPC, "No space left on device")),
+    "full log disk": (GrowingFile, "append", OSError(errno.ENOSPC, "No space left on device")),
     "bug in a diagnosis": (StoreLookout, "__call__", KeyError("bug")),
     "bug in a census": (Program, "census", KeyError("bug")),
 }
 
 
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 @pytest.mark.parametrize("fault", [*FAULTS, "on_event"])
 def test_a_fault_costs_one_notice_and_no_weight(fault, monkeypatch):
     monkeypatch.delenv("GUARDTRAIN_STRICT")
