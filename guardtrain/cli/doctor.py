@@ -63,8 +63,6 @@ def _limits() -> Facts:
     facts = []
     for at, (scope, room) in enumerate(zip(scopes, rooms, strict=True)):
         mark = " (the tightest)" if at == rooms.index(min(rooms)) else ""
-        if not scope.is_enforced:
-            mark += ". No cgroup enforces it, so the guard saves and warns there, but does not stop"
         facts.append(
             (scope.name, f"{format_size(scope.capacity)}, {format_size(room)} free, from {scope.source}{mark}")
         )

@@ -29,6 +29,11 @@ _POINTS_KEPT = 1024  # of each curve, for the summary
 _QUIET_SECONDS = 0.5  # after so long with no point, the thread reads the memory itself
 
 
+def own_log(folder: str) -> "RunLog":
+    """Open the log of a loop that has no logger."""
+    return RunLog(folder)
+
+
 class RunLog:
     """Buffers points, which a thread writes once a second, or twice a minute to a URL. Records are written at once.
 

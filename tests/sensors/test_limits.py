@@ -105,7 +105,6 @@ def test_the_scope_of_all_jobs_is_not_the_jobs_own(tmp_path, monkeypatch):
     sensor = read()
     assert (sensor.scope.name, sensor.scope.is_enforced) == ("Slurm", False)
     assert sensor.other_bound.limit - sensor.used == 11 * GIB
-    assert "does not stop" in dict(doctor._limits())["Slurm"]
 
 
 def test_an_unenforced_limit_that_is_passed_gives_way_to_the_next(v2, monkeypatch):
