@@ -33,8 +33,7 @@ def write_runs(folder: Path, template: list[bytes], count: int) -> None:
         event.summary.value[0].tensor.string_val[0] = records.encode("start", record).encode()
         frames[start] = event_files.frame(event.SerializeToString())
         (folder / f"version_{run}/checkpoints").mkdir(parents=True)
-        (folder / f"version_{run}/guard_log").mkdir()
-        (folder / f"version_{run}/guard_log/events.out.tfevents.{run}").write_bytes(b"".join(frames))
+        (folder / f"version_{run}/events.out.tfevents.{run}").write_bytes(b"".join(frames))
 
 
 def seconds_to_report(folder: Path, flags: list[str], count: int) -> float:
@@ -51,7 +50,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         options = {"epoch": 50, "validation": 5, "logger": True, "log_every_n_steps": 1, "default_root_dir": folder}
         fit(Model(), MemoryGuard(), steps=200, **options)
-        template = list(RawEventFileLoader(str(next(Path(folder).rglob("guard_log/*tfevents*")))).Load())
+        template = list(RawEventFileLoader(str(next(Path(folder).rglob("by-guardtrain.*")))).Load())
         counts = {Path(folder, "few"): most // 10, Path(folder, "many"): most}
         for logs, count in counts.items():
             write_runs(logs, template, count)

@@ -18,7 +18,6 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 
 from guardtrain.events import Diagnosis
 from guardtrain.outputs.cards import Card
-from guardtrain.outputs.log_folder import log_folder_in
 from guardtrain.outputs.logged_event import LoggedEvent
 from guardtrain.outputs.tensorboard import RunLog
 
@@ -44,7 +43,7 @@ def write_log(folder: Path, steps: int, *, is_slow: bool) -> set[tuple[str, int,
     peaks = {
         tag: {step: 20_000.0 + dice.randrange(9999) for step in range(at, steps, 997)} for at, tag in enumerate(TAGS)
     }
-    log = RunLog(log_folder_in(str(folder)))
+    log = RunLog(str(folder))
     log.add_record(0, "start", job="benchmark", stage="fit", resumed=False)
     for step in range(steps):
         dense = {tag: peaks[tag].get(step, 4000 + step / 1000 + 50 * dice.random()) for tag in TAGS}
@@ -75,7 +74,7 @@ def peaks_in_tensorboard(file: Path) -> set[tuple[str, int, float]]:
 def measure(steps: int, *, is_slow: bool) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         peaks = write_log(Path(folder), steps, is_slow=is_slow)
-        (file,) = Path(log_folder_in(folder)).iterdir()
+        (file,) = Path(folder).iterdir()
         command = [sys.executable, "-m", "guardtrain", "report", folder, "--json", "--html", f"{folder}/report.html"]
         report, cpu, wall, mib = json.loads(subprocess.check_output([sys.executable, "-c", MEASURE, *command]))
         kept, size = len(peaks & peaks_in_tensorboard(file)), file.stat().st_size / 2**20

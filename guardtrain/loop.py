@@ -21,7 +21,7 @@ from guardtrain.compiling.rungs import RungSpec
 from guardtrain.diagnosis.program import Program
 from guardtrain.events import Event, Results, ShowsResults
 from guardtrain.options import check_options, takes_one_argument
-from guardtrain.outputs.tensorboard import own_log
+from guardtrain.outputs.tensorboard import RunLog
 from guardtrain.policy.observations import Schedule
 from guardtrain.runtime.run import Due, Run, Writer
 from guardtrain.session import Session
@@ -125,7 +125,7 @@ class Guard(ShowsResults):
             first_step=0,
             schedule=self._schedule,
             folder=folder,
-            open_log=lambda: own_log(folder),
+            open_log=lambda: RunLog(folder),
             device=next((parameter.device for parameter in model.parameters()), None),
             rank=rank,
             world_size=world_size,

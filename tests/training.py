@@ -135,15 +135,9 @@ def used_now():
     return sensor.used
 
 
-def load_run(folder):
-    """What TensorBoard shows as the run of exactly this folder."""
-    return EventAccumulator(str(folder), size_guidance={"scalars": 0, "tensors": 0, "images": 0}).Reload()
-
-
 def load_log(folder):
-    """The same for the guard's log, which has a subfolder if this folder is a logger's."""
-    inner = Path(folder, "guard_log")
-    return load_run(inner if inner.exists() else folder)
+    """What TensorBoard shows as the run of this folder."""
+    return EventAccumulator(str(folder), size_guidance={"scalars": 0, "tensors": 0, "images": 0}).Reload()
 
 
 def scalars_of(run):
@@ -151,8 +145,7 @@ def scalars_of(run):
 
 
 def curves(folder):
-    """The user's and the guard's."""
-    return scalars_of(load_run(folder)) | scalars_of(load_log(folder))
+    return scalars_of(load_log(folder))
 
 
 def texts(folder):

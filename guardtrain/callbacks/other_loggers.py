@@ -11,7 +11,6 @@ from guardtrain.callbacks import lightning_internals as lightning
 from guardtrain.events import Event
 from guardtrain.faults import Part
 from guardtrain.outputs.csv_table import CsvTable
-from guardtrain.outputs.log_folder import log_folder_in
 from guardtrain.outputs.text import terminal_text
 from guardtrain.outputs.writers import EventFile, scalars_event
 from guardtrain.session import Session
@@ -61,12 +60,12 @@ class _TensorBoard(_Target):
 
     def __init__(self, logger: Any) -> None:
         super().__init__(logger)
-        self._folder = log_folder_in(logger.log_dir)
+        self._folder = logger.log_dir
         self._file: EventFile | None = None
 
     def add_scalars(self, scalars: Mapping[str, float], step: int) -> None:
         if self._file is None or self._file.is_full:
-            self._file = EventFile(self._folder)
+            self._file = EventFile(self._folder, is_beside_logger=True)
         self._file.write([scalars_event(time.time(), step, scalars)])
 
 

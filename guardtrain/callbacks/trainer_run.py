@@ -1,6 +1,7 @@
 """Describing a Trainer's run to the guard."""
 
 import contextlib
+import json
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -16,7 +17,6 @@ from guardtrain.diagnosis.census.nodes import Root
 from guardtrain.diagnosis.program import Program
 from guardtrain.findings import RootKind
 from guardtrain.options import Options
-from guardtrain.outputs.log_folder import log_folder_in
 from guardtrain.outputs.tensorboard import RunLog
 from guardtrain.policy.observations import Schedule
 from guardtrain.runtime.run import Run, Writer
@@ -93,18 +93,19 @@ def _log_opener(trainer: "Trainer", options: Options, stage: str, folder: str) -
     if not trainer.is_global_zero:
         return partial(_open_beside_rank_zero, own_folder, prefix)
     if (logger := lightning.tensorboard_logger(trainer)) is not None:
-        own_folder = log_folder_in(logger.log_dir)
+        own_folder = logger.log_dir
     if trainer.world_size > 1:
         with contextlib.closing(JobStore()) as store, contextlib.suppress(RanksApart):
-            store.ask("set", _LOG_FOLDER, os.fsencode(own_folder))
-    return partial(RunLog, own_folder, prefix) if own_folder else lambda: None
+            store.ask("set", _LOG_FOLDER, json.dumps([own_folder, logger is not None]))
+    return partial(RunLog, own_folder, prefix, is_beside_logger=logger is not None) if own_folder else lambda: None
 
 
 def _open_beside_rank_zero(folder: str, prefix: str) -> RunLog | None:
     """For what a rank could not pass on. Only rank 0 knows the run's version, and it alone may have a logger."""
+    is_beside_logger = False
     with contextlib.closing(JobStore()) as store, contextlib.suppress(RanksApart):
-        folder = os.fsdecode(read(store, _LOG_FOLDER))
-    return RunLog(folder, prefix) if folder else None
+        folder, is_beside_logger = json.loads(read(store, _LOG_FOLDER) or json.dumps([folder, False]))
+    return RunLog(folder, prefix, is_beside_logger=is_beside_logger) if folder else None
 
 
 def _roots(trainer: "Trainer", stage: str) -> list[Root]:

@@ -9,7 +9,6 @@ from typing import Any
 
 from guardtrain.outputs import event_files, records
 from guardtrain.outputs.curves import VALIDATION, is_our_tag, main_tag
-from guardtrain.outputs.log_folder import run_folder_of
 from guardtrain.outputs.points import read_points
 from guardtrain.outputs.stage_log import Series, StageLog
 
@@ -99,7 +98,7 @@ class Index:
         return str(self._system.unstrip_protocol(folder)) if self._as_urls else folder
 
     def _folder_of(self, path: str) -> str:
-        return self.address_of(run_folder_of(posixpath.dirname(path)))
+        return self.address_of(posixpath.dirname(path))
 
     def _note(self, path: str, text: str) -> None:
         self.notes[self._folder_of(path)][text] = None

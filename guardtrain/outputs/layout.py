@@ -1,8 +1,4 @@
-"""The charts of TensorBoard's Custom Scalars tab.
-
-TensorBoard merges the layouts of different runs, but keeps only one of each run. The guard's `dirpath` may be a folder
-that the user logs to as well, so ours is added to any layout that is there.
-"""
+"""The charts of TensorBoard's Custom Scalars tab. A run has one layout, so ours is added to the user's."""
 
 from collections.abc import Collection
 from typing import Any

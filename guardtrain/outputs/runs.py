@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 from guardtrain.outputs import event_files
 from guardtrain.outputs.index import Index
-from guardtrain.outputs.log_folder import run_folder_of
 from guardtrain.outputs.stage_log import StageLog
 from guardtrain.outputs.summary import RunSummary
 
@@ -38,7 +37,7 @@ class Runs:
 
     @property
     def folder(self) -> str:
-        return self._index.address_of(run_folder_of(self._root))
+        return self._index.address_of(self._root)
 
     @property
     def unread(self) -> list[str]:
@@ -50,25 +49,15 @@ class Runs:
         folder, depth = (posixpath.dirname(self._root), 1) if is_file else (self._root, None)
         return event_files.list_event_files(self._system, folder, depth)
 
-    def _list_runs_in(self, folder: str) -> dict[str, int]:
-        """Return the sizes of the event files of the folder itself, and of the runs directly within it."""
-        sizes = {}
-        for path, size in event_files.list_event_files(self._system, folder, depth=3).items():
-            run = run_folder_of(posixpath.dirname(path))
-            if folder in (run, posixpath.dirname(run)):
-                sizes[path] = size
-        return sizes
-
     def refresh(self) -> None:
         self._inside = sizes = self._list_files()
         for folder in self._searched_beside:
-            sizes = self._list_runs_in(folder) | sizes
+            sizes = event_files.list_event_files(self._system, folder, depth=2) | sizes
         if self._index.is_outdated_by(sizes):
             self._index = Index(self._system, as_urls="://" in self._path)
         self._index.add(sizes)
         self._group()
-        given = posixpath.dirname(self._root) if self._root in sizes else self._root
-        above = posixpath.dirname(run_folder_of(given))
+        above = posixpath.dirname(posixpath.dirname(self._root) if self._root in sizes else self._root)
         at_the_top = (each for each in self.found if posixpath.dirname(self._local(each.parts[0])) == above)
         if above not in self._searched_beside and any(self._lacks_its_beginning(each.parts) for each in at_the_top):
             self._searched_beside.add(above)  # a logger gives each restart a new version

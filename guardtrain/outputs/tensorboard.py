@@ -29,24 +29,21 @@ _POINTS_KEPT = 1024  # of each curve, for the summary
 _QUIET_SECONDS = 0.5  # after so long with no point, the thread reads the memory itself
 
 
-def own_log(folder: str) -> "RunLog":
-    """Open the log of a loop that has no logger."""
-    return RunLog(folder)
-
-
 class RunLog:
     """Buffers points, which a thread writes once a second, or twice a minute to a URL. Records are written at once.
 
     Args:
         folder: The folder or URL in which it makes an event file of its own.
         prefix: Put before each tag that TensorBoard shows.
+        is_beside_logger: Whether the folder is the run of a TensorBoardLogger.
 
     Attributes:
         read_used: Gives the host's memory in MiB, or None. The thread calls it when no step comes.
         add_calm_point: Logs a step for which nothing but its `dense` point has to be looked at.
     """
 
-    def __init__(self, folder: str, prefix: str = "") -> None:
+    def __init__(self, folder: str, prefix: str = "", *, is_beside_logger: bool = False) -> None:
+        self._is_beside_logger = is_beside_logger
         self._folder = folder if "://" in folder else os.path.abspath(folder)  # the job may change its directory
         self._prefix = prefix
         self._lock = threading.RLock()  # of the buffers, and of the progress
@@ -202,11 +199,11 @@ class RunLog:
         return [record_event(self._part.last_step, "progress", fields, records.SERIES_TAG)]
 
     def _write(self, events: list[Any]) -> None:
-        if self._file is None:
-            self._file = EventFile(self._folder)  # opening touches the disk, so it too is left to this thread
-        elif self._file.is_full:
-            self._file = EventFile(self._folder)
+        if self._file is not None and self._file.is_full:
+            self._file = None
             events = [record_event(self._part.last_step, "continued", {"job": self._part.job}), *events]
+        if self._file is None:  # opening touches the disk, so it too is left to this thread
+            self._file = EventFile(self._folder, is_beside_logger=self._is_beside_logger)
         self._file.write(events)
         if self._file.is_remote:
             self._points_wait_until = time.monotonic() + UPLOAD_SECONDS

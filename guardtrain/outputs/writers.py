@@ -18,12 +18,18 @@ _LARGEST_UPLOAD = 2 * MIB
 
 
 class EventFile:
-    """A new event file in a folder or at a URL. Unlike TensorBoard's writer, it has no thread and takes batches."""
+    """A new event file in a folder or at a URL. Unlike TensorBoard's writer, it has no thread and takes batches.
 
-    def __init__(self, folder: str, suffix: str = "") -> None:
+    Args:
+        is_beside_logger: Whether the user's logger writes to that folder too. TensorBoard's Python loader follows only
+            the last file of a folder as it grows, so this one is then named to come first.
+    """
+
+    def __init__(self, folder: str, suffix: str = "", *, is_beside_logger: bool = False) -> None:
         # TensorBoard reads a folder's files in the order of their names, so those of one second need an order too.
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
-        name = f"events.out.tfevents.{seconds:010d}.{socket.gethostname()}.{os.getpid()}.guardtrain.{nanoseconds:09d}"
+        start = "by-guardtrain" if is_beside_logger else "events.out"
+        name = f"{start}.tfevents.{seconds:010d}.{socket.gethostname()}.{os.getpid()}.guardtrain.{nanoseconds:09d}"
         self._file = GrowingFile(posixpath.join(folder, name + suffix))
 
     @property

@@ -16,7 +16,7 @@ from guardtrain.outputs.tensorboard import RunLog
 from guardtrain.outputs.writers import EventFile
 from tests.outputs.support import USED, leak, report_json
 from tests.processes import run_forked
-from tests.training import MIB, Model, fit, keep_a_block, kinds, load_run, scalars_of
+from tests.training import MIB, Model, curves, fit, keep_a_block, kinds
 
 pytestmark = [
     pytest.mark.usefixtures("as_the_first_fit"),
@@ -115,7 +115,7 @@ def test_a_folder_that_cannot_be_made_is_one_notice():
 
 
 def steps_of_the_loss(folder):
-    return [step for step, _ in scalars_of(load_run(folder))["loss"]]
+    return [step for step, _ in curves(folder)["loss"]]
 
 
 def test_a_log_that_outgrows_the_limit_on_a_files_size_costs_none_of_the_users_points():
