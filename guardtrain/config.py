@@ -89,6 +89,9 @@ def _options(callback: str, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _typed(name: str, value: Any) -> Any:
+    if name == "resume" and isinstance(value, str):
+        text = value.strip()
+        return {**_WORDS, "1": True, "0": False, "": None}.get(text.lower(), text)
     if name in ("compile", "fallback", "resume"):
         return _literal(value)
     if isinstance(value, list):

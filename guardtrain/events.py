@@ -52,7 +52,7 @@ class Results:
     events: list[Event] = field(default_factory=list)
     diagnoses: list[Diagnosis] = field(default_factory=list)
     rung: str = "eager"
-    rungs: tuple[tuple[str, str], ...] = ()  # no dict, since pickles of 0.1.0 need the default on the class
+    rungs: tuple[tuple[str, str], ...] = ()
 
 
 class ShowsResults:

@@ -1,13 +1,58 @@
-"""Listing the files under a folder or a URL, through symlinked folders too."""
+"""Finding, listing and replacing the files under a folder or a URL, through symlinked folders too."""
 
+import contextlib
 import math
 import os
 import posixpath
+import uuid
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import fsspec
 from fsspec.implementations.local import LocalFileSystem
+
+
+def locate(url: str) -> tuple[Any, str]:
+    """Return the file system of a path or a URL, and the path within it."""
+    system, path = fsspec.core.url_to_fs(url)
+    # s3fs and gcsfs keep listings for good, and would miss what another process has written since.
+    system.invalidate_cache()
+    return system, path
+
+
+def absolute(url: str) -> str:
+    return url if "://" in url else os.path.abspath(url)
+
+
+def exists(url: str) -> bool:
+    system, path = locate(url)
+    return bool(system.exists(path))
+
+
+def replace_file(url: str, content: bytes) -> None:
+    """Write a small file such that a kill or a full disk leaves the one that was there."""
+    system, path = locate(url)
+    if not is_local(system):
+        system.pipe_file(path, content)  # a bucket shows an object only once it is whole
+        return
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    draft = f"{path}.{uuid.uuid4().hex[:8]}"
+    try:
+        with open(draft, "wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        remove_file(draft)
+
+
+def remove_file(url: str) -> None:
+    """Delete a file, if it is there."""
+    system, path = locate(url)
+    with contextlib.suppress(FileNotFoundError):
+        system.rm_file(path)
 
 
 def is_local(system: Any) -> bool:

@@ -1,12 +1,13 @@
 """The guard for a plain PyTorch or Fabric loop."""
 
 import contextlib
+import logging
 import math
 import numbers
 import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from types import TracebackType
 
@@ -14,17 +15,24 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from guardtrain import user_code
+from guardtrain import messages, user_code
 from guardtrain.checkpoint import consistency
 from guardtrain.compiling.ladder import refuse_compiling_twice
 from guardtrain.compiling.rungs import RungSpec
 from guardtrain.diagnosis.program import Program
+from guardtrain.endings import EndedBySignal, Ending, ending_of
 from guardtrain.events import Event, Results, ShowsResults
+from guardtrain.faults import Part
 from guardtrain.options import check_options, takes_one_argument
+from guardtrain.outputs import console
 from guardtrain.outputs.tensorboard import RunLog
 from guardtrain.policy.observations import Schedule
+from guardtrain.resume.job import JobRefused
+from guardtrain.resume.loop_journal import LoopJournal
+from guardtrain.resume.signals import HeldSignals, ending_signals
 from guardtrain.runtime.run import Due, Run, Writer
 from guardtrain.session import Session
+from guardtrain.supervisor.applying import job_of, options_under_run
 from guardtrain.supervisor.protocol import supervision
 
 
@@ -93,18 +101,19 @@ class Guard(ShowsResults):
         )
         if self._options.skips:
             raise ValueError("on_oom='skip' needs a Trainer. In your own loop, catch the error around the batch.")
-        if self._options.resumes:
+        if resume:
             raise ValueError(
-                "resume=True needs a Trainer. In your own loop, load guardtrain.latest_checkpoint(dirpath)."
+                f"resume={resume!r} needs a Trainer. In your own loop, load guardtrain.latest_checkpoint(dirpath)."
             )
-        if supervised := supervision():
-            self._options = replace(self._options, host_limit=supervised.limit_or(self._options.host_limit))
+        self._options = options_under_run(self._options)
         refuse_compiling_twice(model, self._options.rungs)
         self._model: torch.nn.Module | None = model
         user_code.adopt([str(sys._getframe(1).f_globals.get("__name__"))])
         self._save, self._total_steps = save, total_steps
         self._own_results = Results()
         self._session: Session | None = None
+        self._journal: LoopJournal | None = None
+        self._signals: HeldSignals | None = None
         self._steps = self._epoch_began = 0
         self._epoch_length: int | None = None
 
@@ -119,6 +128,7 @@ class Guard(ShowsResults):
         is_distributed = dist.is_available() and dist.is_initialized()
         rank, world_size = (dist.get_rank(), dist.get_world_size()) if is_distributed else (0, 1)
         folder = self._options.dirpath or os.path.abspath("guardtrain")
+        journal = self._journal = self._open_journal(model, folder) if rank == 0 else None
         run = Run(
             program=Program(model),
             stage="fit",
@@ -131,12 +141,18 @@ class Guard(ShowsResults):
             world_size=world_size,
             local_ranks=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
             writer=_describe_save(model, self._save) if self._save else None,
+            saved_state=journal.state.as_plain_data() if journal and journal.state.saved else None,
+            fit_name=journal.name if journal else None,
+            log_job=journal.name if journal else None,
+            note_saved=self._note_saved,
         )
         self._session = session = Session(run, self._options, self._results)
         with contextlib.ExitStack() as on_failure:
             on_failure.push(self)
             session.start()
             session.begin_batch()
+            if journal is not None and self._save is not None and world_size == 1:
+                self._signals = HeldSignals(ending_signals())
             on_failure.pop_all()
         return self
 
@@ -144,9 +160,16 @@ class Guard(ShowsResults):
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         session, self._session, self._save = self._active(), None, None
+        if self._signals is not None:
+            if self._signals.pending is not None and error is None:
+                session.note_signal(self._signals.pending)
+            self._signals.close(has_finished=error is None)
         session.close(error)
         if error is None:
             session.remove_safety_checkpoints()
+        journal, self._journal = self._journal, None
+        if journal is not None:
+            session.faults.attempt(Part.RECORD, journal.close, has_finished=ending_of(error) is Ending.FINISHED)
 
     def step(self) -> None:
         """Call after each optimizer step, on every rank.
@@ -165,12 +188,40 @@ class Guard(ShowsResults):
                     session.checkpoint()
             finally:
                 session.set_awaited(False)
+        if self._signals is not None and self._signals.pending is not None:
+            self._save_for_signal(self._signals, self._signals.pending)
         session.begin_batch()
 
     def epoch_end(self) -> None:
         """Call after each epoch, once what it collected has been cleared: growth that outlives it is a leak."""
         self._active().end_cycle(is_epoch=True)
         self._epoch_length, self._epoch_began = self._steps - self._epoch_began, self._steps
+
+    def _open_journal(self, model: torch.nn.Module, folder: str) -> LoopJournal | None:
+        if supervision() is None:
+            return None
+        try:
+            return LoopJournal(job_of(self._options, folder), model)
+        except JobRefused as refusal:
+            console.end_without_traceback(refusal, str(refusal))
+            raise
+        except OSError as error:  # the job goes on, as it does when a save fails
+            console.show(messages.describe_fault(Part.RECORD, error), logging.WARNING)
+            return None
+
+    def _note_saved(self, path: str) -> None:
+        if self._journal is not None:
+            self._journal.note_checkpoint(path, self._steps)
+
+    def _save_for_signal(self, signals: HeldSignals, number: signal.Signals) -> None:
+        """Save, and then let the signal have its usual effect."""
+        session = self._active()
+        session.save_for_signal(number)
+        handler = signals.take(number)
+        if not callable(handler):
+            raise EndedBySignal(number)
+        handler(number, None)
+        session.note_signal(None)
 
     def _active(self) -> Session:
         if self._session is None:

@@ -31,6 +31,8 @@ _RESTORED_SINCE = {
     "fault": "the guard can try no more rungs",
 }
 
+STOP_ENDS_THE_PROGRAM = "the program ends with MemoryLimitReached."
+
 
 @dataclass(frozen=True)
 class Message:

@@ -9,6 +9,7 @@ from typing import Any, TypeGuard
 from guardtrain.compiling.rungs import USER, Rung, build_ladder
 from guardtrain.dirpaths import check_dirpath
 from guardtrain.events import Event
+from guardtrain.job_names import check_name
 from guardtrain.sizes import Size, parse_size
 
 
@@ -20,6 +21,7 @@ class Options:
         tracks: Whether memory is read and logged. Not so for `AutoCompile`.
         compiles: Whether compiled code is looked after. Not so for `MemoryMonitor`.
         intervenes: Whether growth is diagnosed and acted on. Not so for `MemoryMonitor` or `AutoCompile`.
+        resume: True, False, or the job's lasting name.
         tries_smallest_cure: Whether `fallback` was left to the guard.
     """
 
@@ -35,7 +37,7 @@ class Options:
     compiles: bool = True
     intervenes: bool = False
     skips: bool = False
-    resumes: bool = False
+    resume: bool | str = False
     tries_smallest_cure: bool = False
 
 
@@ -58,8 +60,6 @@ def check_options(
     Raises:
         ValueError: Naming the value that is wrong, and the choices.
     """
-    if not isinstance(resume, bool):
-        raise ValueError(f"resume={resume!r} is not a choice. Use True or False, and give a path to fit as ckpt_path.")
     if on_event is not None and not takes_one_argument(on_event):
         raise ValueError(
             f"on_event={on_event!r} is not callable with an Event. Use a function that takes one, or None."
@@ -71,7 +71,7 @@ def check_options(
         device_limit=None if device_limit is None else parse_size(device_limit, "device_limit"),
         stops=_check_choice(on_limit, "on_limit", "stop", "warn") == "stop",
         skips=_check_choice(on_oom, "on_oom", "raise", "skip") == "skip",
-        resumes=resume,
+        resume=_check_resume(resume),
         ignore=_check_patterns(ignore),
         dirpath=check_dirpath(dirpath),
         on_event=on_event,
@@ -97,6 +97,16 @@ def _check_choice(value: object, option: str, *choices: str) -> str:
     if choice is None or choice not in choices:
         raise ValueError(f"{option}={value!r} is not a choice. Use {' or '.join(map(repr, choices))}.")
     return choice
+
+
+def _check_resume(resume: object) -> bool | str:
+    if isinstance(resume, str):
+        return check_name(resume, "resume=")
+    if not isinstance(resume, bool):
+        raise ValueError(
+            f"resume={resume!r} is not a choice. Use True, False or a job's name, and give a path to fit as ckpt_path."
+        )
+    return resume
 
 
 def _check_patterns(ignore: object) -> tuple[str, ...]:

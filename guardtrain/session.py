@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import signal
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ from guardtrain import messages
 from guardtrain.checkpoint.state import SavedState, read_state
 from guardtrain.events import MemoryLimitReached, Results
 from guardtrain.faults import Part
+from guardtrain.job_names import new_name
 from guardtrain.options import Options
 from guardtrain.policy.controller import Controller
 from guardtrain.policy.observations import ValidationProgress
@@ -43,6 +45,7 @@ class Session:
     def __init__(self, run: Run, options: Options, results: Results) -> None:
         self._run, self._options = run, options
         self._is_leaving_alone = False
+        self._has_saved_for_signal = False
         with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as cleanup:
             self._events = events = EventLog(run, results, options.on_event)
             self.faults = faults = events.faults
@@ -51,7 +54,7 @@ class Session:
                 events.open()
             is_fit = run.stage == "fit"
             resumed = self._resumed_state()
-            self._state = state = resumed or SavedState()
+            self._state = state = resumed or SavedState(run.log_job or new_name())
             self._observer = observer = Observer(run, options, faults)
             cleanup.callback(observer.close)
             self._ranks = ranks = ManyRanks(run, observer, events) if is_fit and run.world_size > 1 else Ranks()
@@ -256,6 +259,27 @@ class Session:
         self._is_leaving_alone = True
         return self._stopper.stop_in_validation()
 
+    def save_for_signal(self, number: signal.Signals) -> None:
+        """Save before a signal takes effect. Every rank calls it at the same step."""
+        self.note_signal(number)
+        self._checkpointer.save_for_signal(number.name)
+        self._has_saved_for_signal = True
+
+    def save_at_once_for_signal(self, number: signal.Signals, error: BaseException | None = None) -> bool:
+        """Do the same in a job of one process, wherever it is. Return False if it cannot be saved just now."""
+        saved = self.faults.attempt(Part.LAST_SAVE, self._checkpointer.save_at_once, error)
+        if saved is None or not saved.is_new:
+            return False
+        self.note_signal(number)
+        self._checkpointer.tell_of_signal(number.name, saved)
+        return True
+
+    def note_signal(self, number: signal.Signals | None) -> None:
+        """Tell `guardtrain run` of a signal that has come, or with None that the run goes on in spite of it."""
+        self._has_saved_for_signal = False
+        if self._events.supervisor is not None:
+            self._events.supervisor.note_signal(number)
+
     def state(self) -> dict[str, Any]:
         """What a checkpoint keeps."""
         saved = tuple(self._checkpointer.saver.saved)
@@ -264,7 +288,8 @@ class Session:
     def close(self, error: BaseException | None = None) -> None:
         """End the run, and take off whatever was installed. It waits for other ranks only if there is no `error`."""
         ranks = self._ranks
-        is_stop = isinstance(error, MemoryLimitReached) and ranks.are_together and not self._is_leaving_alone
+        is_planned = isinstance(error, MemoryLimitReached) or self._has_saved_for_signal
+        is_stop = is_planned and ranks.are_together and not self._is_leaving_alone
         is_clean = error is None or is_stop
         ranks.set_awaited(is_clean)
         with contextlib.ExitStack() as last, self._cleanup as cleanup:

@@ -82,10 +82,12 @@ def as_the_first_fit():
     import torch
 
     from guardtrain.runtime import between_fits
+    from tests.resume.support import new_process
     from tests.training import free_native_leaks
 
     free_native_leaks()
     between_fits._histories.clear()
+    new_process()
     torch.compiler.reset()
     gc.collect()
     gc.freeze()  # what is left is mostly imports, which would make each later collection take a third of a second

@@ -28,12 +28,13 @@ def run_python(*arguments, check=True, env=None):
     return _checked(subprocess.CompletedProcess(command, child.returncode, *output), check)
 
 
-def run_forked(*arguments, check=True, env=None):
+def run_forked(*arguments, check=True, env=None, in_own_group=False):
     """The same, in a fork of an interpreter that has imported Lightning and done nothing else. It saves seconds."""
     command = list(map(str, arguments))
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, name) for name in ("stdout", "stderr")]
-        child = SERVER.Process(target=_act_as_python, args=(command, {**os.environ, **(env or {})}, paths))
+        environment = {**os.environ, **(env or {})}
+        child = SERVER.Process(target=_act_as_python, args=(command, environment, paths, in_own_group))
         child.start()
         child.join(PATIENCE_SECONDS)
         if child.is_alive():
@@ -42,7 +43,9 @@ def run_forked(*arguments, check=True, env=None):
         return _checked(subprocess.CompletedProcess(command, child.exitcode, *map(Path.read_text, paths)), check)
 
 
-def _act_as_python(command, environment, paths):
+def _act_as_python(command, environment, paths, in_own_group):
+    if in_own_group:
+        os.setsid()
     os.environ.clear()
     os.environ.update(environment)
     multiprocessing.set_start_method("fork", force=True)

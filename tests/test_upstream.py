@@ -20,6 +20,7 @@ from guardtrain.callbacks import (
     lightning_metrics,
     lightning_position,
     lightning_saving,
+    lightning_signals,
     lightning_stepping,
 )
 from guardtrain.position import loader_internals
@@ -64,6 +65,7 @@ def trainer():
                 lightning_metrics,
                 lightning_position,
                 lightning_saving,
+                lightning_signals,
                 lightning_stepping,
             )
             for name in dotted_names(each, LIGHTNING_ROOTS)

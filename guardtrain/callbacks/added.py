@@ -2,10 +2,10 @@
 
 import dataclasses
 import logging
-import os
 import uuid
 from typing import TYPE_CHECKING, Any
 
+from guardtrain.callbacks import cli_config
 from guardtrain.callbacks import lightning_internals as lightning
 from guardtrain.callbacks.auto_compile import AutoCompile
 from guardtrain.callbacks.memory_guard import MemoryGuard
@@ -34,10 +34,8 @@ class _Added(WatchingCallback):
         """Lightning is about to append it to the caller's own list, which a later Trainer may be given too."""
         self._token = vars(trainer)[_TOKEN] = uuid.uuid4().hex
         self._callers_list = trainer.callbacks  # type: ignore[attr-defined]
-        if (supervised := supervision()) and supervised.earlier_folders:  # or LightningCLI would refuse the restart
-            for callback in self._callers_list or ():
-                if lightning.is_a(callback, "SaveConfigCallback"):
-                    callback.overwrite = True
+        if supervision() or self._options.resume:  # now, since this callback's `setup` comes after LightningCLI's
+            cli_config.allow_own_config(trainer, self._options)
 
     def is_made_for(self, trainer: "Trainer") -> bool:
         return self._token in (None, vars(trainer).get(_TOKEN))
@@ -71,7 +69,7 @@ class _Added(WatchingCallback):
             self._unused = ()
         if self._options.dirpath == self._default_folder:
             # The log is what the switch is for, so it is written under `logger=False` too.
-            self._default_folder = os.path.join(trainer.default_root_dir, "guardtrain")
+            self._default_folder = lightning.guards_folder(trainer, None)
             self._options = dataclasses.replace(self._options, dirpath=self._default_folder)
         super().setup(trainer, pl_module, stage)
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from guardtrain.callbacks import lightning_internals as lightning
+from guardtrain.callbacks.interruption import Interruption
 from guardtrain.callbacks.saving import TrainerSaver
-from guardtrain.events import MemoryLimitReached
 from guardtrain.faults import Part
 from guardtrain.runtime.run import Due
 
@@ -20,12 +20,16 @@ class BetweenSteps:
 
     Args:
         close: Ends the session.
+
+    Attributes:
+        interruption: None unless it holds signals back.
     """
 
     def __init__(
         self, trainer: "Trainer", session: "Session", saver: TrainerSaver, close: Callable[[BaseException], None]
     ) -> None:
         self._trainer, self._session, self._saver, self._close = trainer, session, saver, close
+        self.interruption: Interruption | None = None
         self._due = Due.NOTHING
         self._cancel: Callable[[], None] | None = None
         self._unhook = lightning.before_each_validation(trainer, self._before_validation)
@@ -41,7 +45,14 @@ class BetweenSteps:
         if self._cancel is None:
             self._cancel = lightning.after_this_step(self._trainer, self._after_step)
 
+    def look_for_signal(self) -> None:
+        """Call after each step, on every rank."""
+        if self.interruption is not None and self.interruption.has_come():
+            self.end_step(Due.SIGNAL)
+
     def end_validation_batch(self) -> None:
+        if self.interruption is not None and self.interruption.is_pending and not lightning.is_finishing(self._trainer):
+            self._raise(self.interruption.save_in_validation())
         if self._session.end_validation_batch(lambda: lightning.validation_progress(self._trainer)):
             self._raise(self._session.stop_in_validation())
 
@@ -54,6 +65,7 @@ class BetweenSteps:
         if self._trainer.sanity_checking:
             return
         self._session.faults.attempt(Part.WEIGHTS, self._saver.note_weights)
+        self._save_for_signal()
         if Due.CHECKPOINT in self._due:
             self._due &= ~Due.CHECKPOINT
             self._session.checkpoint()
@@ -61,13 +73,21 @@ class BetweenSteps:
     def _after_step(self) -> None:
         trainer, session, self._cancel = self._trainer, self._session, None
         if not lightning.would_lose_loader_state(trainer):  # or else the next step arranges it again
+            self._save_for_signal()
             due, self._due = self._due, Due.NOTHING
-            if Due.STOP in due and (error := session.stop()):
-                self._raise(error)
+            if Due.STOP in due:
+                self._raise(session.stop())
             if Due.CHECKPOINT in due and not session.is_over:
                 session.checkpoint()
         session.set_awaited(False)
 
-    def _raise(self, error: MemoryLimitReached) -> None:
-        self._close(error)
-        raise error
+    def _save_for_signal(self) -> None:
+        """A fit that is finishing goes on, since that loses least."""
+        if Due.SIGNAL in self._due and self.interruption is not None and not lightning.is_finishing(self._trainer):
+            self._due &= ~(Due.SIGNAL | Due.CHECKPOINT)
+            self._raise(self.interruption.save_between_steps())
+
+    def _raise(self, error: BaseException | None) -> None:
+        if error is not None:
+            self._close(error)
+            raise error

@@ -56,6 +56,12 @@ class CarryOn:
             data.at_loading = faults.attempt(Part.POSITION, decode, self._stored.at_loading) or {}
         self._undo = lightning_position.hook_into_start(trainer, reset=self._reset, begin_epoch=self._begin_epoch)
 
+    @property
+    def steps_done(self) -> int:
+        """Lightning counts a step only after its hooks, in one of which a `ModelCheckpoint` saves."""
+        is_uncounted = self._place.next in ("validation", "step_end")
+        return self._place.steps + 1 if is_uncounted else self._place.steps
+
     def close(self) -> None:
         while self._undo:
             self._undo.pop()()

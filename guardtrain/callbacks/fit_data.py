@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from guardtrain.callbacks import lightning_internals as lightning
-from guardtrain.callbacks import lightning_metrics, lightning_position
+from guardtrain.callbacks import lightning_loading, lightning_metrics, lightning_position
 from guardtrain.faults import Faults, Part
 from guardtrain.position import loader_internals
 from guardtrain.position.digests import digest
 from guardtrain.position.generators import Generators, States, encode
 from guardtrain.position.loader import TrackedLoader
-from guardtrain.position.selections import selections
+from guardtrain.position.selections import index_lists
 from guardtrain.position.stored import Place, RankPosition
 from guardtrain.position.workers import WorkerStates
 
@@ -56,6 +56,15 @@ class FitData:
     def close(self) -> None:
         while self._undo:
             self._undo.pop()()
+        self._forget_loaders()
+
+    def unload(self) -> None:
+        """Have the loaders made again, under the generators' states that `at_loading` has by then."""
+        if lightning.train_loaders(self._trainer):
+            lightning_loading.unload_training_data(self._trainer)
+            self._forget_loaders()
+
+    def _forget_loaders(self) -> None:
         for each in self.tracked:
             each.close()
         self.loaders, self._iterables = [], []
@@ -120,9 +129,7 @@ class FitData:
 
     def selection(self) -> str:
         """A digest of the indices that pick the training samples out of their datasets."""
-        return digest(
-            [digest(each.items) for each in selections([each.loader for each in self.tracked]) if each.is_indices]
-        )
+        return digest([digest(indices) for indices in index_lists([each.loader for each in self.tracked])])
 
     def can_recycle(self) -> bool:
         return not lightning_position.hands_over_the_iterator(self._trainer) and (

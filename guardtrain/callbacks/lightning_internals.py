@@ -1,6 +1,7 @@
 """The private Lightning names that watching a run uses. tests/test_upstream.py fails when one moves."""
 
 import math
+import os
 import sys
 import traceback
 from collections.abc import Callable, Mapping
@@ -23,6 +24,21 @@ def trainer_being_built() -> "Trainer | None":
     """The Trainer that is asking its entry points for callbacks, which it does not tell them."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "on_trainer_init")
     return next((getattr(frame.f_locals.get("self"), "trainer", None) for frame in frames), None)
+
+
+def guards_folder(trainer: "Trainer", dirpath: str | None) -> str:
+    return dirpath or os.path.join(trainer.default_root_dir, "guardtrain")
+
+
+def stops_early(trainer: "Trainer") -> bool:
+    has_least_epochs = trainer.current_epoch >= (trainer.min_epochs or 0)
+    return trainer.should_stop and has_least_epochs and trainer.global_step >= (trainer.min_steps or 0)
+
+
+def is_finishing(trainer: "Trainer") -> bool:
+    """Tell whether the fit has come so far that a resume from here would not end as the fit itself does."""
+    is_past_epochs = trainer.max_epochs is not None and 0 <= trainer.max_epochs <= trainer.current_epoch
+    return is_past_epochs or 0 <= trainer.max_steps <= trainer.global_step or stops_early(trainer)
 
 
 def current_step(trainer: "Trainer") -> int:
@@ -126,6 +142,11 @@ def would_lose_loader_state(trainer: "Trainer") -> bool:
 
 def is_spawned(trainer: "Trainer") -> bool:
     return is_a(trainer.strategy.launcher, "_MultiProcessingLauncher")
+
+
+def is_a_ranks_stop(error: BaseException) -> bool:
+    """Tell whether it is torch's report, in the parent, of a spawned rank that the guard has stopped."""
+    return is_a(error, "ProcessRaisedException") and ".MemoryLimitReached: stopped after step" in str(error)
 
 
 def report_failures(trainer: "Trainer", on_failure: Callable[[BaseException], None]) -> None:

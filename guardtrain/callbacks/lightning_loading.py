@@ -1,15 +1,22 @@
-"""The private Lightning names that choosing a checkpoint uses. tests/test_upstream.py fails when one moves."""
+"""The private Lightning names that loading a checkpoint uses. tests/test_upstream.py fails when one moves."""
 
+import contextlib
 import os
 import sys
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from guardtrain.callbacks import lightning_saving
 from guardtrain.callbacks.wrapping import wrap
+from guardtrain.checkpoint import find, mapped
+from guardtrain.resume.choose import Given
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
+
+Restore = Callable[[Any, bool | None], None]  # takes a path and `weights_only`
+
+KEPT_BY_LIGHTNING = ("trainer", "_trainer", "_hparams", "_hparams_initial")  # attributes of a module or a data module
 
 
 def is_under_slurm() -> bool:
@@ -17,11 +24,19 @@ def is_under_slurm() -> bool:
     return "SLURM_NTASKS" in os.environ
 
 
-def given_checkpoint(trainer: "Trainer") -> Any:
-    """The `ckpt_path` that the user has given, which may be a word such as "last". None if Lightning has picked one."""
-    fits = (frame.f_locals for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "fit")
-    given = next((each.get("ckpt_path") for each in fits if each.get("self") is trainer), None)
-    return trainer.ckpt_path if given is None and trainer._checkpoint_connector._user_managed else given
+def given_checkpoint(trainer: "Trainer", path: Any) -> Given | None:
+    """Describe the path that Lightning is about to load. It is the user's, unless Lightning would pick it by itself."""
+    if not path:
+        return None
+    path = str(path)
+    savers: list[Any] = [saver for saver in trainer.checkpoint_callbacks if hasattr(saver, "_find_last_checkpoints")]
+    is_last = any(path in saver._find_last_checkpoints(trainer) for saver in savers)
+    return Given(path, is_automatic=is_picked_for_slurm(trainer, path), is_last=is_last)
+
+
+def is_picked_for_slurm(trainer: "Trainer", path: str) -> bool:
+    is_hpc = find.HPC_NAME.fullmatch(os.path.basename(path)) is not None
+    return is_hpc and is_under_slurm() and path == trainer._checkpoint_connector._hpc_resume_path
 
 
 def training_data_source(trainer: "Trainer") -> object:
@@ -34,17 +49,47 @@ def is_a_search(trainer: "Trainer") -> bool:
     return any(getattr(each, "_early_exit", False) is True for each in trainer.callbacks)  # type: ignore[attr-defined]
 
 
-def before_loading(trainer: "Trainer", choose: Callable[[Any], tuple[Any, bool]]) -> Callable[[], None]:
-    """Have `choose` give the checkpoint that this fit loads, from the one that it would load, or None.
+def around_restoring(trainer: "Trainer", around: Callable[[Restore, Any, bool | None], None]) -> Callable[[], None]:
+    """Have `around` load the fit's checkpoint. It gets the usual way, and its arguments. Return the undoing."""
 
-    It also tells whether that is trusted, and so may have any object in it unless the user has ruled that out.
-
-    Returns:
-        The undoing.
-    """
-
-    def restore(load: Callable[..., None], path: Any = None, weights_only: bool | None = None) -> None:
-        path, is_trusted = choose(path)
-        load(path, False if is_trusted and weights_only is None else weights_only)
+    def restore(usual: Restore, path: Any = None, weights_only: bool | None = None) -> None:
+        around(usual, path, weights_only)
 
     return wrap(trainer._checkpoint_connector, "_restore_modules_and_callbacks", restore)
+
+
+def after_optimizers(trainer: "Trainer", action: Callable[[], None]) -> Callable[[], None]:
+    """Run `action` once the optimizers are made, and before `on_fit_start`. Return the undoing."""
+
+    def setup(usual: Callable[["Trainer"], None], trainer: "Trainer") -> None:
+        usual(trainer)
+        action()
+
+    return wrap(trainer.strategy, "setup", setup)
+
+
+def unload_training_data(trainer: "Trainer") -> None:
+    """Have the loaders made again, which `estimated_stepping_batches` may have made before the checkpoint was read."""
+    fit_loop = trainer.fit_loop
+    if fit_loop._data_fetcher is not None:
+        fit_loop._data_fetcher.teardown()
+    fit_loop._combined_loader = fit_loop._data_fetcher = None
+
+
+@contextlib.contextmanager
+def mapping_into_memory(trainer: "Trainer", path: str) -> Iterator[None]:
+    """Have Lightning's `TorchCheckpointIO` map that file. It would read all of it into memory, on every rank."""
+    is_on_the_host = trainer.strategy.root_device.type == "cpu"
+    with contextlib.ExitStack() as restore:
+        for home in lightning_saving.homes_of_default_writer(trainer) if mapped.can_be_mapped(path) else ():
+            names = vars(sys.modules[home])
+            usual = names["pl_load"]
+
+            def load(wanted: Any, *, usual: Callable[..., Any] = usual, **options: Any) -> Any:
+                if str(wanted) != path:
+                    return usual(wanted, **options)
+                return mapped.load(path, optimizes_on_the_host=is_on_the_host, **options)
+
+            restore.callback(names.__setitem__, "pl_load", usual)
+            names["pl_load"] = load
+        yield

@@ -37,8 +37,10 @@ def shards_the_model(trainer: "Trainer") -> bool:
 
 
 def saves_to_paths_only(trainer: "Trainer") -> bool:
-    """These take a URL for the name of a local folder."""
-    return _defines(trainer.strategy, "save_checkpoint").__name__ in _SHARDING
+    """Tell whether the strategy would take a URL for the name of a local folder."""
+    strategy = _defines(trainer.strategy, "save_checkpoint")
+    resolves_urls = "_resolve_path" in vars(sys.modules[strategy.__module__])  # after Lightning 2.6
+    return strategy.__name__ in _SHARDING and not resolves_urls
 
 
 def loads_rank_zeros_path(trainer: "Trainer") -> bool:
@@ -48,6 +50,17 @@ def loads_rank_zeros_path(trainer: "Trainer") -> bool:
 def has_default_writer(trainer: "Trainer") -> bool:
     writers = (_defines(each, "save_checkpoint").__name__ for each in _writers(trainer))
     return all(each in ("TorchCheckpointIO", "AsyncCheckpointIO") for each in writers)
+
+
+def homes_of_default_writer(trainer: "Trainer") -> set[str]:
+    """Name the modules of Lightning's `TorchCheckpointIO`, where the Trainer's writers are or extend that."""
+    kinds = (kind for writer in _writers(trainer) for kind in type(writer).__mro__)
+    return {kind.__module__ for kind in kinds if kind.__name__ == "TorchCheckpointIO"}
+
+
+def writer_on_a_thread(trainer: "Trainer") -> Any:
+    """Return the `CheckpointIO` that an `AsyncCheckpointIO` calls on its thread, or None if the Trainer has none."""
+    return next((writer.checkpoint_io for writer in _writers(trainer) if is_a(writer, "AsyncCheckpointIO")), None)
 
 
 def steps_since_users_checkpoint(trainer: "Trainer") -> float:
@@ -75,9 +88,8 @@ def writing_with(trainer: "Trainer", write: Callable[[Any, str], None], path: st
     A user's own `CheckpointIO` runs as it is. If it calls Lightning's, that streams too.
     """
     writers = list(_writers(trainer))
-    homes = {kind.__module__ for each in writers for kind in type(each).__mro__ if kind.__name__ == "TorchCheckpointIO"}
     with contextlib.ExitStack() as restore:
-        for names in (vars(sys.modules[each]) for each in homes):
+        for names in (vars(sys.modules[each]) for each in homes_of_default_writer(trainer)):
             restore.callback(names.__setitem__, "_atomic_save", usual := names.get("_atomic_save"))
             # One of the user's own may be under way in a thread.
             names["_atomic_save"] = lambda data, to, usual=usual: (write if str(to) == path else usual)(data, to)

@@ -26,7 +26,8 @@ class MemoryGuard(StatefulCallback):
             never saves, recycles workers or stops.
         on_oom: After a failed allocation, ``"raise"`` saves if that is safe, and lets the error through; ``"skip"``
             drops the batch, and goes on.
-        resume: Whether a fit that is given no `ckpt_path` carries on this job's interrupted fit, if there is one.
+        resume: Text is the job's name, and a fit carries on the interrupted fit of that name. True carries on only a
+            fit that started exactly as this one does. Either way, SIGTERM saves after the step under way.
         ignore: Glob patterns of holders that grow on purpose. They are forecast, but never called a leak.
         dirpath: For checkpoints, and for the log if there is no TensorBoardLogger. None is ``guardtrain`` in the
             Trainer's `default_root_dir`.
@@ -51,7 +52,7 @@ class MemoryGuard(StatefulCallback):
         device_limit: float | str | None = None,
         on_limit: str = "stop",
         on_oom: str = "raise",
-        resume: bool = False,
+        resume: bool | str = False,
         ignore: str | Sequence[str] = (),
         dirpath: str | os.PathLike[str] | None = None,
         on_event: Callable[[Event], object] | None = None,

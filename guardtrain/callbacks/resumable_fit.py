@@ -3,78 +3,104 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from guardtrain import messages
+from guardtrain import torch_internals as internals
 from guardtrain.agreement.gathering import gather
-from guardtrain.callbacks import fit_identity, lightning_loading, lightning_position, lightning_saving
+from guardtrain.callbacks import cli_config, fit_identity, lightning_position, lightning_saving, lightning_signals
 from guardtrain.callbacks import lightning_internals as lightning
 from guardtrain.callbacks.carrying_on import CarryOn
 from guardtrain.callbacks.fit_data import FitData
 from guardtrain.callbacks.resuming import ResumeCheck
+from guardtrain.callbacks.users_checkpoints import UsersCheckpoints
 from guardtrain.checkpoint import find
+from guardtrain.endings import Ending, ending_of
 from guardtrain.faults import Faults, Part
 from guardtrain.options import Options
+from guardtrain.outputs import console
 from guardtrain.outputs.cards import Card
 from guardtrain.position.stored import Place, Position, as_plain_data, read_position, read_rank
-from guardtrain.resume import records
-from guardtrain.supervisor.protocol import supervision
+from guardtrain.resume import words
+from guardtrain.resume.identity import in_words
+from guardtrain.resume.job import Job, JobRefused
+from guardtrain.resume.journal import Journal
+from guardtrain.resume.ledger import ProcessLedger
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
     from guardtrain.session import Session
 
+_ADDED_KEYS = ("fit", "position")  # to the guard's state
+
 
 class ResumableFit:
-    """One fit's, from its `setup` to its `teardown`.
+    """Keeps one fit resumable, from its `setup` to its `teardown`.
 
     Attributes:
         notices: Those from before there was a session.
         has_validated: Whether the validation run that is under way has come to its last hook.
     """
 
-    KEYS = ("fit", "position")  # what it adds to the guard's state
-
-    def __init__(self, trainer: "Trainer", options: Options, folder: str) -> None:
-        run = supervision()
-        self._is_supervised = run is not None
+    def __init__(self, trainer: "Trainer", options: Options) -> None:
         self._placed_by_lightning = [
             each for each in trainer.checkpoint_callbacks if getattr(each, "dirpath", "") is None
         ]
-        self._trainer, self._options, self._folder = trainer, options, folder
+        self._trainer, self._options = trainer, options
+        folder = lightning.guards_folder(trainer, options.dirpath)
+        is_a_test_run = getattr(trainer, "fast_dev_run", False)
+        self.job = Job(folder, ProcessLedger()) if is_a_test_run else fit_identity.job_of_fit(trainer, options, folder)
+        self._resumes = self.job.resumes
         self.notices: list[str] = []
         self.has_validated = False
         self._faults = Faults(self._tell_of_fault)
+        self._told_faults: set[Part] = set()
         self._session: Session | None = None
-        self._resumes = options.resumes and not getattr(trainer, "fast_dev_run", False)
-        self._check = ResumeCheck(trainer, folder, self._faults, self.notices, resumes=self._resumes, run=run)
+        self._journal = Journal(self.job, is_keeper=trainer.is_global_zero)
         self.data = FitData(trainer, self._faults, is_thorough=self._resumes)
+        self._check = ResumeCheck(trainer, self._journal, self._faults, self.notices, self.data.unload)
         self._carry_on: CarryOn | None = None
-        self._pointer = find.Pointer()
-        self._loaded_from: object = None  # the name of the fit whose checkpoint it has loaded
         self._own_save: tuple[Place | None, bool] | None = None  # and whether this rank is alone in it
-        self._is_recorded = False
         self._unhook: Callable[[], None] | None = None
+        self._undo: list[Callable[[], None]] = []
+        if self._resumes:  # already, since Lightning starts the workers before `on_train_start`
+            self._undo.append(internals.shield_workers(lightning_signals.signals_of(trainer)))
 
     @property
-    def record(self) -> records.FitRecord | None:
-        return self._check.choice.record if self._check.choice else None
+    def name(self) -> str | None:
+        """That of its record."""
+        return self._journal.choice.record.name if self._journal.choice else None
+
+    @property
+    def log_job(self) -> str | None:
+        choice = self._journal.choice
+        return (choice.record.log_job or choice.record.name) if choice else None
+
+    @property
+    def saves_at_signals(self) -> bool:
+        """Whether it can. The ranks ask each other after each step, so none may lack a guard."""
+        return self._resumes and self._check.has_met_all_ranks
 
     def keep_users_folders(self, states: dict[str, Any]) -> None:
         """A restart has a new logger version. In that folder, a `ModelCheckpoint` would forget its best model."""
-        for saver in self._placed_by_lightning if self._check.choice and self._check.choice.path else ():
+        for saver in self._placed_by_lightning if self._journal.choice and self._journal.choice.path else ():
             if isinstance(earlier := states.get(saver.state_key, {}).get("dirpath"), str):
                 vars(saver)["dirpath"] = earlier
 
-    def load(self, state: dict[str, Any]) -> None:
-        """The guard's state from the checkpoint that the fit resumes."""
-        if self._carry_on is not None or lightning_saving.is_tuning(None):
-            return
-        self._loaded_from = state.get("fit")
-        if "position" not in state:
-            return
+    def load(self, state: dict[str, Any]) -> dict[str, Any]:
+        """Take the guard's state from the checkpoint that the fit resumes, and return the session's part of it."""
+        if self._carry_on is None and "position" in state and not lightning_saving.is_tuning(None):
+            self._load_position(state)
+        rest = {key: value for key, value in state.items() if key not in _ADDED_KEYS}
+        choice = self._journal.choice
+        if choice is None or not rest:
+            return rest
+        if choice.is_branch:  # or it would prune the other fit's checkpoints
+            return {**rest, "job": choice.record.name, "saved": []}
+        return {**rest, "saved": self._journal.guards_checkpoints} if choice.path else rest
+
+    def _load_position(self, state: dict[str, Any]) -> None:
         try:
             position = read_position(state["position"])
         except ValueError as error:
@@ -85,27 +111,48 @@ class ResumableFit:
             parts = (self._trainer, self.data, position, self._faults, lambda: self._session)
             self._carry_on = CarryOn(*parts, stops_if_endless=stops)
 
-    def begin(self, session: "Session", pointer: find.Pointer) -> None:
+    def begin(self, session: "Session") -> None:
         """Call once the fit has a session."""
+        trainer, journal = self._trainer, self._journal
         self._check.close()
-        self._session, self._pointer = session, pointer
-        self._unhook = lightning.before_each_validation(self._trainer, self._before_validation)
-        if self._resumes and self._trainer.is_global_zero:
-            self._write_record()
+        self._session = session
+        self._unhook = lightning.before_each_validation(trainer, self._before_validation)
+        config = cli_config.saved_config(trainer)
+        self._keep_record(journal.begin, log_job=session.state()["job"], first_step=trainer.global_step, config=config)
+        if self._resumes and trainer.is_global_zero:
+            users = UsersCheckpoints(trainer, before=journal.check_claim, after=self._note_users_checkpoint)
+            self._undo.append(users.close)
 
     def tell_of_resume(self) -> None:
-        choice, session = self._check.choice, self._session
-        if choice is not None and choice.path is not None and session is not None:
-            headline = f"carrying on this job's interrupted fit, at step {lightning.current_step(self._trainer):,}."
-            data = (
-                None
-                if self._carry_on
-                else "that checkpoint does not have the loader's position, so the data may start again"
-            )
-            card = Card.of(headline, [("From", choice.path), ("Data", data)])
-            session.tell(
-                messages.Message("resume", card, level=logging.INFO, checkpoint=choice.path, on_all_ranks=True)
-            )
+        journal, session = self._journal, self._session
+        choice = journal.choice
+        if choice is None or session is None:
+            return
+        if choice.passed_over:
+            text = words.passed_over(choice.passed_over, has_earlier=choice.path is not None)
+            session.tell(messages.notice(text, on_all_ranks=True))
+        if choice.path is None:
+            return
+        step = self._carry_on.steps_done if self._carry_on else self._trainer.global_step
+        no_position = "that checkpoint does not have the loader's position, so the data may start again"
+        overruled = f"the checkpoint brings back the earlier {in_words(journal.overruled)}"
+        rows = [
+            ("From", choice.path),
+            ("Changed", in_words(journal.changes)),
+            ("Not used", overruled if journal.overruled else None),
+            ("Data", None if self._carry_on else no_position),
+        ]
+        card = Card.of(f"carrying on this job's interrupted fit, at step {step:,}.", rows)
+        level = logging.WARNING if journal.overruled else logging.INFO
+        session.tell(messages.Message("resume", card, level=level, checkpoint=choice.path, on_all_ranks=True))
+
+    def note_own_checkpoint(self, path: str) -> None:
+        """List one of the guard's. For a fit that resumes, a checkpoint that cannot be listed has failed."""
+        self._journal.check_claim()
+        if self._resumes:
+            self._journal.note_checkpoint(path, self._trainer.global_step)
+        else:
+            self._keep_record(self._journal.note_checkpoint, path, self._trainer.global_step)
 
     @contextlib.contextmanager
     def saving(self, *, alone: bool) -> Iterator[None]:
@@ -115,15 +162,13 @@ class ResumableFit:
             yield
         finally:
             self._own_save = None
-        if alone or self._trainer.is_global_zero:
-            self._write_record()
 
     def add_to(self, state: dict[str, Any]) -> None:
         """The guard's state in a checkpoint that is being saved."""
         if self._session is None or not (self._own_save or self._resumes) or lightning_saving.is_tuning(None):
             return
-        if (record := self.record) is not None:
-            state["fit"] = record.name
+        if self.name is not None:
+            state["fit"] = self.name
         if position := self._faults.attempt(Part.POSITION, self._position, self._session):
             state["position"] = as_plain_data(position)
 
@@ -149,19 +194,16 @@ class ResumableFit:
             self._carry_on.close()
         self._session = self._carry_on = None
 
-    def finish(self) -> None:
-        """Call after the last hook of a fit that has finished."""
-        if (record := self.record) is not None:
-            fit_identity.note_over(record.identity, self._folder)
-            may_have_one = self._resumes or self._is_recorded or self._loaded_from or self._trainer.world_size > 1
-            if may_have_one and self._trainer.is_global_zero:
-                self._faults.attempt(Part.RECORD, self._remove_records, record, (record.name, self._loaded_from))
-
-    def fail(self, error: BaseException) -> None:
-        if type(error).__name__.endswith("Pruned"):  # a tuner has ended it for good
-            self.finish()
-        elif self._is_supervised and self.record is not None:  # restarts are new processes, so the next fit is another
-            fit_identity.note_over(self.record.identity, self._folder)
+    def end(self, error: BaseException | None) -> None:
+        """Call after the fit's last hook, or with the error that has ended it."""
+        self.close()
+        while self._undo:
+            self._undo.pop()()
+        if isinstance(error, JobRefused):
+            console.end_without_traceback(error, str(error))
+        has_finished = ending_of(error) is Ending.FINISHED
+        self._keep_record(self._journal.finish if has_finished else self._journal.give_up)
+        self._keep_record(self._journal.release)
 
     def _before_validation(self) -> None:
         self.has_validated = False
@@ -179,34 +221,31 @@ class ResumableFit:
     def _position(self, session: "Session") -> Position | None:
         trainer = self._trainer
         place, alone = self._own_save or (self._place(has_validated=self.has_validated), False)
-        if place is None:
-            return None
-        own, rank, world_size = self.data.position_at(place), trainer.global_rank, trainer.world_size
+        own = None if place is None else self.data.position_at(place)
+        rank, world_size = trainer.global_rank, trainer.world_size
         ranks = [own if at == rank else None for at in range(world_size)]
         if world_size > 1 and not alone and session.are_ranks_together:
-            gathered = gather("position", [place.steps, place.next], as_plain_data(own), rank, world_size)
+            moment = [place.steps, place.next] if place else [lightning.current_step(trainer), None]
+            gathered = gather("position", moment, own and as_plain_data(own), rank, world_size)
             ranks = [each and read_rank(each) for each in gathered]
-        return Position(place, ranks, is_guards=self._own_save is not None)
+        return None if place is None else Position(place, ranks, is_guards=self._own_save is not None)
 
-    def _write_record(self) -> None:
-        record, pointer = self.record, self._pointer
-        if record is not None and not self._is_recorded:
-            self._is_recorded = True
-            folders = sorted({*record.folders, *map(find.absolute, pointer.folders)})
-            hpc_folders = [find.absolute(self._trainer.default_root_dir)] * lightning_loading.is_under_slurm()
-            record = replace(record, folders=folders, hpc_folders=hpc_folders)
-            self._faults.attempt(Part.RECORD, records.write, self._folder, record)
-            self._faults.attempt(Part.RECORD, self._remove_records, record, ())
+    def _note_users_checkpoint(self, path: str) -> None:
+        def note() -> None:
+            step = find.step_of(path)
+            if step is not None and find.guard_state_of(path).get("fit") == self.name:
+                self._journal.note_checkpoint(path, step)
 
-    def _remove_records(self, own: records.FitRecord, names: tuple[object, ...]) -> None:
-        """Those with these names, and any earlier start of the same fit."""
-        for each in records.interrupted(self._folder):
-            is_earlier = each.name != own.name and each.identity == own.identity
-            if is_earlier or each.name in names:
-                records.remove(self._folder, each.name)
-        for folder in set(own.folders) - {self._folder} if names else ():  # where an earlier attempt had its record
-            records.remove(folder, own.name)
+        self._keep_record(note)
+
+    def _keep_record(self, action: Callable[..., None], *arguments: Any, **options: Any) -> None:
+        """Try it even after an earlier fault, since the storage may be back."""
+        self._faults.off.discard(Part.RECORD)
+        self._faults.attempt(Part.RECORD, action, *arguments, **options)
 
     def _tell_of_fault(self, part: Part, error: Exception) -> None:
+        if part in self._told_faults:
+            return
+        self._told_faults.add(part)
         text = messages.describe_fault(part, error)
         self.notices.append(text) if self._session is None else self._session.tell(messages.notice(text))

@@ -1,141 +1,171 @@
-"""Seeing to it that a fit resumes from the right checkpoint, and from the same one on every rank."""
+"""Having a fit load the checkpoint that was chosen for it, and the same one on every rank.
+
+Lightning loads a checkpoint before it makes the optimizers. But under `resume=True` their settings decide too whether
+an interrupted fit is this one. So where all else agrees, the load waits until they are made, as it does under FSDP.
+"""
 
 import contextlib
 import logging
-import os
-from dataclasses import asdict, replace
+from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from guardtrain.agreement.meetings import Meetings, first_of, wait_for
 from guardtrain.agreement.store import JobStore, RanksApart
-from guardtrain.callbacks import lightning_loading, lightning_saving
-from guardtrain.callbacks.fit_identity import identity_of
+from guardtrain.callbacks import fit_identity, lightning_loading, lightning_saving
+from guardtrain.callbacks.lightning_loading import Restore
 from guardtrain.checkpoint import find
 from guardtrain.faults import Faults, Part
 from guardtrain.outputs import console
-from guardtrain.resume import records
-from guardtrain.resume.records import FitRecord
-from guardtrain.supervisor.protocol import Supervision
+from guardtrain.resume import words
+from guardtrain.resume.choose import Choice, Chooser
+from guardtrain.resume.job import JobRefused
+from guardtrain.resume.journal import Journal
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-
-class Choice(NamedTuple):
-    """The fit's own record, and the checkpoint if the guard has picked it."""
-
-    record: FitRecord
-    path: str | None = None
-    is_from_this_run: bool = False
+Answer = dict[str, Any]  # rank 0's, as it travels: a "choice", a "refusal", or that it "waits" for the optimizers
 
 
 class ResumeCheck:
-    """One fit's, from its `setup` until it loads its checkpoint.
+    """Steps into one fit, from its `setup` until it has its checkpoint and its optimizers.
 
     Args:
-        resumes: Whether it looks for its own interrupted self.
-        run: The `guardtrain run` that it is under, if any.
         notices: For the session to give, once there is one.
+        unload_data: Undoes the making of the training loaders.
 
     Attributes:
-        choice: The same on every rank.
+        has_met_all_ranks: Whether every rank is known to have a guard that takes part.
     """
 
     def __init__(
-        self,
-        trainer: "Trainer",
-        folder: str,
-        faults: Faults,
-        notices: list[str],
-        *,
-        resumes: bool,
-        run: Supervision | None,
+        self, trainer: "Trainer", journal: Journal, faults: Faults, notices: list[str], unload_data: Callable[[], None]
     ) -> None:
-        self._trainer, self._folder, self._faults, self._store = trainer, folder, faults, JobStore()
-        self._notices, self._resumes, self._run = notices, resumes, run.name if run else None
-        # A script may name its folder by the time of its start.
-        self._folders = list(dict.fromkeys((folder, *(run.earlier_folders if run else ()))))
-        self.choice: Choice | None = None
+        self._trainer = trainer
+        self._journal = journal
+        self._faults = faults
+        self._notices = notices
+        self._unload_data = unload_data
+        self.has_met_all_ranks = trainer.world_size == 1
+        self._store = JobStore()
         self._meetings: Meetings | None = None
+        self._chooser: Chooser | None = None
+        self._optimizers: dict[str, str] | None = None
+        self._restore_later: Callable[[], None] | None = None
+        self._has_waited = False
         if trainer.world_size > 1:
             self._faults.attempt(Part.RESUMING, self._join)
-        self._unhook = lightning_loading.before_loading(trainer, self._choose)
+        self._undo = [
+            lightning_loading.around_restoring(trainer, self._restore),
+            lightning_loading.after_optimizers(trainer, self._after_optimizers),
+        ]
 
     def close(self) -> None:
-        self._unhook()
+        while self._undo:
+            self._undo.pop()()
         self._store.close()
 
     def _join(self) -> None:
-        """Already, since building a large model may take one rank much longer than another."""
+        """Join already, since building a large model may take one rank much longer than another."""
         with contextlib.suppress(RanksApart):
             self._meetings = Meetings(self._store, self._trainer.global_rank, self._trainer.world_size)
             self._store.sign_of_life = self._meetings.sign_of_life
 
-    def _choose(self, path: Any) -> tuple[Any, bool]:
-        """Gives `path`, unless the guard has a later checkpoint and may use it.
-
-        Raises:
-            ValueError: On every rank, if they would begin at different steps.
-        """
-        with contextlib.closing(self):
-            self.choice = choice = self._faults.attempt(Part.RESUMING, self._choice_of_rank_zero, path)
-            later = choice.path if choice else None
-            path = later or self._faults.attempt(Part.CHOOSING_CHECKPOINT, self._later_than_lightnings, path) or path
-            difference = self._faults.attempt(Part.RESUMING, self._compare_ranks, path)
-        if difference:
+    def _restore(self, usual: Restore, given: Any, weights_only: bool | None) -> None:
+        """Raise `JobRefused` or `ValueError`, on every rank, if the fit must not run."""
+        if self._journal.choice is not None or lightning_saving.is_tuning(None):
+            usual(given, weights_only)
+            return
+        answer = self._faults.attempt(Part.RESUMING, self._answer_of_rank_zero, given) or {}
+        if "waits" in answer:
+            self._has_waited = True
+            self._restore_later = partial(self._restore, usual, given, weights_only)
+            return
+        if "refusal" in answer:
+            raise JobRefused(answer["refusal"])
+        choice = Choice.from_plain_data(answer["choice"]) if "choice" in answer else None
+        if choice is not None:
+            self._faults.attempt(Part.RECORD, self._journal.follow, choice)
+        path = (choice and choice.path) or self._later_than_lightnings(given) or given
+        if difference := self._faults.attempt(Part.RESUMING, self._compare_ranks, path):
             raise ValueError(
                 f"The ranks would resume from different steps: {difference}. Keep the checkpoints on storage that all "
                 "nodes share, or copy the latest to each node. Then start again. No checkpoint has been changed."
             )
-        return path, bool(choice and choice.is_from_this_run)
+        self._store.close()
+        if self._has_waited and path:
+            self._unload_data()
+        self._load(usual, path, weights_only, choice)
+        self._note_optimizers()
 
-    def _choice_of_rank_zero(self, path: Any) -> Choice | None:
+    def _load(self, usual: Restore, path: Any, weights_only: bool | None, choice: Choice | None) -> None:
+        if choice is None or choice.earlier is None or not path:
+            usual(path, weights_only)
+            return
+        try:
+            with lightning_loading.mapping_into_memory(self._trainer, str(path)):
+                usual(path, False if choice.is_trusted and weights_only is None else weights_only)
+        except Exception:
+            if choice.path and self._trainer.is_global_zero:
+                console.show(words.not_loadable(choice.path, choice.record, self._journal.changes), logging.WARNING)
+            raise
+
+    def _after_optimizers(self) -> None:
+        trainer = self._trainer
+        if self._optimizers is not None:
+            return
+        self._optimizers = self._faults.attempt(Part.RECORD, fit_identity.optimizers_of, trainer) or {}
+        restore, self._restore_later = self._restore_later, None
+        if restore is None:
+            self._note_optimizers()
+            return
+        parameters = list(trainer.lightning_module.parameters())
+        restore()
+        if list(map(id, parameters)) != list(map(id, trainer.lightning_module.parameters())):
+            trainer.strategy.setup_optimizers(trainer)  # the model's `on_load_checkpoint` has replaced some
+
+    def _note_optimizers(self) -> None:
+        if self._optimizers is not None:
+            self._journal.note_optimizers(self._optimizers)
+
+    def _answer_of_rank_zero(self, given: Any) -> Answer | None:
         """A fault in choosing must not keep rank 0 from the round."""
-        choose = partial(self._faults.attempt, Part.CHOOSING_CHECKPOINT, self._own_choice, path)
-        own = choose() if self._trainer.is_global_zero else None
+        answer = partial(self._faults.attempt, Part.CHOOSING_CHECKPOINT, self._own_answer, given)
+        own = answer() if self._trainer.is_global_zero else None
         if self._meetings is not None:
             try:
-                sent = own and [asdict(own.record), *own[1:]]
-                heard = wait_for(self._meetings.hold_round("fit", sent, first_of))
-                return Choice(records.record_from(heard[0]), *heard[1:]) if heard else None
+                return wait_for(self._meetings.hold_round("fit", own, first_of))  # type: ignore[no-any-return]
             except RanksApart as apart:
                 self._meetings = None
-                self._note_apart(apart, path)
-        return own or choose()
+                self._note_apart(apart, given)
+        return own or answer()
 
-    def _own_choice(self, path: Any) -> Choice:
-        identity, given = identity_of(self._trainer, self._folder), lightning_loading.given_checkpoint(self._trainer)
-        fresh = Choice(FitRecord(identity, start=find.absolute(str(path)) if path else None, run=self._run))
-        if not self._resumes:
-            return fresh
-        is_open, near_miss = given is None or given == "last", None
-        found = [(record, folder) for folder in self._folders for record in records.interrupted(folder)]
-        for record, folder in sorted(found, key=lambda each: each[0].identity != identity):
-            is_same_run = self._run is not None and record.run == self._run
-            if folder != self._folder and not is_same_run:
-                continue
-            differences = identity.differences(
-                record.identity, is_restart=is_same_run and not record.is_of_this_process
-            )
-            if not differences and (is_open or is_same_run) and (latest := record.latest(folder)):
-                if given == "last" and not is_same_run and _has_come_further(path, latest):
-                    break
-                folders = [*record.folders, *({folder} - {self._folder})]
-                own = replace(fresh.record, name=record.name, start=record.start, folders=folders)
-                return Choice(own, latest, is_same_run and latest != record.start)
-            if len(differences) == 1 and differences != ["order"]:
-                near_miss = near_miss or differences[0]
-        if near_miss and not path and self._trainer.is_global_zero:
-            text = f"an interrupted fit in {self._folder} differs in its {near_miss}, so this one starts anew."
-            console.show(f"{text} To carry that one on, pass its checkpoint as ckpt_path.", logging.INFO)
-        return fresh
+    def _own_answer(self, given: Any) -> Answer:
+        trainer = self._trainer
+        if self._chooser is None:
+            identity = fit_identity.identity_of(trainer)
+            self._chooser = self._journal.chooser(identity, lightning_loading.given_checkpoint(trainer, given))
+        if self._optimizers is not None:
+            self._chooser.note_optimizers(self._optimizers)
+        elif self._chooser.needs_optimizers():
+            return {"waits": True}
+        try:
+            return {"choice": self._chooser.choose().as_plain_data()}
+        except JobRefused as refusal:
+            self._journal.note_refusal(refusal)
+            return {"refusal": str(refusal)}
 
     def _later_than_lightnings(self, path: Any) -> str | None:
-        is_hpc = path and find.HPC_NAME.fullmatch(os.path.basename(path))
-        if not is_hpc or lightning_loading.given_checkpoint(self._trainer) is not None:
+        """Without `resume`, still prefer the guard's later checkpoint to the one that Lightning saved for Slurm."""
+        if not path or self._journal.job.resumes:
             return None
-        if later := find.later_of_the_same_job(str(path), self._folder):
+        return self._faults.attempt(Part.CHOOSING_CHECKPOINT, self._find_later, str(path))
+
+    def _find_later(self, path: str) -> str | None:
+        if not lightning_loading.is_picked_for_slurm(self._trainer, path):
+            return None
+        if later := find.later_of_the_same_job(path, self._journal.job.folder):
             self._notices.append(f"resuming from {later}, which has come further than Lightning's {path}.")
         return later
 
@@ -156,23 +186,20 @@ class ResumeCheck:
         except RanksApart as apart:
             self._note_apart(apart, path)
             return None
+        self.has_met_all_ranks = True
         self._store.sign_of_life = None
         with contextlib.suppress(RanksApart):
             wait_for(self._meetings.leave())
         return difference  # type: ignore[no-any-return]
 
 
-def _has_come_further(path: Any, other: str) -> bool:
-    return bool(path) and (find.step_of(str(path)) or 0) > (find.step_of(other) or 0)
-
-
 def _first_difference(starts: list[Any]) -> str | None:
-    def words(rank: int, path: str | None, step: int | None) -> str:
+    def in_words(rank: int, path: str | None, step: int | None) -> str:
         where = "no checkpoint" if path is None else path if step is None else f"step {step:,} ({path})"
         return f"rank {rank} from {where}"
 
     known = [each for each in starts if each[2] is not None]
     for alike, key in ((starts, lambda each: each[1] is None), (known, lambda each: each[2])):
         if other := next((each for each in alike if key(each) != key(alike[0])), None):
-            return f"{words(*alike[0])}, and {words(*other)}"
+            return f"{in_words(*alike[0])}, and {in_words(*other)}"
     return None

@@ -10,7 +10,7 @@ import torch
 
 from guardtrain.callbacks import lightning_internals as lightning
 from guardtrain.callbacks import lightning_saving
-from guardtrain.checkpoint import consistency, files
+from guardtrain.checkpoint import consistency, streaming
 from guardtrain.diagnosis.program import TrainingState
 from guardtrain.runtime.run import Writer
 
@@ -72,7 +72,7 @@ class TrainerSaver:
     def _save(self, path: str, *, alone: bool) -> None:
         trainer = self._trainer
         size = TrainingState(trainer.lightning_module, list(trainer.optimizers)).checkpoint_bytes * trainer.world_size
-        stream = partial(files.stream, size=size)
+        stream = partial(streaming.stream, size=size)
         with (
             self._fit.saving(alone=alone) if self._fit else contextlib.nullcontext(),
             self._without_averaged_weights(),

@@ -19,8 +19,7 @@ class StatefulCallback(WatchingCallback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._state = state_dict
         if self._fit is not None and isinstance(state_dict, dict):
-            self._fit.load(state_dict)
-            self._state = {key: each for key, each in state_dict.items() if key not in self._fit.KEYS}
+            self._state = self._fit.load(state_dict)
 
     def on_load_checkpoint(self, trainer: "Trainer", pl_module: "LightningModule", checkpoint: dict[str, Any]) -> None:
         if self._fit is not None:

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import math
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -12,15 +11,15 @@ from typing import TYPE_CHECKING, Any
 from guardtrain.agreement.store import JobStore, RanksApart, read
 from guardtrain.callbacks import lightning_internals as lightning
 from guardtrain.callbacks import lightning_loading, lightning_saving
-from guardtrain.checkpoint.find import Pointer, absolute
+from guardtrain.checkpoint.find import Pointer
 from guardtrain.diagnosis.census.nodes import Root
 from guardtrain.diagnosis.program import Program
+from guardtrain.file_tree import absolute
 from guardtrain.findings import RootKind
 from guardtrain.options import Options
 from guardtrain.outputs.tensorboard import RunLog
 from guardtrain.policy.observations import Schedule
 from guardtrain.runtime.run import Run, Writer
-from guardtrain.supervisor.protocol import supervision
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -28,20 +27,18 @@ if TYPE_CHECKING:
     from guardtrain.callbacks.resumable_fit import ResumableFit
 
 _LOG_FOLDER = "log_folder"
-_UNDER_RUN = "the next attempt carries on from there"
+_UNDER_RUN = "the job's next start carries on from there"
 _RESTART = "start the job again, and it carries on from there"
 _PASS_IT = "trainer.fit(..., ckpt_path=guardtrain.latest_checkpoint({folder!r}))"
-
-
-def guards_folder(trainer: "Trainer", options: Options) -> str:
-    return options.dirpath or os.path.join(trainer.default_root_dir, "guardtrain")
 
 
 def describe(
     trainer: "Trainer", options: Options, stage: str, state: object, writer: Writer | None, fit: "ResumableFit | None"
 ) -> Run:
     notices = fit.notices if fit else []
-    folder, is_fit, savers = guards_folder(trainer, options), stage == "fit", trainer.checkpoint_callbacks
+    folder = lightning.guards_folder(trainer, options.dirpath)
+    is_fit = stage == "fit"
+    savers = trainer.checkpoint_callbacks
     no_urls = f"{type(trainer.strategy).__name__} cannot save to a URL"
     if writer is not None and "://" in folder and lightning_saving.saves_to_paths_only(trainer):
         text = f"no checkpoint will be saved: {no_urls}, such as {folder}. Give dirpath a folder that all nodes share."
@@ -63,19 +60,31 @@ def describe(
         writer=writer,
         why_no_writer=no_urls,
         saves_anyway=bool(savers),
-        resume_hint=(_UNDER_RUN if supervision() else _RESTART) if options.resumes else _PASS_IT,
+        resume_hint=_resume_hint(fit),
         pointer=Pointer(
             [str(path) for each in savers if (path := getattr(each, "dirpath", None))],
             [absolute(trainer.default_root_dir)] if options.stops and lightning_loading.is_under_slurm() else [],
         ),
         notices=tuple(notices),
         saved_state=state,
-        first_global_step=trainer.global_step,
     )
     if fit is None:
         return run
-    data = fit.data
-    return replace(run, resume_caveat=fit.caveat, can_recycle=data.can_recycle, recycle=data.recycle, record=fit.record)
+    return replace(
+        run,
+        resume_caveat=fit.caveat,
+        can_recycle=fit.data.can_recycle,
+        recycle=fit.data.recycle,
+        fit_name=fit.name,
+        log_job=fit.log_job,
+        note_saved=fit.note_own_checkpoint,
+    )
+
+
+def _resume_hint(fit: "ResumableFit | None") -> str:
+    if fit is None or not fit.job.resumes:
+        return _PASS_IT
+    return _UNDER_RUN if fit.job.supervised else _RESTART
 
 
 def _name_in_logger(trainer: "Trainer") -> str | None:
@@ -135,11 +144,7 @@ def _fit_schedule(trainer: "Trainer") -> Schedule:
     to_go = math.inf
     if trainer.max_steps >= 0:
         to_go = max(0, trainer.max_steps - trainer.global_step) / lightning.optimizer_steps_a_step(trainer)
-    if (
-        trainer.should_stop
-        and trainer.current_epoch >= (trainer.min_epochs or 0)
-        and trainer.global_step >= (trainer.min_steps or 0)
-    ):
+    if lightning.stops_early(trainer):
         to_go = 0
     batches, accumulation = trainer.num_training_batches, trainer.accumulate_grad_batches
     to_validation = lightning.batches_to_validation(trainer)

@@ -1,12 +1,12 @@
 """The hooks that `MemoryGuard`, `MemoryMonitor` and `AutoCompile` share."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from guardtrain import messages
+from guardtrain.callbacks import cli_config, lightning_loading
 from guardtrain.callbacks import lightning_internals as lightning
-from guardtrain.callbacks import lightning_loading
 from guardtrain.callbacks.base import Callback, join_loaded_namespaces
 from guardtrain.callbacks.batches import shapes_of
 from guardtrain.callbacks.spawn_results import SpawnResults
@@ -15,6 +15,8 @@ from guardtrain.compiling.rungs import USER
 from guardtrain.events import Results, ShowsResults
 from guardtrain.faults import Part
 from guardtrain.options import Options
+from guardtrain.outputs import console
+from guardtrain.supervisor.applying import options_under_run
 from guardtrain.supervisor.protocol import supervision
 
 if TYPE_CHECKING:
@@ -28,7 +30,6 @@ if TYPE_CHECKING:
     from guardtrain.session import Session
 
 _OF_THE_RUN = ("_session", "_saver", "_between_steps", "_after_fit", "_fit", "_skipper", "_loggers")
-_ATTRIBUTES_OF_0_1_0 = {"_watch": "_session", "_mailbox": "_spawn_results"}  # its pickles have these
 
 
 class WatchingCallback(ShowsResults, Callback):
@@ -63,37 +64,33 @@ class WatchingCallback(ShowsResults, Callback):
         # A model that is pickled or copied in mid-run may bring its Trainer's callbacks along.
         return {**vars(self), **dict.fromkeys(_OF_THE_RUN)}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({_ATTRIBUTES_OF_0_1_0.get(name, name): value for name, value in state.items()})
-
     def setup(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         self._refuse_overlap(trainer)
         refuse_compiling_twice(pl_module, self._options.rungs)
         self._stage = str(getattr(stage, "value", stage))
-        if self._options.intervenes and (supervised := supervision()):
-            dirpath, limit = supervised.dirpath or self._options.dirpath, supervised.limit_or(self._options.host_limit)
-            self._options = replace(self._options, resumes=True, dirpath=dirpath, host_limit=limit)
+        self._options = options = options_under_run(self._options)
         if self._stage == "fit":
             self._own_results, self._state = Results(rung=self._own_results.rung), None
-            if (self._options.stops or self._options.resumes) and not lightning_loading.is_a_search(trainer):
+            is_restarted = bool(options.resume) or (options.intervenes and supervision() is not None)
+            if (options.stops or is_restarted) and not lightning_loading.is_a_search(trainer):
                 from guardtrain.callbacks.resumable_fit import ResumableFit
-                from guardtrain.callbacks.trainer_run import guards_folder
 
-                self._fit = ResumableFit(trainer, self._options, guards_folder(trainer, self._options))
+                self._fit = ResumableFit(trainer, options)
+            if is_restarted and not self._gives_way:
+                cli_config.allow_own_config(trainer, options)
 
     def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         self._close(trainer)
         if self._after_fit is not None:
             self._after_fit()
-        if self._fit is not None:
-            self._fit.finish()
+        self._end_fit(None)
         self._forget_model()
 
     def on_exception(self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException) -> None:
-        self._close(trainer, exception)
-        if self._fit is not None:
-            self._fit.fail(exception)
+        self._fail(trainer, exception)
         self._forget_model()
+        if lightning.is_spawned(trainer) and lightning.is_a_ranks_stop(exception):
+            console.end_without_traceback(exception, messages.STOP_ENDS_THE_PROGRAM)
 
     # Training
 
@@ -110,8 +107,12 @@ class WatchingCallback(ShowsResults, Callback):
             from guardtrain.callbacks.skipping import BatchSkipper
 
             self._skipper = BatchSkipper(trainer, session, self._saver)
+        if self._fit is not None and self._fit.saves_at_signals and self._between_steps is not None:
+            from guardtrain.callbacks.interruption import Interruption
+
+            self._between_steps.interruption = Interruption(trainer, session)
         if lightning.is_spawned(trainer):
-            lightning.report_failures(trainer, partial(self._close, trainer))
+            lightning.report_failures(trainer, partial(self._fail, trainer))
 
     def on_train_epoch_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if self._session is not None:
@@ -138,6 +139,8 @@ class WatchingCallback(ShowsResults, Callback):
         if (step := lightning.ending_step(trainer)) is None:
             session.end_batch()
             return
+        if self._between_steps is not None and self._between_steps.interruption is not None:
+            self._between_steps.look_for_signal()
         if not session.end_calm_step(step):
             due = session.end_step(step)
             if self._between_steps is not None:
@@ -209,7 +212,7 @@ class WatchingCallback(ShowsResults, Callback):
             if saver is not None:
                 self._between_steps = BetweenSteps(trainer, self._session, saver, partial(self._close, trainer))
             if self._fit is not None:
-                self._fit.begin(self._session, run.pointer)  # last, so that it is first before a validation run
+                self._fit.begin(self._session)  # last, so that it is first before a validation run
             others = [each for each in trainer.loggers if each is not lightning.tensorboard_logger(trainer)]
             if others and self._options.tracks and trainer.is_global_zero:
                 from guardtrain.callbacks.other_loggers import OtherLoggers
@@ -223,15 +226,20 @@ class WatchingCallback(ShowsResults, Callback):
             self._fit.stop_watching_validation()
         if self._skipper is not None and error is not None:
             self._skipper.explain(error)
+        interruption = self._between_steps.interruption if self._between_steps else None
         for part in (self._between_steps, self._skipper):
             if part is not None:
                 part.remove()
         self._saver = self._between_steps = self._skipper = None
         if session is not None:
             try:
+                if interruption is not None:
+                    interruption.note_end(error)
                 session.close(error)  # after a failed allocation it saves, and the checkpoint has its state
             finally:
                 self._session = None
+                if interruption is not None:
+                    interruption.close(error)
                 if self._fit is not None:
                     self._fit.close()
             if loggers is not None:
@@ -243,11 +251,20 @@ class WatchingCallback(ShowsResults, Callback):
                     Part.SPAWN_RESULTS, self._spawn_results.write, self._own_results, trainer.global_rank
                 )
 
+    def _fail(self, trainer: "Trainer", error: BaseException) -> None:
+        try:
+            self._close(trainer, error)
+        finally:
+            self._end_fit(error)
+
+    def _end_fit(self, error: BaseException | None) -> None:
+        fit, self._fit = self._fit, None
+        if fit is not None:
+            fit.end(error)
+
     def _forget_model(self) -> None:
-        if self._fit is not None:
-            self._fit.close()
         # Lightning gives every callback the module's bound `log`, which would keep the model alive.
-        self._after_fit = self._fit = None
+        self._after_fit = None
         vars(self).pop("log", None)
         vars(self).pop("log_dict", None)
 

@@ -9,11 +9,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import fsspec
-
 from guardtrain.checkpoint import formats
 from guardtrain.checkpoint.formats import Checkpoint, checkpoints_among
-from guardtrain.file_tree import is_local, list_files, list_folder
+from guardtrain.checkpoint.seal import is_undamaged
+from guardtrain.file_tree import is_local, list_files, list_folder, locate, remove_file
 
 HPC_NAME = re.compile(r"hpc_ckpt_\d+\.ckpt")  # what Lightning saves when Slurm gives notice
 _POINTER = re.compile(r"guard-([0-9a-f]{8})\.json")
@@ -44,7 +43,7 @@ def latest_checkpoint(*dirpaths: str | os.PathLike[str]) -> str | None:
 
     Folders are searched with their subfolders, symlinked ones too, and so are those in which a job that the guard
     stopped keeps its own checkpoints. Nothing in a checkpoint is executed. Files with weights only are passed over,
-    and so are sharded ones that lack a shard.
+    and so are damaged ones, and sharded ones that lack a shard.
 
     Args:
         dirpaths: Folders or fsspec URLs. One that does not exist yet is empty.
@@ -78,28 +77,29 @@ def later_of_the_same_job(path: str, folder: str) -> str | None:
     return later.address if later else None
 
 
-def latest_of_fit(name: str, folders: Sequence[str], hpc_folders: Sequence[str]) -> str | None:
-    """Of the checkpoints that have that fit's name. Of two at one step, the newer has come further."""
+def checkpoints_of_fit(name: str, folders: Sequence[str], hpc_folders: Sequence[str]) -> list[tuple[str, int]]:
+    """List the path and the step of each checkpoint that claims to be of that fit. The last has come furthest."""
     hpc = (each for folder in hpc_folders for each in _hpc_checkpoints(folder))
-    found = sorted(_with_progress([*_checkpoints_in(list(folders)), *hpc]), key=lambda each: each[:3], reverse=True)
-    latest = _first_whole(each for each in found if each.checkpoint.guard_state().get("fit") == name)
-    return latest.address if latest else None
+    found = sorted(_with_progress([*_checkpoints_in(list(folders)), *hpc]), key=lambda each: each[:3])
+    return [(each.address, each.step) for each in found if each.checkpoint.guard_state().get("fit") == name]
+
+
+def guard_state_of(path: str) -> dict[str, Any]:
+    """Return the guard's state in a checkpoint, which is empty if it has none. Any file may claim any state."""
+    checkpoint = _at(path)
+    return checkpoint.guard_state() if checkpoint else {}
 
 
 def step_of(path: str) -> int | None:
-    """None if that cannot be told."""
+    """Return a checkpoint's `global_step`, or None if it has none or cannot be resumed from."""
     checkpoint = _at(path)
     progress = checkpoint.progress() if checkpoint else None
-    return progress.step if progress else None
-
-
-def absolute(path: str) -> str:
-    return path if "://" in path else os.path.abspath(path)
+    return progress.step if progress and progress.is_global else None
 
 
 def point_to(folder: str, job: str, pointer: Pointer) -> None:
     """Note in `folder` where the job's other checkpoints are, so that `latest_checkpoint` sees newer ones there."""
-    system, root = fsspec.core.url_to_fs(folder)
+    system, root = locate(folder)
     path = posixpath.join(root, f"guard-{job}.json")
     known = _read_pointer(system, path)
     if any(set(new) - set(old) for new, old in zip(pointer, known, strict=True)):
@@ -107,6 +107,10 @@ def point_to(folder: str, job: str, pointer: Pointer) -> None:
         kept = {key: each for key, each in lists.items() if each or key == "folders"}
         system.makedirs(root, exist_ok=True)
         system.pipe_file(path, json.dumps({"format": POINTER_FORMAT, **kept}).encode())
+
+
+def remove_pointer(folder: str, job: str) -> None:
+    remove_file(posixpath.join(folder, f"guard-{job}.json"))
 
 
 def _read_pointer(system: Any, path: str) -> Pointer:
@@ -135,7 +139,7 @@ def _with_progress(candidates: Iterable[Checkpoint]) -> list[_Found]:
 def _checkpoints_in(folders: list[str]) -> Iterator[Checkpoint]:
     pending, seen, hpc_folders = list(folders), set(), defaultdict[str, set[str | None]](lambda: {None})
     while pending:
-        system, root = fsspec.core.url_to_fs(pending.pop())
+        system, root = locate(pending.pop())
         if (system.protocol, root) in seen or not system.exists(root):
             continue
         seen.add((system.protocol, root))
@@ -153,7 +157,7 @@ def _checkpoints_in(folders: list[str]) -> Iterator[Checkpoint]:
 
 
 def _hpc_checkpoints(folder: str) -> Iterator[Checkpoint]:
-    system, root = fsspec.core.url_to_fs(folder)
+    system, root = locate(folder)
     for path in (each for each in list_folder(system, root) if HPC_NAME.fullmatch(posixpath.basename(each))):
         yield from checkpoints_among(system, list_files(system, path))
 
@@ -162,13 +166,14 @@ def _first_whole(found: Iterable[_Found]) -> _Found | None:
     for each in found:
         with contextlib.suppress(OSError):  # it has been pruned since
             system, path, records = each.checkpoint
-            if records == (path,) or formats.missing_part(system, path) is None:
+            has_all_parts = records == (path,) or formats.missing_part(system, path) is None
+            if has_all_parts and is_undamaged(each.address):
                 return each
     return None
 
 
 def _at(path: str) -> Checkpoint | None:
-    system, inner = fsspec.core.url_to_fs(path)
+    system, inner = locate(path)
     if system.isfile(inner):
         return Checkpoint(system, inner, (inner,))
     return next((each for each in checkpoints_among(system, list_files(system, inner)) if each.path == inner), None)

@@ -1,23 +1,21 @@
 """Telling from a checkpoint's files how far it has come and whether it is whole. Nothing in them is executed."""
 
 import contextlib
-import io
 import pickle
-import pickletools
 import posixpath
 import re
 import zipfile
-from collections import deque
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
+from guardtrain.checkpoint import archive
+from guardtrain.checkpoint.inert import is_cut, load_inert
 from guardtrain.file_tree import list_files
 
 OWN_NAME = re.compile(r"guard-step=(\d+)-[0-9a-f]{8}\.ckpt")
 UNFINISHED = ".unfinished"
 _SHARD_INDEX, _BESIDE_SHARDS, _SHARD = ".metadata", "meta.pt", ".distcp"
 _DEEPSPEED_TAG, _DEEPSPEED_STATE = "latest", "model_states.pt"  # the tag names a subfolder, and is written last
-_CUT_SHORT = (OSError, zipfile.BadZipFile, ValueError, EOFError)
 
 
 class Progress(NamedTuple):
@@ -38,8 +36,8 @@ class Checkpoint(NamedTuple):
         """None if it cannot be resumed from."""
         own, by_name = OWN_NAME.fullmatch(posixpath.basename(self.path)), None
         for record in self.records:
-            with contextlib.suppress(*_CUT_SHORT):
-                if (step := _scan_for_step(_read_pickle(self.system, record))) is not None:
+            with contextlib.suppress(*archive.DAMAGE):
+                if (step := _step_in(self.system, record)) is not None:
                     return Progress(step, True)
                 by_name = Progress(int(own[1]), False) if own else None
         return by_name
@@ -50,8 +48,8 @@ class Checkpoint(NamedTuple):
 
     def guard_state(self) -> dict[str, Any]:
         """Empty if it has none."""
-        with contextlib.suppress(*_CUT_SHORT):
-            match _load_inert(_read_pickle(self.system, self.records[0])):
+        with contextlib.suppress(*archive.DAMAGE):
+            match load_inert(_read_pickle(self.system, self.records[0])):
                 case {"callbacks": dict(states)}:
                     guards = (each for each in states.values() if isinstance(each, dict) and "verdict" in each)
                     return next(guards, {})
@@ -66,8 +64,8 @@ def missing_part(system: Any, path: str) -> str | None:
         return _SHARD_INDEX
     for index in indexes:
         pickled, folder = system.cat_file(index), posixpath.dirname(index)
-        contents = _load_inert(pickled)
-        if contents is None and pickled.startswith(pickle.PROTO) and _is_cut(pickled):
+        contents = load_inert(pickled)
+        if contents is None and pickled.startswith(pickle.PROTO) and is_cut(pickled):
             return posixpath.basename(index)
         for name, end in _shard_ends(contents):
             if sizes.get(f"{folder}/{name}", -1) < end:
@@ -115,65 +113,23 @@ def _shard_ends(index: Any) -> list[tuple[str, int]]:
         return []
 
 
-def _is_cut(pickled: bytes) -> bool:
-    try:
-        deque(pickletools.genops(pickled), maxlen=0)
-    except ValueError:
-        return True
-    return False
-
-
 def _read_pickle(system: Any, path: str) -> bytes:
-    """That of a file in torch's format. A plain loop's `save` may write anything else, which gives that of None."""
+    """Read the pickle of a file in torch's format. A plain loop may save in any other, which gives that of None."""
     with system.open(path) as file:
-        if not (start := file.read(2)):
+        if not file.read(1):
             raise EOFError
-        if start == b"PK":
-            with zipfile.ZipFile(file) as archive:
-                for name in archive.namelist():
-                    if name.endswith("data.pkl"):
-                        return archive.read(name)
-    return pickle.dumps(None)
+        pickled = archive.pickle_in(archive.open_archive(file)) if archive.begins_like_one(file) else None
+    return pickle.dumps(None) if pickled is None else pickled
 
 
-def _scan_for_step(pickled: bytes) -> int | None:
-    """Lightning's `global_step`, read from the pickle's opcodes, if the checkpoint can be resumed from."""
-    step, key, has_weights_only = None, None, False
-    for opcode, argument, _ in pickletools.genops(pickled):
-        if "PUT" in opcode.name or opcode.name == "MEMOIZE":
-            continue
-        if step is None and key == "global_step" and isinstance(argument, int):
-            step = argument
-        if argument == "pytorch-lightning_version":
-            has_weights_only = True
-        elif argument == "lr_schedulers" and step is not None:
-            return step
-        key = argument
-    return None if has_weights_only else step
-
-
-class _Inert:
-    """Stands in for each class and function that a pickle names."""
-
-    def __init__(self, *arguments: object, **keywords: object) -> None:
-        pass
-
-    def __setstate__(self, state: object) -> None:
-        self.state = state
-
-    __setitem__ = append = extend = __init__
-
-
-class _InertUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type:
-        return type(name, (_Inert,), {})
-
-    def persistent_load(self, key: object) -> None:
+def _step_in(system: Any, path: str) -> int | None:
+    """Read the `global_step` at the top of a checkpoint. Return None if it has none, or has only weights."""
+    pickled = _read_pickle(system, path)
+    contents = load_inert(pickled)
+    if contents is None and is_cut(pickled):
+        raise EOFError
+    if not isinstance(contents, dict):
         return None
-
-
-def _load_inert(pickled: bytes) -> object:
-    try:
-        return _InertUnpickler(io.BytesIO(pickled)).load()
-    except Exception:  # a pickle may fail in any way
-        return None
+    has_weights_only = "pytorch-lightning_version" in contents and "lr_schedulers" not in contents
+    step = contents.get("global_step")
+    return step if type(step) is int and not has_weights_only else None

@@ -3,6 +3,7 @@
 import contextlib
 import posixpath
 import uuid
+from collections.abc import Callable
 from functools import partial
 from pathlib import PurePosixPath
 from typing import NamedTuple
@@ -41,6 +42,7 @@ class Saver:
         rank: None if it is the only one.
         keeps_files: Whether this rank marks and prunes the checkpoints that all save together.
         first: Gives the lowest rank's value that is not None, on a topic. It may raise `RanksApart`.
+        note_saved: Called with each checkpoint that is whole, on the rank that keeps its files.
 
     Attributes:
         saved: The checkpoints that the guard wrote for this job, oldest first. Only these are ever pruned.
@@ -57,8 +59,10 @@ class Saver:
         rank: int | None,
         keeps_files: bool,
         first: First,
+        note_saved: Callable[[str], None],
     ) -> None:
         self.saved = saved
+        self._note_saved = note_saved
         self._saved_alone: list[str | None] = []
         self._folder, self._job, self._pointer, self._faults = folder, job, pointer, faults
         self._rank, self._keeps_files, self._first = rank, keeps_files, first
@@ -66,7 +70,7 @@ class Saver:
             faults.attempt(Part.POINTER, self._point_past_user_checkpoints)
         if saved and keeps_files:
             self.point_to_user_checkpoints()
-            self._prune(faults.attempt(Part.PRUNING, files.left_unfinished, folder, job) or [])
+            faults.attempt(Part.PRUNING, self._clear_unfinished)
 
     def save(self, write: Write, step: int, *, may_have_collectives: bool = False) -> Saved:
         """Save after `step`. Every rank calls it at the same step."""
@@ -116,10 +120,22 @@ class Saver:
             failure = None if is_whole else str(apart)
         if failure:
             return failure
-        failure = failure_of(files.end_save if keeps_files else None, path, where)
+        failure = failure_of(self._end_save if keeps_files else None, path, where)
         with contextlib.suppress(RanksApart):
             failure = first("failure", failure)
         return failure
+
+    def _end_save(self, path: str) -> None:
+        files.check_written(path)
+        self._note_saved(path)
+        files.unmark(path)
+
+    def _clear_unfinished(self) -> None:
+        for path in files.left_unfinished(self._folder, self._job):
+            if path in self.saved:  # the kill came between the end of its writing and the removal of its mark
+                files.unmark(path)
+            else:
+                files.remove(path)
 
     def _point_past_user_checkpoints(self) -> None:
         """Or else a search of this folder would find those that lie in it, and miss a later one of Lightning's."""

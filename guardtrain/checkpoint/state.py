@@ -1,10 +1,10 @@
 """The guard's state in a checkpoint. docs/reference/formats.md describes the format."""
 
-import uuid
 from dataclasses import dataclass, field
 from typing import Any
 
 from guardtrain.arrangement import Arrangement
+from guardtrain.job_names import new_name
 
 STATE_FORMAT = 1
 
@@ -19,7 +19,7 @@ class SavedState:
         verdict: The rungs that it settled on, with what that depends on.
     """
 
-    job: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
+    job: str = field(default_factory=new_name)
     saved: tuple[str, ...] = ()
     verdict: dict[str, Any] | None = None
 

@@ -2,10 +2,14 @@
 
 import logging
 import sys
+from collections.abc import Callable
+from types import TracebackType
 
 from tqdm import tqdm
 
 from guardtrain.outputs.text import terminal_text
+
+_PLANNED = "_guardtrain_last_line"
 
 logger = logging.getLogger("guardtrain")
 if logger.level == logging.NOTSET:
@@ -22,6 +26,26 @@ def show(message: str, level: int, rank: int | None = None) -> None:
         logger.log(level, "%s", text)
         if not _reaches_console(level):
             print(text, file=sys.stderr, flush=True)
+
+
+def end_without_traceback(error: BaseException, last_line: str) -> None:
+    """If this error ends the program, have Python print only that line. The error's card has been shown already."""
+    vars(error)[_PLANNED] = last_line
+    if not isinstance(sys.excepthook, _QuietHook):
+        sys.excepthook = _QuietHook(sys.excepthook)
+
+
+class _QuietHook:
+    """Stands before the program's `sys.excepthook`, which still gets every other error."""
+
+    def __init__(self, usual: Callable[..., object]) -> None:
+        self._usual = usual
+
+    def __call__(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if last_line := vars(error).get(_PLANNED):
+            print(terminal_text(f"guardtrain: {last_line}"), file=sys.stderr, flush=True)
+        else:
+            self._usual(kind, error, trace)
 
 
 def _reaches_console(level: int) -> bool:

@@ -37,9 +37,14 @@ class Author:
     def this_process(cls, *, pulses: bool) -> "Author":
         return cls(_machine(), os.getpid(), _started(psutil.Process()), pulses)
 
+    @property
+    def is_visible(self) -> bool:
+        """Whether this process can look it up by its id."""
+        return self.machine == _machine()
+
     def is_alive(self, last_time: float) -> bool | None:
         """None if that cannot be told. `last_time` is when it last wrote."""
-        if self.machine == _machine():
+        if self.is_visible:
             try:
                 process = psutil.Process(self.pid)
                 return bool(abs(_started(process) - self.started) < 2 and process.status() != psutil.STATUS_ZOMBIE)

@@ -4,10 +4,11 @@ import json
 import math
 from typing import Any, TypeVar
 
+from guardtrain.endings import PRUNED
 from guardtrain.events import Diagnosis, diagnosis_from, event_from
 from guardtrain.outputs.liveness import Author
 from guardtrain.outputs.logged_event import from_record
-from guardtrain.outputs.stage_log import ENDINGS, PRUNED, Holding, RankLevel, Series, Snapshot, StageLog
+from guardtrain.outputs.stage_log import ENDINGS, Holding, RankLevel, Series, Snapshot, StageLog
 
 LOG_FORMAT = 1
 RECORD_TAG = "guard/record"

@@ -12,7 +12,6 @@ from guardtrain.outputs.liveness import Author
 from guardtrain.outputs.logged_event import LoggedEvent
 
 ENDINGS = ("finished", "stopped", "crashed", "unfinished")
-PRUNED = "TrialPruned"  # Optuna's exception
 TRAINING, EPOCH_END = "training", "the end of an epoch"
 VALIDATING, SANITY_CHECK = "validation", "the sanity check"
 

@@ -1,145 +1,186 @@
-"""The records by which a fit finds its own interrupted self in a folder that others may share."""
+"""The record of a fit that has begun and has not finished. docs/reference/formats.md describes the format."""
 
 import contextlib
 import json
-import os
 import posixpath
 import re
-import socket
 import time
-import uuid
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
-
-import fsspec
-import psutil
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
 from guardtrain.checkpoint import find
-from guardtrain.file_tree import is_local, list_folder
+from guardtrain.file_tree import absolute, list_folder, locate, remove_file, replace_file
+from guardtrain.resume.identity import Identity
 
-RECORD_FORMAT = 1
-_NAME = re.compile(r"guard-([0-9a-f]{8})\.fit")
+T = TypeVar("T")
+
+RECORD_FORMAT = 2
+_FILE_NAME = re.compile(r"guard-([0-9a-f]{8})\.fit")
 
 
-@dataclass(frozen=True)
-class Identity:
-    """What is the same when a fit is started again, and tells it from other folds and trials. Text is a digest.
+class Sealed(NamedTuple):
+    """A checkpoint, with its `global_step` and its seal. One without a seal is never trusted to run code."""
+
+    path: str
+    step: int = 0
+    seal: str | None = None
+
+
+class SlurmStart(NamedTuple):
+    """One start of a batch script, as it has run one command.
 
     Attributes:
-        order: Its place among its process's fits that have the same `command`, `model` and `settings`.
-        seed, data: None if not known.
-        head, samples: The first few of its datasets' samples, and how many those have.
+        job: A digest of the Slurm job, its array task and the command.
+        restarts: How often Slurm had requeued the job by then.
+        is_alone: Whether the script ran that command only once, so that it is known which run a requeue repeats.
     """
 
-    command: str
-    model: str
-    settings: str
-    order: int
-    seed: int | None
-    data: str | None
-    head: str | None
-    samples: int | None
-
-    def differences(self, other: "Identity", *, is_restart: bool) -> list[str]:
-        """The names of those that make `other` another fit."""
-        names = [name for name in ("command", "model", "settings", "order") if vars(self)[name] != vars(other)[name]]
-        if self.seed != other.seed:  # the first fit of a restart is the same, so the script has drawn it by chance
-            return names if is_restart and self.order == 0 else [*names, "seed"]
-        # Folds differ by a sample at most. More, in a script's first fit, is a dataset that has grown.
-        has_grown = self.order == 0 and self.head == other.head and abs((self.samples or 0) - (other.samples or 0)) > 1
-        is_other_data = bool(self.data and other.data) and self.data != other.data and not has_grown
-        return [*names, "data"] if is_other_data else names
-
-
-def _this_process() -> list[object]:
-    return [socket.gethostname(), os.getpid(), psutil.Process().create_time()]
+    job: str
+    restarts: int
+    is_alone: bool
 
 
 @dataclass(frozen=True)
 class FitRecord:
-    """A fit that has begun, and has not finished. docs/reference/formats.md describes the format.
+    """What a later start needs in order to carry a fit on.
 
     Attributes:
-        name: Each of its checkpoints has it.
+        name: The fit's own name, which its record's file and each of its checkpoints have.
+        job: The name of its job, which the user has given if it `is_named`.
+        order: How many of the job's fits had begun before it.
+        repeat: How many of those had started with the same values.
+        identity: How it last started. None if a release that did not store that has written the record.
         start: The checkpoint that it began from, if any.
-        run: The name of the `guardtrain run` that it last ran under, if any.
-        process: The last that ran it: its host, its id, and when it began.
+        checkpoints: The latest that it wrote, the user's included. The last has come furthest.
+        log_job: The `job` in its checkpoints' state and in its log.
+        config: Where LightningCLI has saved its config, if it has.
+        run: The `guardtrain run` that it last ran under, if any.
+        process: A name for the process that last ran it.
     """
 
-    identity: Identity
-    name: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
-    start: str | None = None
-    folders: Sequence[str] = ()
-    hpc_folders: Sequence[str] = ()
+    name: str
+    job: str
+    is_named: bool = False
+    order: int = 0
+    repeat: int = 0
+    identity: Identity | None = None
+    start: Sealed | None = None
+    checkpoints: tuple[Sealed, ...] = ()
+    log_job: str | None = None
+    config: str | None = None
     run: str | None = None
-    process: Sequence[object] = field(default_factory=_this_process)
+    slurm: SlurmStart | None = None
+    process: str | None = None
     written: float = field(default_factory=time.time)
 
-    @property
-    def is_of_this_process(self) -> bool:
-        return list(self.process) == _this_process()
+    def as_plain_data(self) -> dict[str, Any]:
+        return asdict(self)
 
-    @property
-    def is_running_elsewhere(self) -> bool:
-        """Only a process on this machine can be seen."""
-        host, pid, began = self.process
-        if host != socket.gethostname() or pid == os.getpid() or not isinstance(pid, int):
-            return False
-        try:
-            process = psutil.Process(pid)
-            return process.create_time() == began and process.status() != psutil.STATUS_ZOMBIE
-        except psutil.Error:
-            return False
-
-    def latest(self, folder: str) -> str | None:
-        """Its complete checkpoint that has come furthest."""
-        own = find.latest_of_fit(self.name, [folder, *self.folders], self.hpc_folders)
-        return own or (self.start if self.start and find.step_of(self.start) is not None else None)
+    def with_paths(self, change: Callable[[str], str]) -> "FitRecord":
+        return replace(self, checkpoints=tuple(saved._replace(path=change(saved.path)) for saved in self.checkpoints))
 
 
 def write(folder: str, record: FitRecord) -> None:
-    system, path = fsspec.core.url_to_fs(_path(folder, record.name))
-    system.makedirs(posixpath.dirname(path), exist_ok=True)
-    draft = f"{path}.{uuid.uuid4().hex[:8]}"  # a kill or a full disk must not cost the record that is there
-    try:
-        system.pipe_file(draft, json.dumps({"format": RECORD_FORMAT, **asdict(record)}).encode())
-        (os.replace if is_local(system) else system.mv)(draft, path)
-    finally:
-        with contextlib.suppress(OSError):
-            system.rm_file(draft)
+    """Store the paths of checkpoints in the same folder as bare names, so that the folder may move."""
+
+    def shortened(path: str) -> str:
+        return posixpath.basename(path) if posixpath.dirname(path) == absolute(folder) else path
+
+    stored = replace(record.with_paths(shortened), written=time.time())
+    replace_file(_path(folder, record.name), json.dumps({"format": RECORD_FORMAT, **stored.as_plain_data()}).encode())
+
+
+def read(folder: str, name: str) -> FitRecord | None:
+    """Return None if the record is missing, malformed, or in an unknown format."""
+    system, path = locate(_path(folder, name))
+    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        stored = json.loads(system.cat_file(path))
+        if stored["name"] == name and stored["format"] == 1:
+            return _from_format_1(stored, folder)
+        if stored["name"] == name and stored["format"] == RECORD_FORMAT:
+            return record_from(stored).with_paths(lambda path: _resolved(path, folder))
+    return None
 
 
 def remove(folder: str, name: str) -> None:
-    system, path = fsspec.core.url_to_fs(_path(folder, name))
-    with contextlib.suppress(FileNotFoundError):
-        system.rm_file(path)
+    remove_file(_path(folder, name))
 
 
-def interrupted(folder: str) -> list[FitRecord]:
-    """Newest first."""
-    return sorted((each for each in records(folder) if not each.is_running_elsewhere), key=lambda each: -each.written)
+def records_in(folder: str) -> Iterator[FitRecord]:
+    """Give each record that can be read. Another user's may not be."""
+    for path in sorted(list_folder(*locate(folder))):
+        with contextlib.suppress(PermissionError):
+            if (named := _FILE_NAME.fullmatch(posixpath.basename(path))) and (record := read(folder, named[1])):
+                yield record
 
 
-def records(folder: str) -> Iterator[FitRecord]:
-    """One that is malformed, or in an unknown format, is passed over."""
-    system, root = fsspec.core.url_to_fs(folder)
-    for path in list_folder(system, root):
-        if named := _NAME.fullmatch(posixpath.basename(path)):
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-                record = record_from(stored := json.loads(system.cat_file(path)))
-                if stored["format"] == RECORD_FORMAT and record.name == named[1] and _is_valid(record):
-                    yield record
+def record_from(data: Mapping[str, Any]) -> FitRecord:
+    """Rebuild a record from `as_plain_data`, and raise `TypeError` or `KeyError` if it is malformed."""
+    return FitRecord(
+        name=_checked(data["name"], str),
+        job=_checked(data["job"], str),
+        is_named=_checked(data["is_named"], bool),
+        order=_checked(data["order"], int),
+        repeat=_checked(data["repeat"], int),
+        identity=_optional(identity_from, data["identity"]),
+        start=_optional(_sealed_from, data["start"]),
+        checkpoints=tuple(map(_sealed_from, data["checkpoints"])),
+        log_job=_checked(data["log_job"], str | None),
+        config=_checked(data["config"], str | None),
+        run=_checked(data["run"], str | None),
+        slurm=_optional(_slurm_from, data["slurm"]),
+        process=_checked(data["process"], str | None),
+        written=_checked(data["written"], float),
+    )
 
 
-def record_from(data: Mapping[str, object]) -> FitRecord:
-    known = {each.name: data[each.name] for each in fields(FitRecord)}
-    return FitRecord(**{**known, "identity": Identity(**known["identity"])})  # type: ignore[arg-type]
+def identity_from(data: Mapping[str, Any]) -> Identity:
+    def texts(key: str) -> dict[str, str]:
+        return {name: _checked(value, str) for name, value in data[key].items()}
+
+    labels = tuple(_checked(label, str) for label in data["labels"])
+    return Identity(texts("values"), labels, texts("optimizers"), texts("source"))
 
 
-def _is_valid(record: FitRecord) -> bool:
-    paths = (*record.folders, *record.hpc_folders, record.start or "")
-    is_typed = all(isinstance(each, str) for each in paths) and isinstance(record.identity.samples, int | None)
-    return is_typed and len(record.process) == len(_this_process()) and isinstance(record.written, float)
+def _sealed_from(data: Any) -> Sealed:
+    path, step, seal = data
+    return Sealed(_checked(path, str), _checked(step, int), _checked(seal, str | None))
+
+
+def _slurm_from(data: Any) -> SlurmStart:
+    job, restarts, is_alone = data
+    return SlurmStart(_checked(job, str), _checked(restarts, int), _checked(is_alone, bool))
+
+
+def _from_format_1(stored: Mapping[str, Any], folder: str) -> FitRecord:
+    """Migrate a record that had no job and listed no checkpoints. The fit's name becomes the job's."""
+    name = stored["name"]
+    folders = [_checked(path, str) for path in stored["folders"]]
+    hpc_folders = [_checked(path, str) for path in stored["hpc_folders"]]
+    found = find.checkpoints_of_fit(name, [folder, *folders], hpc_folders)
+    return FitRecord(
+        name=name,
+        job=name,
+        order=_checked(stored["identity"]["order"], int),
+        start=_optional(lambda path: Sealed(_checked(path, str)), stored["start"]),
+        checkpoints=tuple(Sealed(path, step) for path, step in found),
+        written=_checked(stored["written"], float),
+    )
+
+
+def _checked(value: Any, kind: Any) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(f"{value!r:.80} is no {kind}")
+    return value
+
+
+def _optional(convert: Callable[[Any], T], value: object) -> T | None:
+    return None if value is None else convert(value)
+
+
+def _resolved(path: str, folder: str) -> str:
+    return path if posixpath.dirname(path) else posixpath.join(absolute(folder), path)
 
 
 def _path(folder: str, name: str) -> str:

@@ -8,6 +8,7 @@ from guardtrain import messages
 from guardtrain.agreement.store import RanksApart
 from guardtrain.checkpoint.saver import Saved, Saver
 from guardtrain.checkpoint.state import SavedState
+from guardtrain.events import Kind
 from guardtrain.faults import Part
 from guardtrain.messages import Message
 from guardtrain.outputs.cards import Card, Rows, format_count
@@ -42,9 +43,17 @@ class Checkpointer:
     def __init__(self, run: Run, state: SavedState, ranks: Ranks, observer: Observer, events: EventLog) -> None:
         self._run, self._ranks, self._observer, self._events, self._faults = run, ranks, observer, events, events.faults
         keeps_files = run.stage == "fit" and run.rank == 0
-        of_the_job = (run.folder, state.job, list(state.saved), run.pointer)
-        rank = run.rank if run.world_size > 1 else None
-        self.saver = Saver(*of_the_job, events.faults, rank=rank, keeps_files=keeps_files, first=ranks.first)
+        self.saver = Saver(
+            run.folder,
+            state.job,
+            list(state.saved),
+            run.pointer,
+            events.faults,
+            rank=run.rank if run.world_size > 1 else None,
+            keeps_files=keeps_files,
+            first=ranks.first,
+            note_saved=run.note_saved,
+        )
         self._wanted: Checkpoint | None = None
         self._wish_of_another: _Wish | None = None
         self._has_voted = self._cannot_wait = False
@@ -103,10 +112,23 @@ class Checkpointer:
         if writer is None:
             return self.without_saving(self._run.why_no_writer)
         if self._saved_at == self._observer.steps_run:
-            return self._last(Saved(self._for_safety[-1]))
+            return self._last(Saved(self.saver.saved[-1]))
         if obstacle := self._obstacle(writer, error) or (None if fits else _NO_ROOM):
             return self.without_saving(obstacle)
         return self._last(self._save(writer, alone=True))
+
+    def save_for_signal(self, name: str) -> None:
+        """Every rank calls it at the same step. If they cannot agree, rank 0 saves alone."""
+        saved = self.save_at_stop(fits=True) if self._ranks.are_together else None
+        if self._run.rank == 0 and not self._ranks.are_together and not (saved and saved.is_new):
+            saved = self.save_at_once()
+        if saved is not None:
+            self.tell_of_signal(name, saved)
+
+    def tell_of_signal(self, name: str, saved: LastSave) -> None:
+        card = Card.of(f"{name} has come, after step {self._events.step:,}.", saved.rows)
+        kind: Kind = "checkpoint" if saved.is_new else "notice"
+        self._events.emit(Message(kind, card, checkpoint=saved.path, on_all_ranks=self._ranks.are_together))
 
     def remove_safety_checkpoints(self) -> None:
         self.saver.remove(self._for_safety)

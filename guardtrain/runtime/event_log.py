@@ -10,7 +10,7 @@ from guardtrain.outputs import console
 from guardtrain.outputs.logged_event import LoggedEvent
 from guardtrain.outputs.tensorboard import RunLog
 from guardtrain.runtime.run import Run
-from guardtrain.runtime.supervisor import Supervisor
+from guardtrain.supervisor.client import SupervisorClient
 
 
 class EventLog:
@@ -26,7 +26,7 @@ class EventLog:
         self.step = run.first_step
         self.faults = Faults(self._tell_of_fault)
         self.log: RunLog | None = None
-        self.supervisor: Supervisor | None = None
+        self.supervisor: SupervisorClient | None = None
         self.unshared: list[LoggedEvent] = []
         # Not the run itself: this and its faults refer to each other, and would keep the model until a collection.
         self._rank, self._world_size, self._open_log = run.rank, run.world_size, run.open_log

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from guardtrain import __version__
+from guardtrain.endings import Ending, ending_of
 from guardtrain.events import Diagnosis, Results
 from guardtrain.faults import Part
 from guardtrain.messages import diagnosis_of
@@ -15,7 +16,6 @@ from guardtrain.outputs.liveness import Author
 from guardtrain.outputs.tensorboard import RunLog
 from guardtrain.policy.controller import Controller
 from guardtrain.remedies.fallback import Fallback
-from guardtrain.runtime.endings import ending_of
 from guardtrain.runtime.event_log import EventLog
 from guardtrain.runtime.findings_exchange import FindingsExchange
 from guardtrain.runtime.levels import levels_mib, slow_curves
@@ -25,10 +25,11 @@ from guardtrain.runtime.rank_levels import RankLevels
 from guardtrain.runtime.ranks import Ranks
 from guardtrain.runtime.run import Run
 from guardtrain.runtime.series_log import SeriesLog
-from guardtrain.runtime.supervisor import Supervisor
+from guardtrain.supervisor.client import SupervisorClient
 from guardtrain.supervisor.protocol import supervision
 
 _PROCESS = uuid.uuid4().hex[:8]
+_ENDINGS_IN_THE_LOG = {Ending.FINISHED: "finished", Ending.STOP: "stopped"}
 _REFRESH_STEPS = 16  # the diagnoses are listed anew this often, and in the steps just after an event
 _STEPS_AFTER_EVENT = 2
 
@@ -62,7 +63,14 @@ class Publisher:
     def record_start(self, *, diagnosing: bool, **fields: object) -> None:
         run, log = self._run, self._events.log
         if diagnosing and (supervised := supervision()):
-            self._events.supervisor = Supervisor(supervised.folder, run, self._results, self._faults)
+            self._events.supervisor = SupervisorClient(
+                supervised.folder,
+                self._results,
+                self._faults,
+                stage=run.stage,
+                fit=run.fit_name,
+                first_step=run.first_step,
+            )
         self._events.write(
             RunLog.add_record,
             run.first_step,
@@ -145,7 +153,7 @@ class Publisher:
                 RunLog.add_record,
                 events.step,
                 "end",
-                ended=ending_of(error),
+                ended=_ENDINGS_IN_THE_LOG.get(ending_of(error), "crashed"),
                 error=type(error).__name__ if error else None,
             )
 

@@ -11,7 +11,6 @@ from guardtrain.checkpoint.find import Pointer
 from guardtrain.diagnosis.program import Program
 from guardtrain.outputs.tensorboard import RunLog
 from guardtrain.policy.observations import Schedule
-from guardtrain.resume.records import FitRecord
 
 
 class Due(enum.Flag):
@@ -20,6 +19,7 @@ class Due(enum.Flag):
     NOTHING = 0
     CHECKPOINT = enum.auto()
     STOP = enum.auto()
+    SIGNAL = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -67,8 +67,9 @@ class Run:
         notices: What every rank has to tell as it starts.
         saved_state: The guard's state from the checkpoint that the run resumes, as it was stored.
         recycle: Replaces the DataLoader workers, and tells whether the new ones carry on their random streams.
-        record: The fit's, if it has one.
-        first_global_step: As its checkpoints count.
+        fit_name: That of the fit's record, if it has one.
+        log_job: The job's name in the log and in checkpoints, unless the `saved_state` has one.
+        note_saved: Called with each checkpoint that this rank has finished. If it raises, the save has failed.
     """
 
     program: Program
@@ -92,5 +93,6 @@ class Run:
     saved_state: object = None
     can_recycle: Callable[[], bool] = lambda: False
     recycle: Callable[[], bool] = lambda: False
-    record: FitRecord | None = None
-    first_global_step: int = 0
+    fit_name: str | None = None
+    log_job: str | None = None
+    note_saved: Callable[[str], None] = lambda path: None

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from guardtrain import thresholds
-from guardtrain.checkpoint import files
+from guardtrain.checkpoint import streaming
 from guardtrain.policy.observations import Saving
 from guardtrain.runtime.run import Run, Writer
 from guardtrain.sensors import pace
@@ -34,7 +34,7 @@ class SaveCost:
         writer, has_shrunk = self._writer, room < (1 - thresholds.CHECKPOINT_ROOM_SHARE) * self._room_then
         if steps_run <= thresholds.WARM_UP_STEPS or has_shrunk or pace.now() >= self._pace.due_at:
             if self._is_in_memory is None:
-                self._is_in_memory = files.is_in_memory(self._run.folder)
+                self._is_in_memory = streaming.is_in_memory(self._run.folder)
             self._pace.begin()
             state = self._run.program.training_state()
             # Only rank 0 ever has all of a ZeRO optimizer's state, and only while it saves.
@@ -43,7 +43,7 @@ class SaveCost:
             self.checkpoint_bytes = max(state.checkpoint_bytes * writer.size_factor + gathered, last_bytes)
             self._to_gather = thresholds.COPIES_TO_GATHER * state.split_optimizer_bytes
             # A device's tensors pass through the host one at a time.
-            self._in_transit = state.largest_on_device + files.buffer_bytes(self._run.folder)
+            self._in_transit = state.largest_on_device + streaming.buffer_bytes(self._run.folder)
             self._room_then = room if room > 0 else -math.inf
             self._pace.end()
 

@@ -10,6 +10,7 @@ from guardtrain.diagnosis.census.holders import largest
 from guardtrain.events import Diagnosis, MemoryLimitReached, diagnosis_from
 from guardtrain.faults import Part
 from guardtrain.messages import Message
+from guardtrain.outputs import console
 from guardtrain.outputs.cards import Card
 from guardtrain.outputs.text import terminal_text
 from guardtrain.policy.actions import StopReason
@@ -109,7 +110,9 @@ class Stopper:
             on_all_ranks=on_all_ranks,
         )
         self._events.emit(message)
-        return MemoryLimitReached(terminal_text(message.text), saved.path)
+        error = MemoryLimitReached(terminal_text(message.text), saved.path)
+        console.end_without_traceback(error, messages.STOP_ENDS_THE_PROGRAM)
+        return error
 
     def _explain(self, reason: StopReason) -> _Explanation:
         if (account := self._account_of(reason.resource)) is not None:

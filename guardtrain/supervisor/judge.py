@@ -1,25 +1,54 @@
-"""Judging one attempt of `guardtrain run` from its exit status and what its processes have told."""
+"""Judging how an attempt has ended, from its exit status and what its processes have told. It reads no file."""
 
 import signal
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from guardtrain.checkpoint import find
-from guardtrain.resume import records
+from guardtrain.endings import SIGNALLED, Ending
+from guardtrain.resume.ledger import FitReport
 from guardtrain.supervisor.protocol import StageReport
 
-_IN_WORDS = {"stop": "stopped at its memory limit", "oom": "failed to allocate memory"}
+CAN_GO_ON = 75  # EX_TEMPFAIL: memory ended it, and a later start would get further
+CANNOT_GO_ON = 70  # EX_SOFTWARE: memory ended it, and starting again would not help, or would not be exact
+_FAILED = 1
+
+_BY_ITSELF = {Ending.STOP: "stopped at its memory limit", Ending.OUT_OF_MEMORY: "failed to allocate memory"}
 _KILLED = "was killed while its memory grew"
-SIGNALLED = 128  # a shell adds the signal's number to it
+_LET_IT_THROUGH = "let that error end the script. In a shell script, use `set -e -o pipefail`"
+_MORE_MEMORY = "mend the leak, or give the job more memory"
+
+
+class Outcome(NamedTuple):
+    """How an attempt has ended.
+
+    Attributes:
+        status: The exit status, if this attempt is the last. With `CAN_GO_ON` a restart is due.
+        headline: What has happened, as a sentence without its full stop.
+        advice: What the user can do about it.
+    """
+
+    status: int
+    headline: str
+    advice: str | None = None
+    is_memory: bool = False
 
 
 @dataclass(frozen=True)
 class Attempt:
-    """`returncode` is as `subprocess` has it."""
+    """One start of the command.
+
+    Attributes:
+        returncode: As `subprocess` has it.
+        signalled: The signal that has asked `guardtrain run` itself to end, if any.
+    """
 
     pid: int
     returncode: int
-    reports: list[StageReport]
+    stages: list[StageReport]
+    fits: list[FitReport] = field(default_factory=list)
+    signalled: int | None = None
 
     @property
     def status(self) -> int:
@@ -27,63 +56,130 @@ class Attempt:
 
     @property
     def unfinished(self) -> list[StageReport]:
-        """Each process's last stage, if that did not finish."""
-        last = {each.pid: each for each in self.reports}
-        last_finished = max((at for at, each in enumerate(self.reports) if each.ending == "finished"), default=-1)
-        return [each for each in self.reports[last_finished + 1 :] if last[each.pid] is each]
+        """Each process's last stage, if no stage that began later has finished."""
+        last = {stage.pid: stage for stage in self.stages}
+        finished = [at for at, stage in enumerate(self.stages) if stage.ending is Ending.FINISHED]
+        later = self.stages[max(finished, default=-1) + 1 :]
+        return [stage for stage in later if last[stage.pid] is stage]
 
     @property
-    def memory_ending(self) -> str | None:
-        """How memory ended it, if it did."""
-        stages = self.unfinished
-        endings = {each.ending for each in stages}
-        if self.returncode == 0:
-            return None
-        if by_itself := [words for ending, words in _IN_WORDS.items() if ending in endings]:
-            return by_itself[0]
-        if "error" in endings or not any(each.is_growing for each in stages):
-            return None
-        if self.status == SIGNALLED + signal.SIGKILL:
-            return _KILLED
-        # A launcher or another rank has a status of its own for a process that it has lost.
-        is_another_lost = any(each.ending is None and each.pid != self.pid for each in stages)
-        return _KILLED if self.status < SIGNALLED and (is_another_lost or "lost a process" in endings) else None
-
-    @property
-    def fits(self) -> list[StageReport]:
-        """One rank's report of each fit of a Trainer, in order."""
-        return list({each.fit["name"]: each for each in self.reports if each.fit}.values())
-
-    def why_no_restart(self, before: "Attempt | None") -> str | None:
-        """None if another attempt would come further."""
-        stages = [each for each in self.unfinished if each.stage == "fit"]
-        if not stages:
-            return "it was in no fit that could be resumed"
-        if any(each.is_hopeless for each in stages):
-            return "its first steps do not fit"
-        if before is not None and self._is_new_start_of(before):
-            return "it did not carry on from the last checkpoint"
-        return None if any(map(_has_saved, stages)) else "it saved no progress"
-
-    def _is_new_start_of(self, before: "Attempt") -> bool:
-        """As when the script gives its model other hyperparameters each time."""
-        if len(self.fits) != 1 or len(before.fits) != 1:
-            return False
-        return self.fits[0].first_step <= before.fits[0].first_step
+    def last_fit(self) -> FitReport | None:
+        return self.fits[-1] if self.fits else None
 
 
-def steps_redone(attempts: list[Attempt]) -> int:
-    furthest, redone = defaultdict[int, int](int), 0
+def judge(attempt: Attempt, earlier: Sequence[Attempt]) -> Outcome:
+    if attempt.signalled is not None and not _has_outrun_signal(attempt):
+        return _by_signal(attempt.signalled)
+    if refused := next((fit for fit in attempt.fits if fit.refusal), None):
+        status = (attempt.status or _FAILED) if refused.is_name_in_use else CANNOT_GO_ON
+        return Outcome(status, f"the job was refused: {str(refused.refusal).removesuffix('.')}")
+    if ending := memory_ending(attempt):
+        if obstacle := _obstacle(attempt, earlier):
+            return not_started_again(ending, *obstacle)
+        return Outcome(CAN_GO_ON, f"the job {ending}", is_memory=True)
+    if number := next((stage.signal for stage in attempt.unfinished if stage.signal), None):
+        return _by_signal(number)
+    if attempt.returncode < 0:
+        return _by_signal(-attempt.returncode)
+    if attempt.returncode:
+        return Outcome(attempt.status, f"the command ended with status {attempt.status}")
+    return _hidden_ending(attempt) or Outcome(0, "the command finished")
+
+
+def not_started_again(ending: str, reason: str, advice: str | None) -> Outcome:
+    return Outcome(CANNOT_GO_ON, f"the job {ending}, and is not started again: {reason}", advice, is_memory=True)
+
+
+def memory_ending(attempt: Attempt) -> str | None:
+    """Say how memory ended the attempt, if it did. A pipe or a `try` may have hidden that from its status."""
+    stages = attempt.unfinished
+    endings = {stage.ending for stage in stages}
+    for ending, words in _BY_ITSELF.items():
+        if ending in endings:
+            return words
+    if endings & {Ending.ERROR, Ending.EXIT} or not any(stage.is_growing for stage in stages):
+        return None
+    signals = {stage.signal for stage in stages if stage.ending is Ending.SIGNAL}
+    if signals:
+        # As earlyoom sends to the largest process, and never to `guardtrain run`.
+        return "got SIGTERM while its memory grew" if signals == {signal.SIGTERM} else None
+    if attempt.status == SIGNALLED + signal.SIGKILL:
+        return _KILLED
+    # A launcher or another rank has a status of its own for a process that it has lost.
+    is_another_lost = any(stage.ending is None and stage.pid != attempt.pid for stage in stages)
+    is_lost = is_another_lost or Ending.LOST_A_PROCESS in endings
+    return _KILLED if is_lost and attempt.status < SIGNALLED else None
+
+
+def steps_redone(attempts: Sequence[Attempt]) -> int:
+    furthest = defaultdict[int, int](int)
+    redone = 0
     for attempt in attempts:
-        for order, fit in enumerate(attempt.fits):
-            redone += max(0, min(fit.next_step, furthest[order]) - fit.first_step)
-            furthest[order] = max(furthest[order], fit.next_step)
+        one_rank_each = {stage.fit: stage for stage in attempt.stages if stage.fit}
+        # A plain loop's stage counts from 0 in each process.
+        offsets = {fit.name: fit.first_step for fit in attempt.fits if fit.is_plain_loop}
+        for order, (name, stage) in enumerate(one_rank_each.items()):
+            first = stage.first_step + offsets.get(name, 0)
+            last = stage.next_step + offsets.get(name, 0)
+            redone += max(0, min(last, furthest[order]) - first)
+            furthest[order] = max(furthest[order], last)
     return redone
 
 
-def _has_saved(stage: StageReport) -> bool:
-    if stage.fit is None:  # a plain loop, which loads its own
-        return stage.checkpoint is not None
-    own = (each for each in records.records(stage.folder) if each.name == stage.fit["name"])
-    path = next((each.latest(stage.folder) for each in own), None)
-    return path is not None and (find.step_of(path) or 0) > stage.first_global_step
+def _obstacle(attempt: Attempt, earlier: Sequence[Attempt]) -> tuple[str, str] | None:
+    """Say why another attempt would get no further, and what would help."""
+    stages = [stage for stage in attempt.unfinished if stage.stage == "fit"]
+    if not stages:
+        return "it was in no fit that could be resumed", _MORE_MEMORY
+    if any(stage.is_hopeless for stage in stages):
+        return "its first steps do not fit", "give the job more memory, or make its model or its batches smaller"
+    names = {stage.fit for stage in stages}
+    fits = [fit for fit in attempt.fits if fit.name in names]
+    has_saved_alone = any(stage.checkpoint and stage.fit is None for stage in stages)
+    if not has_saved_alone and not any(fit.saved_step > fit.first_step for fit in fits):
+        return "it saved no progress", _MORE_MEMORY
+    if fits and earlier and not _has_carried_on(attempt, earlier):
+        folder = fits[0].folder
+        if fits[0].is_plain_loop:
+            advice = f'have the loop load guardtrain.latest_checkpoint({folder!r}), and save its step as "global_step"'
+        else:
+            advice = f"see that the script leaves {folder} as it is, and runs the same fits on each start"
+        return "it did not carry on from the last checkpoint", advice
+    return None
+
+
+def _has_carried_on(attempt: Attempt, earlier: Sequence[Attempt]) -> bool:
+    if len(attempt.fits) < len(earlier[-1].fits):
+        return True  # a fit that had finished is trained again, and needs restarts of its own
+    began = {fit.name: fit.first_step for before in earlier for fit in before.fits}
+    return any(fit.name in began and fit.first_step > began[fit.name] for fit in attempt.fits)
+
+
+def _has_outrun_signal(attempt: Attempt) -> bool:
+    """Tell whether the signal came as a fit was finishing, and the command has then run to its end."""
+    has_held_it = any(stage.signal and stage.ending is Ending.FINISHED for stage in attempt.stages)
+    return has_held_it and attempt.returncode == 0 and all(fit.is_finished for fit in attempt.fits)
+
+
+def _hidden_ending(attempt: Attempt) -> Outcome | None:
+    """Judge a command that gave status 0, although one of its fits had not finished."""
+    unfinished = {fit.name for fit in attempt.fits if not fit.is_finished}
+    stages = [stage for stage in attempt.stages if stage.fit in unfinished]
+    # A script may try batch sizes or trials, and go on after one has failed.
+    last = [stage for stage in stages if attempt.last_fit and stage.fit == attempt.last_fit.name]
+    # It may take Ctrl-C for the wish to go on to its next fit.
+    signalled = (stage for stage in stages if stage.signal and (stage.signal != signal.SIGINT or stage in last))
+    if number := next((stage.signal for stage in signalled), None):
+        return _by_signal(number)
+    is_stopped = any(stage.ending is Ending.STOP for stage in stages)
+    if is_stopped or any(stage.ending is Ending.OUT_OF_MEMORY for stage in last):
+        headline = "the command ended with status 0, though a fit of it had stopped for lack of memory"
+        return Outcome(CANNOT_GO_ON, headline, f"for a restart, {_LET_IT_THROUGH}", is_memory=True)
+    if last and not any(stage.ending in (Ending.EXIT, Ending.FINISHED) for stage in last):
+        return Outcome(_FAILED, "the command ended with status 0, though its last fit had failed", _LET_IT_THROUGH)
+    return None
+
+
+def _by_signal(number: int) -> Outcome:
+    name = signal.Signals(number).name if number in signal.Signals.__members__.values() else f"signal {number}"
+    return Outcome(SIGNALLED + number, f"{name} ended the job")

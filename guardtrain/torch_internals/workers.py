@@ -1,6 +1,10 @@
-"""DataLoaders' iterators and workers, as a diagnosis finds them."""
+"""DataLoaders' iterators and workers, as a diagnosis finds them, and as a signal does."""
 
 import gc
+import mmap
+import os
+import signal
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -28,3 +32,32 @@ def dataloader_workers() -> dict[int, Any]:
     tables = map(vars, dataloader_iterators())
     pairs = (zip(each.get("_workers", ()), each.get("_index_queues", ()), strict=False) for each in tables)
     return {worker.pid: queue for each in pairs for worker, queue in each}
+
+
+def shield_workers(numbers: Sequence[signal.Signals]) -> Callable[[], None]:
+    """Have the workers that are forked from now on pass over these signals, until the undoing that it returns.
+
+    A signal to the whole job would kill them, and torch would then raise in the middle of a step. They still end when
+    their iterator or their parent does.
+    """
+    handling: Any = torch.utils.data._utils.signal_handling
+    set_usual_handlers = handling._set_worker_signal_handlers
+    is_undone = mmap.mmap(-1, 1)  # the workers share it
+    parent = os.getpid()
+
+    def end_if_undone(number: int, frame: object) -> None:
+        if is_undone[0] or os.getppid() != parent:
+            os._exit(0)
+
+    def set_handlers() -> None:
+        set_usual_handlers()
+        for number in numbers:
+            signal.signal(number, end_if_undone)
+
+    def undo() -> None:
+        is_undone[0] = 1
+        if handling._set_worker_signal_handlers is set_handlers:
+            handling._set_worker_signal_handlers = set_usual_handlers
+
+    handling._set_worker_signal_handlers = set_handlers
+    return undo

@@ -4,7 +4,6 @@ import hashlib
 import os
 import random
 import signal
-from pathlib import Path
 
 import torch
 from torch.utils.data import DataLoader
@@ -14,7 +13,7 @@ from guardtrain.supervisor.protocol import supervision
 from tests.position.jobs import Job, Samples, seed
 from tests.training import MIB, block, make_trainer, used_now
 
-ATTEMPT = int(Path(supervision().folder).name) if supervision() else None
+ATTEMPT = supervision().attempt if supervision() else None
 
 
 class Faulty(Job):

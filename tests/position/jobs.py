@@ -3,6 +3,7 @@
 import contextlib
 import math
 import random
+from collections import UserList
 from unittest import mock
 
 import lightning.pytorch as L
@@ -113,7 +114,7 @@ def tight_guard(**options):
 
 def restarted(data, stops, **options):
     """The model after as many starts as it takes, and each start's guard."""
-    trail, guards = [], []
+    trail, guards = UserList(), []  # a plain list would be a value in which the starts differ
     while len(guards) <= len(stops):
         guards.append(tight_guard(resume=True))
         try:

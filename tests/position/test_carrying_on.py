@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sa
 from guardtrain import MemoryGuard, MemoryLimitReached, latest_checkpoint
 from tests.jobs.resumable import Resumable
 from tests.position.jobs import Job, Samples, Stream, restarted, start, tight_guard
+from tests.resume.support import new_process
 from tests.runtime.test_out_of_memory import FailsIn
 from tests.training import MIB, assert_same_weights, block, kinds, used_now
 
@@ -169,11 +170,12 @@ def test_a_metric_of_the_epoch_counts_the_batches_from_before_the_resume(step, m
 def test_the_best_model_is_remembered_though_a_restart_has_a_new_logger_version():
     def train(stops):
         saver, options = ModelCheckpoint(monitor="score"), {"logger": CSVLogger("logs"), "enable_checkpointing": True}
-        start(shuffled(), saver, tight_guard(resume=True), stops=stops, **options)
+        start(shuffled(), saver, tight_guard(resume="job"), stops=stops, **options)
         return Path(saver.best_model_path)
 
     with pytest.raises(MemoryLimitReached):
         train({8})
+    new_process()
     assert train(()).parts[-3:] == ("version_0", "checkpoints", "epoch=0-step=6.ckpt")
 
 

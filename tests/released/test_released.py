@@ -1,7 +1,6 @@
 """What ed2cd36 stored still opens, and what was written against it still runs."""
 
 import json
-import pickle
 import re
 
 import fsspec
@@ -80,11 +79,3 @@ def test_a_config_file_gives_its_options(monkeypatch):
     sizes = [size.of(1000) for size in (options.max_growth, options.host_limit, options.device_limit)]
     assert sizes == [512 * MIB, 900, 70e9]
     assert (options.stops, options.ignore, options.dirpath) == (False, ("model.replay*",), FOLDER)
-
-
-def test_pickled_callbacks_keep_their_results_and_guard_another_fit():
-    used, monitor, compiler = pickle.loads((STORED / "callbacks.pickle").read_bytes())
-    assert (kinds(used), used.diagnoses[0].holder) == (["growth", "leak"], "model.kept")
-    fit(Model(), used, steps=2)
-    fit(Model(), monitor, compiler, steps=2)
-    assert (used.events, used.rung, compiler.rung) == ([], "aot_eager", "aot_eager")

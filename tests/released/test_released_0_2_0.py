@@ -1,6 +1,7 @@
 """What 27ec0d5 stored still opens."""
 
 import json
+import re
 
 import fsspec
 import pytest
@@ -9,6 +10,7 @@ from guardtrain import MemoryGuard, latest_checkpoint
 from tests.outputs.support import report_json
 from tests.position.jobs import start
 from tests.released.write_stored_0_2_0 import FOLDER, STEPS_DONE, STORED, shuffled_data
+from tests.training import assert_same_weights
 
 pytestmark = [pytest.mark.usefixtures("as_the_first_fit"), pytest.mark.filterwarnings("ignore:You're resuming")]
 
@@ -32,6 +34,16 @@ def samples_of(model):
 def test_a_checkpoint_that_is_given_resumes_at_its_sample():
     resumed = start(shuffled_data, MemoryGuard(dirpath=FOLDER), ckpt_path=latest_checkpoint(FOLDER))
     assert samples_of(resumed) == samples_of(start(shuffled_data))[STEPS_DONE:]
+
+
+def test_a_record_is_carried_on_under_its_name_and_by_no_other_job(stored_job, capsys):
+    whole = start(shuffled_data)
+    assert samples_of(start(shuffled_data, MemoryGuard(resume=True, dirpath=FOLDER))) == samples_of(whole)
+    name = re.search(r"use resume='(\w+)'", capsys.readouterr().err)[1]
+    resumed = start(shuffled_data, MemoryGuard(resume=name, dirpath=FOLDER))
+    assert samples_of(resumed) == samples_of(whole)[STEPS_DONE:]
+    assert_same_weights(resumed, whole)
+    assert not stored_job.glob(f"{FOLDER}/guard-*")
 
 
 def test_a_log_gives_the_report_that_it_gave():

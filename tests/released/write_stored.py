@@ -4,13 +4,12 @@ The job runs on fsspec's memory file system, so that its files name no real fold
 """
 
 import json
-import pickle
 from pathlib import Path
 
 import fsspec
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from guardtrain import AutoCompile, MemoryGuard, MemoryLimitReached, MemoryMonitor
+from guardtrain import AutoCompile, MemoryGuard, MemoryLimitReached
 from tests.outputs.support import report
 from tests.training import MIB, Model, fit, keep_a_block, used_now
 
@@ -60,9 +59,6 @@ def main():
     (STORED / "report.json").write_text(json.dumps(told, indent=1) + "\n")
     (STORED / "report.txt").write_text(report(f"{JOB}/guard")[1])
     (STORED / "guard.yaml").write_text(CONFIG)
-    used = MemoryGuard(compile="aot_eager", max_growth="12MiB")
-    fit(Model(keep_a_block), used, steps=80, epoch=20)
-    (STORED / "callbacks.pickle").write_bytes(pickle.dumps([used, MemoryMonitor(), AutoCompile(compile="aot_eager")]))
 
 
 if __name__ == "__main__":

@@ -120,7 +120,7 @@ def test_a_save_whose_other_shards_lie_on_another_nodes_disk_is_no_success():
     files.begin_save(path)
     shutil.move(write_like_fsdp(Path(path), 9)[1], "elsewhere")
     with pytest.raises(FileNotFoundError, match=r"__0_0\.distcp\. Do all nodes share that folder"):
-        files.end_save(path)
+        files.check_written(path)
 
 
 def test_an_index_of_shards_is_not_executed():
@@ -140,7 +140,8 @@ def test_a_folder_of_a_loops_own_layout_is_whole_and_has_the_step_of_any_of_its_
     Path(path, "a_rng_states.pt").write_bytes(b"a pickle")
     torch.save(lightnings_state(510), Path(path, "state.pt"))
     torch.save(lightnings_state(505), "saved/own.ckpt")
-    files.end_save(path)
+    files.check_written(path)
+    files.unmark(path)
     assert latest_checkpoint("saved").endswith(path)
     index.write_bytes(index.read_bytes()[:-9])
     assert latest_checkpoint("saved").endswith("own.ckpt")

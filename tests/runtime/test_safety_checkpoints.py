@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 
 from guardtrain import Guard, MemoryGuard, MemoryLimitReached, latest_checkpoint
-from guardtrain.checkpoint import files
+from guardtrain.checkpoint import streaming
 from guardtrain.policy.actions import Checkpoint
 from guardtrain.policy.controller import Controller
 from guardtrain.runtime.observer import Observer
@@ -129,7 +129,7 @@ def test_a_full_disk_costs_one_notice_and_the_stop_falls_back_on_the_last_good_c
 
 
 def test_none_goes_to_a_folder_in_memory_that_it_would_fill(monkeypatch):
-    monkeypatch.setattr(files, "is_in_memory", lambda folder: True)
+    monkeypatch.setattr(streaming, "is_in_memory", lambda folder: True)
     limit, model = used_now() + 200 * MIB, leaky()
     monkeypatch.setattr("guardtrain.thresholds.KERNEL_SHARE", 0)
     monkeypatch.setattr("guardtrain.sensors.limits._machine_room", lambda used: limit - used)
@@ -140,7 +140,7 @@ def test_none_goes_to_a_folder_in_memory_that_it_would_fill(monkeypatch):
 
 
 def test_a_tmpfs_is_told_from_a_disk_and_a_bucket():
-    assert [files.is_in_memory(each) for each in ("/dev/shm/new", "/proc/a", "s3://b")] == [
+    assert [streaming.is_in_memory(each) for each in ("/dev/shm/new", "/proc/a", "s3://b")] == [
         True,
         False,
         False,

@@ -241,7 +241,8 @@ def test_a_resumed_job_runs_every_step_and_hook_once(is_stateful, length, option
     (model, trail, restarts), (whole, whole_trail, _) = train(stops), train(set())
     assert (restarts, trail) == (len(stops), whole_trail)
     assert_same_weights(model, whole)
-    assert len(list(Path(f"saved{len(stops)}").glob("*.ckpt"))) == 2
+    # The one that the script passed as ckpt_path is the user's now.
+    assert len(list(Path(f"saved{len(stops)}").glob("guard-*"))) == 1
 
 
 def test_jobs_that_share_a_folder_prune_only_their_own():

@@ -25,6 +25,9 @@ class Forked(multiprocessing.get_context("fork").Process):
     def poll(self):
         return self.exitcode
 
+    def send_signal(self, number):
+        os.kill(self.pid, number)
+
     returncode = property(poll)
 
 

@@ -1,0 +1,34 @@
+"""The private Lightning names that taking a signal uses. tests/test_upstream.py fails when one moves."""
+
+import importlib
+import signal
+from typing import TYPE_CHECKING, Any
+
+from guardtrain.endings import SIGNALLED
+from guardtrain.resume.signals import ending_signals
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+
+def signals_of(trainer: "Trainer") -> list[signal.Signals]:
+    """List the signals at which this Trainer's fit is saved."""
+    environment = trainer._accelerator_connector.cluster_environment
+    return ending_signals(getattr(environment, "requeue_signal", None))
+
+
+def end_for_sigterm(trainer: "Trainer") -> BaseException:
+    """Do what Lightning does at SIGTERM, and return its exception. Its own has no status, and so would give 0.
+
+    Its handler is not called: that would signal the other ranks, and wait for them in a collective.
+    """
+    connector = trainer._signal_connector
+    connector.received_sigterm = True
+    scripts_handler: Any = connector._original_handlers.get(signal.SIGTERM)
+    if callable(scripts_handler):
+        scripts_handler(signal.SIGTERM, None)
+    namespace = type(connector).__module__.partition(".trainer.")[0]
+    exceptions = importlib.import_module(f"{namespace}.utilities.exceptions")
+    error: SystemExit = exceptions.SIGTERMException()
+    error.code = SIGNALLED + signal.SIGTERM
+    return error

@@ -1,0 +1,55 @@
+"""Sealing the checkpoints that the user's own code saves, so that a resume may trust them too."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from guardtrain.callbacks import lightning_internals as lightning
+from guardtrain.callbacks import lightning_saving
+from guardtrain.callbacks.wrapping import wrap
+from guardtrain.checkpoint import files
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+
+class UsersCheckpoints:
+    """Follows each `Trainer.save_checkpoint` of one fit on rank 0, until it is closed.
+
+    Args:
+        before: Called before each save.
+        after: Called with the path of each checkpoint that a fit can carry on from, once that is written.
+    """
+
+    def __init__(self, trainer: "Trainer", *, before: Callable[[], None], after: Callable[[str], None]) -> None:
+        self._trainer = trainer
+        self._before = before
+        self._after = after
+        self._expected: set[str] = set()
+        self._undo = [wrap(trainer, "save_checkpoint", self._save)]
+        self._writer_on_a_thread = lightning_saving.writer_on_a_thread(trainer)
+        if self._writer_on_a_thread is not None:
+            self._undo.append(wrap(self._writer_on_a_thread, "save_checkpoint", self._write))
+
+    def close(self) -> None:
+        while self._undo:
+            self._undo.pop()()
+
+    def _save(self, usual: Callable[..., None], filepath: Any, *arguments: Any, **options: Any) -> None:
+        self._before()
+        path = str(filepath)
+        # From a fit's very end, Lightning would skip its last hooks, or train on after an early stop.
+        is_wanted = not (files.is_guards(path) or lightning.is_finishing(self._trainer))
+        if is_wanted and not lightning_saving.is_tuning(None):
+            self._expected.add(path)
+        usual(filepath, *arguments, **options)
+        if self._writer_on_a_thread is None:
+            self._note_written(path)
+
+    def _write(self, usual: Callable[..., None], checkpoint: Any, path: Any, *arguments: Any, **options: Any) -> None:
+        usual(checkpoint, path, *arguments, **options)
+        self._note_written(str(path))
+
+    def _note_written(self, path: str) -> None:
+        if path in self._expected:
+            self._expected.discard(path)
+            self._after(path)

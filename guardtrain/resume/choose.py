@@ -1,0 +1,281 @@
+"""Choosing the checkpoint that a fit starts from. One rank does it for all."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from guardtrain.checkpoint import archive, find, seal
+from guardtrain.file_tree import absolute, exists
+from guardtrain.job_names import new_name
+from guardtrain.outputs import console
+from guardtrain.resume import matching, records, source, words
+from guardtrain.resume.claim import Claim
+from guardtrain.resume.identity import COMMAND, Change
+from guardtrain.resume.job import Job, JobRefused, NameInUse
+from guardtrain.resume.matching import Start
+from guardtrain.resume.records import FitRecord, Sealed
+
+
+class Given(NamedTuple):
+    """The checkpoint that the fit would load if it had no guard.
+
+    Attributes:
+        is_automatic: Whether Lightning has picked it by itself, as it does under Slurm.
+        is_last: Whether it is what `ckpt_path="last"` gives.
+    """
+
+    path: str
+    is_automatic: bool = False
+    is_last: bool = False
+
+
+class _Found(NamedTuple):
+    record: FitRecord
+    folder: str
+
+
+@dataclass(frozen=True)
+class Choice:
+    """How a fit starts.
+
+    Attributes:
+        record: Its record, as this start will write it.
+        earlier: The record that it carries on, if any, and `earlier_folder` where that is.
+        path: The checkpoint to load in place of the one that was given, if any.
+        is_trusted: Whether the file that it loads is intact, and has this job's seal.
+        is_branch: Whether it was given a checkpoint of another unfinished fit, whose files it has to leave alone.
+        users_file: The checkpoint that it was given, unless that is known to be its own job's. It outlasts the fit.
+        passed_over: The job's newer checkpoints that are damaged, or have been changed.
+    """
+
+    record: FitRecord
+    earlier: FitRecord | None = None
+    earlier_folder: str | None = None
+    path: str | None = None
+    is_trusted: bool = False
+    is_branch: bool = False
+    users_file: str | None = None
+    passed_over: tuple[str, ...] = ()
+
+    def as_plain_data(self) -> dict[str, Any]:
+        earlier = self.earlier and self.earlier.as_plain_data()
+        return {**vars(self), "record": self.record.as_plain_data(), "earlier": earlier}
+
+    @staticmethod
+    def from_plain_data(data: dict[str, Any]) -> "Choice":
+        earlier = data["earlier"] and records.record_from(data["earlier"])
+        return Choice(**{**data, "record": records.record_from(data["record"]), "earlier": earlier})
+
+
+class Chooser:
+    """Finds the record that a starting fit carries on, and the checkpoint in it.
+
+    Args:
+        claim: Claims the name of a job for this one. It returns False if a live job has that name.
+    """
+
+    def __init__(self, job: Job, start: Start, given: Given | None, claim: Callable[[str], bool]) -> None:
+        self._job = job
+        self._start = start
+        self._given = given
+        self._claim = claim
+        self._begins_from = _sealed(given.path) if given else None
+        is_readable = self._begins_from is not None and self._begins_from.seal is not None
+        self._given_state = find.guard_state_of(given.path) if given and is_readable else {}
+
+    def note_optimizers(self, settings: Mapping[str, str]) -> None:
+        self._start = self._start._replace(identity=replace(self._start.identity, optimizers=settings))
+
+    def needs_optimizers(self) -> bool:
+        """Tell whether only the optimizers' settings can show that an interrupted fit started as this one does."""
+        found = self._records()
+        return self._own(found) is None and bool(self._same_starts(found))
+
+    def choose(self) -> Choice:
+        """Raise `JobRefused` if the job's name is in use, or the job has changed within one `guardtrain run`."""
+        job = self._job
+        if job.given_name or job.supervised:
+            self._claim_or_refuse(job.name)
+        self._refuse_edited_source()
+        found = self._records()
+        if own := self._own(found):
+            self._claim_or_refuse(own.record.job)
+            self._refuse_other_settings(own.record)
+            return self._carry_on(own)
+        for same in self._same_starts(found):
+            if self._claim(same.record.job):
+                return self._carry_on(same)
+        if writer := next((each for each in found if self._has_written_given(each.record)), None):
+            if self._is_continuation_of(writer.record) and self._claim(writer.record.job):
+                return self._carry_on(writer)
+            return Choice(self._new_record(), is_branch=True)
+        self._tell_of_others(found)
+        return Choice(self._new_record())
+
+    def _records(self) -> list[_Found]:
+        """List the records that may matter, newest first."""
+        job = self._job
+        if not job.resumes and self._given is None:
+            return []
+        found = [_Found(record, folder) for folder in job.folders for record in records.records_in(folder)]
+        kept = (each for each in found if each.folder == job.folder or job.is_of_this_run(each.record))
+        return sorted(kept, key=lambda each: -each.record.written)
+
+    def _own(self, found: list[_Found]) -> _Found | None:
+        own = [each for each in found if self._job.owns(each.record)]
+        record = matching.own_record(self._start, [each.record for each in own])
+        return next((each for each in own if each.record is record), None)
+
+    def _same_starts(self, found: list[_Found]) -> list[_Found]:
+        candidates = (each for each in found if self._may_take_if_same(each.record))
+        in_place = (each for each in candidates if each.record.repeat == self._start.repeat)
+        return [each for each in in_place if not self._differences(each.record)]
+
+    def _may_take_if_same(self, record: FitRecord) -> bool:
+        job = self._job
+        if record.is_named or job.given_name or job.is_of_this_run(record):
+            return False
+        return job.takes_same_start or job.is_requeue_of(record)
+
+    def _differences(self, record: FitRecord) -> list[Change]:
+        differences = matching.differences(self._start, record)
+        has_same_origin = self._is_given_its_start(record) or self._is_given_one_of(record) or self._is_open(record)
+        if not has_same_origin or (self._given is None and record.start is not None):
+            differences.append(Change("ckpt_path"))
+        return differences
+
+    def _is_continuation_of(self, record: FitRecord) -> bool:
+        """Tell whether a fit that was given the record's checkpoint is that fit, perhaps with its leak mended."""
+        if self._job.owns(record) or record.identity is None:
+            return True
+        if record.is_named or record.run is not None:
+            return False
+        return all(change.name == COMMAND for change in self._start.identity.changed_settings(record.identity))
+
+    # The checkpoint
+
+    def _carry_on(self, found: _Found) -> Choice:
+        earlier = found.record
+        record = replace(self._new_record(), name=earlier.name, job=earlier.job, log_job=earlier.log_job)
+        choice = Choice(record, earlier, found.folder)
+        is_own = self._job.owns(earlier)
+        if self._begins_from and not (is_own and self._is_given_one_of(earlier)):
+            choice = replace(choice, users_file=self._begins_from.path)
+        is_restart = is_own and self._job.is_of_this_run(earlier)
+        if is_restart or self._is_open(earlier) or self._is_given_its_start(earlier):
+            return self._from_latest(choice, earlier)
+        if self._is_given_one_of(earlier):
+            return self._from_given(choice, earlier)
+        return choice  # it has been told to start from another checkpoint
+
+    def _from_latest(self, choice: Choice, earlier: FitRecord) -> Choice:
+        existing = [saved for saved in earlier.checkpoints if exists(saved.path)]
+        latest = next((saved for saved in reversed(existing) if _is_intact(saved)), None)
+        passed_over = existing[existing.index(latest) + 1 :] if latest else existing
+        # The damaged ones come first, so that they are the first to be pruned.
+        checkpoints = (*passed_over, *(saved for saved in existing if saved not in passed_over))
+        start = earlier.start if latest else choice.record.start
+        return replace(
+            choice,
+            record=replace(choice.record, start=start, checkpoints=checkpoints),
+            path=latest.path if latest else None,
+            is_trusted=latest is not None and latest.seal is not None,
+            passed_over=tuple(saved.path for saved in passed_over),
+        )
+
+    def _from_given(self, choice: Choice, earlier: FitRecord) -> Choice:
+        """Go back to the checkpoint that was given. Those after it no longer count."""
+        at = max(at for at, saved in enumerate(earlier.checkpoints) if self._is_given(saved))
+        given = earlier.checkpoints[at]
+        record = replace(choice.record, start=earlier.start, checkpoints=earlier.checkpoints[: at + 1])
+        # Whoever sends a folder can put a record in it, so a path alone makes no file trusted.
+        is_trusted = self._job.resumes and given.seal is not None and _is_intact(given)
+        return replace(choice, record=record, is_trusted=is_trusted)
+
+    def _is_open(self, record: FitRecord) -> bool:
+        """Tell whether the script has left it open which checkpoint to load."""
+        given = self._given
+        if not self._job.resumes:
+            return False
+        if given is None or given.is_automatic:
+            return True
+        return given.is_last and self._given_state.get("fit") == record.name
+
+    def _is_given_its_start(self, record: FitRecord) -> bool:
+        return record.start is not None and self._job.resumes and self._is_given(record.start)
+
+    def _is_given_one_of(self, record: FitRecord) -> bool:
+        return any(map(self._is_given, record.checkpoints))
+
+    def _has_written_given(self, record: FitRecord) -> bool:
+        """Tell whether the given checkpoint is that fit's. The user's own are listed only if the fit resumes."""
+        is_of_its_job = record.log_job is not None and self._given_state.get("job") == record.log_job
+        return is_of_its_job or self._is_given_one_of(record)
+
+    def _is_given(self, saved: Sealed) -> bool:
+        given = self._begins_from
+        if given is None:
+            return False
+        return given.seal == saved.seal if given.seal and saved.seal else given.path == saved.path
+
+    def _new_record(self) -> FitRecord:
+        job, start = self._job, self._start
+        return FitRecord(
+            name=new_name(),
+            job=job.name,
+            is_named=job.given_name is not None,
+            order=start.order,
+            repeat=start.repeat,
+            identity=start.identity,
+            start=self._begins_from,
+            run=start.run,
+            process=start.process,
+        )
+
+    # Refusals and hints
+
+    def _claim_or_refuse(self, name: str) -> None:
+        if not self._claim(name):
+            raise NameInUse(words.name_in_use(name, self._job.folder))
+
+    def _refuse_edited_source(self) -> None:
+        earlier = self._job.supervised.earlier_fits if self._job.supervised else ()
+        if edited := [name for fit in earlier for name in source.edited(fit.source)]:
+            raise JobRefused(words.edited_source(edited))
+
+    def _refuse_other_settings(self, record: FitRecord) -> None:
+        if not self._job.is_of_this_run(record) or record.identity is None:
+            return
+        if changed := self._start.identity.changed_settings(record.identity):
+            raise JobRefused(words.other_settings(changed))
+
+    def _tell_of_others(self, found: list[_Found]) -> None:
+        """Say how to carry on an interrupted fit that the user may have meant."""
+        job, start = self._job, self._start
+        if not job.resumes or self._given or (job.supervised and job.supervised.earlier_fits):
+            return
+        others = [each.record for each in found if each.record.checkpoints and each.record.order == start.order]
+        others = [record for record in others if not Claim(job.folder, record.job, "").seems_live()]
+        if job.takes_same_start and others:
+            nearest = min(others, key=lambda record: len(self._differences(record)))
+            console.show(words.other_start(nearest, job.folder, self._differences(nearest)), logging.INFO)
+        elif job.supervised and not job.given_name:
+            same = next((record for record in others if _may_have_command(record, start)), None)
+            if same is not None:
+                console.show(words.left_alone(same, job.folder), logging.INFO)
+
+
+def _may_have_command(record: FitRecord, start: Start) -> bool:
+    return record.identity is None or record.identity.values.get(COMMAND) == start.identity.values.get(COMMAND)
+
+
+def _sealed(path: str) -> Sealed:
+    try:
+        return Sealed(absolute(path), seal=seal.seal_of(path))
+    except (ImportError, *archive.DAMAGE):  # Lightning will load it in its own way, or say what is wrong with it
+        return Sealed(absolute(path))
+
+
+def _is_intact(saved: Sealed) -> bool:
+    return (saved.seal is None or seal.has_seal(saved.path, saved.seal)) and seal.is_undamaged(saved.path)

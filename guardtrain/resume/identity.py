@@ -1,0 +1,74 @@
+"""How a fit started, and what differs between two starts."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from guardtrain.resume import source
+
+COMMAND = "the command"
+_DIGEST_MARK = "#"
+_MOST_LISTED = 6
+
+
+class Change(NamedTuple):
+    """One thing that differs between two starts. A value is None on the side that lacks it."""
+
+    name: str
+    before: str | None = None
+    now: str | None = None
+
+    def __str__(self) -> str:
+        if any(value is None or value.startswith(_DIGEST_MARK) for value in (self.before, self.now)):
+            return self.name
+        return f"{self.name} ({self.before}, now {self.now})"
+
+
+@dataclass(frozen=True)
+class Identity:
+    """How a fit started. Text is stored only as a digest, since it may be a secret.
+
+    Attributes:
+        values: The command, the layers, the hyperparameters and the like, by name.
+        labels: The names of the values that a script may well give anew on each start, such as text or the time.
+        optimizers: The settings of the optimizers and schedulers, by name. A checkpoint overrules these.
+        source: The digest of each of the user's source files, by its path from the script's folder.
+    """
+
+    values: Mapping[str, str] = field(default_factory=dict)
+    labels: tuple[str, ...] = ()
+    optimizers: Mapping[str, str] = field(default_factory=dict)
+    source: Mapping[str, str] = field(default_factory=dict)
+
+    def changed_values(self, before: "Identity") -> list[Change]:
+        return changes(before.values, self.values)
+
+    def changed_settings(self, before: "Identity") -> list[Change]:
+        """List the changed values that are no labels, and so make it another experiment."""
+        labels = {*self.labels, *before.labels}
+        return [change for change in self.changed_values(before) if change.name not in labels]
+
+    def changed_optimizers(self, before: "Identity") -> list[Change]:
+        """List what has changed, unless either start ended before it had its optimizers."""
+        return changes(before.optimizers, self.optimizers) if before.optimizers and self.optimizers else []
+
+    def edited_files(self) -> list[Change]:
+        """List the source files that are no longer as this start had them."""
+        return [Change(f"the source of {name}") for name in source.edited(self.source)]
+
+
+def changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[Change]:
+    names = dict.fromkeys([*now, *before])
+    return [Change(name, before.get(name), now.get(name)) for name in names if before.get(name) != now.get(name)]
+
+
+def in_words(listed: Iterable[Change]) -> str:
+    words = list(map(str, listed))
+    more = len(words) - _MOST_LISTED
+    return ", ".join(words[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
+
+
+def hidden(value: object) -> str:
+    """Return a digest that stands for plain data in an `Identity`."""
+    return _DIGEST_MARK + hashlib.sha256(ascii(value).encode()).hexdigest()[:16]

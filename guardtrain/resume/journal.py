@@ -1,0 +1,207 @@
+"""Keeping a fit's record and its job's claim, from the choice of its checkpoint to its end."""
+
+import os
+import threading
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+
+from guardtrain.checkpoint import files, seal
+from guardtrain.file_tree import absolute, exists
+from guardtrain.job_names import new_name
+from guardtrain.outputs.liveness import Author
+from guardtrain.resume import records, source, words
+from guardtrain.resume.choose import Choice, Chooser, Given
+from guardtrain.resume.claim import Claim, Heartbeat
+from guardtrain.resume.identity import Change, Identity
+from guardtrain.resume.job import Job, JobRefused, NameInUse
+from guardtrain.resume.leftovers import remove_leftovers
+from guardtrain.resume.matching import Start
+from guardtrain.resume.records import FitRecord, Sealed
+
+_USERS_CHECKPOINTS_LISTED = 8
+
+
+class Journal:
+    """One fit's entry in its job's folder. Rank 0 keeps it, and another rank adds only what it has to save alone.
+
+    Attributes:
+        choice: How the fit starts, once that is known. It is the same on every rank.
+        changes: What differs from the start that it carries on.
+        overruled: The changed settings of the optimizers, whose earlier values the checkpoint brings back.
+    """
+
+    def __init__(self, job: Job, *, is_keeper: bool) -> None:
+        self.job = job
+        self.choice: Choice | None = None
+        self.changes: list[Change] = []
+        self.overruled: list[Change] = []
+        self._is_keeper = is_keeper
+        self._record: FitRecord | None = None
+        self._is_written = False
+        self._claims: dict[str, Claim] = {}
+        self._heartbeat: Heartbeat | None = None
+        self._writing = threading.Lock()  # Lightning may save the user's checkpoints on a thread
+
+    # The start
+
+    def chooser(self, identity: Identity, given: Given | None) -> Chooser:
+        run = self.job.supervised.run if self.job.supervised else None
+        start = Start(identity, self.job.ledger.earlier(), _process_name(os.getpid()), run)
+        return Chooser(self.job, start, given, self._claim)
+
+    def follow(self, choice: Choice) -> None:
+        """Take the choice that rank 0 has made."""
+        self.choice = choice
+        self._record = record = choice.record
+        if not self._is_keeper or record.identity is None:
+            return
+        folder = absolute(self.job.folder)
+        self.tell(job=record.job, given_name=self.job.given_name, folder=folder, values=record.identity.values)
+        if choice.path and choice.earlier and (before := choice.earlier.identity):
+            self.changes = [*record.identity.changed_values(before), *before.edited_files()]
+
+    def note_optimizers(self, settings: Mapping[str, str]) -> None:
+        """Add the optimizers' settings, as the script has made them.
+
+        Raises:
+            JobRefused: If they have changed within one `guardtrain run`.
+        """
+        record, choice = self._record, self.choice
+        if record is None or record.identity is None or choice is None:
+            return
+        identity = replace(record.identity, optimizers=settings)
+        self._record = replace(record, identity=identity)
+        if self._is_keeper and choice.path and choice.earlier and choice.earlier.identity:
+            self.overruled = identity.changed_optimizers(choice.earlier.identity)
+            if self.overruled and self.job.is_of_this_run(choice.earlier):
+                refusal = JobRefused(words.other_settings(self.overruled))
+                self.note_refusal(refusal)
+                raise refusal
+
+    def note_refusal(self, refusal: JobRefused) -> None:
+        if self._is_keeper:
+            facts = {"refusal": str(refusal), "is_name_in_use": isinstance(refusal, NameInUse)}
+            self.job.ledger.tell(self._record.name if self._record else new_name(), **facts)
+
+    def begin(self, *, log_job: str, first_step: int, config: str | None = None) -> None:
+        """Note that training starts. Only a job that resumes has a record before its first save."""
+        if self._record is None:
+            return
+        self._record = replace(self._record, log_job=log_job, config=config)
+        if self._is_keeper:
+            self.tell(first_step=first_step, config=config, has_resumed=bool(self._record.checkpoints))
+            if self.job.resumes:
+                self._write(self._record)
+
+    # Checkpoints
+
+    @property
+    def guards_checkpoints(self) -> list[str]:
+        """The guard's own checkpoints of this fit that may still be there, in the order in which to prune them."""
+        checkpoints = self._record.checkpoints if self._record else ()
+        return [saved.path for saved in checkpoints if files.is_guards(saved.path)]
+
+    def check_claim(self) -> None:
+        """Raise `NameInUse` if the job's name has been taken from it. Call it before a save."""
+        if self._has_lost_its_name() and self._record is not None:
+            raise NameInUse(words.name_lost(self._record.job, self.job.folder))
+
+    def note_checkpoint(self, path: str, step: int, *, is_sealed: bool = True) -> None:
+        """List a checkpoint that this rank has just written."""
+        saved = Sealed(absolute(path), step, seal.seal_of(path) if is_sealed else None)
+        with self._writing:
+            if self._record is not None:
+                checkpoints = _with_newest(self._stored().checkpoints, saved)
+                self._write(replace(self._record, checkpoints=checkpoints))
+                self.tell(saved_step=step)
+
+    def tell(self, **facts: object) -> None:
+        """Note fields of the fit's `FitReport` in the ledger."""
+        if self._record is not None:
+            self.job.ledger.tell(self._record.name, **facts)
+
+    # The end
+
+    def finish(self) -> None:
+        """Remove all that the guard has kept of a fit that has finished."""
+        choice = self.choice
+        if choice is None or not self._is_keeper:
+            return
+        self.tell(is_finished=True)
+        is_only_keeper = not self._has_lost_its_name()
+        if is_only_keeper and (self._is_written or choice.earlier or records.read(self.job.folder, choice.record.name)):
+            remove_leftovers(self._stored(), self.job.folders, keep=choice.users_file)
+
+    def give_up(self) -> None:
+        """Remove the record of a fit that has failed with nothing to carry on from."""
+        if self._is_keeper and self._is_written and not self._has_lost_its_name():
+            record = self._stored()
+            if not record.checkpoints and record.config is None and not (self.choice and self.choice.earlier):
+                remove_leftovers(record, [self.job.folder])
+
+    def release(self) -> None:
+        """Let another start have the job's name. Under `guardtrain run`, that keeps it until the job's end."""
+        heartbeat, self._heartbeat = self._heartbeat, None
+        if heartbeat is not None:
+            heartbeat.stop()
+        while self._claims:
+            name, claim = self._claims.popitem()
+            if self.job.supervised is None or self._record is None or name != self._record.job:
+                claim.release()
+
+    def _claim(self, name: str) -> bool:
+        if name in self._claims:
+            return True
+        supervised = self.job.supervised
+        claim = Claim(self.job.folder, name, self.job.holder)
+        if not claim.take([Author.this_process(pulses=True), *([supervised.process] if supervised else [])]):
+            return False
+        self._claims[name] = claim
+        if supervised is None and self._heartbeat is None:
+            self._heartbeat = Heartbeat(self._renew_claims)
+        return True
+
+    def _renew_claims(self) -> None:
+        for claim in list(self._claims.values()):
+            claim.renew()
+
+    def _has_lost_its_name(self) -> bool:
+        claim = self._claims.get(self._record.job) if self._record else None
+        return claim is not None and claim.is_lost()
+
+    def _stored(self) -> FitRecord:
+        """Return the record with the checkpoints that any rank has listed."""
+        assert self._record is not None
+        has_been_written = self._is_written or not self._is_keeper or not self.job.resumes
+        stored = records.read(self.job.folder, self._record.name) if has_been_written else None
+        return replace(self._record, checkpoints=stored.checkpoints) if stored else self._record
+
+    def _write(self, record: FitRecord) -> None:
+        assert record.identity is not None and self.choice is not None
+        job = self.job
+        identity = replace(record.identity, source=source.imported_files(record.identity.source))
+        slurm = job.supervised.slurm() if job.supervised else None
+        self._record = replace(record, identity=identity, slurm=slurm)
+        if self._is_keeper:
+            self._claim(record.job)
+        records.write(job.folder, self._record)
+        if identity.source != record.identity.source:
+            self.tell(source=source.by_absolute_path(identity.source))
+        if not self._is_written and self.choice.earlier_folder not in (None, job.folder):
+            records.remove(str(self.choice.earlier_folder), record.name)
+        self._is_written = True
+
+
+def _with_newest(checkpoints: tuple[Sealed, ...], newest: Sealed) -> tuple[Sealed, ...]:
+    """List it last, and forget those that have been pruned, and all but the latest of the user's."""
+    earlier = [saved for saved in checkpoints if saved.path != newest.path]
+    users = [saved for saved in earlier if not files.is_guards(saved.path)][1 - _USERS_CHECKPOINTS_LISTED :]
+    kept = (saved for saved in earlier if saved in users or (files.is_guards(saved.path) and exists(saved.path)))
+    return (*kept, newest)
+
+
+@cache
+def _process_name(pid: int) -> str:
+    """Name this process. The id is an argument since a fork inherits the cache."""
+    return new_name()

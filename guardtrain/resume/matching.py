@@ -1,0 +1,72 @@
+"""Telling which of a job's records is this very fit's. It reads no file but the user's source."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from guardtrain.resume.identity import COMMAND, Change, Identity, changes
+from guardtrain.resume.ledger import Earlier
+from guardtrain.resume.records import FitRecord
+
+
+class Start(NamedTuple):
+    """A fit that is starting, and its place among its job's fits."""
+
+    identity: Identity
+    earlier: Earlier
+    process: str
+    run: str | None = None
+
+    @property
+    def order(self) -> int:
+        return self.earlier.number
+
+    @property
+    def repeat(self) -> int:
+        """How many earlier fits had the same values. One that is not known may have had them."""
+        unknown = self.earlier.number - len(self.earlier.values)
+        return unknown + self.earlier.values.count(self.identity.values)
+
+
+def own_record(start: Start, records: Sequence[FitRecord]) -> FitRecord | None:
+    """Pick this fit's among the records of its own job.
+
+    A record with the same values comes first, so that a script may skip the fits that it has finished. Otherwise the
+    job was edited, or its script gives some value anew on each start, and the order of the fits tells.
+    """
+    same = [record for record in records if has_same_values(start, record)]
+    if same:
+        return max(same, key=lambda record: record.written)
+    in_place = [record for record in records if _may_be_edited_self(start, record)]
+    return in_place[0] if len(in_place) == 1 else None
+
+
+def has_same_values(start: Start, record: FitRecord) -> bool:
+    if record.identity is None:
+        return False
+    return record.identity.values == start.identity.values and record.repeat == start.repeat
+
+
+def differences(start: Start, record: FitRecord) -> list[Change]:
+    """List all that differs between this start and the record's."""
+    before = record.identity
+    if before is None:
+        return [Change("the release of guardtrain")]
+    identity = start.identity
+    return [*identity.changed_values(before), *before.edited_files(), *identity.changed_optimizers(before)]
+
+
+def _may_be_edited_self(start: Start, record: FitRecord) -> bool:
+    if record.order != start.order:
+        return False
+    if record.identity is None:
+        return True
+    if record.process == start.process:
+        return False  # the script has caught that fit's error, and gone on to another
+    values = record.identity.values
+    if start.run is not None and record.run == start.run and values.get(COMMAND) != start.identity.values.get(COMMAND):
+        return False  # the command runs several scripts side by side
+    if len(start.earlier.values) < start.order:
+        return False
+    # If an earlier fit was more like it, the script has skipped some, and the order says nothing.
+    distance = len(changes(values, start.identity.values))
+    return all(len(changes(values, earlier)) >= distance for earlier in start.earlier.values)

@@ -1,0 +1,148 @@
+"""Collecting the values of an `Identity` from what a script gave to a fit.
+
+Every value is stored, whatever its name. But some are marked as labels, by their kind: text, an integer attribute,
+and a number that is seen to be this process's own, such as a reading of the clock. A job that is known by its name
+or by its `guardtrain run` carries on although a label has changed. `resume=True` makes no such exception.
+"""
+
+import inspect
+import os
+import sys
+import time
+import types
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import psutil
+import torch
+
+from guardtrain.position.digests import digest
+from guardtrain.position.selections import sample_lists
+from guardtrain.resume.flatten import Leaf, as_text, digest_of_leaves, layers_digest, leaves
+from guardtrain.resume.identity import COMMAND, Identity, hidden
+
+_LARGEST_SEED = 2**32  # torch's own, where the script sets none, has 64 bits
+_CLOCK_UNITS = (1, 1e3, 1e6, 1e9)  # from seconds to nanoseconds
+_CLOCK_SLACK_SECONDS = 2  # a process's start is known only to a second
+_MODULE_PARTS = frozenset(vars(torch.nn.Module()))
+
+
+class Values:
+    """Collects the values of an `Identity`."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, str] = {}
+        self._labels: list[str] = []
+        self._began = psutil.Process().create_time() - _CLOCK_SLACK_SECONDS
+
+    def identity(self) -> Identity:
+        return Identity(self._values, tuple(self._labels))
+
+    def add_command(self) -> None:
+        if "ipykernel" in sys.modules or not sys.argv:  # a notebook's has the kernel's own file
+            return
+        script = sys.orig_argv if sys.argv[0] == "-c" else os.path.basename(sys.argv[0])
+        # A launcher gives each rank its own number.
+        arguments = [word for word in sys.argv[1:] if not word.startswith(("--local-rank=", "--local_rank="))]
+        self._values[COMMAND] = hidden([script, arguments, os.environ.get("SLURM_ARRAY_TASK_ID")])
+
+    def add_model(self, model: torch.nn.Module) -> None:
+        self._values["the layers"] = layers_digest(model)
+        if methods := list(_methods_without_a_file(type(model))):
+            self._add_label(f"the source of {type(model).__name__}", hidden(methods))
+
+    def add_seed_and_data(self, data: object) -> None:
+        """Add both if the script has set a seed. Otherwise they differ on each start by chance."""
+        seed = torch.initial_seed()
+        if seed < _LARGEST_SEED:
+            self._add_label("the seed", str(seed))
+            self._add_label("the data", hidden([(len(items), digest(items)) for items in sample_lists(data)]))
+
+    def add_settings(self, name: str, settings: object) -> None:
+        """Add what the script has declared as settings, such as its hyperparameters."""
+        for path, leaf in leaves(name, settings):
+            if isinstance(leaf, int | float | np.number):
+                self._add_number(path, leaf)
+            elif isinstance(leaf, torch.Tensor | np.ndarray):
+                self._add_label(path, hidden(digest(leaf)))
+            else:
+                self._add_label(path, as_text(leaf))
+
+    def add_attributes(self, name: str, owner: object, *, without: Collection[str]) -> None:
+        """Add an object's attributes, which may be settings that the script has not declared."""
+        for key, value in getattr(owner, "__dict__", {}).items():
+            if key in _MODULE_PARTS or key in without:
+                continue
+            if isinstance(value, float):
+                self._add_number(f"{name}.{key}", value)
+            elif isinstance(value, int | None):
+                self._add_label(f"{name}.{key}", as_text(value))
+            else:
+                self._add_label(f"{name}.{key}", digest_of_leaves(leaves("", value)))
+
+    def _add_number(self, name: str, number: Any) -> None:
+        self._values[name] = as_text(number)
+        if self._is_of_this_process(number):
+            self._labels.append(name)
+
+    def _add_label(self, name: str, text: str) -> None:
+        self._values[name] = text
+        self._labels.append(name)
+
+    def _is_of_this_process(self, number: Any) -> bool:
+        """Tell whether it is the process's id or seed, or a reading of a clock since the process began."""
+        if type(number) is int and number in (os.getpid(), torch.initial_seed()):
+            return True
+        now = time.time()
+        if any(self._began * unit <= number <= now * unit for unit in _CLOCK_UNITS):
+            return True
+        age = now - self._began
+        return isinstance(number, float) and 0 <= time.monotonic() - number <= age
+
+
+def optimizer_settings(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> dict[str, str]:
+    """Name the settings of optimizers and schedulers that have not stepped yet."""
+    found: list[Leaf] = []
+    for name, optimizer in _numbered("optimizer", optimizers):
+        found.append((name, type(optimizer)))
+        for at, group in enumerate(optimizer.param_groups):
+            group_name = name if len(optimizer.param_groups) == 1 else f"{name}.param_groups[{at}]"
+            found += leaves(group_name, {key: value for key, value in group.items() if key != "params"})
+    for name, scheduler in _numbered("scheduler", schedulers):
+        found += _scheduler_settings(name, scheduler)
+    return {name: as_text(_number_in(leaf)) for name, leaf in found}
+
+
+def _scheduler_settings(name: str, scheduler: object) -> Iterator[Leaf]:
+    yield name, type(scheduler)
+    attributes = {key: value for key, value in getattr(scheduler, "__dict__", {}).items() if key != "optimizer"}
+    for path, leaf in leaves(name, attributes):
+        if isinstance(leaf, torch.optim.lr_scheduler.LRScheduler):  # a part of a SequentialLR, or the like
+            yield from _scheduler_settings(path, leaf)
+        else:
+            yield path, leaf
+
+
+def _methods_without_a_file(kind: type) -> Iterator[str]:
+    """Give the source of the methods that were typed in a notebook, where no module's file has them."""
+    if hasattr(sys.modules.get("__main__"), "__file__"):
+        return
+    typed = (base for base in kind.__mro__ if base.__module__ == "__main__")
+    for method in (value for base in typed for value in vars(base).values()):
+        if isinstance(method, types.FunctionType):
+            try:
+                yield inspect.getsource(method)
+            except OSError:
+                yield method.__code__.co_code.hex()
+
+
+def _numbered(name: str, items: Sequence[Any]) -> list[tuple[str, Any]]:
+    if len(items) == 1:
+        return [(name, items[0])]
+    return [(f"{name}s[{at}]", item) for at, item in enumerate(items)]
+
+
+def _number_in(leaf: object) -> object:
+    """Return the number in a tensor, which a learning rate may be."""
+    return leaf.item() if isinstance(leaf, torch.Tensor) and leaf.numel() == 1 else leaf

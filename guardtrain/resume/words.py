@@ -1,0 +1,52 @@
+"""What the guard says when a fit carries on, starts anew, or is refused."""
+
+import shlex
+from collections.abc import Iterable
+
+from guardtrain.resume.identity import Change, in_words
+from guardtrain.resume.records import FitRecord
+
+
+def name_in_use(name: str, folder: str) -> str:
+    return f"a job that is still running has the name {name!r} in {folder}. Wait for its end, or use another name."
+
+
+def name_lost(name: str, folder: str) -> str:
+    return f"another job has taken the name {name!r} in {folder}, while this one gave no sign of life."
+
+
+def edited_source(paths: Iterable[str]) -> str:
+    edited = in_words(map(Change, dict.fromkeys(paths)))
+    return f"{edited} changed while the job ran, so a restart would run other code on its weights."
+
+
+def other_settings(changed: Iterable[Change]) -> str:
+    return (
+        f"the restarted fit differs in {in_words(changed)}, so it would carry on from another experiment's weights. "
+        "If the script draws that by chance, give it a seed."
+    )
+
+
+def other_start(record: FitRecord, folder: str, differences: list[Change]) -> str:
+    reason = f"differs in {in_words(differences)}" if differences else "is of another job"
+    return (
+        f"an interrupted fit in {folder} {reason}, so this one starts anew. "
+        f"To carry that one on all the same, use resume={record.job!r}."
+    )
+
+
+def left_alone(record: FitRecord, folder: str) -> str:
+    return (
+        f"an interrupted job in {folder} is left alone, and this one starts anew. "
+        f"To carry that one on, use: guardtrain run --name {shlex.quote(record.job)} -- COMMAND"
+    )
+
+
+def not_loadable(path: str, record: FitRecord, changed: list[Change]) -> str:
+    since = f" Changed since: {in_words(changed)}." if changed else ""
+    return f"the job {record.job!r} cannot load its checkpoint {path}.{since} To start anew, use another name."
+
+
+def passed_over(paths: Iterable[str], *, has_earlier: bool) -> str:
+    outcome = "The one before is used" if has_earlier else "There is none before, so the fit starts anew"
+    return f"{', '.join(paths)} is damaged, or is no longer as this job wrote it. {outcome}."

@@ -1,0 +1,44 @@
+"""What being under `guardtrain run` changes for a guard: its options, and the job that its fits belong to."""
+
+import os
+from dataclasses import replace
+from functools import partial
+
+from guardtrain.options import Options
+from guardtrain.resume.job import Job, Supervised, process_ledger
+from guardtrain.resume.ledger import Ledger, SharedLedger
+from guardtrain.sizes import parse_size
+from guardtrain.supervisor import slurm
+from guardtrain.supervisor.protocol import supervision
+
+
+def options_under_run(options: Options) -> Options:
+    """Let the run's flags win over the script's options."""
+    run = supervision()
+    if run is None or not options.intervenes:
+        return options
+    return replace(
+        options,
+        resume=run.name or options.resume,
+        dirpath=run.dirpath or options.dirpath,
+        host_limit=options.host_limit if run.host_limit is None else parse_size(run.host_limit, "--host-limit"),
+    )
+
+
+def job_of(options: Options, folder: str, ledger: Ledger | None = None) -> Job:
+    """Describe the job of a guard with these options.
+
+    Args:
+        ledger: Counts the fits if there is no run to do that. None is this process's own.
+    """
+    name = options.resume if isinstance(options.resume, str) else None
+    job = Job(folder, ledger or process_ledger(folder, name), name, takes_same_start=options.resume is True)
+    run = supervision()
+    if run is None:
+        return job
+    launch = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+    return replace(
+        job,
+        ledger=SharedLedger(run.ledger_path(run.attempt), name, launch),
+        supervised=Supervised(run.run, run.process, run.earlier_fits(), partial(slurm.start_of, run.slurm_job)),
+    )

@@ -1,0 +1,67 @@
+"""Keeping `guardtrain run` informed of a stage, so that it knows why the job ended even after a kill."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from guardtrain.endings import Ending, ending_of, signal_of
+from guardtrain.events import Event, Results
+from guardtrain.faults import Faults, Part
+from guardtrain.supervisor.protocol import StageReporter
+
+
+class SupervisorClient:
+    """Reports one stage of one rank.
+
+    Args:
+        about: The fields of its `StageReport` that are known as it starts.
+    """
+
+    def __init__(self, folder: Path, results: Results, faults: Faults, **about: object) -> None:
+        self._results = results
+        self._faults = faults
+        self._diagnoses: list[Any] = []
+        self._signal: int | None = None
+        self._reporter = faults.attempt(Part.SUPERVISOR, StageReporter, folder, **about)
+
+    def note_step(self, step: int, *, is_growing: bool) -> None:
+        if self._reporter is not None:
+            self._faults.attempt(Part.SUPERVISOR, self._reporter.note_step, step + 1, is_growing=is_growing)
+            self._tell_of_diagnoses()
+
+    def note_event(self, event: Event) -> None:
+        if event.checkpoint and event.kind != "resume":
+            self._tell(checkpoint=event.checkpoint)
+        if event.kind == "checkpoint" and self._signal is None:
+            self._tell(has_saved_for_safety=True)
+        if event.kind == "leak":
+            self._tell(has_leaked=True)
+        if event.kind in ("stop", "oom"):  # at once, since another rank's end may kill this one
+            self._tell(ending=Ending(event.kind))
+
+    def note_hopeless(self) -> None:
+        self._tell(is_hopeless=True)
+
+    def note_signal(self, number: int | None) -> None:
+        """Note the signal that is about to end the stage, or None once the stage goes on after all."""
+        self._signal = number
+        self._tell(signal=number)
+
+    def close(self, error: BaseException | None, *, is_out_of_memory: bool) -> None:
+        self._tell_of_diagnoses()
+        ending = Ending.OUT_OF_MEMORY if is_out_of_memory else ending_of(error)
+        self._tell(ending=ending, signal=signal_of(error) or self._signal)
+        reporter, self._reporter = self._reporter, None
+        if reporter is not None:
+            reporter.close()
+
+    def _tell_of_diagnoses(self) -> None:
+        diagnoses = self._results.diagnoses
+        keys = [(diagnosis.cause, diagnosis.holder, diagnosis.location) for diagnosis in diagnoses]
+        if keys != self._diagnoses:
+            self._diagnoses = keys
+            self._tell(diagnoses=list(map(asdict, diagnoses)))
+
+    def _tell(self, **fields: object) -> None:
+        if self._reporter is not None:
+            self._faults.attempt(Part.SUPERVISOR, self._reporter.tell, **fields)

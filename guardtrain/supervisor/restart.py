@@ -1,0 +1,142 @@
+"""Running a command, and starting it again for as long as memory ends it and it gets further."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+import psutil
+
+from guardtrain.checkpoint import files
+from guardtrain.resume import records, source, words
+from guardtrain.resume.claim import Claim, Heartbeat
+from guardtrain.resume.ledger import FitReport
+from guardtrain.resume.leftovers import remove_leftovers
+from guardtrain.supervisor import judge
+from guardtrain.supervisor.judge import Attempt, Outcome
+from guardtrain.supervisor.process_tree import ProcessTree
+from guardtrain.supervisor.protocol import VARIABLE, Supervision, read_stages
+from guardtrain.supervisor.summary import say, summary
+
+_NOT_FOUND, _NOT_EXECUTABLE = 127, 126
+# Not .json or .txt, in which a script may as well keep its results.
+_SOURCE_SUFFIXES = (".py", ".sh", ".bash", ".yaml", ".yml", ".toml", ".gin", ".ini", ".cfg")
+
+
+class Restarter:
+    """Carries one job to its end."""
+
+    def __init__(self, tree: ProcessTree, command: Sequence[str], supervision: Supervision, max_restarts: int) -> None:
+        self._tree = tree
+        self._command = command
+        self._supervision = supervision
+        self._max_restarts = max_restarts
+        self._attempts: list[Attempt] = []
+        named = (os.path.abspath(word.rpartition("=")[2]) for word in command if word.endswith(_SOURCE_SUFFIXES))
+        self._named_files = {path: digest for path in named if (digest := source.file_digest(path))}
+
+    def run(self) -> int:
+        """Return the job's exit status."""
+        heartbeat = Heartbeat(self._renew_claims)
+        try:
+            outcome = self._run_attempts()
+        finally:
+            heartbeat.stop()
+            self._release_claims()
+        say(summary(outcome, self._attempts).text if self._attempts else outcome.headline)
+        return outcome.status
+
+    def _run_attempts(self) -> Outcome:
+        while True:
+            try:
+                attempt = self._attempt()
+            except OSError as error:
+                status = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_EXECUTABLE
+                reason = f"{self._command[0]} cannot be started: {error.strerror}"
+                return Outcome(status, f"{reason}. Give a command such as: python train.py")
+            outcome = judge.judge(attempt, self._attempts)
+            self._attempts.append(attempt)
+            if outcome.status == 0:
+                self._remove_leftovers()
+                return outcome
+            self._tree.end_the_rest(is_saving=self._is_a_stage_running)
+            if not (outcome.is_memory and outcome.status == judge.CAN_GO_ON):
+                return outcome
+            if last := self._why_no_restart(attempt, outcome):
+                return last
+            say(f"{outcome.headline}. Restart {len(self._attempts)} of at most {self._max_restarts}.")
+            self._supervision = replace(self._supervision, attempt=len(self._attempts))
+
+    def _attempt(self) -> Attempt:
+        own = self._supervision
+        own.folder.mkdir()
+        switches = {"GUARDTRAIN": own.config or "1", VARIABLE: own.as_variable()}
+        pid, returncode = self._tree.run(self._command, os.environ | switches)
+        # A shell or a launcher may end before its job does, which then has not told how it ended.
+        if returncode == 0:
+            self._tree.wait_while(self._is_a_stage_running)
+        if returncode != 0 or self._is_a_stage_running():
+            self._tree.end_the_rest(is_saving=self._is_a_stage_running)
+        return Attempt(pid, returncode, read_stages(own.folder), own.fits_of(own.attempt), self._tree.ended_by)
+
+    def _why_no_restart(self, attempt: Attempt, outcome: Outcome) -> Outcome | None:
+        if self._tree.ended_by is not None:  # it came between two attempts
+            return judge.judge(replace(attempt, signalled=self._tree.ended_by), ())
+        if edited := self._edited_files():
+            reason = words.edited_source(edited).removesuffix(".")
+            advice = "undo the edit. Or, if it is meant for this job, carry on under the job's name"
+            return judge.not_started_again(str(judge.memory_ending(attempt)), reason, advice)
+        if len(self._attempts) > self._max_restarts:
+            reason = f"--max-restarts is {self._max_restarts}"
+            return outcome._replace(headline=f"{outcome.headline}, and is not started again: {reason}")
+        return None
+
+    def _edited_files(self) -> list[str]:
+        fits = self._fits()
+        saved_by_the_job = {fit.config for fit in fits}
+        named = {path: digest for path, digest in self._named_files.items() if path not in saved_by_the_job}
+        return [path for digests in (named, *(fit.source for fit in fits)) for path in source.edited(digests)]
+
+    def _is_a_stage_running(self) -> bool:
+        stages = read_stages(self._supervision.folder)
+        return any(stage.ending is None and _is_running(stage.pid) for stage in stages)
+
+    def _fits(self) -> list[FitReport]:
+        own = self._supervision
+        return [*own.earlier_fits(), *own.fits_of(own.attempt)]
+
+    def _claims(self) -> list[Claim]:
+        places = {(fit.folder, fit.job) for fit in self._fits() if fit.folder}
+        return [Claim(folder, job, self._supervision.run) for folder, job in places]
+
+    def _renew_claims(self) -> None:
+        for claim in self._claims():
+            claim.renew()
+
+    def _release_claims(self) -> None:
+        for claim in self._claims():
+            with contextlib.suppress(Exception):  # a claim that stays holds nobody up for long
+                claim.release()
+
+    def _remove_leftovers(self) -> None:
+        """Remove what is left of the job's fits that did not finish, such as a failed trial."""
+        fits = [fit for fit in self._fits() if fit.folder]
+        folders = {fit.folder for fit in fits}
+        left_by_the_script = {stage.fit for stage in self._attempts[-1].unfinished}
+        try:
+            for folder, job in {(fit.folder, fit.job) for fit in fits}:
+                for record in records.records_in(folder):
+                    if record.job == job and record.name not in left_by_the_script:
+                        remove_leftovers(record, folders)
+            for stage in (stage for attempt in self._attempts for stage in attempt.stages):
+                if stage.checkpoint and stage.fit is None:
+                    files.remove(stage.checkpoint)
+        except OSError as error:
+            say(f"some of the guard's files could not be removed: {error}")
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE)
+    except psutil.Error:
+        return False

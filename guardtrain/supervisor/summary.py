@@ -1,0 +1,56 @@
+"""The last lines of `guardtrain run`: how the job ended, and what to do."""
+
+import contextlib
+import shlex
+import sys
+from collections.abc import Sequence
+
+from guardtrain.endings import Ending
+from guardtrain.outputs.cards import Card, Rows, format_count
+from guardtrain.outputs.text import terminal_text
+from guardtrain.sizes import format_size
+from guardtrain.supervisor.judge import Attempt, Outcome, steps_redone
+
+
+def say(text: str) -> None:
+    with contextlib.suppress(OSError):  # the terminal may have gone
+        print(terminal_text(f"guardtrain run: {text}"), file=sys.stderr, flush=True)
+
+
+def summary(outcome: Outcome, attempts: Sequence[Attempt]) -> Card:
+    restarts = len(attempts) - 1
+    rows: Rows = [("Restarts", f"{restarts:,}, with {format_count(steps_redone(attempts), 'step')} redone")]
+    rows += _leak_rows(attempts, has_needed_help=bool(restarts) or outcome.is_memory)
+    if not any(attempt.stages or attempt.fits for attempt in attempts):
+        rows.append(("Guard", "none ran. It needs a Lightning Trainer, and guardtrain in the command's own Python"))
+    rows.append(("Next", outcome.advice))
+    if outcome.status:
+        rows.append(("Resume", _how_to_resume(attempts)))
+    return Card.of(f"{outcome.headline}.", rows)
+
+
+def _leak_rows(attempts: Sequence[Attempt], *, has_needed_help: bool) -> Rows:
+    stages = (stage for attempt in reversed(attempts) for stage in attempt.stages)
+    stage = next((stage for stage in stages if stage.diagnoses and (has_needed_help or stage.has_leaked)), None)
+    if stage is not None:
+        # A growth that was cured has no steps left, and may be the largest.
+        leak = next((found for found in stage.diagnoses if found.steps_left is not None), stage.diagnoses[0])
+        what = f"{format_size(leak.bytes_per_step)} a step in {leak.holder or leak.cause.replace('_', ' ')}"
+        return [("Leak", f"{what}, at {leak.location}" if leak.location else what), ("Fix", leak.advice)]
+    if any(stage.ending is Ending.OUT_OF_MEMORY and stage.stage == "fit" for stage in attempts[-1].unfinished):
+        return [("Fix", "lower the batch size. If only a few are too large, put `on_oom: skip` in --config")]
+    return []
+
+
+def _how_to_resume(attempts: Sequence[Attempt]) -> str | None:
+    """Give the flags that carry on the latest fit which has a checkpoint, and has not finished."""
+    fits = [fit for attempt in attempts for fit in attempt.fits if fit.folder]
+    finished = {fit.name for fit in fits if fit.is_finished}
+    saved = {fit.name: max(fit.first_step, fit.saved_step) for fit in fits if fit.saved_step or fit.has_resumed}
+    fit = next((fit for fit in reversed(fits) if fit.name in saved and fit.name not in finished), None)
+    if fit is None:
+        return None
+    flags = ["--name", fit.job]
+    if len({other.folder for other in fits if other.name == fit.name}) > 1:  # the script names a new one on each start
+        flags += ["--dirpath", fit.folder]
+    return f"from step {saved[fit.name]:,}, by the same command with: guardtrain run {shlex.join(flags)}"

@@ -1,0 +1,108 @@
+"""How an attempt has ended, from what its processes have told."""
+
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from guardtrain.endings import Ending
+from guardtrain.resume.ledger import FitReport
+from guardtrain.supervisor.judge import Attempt, Outcome, judge, memory_ending, steps_redone
+from guardtrain.supervisor.protocol import StageReport
+from guardtrain.supervisor.summary import summary
+from tests.outputs.support import diagnosis
+
+
+def attempt_of(*fits, returncode=1, signalled=None, **stage):
+    """Each fit is its name, its first step, its last step, which it has saved, and its ending."""
+    stages = [
+        StageReport(0, "fit", name, first, last, ending=Ending(end), signal=2 if end == "signal" else None, **stage)
+        for name, first, last, end in fits
+    ]
+    reports = [
+        FitReport(name, "job", folder="/saved", first_step=first, saved_step=last, is_finished=end == "finished")
+        for name, first, last, end in fits
+    ]
+    return Attempt(0, returncode, stages, reports, signalled)
+
+
+@pytest.mark.parametrize(
+    ("returncode", "endings", "is_memory"),
+    [
+        (1, ["lost a process", None], True),
+        (-9, [None, "stop"], True),
+        (-9, [None, "error"], False),
+        (1, ["error", None], False),
+        (1, [None], False),
+        (-11, [None, None], False),
+        (0, ["stop"], True),
+        (1, ["stop", "finished"], False),
+    ],
+)
+def test_of_several_processes_the_one_that_ended_first_counts(returncode, endings, is_memory):
+    stages = [StageReport(pid, is_growing=True, ending=end and Ending(end)) for pid, end in enumerate(endings)]
+    assert bool(memory_ending(Attempt(0, returncode, stages))) == is_memory
+
+
+@pytest.mark.parametrize(
+    ("endings", "status"),
+    [
+        (["finished"], 0),
+        (["stop", "finished"], 70),
+        (["oom", "finished"], 0),
+        (["error", "finished"], 0),
+        (["signal", "finished"], 0),
+        (["finished", "error"], 1),
+        (["finished", "signal"], 130),
+        (["exit"], 0),
+    ],
+)
+def test_status_0_of_a_script_that_has_caught_a_fits_ending(endings, status):
+    fits = [(f"fit{at}", 0, 9, ending) for at, ending in enumerate(endings)]
+    assert judge(attempt_of(*fits, returncode=0), []).status == status
+
+
+def test_an_attempt_that_gets_no_further_is_the_last():
+    first = attempt_of(("a", 0, 30, "stop"))
+    assert judge(first, []).status == judge(attempt_of(("a", 30, 60, "stop")), [first]).status == 75
+    for name in "ab":
+        outcome = judge(attempt_of((name, 0, 31, "stop")), [first])
+        assert outcome.status == 70 and "did not carry on" in outcome.headline
+    assert judge(attempt_of(("a", 0, 1, "stop"), is_hopeless=True), []).status == 70
+
+
+def test_a_signal_that_came_as_the_last_fit_finished_has_not_ended_the_job():
+    attempt = attempt_of(("a", 0, 9, "finished"), returncode=0, signalled=15)
+    assert judge(attempt, []).status == 143
+    attempt.stages[0].signal = 15
+    assert judge(attempt, []).status == 0
+
+
+@given(
+    st.lists(st.sampled_from([ending.value for ending in Ending]), min_size=1, max_size=3),
+    st.integers(-31, 69),
+    st.none() | st.sampled_from([1, 2, 15]),
+    st.booleans(),
+)
+def test_status_0_means_that_the_command_and_its_last_fit_ended_by_themselves(endings, returncode, signalled, grows):
+    fits = [(f"fit{at}", 0, 9, ending) for at, ending in enumerate(endings)]
+    attempt = attempt_of(*fits, returncode=returncode, signalled=signalled, is_growing=grows)
+    outcome = judge(attempt, [])
+    if outcome.status == 0:
+        assert (returncode, signalled) == (0, None) and endings[-1] in ("finished", "exit") and "stop" not in endings
+    assert (outcome.status in (70, 75)) == outcome.is_memory
+    assert summary(outcome, [attempt]).headline.endswith(".")
+
+
+def test_steps_are_redone_after_a_kill_and_in_a_fold_that_had_finished():
+    def attempt(*spans):
+        return attempt_of(*((f"fit{at}", first, last, "stop") for at, (first, last) in enumerate(spans)))
+
+    assert steps_redone([attempt((0, 30)), attempt((25, 50), (0, 20)), attempt((0, 50), (20, 50))]) == 55
+
+
+def test_the_summary_names_the_leak_and_not_a_faster_growth_that_was_cured():
+    cured = replace(diagnosis(None, steps_left=None), cause="allocator", bytes_per_step=2.0**22)
+    attempt = Attempt(0, 0, [StageReport(diagnoses=[cured, diagnosis()], has_leaked=True)])
+    assert "a step in model.kept" in summary(Outcome(0, "the command finished"), [attempt]).text
