@@ -2,8 +2,8 @@
 
 Example::
 
-    guard = MemoryGuard(dirpath="checkpoints", on_event=RequeueOnStop())
-    L.Trainer(callbacks=[guard]).fit(model, ckpt_path=latest_checkpoint("checkpoints"))
+    guard = MemoryGuard(resume=os.environ["SLURM_JOB_ID"], dirpath="checkpoints", on_event=RequeueOnStop())
+    L.Trainer(callbacks=[guard]).fit(model)
 """
 
 import logging

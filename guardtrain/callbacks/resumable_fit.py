@@ -57,7 +57,7 @@ class ResumableFit:
         self._faults = Faults(self._tell_of_fault)
         self._told_faults: set[Part] = set()
         self._session: Session | None = None
-        self._journal = Journal(self.job, is_keeper=trainer.is_global_zero)
+        self._journal = Journal(self.job, is_keeper=trainer.is_global_zero, has_other_ranks=trainer.world_size > 1)
         self.data = FitData(trainer, self._faults, is_thorough=self._resumes)
         self._check = ResumeCheck(trainer, self._journal, self._faults, self.notices, self.data.unload)
         self._carry_on: CarryOn | None = None

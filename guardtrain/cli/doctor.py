@@ -63,8 +63,9 @@ def _limits() -> Facts:
     facts = []
     for at, (scope, room) in enumerate(zip(scopes, rooms, strict=True)):
         mark = " (the tightest)" if at == rooms.index(min(rooms)) else ""
+        text = f"{format_size(scope.capacity)}, {format_size(room)} free, from {scope.source}{mark}"
         facts.append(
-            (scope.name, f"{format_size(scope.capacity)}, {format_size(room)} free, from {scope.source}{mark}")
+            (scope.name, text if scope.is_enforced else f"{text}. No cgroup enforces it, so no job is stopped there")
         )
     allotted, source = slurm_allotment()
     if allotted and not any(scope.name == SLURM for scope in scopes):

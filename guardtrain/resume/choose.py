@@ -12,7 +12,7 @@ from guardtrain.outputs import console
 from guardtrain.resume import matching, records, source, words
 from guardtrain.resume.claim import Claim
 from guardtrain.resume.identity import COMMAND, Change
-from guardtrain.resume.job import Job, JobRefused, NameInUse
+from guardtrain.resume.job import Job, JobRefused, NameUnavailable
 from guardtrain.resume.matching import Start
 from guardtrain.resume.records import FitRecord, Sealed
 
@@ -89,11 +89,22 @@ class Chooser:
 
     def needs_optimizers(self) -> bool:
         """Tell whether only the optimizers' settings can show that an interrupted fit started as this one does."""
+        if self._job.given_name is not None:
+            return False
         found = self._records()
         return self._own(found) is None and bool(self._same_starts(found))
 
     def choose(self) -> Choice:
         """Raise `JobRefused` if the job's name is in use, or the job has changed within one `guardtrain run`."""
+        try:
+            return self._choose()
+        except OSError as error:
+            if self._job.given_name is None:
+                raise
+            # To start anew could overwrite the checkpoints of a job that has come far, or that still runs.
+            raise NameUnavailable(words.folder_unusable(self._job.name, self._job.folder, error)) from error
+
+    def _choose(self) -> Choice:
         job = self._job
         if job.given_name or job.supervised:
             self._claim_or_refuse(job.name)
@@ -237,7 +248,7 @@ class Chooser:
 
     def _claim_or_refuse(self, name: str) -> None:
         if not self._claim(name):
-            raise NameInUse(words.name_in_use(name, self._job.folder))
+            raise NameUnavailable(words.name_in_use(name, self._job.folder))
 
     def _refuse_edited_source(self) -> None:
         earlier = self._job.supervised.earlier_fits if self._job.supervised else ()

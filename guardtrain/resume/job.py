@@ -15,8 +15,8 @@ class JobRefused(RuntimeError):
     """The guard does not let a fit run, since its result would be wrong, or it would damage another job."""
 
 
-class NameInUse(JobRefused):
-    """Another live job has this job's name."""
+class NameUnavailable(JobRefused):
+    """Another live job has this job's name, or it cannot be told whether one has."""
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,12 @@ from guardtrain.checkpoint import files, seal
 from guardtrain.file_tree import absolute, exists
 from guardtrain.job_names import new_name
 from guardtrain.outputs.liveness import Author
+from guardtrain.outputs.threadless import is_address_space_limited
 from guardtrain.resume import records, source, words
 from guardtrain.resume.choose import Choice, Chooser, Given
 from guardtrain.resume.claim import Claim, Heartbeat
 from guardtrain.resume.identity import Change, Identity
-from guardtrain.resume.job import Job, JobRefused, NameInUse
+from guardtrain.resume.job import Job, JobRefused, NameUnavailable
 from guardtrain.resume.leftovers import remove_leftovers
 from guardtrain.resume.matching import Start
 from guardtrain.resume.records import FitRecord, Sealed
@@ -31,12 +32,13 @@ class Journal:
         overruled: The changed settings of the optimizers, whose earlier values the checkpoint brings back.
     """
 
-    def __init__(self, job: Job, *, is_keeper: bool) -> None:
+    def __init__(self, job: Job, *, is_keeper: bool, has_other_ranks: bool = False) -> None:
         self.job = job
         self.choice: Choice | None = None
         self.changes: list[Change] = []
         self.overruled: list[Change] = []
         self._is_keeper = is_keeper
+        self._has_other_ranks = has_other_ranks
         self._record: FitRecord | None = None
         self._is_written = False
         self._claims: dict[str, Claim] = {}
@@ -81,7 +83,7 @@ class Journal:
 
     def note_refusal(self, refusal: JobRefused) -> None:
         if self._is_keeper:
-            facts = {"refusal": str(refusal), "is_name_in_use": isinstance(refusal, NameInUse)}
+            facts = {"refusal": str(refusal), "is_name_unavailable": isinstance(refusal, NameUnavailable)}
             self.job.ledger.tell(self._record.name if self._record else new_name(), **facts)
 
     def begin(self, *, log_job: str, first_step: int, config: str | None = None) -> None:
@@ -103,9 +105,9 @@ class Journal:
         return [saved.path for saved in checkpoints if files.is_guards(saved.path)]
 
     def check_claim(self) -> None:
-        """Raise `NameInUse` if the job's name has been taken from it. Call it before a save."""
+        """Raise `NameUnavailable` if the job's name has been taken from it. Call it before a save."""
         if self._has_lost_its_name() and self._record is not None:
-            raise NameInUse(words.name_lost(self._record.job, self.job.folder))
+            raise NameUnavailable(words.name_lost(self._record.job, self.job.folder))
 
     def note_checkpoint(self, path: str, step: int, *, is_sealed: bool = True) -> None:
         """List a checkpoint that this rank has just written."""
@@ -129,8 +131,8 @@ class Journal:
         if choice is None or not self._is_keeper:
             return
         self.tell(is_finished=True)
-        is_only_keeper = not self._has_lost_its_name()
-        if is_only_keeper and (self._is_written or choice.earlier or records.read(self.job.folder, choice.record.name)):
+        may_have_files = self._is_written or choice.earlier is not None or self._has_other_ranks
+        if may_have_files and not self._has_lost_its_name():
             remove_leftovers(self._stored(), self.job.folders, keep=choice.users_file)
 
     def give_up(self) -> None:
@@ -158,7 +160,8 @@ class Journal:
         if not claim.take([Author.this_process(pulses=True), *([supervised.process] if supervised else [])]):
             return False
         self._claims[name] = claim
-        if supervised is None and self._heartbeat is None:
+        # `guardtrain run` renews its job's claims. Under `ulimit -v`, a thread would take much of the room.
+        if supervised is None and self._heartbeat is None and not is_address_space_limited():
             self._heartbeat = Heartbeat(self._renew_claims)
         return True
 

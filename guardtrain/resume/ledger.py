@@ -33,7 +33,7 @@ class FitReport:
         first_step: The step that it began at, and `saved_step` the step of its latest checkpoint.
         first_weights, saved_weights: Digests of a plain loop's weights, as it began and as it last saved.
         refusal: Why the guard did not let it run.
-        is_name_in_use: Whether that was for another live job with its name.
+        is_name_unavailable: Whether that was because it could not claim its job's name.
     """
 
     name: str
@@ -51,7 +51,7 @@ class FitReport:
     saved_weights: str | None = None
     is_finished: bool = False
     refusal: str | None = None
-    is_name_in_use: bool = False
+    is_name_unavailable: bool = False
 
     @property
     def is_plain_loop(self) -> bool:

@@ -11,6 +11,10 @@ def name_in_use(name: str, folder: str) -> str:
     return f"a job that is still running has the name {name!r} in {folder}. Wait for its end, or use another name."
 
 
+def folder_unusable(name: str, folder: str, error: OSError) -> str:
+    return f"the job {name!r} cannot use its folder {folder} ({error}). Mend that, or give it another dirpath."
+
+
 def name_lost(name: str, folder: str) -> str:
     return f"another job has taken the name {name!r} in {folder}, while this one gave no sign of life."
 

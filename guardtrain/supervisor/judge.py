@@ -71,7 +71,7 @@ def judge(attempt: Attempt, earlier: Sequence[Attempt]) -> Outcome:
     if attempt.signalled is not None and not _has_outrun_signal(attempt):
         return _by_signal(attempt.signalled)
     if refused := next((fit for fit in attempt.fits if fit.refusal), None):
-        status = (attempt.status or _FAILED) if refused.is_name_in_use else CANNOT_GO_ON
+        status = (attempt.status or _FAILED) if refused.is_name_unavailable else CANNOT_GO_ON
         return Outcome(status, f"the job was refused: {str(refused.refusal).removesuffix('.')}")
     if ending := memory_ending(attempt):
         if obstacle := _obstacle(attempt, earlier):

@@ -15,7 +15,7 @@ from guardtrain.outputs import liveness
 from guardtrain.outputs.liveness import Author
 from guardtrain.resume import claim, records
 from guardtrain.resume.claim import Claim, Heartbeat
-from guardtrain.resume.job import JobRefused, NameInUse
+from guardtrain.resume.job import JobRefused, NameUnavailable
 from tests.resume.support import QUIET, guards_files, interrupt, new_process, steps_run
 from tests.training import Model
 
@@ -101,6 +101,6 @@ def test_a_job_that_has_lost_its_name_ends_before_it_overwrites_a_checkpoint():
             Claim("guardtrain", "job", "other")._create(2, json.dumps({"holder": "other"}).encode())
 
     saver = ModelCheckpoint("own", "{step}", every_n_train_steps=2)
-    with pytest.raises(NameInUse, match="another job has taken the name 'job'"):
+    with pytest.raises(NameUnavailable, match="another job has taken the name 'job'"):
         steps_run(Model(lose_name), saver, resume="job", enable_checkpointing=True)
     assert [path.name for path in Path("own").iterdir()] == ["step=2.ckpt"]

@@ -51,6 +51,12 @@ def test_a_job_whose_layers_no_longer_fit_says_so_and_loses_nothing(capsys):
     assert steps_run(resume="job") == 8
 
 
+def test_a_job_that_cannot_reach_its_folder_does_not_start_anew():
+    Path("mount").write_text("no folder")
+    with pytest.raises(JobRefused, match="cannot use its folder"):
+        steps_run(resume="job", default_root_dir="mount/inner")
+
+
 def test_its_folder_may_move():
     interrupt(resume="job", default_root_dir="first")
     shutil.move("first", "second")

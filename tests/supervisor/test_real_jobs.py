@@ -1,6 +1,8 @@
 """`guardtrain run` with real jobs. benchmarks/restarts.py takes more kinds through it."""
 
+import os
 import re
+import subprocess
 import sys
 from pathlib import Path
 
@@ -72,3 +74,45 @@ def test_a_job_in_a_bucket_is_restarted_and_carried_on_in_a_new_container(bucket
     second = run_python(*command, *job, env={**env, "MODE": "trainer"})
     assert second.stdout == "done 12\n" and "interrupted fit, at step 8" in second.stderr
     assert all("tfevents" in path for path in system.find("bucket")) and not Path("guardtrain").exists()
+
+
+TOLD_OF_THE_TIME_LIMIT = """
+import os, signal, time
+from tests.training import Model, fit
+
+def each_step(model, output):
+    print("step", model.global_step, flush=True)
+    if model.global_step == 3:
+        os.kill(os.getsid(0), signal.SIGUSR1)
+        while not model.trainer.callbacks[0]._between_steps.interruption.is_pending:
+            time.sleep(0.01)
+
+fit(Model(each_step), steps=9)
+"""
+
+
+def test_the_manuals_slurm_recipe_saves_at_the_time_limit_and_carries_on():
+    """Slurm is SIMULATED, by its variables, its notice, and a script in the place of scontrol."""
+    recipe = re.search(r"```sh\n(.*?)```", (ROOT / "docs/how-to/slurm.md").read_text(), re.S)[1]
+    Path("train.py").write_text(TOLD_OF_THE_TIME_LIMIT)
+    Path("scontrol").write_text('#!/bin/sh\necho "scontrol $*"\n')
+    Path("scontrol").chmod(0o755)
+    path = os.pathsep.join([os.getcwd(), os.path.dirname(sys.executable), os.environ["PATH"]])
+    task = {
+        "SLURM_JOB_ID": "9",
+        "SLURM_ARRAY_JOB_ID": "7",
+        "SLURM_ARRAY_TASK_ID": "2",
+        "PATH": path,
+        "TMPDIR": os.getcwd(),
+    }
+
+    def start(**variables):
+        env = {**os.environ, **task, **variables}
+        done = subprocess.run(
+            ["bash", "-c", recipe], env=env, capture_output=True, text=True, check=False, start_new_session=True
+        )
+        return done.returncode, done.stdout.splitlines()
+
+    assert start() == (143, [*(f"step {step}" for step in range(4)), "scontrol requeue 7_2"])
+    assert start(SLURM_RESTART_COUNT="1") == (0, [f"step {step}" for step in range(4, 9)])
+    assert guards_files() == []
