@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from guardtrain.callbacks import lightning_saving
 from guardtrain.callbacks.wrapping import wrap
 from guardtrain.checkpoint import find, mapped
-from guardtrain.resume.choose import Given
+from guardtrain.resume.given import Given
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

@@ -5,29 +5,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from guardtrain.checkpoint import archive, find, seal
-from guardtrain.file_tree import absolute, exists
+from guardtrain.checkpoint import seal
+from guardtrain.file_tree import exists
 from guardtrain.job_names import new_name
 from guardtrain.outputs import console
 from guardtrain.resume import matching, records, source, words
 from guardtrain.resume.claim import Claim
+from guardtrain.resume.given import Given
 from guardtrain.resume.identity import COMMAND, Change
 from guardtrain.resume.job import Job, JobRefused, NameUnavailable
 from guardtrain.resume.matching import Start
 from guardtrain.resume.records import FitRecord, Sealed
-
-
-class Given(NamedTuple):
-    """The checkpoint that the fit would load if it had no guard.
-
-    Attributes:
-        is_automatic: Whether Lightning has picked it by itself, as it does under Slurm.
-        is_last: Whether it is what `ckpt_path="last"` gives.
-    """
-
-    path: str
-    is_automatic: bool = False
-    is_last: bool = False
 
 
 class _Found(NamedTuple):
@@ -80,9 +68,6 @@ class Chooser:
         self._start = start
         self._given = given
         self._claim = claim
-        self._begins_from = _sealed(given.path) if given else None
-        is_readable = self._begins_from is not None and self._begins_from.seal is not None
-        self._given_state = find.guard_state_of(given.path) if given and is_readable else {}
 
     def note_optimizers(self, settings: Mapping[str, str]) -> None:
         self._start = self._start._replace(identity=replace(self._start.identity, optimizers=settings))
@@ -117,7 +102,8 @@ class Chooser:
         for same in self._same_starts(found):
             if self._claim(same.record.job):
                 return self._carry_on(same)
-        if writer := next((each for each in found if self._has_written_given(each.record)), None):
+        writers = (each for each in found if self._given and self._given.was_written_by(each.record))
+        if writer := next(writers, None):
             if self._is_continuation_of(writer.record) and self._claim(writer.record.job):
                 return self._carry_on(writer)
             return Choice(self._new_record(), is_branch=True)
@@ -151,10 +137,12 @@ class Chooser:
 
     def _differences(self, record: FitRecord) -> list[Change]:
         differences = matching.differences(self._start, record)
-        has_same_origin = self._is_given_its_start(record) or self._is_given_one_of(record) or self._is_open(record)
-        if not has_same_origin or (self._given is None and record.start is not None):
-            differences.append(Change("ckpt_path"))
-        return differences
+        given = self._given
+        if given is None:
+            has_same_origin = record.start is None
+        else:
+            has_same_origin = self._leaves_the_choice(record) or given.place_in(record) is not None
+        return differences if has_same_origin else [*differences, Change("ckpt_path")]
 
     def _is_continuation_of(self, record: FitRecord) -> bool:
         """Tell whether a fit that was given the record's checkpoint is that fit, perhaps with its leak mended."""
@@ -171,14 +159,20 @@ class Chooser:
         record = replace(self._new_record(), name=earlier.name, job=earlier.job, log_job=earlier.log_job)
         choice = Choice(record, earlier, found.folder)
         is_own = self._job.owns(earlier)
-        if self._begins_from and not (is_own and self._is_given_one_of(earlier)):
-            choice = replace(choice, users_file=self._begins_from.path)
+        place = self._given.place_in(earlier) if self._given else None
+        if self._given and not (is_own and place is not None):
+            choice = replace(choice, users_file=self._given.sealed.path)
         is_restart = is_own and self._job.is_of_this_run(earlier)
-        if is_restart or self._is_open(earlier) or self._is_given_its_start(earlier):
+        if is_restart or self._leaves_the_choice(earlier):
             return self._from_latest(choice, earlier)
-        if self._is_given_one_of(earlier):
-            return self._from_given(choice, earlier)
+        if place is not None:
+            return self._from_given(choice, earlier, place)
         return choice  # it has been told to start from another checkpoint
+
+    def _leaves_the_choice(self, record: FitRecord) -> bool:
+        """Tell whether the script leaves it to the guard which of that fit's checkpoints to load."""
+        given = self._given
+        return self._job.resumes and (given is None or given.means_the_latest_of(record) or given.is_start_of(record))
 
     def _from_latest(self, choice: Choice, earlier: FitRecord) -> Choice:
         existing = [saved for saved in earlier.checkpoints if exists(saved.path)]
@@ -195,40 +189,13 @@ class Chooser:
             passed_over=tuple(saved.path for saved in passed_over),
         )
 
-    def _from_given(self, choice: Choice, earlier: FitRecord) -> Choice:
+    def _from_given(self, choice: Choice, earlier: FitRecord, place: int) -> Choice:
         """Go back to the checkpoint that was given. Those after it no longer count."""
-        at = max(at for at, saved in enumerate(earlier.checkpoints) if self._is_given(saved))
-        given = earlier.checkpoints[at]
-        record = replace(choice.record, start=earlier.start, checkpoints=earlier.checkpoints[: at + 1])
+        given = earlier.checkpoints[place]
+        record = replace(choice.record, start=earlier.start, checkpoints=earlier.checkpoints[: place + 1])
         # Whoever sends a folder can put a record in it, so a path alone makes no file trusted.
         is_trusted = self._job.resumes and given.seal is not None and _is_intact(given)
         return replace(choice, record=record, is_trusted=is_trusted)
-
-    def _is_open(self, record: FitRecord) -> bool:
-        """Tell whether the script has left it open which checkpoint to load."""
-        given = self._given
-        if not self._job.resumes:
-            return False
-        if given is None or given.is_automatic:
-            return True
-        return given.is_last and self._given_state.get("fit") == record.name
-
-    def _is_given_its_start(self, record: FitRecord) -> bool:
-        return record.start is not None and self._job.resumes and self._is_given(record.start)
-
-    def _is_given_one_of(self, record: FitRecord) -> bool:
-        return any(map(self._is_given, record.checkpoints))
-
-    def _has_written_given(self, record: FitRecord) -> bool:
-        """Tell whether the given checkpoint is that fit's. The user's own are listed only if the fit resumes."""
-        is_of_its_job = record.log_job is not None and self._given_state.get("job") == record.log_job
-        return is_of_its_job or self._is_given_one_of(record)
-
-    def _is_given(self, saved: Sealed) -> bool:
-        given = self._begins_from
-        if given is None:
-            return False
-        return given.seal == saved.seal if given.seal and saved.seal else given.path == saved.path
 
     def _new_record(self) -> FitRecord:
         job, start = self._job, self._start
@@ -239,7 +206,7 @@ class Chooser:
             order=start.order,
             repeat=start.repeat,
             identity=start.identity,
-            start=self._begins_from,
+            start=self._given.sealed if self._given else None,
             run=start.run,
             process=start.process,
         )
@@ -279,13 +246,6 @@ class Chooser:
 
 def _may_have_command(record: FitRecord, start: Start) -> bool:
     return record.identity is None or record.identity.values.get(COMMAND) == start.identity.values.get(COMMAND)
-
-
-def _sealed(path: str) -> Sealed:
-    try:
-        return Sealed(absolute(path), seal=seal.seal_of(path))
-    except (ImportError, *archive.DAMAGE):  # Lightning will load it in its own way, or say what is wrong with it
-        return Sealed(absolute(path))
 
 
 def _is_intact(saved: Sealed) -> bool:

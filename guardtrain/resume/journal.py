@@ -12,8 +12,9 @@ from guardtrain.job_names import new_name
 from guardtrain.outputs.liveness import Author
 from guardtrain.outputs.threadless import is_address_space_limited
 from guardtrain.resume import records, source, words
-from guardtrain.resume.choose import Choice, Chooser, Given
+from guardtrain.resume.choose import Choice, Chooser
 from guardtrain.resume.claim import Claim, Heartbeat
+from guardtrain.resume.given import Given
 from guardtrain.resume.identity import Change, Identity
 from guardtrain.resume.job import Job, JobRefused, NameUnavailable
 from guardtrain.resume.leftovers import remove_leftovers
