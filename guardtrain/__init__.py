@@ -8,8 +8,8 @@ if TYPE_CHECKING:
     from guardtrain.callbacks.memory_guard import MemoryGuard
     from guardtrain.callbacks.memory_monitor import MemoryMonitor
     from guardtrain.callbacks.memory_profiler import MemoryProfiler
-    from guardtrain.checkpoint.find import latest_checkpoint
     from guardtrain.events import Diagnosis, Event, MemoryLimitReached
+    from guardtrain.latest import latest_checkpoint
     from guardtrain.loop import Guard
     from guardtrain.profiling.lines import profile_lines
     from guardtrain.profiling.tracing import trace
@@ -39,7 +39,7 @@ _HOMES = {
     "MemoryLimitReached": "events",
     "MemoryMonitor": "callbacks.memory_monitor",
     "MemoryProfiler": "callbacks.memory_profiler",
-    "latest_checkpoint": "checkpoint.find",
+    "latest_checkpoint": "latest",
     "profile_lines": "profiling.lines",
     "trace": "profiling.tracing",
 }

@@ -5,15 +5,17 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from guardtrain.callbacks import lightning_internals as lightning
+from guardtrain.checkpoint.seal import seal_of
 from guardtrain.file_tree import absolute, exists
 from guardtrain.options import Options
 from guardtrain.resume import records
+from guardtrain.resume.records import Sealed
 from guardtrain.supervisor.applying import job_of, options_under_run
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
-_SAVED_AT = "_guardtrain_saved_at"
+_SAVED = "_guardtrain_saved"
 
 
 def allow_own_config(trainer: "Trainer", options: Options) -> None:
@@ -24,9 +26,9 @@ def allow_own_config(trainer: "Trainer", options: Options) -> None:
         vars(saver)["setup"] = partial(_setup, saver, needed)
 
 
-def saved_config(trainer: "Trainer") -> str | None:
-    """Return where LightningCLI has saved this fit's config, if it has."""
-    return next((vars(saver).get(_SAVED_AT) for saver in _config_savers(trainer)), None)
+def saved_config(trainer: "Trainer") -> Sealed | None:
+    """Return the config that LightningCLI has saved for this fit, if it has."""
+    return next((vars(saver).get(_SAVED) for saver in _config_savers(trainer)), None)
 
 
 def _config_savers(trainer: "Trainer") -> list[Any]:
@@ -46,7 +48,8 @@ def _setup(saver: Any, options: Options, trainer: "Trainer", pl_module: "Lightni
         saver.setup(trainer, pl_module, stage)
     finally:
         saver.overwrite = overwrites
-    vars(saver).setdefault(_SAVED_AT, path)
+    if path is not None and trainer.is_global_zero and exists(path):
+        vars(saver)[_SAVED] = Sealed(path, seal=seal_of(path))
 
 
 def _is_own(path: str, trainer: "Trainer", options: Options) -> bool:
@@ -54,6 +57,8 @@ def _is_own(path: str, trainer: "Trainer", options: Options) -> bool:
     job = job_of(options, lightning.guards_folder(trainer, options.dirpath))
     if not exists(path):
         return False
-    if job.supervised and any(fit.config == path for fit in job.supervised.earlier_fits):
+    earlier = job.supervised.earlier_fits if job.supervised else ()
+    found = Sealed(path, seal=seal_of(path))
+    if any(fit.config and Sealed(*fit.config) == found for fit in earlier):
         return True
-    return any(record.config == path and job.owns(record) for record in records.records_in(job.folder))
+    return any(record.config == found and job.owns(record) for record in records.records_in(job.folder))

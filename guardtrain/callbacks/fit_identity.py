@@ -22,7 +22,7 @@ def job_of_fit(trainer: "Trainer", options: Options, folder: str) -> Job:
     return job_of(options, folder, SpawnedLedger(_processes_before()) if lightning.is_spawned(trainer) else None)
 
 
-def identity_of(trainer: "Trainer") -> Identity:
+def identity_of(trainer: "Trainer", job: Job) -> Identity:
     """Describe the fit as it is before it has loaded anything."""
     model = trainer.lightning_module
     datamodule = getattr(trainer, "datamodule", None)
@@ -39,6 +39,8 @@ def identity_of(trainer: "Trainer") -> Identity:
     if lightning.is_a(data, "DataLoader"):
         values.add_settings("batch_size", vars(data).get("batch_size"))
     values.add_seed_and_data(data)
+    if job.resumes:
+        values.add_variables()
     return values.identity()
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -25,18 +26,23 @@ def is_under_slurm() -> bool:
 
 
 def given_checkpoint(trainer: "Trainer", path: Any) -> Given | None:
-    """Describe the path that Lightning is about to load. It is the user's, unless Lightning would pick it by itself."""
+    """Describe the path that Lightning is about to load."""
     if not path:
         return None
     path = str(path)
     savers: list[Any] = [saver for saver in trainer.checkpoint_callbacks if hasattr(saver, "_find_last_checkpoints")]
     is_last = any(path in saver._find_last_checkpoints(trainer) for saver in savers)
-    return Given(path, is_automatic=is_picked_for_slurm(trainer, path), is_last=is_last)
+    return Given(path, is_last=is_last)
 
 
-def is_picked_for_slurm(trainer: "Trainer", path: str) -> bool:
-    is_hpc = find.HPC_NAME.fullmatch(os.path.basename(path)) is not None
-    return is_hpc and is_under_slurm() and path == trainer._checkpoint_connector._hpc_resume_path
+def is_picked_for_slurm(trainer: "Trainer", path: Any) -> bool:
+    """Tell whether Lightning is known to have picked this checkpoint by itself. In doubt, it is the user's."""
+    if not (path and is_under_slurm() and find.HPC_NAME.fullmatch(os.path.basename(str(path)))):
+        return False
+    # Lightning keeps no note of what it was given.
+    calls = (frame.f_locals for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "fit")
+    was_given_none = any(call.get("self") is trainer and call.get("ckpt_path") is None for call in calls)
+    return was_given_none and not trainer._checkpoint_connector._user_managed
 
 
 def training_data_source(trainer: "Trainer") -> object:

@@ -18,7 +18,7 @@ def signals_of(trainer: "Trainer") -> list[signal.Signals]:
 
 
 def end_for_sigterm(trainer: "Trainer") -> BaseException:
-    """Do what Lightning does at SIGTERM, and return its exception. Its own has no status, and so would give 0.
+    """Do what Lightning does at SIGTERM, and return its exception.
 
     Its handler is not called: that would signal the other ranks, and wait for them in a collective.
     """
@@ -29,6 +29,11 @@ def end_for_sigterm(trainer: "Trainer") -> BaseException:
         scripts_handler(signal.SIGTERM, None)
     namespace = type(connector).__module__.partition(".trainer.")[0]
     exceptions = importlib.import_module(f"{namespace}.utilities.exceptions")
-    error: SystemExit = exceptions.SIGTERMException()
-    error.code = SIGNALLED + signal.SIGTERM
+    error: BaseException = exceptions.SIGTERMException()
+    give_status(error)
     return error
+
+
+def give_status(error: Any) -> None:
+    """Lightning's `SIGTERMException` has none, so a job that is cut short would end with 0."""
+    error.code = SIGNALLED + signal.SIGTERM

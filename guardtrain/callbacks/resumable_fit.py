@@ -26,6 +26,7 @@ from guardtrain.resume.identity import in_words
 from guardtrain.resume.job import Job, JobRefused
 from guardtrain.resume.journal import Journal
 from guardtrain.resume.ledger import ProcessLedger
+from guardtrain.resume.signals import keep_sigterm_for_next_fit
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -202,6 +203,9 @@ class ResumableFit:
         if isinstance(error, JobRefused):
             console.end_without_traceback(error, str(error))
         has_finished = ending_of(error) is Ending.FINISHED
+        if has_finished and self._resumes and self._trainer.received_sigterm:  # Lightning passes over so late a one
+            keep_sigterm_for_next_fit()
+            self._keep_record(self._journal.tell, has_outrun_signal=True)
         self._keep_record(self._journal.finish if has_finished else self._journal.give_up)
         self._keep_record(self._journal.release)
 

@@ -77,7 +77,10 @@ class ResumeCheck:
         if self._journal.choice is not None or lightning_saving.is_tuning(None):
             usual(given, weights_only)
             return
-        answer = self._faults.attempt(Part.RESUMING, self._answer_of_rank_zero, given) or {}
+        lightnings = given if lightning_loading.is_picked_for_slurm(self._trainer, given) else None
+        # That may be any job's which has run in the folder. If it is this fit's own, its record lists it.
+        wanted = None if lightnings and self._journal.job.resumes else given
+        answer = self._faults.attempt(Part.RESUMING, self._answer_of_rank_zero, wanted) or {}
         if "waits" in answer:
             self._has_waited = True
             self._restore_later = partial(self._restore, usual, given, weights_only)
@@ -87,7 +90,9 @@ class ResumeCheck:
         choice = Choice.from_plain_data(answer["choice"]) if "choice" in answer else None
         if choice is not None:
             self._faults.attempt(Part.RECORD, self._journal.follow, choice)
-        path = (choice and choice.path) or self._later_than_lightnings(given) or given
+        path = (choice and choice.path) or self._later_than_lightnings(lightnings) or wanted
+        if lightnings and not path:
+            self._notices.append(words.not_this_jobs(str(lightnings)))
         if difference := self._faults.attempt(Part.RESUMING, self._compare_ranks, path):
             raise ValueError(
                 f"The ranks would resume from different steps: {difference}. Keep the checkpoints on storage that all "
@@ -144,7 +149,7 @@ class ResumeCheck:
     def _own_answer(self, given: Any) -> Answer:
         trainer = self._trainer
         if self._chooser is None:
-            identity = fit_identity.identity_of(trainer)
+            identity = fit_identity.identity_of(trainer, self._journal.job)
             self._chooser = self._journal.chooser(identity, lightning_loading.given_checkpoint(trainer, given))
         if self._optimizers is not None:
             self._chooser.note_optimizers(self._optimizers)
@@ -163,8 +168,6 @@ class ResumeCheck:
         return self._faults.attempt(Part.CHOOSING_CHECKPOINT, self._find_later, str(path))
 
     def _find_later(self, path: str) -> str | None:
-        if not lightning_loading.is_picked_for_slurm(self._trainer, path):
-            return None
         if later := find.later_of_the_same_job(path, self._journal.job.folder):
             self._notices.append(f"resuming from {later}, which has come further than Lightning's {path}.")
         return later

@@ -5,7 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from guardtrain import messages
-from guardtrain.callbacks import cli_config, lightning_loading
+from guardtrain.callbacks import cli_config, lightning_loading, lightning_signals
 from guardtrain.callbacks import lightning_internals as lightning
 from guardtrain.callbacks.base import Callback, join_loaded_namespaces
 from guardtrain.callbacks.batches import shapes_of
@@ -87,6 +87,8 @@ class WatchingCallback(ShowsResults, Callback):
         self._forget_model()
 
     def on_exception(self, trainer: "Trainer", pl_module: "LightningModule", exception: BaseException) -> None:
+        if self._options.resume and lightning.is_a(exception, "SIGTERMException"):
+            lightning_signals.give_status(exception)
         self._fail(trainer, exception)
         self._forget_model()
         if lightning.is_spawned(trainer) and lightning.is_a_ranks_stop(exception):

@@ -2,11 +2,10 @@
 
 import contextlib
 import json
-import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from guardtrain.checkpoint import formats
@@ -38,26 +37,9 @@ class _Found(NamedTuple):
     checkpoint: Checkpoint
 
 
-def latest_checkpoint(*dirpaths: str | os.PathLike[str]) -> str | None:
-    """The complete checkpoint with the highest step, the user's own included, or None.
-
-    Folders are searched with their subfolders, symlinked ones too, and so are those in which a job that the guard
-    stopped keeps its own checkpoints. Nothing in a checkpoint is executed. Files with weights only are passed over,
-    and so are damaged ones, and sharded ones that lack a shard.
-
-    Args:
-        dirpaths: Folders or fsspec URLs. One that does not exist yet is empty.
-
-    Example::
-
-        trainer.fit(model, ckpt_path=latest_checkpoint("checkpoints"))
-    """
-    if not dirpaths or not all(isinstance(each, (str, os.PathLike)) for each in dirpaths):
-        raise ValueError(
-            f"latest_checkpoint({', '.join(map(repr, dirpaths))}) needs one or more folders, "
-            "such as the guard's dirpath."
-        )
-    found = _search([os.fspath(each) for each in dirpaths])
+def latest_in(folders: list[str], *, without: Collection[str] = ()) -> str | None:
+    """Return the complete checkpoint that has come furthest, as `latest_checkpoint` describes it."""
+    found = [each for each in _search(folders) if each.address not in without]
     best = _first_whole(sorted((each for each in found if each.is_global), key=lambda each: each[:3], reverse=True))
     # A plain loop counts from 0 in each process, so among its checkpoints the newest has come furthest.
     uncounted = sorted((each for each in found if not each.is_global), key=lambda each: each[1:3], reverse=True)

@@ -127,7 +127,8 @@ class Chooser:
     def _same_starts(self, found: list[_Found]) -> list[_Found]:
         candidates = (each for each in found if self._may_take_if_same(each.record))
         in_place = (each for each in candidates if each.record.repeat == self._start.repeat)
-        return [each for each in in_place if not self._differences(each.record)]
+        alike = (each for each in in_place if not self._differences(each.record))
+        return [each for each in alike if not matching.has_been_passed(self._start, each.record)]
 
     def _may_take_if_same(self, record: FitRecord) -> bool:
         job = self._job
@@ -235,17 +236,16 @@ class Chooser:
             return
         others = [each.record for each in found if each.record.checkpoints and each.record.order == start.order]
         others = [record for record in others if not Claim(job.folder, record.job, "").seems_live()]
-        if job.takes_same_start and others:
+        if job.given_name and start.order == 0:
+            console.show(words.starts_anew(job.given_name, job.folder), logging.INFO)
+        elif job.takes_same_start and others:
             nearest = min(others, key=lambda record: len(self._differences(record)))
             console.show(words.other_start(nearest, job.folder, self._differences(nearest)), logging.INFO)
         elif job.supervised and not job.given_name:
-            same = next((record for record in others if _may_have_command(record, start)), None)
+            command = start.identity.values.get(COMMAND)
+            same = next((record for record in others if record.identity is None or record.has_command(command)), None)
             if same is not None:
                 console.show(words.left_alone(same, job.folder), logging.INFO)
-
-
-def _may_have_command(record: FitRecord, start: Start) -> bool:
-    return record.identity is None or record.identity.values.get(COMMAND) == start.identity.values.get(COMMAND)
 
 
 def _is_intact(saved: Sealed) -> bool:

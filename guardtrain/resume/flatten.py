@@ -8,7 +8,7 @@ import functools
 import os
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -23,26 +23,39 @@ Leaf = tuple[str, object]
 
 _DEPTH = 8
 _LONGEST_NAMED = 256  # a longer container is one value
-_MOST_HASHED = 10_000  # leaves of one container, which may be a whole dataset
-_SHOWN_BY_STR = (str, os.PathLike, datetime.date, datetime.timedelta, complex, range, slice, torch.dtype)
+_LONGEST_NAMED_LIST = 16
+_MOST_HASHED = 10_000
+_LONGEST_TEXT = 100_000
+_SHOWN_BY_STR = (os.PathLike, datetime.date, datetime.timedelta, complex, range, slice, torch.dtype)
 _SHOWN_BY_NAME = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
 
 
 def leaves(name: str, value: object, above: tuple[int, ...] = ()) -> Iterator[Leaf]:
     """Walk containers and objects that hold settings, and give each other value with its path."""
-    parts = _parts_of(value) if len(above) < _DEPTH and id(value) not in above else []
+    parts = _parts_within(value, above)
     if not parts:
         yield name, value
-        return
-    inner = (leaf for key, part in parts for leaf in leaves(name + key, part, (*above, id(value))))
-    if len(parts) > _LONGEST_NAMED:
-        yield name, digest_of_leaves(inner)
+    elif len(parts) > (_LONGEST_NAMED_LIST if isinstance(value, list | tuple) else _LONGEST_NAMED):
+        yield name, digest_of(value)
     else:
-        yield from inner
+        for key, part in parts:
+            yield from leaves(name + key, part, (*above, id(value)))
 
 
-def digest_of_leaves(found: Iterable[Leaf]) -> str:
-    return hidden(sorted((name, as_text(leaf)) for name, leaf in islice(found, _MOST_HASHED)))
+def digest_of(value: object) -> str:
+    """Digest a value with what is in it, up to a bound, since it may be a whole dataset."""
+    return hidden(sorted(islice(_contents("", value, ()), _MOST_HASHED)))
+
+
+def _contents(name: str, value: object, above: tuple[int, ...]) -> Iterator[tuple[str, str]]:
+    parts = _parts_within(value, above)
+    yield name, str(len(value)) if parts and isinstance(value, dict | list | tuple) else as_text(value)
+    for key, part in parts:
+        yield from _contents(name + key, part, (*above, id(value)))
+
+
+def _parts_within(value: object, above: tuple[int, ...]) -> list[Leaf]:
+    return _parts_of(value) if len(above) < _DEPTH and id(value) not in above else []
 
 
 def as_text(leaf: object) -> str:
@@ -55,16 +68,19 @@ def as_text(leaf: object) -> str:
         return hidden(hex(leaf))
     if leaf is None or isinstance(leaf, int | float):
         return str(leaf)
-    if isinstance(leaf, bytes):
-        return hidden(leaf)
+    if isinstance(leaf, str | bytes):
+        return hidden([len(leaf), leaf[: _LONGEST_TEXT if isinstance(leaf, str) else _LONGEST_NAMED]])
     if isinstance(leaf, _SHOWN_BY_STR):
         return hidden(str(leaf))
+    if isinstance(leaf, types.FunctionType) and leaf.__name__ == "<lambda>":
+        code = leaf.__code__
+        return hidden([code.co_code, code.co_names, list(map(as_text, (*code.co_consts, *(leaf.__defaults__ or ()))))])
     if isinstance(leaf, _SHOWN_BY_NAME):
         return hidden(getattr(leaf, "__qualname__", None))
     if isinstance(leaf, torch.nn.Module):
         return hidden([_constructor_numbers(leaf), layers_digest(leaf)])
     if isinstance(leaf, set | frozenset):
-        return hidden(sorted(map(as_text, leaf)) if len(leaf) <= _MOST_HASHED else len(leaf))
+        return hidden(sorted(map(as_text, leaf)) if len(leaf) <= _LONGEST_NAMED else len(leaf))
     return hidden(type(leaf).__qualname__)
 
 

@@ -9,15 +9,13 @@ class Given:
     """A checkpoint that the script or Lightning has picked.
 
     Args:
-        is_automatic: Whether Lightning has picked it by itself, as it does under Slurm.
         is_last: Whether it is what `ckpt_path="last"` gives.
 
     Attributes:
         sealed: Its path, and its seal if it can be read.
     """
 
-    def __init__(self, path: str, *, is_automatic: bool = False, is_last: bool = False) -> None:
-        self._is_automatic = is_automatic
+    def __init__(self, path: str, *, is_last: bool = False) -> None:
         self._is_last = is_last
         try:
             self.sealed = Sealed(absolute(path), seal=seal.seal_of(path))
@@ -28,7 +26,7 @@ class Given:
 
     def means_the_latest_of(self, record: FitRecord) -> bool:
         """Tell whether it only stands for that fit's newest checkpoint, which the guard knows better."""
-        return self._is_automatic or (self._is_last and self._state.get("fit") == record.name)
+        return self._is_last and self._state.get("fit") == record.name
 
     def is_start_of(self, record: FitRecord) -> bool:
         return record.start is not None and self._is(record.start)

@@ -1,6 +1,8 @@
 """How a fit started, and what differs between two starts."""
 
 import hashlib
+import os
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -34,12 +36,14 @@ class Identity:
         labels: The names of the values that a script may well give anew on each start, such as text or the time.
         optimizers: The settings of the optimizers and schedulers, by name. A checkpoint overrules these.
         source: The digest of each of the user's source files, by its path from the script's folder.
+        variables: Digests of the script's variables where it began the fit. They only tell its own fits apart.
     """
 
     values: Mapping[str, str] = field(default_factory=dict)
     labels: tuple[str, ...] = ()
     optimizers: Mapping[str, str] = field(default_factory=dict)
     source: Mapping[str, str] = field(default_factory=dict)
+    variables: Mapping[str, str] = field(default_factory=dict)
 
     def changed_values(self, before: "Identity") -> list[Change]:
         return changes(before.values, self.values)
@@ -67,6 +71,15 @@ def in_words(listed: Iterable[Change]) -> str:
     words = list(map(str, listed))
     more = len(words) - _MOST_LISTED
     return ", ".join(words[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
+
+
+def command_digest() -> str | None:
+    if "ipykernel" in sys.modules or not sys.argv:  # a notebook's command has the kernel's own file
+        return None
+    script = sys.orig_argv if sys.argv[0] == "-c" else os.path.basename(sys.argv[0])
+    # A launcher gives each rank its own number.
+    arguments = [word for word in sys.argv[1:] if not word.startswith(("--local-rank=", "--local_rank="))]
+    return hidden([script, arguments, os.environ.get("SLURM_ARRAY_TASK_ID")])
 
 
 def hidden(value: object) -> str:

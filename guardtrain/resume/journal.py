@@ -60,7 +60,13 @@ class Journal:
         if not self._is_keeper or record.identity is None:
             return
         folder = absolute(self.job.folder)
-        self.tell(job=record.job, given_name=self.job.given_name, folder=folder, values=record.identity.values)
+        self.tell(
+            job=record.job,
+            given_name=self.job.given_name,
+            folder=folder,
+            values=record.identity.values,
+            variables=record.identity.variables,
+        )
         if choice.path and choice.earlier and (before := choice.earlier.identity):
             self.changes = [*record.identity.changed_values(before), *before.edited_files()]
 
@@ -87,7 +93,7 @@ class Journal:
             facts = {"refusal": str(refusal), "is_name_unavailable": isinstance(refusal, NameUnavailable)}
             self.job.ledger.tell(self._record.name if self._record else new_name(), **facts)
 
-    def begin(self, *, log_job: str, first_step: int, config: str | None = None) -> None:
+    def begin(self, *, log_job: str, first_step: int, config: Sealed | None = None) -> None:
         """Note that training starts. Only a job that resumes has a record before its first save."""
         if self._record is None:
             return

@@ -6,14 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from guardtrain.resume.identity import Identity
+
 Values = Mapping[str, str]
 
 
 class Earlier(NamedTuple):
-    """The job's fits before this one: how many there were, and the values of those that are known."""
+    """The job's fits before this one: how many there were, and how those that are known had started."""
 
     number: int
-    values: list[Values]
+    starts: list[Identity]
 
 
 class Ledger(Protocol):
@@ -30,6 +32,8 @@ class FitReport:
     Attributes:
         folder: Where the guard keeps its files.
         source: The digests of the user's source files, by absolute path.
+        config: The path, step and seal of the config that LightningCLI has saved.
+        has_outrun_signal: Whether SIGTERM came after its last step.
         first_step: The step that it began at, and `saved_step` the step of its latest checkpoint.
         first_weights, saved_weights: Digests of a plain loop's weights, as it began and as it last saved.
         refusal: Why the guard did not let it run.
@@ -42,14 +46,16 @@ class FitReport:
     folder: str = ""
     launch: int = 0
     values: Values = field(default_factory=dict)
+    variables: Values = field(default_factory=dict)
     source: Values = field(default_factory=dict)
-    config: str | None = None
+    config: tuple[str, int, str] | None = None
     has_resumed: bool = False
     first_step: int = 0
     saved_step: int = 0
     first_weights: str | None = None
     saved_weights: str | None = None
     is_finished: bool = False
+    has_outrun_signal: bool = False
     refusal: str | None = None
     is_name_unavailable: bool = False
 
@@ -73,8 +79,8 @@ class SharedLedger:
 
     def earlier(self) -> Earlier:
         of_this_launch = (report for report in self.reports() if report.launch == self._launch)
-        values = [report.values for report in of_this_launch if report.given_name == self._given_name]
-        return Earlier(len(values), values)
+        own = [report for report in of_this_launch if report.given_name == self._given_name]
+        return Earlier(len(own), [Identity(report.values, variables=report.variables) for report in own])
 
     def tell(self, fit: str, **facts: object) -> None:
         with self._path.open("ab", buffering=0) as file:
@@ -92,15 +98,15 @@ class ProcessLedger:
     """Counts the fits of a script that runs by itself. Only finished ones count, so that one may be tried again."""
 
     def __init__(self) -> None:
-        self._unfinished: dict[str, Any] = {}
-        self._finished: list[Values] = []
+        self._unfinished: dict[str, Identity] = {}
+        self._finished: list[Identity] = []
 
     def earlier(self) -> Earlier:
         return Earlier(len(self._finished), list(self._finished))
 
-    def tell(self, fit: str, **facts: object) -> None:
+    def tell(self, fit: str, **facts: Any) -> None:
         if "values" in facts:
-            self._unfinished[fit] = facts["values"]
+            self._unfinished[fit] = Identity(facts["values"], variables=facts["variables"])
         if facts.get("is_finished") and fit in self._unfinished:
             self._finished.append(self._unfinished.pop(fit))
 

@@ -32,6 +32,7 @@ class LoopJournal:
         values = Values()
         values.add_command()
         values.add_model(model)
+        values.add_variables()
         try:
             choice = journal.chooser(values.identity(), None).choose()
         except JobRefused as refusal:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from guardtrain.resume.identity import COMMAND, Change, Identity, changes
+from guardtrain.resume.identity import COMMAND, Change, Identity
 from guardtrain.resume.ledger import Earlier
 from guardtrain.resume.records import FitRecord
 
@@ -23,8 +23,8 @@ class Start(NamedTuple):
     @property
     def repeat(self) -> int:
         """How many earlier fits had the same values. One that is not known may have had them."""
-        unknown = self.earlier.number - len(self.earlier.values)
-        return unknown + self.earlier.values.count(self.identity.values)
+        unknown = self.earlier.number - len(self.earlier.starts)
+        return unknown + sum(earlier.values == self.identity.values for earlier in self.earlier.starts)
 
 
 def own_record(start: Start, records: Sequence[FitRecord]) -> FitRecord | None:
@@ -33,14 +33,31 @@ def own_record(start: Start, records: Sequence[FitRecord]) -> FitRecord | None:
     A record with the same values comes first, so that a script may skip the fits that it has finished. Otherwise the
     job was edited, or its script gives some value anew on each start, and the order of the fits tells.
     """
-    same = [record for record in records if has_same_values(start, record)]
+    records = [record for record in records if not has_been_passed(start, record)]
+    same = [record for record in records if _has_same_values(start, record)]
     if same:
         return max(same, key=lambda record: record.written)
     in_place = [record for record in records if _may_be_edited_self(start, record)]
     return in_place[0] if len(in_place) == 1 else None
 
 
-def has_same_values(start: Start, record: FitRecord) -> bool:
+def has_been_passed(start: Start, record: FitRecord) -> bool:
+    """Tell whether an earlier fit of this start was like the record in something in which this fit is not.
+
+    The script has then skipped some fits, so that their order says nothing, and the record is that earlier fit's.
+    """
+    if record.identity is None:
+        return False
+    recorded = _marks(record.identity)
+    unlike = recorded - _marks(start.identity)
+    return any(unlike & _marks(earlier) for earlier in start.earlier.starts)
+
+
+def _marks(identity: Identity) -> set[tuple[str, str]]:
+    return {*identity.values.items(), *identity.variables.items()}
+
+
+def _has_same_values(start: Start, record: FitRecord) -> bool:
     if record.identity is None:
         return False
     return record.identity.values == start.identity.values and record.repeat == start.repeat
@@ -65,8 +82,4 @@ def _may_be_edited_self(start: Start, record: FitRecord) -> bool:
     values = record.identity.values
     if start.run is not None and record.run == start.run and values.get(COMMAND) != start.identity.values.get(COMMAND):
         return False  # the command runs several scripts side by side
-    if len(start.earlier.values) < start.order:
-        return False
-    # If an earlier fit was more like it, the script has skipped some, and the order says nothing.
-    distance = len(changes(values, start.identity.values))
-    return all(len(changes(values, earlier)) >= distance for earlier in start.earlier.values)
+    return len(start.earlier.starts) == start.order  # or it cannot be told whether the script has skipped any

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from guardtrain.checkpoint import find
 from guardtrain.file_tree import absolute, list_folder, locate, remove_file, replace_file
-from guardtrain.resume.identity import Identity
+from guardtrain.resume.identity import COMMAND, Identity
 
 T = TypeVar("T")
 
@@ -54,7 +54,7 @@ class FitRecord:
         start: The checkpoint that it began from, if any.
         checkpoints: The latest that it wrote, the user's included. The last has come furthest.
         log_job: The `job` in its checkpoints' state and in its log.
-        config: Where LightningCLI has saved its config, if it has.
+        config: The file in which LightningCLI has saved its config, if it has.
         run: The `guardtrain run` that it last ran under, if any.
         process: A name for the process that last ran it.
     """
@@ -68,11 +68,19 @@ class FitRecord:
     start: Sealed | None = None
     checkpoints: tuple[Sealed, ...] = ()
     log_job: str | None = None
-    config: str | None = None
+    config: Sealed | None = None
     run: str | None = None
     slurm: SlurmStart | None = None
     process: str | None = None
     written: float = field(default_factory=time.time)
+
+    @property
+    def is_of_a_plain_loop(self) -> bool:
+        """Whether its checkpoints have no seals because the script loads them itself."""
+        return self.identity is not None and any(saved.seal is None for saved in self.checkpoints)
+
+    def has_command(self, digest: str | None) -> bool:
+        return self.identity is not None and self.identity.values.get(COMMAND) == digest
 
     def as_plain_data(self) -> dict[str, Any]:
         return asdict(self)
@@ -127,7 +135,7 @@ def record_from(data: Mapping[str, Any]) -> FitRecord:
         start=_optional(_sealed_from, data["start"]),
         checkpoints=tuple(map(_sealed_from, data["checkpoints"])),
         log_job=_checked(data["log_job"], str | None),
-        config=_checked(data["config"], str | None),
+        config=_optional(_sealed_from, data["config"]),
         run=_checked(data["run"], str | None),
         slurm=_optional(_slurm_from, data["slurm"]),
         process=_checked(data["process"], str | None),
@@ -140,7 +148,7 @@ def identity_from(data: Mapping[str, Any]) -> Identity:
         return {name: _checked(value, str) for name, value in data[key].items()}
 
     labels = tuple(_checked(label, str) for label in data["labels"])
-    return Identity(texts("values"), labels, texts("optimizers"), texts("source"))
+    return Identity(texts("values"), labels, texts("optimizers"), texts("source"), texts("variables"))
 
 
 def _sealed_from(data: Any) -> Sealed:

@@ -20,6 +20,10 @@ def ending_signals(slurm_notice: signal.Signals | None = None) -> list[signal.Si
     return list(dict.fromkeys([signal.SIGTERM, slurm_notice or signal.SIGUSR1]))
 
 
+def keep_sigterm_for_next_fit() -> None:
+    _outrun[:] = [signal.SIGTERM]
+
+
 class HeldSignals:
     """Takes the place of these signals' handlers, until it is closed.
 
@@ -58,7 +62,7 @@ class HeldSignals:
             if signal.getsignal(number) == self._note:
                 signal.signal(number, usual)
         if has_finished and self.pending == signal.SIGTERM:
-            _outrun.append(self.pending)
+            keep_sigterm_for_next_fit()
 
     def _take_over(self, number: signal.Signals) -> None:
         usual = signal.getsignal(number)

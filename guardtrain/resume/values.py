@@ -9,8 +9,10 @@ import inspect
 import os
 import sys
 import time
+import traceback
 import types
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import PosixPath, WindowsPath
 from typing import Any
 
 import numpy as np
@@ -19,12 +21,15 @@ import torch
 
 from guardtrain.position.digests import digest
 from guardtrain.position.selections import sample_lists
-from guardtrain.resume.flatten import Leaf, as_text, digest_of_leaves, layers_digest, leaves
-from guardtrain.resume.identity import COMMAND, Identity, hidden
+from guardtrain.resume.flatten import Leaf, as_text, digest_of, layers_digest, leaves
+from guardtrain.resume.identity import COMMAND, Identity, command_digest, hidden
+from guardtrain.user_code import is_user_file
 
 _LARGEST_SEED = 2**32  # torch's own, where the script sets none, has 64 bits
 _CLOCK_UNITS = (1, 1e3, 1e6, 1e9)  # from seconds to nanoseconds
 _CLOCK_SLACK_SECONDS = 2  # a process's start is known only to a second
+_PLAIN_VARIABLES = (bool, int, float, str, tuple, list, dict, PosixPath, WindowsPath, types.FunctionType)
+_SNAPSHOT_REFERENCES = 3  # the frame's, ours, and that of `getrefcount`
 _MODULE_PARTS = frozenset(vars(torch.nn.Module()))
 
 
@@ -34,18 +39,15 @@ class Values:
     def __init__(self) -> None:
         self._values: dict[str, str] = {}
         self._labels: list[str] = []
+        self._variables: dict[str, str] = {}
         self._began = psutil.Process().create_time() - _CLOCK_SLACK_SECONDS
 
     def identity(self) -> Identity:
-        return Identity(self._values, tuple(self._labels))
+        return Identity(self._values, tuple(self._labels), variables=self._variables)
 
     def add_command(self) -> None:
-        if "ipykernel" in sys.modules or not sys.argv:  # a notebook's has the kernel's own file
-            return
-        script = sys.orig_argv if sys.argv[0] == "-c" else os.path.basename(sys.argv[0])
-        # A launcher gives each rank its own number.
-        arguments = [word for word in sys.argv[1:] if not word.startswith(("--local-rank=", "--local_rank="))]
-        self._values[COMMAND] = hidden([script, arguments, os.environ.get("SLURM_ARRAY_TASK_ID")])
+        if (command := command_digest()) is not None:
+            self._values[COMMAND] = command
 
     def add_model(self, model: torch.nn.Module) -> None:
         self._values["the layers"] = layers_digest(model)
@@ -79,7 +81,15 @@ class Values:
             elif isinstance(value, int | None):
                 self._add_label(f"{name}.{key}", as_text(value))
             else:
-                self._add_label(f"{name}.{key}", digest_of_leaves(leaves("", value)))
+                self._add_label(f"{name}.{key}", digest_of(value))
+
+    def add_variables(self) -> None:
+        """Add the variables of the user's code that is calling, such as that of a loop over folds."""
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if is_user_file(frame.f_code.co_filename)]
+        for depth, frame in enumerate(reversed(frames)):
+            for name, value in _variables_of(frame).items():
+                if type(value) in _PLAIN_VARIABLES and not name.startswith("__"):
+                    self._variables[f"{depth} {name}"] = digest_of(value)
 
     def _add_number(self, name: str, number: Any) -> None:
         self._values[name] = as_text(number)
@@ -122,6 +132,17 @@ def _scheduler_settings(name: str, scheduler: object) -> Iterator[Leaf]:
             yield from _scheduler_settings(path, leaf)
         else:
             yield path, leaf
+
+
+def _variables_of(frame: types.FrameType) -> dict[str, object]:
+    names = frame.f_locals
+    variables = dict(names)
+    # Before Python 3.13 a function's frame keeps that snapshot, and with it all that the script deletes later. Any
+    # further reference to it is the script's own, from `locals()`.
+    is_snapshot = type(names) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if is_snapshot and sys.getrefcount(names) <= _SNAPSHOT_REFERENCES and sys.gettrace() is None:
+        names.clear()
+    return variables
 
 
 def _methods_without_a_file(kind: type) -> Iterator[str]:

@@ -39,11 +39,19 @@ def other_start(record: FitRecord, folder: str, differences: list[Change]) -> st
     )
 
 
+def starts_anew(name: str, folder: str) -> str:
+    return f"the job {name!r} has no checkpoint of its first fit in {folder}, so that starts from its beginning."
+
+
 def left_alone(record: FitRecord, folder: str) -> str:
     return (
         f"an interrupted job in {folder} is left alone, and this one starts anew. "
         f"To carry that one on, use: guardtrain run --name {shlex.quote(record.job)} -- COMMAND"
     )
+
+
+def not_this_jobs(path: str) -> str:
+    return f"Lightning's {path} is not known to be this job's, so it is not loaded. To load it, pass it as ckpt_path."
 
 
 def not_loadable(path: str, record: FitRecord, changed: list[Change]) -> str:

@@ -1,7 +1,7 @@
 """Judging how an attempt has ended, from its exit status and what its processes have told. It reads no file."""
 
 import signal
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -112,17 +112,22 @@ def memory_ending(attempt: Attempt) -> str | None:
 
 
 def steps_redone(attempts: Sequence[Attempt]) -> int:
-    furthest = defaultdict[int, int](int)
+    """Count the steps that were run again, after a kill or in a fit that had finished."""
+    furthest = defaultdict[object, int](int)
+    keys: dict[str, object] = {}  # a fit that is trained again has a new name, but the same values
     redone = 0
     for attempt in attempts:
-        one_rank_each = {stage.fit: stage for stage in attempt.stages if stage.fit}
-        # A plain loop's stage counts from 0 in each process.
-        offsets = {fit.name: fit.first_step for fit in attempt.fits if fit.is_plain_loop}
-        for order, (name, stage) in enumerate(one_rank_each.items()):
-            first = stage.first_step + offsets.get(name, 0)
-            last = stage.next_step + offsets.get(name, 0)
-            redone += max(0, min(last, furthest[order]) - first)
-            furthest[order] = max(furthest[order], last)
+        stages = {stage.fit: stage for stage in attempt.stages}  # of one rank each
+        seen = Counter[object]()
+        for fit in (fit for fit in attempt.fits if fit.name in stages):
+            values = tuple(fit.values.items())
+            key = keys.setdefault(fit.name, (values, seen[values]))
+            seen[values] += 1
+            offset = fit.first_step if fit.is_plain_loop else 0  # its stage counts from 0 in each process
+            first = stages[fit.name].first_step + offset
+            last = stages[fit.name].next_step + offset
+            redone += max(0, min(last, furthest[key]) - first)
+            furthest[key] = max(furthest[key], last)
     return redone
 
 
@@ -158,7 +163,8 @@ def _has_carried_on(attempt: Attempt, earlier: Sequence[Attempt]) -> bool:
 def _has_outrun_signal(attempt: Attempt) -> bool:
     """Tell whether the signal came as a fit was finishing, and the command has then run to its end."""
     has_held_it = any(stage.signal and stage.ending is Ending.FINISHED for stage in attempt.stages)
-    return has_held_it and attempt.returncode == 0 and all(fit.is_finished for fit in attempt.fits)
+    was_late = has_held_it or any(fit.has_outrun_signal for fit in attempt.fits)
+    return was_late and attempt.returncode == 0 and all(fit.is_finished for fit in attempt.fits)
 
 
 def _hidden_ending(attempt: Attempt) -> Outcome | None:

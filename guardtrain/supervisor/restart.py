@@ -93,7 +93,7 @@ class Restarter:
 
     def _edited_files(self) -> list[str]:
         fits = self._fits()
-        saved_by_the_job = {fit.config for fit in fits}
+        saved_by_the_job = {fit.config[0] for fit in fits if fit.config}
         named = {path: digest for path, digest in self._named_files.items() if path not in saved_by_the_job}
         return [path for digests in (named, *(fit.source for fit in fits)) for path in source.edited(digests)]
 

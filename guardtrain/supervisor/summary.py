@@ -50,7 +50,5 @@ def _how_to_resume(attempts: Sequence[Attempt]) -> str | None:
     fit = next((fit for fit in reversed(fits) if fit.name in saved and fit.name not in finished), None)
     if fit is None:
         return None
-    flags = ["--name", fit.job]
-    if len({other.folder for other in fits if other.name == fit.name}) > 1:  # the script names a new one on each start
-        flags += ["--dirpath", fit.folder]
+    flags = ["--name", fit.job, "--dirpath", fit.folder]  # the script may name a new folder on each start
     return f"from step {saved[fit.name]:,}, by the same command with: guardtrain run {shlex.join(flags)}"

@@ -112,6 +112,20 @@ def test_each_fold_of_a_script_that_notes_the_time_gets_no_other_folds_weights(s
     assert steps == ([9, 9, 9] if skips_finished else [9, 9, 8, 9, 9])
 
 
+@pytest.mark.parametrize("resume", ["job", True])
+@pytest.mark.parametrize("skips_finished", [False, True])
+def test_folds_that_differ_only_in_a_variable_of_the_script_get_no_other_folds_weights(skips_finished, resume):
+    def script(folds, stops_in=None):
+        for fold in folds:
+            if fold == stops_in:
+                yield interrupt(resume=resume)
+                return
+            yield steps_run(resume=resume)
+
+    list(script([0, 1, 2], stops_in=1))
+    assert list(script([1, 2] if skips_finished else [0, 1, 2])) == ([9, 9] if skips_finished else [9, 8, 9])
+
+
 def test_a_script_may_skip_the_folds_that_it_has_finished():
     steps_run(with_hparams(fold=0), resume="job")
     interrupt(with_hparams(fold=1), resume="job")
@@ -192,6 +206,17 @@ def test_the_flags_win_over_the_scripts_options(monkeypatch):
         guard.step()
 
 
+def test_a_plain_loop_finds_no_other_jobs_checkpoint(monkeypatch):
+    first = Run(monkeypatch, "first", name="a", host_limit="2MiB")
+    with pytest.raises(MemoryLimitReached) as stop, Guard(Model(), save=lambda path: torch.save({}, path)) as guard:
+        guard.step()
+    first.end()
+    assert latest_checkpoint("guardtrain") == stop.value.checkpoint
+    for name, path in (("b", None), (None, None), ("a", stop.value.checkpoint)):
+        Run(monkeypatch, f"later {name}", name=name)
+        assert latest_checkpoint("guardtrain") == path
+
+
 class WithData(Model):
     def __init__(self):
         super().__init__()
@@ -222,6 +247,11 @@ def test_lightning_cli_may_overwrite_this_jobs_config_and_no_other(monkeypatch):
         cli("new")
     other.end()
     Run(monkeypatch, "new container", name="job")
+    own = Path("new/config.yaml").read_text()
+    Path("new/config.yaml").write_text("another job's")
+    with pytest.raises(RuntimeError, match="to NOT exist"):
+        cli("new")
+    Path("new/config.yaml").write_text(own)
     assert cli("new") == 7 and Path("old/config.yaml").read_text() == "the only record"
 
 
@@ -267,3 +297,11 @@ def test_a_requeued_loop_over_one_command_gives_each_run_its_own_fit(batch_scrip
         batch_script(restarts="1")
         steps.append(steps_run(with_hparams(data=data), resume=False))
     assert steps == [9, 8]
+
+
+def test_the_checkpoint_that_lightning_saved_for_another_slurm_job_is_loaded_only_if_it_is_given(monkeypatch, capsys):
+    fit(Model(), steps=3).save_checkpoint("hpc_ckpt_1.ckpt")
+    monkeypatch.setenv("SLURM_NTASKS", "1")
+    assert steps_run(resume="job") == 9
+    assert "hpc_ckpt_1.ckpt is not known to be this job's" in capsys.readouterr().err
+    assert steps_run(resume="job", ckpt_path=os.path.abspath("hpc_ckpt_1.ckpt")) == 6

@@ -1,6 +1,7 @@
 """The records of unfinished fits, and the values in them."""
 
 import json
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from guardtrain.resume import records
 from guardtrain.resume.identity import Identity
 from guardtrain.resume.records import FitRecord, Sealed, SlurmStart
 from guardtrain.resume.values import Values
+from tests.training import Model
 
 NAME = "0123abcd"
 TEXTS = st.dictionaries(st.text(), st.text(), max_size=3)
@@ -82,3 +84,11 @@ def test_settings_may_be_huge_or_hold_themselves():
     loop = {"large": 1 << 16384, "many": list(range(10**6))}
     loop["itself"] = loop
     assert list(identity_with(loop).values) == ["hparams.large", "hparams.many", "hparams.itself"]
+
+
+def test_reading_the_scripts_variables_keeps_none_of_them_alive():
+    model = Model()
+    is_alive = weakref.ref(model)
+    Values().add_variables()
+    del model
+    assert is_alive() is None

@@ -80,6 +80,7 @@ PAIRS = {
         lambda: with_attribute("sentiment", 0.9),
     ),
     "model.top_k (1, now 50)": (lambda: with_attribute("top_k", 1), lambda: with_attribute("top_k", 50)),
+    "model.loss": (lambda: with_attribute("loss", lambda x: x * 1), lambda: with_attribute("loss", lambda x: x * 2)),
     "model._config": (lambda: with_attribute("_config", {"a": [1]}), lambda: with_attribute("_config", {"a": [2]})),
 }
 

@@ -26,7 +26,7 @@ class Signal(L.Callback):
         setattr(self, hook, self.send)
 
     def send(self, trainer, *_):
-        if trainer.global_step >= self.step and not trainer.sanity_checking:
+        if trainer.global_step >= self.step:
             self.step = float("inf")
             signal.raise_signal(self.number)
 
@@ -67,8 +67,19 @@ def test_a_guard_that_does_not_resume_leaves_sigterm_to_lightning():
     assert guards_files() == []
 
 
-def test_a_fit_in_its_last_step_finishes_and_the_next_one_takes_the_signal():
-    assert steps_run(Model(), Signal(8), resume="job") == 9
+def test_sigterm_before_the_first_step_gives_its_status_too():
+    with pytest.raises(SystemExit) as ended:
+        steps_run(Model(), Signal(0, "on_sanity_check_start"), resume="job", validation=2)
+    assert ended.value.code == 143
+
+
+@pytest.mark.parametrize("hook", ["on_before_backward", "on_train_end"])
+def test_a_fit_in_its_last_step_finishes_and_the_next_one_takes_the_signal(hook):
+    class Late(Model):
+        pass
+
+    setattr(Late, hook, lambda model, *_: model.global_step >= 8 and signal.raise_signal(signal.SIGTERM))
+    assert steps_run(Late(), resume="job") == 9
     model = Model()
     with pytest.raises(SystemExit):
         steps_run(model, resume="job")
