@@ -10,7 +10,6 @@ from typing import Any
 import torch
 
 from guardtrain import torch_internals as internals
-from guardtrain.diagnosis.census import objects
 from guardtrain.diagnosis.census.nodes import Root
 from guardtrain.diagnosis.census.user_source import stack_of
 from guardtrain.diagnosis.context import DiagnosisContext, Gauge
@@ -20,6 +19,7 @@ from guardtrain.findings import Finding
 from guardtrain.position.workers import WorkerStreams
 from guardtrain.resources import host
 from guardtrain.sensors.host import HostSensor
+from guardtrain.user_code import frame_variables
 
 
 def start(request: bytes, path: str) -> None:
@@ -80,7 +80,7 @@ class _WorkerDiagnosis:
 
 def _loop_variables() -> list[Any]:
     loop = next(each for each in stack_of(sys._getframe()) if each.f_code.co_name == internals.WORKER_LOOP)
-    variables = dict(objects.frame_variables(loop))
+    variables = dict(frame_variables(loop))
     return [variables[name] for name in internals.WORKER_VARIABLES]
 
 

@@ -23,13 +23,12 @@ from guardtrain.position.digests import digest
 from guardtrain.position.selections import sample_lists
 from guardtrain.resume.flatten import Leaf, as_text, digest_of, layers_digest, leaves
 from guardtrain.resume.identity import COMMAND, Identity, command_digest, hidden
-from guardtrain.user_code import is_user_file
+from guardtrain.user_code import frame_variables, is_user_file
 
 _LARGEST_SEED = 2**32  # torch's own, where the script sets none, has 64 bits
 _CLOCK_UNITS = (1, 1e3, 1e6, 1e9)  # from seconds to nanoseconds
 _CLOCK_SLACK_SECONDS = 2  # a process's start is known only to a second
 _PLAIN_VARIABLES = (bool, int, float, str, tuple, list, dict, PosixPath, WindowsPath, types.FunctionType)
-_SNAPSHOT_REFERENCES = 3  # the frame's, ours, and that of `getrefcount`
 _MODULE_PARTS = frozenset(vars(torch.nn.Module()))
 
 
@@ -87,7 +86,8 @@ class Values:
         """Add the variables of the user's code that is calling, such as that of a loop over folds."""
         frames = [frame for frame, _ in traceback.walk_stack(sys._getframe()) if is_user_file(frame.f_code.co_filename)]
         for depth, frame in enumerate(reversed(frames)):
-            for name, value in _variables_of(frame).items():
+            is_a_function = frame.f_code.co_flags & inspect.CO_OPTIMIZED
+            for name, value in frame_variables(frame) if is_a_function else list(frame.f_globals.items()):
                 if type(value) in _PLAIN_VARIABLES and not name.startswith("__"):
                     self._variables[f"{depth} {name}"] = digest_of(value)
 
@@ -132,17 +132,6 @@ def _scheduler_settings(name: str, scheduler: object) -> Iterator[Leaf]:
             yield from _scheduler_settings(path, leaf)
         else:
             yield path, leaf
-
-
-def _variables_of(frame: types.FrameType) -> dict[str, object]:
-    names = frame.f_locals
-    variables = dict(names)
-    # Before Python 3.13 a function's frame keeps that snapshot, and with it all that the script deletes later. Any
-    # further reference to it is the script's own, from `locals()`.
-    is_snapshot = type(names) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED
-    if is_snapshot and sys.getrefcount(names) <= _SNAPSHOT_REFERENCES and sys.gettrace() is None:
-        names.clear()
-    return variables
 
 
 def _methods_without_a_file(kind: type) -> Iterator[str]:

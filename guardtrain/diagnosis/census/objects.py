@@ -11,7 +11,6 @@ import gc
 import io
 import mmap
 import socket
-import sys
 import threading
 import types
 from collections import OrderedDict, deque
@@ -27,6 +26,7 @@ import torch
 from guardtrain import torch_internals as internals
 from guardtrain.diagnosis.census.classes import Layout, ancestors, class_attributes
 from guardtrain.diagnosis.census.keys import key_label
+from guardtrain.user_code import frame_variables
 
 ATOMS = frozenset(map(id, (int, float, bool, complex, str, bytes, type(None), range)))
 _CACHE: Any = type(functools.cache(id))
@@ -139,18 +139,6 @@ def _function_state(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
     for name, default in (*defaults, *(function.__kwdefaults__ or {}).items()):
         yield f".__defaults__.{name}", default
     yield from _named(vars(function).copy())
-
-
-def frame_variables(frame: types.FrameType) -> list[tuple[str, Any]]:
-    table, code = frame.f_locals, frame.f_code
-    names = dict.fromkeys((*code.co_varnames, *code.co_cellvars, *code.co_freevars))
-    variables = [(name, table[name]) for name in names if name in table]
-    # Before Python 3.13, f_locals is a snapshot that stays on the frame, and would keep this step's tensors alive.
-    is_only_the_frames = sys.getrefcount(table) <= 3  # it is also what `locals()` gives, which the user may keep
-    if type(table) is dict and is_only_the_frames and frame.f_trace is None:
-        for name, _ in variables:
-            del table[name]
-    return variables
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,7 +15,7 @@ from guardtrain import thresholds, user_code
 from guardtrain.diagnosis.census import classes, objects
 from guardtrain.diagnosis.census.nodes import Root, Scope
 from guardtrain.diagnosis.census.user_source import stack_of
-from guardtrain.user_code import is_user_file
+from guardtrain.user_code import frame_variables, is_user_file
 
 # Compilers' caches are judged by a trial in eager, and the rest are the interpreter's or large and static.
 _UNSEARCHED = {"torch", "triton", "sympy", "mpmath", "networkx", "guardtrain", "sys", "builtins", "typing", "linecache"}
@@ -99,7 +99,7 @@ def user_locals(*, is_routine: bool) -> Iterator[Root]:
             is_spared = is_routine and "locals" in code.co_names and _calls_locals(code)
             if code.co_name != "<module>" and not is_spared and is_user_file(code.co_filename):
                 scope = Scope(code.co_filename, code.co_firstlineno)
-                for name, each in objects.frame_variables(frame):
+                for name, each in frame_variables(frame):
                     yield Root("local", f"{code.co_name}.{name}", each, scope)
 
 

@@ -15,6 +15,7 @@ from guardtrain.diagnosis.census.holders import Holder
 from guardtrain.diagnosis.census.objects import Entries
 from guardtrain.diagnosis.census.source import Use
 from guardtrain.diagnosis.census.user_source import stack_of
+from guardtrain.user_code import frame_variables
 
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -54,7 +55,7 @@ def variables_beside(holder: Holder, live: dict[int, Any]) -> dict[str, Any]:
         return objects.members(live.get(holder.owner.identity))
     frames = (frame for top in sys._current_frames().values() for frame in stack_of(top))
     own = (each for each in frames if (each.f_code.co_filename, each.f_code.co_firstlineno) == holder.scope)
-    return {name: value for frame in own for name, value in objects.frame_variables(frame)}
+    return {name: value for frame in own for name, value in frame_variables(frame)}
 
 
 class Values:

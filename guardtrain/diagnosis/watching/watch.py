@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 from guardtrain import thresholds
 from guardtrain import torch_internals as internals
-from guardtrain.diagnosis.census import objects
 from guardtrain.diagnosis.census.user_source import Site, stack_of
 from guardtrain.diagnosis.context import DiagnosisContext
 from guardtrain.diagnosis.program import Program
 from guardtrain.profiling.line_events import LineEvents
-from guardtrain.user_code import is_user_file
+from guardtrain.user_code import frame_variables, is_user_file
 
 
 class Stretch(NamedTuple):
@@ -76,7 +75,7 @@ class _Watch:
     def close(self) -> None:
         self._stop()
         while self._running:
-            objects.frame_variables(self._running.pop())  # drops the copy of them that tracing has left on the frame
+            frame_variables(self._running.pop())  # drops the copy of them that tracing has left on the frame
 
     def _stop(self) -> None:
         if self.is_open:
