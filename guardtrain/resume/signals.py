@@ -34,6 +34,7 @@ class HeldSignals:
     def __init__(self, numbers: Iterable[signal.Signals]) -> None:
         self.pending = _outrun.pop() if _outrun else None
         self._usual: dict[signal.Signals, Any] = {}
+        self._pid = os.getpid()
         self._parent = os.getppid()
         for number in numbers:
             self._take_over(number)
@@ -71,6 +72,10 @@ class HeldSignals:
             signal.signal(number, self._note)
 
     def _note(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._pid:  # a fork has inherited this handler, and has nothing to save
+            signal.signal(number, self._usual[signal.Signals(number)])
+            signal.raise_signal(number)
+            return
         if number == signal.SIGINT:
             if os.getppid() == self._parent:
                 self._usual[signal.SIGINT](number, frame)

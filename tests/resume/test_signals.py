@@ -1,5 +1,6 @@
 """A guard that resumes saves when SIGTERM or Slurm's notice comes. test_killed_whole.py has real processes."""
 
+import multiprocessing
 import os
 import signal
 from pathlib import Path
@@ -120,3 +121,12 @@ def test_a_plain_loop_under_run_saves_too(monkeypatch):
             guard.step()
     assert (ended.value.code, handlers()) == (143, before)
     assert torch.load(guard.events[-1].checkpoint) == {"global_step": 4}
+
+
+def test_a_process_that_the_loop_has_forked_still_ends_at_sigterm(monkeypatch):
+    Run(monkeypatch)
+    with Guard(Model(), save=lambda path: None):
+        child = multiprocessing.get_context("fork").Process(target=signal.raise_signal, args=(signal.SIGTERM,))
+        child.start()
+        child.join()
+    assert child.exitcode == -signal.SIGTERM
