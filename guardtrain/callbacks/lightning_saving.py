@@ -58,9 +58,9 @@ def homes_of_default_writer(trainer: "Trainer") -> set[str]:
     return {kind.__module__ for kind in kinds if kind.__name__ == "TorchCheckpointIO"}
 
 
-def writer_on_a_thread(trainer: "Trainer") -> Any:
-    """Return the `CheckpointIO` that an `AsyncCheckpointIO` calls on its thread, or None if the Trainer has none."""
-    return next((writer.checkpoint_io for writer in _writers(trainer) if is_a(writer, "AsyncCheckpointIO")), None)
+def async_writer(trainer: "Trainer") -> Any:
+    """Return the Trainer's `AsyncCheckpointIO`, which calls its own `checkpoint_io` on a thread, or None."""
+    return next((writer for writer in _writers(trainer) if is_a(writer, "AsyncCheckpointIO")), None)
 
 
 def steps_since_users_checkpoint(trainer: "Trainer") -> float:

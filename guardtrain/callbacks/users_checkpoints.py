@@ -1,5 +1,6 @@
 """Sealing the checkpoints that the user's own code saves, so that a resume may trust them too."""
 
+import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -26,11 +27,15 @@ class UsersCheckpoints:
         self._after = after
         self._expected: set[str] = set()
         self._undo = [wrap(trainer, "save_checkpoint", self._save)]
-        self._writer_on_a_thread = lightning_saving.writer_on_a_thread(trainer)
-        if self._writer_on_a_thread is not None:
-            self._undo.append(wrap(self._writer_on_a_thread, "save_checkpoint", self._write))
+        self._async_writer = lightning_saving.async_writer(trainer)
+        if self._async_writer is not None:
+            self._undo.append(wrap(self._async_writer.checkpoint_io, "save_checkpoint", self._write))
 
     def close(self) -> None:
+        """Wait for a write that is under way, as Lightning is about to, so that it is listed too."""
+        if self._async_writer is not None and self._expected:
+            with contextlib.suppress(Exception):  # the writer keeps its error, and Lightning raises it
+                self._async_writer.teardown()
         while self._undo:
             self._undo.pop()()
 
@@ -42,7 +47,7 @@ class UsersCheckpoints:
         if is_wanted and not lightning_saving.is_tuning(None):
             self._expected.add(path)
         usual(filepath, *arguments, **options)
-        if self._writer_on_a_thread is None:
+        if self._async_writer is None:
             self._note_written(path)
 
     def _write(self, usual: Callable[..., None], checkpoint: Any, path: Any, *arguments: Any, **options: Any) -> None:

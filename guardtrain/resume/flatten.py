@@ -55,11 +55,23 @@ def _contents(name: str, value: object, above: tuple[int, ...]) -> Iterator[tupl
 
 
 def _parts_within(value: object, above: tuple[int, ...]) -> list[Leaf]:
-    return _parts_of(value) if len(above) < _DEPTH and id(value) not in above else []
+    if len(above) >= _DEPTH or id(value) in above:
+        return []
+    try:
+        return _parts_of(value)
+    except Exception:  # it then counts by its class
+        return []
 
 
 def as_text(leaf: object) -> str:
     """Show a number as it is, and anything else as a digest. An object of an unknown kind counts by its class."""
+    try:
+        return _as_text(leaf)
+    except Exception:  # a script may hold anything, such as a proxy or a range that is too long to print
+        return hidden(type(leaf).__qualname__)
+
+
+def _as_text(leaf: object) -> str:
     if isinstance(leaf, np.generic):
         leaf = leaf.item()
     if isinstance(leaf, enum.Enum):
