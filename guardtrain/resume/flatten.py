@@ -5,7 +5,7 @@ import dataclasses
 import datetime
 import enum
 import functools
-import os
+import pathlib
 import sys
 import types
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from guardtrain.resume.identity import hidden
 from guardtrain.user_code import is_user_file
@@ -26,7 +26,7 @@ _LONGEST_NAMED = 256  # a longer container is one value
 _LONGEST_NAMED_LIST = 16
 _MOST_HASHED = 10_000
 _LONGEST_TEXT = 100_000
-_SHOWN_BY_STR = (os.PathLike, datetime.date, datetime.timedelta, complex, range, slice, torch.dtype)
+_SHOWN_BY_STR = (pathlib.PurePath, datetime.date, datetime.timedelta, complex, range, slice, torch.dtype)
 _SHOWN_BY_NAME = (type, types.FunctionType, types.BuiltinFunctionType, types.MethodType)
 
 
@@ -35,7 +35,7 @@ def leaves(name: str, value: object, above: tuple[int, ...] = ()) -> Iterator[Le
     parts = _parts_within(value, above)
     if not parts:
         yield name, value
-    elif len(parts) > (_LONGEST_NAMED_LIST if isinstance(value, list | tuple) else _LONGEST_NAMED):
+    elif len(parts) > (_LONGEST_NAMED_LIST if issubclass(type(value), list | tuple) else _LONGEST_NAMED):
         yield name, digest_of(value)
     else:
         for key, part in parts:
@@ -49,9 +49,14 @@ def digest_of(value: object) -> str:
 
 def _contents(name: str, value: object, above: tuple[int, ...]) -> Iterator[tuple[str, str]]:
     parts = _parts_within(value, above)
-    yield name, str(len(value)) if parts and isinstance(value, dict | list | tuple) else as_text(value)
+    yield name, _length_or_class(value) if parts else as_text(value)
     for key, part in parts:
         yield from _contents(name + key, part, (*above, id(value)))
+
+
+def _length_or_class(container: Any) -> str:
+    base = next((base for base in (dict, list, tuple) if issubclass(type(container), base)), None)
+    return as_text(container) if base is None else str(base.__len__(container))
 
 
 def _parts_within(value: object, above: tuple[int, ...]) -> list[Leaf]:
@@ -71,29 +76,35 @@ def as_text(leaf: object) -> str:
         return hidden(type(leaf).__qualname__)
 
 
-def _as_text(leaf: object) -> str:
-    if isinstance(leaf, np.generic):
-        leaf = leaf.item()
-    if isinstance(leaf, enum.Enum):
+def _as_text(leaf: Any) -> str:
+    """Call only the methods of base classes, since a subclass's own may do anything."""
+    kind = type(leaf)
+    if issubclass(kind, np.generic):
+        return _as_text(np.generic.item(leaf)) if kind.__module__ == "numpy" else hidden(kind.__qualname__)
+    if issubclass(kind, enum.Enum):
         return hidden(leaf.name)
-    if isinstance(leaf, int) and leaf.bit_length() > 64:
-        return hidden(hex(leaf))
-    if leaf is None or isinstance(leaf, int | float):
+    if leaf is None or kind is bool:
         return str(leaf)
-    if isinstance(leaf, str | bytes):
-        return hidden([len(leaf), leaf[: _LONGEST_TEXT if isinstance(leaf, str) else _LONGEST_NAMED]])
-    if isinstance(leaf, _SHOWN_BY_STR):
+    if issubclass(kind, int):
+        return int.__repr__(leaf) if int.bit_length(leaf) <= 64 else hidden(int.__format__(leaf, "x"))
+    if issubclass(kind, float):
+        return float.__repr__(leaf)
+    if issubclass(kind, str):
+        return hidden([str.__len__(leaf), str.__getitem__(leaf, slice(_LONGEST_TEXT))])
+    if kind is bytes:
+        return hidden([len(leaf), leaf[:_LONGEST_NAMED]])
+    if issubclass(kind, _SHOWN_BY_STR):
         return hidden(str(leaf))
-    if isinstance(leaf, types.FunctionType) and leaf.__name__ == "<lambda>":
+    if kind is types.FunctionType and leaf.__name__ == "<lambda>":
         code = leaf.__code__
         return hidden([code.co_code, code.co_names, list(map(as_text, (*code.co_consts, *(leaf.__defaults__ or ()))))])
-    if isinstance(leaf, _SHOWN_BY_NAME):
+    if issubclass(kind, _SHOWN_BY_NAME):
         return hidden(getattr(leaf, "__qualname__", None))
-    if isinstance(leaf, torch.nn.Module):
+    if issubclass(kind, torch.nn.Module):
         return hidden([_constructor_numbers(leaf), layers_digest(leaf)])
-    if isinstance(leaf, set | frozenset):
+    if kind is set or kind is frozenset:
         return hidden(sorted(map(as_text, leaf)) if len(leaf) <= _LONGEST_NAMED else len(leaf))
-    return hidden(type(leaf).__qualname__)
+    return hidden(kind.__qualname__)
 
 
 def layers_digest(model: torch.nn.Module) -> str:
@@ -122,30 +133,31 @@ def _argument_names(kind: type) -> set[str]:
 def _parts_of(value: Any) -> list[Leaf]:
     if type(value).__module__.startswith("omegaconf.") and sys.modules["omegaconf"].OmegaConf.is_config(value):
         value = sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=False)  # resolving would run code
-    if isinstance(value, functools.partial):
+    if type(value) is functools.partial:
         value = {"func": value.func, "args": value.args, **value.keywords}
-    if isinstance(value, dict):
+    kind = type(value)
+    if issubclass(kind, dict):
         return [(_key_as_text(key), part) for key, part in islice(dict.items(value), _MOST_HASHED)]
-    if isinstance(value, list | tuple):
-        return [(f"[{at}]", part) for at, part in enumerate(islice(value, _MOST_HASHED))]
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [(f".{field.name}", getattr(value, field.name, None)) for field in dataclasses.fields(value)]
-    if _holds_settings(value):
-        return [(f".{key}", part) for key, part in getattr(value, "__dict__", {}).items()]
+    if issubclass(kind, list | tuple):
+        items = list.__iter__(value) if issubclass(kind, list) else tuple.__iter__(value)
+        return [(f"[{at}]", part) for at, part in enumerate(islice(items, _MOST_HASHED))]
+    if dataclasses.is_dataclass(kind):
+        return [(f".{field.name}", object.__getattribute__(value, field.name)) for field in dataclasses.fields(kind)]
+    if _holds_settings(kind):
+        return [(f".{key}", part) for key, part in object.__getattribute__(value, "__dict__").items()]
     return []
 
 
-def _holds_settings(value: object) -> bool:
-    """Tell whether it is a namespace, or a plain object of one of the user's own classes."""
-    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+def _holds_settings(kind: type) -> bool:
+    """Tell whether it is a namespace, or one of the user's own plain classes."""
+    if issubclass(kind, argparse.Namespace | types.SimpleNamespace):
         return True
-    if isinstance(value, type | enum.Enum | torch.nn.Module | Dataset | DataLoader):
+    if issubclass(kind, type | enum.Enum | torch.nn.Module) or any(base is Dataset for base in kind.__mro__):
         return False
-    module = type(value).__module__
-    file = getattr(sys.modules.get(module), "__file__", None)
-    return module in ("__main__", "__mp_main__") or (isinstance(file, str) and is_user_file(file))
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return kind.__module__ in ("__main__", "__mp_main__") or (isinstance(file, str) and is_user_file(file))
 
 
 def _key_as_text(key: object) -> str:
     """Show a key only if it is a name. Any other may be a URL with a password in it."""
-    return f".{key}" if isinstance(key, str) and key.isidentifier() else f"[{as_text(key)}]"
+    return f".{key}" if type(key) is str and key.isidentifier() else f"[{as_text(key)}]"

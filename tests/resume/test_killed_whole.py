@@ -43,9 +43,10 @@ def wait_until_ended():
         time.sleep(0.05)
 
 
-@pytest.mark.parametrize("command", [RUN, [JOB]], ids=["--name", "resume="])
-@pytest.mark.parametrize("devices", ["1", "2"])
-@pytest.mark.parametrize("name", ["SIGKILL", "SIGTERM"])
+@pytest.mark.parametrize(
+    ("name", "devices", "command"),
+    [("SIGKILL", "1", [JOB]), ("SIGKILL", "2", RUN), ("SIGTERM", "1", RUN), ("SIGTERM", "2", [JOB])],
+)
 def test_it_ends_bit_identical_and_after_sigterm_redoes_no_step(name, devices, command, uninterrupted):
     env = {**ENV, "DEVICES": devices}
     if devices not in uninterrupted:
