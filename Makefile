@@ -66,7 +66,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.many_runs
 	$(BIN)/python benchmarks/tracing.py
 	$(BIN)/python benchmarks/kill_at_cap.py
-	$(BIN)/python benchmarks/restarts.py
+	$(BIN)/python benchmarks/restarts/cases.py
 
 # Needs a CUDA device, and a torch for it, as with TORCH=torch==2.14.1. It goes on after a failure.
 bench-gpu: $(READY)

@@ -1,4 +1,4 @@
-"""`guardtrain run` with real jobs. benchmarks/restarts.py takes more kinds through it."""
+"""`guardtrain run` with real jobs. benchmarks/restarts/cases.py takes more kinds through it."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""A leaking script that knows nothing of guardtrain, for restarts.py. It prints a digest of each fit's weights."""
+"""A leaking script that knows nothing of guardtrain, for cases.py. It prints a digest of each fit's weights."""
 
 import argparse
 import hashlib
