@@ -70,7 +70,11 @@ class Generators:
         try:
             yield
         finally:
-            self.write(states)
+            self.write({name: state for name, state in states.items() if not self._is_unchanged(name, state)})
+
+    def _is_unchanged(self, name: str, state: Any) -> bool:
+        """Tell this of torch's generators, since any write to CUDA's makes cuDNN seed its RNN dropout anew."""
+        return isinstance(state, bytes) and self._all[name].read() == state
 
 
 def encode(states: States) -> Encoded:

@@ -5,6 +5,7 @@ import random
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -29,6 +30,42 @@ def test_the_same_numbers_follow(earlier):
     stored, expected = json.dumps(encode(generators.read())), [draw() for draw in DRAWS]
     generators.write(decode(json.loads(stored)))
     assert [draw() for draw in DRAWS] == expected
+
+
+class CudaGenerator:
+    """This stands in for CUDA's, after any write to which cuDNN seeds the dropout of an LSTM or a GRU anew."""
+
+    def __init__(self):
+        self.offset = 0
+        self.resets_rnn_dropout = False
+
+    def get_rng_state(self, device):
+        return torch.tensor([self.offset], dtype=torch.uint8)
+
+    def set_rng_state(self, state, device):
+        self.offset = state.item()
+        self.resets_rnn_dropout = True
+
+
+@pytest.fixture
+def cuda_generator(monkeypatch):
+    generator = CudaGenerator()
+    monkeypatch.setattr(torch.cuda, "get_rng_state", generator.get_rng_state)
+    monkeypatch.setattr(torch.cuda, "set_rng_state", generator.set_rng_state)
+    return generator
+
+
+def test_cudnns_dropout_is_left_alone_while_only_the_host_draws(cuda_generator):
+    with Generators({}, torch.device("cuda")).kept():
+        drawn = torch.rand(())
+    assert torch.rand(()) == drawn
+    assert not cuda_generator.resets_rnn_dropout
+
+
+def test_what_the_device_has_drawn_is_undone(cuda_generator):
+    with Generators({}, torch.device("cuda")).kept():
+        cuda_generator.offset += 4
+    assert cuda_generator.offset == 0
 
 
 class Holder(Dataset):
