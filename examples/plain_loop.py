@@ -1,34 +1,59 @@
-"""`Guard` in a loop without Lightning. It names the leak among the loop's own variables."""
+"""`Guard` watches a loop without Lightning, and names the leak among the loop's own variables.
+
+After a stop the loop carries on, and ends with the weights of an uninterrupted run. It draws only from torch's
+generator on the CPU, so it saves no other. docs/how-to/plain-loop.md has the rest.
+"""
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader
 
-from guardtrain import Guard
+from guardtrain import Guard, latest_checkpoint
 
-EPOCHS, BATCHES = 4, 100
+EPOCHS = 4
+FOLDER = "runs/plain_loop"
 
 
 def train():
-    model = nn.Sequential(nn.Linear(64, 512), nn.Tanh(), nn.Linear(512, 64))
+    torch.manual_seed(0)  # Every start has to build the same data.
+    loader = DataLoader(torch.randn(25_600, 64), batch_size=256, shuffle=True)
+    model = nn.Sequential(nn.Linear(64, 512), nn.Tanh(), nn.Dropout(0.1), nn.Linear(512, 64))
     optimizer = torch.optim.AdamW(model.parameters())
     features = []
 
-    def save(path):
-        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, path)
+    place = {"global_step": 0, "epoch": 0, "batches": 0, "before_epoch": torch.get_rng_state()}
+    if path := latest_checkpoint(FOLDER):
+        place = torch.load(path, weights_only=True)
+        model.load_state_dict(place.pop("model"))
+        optimizer.load_state_dict(place.pop("optimizer"))
 
-    with Guard(model, save=save, total_steps=EPOCHS * BATCHES, dirpath="runs/plain_loop") as guard:
-        for _ in range(EPOCHS):
-            for _ in range(BATCHES):
-                batch = torch.randn(256, 64)
+    def save(path):
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), **place}, path)
+
+    steps_left = EPOCHS * len(loader) - place["global_step"]
+    with Guard(model, save=save, total_steps=steps_left or None, dirpath=FOLDER) as guard:
+        for epoch in range(place["epoch"], EPOCHS):
+            torch.set_rng_state(place["before_epoch"])  # An interrupted epoch is shuffled as it was before.
+            for number, batch in enumerate(loader, start=1):
+                if number == place["batches"]:
+                    torch.set_rng_state(place["after_step"])
+                if number <= place["batches"]:
+                    continue
                 hidden = model[:2](batch)
                 features.append(hidden.detach())  # the leak: meant for one epoch, and never cleared
                 optimizer.zero_grad()
-                F.mse_loss(model[2](hidden), batch).backward()
+                F.mse_loss(model[2:](hidden), batch).backward()
                 optimizer.step()
+                place["global_step"] += 1
+                place.update(batches=number, after_step=torch.get_rng_state())
                 guard.step()
             guard.epoch_end()
-    print("held by:", guard.diagnoses[0].holder)
+            place.update(epoch=epoch + 1, batches=0, before_epoch=torch.get_rng_state())
+
+    for diagnosis in guard.diagnoses:
+        print("held by:", diagnosis.holder)
+    return model
 
 
 if __name__ == "__main__":
