@@ -3,10 +3,13 @@ TORCH ?= torch==2.13.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+STACKS := $(VENV)-stacks
+SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 # A third of the installed source, which the tests hardly import.
 SELDOM_IMPORTED := /(tests?|testing/_internal|pip|debugpy|textual|fontTools|mypyc?|jedi|lexers|sympy/(physics|stats))/
 
-.PHONY: setup demo test test-gpu test-browser test-hub test-loggers lint score recordings bench bench-gpu bench-tab bench-compile
+.PHONY: setup demo test test-gpu test-browser test-hub test-loggers lint score recordings bench bench-gpu bench-tab bench-compile \
+	bench-restarts bench-stacks
 
 setup: $(READY)
 
@@ -67,6 +70,28 @@ bench: $(READY)
 	$(BIN)/python benchmarks/tracing.py
 	$(BIN)/python benchmarks/kill_at_cap.py
 	$(BIN)/python benchmarks/restarts/cases.py
+
+# It goes on after a failure.
+bench-restarts: $(READY)
+	status=0; \
+	$(BIN)/python benchmarks/restarts/score.py --leak native || status=1; \
+	$(BIN)/python benchmarks/restarts/score.py --leak objects || status=1; \
+	$(BIN)/python benchmarks/restarts/score.py --ranks 2 --jobs 1 || status=1; \
+	exit $$status
+
+# The stacks' libraries get an environment of their own, which sees the packages of the first.
+$(STACKS)/.ready: $(READY) benchmarks/restarts/stacks/requirements.txt
+	$(BIN)/python -m venv $(STACKS)
+	echo "import site; site.addsitedir('$$($(BIN)/python $(SITE_PACKAGES))')" \
+		> "$$($(STACKS)/bin/python $(SITE_PACKAGES))/development.pth"
+	$(STACKS)/bin/pip install --quiet '$(TORCH)' -r benchmarks/restarts/stacks/requirements.txt
+	@# litdata brings torchvision, and runs without it. One that is built for another torch breaks Lightning's import.
+	$(STACKS)/bin/pip uninstall --quiet --yes torchvision
+	touch $@
+
+# Nothing leaves the machine: the data is local, and the libraries are offline.
+bench-stacks: $(STACKS)/.ready
+	$(STACKS)/bin/python benchmarks/restarts/score.py --stacks
 
 # Needs a CUDA device, and a torch for it, as with TORCH=torch==2.14.1. It goes on after a failure.
 bench-gpu: $(READY)

@@ -1,0 +1,1 @@
+"""This is the project that the Hydra and LightningCLI programs train."""
