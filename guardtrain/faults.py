@@ -30,6 +30,8 @@ class Part(str, Enum):
     LEAVING_RANKS = "leaving the other ranks"
     CHOOSING_CHECKPOINT = "looking for this fit's latest checkpoint"
     POSITION = "keeping the position in the data"
+    STATE = "reading the program's state"  # a restart is then refused
+    FINISHED_FIT = "saving the finished fit"  # a restart in a later fit is then refused
     RECORD = "keeping the record of an unfinished fit"
     RECYCLING = "recycling workers"
     SUPERVISOR = "telling `guardtrain run`"
@@ -48,9 +50,15 @@ class Part(str, Enum):
     RANK_LEVELS = "logging each rank's curve"
     USERS_LOGGER = "logging to your logger"
     EVENTS_TO_USERS_LOGGER = "passing events to your logger"
+    LOGGER_RUN = "keeping your logger in one run"
     CONSOLE = "the console"
     ON_EVENT = "on_event"
     SPAWN_RESULTS = "telling the parent process"
+
+
+def is_strict() -> bool:
+    """Tell whether the guard's own faults are to be raised, as they are in its tests."""
+    return os.environ.get("GUARDTRAIN_STRICT") == "1"
 
 
 class Faults:
@@ -75,7 +83,7 @@ class Faults:
 
     def fail(self, part: Part, error: Exception) -> None:
         """For what runs on every step, and has its own `try` to save a call."""
-        if self._tell is None or os.environ.get("GUARDTRAIN_STRICT") == "1":
+        if self._tell is None or is_strict():
             raise error
         self.off.add(part)
         self._tell(part, error)

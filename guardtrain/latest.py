@@ -2,6 +2,7 @@
 
 import os
 
+from guardtrain.attempt import current
 from guardtrain.checkpoint import find
 from guardtrain.supervisor.protocol import supervision
 
@@ -31,4 +32,5 @@ def latest_checkpoint(*dirpaths: str | os.PathLike[str]) -> str | None:
         return find.latest_in(folders)
     from guardtrain.supervisor.applying import checkpoints_of_other_loops  # it is slow to import
 
+    current.before_choosing()
     return find.latest_in(folders, without={path for folder in folders for path in checkpoints_of_other_loops(folder)})

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from guardtrain import messages, user_code
+from guardtrain.attempt import current
 from guardtrain.checkpoint import consistency
 from guardtrain.compiling.ladder import refuse_compiling_twice
 from guardtrain.compiling.rungs import RungSpec
@@ -28,7 +29,7 @@ from guardtrain.outputs import console
 from guardtrain.outputs.tensorboard import RunLog
 from guardtrain.policy.observations import Schedule
 from guardtrain.resume.job import JobRefused
-from guardtrain.resume.loop_journal import LoopJournal
+from guardtrain.resume.loop_journal import LoopJournal, begin_loop, save_with_files
 from guardtrain.resume.signals import HeldSignals, ending_signals
 from guardtrain.runtime.run import Due, Run, Writer
 from guardtrain.session import Session
@@ -129,6 +130,8 @@ class Guard(ShowsResults):
         rank, world_size = (dist.get_rank(), dist.get_world_size()) if is_distributed else (0, 1)
         folder = self._options.dirpath or os.path.abspath("guardtrain")
         journal = self._journal = self._open_journal(model, folder) if rank == 0 else None
+        if supervision() is not None:
+            self._follow_files(model, world_size)
         run = Run(
             program=Program(model),
             stage="fit",
@@ -167,6 +170,7 @@ class Guard(ShowsResults):
         session.close(error)
         if error is None:
             session.remove_safety_checkpoints()
+        current.end_training()
         journal, self._journal = self._journal, None
         if journal is not None:
             session.faults.attempt(Part.RECORD, journal.close, has_finished=ending_of(error) is Ending.FINISHED)
@@ -208,6 +212,15 @@ class Guard(ShowsResults):
         except OSError as error:  # the job goes on, as it does when a save fails
             console.show(messages.describe_fault(Part.RECORD, error), logging.WARNING)
             return None
+
+    def _follow_files(self, model: torch.nn.Module, world_size: int) -> None:
+        try:
+            begin_loop(model, self._journal, world_size)
+        except current.FilesDiffer as refusal:
+            console.end_without_traceback(refusal, str(refusal))
+            raise
+        if self._save is not None:
+            self._save = partial(save_with_files, model, self._save)
 
     def _note_saved(self, path: str) -> None:
         if self._journal is not None:

@@ -235,6 +235,16 @@ class Session:
         finally:
             self._ranks.set_awaited(False)
 
+    def rooms(self) -> dict[str, float]:
+        """Return the memory that is left just now, by the type of device."""
+        self._observer.read()
+        readers = (
+            reader
+            for reader in self._observer.readers.values()
+            if reader.spec.name == HOST or reader is self._observer.device_memory
+        )
+        return {reading.device.partition(":")[0]: reading.room for reading in (reader.reading() for reader in readers)}
+
     @property
     def is_over(self) -> bool:
         """Whether no step is left to run."""

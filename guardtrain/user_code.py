@@ -24,23 +24,32 @@ _adopted: set[str] = set()  # files, and folders with their separator
 
 def adopt(module_names: Iterable[str]) -> None:
     """Count the packages of these modules as the user's code from now on, wherever they are installed."""
+    homes = homes_of(module_names)
+    if not homes <= _adopted:
+        _adopted.update(homes)
+        is_user_file.cache_clear()
+
+
+def homes_of(module_names: Iterable[str]) -> set[str]:
+    """Return the files and folders of those modules' packages, but for well-known libraries."""
     homes: set[str] = set()
     for name in module_names:
         names = getattr(sys.modules.get(name), "__dict__", {})
         if name.partition(".")[0] not in _PUBLISHED and type(filename := names.get("__file__")) is str:
             depth = name.count(".") + ("__path__" in names)
             homes.add(filename.rsplit(os.sep, depth)[0] + os.sep if depth else filename)
-    if not homes <= _adopted:
-        _adopted.update(homes)
-        is_user_file.cache_clear()
+    return homes
 
 
 @functools.lru_cache(maxsize=8192)
 def is_user_file(filename: str) -> bool:
+    return filename.startswith(tuple(_adopted)) or is_outside_libraries(filename)
+
+
+@functools.lru_cache(maxsize=8192)
+def is_outside_libraries(filename: str) -> bool:
     if filename.startswith("<"):
         return filename.startswith(("<ipython", "<stdin", "<python-input"))
-    if any(filename.startswith(home) for home in _adopted):
-        return True
     if "site-packages" in filename or "dist-packages" in filename or filename.startswith(_LIBRARY_FOLDERS):
         return False
     homes = (getattr(sys.modules.get(name), "__file__", None) for name in _FRAMEWORKS)

@@ -104,3 +104,21 @@ def fill_large_holes():
         if ctypes.c_size_t.from_address(block - 8).value & IS_MMAPPED:
             libc.free(ctypes.c_void_p(block))
             return
+
+
+@pytest.fixture
+def wandb(monkeypatch, tmp_path):
+    settings = {"MODE": "offline", "ERROR_REPORTING": "false", "CONSOLE": "off", "X_DISABLE_MACHINE_INFO": "true"}
+    for name, value in (settings | {f"{each}_DIR": str(tmp_path) for each in ("CACHE", "CONFIG", "DATA")}).items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    import wandb
+
+    yield wandb
+    wandb.teardown()
+
+
+@pytest.fixture
+def mlflow_store(monkeypatch, tmp_path):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    return f"file:{tmp_path}/store"

@@ -11,16 +11,18 @@ from operator import attrgetter
 import psutil
 import pytest
 import torch
-from lightning.pytorch import strategies
+from lightning.pytorch import loggers, strategies
 
 from guardtrain import ddp_internals, torch_internals
 from guardtrain.callbacks import (
     lightning_internals,
     lightning_loading,
+    lightning_loggers,
     lightning_metrics,
     lightning_position,
     lightning_saving,
     lightning_signals,
+    lightning_state,
     lightning_stepping,
 )
 from guardtrain.position import loader_internals
@@ -66,6 +68,7 @@ def trainer():
                 lightning_position,
                 lightning_saving,
                 lightning_signals,
+                lightning_state,
                 lightning_stepping,
             )
             for name in dotted_names(each, LIGHTNING_ROOTS)
@@ -76,6 +79,32 @@ def test_lightning_still_has(name, trainer):
     root, _, path = name.partition(".")
     owner = trainer if root == "trainer" else trainer.fit_loop.epoch_loop
     assert attrgetter(path)(owner) is not NotImplemented, f"Lightning has moved {name}: mend callbacks/lightning_*.py"
+
+
+def test_lightning_still_keeps_its_state_under_the_names_that_are_saved(trainer):
+    owners = [*lightning_state.roots(trainer, None).values(), strategies.DDPStrategy()]
+    for class_name, names in lightning_state.STATE_OF.items():
+        alike = [owner for owner in owners if lightning_internals.is_a(owner, class_name)]
+        for name in names:
+            assert any(hasattr(owner, name) for owner in alike), f"{class_name}.{name} has moved: mend STATE_OF"
+
+
+def assert_has_its_names(**owners):
+    for root, _, path in (name.partition(".") for name in dotted_names(lightning_loggers, owners)):
+        assert attrgetter(path)(owners[root]) is not NotImplemented, f"{path} has moved: mend lightning_loggers.py"
+
+
+def test_the_loggers_that_write_to_a_folder_still_have_their_names():
+    csv, tensorboard = loggers.CSVLogger("csv"), loggers.TensorBoardLogger("tensorboard")
+    assert_has_its_names(logger=csv, csv_writer=csv.experiment, summary_writer=tensorboard.experiment)
+    tensorboard.finalize("success")
+    assert set(vars(csv)) - set(vars(tensorboard)) == {"_save_dir", "_flush_logs_every_n_steps"}
+
+
+@pytest.mark.loggers
+def test_the_loggers_of_wandb_and_mlflow_still_have_their_names(wandb, mlflow_store):
+    mlflow_logger = loggers.MLFlowLogger(tracking_uri=mlflow_store)
+    assert_has_its_names(wandb_logger=loggers.WandbLogger(), mlflow_logger=mlflow_logger)
 
 
 def test_a_dataloader_still_has_its_names():
@@ -93,7 +122,11 @@ def test_ddp_still_has_its_names(monkeypatch):
         for name in (*dotted_names(ddp_internals, ["ddp"]), f"ddp.{ddp_internals.FORWARD}"):
             assert attrgetter(name.removeprefix("ddp."))(ddp) is not NotImplemented
         before = ddp_internals.collectives_so_far()
-        torch.distributed.all_reduce(torch.ones(1))
+        tensor = torch.ones(1)
+        torch.distributed.all_reduce(tensor)
+        # Gloo's thread needs the GIL to let go of the tensor, and the group's destructor joins it with the GIL held.
+        while tensor._use_count() > 1:
+            time.sleep(0.001)
         assert ddp_internals.collectives_so_far() == before + 1, "torch no longer counts them: mend ddp_internals.py"
     finally:
         torch.distributed.destroy_process_group()

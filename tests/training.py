@@ -2,6 +2,7 @@
 
 import ctypes
 import inspect
+import logging
 from pathlib import Path
 
 import lightning.pytorch as L
@@ -20,6 +21,13 @@ ROOT = Path(__file__).parent.parent
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False, "logger": False}
 
 
+def of_this_process(**values):
+    """Hold what a test sets or counts for one start. A resume leaves it alone, as it does all of `logging`."""
+    holder = logging.Filter()
+    vars(holder).update(values)
+    return holder
+
+
 class Model(L.LightningModule):
     """Calls `each_step(model, output)` in every training step."""
 
@@ -29,11 +37,15 @@ class Model(L.LightningModule):
         self.net = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Dropout(dropout), nn.Linear(32, 16))
         self.each_step = each_step
         self.kept = []
-        self.batches_run = 0
+        self.own = of_this_process(batches_run=0)
+
+    @property
+    def batches_run(self):
+        return self.own.batches_run
 
     def training_step(self, batch, batch_idx):
         output = self.net(batch)
-        self.batches_run += 1
+        self.own.batches_run += 1
         if self.each_step:
             self.each_step(self, output)
         loss = F.mse_loss(output, batch)

@@ -58,7 +58,8 @@ def _is_own(path: str, trainer: "Trainer", options: Options) -> bool:
     if not exists(path):
         return False
     earlier = job.supervised.earlier_fits if job.supervised else ()
-    found = Sealed(path, seal=seal_of(path))
-    if any(fit.config and Sealed(*fit.config) == found for fit in earlier):
-        return True
-    return any(record.config == found and job.owns(record) for record in records.records_in(job.folder))
+    configs = [Sealed(*fit.config) for fit in earlier if fit.config]
+    configs += [record.config for record in records.records_in(job.folder) if record.config and job.owns(record)]
+    # A folder that is named by the time is a link to the first attempt's.
+    found = (os.path.realpath(path), seal_of(path))
+    return any((os.path.realpath(config.path), config.seal) == found for config in configs)

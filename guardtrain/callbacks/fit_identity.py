@@ -1,6 +1,8 @@
 """Describing how a Trainer's fit starts, and which job it belongs to."""
 
 import multiprocessing
+import weakref
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from guardtrain.callbacks import lightning_internals as lightning
@@ -16,6 +18,9 @@ if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 _TRAINER_SETTINGS = ("accumulate_grad_batches", "gradient_clip_val", "limit_train_batches", "precision")
+_CHANGED_BY_A_FIT = ("model.", "datamodule.", "the layers", "the data")
+
+_unfinished: "weakref.WeakKeyDictionary[object, Identity]" = weakref.WeakKeyDictionary()
 
 
 def job_of_fit(trainer: "Trainer", options: Options, folder: str) -> Job:
@@ -41,11 +46,33 @@ def identity_of(trainer: "Trainer", job: Job) -> Identity:
     values.add_seed_and_data(data)
     if job.resumes:
         values.add_variables()
-    return values.identity()
+    identity = values.identity()
+    if not job.resumes:
+        return identity
+    if (first := _unfinished.get(model)) is not None:  # what that fit has changed in it is no new setting
+        own = {name: value for name, value in identity.values.items() if not _is_changed_by_a_fit(name)}
+        kept = {name: value for name, value in first.values.items() if _is_changed_by_a_fit(name)}
+        return replace(identity, values={**own, **kept})
+    _unfinished[model] = identity
+    return identity
+
+
+def is_retry(trainer: "Trainer") -> bool:
+    """Tell whether this very model has been in a fit of this process that was saved, and did not finish."""
+    return trainer.lightning_module in _unfinished
+
+
+def forget(trainer: "Trainer") -> None:
+    """Call when the fit has left nothing to carry on."""
+    _unfinished.pop(trainer.lightning_module, None)
 
 
 def optimizers_of(trainer: "Trainer") -> dict[str, str]:
     return optimizer_settings(trainer.optimizers, [config.scheduler for config in trainer.lr_scheduler_configs])
+
+
+def _is_changed_by_a_fit(name: str) -> bool:
+    return name.startswith(_CHANGED_BY_A_FIT) and not name.startswith("datamodule.hparams")
 
 
 def _processes_before() -> int:

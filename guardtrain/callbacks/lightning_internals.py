@@ -5,6 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -184,6 +185,18 @@ def after_this_step(trainer: "Trainer", action: Callable[[], None]) -> Callable[
 def before_each_validation(trainer: "Trainer", action: Callable[[], None]) -> Callable[[], None]:
     """Run `action` before any hook of each of a fit's validation runs. Returns a function that ends that."""
     return wrap(trainer.fit_loop.epoch_loop.val_loop, "run", partial(_run_after, action))
+
+
+def around_each_validation(
+    trainer: "Trainer", context: Callable[[], AbstractContextManager[None]]
+) -> Callable[[], None]:
+    """Enclose each of a fit's validation runs, and all its hooks. Return a function that ends that."""
+
+    def run(usual: Callable[[], object]) -> object:
+        with context():
+            return usual()
+
+    return wrap(trainer.fit_loop.epoch_loop.val_loop, "run", run)
 
 
 def _run_after(action: Callable[[], None], run: Callable[[], object]) -> object:

@@ -83,9 +83,13 @@ def unload_training_data(trainer: "Trainer") -> None:
 
 
 @contextlib.contextmanager
-def mapping_into_memory(trainer: "Trainer", path: str) -> Iterator[None]:
-    """Have Lightning's `TorchCheckpointIO` map that file. It would read all of it into memory, on every rank."""
-    is_on_the_host = trainer.strategy.root_device.type == "cpu"
+def mapping_into_memory(trainer: "Trainer", path: str, *, copies_optimizers: bool = False) -> Iterator[None]:
+    """Have Lightning's `TorchCheckpointIO` map that file. It would read all of it into memory, on every rank.
+
+    Args:
+        copies_optimizers: Whether the caller copies the optimizers' state out of the checkpoint by itself.
+    """
+    is_on_the_host = trainer.strategy.root_device.type == "cpu" and not copies_optimizers
     with contextlib.ExitStack() as restore:
         for home in lightning_saving.homes_of_default_writer(trainer) if mapped.can_be_mapped(path) else ():
             names = vars(sys.modules[home])

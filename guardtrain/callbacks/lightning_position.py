@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
-from guardtrain.callbacks.lightning_internals import is_a, is_accumulating
+from guardtrain.callbacks.lightning_internals import is_a, is_accumulating, stops_early
 from guardtrain.callbacks.lightning_saving import is_in_step, set_counts
 from guardtrain.callbacks.wrapping import wrap
 from guardtrain.position.stored import Next, Place
@@ -44,9 +44,9 @@ def hook_into_data(
     ]
 
 
-def hook_into_start(trainer: "Trainer", *, reset: Around, begin_epoch: Around) -> list[Callable[[], None]]:
-    """`reset` is around Lightning's working out where to resume; `begin_epoch` comes after `on_train_start`."""
-    return [wrap(trainer.fit_loop, "reset", reset), wrap(trainer.fit_loop, "on_advance_start", begin_epoch)]
+def hook_into_reset(trainer: "Trainer", reset: Around) -> Callable[[], None]:
+    """Put `reset` around Lightning's working out where to resume. Return the undoing."""
+    return wrap(trainer.fit_loop, "reset", reset)
 
 
 def iterate_over(trainer: "Trainer", iterables: list[Any]) -> Callable[[], None]:
@@ -75,15 +75,15 @@ def is_step_unfinished(trainer: "Trainer") -> bool:
     return not _is_epoch_over(trainer) and (is_in_step(trainer) or is_accumulating(trainer))
 
 
-def place_now(trainer: "Trainer", *, has_validated: bool) -> Place:
-    """The last that a resume can start from. Gradients are not saved, so an unfinished step is run again."""
+def place_now(trainer: "Trainer", *, has_validated: bool, keeps_gradients: bool = False) -> Place:
+    """Return the last place that a resume can start from. Batches whose gradients are not kept are run again."""
     epoch_loop = trainer.fit_loop.epoch_loop
     epochs, batches = cast("tuple[Any, Any]", (trainer.fit_loop.epoch_progress.current, epoch_loop.batch_progress))
     done, is_last = batches.current.ready, epoch_loop._num_ready_batches_reached()
     what: Next = "batch"
     if _is_epoch_over(trainer):
         what = "epoch_end" if epochs.completed < epochs.processed else "epoch"
-    elif is_step_unfinished(trainer):
+    elif is_in_step(trainer) if keeps_gradients else is_step_unfinished(trainer):
         done = min(batches.current.completed, done - 1)
         done, is_last = done - done % trainer.accumulate_grad_batches, False
     elif trainer.validating or batches.current.completed < done:
@@ -163,6 +163,27 @@ def end_step(trainer: "Trainer", *, has_validated: bool) -> None:
     epoch_loop = trainer.fit_loop.epoch_loop
     epoch_loop._skip_next_val = has_validated
     epoch_loop.on_advance_end(cast("Any", trainer.fit_loop._data_fetcher))
+
+
+def finish_last_epoch(trainer: "Trainer") -> None:
+    """Run what is left of an epoch, if Lightning takes the fit for done and would leave that out."""
+    loop = trainer.fit_loop
+    has_run_all_steps = 0 <= trainer.max_steps <= trainer.global_step
+    if has_run_all_steps or stops_early(trainer):
+        loop.on_advance_start()
+        loop.advance()
+        loop.on_advance_end()
+        loop.on_iteration_done()
+
+
+def after_loading_validation_data(trainer: "Trainer", action: Callable[[], None]) -> Callable[[], None]:
+    """Run `action` whenever the fit's validation loaders may have been made. Return the undoing."""
+
+    def setup_data(usual: Callable[[], None]) -> None:
+        usual()
+        action()
+
+    return wrap(trainer.fit_loop.epoch_loop.val_loop, "setup_data", setup_data)
 
 
 def load_validation_data(trainer: "Trainer") -> None:

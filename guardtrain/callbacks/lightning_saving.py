@@ -72,7 +72,8 @@ def steps_since_users_checkpoint(trainer: "Trainer") -> float:
 
 def is_tuning(error: BaseException | None) -> bool:
     """Whether this is within a search for a batch size or a learning rate, or `error` came out of one."""
-    frames = [*traceback.walk_stack(sys._getframe()), *traceback.walk_tb(error.__traceback__ if error else None)]
+    # From the caller on, since a frame that lists itself would keep all the others' variables until a collection.
+    frames = [*traceback.walk_stack(sys._getframe(1)), *traceback.walk_tb(error.__traceback__ if error else None)]
     return any(frame.f_code.co_name in ("_scale_batch_size", "_lr_find") for frame, _ in frames)
 
 

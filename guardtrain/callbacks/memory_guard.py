@@ -2,11 +2,25 @@
 
 import os
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from guardtrain.callbacks.stateful_callback import StatefulCallback
 from guardtrain.compiling.rungs import RungSpec
 from guardtrain.events import Event
 from guardtrain.options import check_options
+from guardtrain.supervisor.protocol import supervision
+
+
+class _BeforeLoggersOpen:
+    """Stands in for a hook. Lightning gives each callback the module's `log_dict` just before it opens the loggers."""
+
+    def __set__(self, guard: "MemoryGuard", log_dict: Any) -> None:
+        vars(guard)["log_dict"] = log_dict
+        module = getattr(log_dict, "__self__", None)
+        if module is not None and (guard._options.resume or supervision()):
+            from guardtrain.callbacks.logger_runs import before_loggers_open
+
+            before_loggers_open(module.trainer)
 
 
 class MemoryGuard(StatefulCallback):
@@ -41,6 +55,8 @@ class MemoryGuard(StatefulCallback):
 
         trainer = L.Trainer(callbacks=[MemoryGuard(compile="max-autotune")])
     """
+
+    log_dict = _BeforeLoggersOpen()
 
     def __init__(
         self,

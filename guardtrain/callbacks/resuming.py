@@ -12,8 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 from guardtrain.agreement.meetings import Meetings, first_of, wait_for
 from guardtrain.agreement.store import JobStore, RanksApart
+from guardtrain.attempt import current
 from guardtrain.callbacks import fit_identity, lightning_loading, lightning_saving
 from guardtrain.callbacks.lightning_loading import Restore
+from guardtrain.callbacks.restoring import Postponed
 from guardtrain.checkpoint import find
 from guardtrain.faults import Faults, Part
 from guardtrain.outputs import console
@@ -37,6 +39,7 @@ class ResumeCheck:
 
     Attributes:
         has_met_all_ranks: Whether every rank is known to have a guard that takes part.
+        postponed: The checkpoint, if it has a state file, and so is loaded only just before the first epoch.
     """
 
     def __init__(
@@ -48,6 +51,7 @@ class ResumeCheck:
         self._notices = notices
         self._unload_data = unload_data
         self.has_met_all_ranks = trainer.world_size == 1
+        self.postponed: Postponed | None = None
         self._store = JobStore()
         self._meetings: Meetings | None = None
         self._chooser: Chooser | None = None
@@ -77,6 +81,7 @@ class ResumeCheck:
         if self._journal.choice is not None or lightning_saving.is_tuning(None):
             usual(given, weights_only)
             return
+        current.before_choosing()
         lightnings = given if lightning_loading.is_picked_for_slurm(self._trainer, given) else None
         # That may be any job's which has run in the folder. If it is this fit's own, its record lists it.
         wanted = None if lightnings and self._journal.job.resumes else given
@@ -99,6 +104,10 @@ class ResumeCheck:
                 "nodes share, or copy the latest to each node. Then start again. No checkpoint has been changed."
             )
         self._store.close()
+        if choice is not None and choice.has_state:
+            self.postponed = Postponed(str(path), False if weights_only is None else weights_only)
+            path = choice.origin
+            choice = None  # that file is the user's, and is loaded as it was the first time
         if self._has_waited and path:
             self._unload_data()
         self._load(usual, path, weights_only, choice)

@@ -74,8 +74,8 @@ class TrainerSaver:
         size = TrainingState(trainer.lightning_module, list(trainer.optimizers)).checkpoint_bytes * trainer.world_size
         stream = partial(streaming.stream, size=size)
         with (
-            self._fit.saving(alone=alone) if self._fit else contextlib.nullcontext(),
             self._without_averaged_weights(),
+            self._fit.saving(path, alone=alone) if self._fit else contextlib.nullcontext(),
             lightning_saving.writing_with(trainer, stream, path),
         ):
             lightning_saving.save_finished_steps(trainer, path, alone=alone)

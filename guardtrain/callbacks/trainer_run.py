@@ -36,7 +36,7 @@ def describe(
     trainer: "Trainer", options: Options, stage: str, state: object, writer: Writer | None, fit: "ResumableFit | None"
 ) -> Run:
     notices = fit.notices if fit else []
-    folder = lightning.guards_folder(trainer, options.dirpath)
+    folder = fit.job.folder if fit else lightning.guards_folder(trainer, options.dirpath)
     is_fit = stage == "fit"
     savers = trainer.checkpoint_callbacks
     no_urls = f"{type(trainer.strategy).__name__} cannot save to a URL"

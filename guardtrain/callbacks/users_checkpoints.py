@@ -4,26 +4,32 @@ import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from guardtrain.callbacks import lightning_internals as lightning
 from guardtrain.callbacks import lightning_saving
 from guardtrain.callbacks.wrapping import wrap
 from guardtrain.checkpoint import files
+from guardtrain.resume import state_files
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 
 class UsersCheckpoints:
-    """Follows each `Trainer.save_checkpoint` of one fit on rank 0, until it is closed.
+    """Follows each `Trainer.save_checkpoint` of one fit, until it is closed.
 
     Args:
-        before: Called before each save.
+        around: Encloses each save, and is given its path.
         after: Called with the path of each checkpoint that a fit can carry on from, once that is written.
     """
 
-    def __init__(self, trainer: "Trainer", *, before: Callable[[], None], after: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        trainer: "Trainer",
+        *,
+        around: Callable[[str], contextlib.AbstractContextManager[None]],
+        after: Callable[[str], None],
+    ) -> None:
         self._trainer = trainer
-        self._before = before
+        self._around = around
         self._after = after
         self._expected: set[str] = set()
         self._undo = [wrap(trainer, "save_checkpoint", self._save)]
@@ -40,13 +46,14 @@ class UsersCheckpoints:
             self._undo.pop()()
 
     def _save(self, usual: Callable[..., None], filepath: Any, *arguments: Any, **options: Any) -> None:
-        self._before()
         path = str(filepath)
-        # From a fit's very end, Lightning would skip its last hooks, or train on after an early stop.
-        is_wanted = not (files.is_guards(path) or lightning.is_finishing(self._trainer))
-        if is_wanted and not lightning_saving.is_tuning(None):
+        if files.is_guards(path) or state_files.is_finished(path) or lightning_saving.is_tuning(None):
+            usual(filepath, *arguments, **options)
+            return
+        if self._trainer.is_global_zero:
             self._expected.add(path)
-        usual(filepath, *arguments, **options)
+        with self._around(path):
+            usual(filepath, *arguments, **options)
         if self._async_writer is None:
             self._note_written(path)
 

@@ -75,7 +75,7 @@ class WatchingCallback(ShowsResults, Callback):
             if (options.stops or is_restarted) and not lightning_loading.is_a_search(trainer):
                 from guardtrain.callbacks.resumable_fit import ResumableFit
 
-                self._fit = ResumableFit(trainer, options)
+                self._fit = ResumableFit(trainer, options, partial(self._begin_training, trainer))
             if is_restarted and not self._gives_way:
                 cli_config.allow_own_config(trainer, options)
 
@@ -97,10 +97,15 @@ class WatchingCallback(ShowsResults, Callback):
     # Training
 
     def on_sanity_check_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        self._open(trainer)
+        if self._fit is None or not self._fit.is_yet_to_restore:
+            self._open(trainer)
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         # Not sooner: the model summary runs under a dispatch mode, which would leave compiled code eager for good.
+        if self._fit is None or not self._fit.is_yet_to_restore:
+            self._begin_training(trainer)
+
+    def _begin_training(self, trainer: "Trainer") -> None:
         session = self._open(trainer)
         if self._fit is not None:
             self._fit.tell_of_resume()
@@ -204,6 +209,7 @@ class WatchingCallback(ShowsResults, Callback):
             from guardtrain.callbacks.saving import TrainerSaver
             from guardtrain.callbacks.trainer_run import describe
             from guardtrain.session import Session
+            from guardtrain.state.kinds import is_users
 
             refuse_compiling_twice(trainer.lightning_module, self._options.rungs)  # configure_model has run by now
             saver = TrainerSaver(trainer, self._fit) if self._stage == "fit" and self._options.intervenes else None
@@ -214,8 +220,10 @@ class WatchingCallback(ShowsResults, Callback):
             if saver is not None:
                 self._between_steps = BetweenSteps(trainer, self._session, saver, partial(self._close, trainer))
             if self._fit is not None:
-                self._fit.begin(self._session)  # last, so that it is first before a validation run
+                self._fit.begin(self._session, run.writer)  # last, so that it is first before a validation run
             others = [each for each in trainer.loggers if each is not lightning.tensorboard_logger(trainer)]
+            if self._gives_way and supervision() is not None:  # the script may read what its own logger has kept
+                others = [logger for logger in others if not is_users(type(logger))]
             if others and self._options.tracks and trainer.is_global_zero:
                 from guardtrain.callbacks.other_loggers import OtherLoggers
 

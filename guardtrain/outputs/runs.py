@@ -60,7 +60,7 @@ class Runs:
         above = posixpath.dirname(posixpath.dirname(self._root) if self._root in sizes else self._root)
         at_the_top = (each for each in self.found if posixpath.dirname(self._local(each.parts[0])) == above)
         if above not in self._searched_beside and any(self._lacks_its_beginning(each.parts) for each in at_the_top):
-            self._searched_beside.add(above)  # a logger gives each restart a new version
+            self._searched_beside.add(above)  # a resume by `ckpt_path` logs to a new version
             self.refresh()
 
     def check(self) -> None:

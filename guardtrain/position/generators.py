@@ -18,8 +18,12 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset, Sampler
 
+from guardtrain.attempt import current
+
 States = dict[str, Any]  # by the generator's name
 Encoded = dict[str, str]
+
+GLOBAL_GENERATORS = ("entropy", "python", "numpy", "torch")
 
 _PARTS = ("sampler", "_sampler", "batch_sampler", "dataset", "collate_fn", "transform")
 _COLLECTIONS = tuple(f"{name}s" for name in _PARTS)  # such as the `datasets` of a ConcatDataset
@@ -40,10 +44,14 @@ class Generators:
 
     Args:
         owners: By the names that their generators' names begin with.
+        with_numbers: Whether every number among those attributes counts as one, since nothing else would keep it.
     """
 
-    def __init__(self, owners: Mapping[str, object], device: torch.device | None = None) -> None:
+    def __init__(
+        self, owners: Mapping[str, object], device: torch.device | None = None, *, with_numbers: bool = False
+    ) -> None:
         self._all = {
+            "entropy": _Generator(current.entropy_state, current.set_entropy_state),
             "python": _of_python(random),
             "numpy": _Generator(_NumpyReader(), np.random.set_state),
             "torch": _of_torch(torch.get_rng_state, torch.set_rng_state),
@@ -52,8 +60,13 @@ class Generators:
         if module is not None and hasattr(module, "get_rng_state"):
             read, write = partial(module.get_rng_state, device), partial(module.set_rng_state, device=device)
             self._all["device"] = _of_torch(read, write)
+        self._with_numbers = with_numbers
+        self.look_in(owners)
+
+    def look_in(self, owners: Mapping[str, object]) -> None:
+        """Take the generators that the owners have now, in place of any earlier ones of those names."""
         for name, owner in owners.items():
-            self._all.update(_own_generators(name, owner))
+            self._all.update(_own_generators(name, owner, self._with_numbers))
 
     def read(self) -> States:
         return {name: each.read() for name, each in self._all.items()}
@@ -91,13 +104,16 @@ def _as_list(value: Any) -> Any:
     return list(value) if isinstance(value, bytes) else value.tolist()
 
 
-def _own_generators(root: str, owner: object) -> Iterator[tuple[str, _Generator]]:
+def _own_generators(root: str, owner: object, with_numbers: bool) -> Iterator[tuple[str, _Generator]]:
     """Yield each generator of the owner and its parts once, with the path of attributes that leads to it."""
     seen = set[int]()
     for path, part in _parts(root, owner):
         is_module = issubclass(type(part), torch.nn.Module)
         for name, value in _attributes(part):
-            if type(value) is int and not is_module and _COUNTER.fullmatch(name):
+            is_counter = (
+                type(value) in (int, float) if with_numbers else type(value) is int and _COUNTER.fullmatch(name)
+            )
+            if is_counter and not is_module:
                 yield f"{path}.{name}", _of_attribute(part, name)
             elif id(value) not in seen and (generator := _as_generator(value)):
                 seen.add(id(value))

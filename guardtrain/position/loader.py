@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from guardtrain.position import loader_internals as internals
 from guardtrain.position.digests import batch_digest, differ
-from guardtrain.position.generators import Generators, States, decode, encode
+from guardtrain.position.generators import GLOBAL_GENERATORS, Generators, States, decode, encode
 from guardtrain.position.indices import KEPT_BEHIND, Indices
 from guardtrain.position.stored import StoredPass
 from guardtrain.position.workers import WorkerReports, WorkerStates, WorkerStreams, pickled, unpickled
 
-Outcome = Literal["same", "differs", "ends", "given up"]
+Outcome = Literal["same", "differs", "drifts", "ends", "given up"]
 
 
 @dataclass
@@ -29,6 +29,7 @@ class _Pass:
     first: str | None = None
     latest: dict[int, str] = field(default_factory=dict)  # digests, by the batch's number
     given: int = 0
+    has_drawn: bool = False  # from a global generator, as its iterator was made
 
 
 class TrackedLoader:
@@ -43,6 +44,8 @@ class TrackedLoader:
         taken: The batches that this epoch has taken.
         is_epoch_start: Set while the next pass is an epoch's first, and not that of a loader that has run out.
         before_fetch: Called with `taken`.
+        before_pass: Called with this, and with whether the pass is about to start workers.
+        if_nothing_drawn: Called with this, if a pass has given its first batch with no draw from a global generator.
     """
 
     def __init__(self, loader: Any, generators: Generators, *, is_thorough: bool) -> None:
@@ -54,6 +57,8 @@ class TrackedLoader:
         self._keeps_digests = is_thorough and self.is_stream and not self.worker_count
         self.taken, self.is_epoch_start = 0, True
         self.before_fetch: Callable[[int], None] | None = None
+        self.before_pass: Callable[[TrackedLoader, bool], None] | None = None
+        self.if_nothing_drawn: Callable[[TrackedLoader], None] | None = None
         self._reports = WorkerReports()
         self._passes: deque[_Pass] = deque(maxlen=2)
         self._at_workers: States = {}
@@ -72,8 +77,13 @@ class TrackedLoader:
         if self.is_epoch_start:
             self.taken = 0
             self._passes.clear()
+        if self.before_pass is not None:
+            self.before_pass(self, self.worker_count > 0 and not self._reuses_workers)
         self._begin_pass(self.generators.read())
         self._iterator = self._iterate_anew()
+        # A DataLoader draws its workers' seed as it makes its iterator, whether or not it has any.
+        if self.if_nothing_drawn is not None and not isinstance(self.loader, DataLoader):
+            self._passes[-1].has_drawn = self._has_drawn_since(self._passes[-1].at_start)
         return _Batches(self)
 
     def __next__(self) -> Any:
@@ -85,12 +95,24 @@ class TrackedLoader:
         batch = next(self._iterator)
         if not current.given:
             current.first = batch_digest(batch) if self.is_stream or self._indices is None else self._indices.first
+            if self.if_nothing_drawn is not None and not (current.has_drawn or self._has_drawn_since(current.at_first)):
+                self.if_nothing_drawn(self)
         if self._keeps_digests:
             current.latest[current.given] = batch_digest(batch)
             current.latest.pop(current.given - KEPT_BEHIND, None)
         current.given += 1
         self.taken += 1
         return batch
+
+    def _has_drawn_since(self, states: States) -> bool:
+        before = encode(states)
+        now = encode(self.generators.read())
+        return any(now[name] != before[name] for name in GLOBAL_GENERATORS)
+
+    def stop_following(self) -> None:
+        """From now on, only pass the batches on."""
+        self.before_fetch = self.before_pass = self.if_nothing_drawn = None
+        self._keeps_digests = False
 
     @property
     def is_in_order(self) -> bool:
@@ -130,36 +152,73 @@ class TrackedLoader:
         """Those for new workers. A stream's go through the whole pass again, unless it `is_over`."""
         return self._passes[-1].workers if self.is_stream and self._passes and not is_over else self._reports.states
 
-    def go_to(self, stored: StoredPass, taken: int, salt: int, may_read_on: Callable[[int, int], bool]) -> Outcome:
+    def go_to(
+        self,
+        stored: StoredPass,
+        taken: int,
+        salt: int,
+        may_read_on: Callable[[int, int], bool],
+        at_last: States | None = None,
+    ) -> Outcome:
         """Replay a pass, and leave the generators anywhere.
+
+        A stream "drifts" if it begins as it did, but later draws other random numbers or gives another batch.
 
         Args:
             may_read_on: Asked after each batch of a stream, with those that have been read and those to go.
+            at_last: The generators' states before a stream's last batch. With them, even if there are none, the
+                replay has to be exact. It then ends at once if the first batch differs.
         """
         at_start, before_fetch, self.before_fetch = decode(stored.at_start), self.before_fetch, None
         self._passes.clear()
         self._take_over_workers(stored, salt, is_needed=bool(stored.at_workers))
         self.generators.write(at_start)
         current = self._begin_pass(at_start, taken - stored.given if stored.is_repeat else 0)
-        has_given_up = False
+        outcome: Outcome | None = None
         if self.is_stream:
             self._iterator = self._iterate_anew()
             self.generators.write(decode(stored.at_first))
-            with contextlib.suppress(StopIteration):
-                while current.given < stored.given and not has_given_up:
-                    next(self)
-                    has_given_up = not may_read_on(current.given, stored.given - current.given)
+            outcome = self._read_forward(stored, may_read_on, at_last)
         else:
             self._iterator = self._iterate(is_held=True, salt=salt * (stored.workers is None and stored.given > 0))
             current.at_first, current.given = decode(stored.at_first), stored.given
             self.generators.write(current.at_first)
             self._carry_on()
-            current.first = self._indices.first if self._indices else None
+            current.first = None if self._indices is None else self._indices.first
         self.taken, self.before_fetch = taken, before_fetch
-        if current.given < stored.given:
-            return "given up" if has_given_up else "ends"
-        pairs = ((current.first, stored.first), (self._digest_of(current, stored.given - 1), stored.last))
-        return "differs" if stored.given and any(differ(now, then) for now, then in pairs) else "same"
+        if outcome is not None or not stored.given:
+            return outcome or "same"
+        if differ(current.first, stored.first):
+            return "differs"
+        if differ(self._digest_of(current, stored.given - 1), stored.last):
+            return "drifts" if self.is_stream else "differs"
+        return "same"
+
+    def _read_forward(
+        self, stored: StoredPass, may_read_on: Callable[[int, int], bool], at_last: States | None
+    ) -> Outcome | None:
+        current = self._passes[-1]
+        has_drifted = False
+        while current.given < stored.given:
+            if at_last and not self.worker_count and current.given == stored.given - 1:
+                now = encode(self.generators.read())
+                then = encode(at_last)
+                has_drifted = any(now[name] not in (state, stored.at_first.get(name)) for name, state in then.items())
+                self.generators.write(at_last)
+            try:
+                next(self)
+            except StopIteration:
+                return "ends"
+            if at_last is not None and current.given == 1 and differ(current.first, stored.first):
+                return "differs"  # reading on might use the data up
+            if current.given < stored.given and not may_read_on(current.given, stored.given - current.given):
+                return "given up"
+        return "drifts" if has_drifted else None
+
+    @property
+    def own_iterator(self) -> object:
+        """That of a stream which is read in this process, and None for any other loader."""
+        return self._iterator if self.is_stream and not self.worker_count else None
 
     def go_past(self, stored: StoredPass, salt: int) -> None:
         """For a pass that was over. Only persistent workers have something of it left."""
@@ -169,7 +228,13 @@ class TrackedLoader:
 
     def close(self) -> None:
         """Let go of the iterator, so that its workers end even while a traceback has this."""
-        self.before_fetch, self._iterator = None, iter(())
+        self.stop_following()
+        self._iterator = iter(())
+
+    def stop(self) -> None:
+        """End the pass, and any persistent workers."""
+        self._stop_workers()
+        self._passes[-1].workers = self._reports.states = {}
 
     def begin_again(self) -> None:
         self._stop_workers()
@@ -188,7 +253,7 @@ class TrackedLoader:
         assert indices is not None
         self._stop_workers()
         with self.generators.kept():
-            self.generators.write(self._at_workers)
+            self.generators.write(_of_the_host(self._at_workers))
             self._iterator = self._iterate(indices, is_held=True, salt=salt * (not self._keeps_workers))
             self._carry_on()
 
@@ -197,8 +262,12 @@ class TrackedLoader:
             return of_pass.latest.get(batch)
         return self._indices.digest_of(batch) if of_pass is self._passes[-1] else None
 
+    @property
+    def _reuses_workers(self) -> bool:
+        return internals.has_waiting_workers(self.loader) or self._salt_of_successors is not None
+
     def _begin_pass(self, states: States, began_after: int | None = None) -> _Pass:
-        is_reuse = internals.has_waiting_workers(self.loader) or self._salt_of_successors is not None
+        is_reuse = self._reuses_workers
         if not is_reuse:
             self._at_workers = states
             self._reports.states = self._reports.states if began_after is not None else {}
@@ -223,7 +292,7 @@ class TrackedLoader:
         if salt is None:
             return self._iterate()
         with self.generators.kept():
-            self.generators.write(self._at_workers)
+            self.generators.write(_of_the_host(self._at_workers))
             return self._iterate(salt=salt)
 
     def _iterate(self, indices: Indices | None = None, *, is_held: bool = False, salt: int = 0) -> Iterator[Any]:
@@ -275,6 +344,11 @@ class _Batches:
     def stands_for(self) -> object:
         """For a census, since a stream's iterator may be what leaks."""
         return self._tracked._iterator
+
+
+def _of_the_host(states: States) -> States:
+    """Leave out the device's, which no worker's seed comes from. A write to it would seed cuDNN's dropout anew."""
+    return {name: state for name, state in states.items() if name != "device"}
 
 
 def _length(value: Any) -> int | None:

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-_METHODS = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation")
+MAKE_ITERATOR = "_get_iterator"
+_METHODS = ("__iter__", MAKE_ITERATOR, "_index_sampler", "_auto_collation")
 _SWAPPED = ("sampler", "batch_sampler", "collate_fn", "worker_init_fn")
 
 

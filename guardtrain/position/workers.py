@@ -34,7 +34,8 @@ class WorkerStreams:
                 reseed(seed)
         if self._start is not None:
             self._start(worker)
-        self._worker, self._generators = worker, Generators({"dataset": getattr(get_worker_info(), "dataset", None)})
+        self._worker = worker
+        self._generators = Generators({"dataset": getattr(get_worker_info(), "dataset", None)}, with_numbers=True)
         self._unused = pickled(self._generators.read())
         self._generators.write(unpickled(self._states.get(worker, {})))
 

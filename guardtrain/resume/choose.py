@@ -9,7 +9,7 @@ from guardtrain.checkpoint import seal
 from guardtrain.file_tree import exists
 from guardtrain.job_names import new_name
 from guardtrain.outputs import console
-from guardtrain.resume import matching, records, source, words
+from guardtrain.resume import matching, records, source, state_files, words
 from guardtrain.resume.claim import Claim
 from guardtrain.resume.given import Given
 from guardtrain.resume.identity import COMMAND, Change
@@ -35,6 +35,9 @@ class Choice:
         is_branch: Whether it was given a checkpoint of another unfinished fit, whose files it has to leave alone.
         users_file: The checkpoint that it was given, unless that is known to be its own job's. It outlasts the fit.
         passed_over: The job's newer checkpoints that are damaged, or have been changed.
+        has_state: Whether the program's state is restored too, from the last of the record's checkpoints.
+        origin: The checkpoint that such a fit first began from, if that is still as it was.
+        flawed: The newest checkpoint from which no resume would be exact, and why.
     """
 
     record: FitRecord
@@ -45,6 +48,9 @@ class Choice:
     is_branch: bool = False
     users_file: str | None = None
     passed_over: tuple[str, ...] = ()
+    has_state: bool = False
+    origin: str | None = None
+    flawed: tuple[str, str] | None = None
 
     def as_plain_data(self) -> dict[str, Any]:
         earlier = self.earlier and self.earlier.as_plain_data()
@@ -177,26 +183,42 @@ class Chooser:
 
     def _from_latest(self, choice: Choice, earlier: FitRecord) -> Choice:
         existing = [saved for saved in earlier.checkpoints if exists(saved.path)]
-        latest = next((saved for saved in reversed(existing) if _is_intact(saved)), None)
-        passed_over = existing[existing.index(latest) + 1 :] if latest else existing
-        # The damaged ones come first, so that they are the first to be pruned.
-        checkpoints = (*passed_over, *(saved for saved in existing if saved not in passed_over))
-        start = earlier.start if latest else choice.record.start
-        return replace(
-            choice,
-            record=replace(choice.record, start=start, checkpoints=checkpoints),
-            path=latest.path if latest else None,
-            is_trusted=latest is not None and latest.seal is not None,
-            passed_over=tuple(saved.path for saved in passed_over),
-        )
+        damaged: list[str] = []
+        flaws: list[tuple[str, str]] = []
+        usable = list(existing)
+        while usable:
+            if not _is_intact(usable[-1]):
+                damaged.insert(0, usable[-1].path)
+            elif flaw := self._flaw_of(earlier, usable[-1]):
+                flaws.append((usable[-1].path, flaw))
+            else:
+                break
+            usable.pop()
+        if flaws and not usable:
+            raise JobRefused(words.inexact(flaws[0][1], flaws[0][0]))
+        # Those that are passed over come first, so that they are the first to be pruned.
+        record = replace(choice.record, checkpoints=(*existing[len(usable) :], *usable))
+        choice = replace(choice, record=record, passed_over=tuple(damaged), flawed=flaws[0] if flaws else None)
+        if not usable:
+            return choice
+        choice = replace(choice, record=replace(record, start=earlier.start), path=usable[-1].path)
+        return choice if usable[-1].seal is None else _with_state(choice)
 
     def _from_given(self, choice: Choice, earlier: FitRecord, place: int) -> Choice:
         """Go back to the checkpoint that was given. Those after it no longer count."""
         given = earlier.checkpoints[place]
-        record = replace(choice.record, start=earlier.start, checkpoints=earlier.checkpoints[: place + 1])
+        record = replace(choice.record, checkpoints=earlier.checkpoints[: place + 1])
         # Whoever sends a folder can put a record in it, so a path alone makes no file trusted.
         is_trusted = self._job.resumes and given.seal is not None and _is_intact(given)
+        if is_trusted and self._flaw_of(earlier, given) is None:
+            return _with_state(replace(choice, record=replace(record, start=earlier.start)))
         return replace(choice, record=record, is_trusted=is_trusted)
+
+    def _flaw_of(self, record: FitRecord, saved: Sealed) -> str | None:
+        """One without a seal is a plain loop's, or an earlier release's, and so never had a state file."""
+        if saved.seal is None:
+            return None
+        return state_files.flaw_of(self._job.folders, record.name, saved.path, saved.step)
 
     def _new_record(self) -> FitRecord:
         job, start = self._job, self._start
@@ -246,6 +268,14 @@ class Chooser:
             same = next((record for record in others if record.identity is None or record.has_command(command)), None)
             if same is not None:
                 console.show(words.left_alone(same, job.folder), logging.INFO)
+
+
+def _with_state(choice: Choice) -> Choice:
+    start = choice.record.start
+    is_there = (
+        start is not None and exists(start.path) and (start.seal is None or seal.has_seal(start.path, start.seal))
+    )
+    return replace(choice, is_trusted=True, has_state=True, origin=start.path if start and is_there else None)
 
 
 def _is_intact(saved: Sealed) -> bool:

@@ -1,5 +1,6 @@
 """Which job a fit belongs to. That is given, by a name or by `guardtrain run`, and never guessed."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -70,7 +71,10 @@ class Job:
     def folders(self) -> list[str]:
         """Where its records may be. A script may name its folder by the time of its start."""
         earlier = self.supervised.earlier_fits if self.supervised else ()
-        return list(dict.fromkeys([self.folder, *(fit.folder for fit in reversed(earlier) if fit.folder)]))
+        by_real_path: dict[str, str] = {}  # A restart's folder may be a link to the first attempt's.
+        for folder in [self.folder, *(fit.folder for fit in reversed(earlier) if fit.folder)]:
+            by_real_path.setdefault(os.path.realpath(folder), folder)
+        return list(by_real_path.values())
 
     def owns(self, record: FitRecord) -> bool:
         """Tell whether the record is known to be of this job."""

@@ -5,21 +5,24 @@ import threading
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
+from typing import NoReturn
 
 from guardtrain.checkpoint import files, seal
 from guardtrain.file_tree import absolute, exists
 from guardtrain.job_names import new_name
+from guardtrain.outputs import console
 from guardtrain.outputs.liveness import Author
 from guardtrain.outputs.threadless import is_address_space_limited
-from guardtrain.resume import records, source, words
+from guardtrain.resume import records, source, state_files, words
 from guardtrain.resume.choose import Choice, Chooser
 from guardtrain.resume.claim import Claim, Heartbeat
 from guardtrain.resume.given import Given
 from guardtrain.resume.identity import Change, Identity
 from guardtrain.resume.job import Job, JobRefused, NameUnavailable
-from guardtrain.resume.leftovers import remove_leftovers
+from guardtrain.resume.leftovers import remove_checkpoints, remove_leftovers
 from guardtrain.resume.matching import Start
 from guardtrain.resume.records import FitRecord, Sealed
+from guardtrain.resume.same_start import Kinship
 
 _USERS_CHECKPOINTS_LISTED = 8
 
@@ -31,6 +34,7 @@ class Journal:
         choice: How the fit starts, once that is known. It is the same on every rank.
         changes: What differs from the start that it carries on.
         overruled: The changed settings of the optimizers, whose earlier values the checkpoint brings back.
+        is_retry: Whether the script gives it the very model of the fit that it carries on.
     """
 
     def __init__(self, job: Job, *, is_keeper: bool, has_other_ranks: bool = False) -> None:
@@ -38,6 +42,7 @@ class Journal:
         self.choice: Choice | None = None
         self.changes: list[Change] = []
         self.overruled: list[Change] = []
+        self.is_retry = False
         self._is_keeper = is_keeper
         self._has_other_ranks = has_other_ranks
         self._record: FitRecord | None = None
@@ -57,17 +62,17 @@ class Journal:
         """Take the choice that rank 0 has made."""
         self.choice = choice
         self._record = record = choice.record
-        if not self._is_keeper or record.identity is None:
+        if record.identity is None:
             return
-        folder = absolute(self.job.folder)
-        self.tell(
-            job=record.job,
-            given_name=self.job.given_name,
-            folder=folder,
-            values=record.identity.values,
-            variables=record.identity.variables,
-        )
-        if choice.path and choice.earlier and (before := choice.earlier.identity):
+        if self._is_keeper:
+            self.tell(
+                job=record.job,
+                given_name=self.job.given_name,
+                folder=absolute(self.job.folder),
+                values=record.identity.values,
+                variables=record.identity.variables,
+            )
+        if (choice.path or choice.has_state) and choice.earlier and (before := choice.earlier.identity):
             self.changes = [*record.identity.changed_values(before), *before.edited_files()]
 
     def note_optimizers(self, settings: Mapping[str, str]) -> None:
@@ -81,9 +86,9 @@ class Journal:
             return
         identity = replace(record.identity, optimizers=settings)
         self._record = replace(record, identity=identity)
-        if self._is_keeper and choice.path and choice.earlier and choice.earlier.identity:
+        if (choice.path or choice.has_state) and choice.earlier and choice.earlier.identity:
             self.overruled = identity.changed_optimizers(choice.earlier.identity)
-            if self.overruled and self.job.is_of_this_run(choice.earlier):
+            if self.overruled and self._is_keeper and self.job.is_of_this_run(choice.earlier):
                 refusal = JobRefused(words.other_settings(self.overruled))
                 self.note_refusal(refusal)
                 raise refusal
@@ -92,6 +97,34 @@ class Journal:
         if self._is_keeper:
             facts = {"refusal": str(refusal), "is_name_unavailable": isinstance(refusal, NameUnavailable)}
             self.job.ledger.tell(self._record.name if self._record else new_name(), **facts)
+
+    def refuse(self, reason: str) -> NoReturn:
+        """End the job, on any rank and at any time. `guardtrain run` hears of it even if the script catches it."""
+        self.tell(refusal=reason)
+        refusal = JobRefused(reason)
+        console.end_without_traceback(refusal, reason)
+        raise refusal
+
+    @property
+    def kinship(self) -> Kinship:
+        """How this start is related to the one whose state it restores."""
+        choice = self.choice
+        assert choice is not None and choice.earlier is not None
+        if choice.record.start is not None and choice.origin is None:
+            return Kinship.EDITED  # it cannot begin from the same checkpoint again
+        if self.job.is_of_this_run(choice.earlier):
+            return Kinship.SAME_RUN
+        labels = choice.record.identity.labels if choice.record.identity else ()
+        if self.overruled or any(change.name not in labels for change in self.changes):
+            return Kinship.EDITED
+        if self.is_retry:
+            return Kinship.SAME_START  # under which a number of the model's gets its first value
+        return Kinship.SAME_NAME if self.job.owns(choice.earlier) or self.changes else Kinship.SAME_START
+
+    @property
+    def had_finished(self) -> bool:
+        """Whether the fit had come to its end in an earlier attempt."""
+        return self.choice is not None and state_files.is_finished(self.choice.path or "")
 
     def begin(self, *, log_job: str, first_step: int, config: Sealed | None = None) -> None:
         """Note that training starts. Only a job that resumes has a record before its first save."""
@@ -111,6 +144,10 @@ class Journal:
         checkpoints = self._record.checkpoints if self._record else ()
         return [saved.path for saved in checkpoints if files.is_guards(saved.path)]
 
+    @property
+    def has_checkpoints(self) -> bool:
+        return self._record is not None and bool(self._record.checkpoints)
+
     def check_claim(self) -> None:
         """Raise `NameUnavailable` if the job's name has been taken from it. Call it before a save."""
         if self._has_lost_its_name() and self._record is not None:
@@ -125,6 +162,24 @@ class Journal:
                 self._write(replace(self._record, checkpoints=checkpoints))
                 self.tell(saved_step=step)
 
+    def state_path(self, checkpoint: str, step: int, rank: int) -> str:
+        assert self._record is not None
+        return state_files.path_of(self.job.folder, self._record.name, checkpoint, step, rank)
+
+    def state_to_load(self, rank: int) -> str | None:
+        """Return that rank's state file for the checkpoint that was chosen, if it is there."""
+        assert self.choice is not None
+        record = self.choice.record
+        chosen = record.checkpoints[-1]
+        return state_files.find(self.job.folders, record.name, chosen.path, chosen.step, rank)
+
+    def note_state(self, step: int, flaw: str | None) -> None:
+        """Note that this rank has written a state file, or why it could not."""
+        if flaw is not None:
+            self.tell(flaw=flaw, flawed_step=step)
+        elif self._is_keeper:
+            self.tell(exact_step=step)
+
     def tell(self, **facts: object) -> None:
         """Note fields of the fit's `FitReport` in the ledger."""
         if self._record is not None:
@@ -133,14 +188,23 @@ class Journal:
     # The end
 
     def finish(self) -> None:
-        """Remove all that the guard has kept of a fit that has finished."""
+        """Remove what the guard has kept of a fit that has finished, but for its end, which a restart would need."""
         choice = self.choice
         if choice is None or not self._is_keeper:
             return
         self.tell(is_finished=True)
         may_have_files = self._is_written or choice.earlier is not None or self._has_other_ranks
-        if may_have_files and not self._has_lost_its_name():
-            remove_leftovers(self._stored(), self.job.folders, keep=choice.users_file)
+        if not may_have_files or self._has_lost_its_name():
+            return
+        record = self._stored()
+        last = record.checkpoints[-1] if record.checkpoints else None
+        is_restorable = last is not None and self.job.supervised is not None and state_files.is_finished(last.path)
+        if last is not None and is_restorable and not state_files.flaw_of(self.job.folders, record.name, *last[:2]):
+            self._write(replace(record, checkpoints=(last,)))
+            remove_checkpoints(record, self.job.folders, keep=choice.users_file)
+            self.tell(is_restorable=True)
+        else:
+            remove_leftovers(record, self.job.folders, keep=choice.users_file)
 
     def give_up(self) -> None:
         """Remove the record of a fit that has failed with nothing to carry on from."""
@@ -198,8 +262,9 @@ class Journal:
         records.write(job.folder, self._record)
         if identity.source != record.identity.source:
             self.tell(source=source.by_absolute_path(identity.source))
-        if not self._is_written and self.choice.earlier_folder not in (None, job.folder):
-            records.remove(str(self.choice.earlier_folder), record.name)
+        earlier_folder = self.choice.earlier_folder or job.folder
+        if not self._is_written and os.path.realpath(earlier_folder) != os.path.realpath(job.folder):
+            records.remove(earlier_folder, record.name)
         self._is_written = True
 
 

@@ -35,6 +35,9 @@ class FitReport:
         config: The path, step and seal of the config that LightningCLI has saved.
         has_outrun_signal: Whether SIGTERM came after its last step.
         first_step: The step that it began at, and `saved_step` the step of its latest checkpoint.
+        exact_step: The step of its latest checkpoint that has the program's state.
+        flaw, flawed_step: Why its latest checkpoint without that state has none, and its step.
+        is_restorable: Whether it has finished, and a restart can restore its end.
         first_weights, saved_weights: Digests of a plain loop's weights, as it began and as it last saved.
         refusal: Why the guard did not let it run.
         is_name_unavailable: Whether that was because it could not claim its job's name.
@@ -52,6 +55,10 @@ class FitReport:
     has_resumed: bool = False
     first_step: int = 0
     saved_step: int = 0
+    exact_step: int = 0
+    flaw: str | None = None
+    flawed_step: int = 0
+    is_restorable: bool = False
     first_weights: str | None = None
     saved_weights: str | None = None
     is_finished: bool = False

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from guardtrain.checkpoint import files, find
 from guardtrain.file_tree import absolute
-from guardtrain.resume import records
+from guardtrain.resume import records, state_files
 from guardtrain.resume.records import FitRecord
 
 
@@ -18,11 +18,18 @@ def remove_leftovers(record: FitRecord, folders: Iterable[str], *, keep: str | N
     # First, so that a kill leaves no record whose newest checkpoints have gone.
     for folder in folders:
         records.remove(folder, record.name)
+    remove_checkpoints(record, folders, keep=keep)
+    for folder in folders:
+        state_files.remove_all(folder, record.name)
+
+
+def remove_checkpoints(record: FitRecord, folders: Iterable[str], *, keep: str | None = None) -> None:
+    """Remove only the pointer, and the checkpoints from before the fit's end."""
     for saved in record.checkpoints:
         if saved.path != keep:
             files.remove(saved.path)
     for folder in folders:
-        _clear(folder, record, keep)
+        _clear(absolute(folder), record, keep)
 
 
 def _clear(folder: str, record: FitRecord, keep: str | None) -> None:

@@ -1,9 +1,12 @@
 """The record of a plain loop under `guardtrain run`. The loop loads its own checkpoint, so the guard can only watch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from guardtrain.attempt import current
 from guardtrain.checkpoint import find
 from guardtrain.checkpoint.state import SavedState
 from guardtrain.position.digests import digest
@@ -21,6 +24,7 @@ class LoopJournal:
     Attributes:
         name: The fit's.
         state: The guard's state, as a Trainer's checkpoint would have brought it back.
+        has_loaded_weights: Whether it starts with other weights than in this run's first attempt.
 
     Raises:
         JobRefused: If the job's name is in use, or the job has changed within one `guardtrain run`.
@@ -34,6 +38,7 @@ class LoopJournal:
         values.add_model(model)
         values.add_variables()
         try:
+            current.before_choosing()
             choice = journal.chooser(values.identity(), None).choose()
         except JobRefused as refusal:
             journal.note_refusal(refusal)
@@ -45,6 +50,7 @@ class LoopJournal:
         earlier = [fit for fit in job.supervised.earlier_fits if fit.name == self.name] if job.supervised else []
         loaded = (fit for fit in earlier if weights == fit.saved_weights and weights != fit.first_weights)
         self._first_step = max((fit.saved_step for fit in loaded), default=0)
+        self.has_loaded_weights = bool(earlier) and weights != earlier[0].first_weights
         journal.begin(log_job=self.name, first_step=self._first_step)
         journal.tell(first_weights=weights)
 
@@ -63,6 +69,25 @@ class LoopJournal:
         else:
             self._journal.give_up()
         self._journal.release()
+
+
+def begin_loop(model: torch.nn.Module, journal: LoopJournal | None, world_size: int) -> None:
+    """Put the script's files back, on every rank. The weights tell which checkpoint the loop has loaded.
+
+    Raises:
+        FilesDiffer: If a file cannot go back.
+    """
+    state = current.files_state_with_label(_weights_digest(model))
+    is_resumed = bool(state) or (journal is not None and journal.has_loaded_weights)
+    wait_for_ranks = dist.barrier if world_size > 1 else lambda: None
+    current.put_back_files(state if is_resumed else None, is_finished_fit=False, wait_for_ranks=wait_for_ranks)
+    current.begin_training()
+
+
+def save_with_files(model: torch.nn.Module, save: Callable[[str], object], path: str) -> None:
+    """Save, and then mark the script's files, so that what `save` writes beside the checkpoint belongs to it."""
+    save(path)
+    current.files_state(is_guards_save=True, label=_weights_digest(model))
 
 
 def _weights_digest(model: torch.nn.Module) -> str:

@@ -5,6 +5,7 @@ and a number that is seen to be this process's own, such as a reading of the clo
 or by its `guardtrain run` carries on although a label has changed. `resume=True` makes no such exception.
 """
 
+import functools
 import inspect
 import os
 import sys
@@ -39,7 +40,6 @@ class Values:
         self._values: dict[str, str] = {}
         self._labels: list[str] = []
         self._variables: dict[str, str] = {}
-        self._began = psutil.Process().create_time() - _CLOCK_SLACK_SECONDS
 
     def identity(self) -> Identity:
         return Identity(self._values, tuple(self._labels), variables=self._variables)
@@ -93,22 +93,28 @@ class Values:
 
     def _add_number(self, name: str, number: Any) -> None:
         self._values[name] = as_text(number)
-        if self._is_of_this_process(number):
+        if is_of_this_start(number):
             self._labels.append(name)
 
     def _add_label(self, name: str, text: str) -> None:
         self._values[name] = text
         self._labels.append(name)
 
-    def _is_of_this_process(self, number: Any) -> bool:
-        """Tell whether it is the process's id or seed, or a reading of a clock since the process began."""
-        if type(number) is int and number in (os.getpid(), torch.initial_seed()):
-            return True
-        now = time.time()
-        if any(self._began * unit <= number <= now * unit for unit in _CLOCK_UNITS):
-            return True
-        age = now - self._began
-        return isinstance(number, float) and 0 <= time.monotonic() - number <= age
+
+def is_of_this_start(number: float) -> bool:
+    """Tell whether it is the process's id or seed, or a reading of a clock since the process began."""
+    if type(number) is int and number in (os.getpid(), torch.initial_seed()):
+        return True
+    began = _start_time(os.getpid())
+    now = time.time()
+    if any(began * unit <= number <= now * unit for unit in _CLOCK_UNITS):
+        return True
+    return isinstance(number, float) and 0 <= time.monotonic() - number <= now - began
+
+
+@functools.cache
+def _start_time(pid: int) -> float:
+    return float(psutil.Process(pid).create_time() - _CLOCK_SLACK_SECONDS)
 
 
 def optimizer_settings(optimizers: Sequence[Any], schedulers: Sequence[Any]) -> dict[str, str]:

@@ -6,6 +6,11 @@ from collections.abc import Iterable
 from guardtrain.resume.identity import Change, in_words
 from guardtrain.resume.records import FitRecord
 
+_AS_LIGHTNING_DOES = (
+    "The checkpoint is kept. To start anew, give the job another name. To go on all the same, pass the checkpoint as "
+    "ckpt_path too."
+)
+
 
 def name_in_use(name: str, folder: str) -> str:
     return f"a job that is still running has the name {name!r} in {folder}. Wait for its end, or use another name."
@@ -57,6 +62,31 @@ def not_this_jobs(path: str) -> str:
 def not_loadable(path: str, record: FitRecord, changed: list[Change]) -> str:
     since = f" Changed since: {in_words(changed)}." if changed else ""
     return f"the job {record.job!r} cannot load its checkpoint {path}.{since} To start anew, use another name."
+
+
+def inexact(flaw: str, path: str | None = None) -> str:
+    source = f" from {path}" if path else ""
+    return f"the fit cannot carry on exactly{source}, since {flaw} {_AS_LIGHTNING_DOES}"
+
+
+def differs(paths: Iterable[str]) -> str:
+    listed = in_words(map(Change, dict.fromkeys(paths)))
+    return inexact(
+        f"this start has built {listed} differently. If the script draws that by chance, give it a seed. "
+        "If it reads that from a file, keep the file as it was."
+    )
+
+
+def goes_back(path: str, flaw: str) -> str:
+    return f"{path} is passed over, since {flaw} An earlier checkpoint is used."
+
+
+def not_restored(path: str) -> str:
+    return (
+        f"the fit resumes from {path} as Lightning does. Attributes and globals that the fit had changed, "
+        "requires_grad and pending gradients are not restored. "
+        "A job with `resume`, or under `guardtrain run`, keeps them."
+    )
 
 
 def passed_over(paths: Iterable[str], *, has_earlier: bool) -> str:

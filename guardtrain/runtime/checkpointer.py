@@ -199,7 +199,7 @@ class Checkpointer:
     def _last(self, saved: Saved) -> LastSave:
         if saved.path is None:
             return self.without_saving(f"the save failed ({saved.failure})")
-        rows = [("Saved", saved.path), self._resume_row(), ("Data", self._run.resume_caveat())]
+        rows = [("Saved", saved.path), self._resume_row(), ("But", self._run.resume_caveat())]
         return LastSave(saved.path, rows, is_new=True)
 
     def without_saving(self, reason: str) -> LastSave:

@@ -17,6 +17,7 @@ _FAILED = 1
 _BY_ITSELF = {Ending.STOP: "stopped at its memory limit", Ending.OUT_OF_MEMORY: "failed to allocate memory"}
 _KILLED = "was killed while its memory grew"
 _LET_IT_THROUGH = "let that error end the script. In a shell script, use `set -e -o pipefail`"
+_ONE_EACH = "give each fit a command of its own, or give the job more memory"
 _MORE_MEMORY = "mend the leak, or give the job more memory"
 
 
@@ -134,12 +135,21 @@ def steps_redone(attempts: Sequence[Attempt]) -> int:
 def _obstacle(attempt: Attempt, earlier: Sequence[Attempt]) -> tuple[str, str] | None:
     """Say why another attempt would get no further, and what would help."""
     stages = [stage for stage in attempt.unfinished if stage.stage == "fit"]
+    names = {stage.fit for stage in stages}
+    fits = [fit for fit in attempt.fits if fit.name in names]
+    if lost := next(filter(_would_be_trained_again, attempt.fits), None):
+        why = f": {lost.flaw.removesuffix('.')}" if lost.flaw else ""
+        return f"a fit that has finished would be trained again, since its end could not be saved{why}", _ONE_EACH
+    if flawed := next(filter(_has_no_exact_progress, fits), None):
+        return f"a restart would not be exact: {str(flawed.flaw).removesuffix('.')}", f"change that. Or {_MORE_MEMORY}"
+    # A fit with no checkpoint would start anew among the files that it has written.
+    have_checkpoints = all(fit.saved_step or fit.has_resumed for fit in fits)
+    if have_checkpoints and any(fit.is_restorable and fit.saved_step > fit.first_step for fit in attempt.fits):
+        return None  # a restart has the room that this fit took
     if not stages:
         return "it was in no fit that could be resumed", _MORE_MEMORY
     if any(stage.is_hopeless for stage in stages):
         return "its first steps do not fit", "give the job more memory, or make its model or its batches smaller"
-    names = {stage.fit for stage in stages}
-    fits = [fit for fit in attempt.fits if fit.name in names]
     has_saved_alone = any(stage.checkpoint and stage.fit is None for stage in stages)
     if not has_saved_alone and not any(fit.saved_step > fit.first_step for fit in fits):
         return "it saved no progress", _MORE_MEMORY
@@ -153,11 +163,21 @@ def _obstacle(attempt: Attempt, earlier: Sequence[Attempt]) -> tuple[str, str] |
     return None
 
 
+def _has_no_exact_progress(fit: FitReport) -> bool:
+    """Tell whether each checkpoint of this start has a flaw. Another rank may have found the one of the last."""
+    return fit.flaw is not None and (fit.exact_step <= fit.first_step or fit.exact_step == fit.flawed_step)
+
+
+def _would_be_trained_again(fit: FitReport) -> bool:
+    return fit.is_finished and not fit.is_restorable and not fit.is_plain_loop
+
+
 def _has_carried_on(attempt: Attempt, earlier: Sequence[Attempt]) -> bool:
-    if len(attempt.fits) < len(earlier[-1].fits):
-        return True  # a fit that had finished is trained again, and needs restarts of its own
+    if len(attempt.fits) != len(earlier[-1].fits):
+        return True  # it has come to a later fit, or the script has passed over those that had finished
     began = {fit.name: fit.first_step for before in earlier for fit in before.fits}
-    return any(fit.name in began and fit.first_step > began[fit.name] for fit in attempt.fits)
+    unfinished = (fit for fit in attempt.fits if not fit.is_finished)
+    return any(fit.name in began and fit.first_step > began[fit.name] for fit in unfinished)
 
 
 def _has_outrun_signal(attempt: Attempt) -> bool:

@@ -17,14 +17,14 @@ def say(text: str) -> None:
         print(terminal_text(f"guardtrain run: {text}"), file=sys.stderr, flush=True)
 
 
-def summary(outcome: Outcome, attempts: Sequence[Attempt]) -> Card:
+def summary(outcome: Outcome, attempts: Sequence[Attempt], *, can_resume: bool = True) -> Card:
     restarts = len(attempts) - 1
     rows: Rows = [("Restarts", f"{restarts:,}, with {format_count(steps_redone(attempts), 'step')} redone")]
     rows += _leak_rows(attempts, has_needed_help=bool(restarts) or outcome.is_memory)
     if not any(attempt.stages or attempt.fits for attempt in attempts):
         rows.append(("Guard", "none ran. It needs a Lightning Trainer, and guardtrain in the command's own Python"))
     rows.append(("Next", outcome.advice))
-    if outcome.status:
+    if outcome.status and can_resume:
         rows.append(("Resume", _how_to_resume(attempts)))
     return Card.of(f"{outcome.headline}.", rows)
 

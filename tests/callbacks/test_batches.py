@@ -20,7 +20,7 @@ class TakesExtras(Model):
     def training_step(self, batch, batch_idx):
         assert list(batch[1]) == [0, 1, 2]
         output = self.net(batch[0])
-        self.batches_run += 1
+        self.own.batches_run += 1
         self.each_step(self, output)
         return output.square().mean()
 

@@ -1,20 +1,18 @@
 """Real loggers: CSV always, and with `make test-loggers` W&B offline, MLflow in a folder, and Optuna."""
 
 import csv
-import json
-import struct
 from pathlib import Path
 
 import pytest
 from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, WandbLogger
 
 from guardtrain import MemoryGuard
+from tests.callbacks.wandb_files import read_wandb
 from tests.outputs.support import HOSTILE, USED, keep_under_a_hostile_key, report, report_json
 from tests.training import Model, batches, fit, kinds
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
 STEPS = list(range(9, 80, 10))
-WANDB_BLOCK = 32768
 
 
 def leak_to(logger, *callbacks, model=None):
@@ -51,33 +49,10 @@ def test_a_logger_that_refuses_events_keeps_its_curve(monkeypatch):
         assert [int(row["step"]) for row in csv.DictReader(file) if row["tag"] == USED] == STEPS
 
 
-@pytest.fixture
-def wandb(monkeypatch, tmp_path):
-    settings = {"MODE": "offline", "ERROR_REPORTING": "false", "CONSOLE": "off", "X_DISABLE_MACHINE_INFO": "true"}
-    for name, value in (settings | {f"{each}_DIR": str(tmp_path) for each in ("CACHE", "CONFIG", "DATA")}).items():
-        monkeypatch.setenv(f"WANDB_{name}", value)
-    import wandb
-
-    yield wandb
-    wandb.teardown()
-
-
 def finish_and_read(logger):
-    """The rows and the summary in the run's file, which is framed as a LevelDB log is."""
-    from wandb.proto.wandb_internal_pb2 import Record
-
     folder = Path(logger.experiment.dir).parent
     logger.experiment.finish()
-    content, at, data, rows, summary = next(folder.glob("*.wandb")).read_bytes(), 7, b"", [], {}
-    while (at := at + (left if (left := -at % WANDB_BLOCK) < 7 else 0)) + 7 <= len(content):
-        _, length, kind = struct.unpack_from("<IHB", content, at)
-        data, at = data + content[at + 7 : at + 7 + length], at + 7 + length
-        if kind in (1, 4):  # a whole record, or its last piece
-            record, data = Record.FromString(data), b""
-            items = lambda entries: {e.key or ".".join(e.nested_key): json.loads(e.value_json) for e in entries}  # noqa: E731
-            summary |= items(record.summary.update)
-            rows += [items(record.history.item) | {"_step": record.history.step.num}] * record.HasField("history")
-    return rows, summary, folder
+    return *read_wandb(folder), folder
 
 
 @pytest.mark.loggers
@@ -113,10 +88,8 @@ def test_wandb_has_the_curve_of_a_model_that_logs_nothing(wandb):
 
 
 @pytest.mark.loggers
-def test_mlflow_has_the_curve_and_the_card(monkeypatch, tmp_path):
-    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    leak_to(logger := MLFlowLogger(tracking_uri=f"file:{tmp_path}/store"), MemoryGuard(max_growth="12MiB"))
+def test_mlflow_has_the_curve_and_the_card(mlflow_store, tmp_path):
+    leak_to(logger := MLFlowLogger(tracking_uri=mlflow_store), MemoryGuard(max_growth="12MiB"))
     client, run = logger.experiment, logger.run_id
     assert [[each.step for each in client.get_metric_history(run, tag)] for tag in (USED, "loss")] == [STEPS] * 2
     card = client.get_run(run).data.tags["guard/leak"]

@@ -10,10 +10,9 @@ from tests.training import Model, batches, make_trainer
 
 
 class Crashing(Model):
-    def on_train_start(self):
-        os.write(1, f"begins at {self.global_step}\n".encode())
-
     def on_train_batch_start(self, batch, batch_idx):
+        if not self.batches_run:
+            os.write(1, f"begins at {self.global_step}\n".encode())
         if self.global_step == 7:
             raise ZeroDivisionError
 

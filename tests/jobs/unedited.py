@@ -11,23 +11,22 @@ from torch.utils.data import DataLoader
 from guardtrain import MemoryGuard
 from guardtrain.supervisor.protocol import supervision
 from tests.position.jobs import Job, Samples, seed
-from tests.training import MIB, block, make_trainer, used_now
+from tests.training import MIB, block, make_trainer, of_this_process, used_now
 
-ATTEMPT = supervision().attempt if supervision() else None
+OWN = of_this_process(attempt=supervision().attempt if supervision() else None)
 
 
 class Faulty(Job):
     def on_train_start(self):
-        self.kept = []
-        if not self.trainer.global_step:
-            torch.manual_seed(self.global_rank)
-            random.seed(self.global_rank)  # a fork has seeded it by chance
+        OWN.kept = []
+        torch.manual_seed(self.global_rank)
+        random.seed(self.global_rank)  # a fork has seeded it by chance
 
     def training_step(self, batch, batch_idx):
-        if self.global_rank == 1 and ATTEMPT == 0 and self.global_step == 3:
-            self.kept.append(block(150))
-        if self.global_rank == 1 and ATTEMPT == 1:
-            self.kept.append(block(3))
+        if self.global_rank == 1 and OWN.attempt == 0 and self.global_step == 3:
+            OWN.kept.append(block(150))
+        if self.global_rank == 1 and OWN.attempt == 1:
+            OWN.kept.append(block(3))
         return super().training_step(batch, batch_idx)
 
     def on_train_end(self):
@@ -36,12 +35,12 @@ class Faulty(Job):
 
 
 def die_once_saved(event):
-    if (ATTEMPT, event.kind, event.rank) == (1, "checkpoint", 1):
+    if (OWN.attempt, event.kind, event.rank) == (1, "checkpoint", 1):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
 if __name__ == "__main__":
     seed()
-    guards = [] if ATTEMPT is None else [MemoryGuard(host_limit=used_now() + 270 * MIB, on_event=die_once_saved)]
+    guards = [] if OWN.attempt is None else [MemoryGuard(host_limit=used_now() + 270 * MIB, on_event=die_once_saved)]
     trainer = make_trainer(*guards, devices=2, strategy="ddp_fork", max_epochs=3, accumulate_grad_batches=2)
     trainer.fit(Faulty([]), DataLoader(Samples(200), 2, shuffle=True, num_workers=1), DataLoader(Samples(2)))

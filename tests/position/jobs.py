@@ -3,7 +3,6 @@
 import contextlib
 import math
 import random
-from collections import UserList
 from unittest import mock
 
 import lightning.pytorch as L
@@ -15,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 from guardtrain import MemoryGuard, MemoryLimitReached
 from guardtrain.runtime.calm_steps import CalmSteps
 from guardtrain.sensors.host import HostSensor
-from tests.training import MIB, make_trainer, used_now
+from tests.training import MIB, make_trainer, of_this_process, used_now
 
 ROOM = 2048 * MIB
 
@@ -57,11 +56,12 @@ class Job(L.LightningModule):
     def __init__(self, trail, stops=(), *, plateau=False):
         super().__init__()
         self.net = nn.Sequential(nn.Linear(2, 8), nn.Dropout(0.5), nn.Linear(8, 1))
-        self.trail, self.stops, self.plateau, self.jump = trail, stops, plateau, 0
+        self.trail, self.stops, self.plateau = trail, stops, plateau
+        self.own = of_this_process(jump=0)
 
     def training_step(self, batch, batch_idx):
         if self.global_step in self.stops:
-            self.jump = 2 * ROOM
+            self.own.jump = 2 * ROOM
         batch = torch.cat([each for each in batch if each is not None]) if isinstance(batch, list) else batch
         self.trail.append((self.current_epoch, batch_idx, batch.tolist()))
         return self.net(batch / 10).square().mean() * noise()
@@ -99,7 +99,7 @@ def start(data, *callbacks, trail=None, stops=(), plateau=False, validation=None
 
     def read(sensor, **how):
         usual(sensor, **how)
-        sensor.used, sensor.limit = sensor.used + model.jump, math.inf if model.jump else sensor.limit
+        sensor.used, sensor.limit = sensor.used + model.own.jump, math.inf if model.own.jump else sensor.limit
 
     # No page fault comes with that jump, so a calm step would miss it.
     no_calm_steps = mock.patch.object(CalmSteps, "allow") if stops else contextlib.nullcontext()
@@ -114,11 +114,11 @@ def tight_guard(**options):
 
 def restarted(data, stops, **options):
     """The model after as many starts as it takes, and each start's guard."""
-    trail, guards = UserList(), []  # a plain list would be a value in which the starts differ
+    guards = []
     while len(guards) <= len(stops):
         guards.append(tight_guard(resume=True))
         try:
-            return start(data, guards[-1], trail=trail, stops=stops, **options), guards
+            return start(data, guards[-1], stops=stops, **options), guards
         except MemoryLimitReached:
             continue
     raise AssertionError(guards[-1].events)

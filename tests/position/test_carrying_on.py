@@ -14,11 +14,12 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler, Subset, WeightedRandomSampler
 
 from guardtrain import MemoryGuard, MemoryLimitReached, latest_checkpoint
+from guardtrain.resume.job import JobRefused
 from tests.jobs.resumable import Resumable
 from tests.position.jobs import Job, Samples, Stream, restarted, start, tight_guard
 from tests.resume.support import new_process
 from tests.runtime.test_out_of_memory import FailsIn
-from tests.training import MIB, assert_same_weights, block, kinds, used_now
+from tests.training import MIB, assert_same_weights, block, kinds, of_this_process, used_now
 
 pytestmark = [
     pytest.mark.usefixtures("as_the_first_fit"),
@@ -100,7 +101,7 @@ def test_a_job_that_is_stopped_again_and_again_ends_as_if_it_never_was(name):
     assert model.trail == whole.trail
     assert_same_weights(model, whole)
     assert len(guards) == 5 and all(kinds(each)[0] == "resume" for each in guards[1:])
-    assert any("notice" in kinds(each) for each in guards) == (name == "noise")  # it cannot tell that to be harmless
+    assert not any("notice" in kinds(guard) for guard in guards)
 
 
 def test_loaders_that_are_made_anew_at_random_for_each_epoch(monkeypatch):
@@ -185,15 +186,41 @@ def test_without_resume_the_users_checkpoints_are_as_they_were():
     assert set(state) == {"format", "job", "saved", "verdict"}
 
 
-@pytest.mark.parametrize("name", ["accumulated", "noise", "workers"])
-@pytest.mark.parametrize("hook", ["on_before_backward", "on_validation_batch_end"])
-def test_a_step_or_a_validation_that_failed_is_run_again_as_it_was(name, hook):
+def fail_once(name, hook):
+    """Have an allocation fail there, and return a function that starts the job again."""
     data, options = DATA[name]
     failure = FailsIn(hook, *((3, 1) if name == "accumulated" else (6 if "validation" in hook else 4,)))
+    own = of_this_process(fail=getattr(failure, hook))  # so that its count of calls is none of the job's state
+    setattr(failure, hook, lambda *arguments, **options: own.fail(*arguments, **options))
     with pytest.raises(RuntimeError, match="DefaultCPUAllocator"):
         start(data, failure, MemoryGuard(resume=True), **options)
-    assert_same_weights(start(data, guard := MemoryGuard(resume=True), **options), start(data, **options))
-    assert kinds(guard) == ["resume"] or name == "noise"
+    return lambda *callbacks: start(data, *callbacks, **options)
+
+
+@pytest.mark.parametrize("name", ["accumulated", "noise", "workers"])
+def test_a_validation_that_failed_is_run_again_as_it_was(name):
+    train = fail_once(name, "on_validation_batch_end")
+    guard = MemoryGuard(resume=True)
+    model, whole = train(guard), train()
+    assert_same_weights(model, whole)
+    assert model.trail == whole.trail
+    assert kinds(guard) == ["resume"]
+
+
+@pytest.mark.parametrize("name", ["accumulated", "stream", "workers"])
+def test_a_step_that_failed_is_run_again_as_it_was_if_steps_change_only_the_weights(name, monkeypatch):
+    monkeypatch.setattr(Job, "trail", property(lambda self: [], lambda self, trail: None), raising=False)
+    monkeypatch.setattr(Samples, "loaded", Job.trail, raising=False)
+    train = fail_once(name, "on_before_backward")
+    guard = MemoryGuard(resume=True)
+    assert_same_weights(train(guard), train())
+    assert kinds(guard) == ["resume"]
+
+
+def test_a_step_that_failed_is_refused_if_it_may_have_changed_more():
+    train = fail_once("shuffled", "on_before_backward")
+    with pytest.raises(JobRefused, match=r"in mid-step, when that step may have changed model\.trail"):
+        train(MemoryGuard(resume=True))
 
 
 def stopped(data, at=8, **options):

@@ -86,7 +86,7 @@ WRAPPERS = [
 
 
 def own_names(**owners):
-    return sorted(Generators(owners).read().keys() - {"python", "numpy", "torch"})
+    return sorted(Generators(owners).read().keys() - {"python", "numpy", "torch", "entropy"})
 
 
 @given(st.lists(st.sampled_from(WRAPPERS), max_size=8))

@@ -8,7 +8,7 @@ import pytest
 from guardtrain import MemoryGuard, MemoryLimitReached
 from guardtrain.resume import job, journal, signals
 from guardtrain.supervisor.protocol import VARIABLE, Supervision
-from tests.training import Model, fit
+from tests.training import Model, fit, of_this_process
 
 STEPS = 9
 QUIET = pytest.mark.filterwarnings(
@@ -49,10 +49,10 @@ def guards_files(folder="."):
 
 class CrashAt(L.Callback):
     def __init__(self, step):
-        self.step = step
+        self.own = of_this_process(step=step)
 
     def on_train_batch_start(self, trainer, *_):
-        if trainer.global_step == self.step:
+        if trainer.global_step == self.own.step:
             raise ZeroDivisionError
 
 

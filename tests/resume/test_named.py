@@ -157,8 +157,7 @@ def test_a_restart_finds_its_fit_though_the_script_draws_its_folder_its_name_and
     interrupt(model("otter", 123), resume=False, default_root_dir="first")
     run.next_attempt()
     assert steps_run(model("heron", 456), resume=False, default_root_dir="second") == 8
-    run.end()
-    assert guards_files() == []
+    assert not list(Path().rglob("guard-*.ckpt"))
 
 
 @pytest.mark.parametrize(("variable", "words"), [("WIDTH", r"hparams.width \(1, now 2\)"), ("RATE", "optimizer.lr")])
@@ -186,7 +185,7 @@ def test_the_fits_of_two_scripts_are_told_apart(monkeypatch):
     new_process()
     interrupt(resume=False)
     run.next_attempt()
-    assert steps_run(resume=False) == 9
+    assert steps_run(resume=False) == 0
     new_process()
     assert steps_run(resume=False) == 8
 
@@ -296,7 +295,7 @@ def test_a_requeued_loop_over_one_command_gives_each_run_its_own_fit(batch_scrip
     for data in "ab":
         batch_script(restarts="1")
         steps.append(steps_run(with_hparams(data=data), resume=False))
-    assert steps == [9, 8]
+    assert steps == [0, 8]
 
 
 def test_the_checkpoint_that_lightning_saved_for_another_slurm_job_is_loaded_only_if_it_is_given(monkeypatch, capsys):

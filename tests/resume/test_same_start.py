@@ -13,6 +13,7 @@ from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader, Subset
 
 from guardtrain import Guard, MemoryGuard, MemoryLimitReached
+from guardtrain.resume.job import JobRefused
 from tests.resume.support import QUIET, crash, guards_files, interrupt, new_process, steps_run, with_hparams
 from tests.runtime.test_out_of_memory import Tunable
 from tests.training import Model, assert_same_weights, batches, fit, make_batch, make_trainer
@@ -32,21 +33,27 @@ def test_it_carries_on_and_once_it_has_finished_leaves_nothing_and_starts_anew()
     assert steps_run() == 9
 
 
-def test_a_fit_that_was_stopped_without_the_option_is_found_and_one_without_it_finds_none():
-    for resume, steps in ((True, 8), (False, 9)):
-        interrupt(resume=False)
-        assert steps_run(resume=resume) == steps
-        new_process()
+def test_a_fit_that_was_stopped_without_the_option_goes_on_only_from_an_explicit_path(capsys):
+    path = interrupt(resume=False)
+    with pytest.raises(JobRefused, match="its state is missing"):
+        steps_run()
+    assert steps_run(ckpt_path=path) == 8
+    assert "pending gradients are not restored" in capsys.readouterr().err
+
+
+def test_a_fit_without_the_option_finds_none():
+    interrupt()
+    assert steps_run(resume=False) == 9
 
 
 def test_the_users_newer_checkpoint_counts_and_the_card_has_its_step():
     for folder, step in (("version_0", 3), ("version_1", 7)):
         crash(Model(), step, ModelCheckpoint(folder, every_n_train_steps=2))
-    fit(Model(), steps=8).save_checkpoint("version_1/another_fits.ckpt")
+    fit(Model(), steps=8).save_checkpoint("version_0/another_fits.ckpt")
     model, guard = Model(), MemoryGuard(resume=True)
     fit(model, guard, steps=9)
     assert model.batches_run == 3 and "at step 6." in guard.events[0].message
-    assert len(list(Path("version_1").iterdir())) == 2
+    assert len(list(Path("version_0").iterdir())) == 2
 
 
 def with_attribute(name, value):

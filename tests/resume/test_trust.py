@@ -12,7 +12,7 @@ from lightning.pytorch.plugins import AsyncCheckpointIO
 
 from guardtrain import MemoryGuard, latest_checkpoint
 from tests.resume.support import QUIET, crash, guards_files, interrupt, steps_run, with_hparams
-from tests.training import Model, assert_same_weights, fit, kinds
+from tests.training import Model, assert_same_weights, fit, kinds, of_this_process
 
 pytestmark = [pytest.mark.usefixtures("as_the_first_fit"), QUIET]
 
@@ -101,13 +101,13 @@ def test_the_users_checkpoint_counts_though_it_is_written_on_a_thread():
     assert steps_run(resume="job") == 5
 
 
-def test_a_checkpoint_of_the_fits_very_end_is_not_resumed_from():
+def test_from_a_checkpoint_of_the_fits_very_end_no_step_is_run():
     class FailsAtTheEnd(ModelCheckpoint):
         def on_train_end(self, trainer, module):
             raise ZeroDivisionError
 
     crash(Model(), -1, FailsAtTheEnd(every_n_train_steps=3, save_top_k=-1), resume="job")
-    assert steps_run(resume="job") == 3
+    assert steps_run(resume="job") == 0
 
 
 def test_checkpoints_without_checksums_are_resumed_from():
@@ -121,16 +121,16 @@ def test_checkpoints_without_checksums_are_resumed_from():
 
 def test_the_weights_are_mapped_as_they_load_and_nothing_stays_mapped():
     def is_mapped():
-        return path in Path("/proc/self/maps").read_text()
+        return str(Path.cwd()) in Path("/proc/self/maps").read_text()
 
     class Looks(Model):
         def on_load_checkpoint(self, checkpoint):
-            seen.append(is_mapped())
+            own.seen.append(is_mapped())
 
         def on_train_end(self):
-            seen.append(is_mapped())
+            own.seen.append(is_mapped())
 
-    seen = []
-    path = interrupt(Looks(), resume="job")
+    own = of_this_process(seen=[])
+    interrupt(Looks(), resume="job")
     steps_run(Looks(), resume="job")
-    assert seen == [True, False]
+    assert own.seen == [True, False]

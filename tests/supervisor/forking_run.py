@@ -6,6 +6,7 @@ import runpy
 import sys
 from types import SimpleNamespace
 
+from guardtrain.attempt import startup
 from guardtrain.cli import main
 from guardtrain.supervisor import process_tree
 
@@ -19,6 +20,7 @@ class Forked(multiprocessing.get_context("fork").Process):
     def act(script, environment, prepare):
         prepare()
         os.environ.update(environment)
+        startup.start()  # as `sitecustomize` would
         sys.argv = [script]
         runpy.run_path(script, run_name="__main__")
 

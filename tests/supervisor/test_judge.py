@@ -106,3 +106,21 @@ def test_the_summary_names_the_leak_and_not_a_faster_growth_that_was_cured():
     cured = replace(diagnosis(None, steps_left=None), cause="allocator", bytes_per_step=2.0**22)
     attempt = Attempt(0, 0, [StageReport(diagnoses=[cured, diagnosis()], has_leaked=True)])
     assert "a step in model.kept" in summary(Outcome(0, "the command finished"), [attempt]).text
+
+
+def with_facts(attempt, *facts):
+    return replace(attempt, fits=[replace(fit, **own) for fit, own in zip(attempt.fits, facts, strict=True)])
+
+
+@pytest.mark.parametrize(("exact_step", "status"), [(0, 70), (20, 75), (30, 70)])
+def test_it_is_started_again_only_for_a_checkpoint_that_has_all_of_its_state(exact_step, status):
+    facts = {"flaw": "model.batches is under way.", "flawed_step": 30, "exact_step": exact_step}
+    outcome = judge(with_facts(attempt_of(("a", 0, 30, "stop")), facts), [])
+    assert outcome.status == status
+    assert ("model.batches" in outcome.headline) == (status == 70)
+
+
+@pytest.mark.parametrize(("is_restorable", "saved", "status"), [(True, 1, 75), (True, 0, 70), (False, 1, 70)])
+def test_a_fit_that_a_finished_one_has_left_no_room_gets_a_restart_if_both_are_saved(is_restorable, saved, status):
+    attempt = attempt_of(("a", 0, 30, "finished"), ("b", 0, saved, "stop"), is_hopeless=True)
+    assert judge(with_facts(attempt, {"is_restorable": is_restorable}, {}), []).status == status

@@ -1,0 +1,178 @@
+"""The run's side of guardtrain/attempt: giving each attempt the job's seed and file journal, and clearing up."""
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from guardtrain.attempt import boot, obstacles, process_name, setting
+from guardtrain.attempt.entries import Mark, Moment, Note, Topic
+from guardtrain.attempt.errors import FilesDiffer
+from guardtrain.attempt.journal import Journal
+from guardtrain.attempt.paths import JOURNAL_NAME
+from guardtrain.attempt.setting import Setting, digest
+from guardtrain.attempt.undo import Undo, without_notes
+from guardtrain.resume.claim import PATIENCE_SECONDS, PULSE_SECONDS, Claim
+from guardtrain.resume.records import records_in
+from guardtrain.supervisor import stored_start
+from guardtrain.supervisor.given_inputs import GivenInputs
+from guardtrain.supervisor.protocol import Supervision
+from guardtrain.supervisor.stored_start import StoredStart
+from guardtrain.supervisor.summary import say
+
+_HASH_SEEDS = 2**32 - 1
+_LATE_WRITE_SECONDS = 2 * PULSE_SECONDS  # how long after its last sign of life a killed job may have written
+
+
+class SameStart:
+    """Serves one run of a job.
+
+    Attributes:
+        claim: The claim on the job's name under which it has taken over an earlier run's journal, if it has.
+        has_replay_ended: Whether the last attempt came as far as to train, if it had to repeat an earlier one.
+    """
+
+    def __init__(self, run: Supervision, command: Sequence[str]) -> None:
+        self.claim: Claim | None = None
+        self.has_replay_ended = True
+        self._command = digest(list(command))[:16]
+        self._journal = Journal(run.root)
+        self._inputs = GivenInputs()
+        self._setting: Setting | None = None
+        self._fault: str | None = None
+        name = JOURNAL_NAME.format(run.run)
+        home = os.path.join(stored_start.places(run)[0], name)
+        self._start = StoredStart(run.name or run.run, os.urandom(16).hex(), self._command, home)
+        if not self._take_over(run):
+            self._journal.open_at(os.path.join(run.root, name))
+        self._start.write(self._journal.folder)
+
+    def before_attempt(self, folder: str) -> dict[str, str]:
+        """Return the environment variables for the attempt with that folder."""
+        start = self._start
+        self._setting = Setting(folder, start.seed, start.home, start.command == self._command, self._inputs.ids)
+        self._setting.write()
+        self._inputs.rewind()
+        self._journal.append(Mark(Moment.START))
+        search_path = [os.path.dirname(boot.__file__), os.environ.get("PYTHONPATH")]
+        hash_seed = int(digest(start.seed, "hash"), 16) % _HASH_SEEDS + 1
+        return {
+            setting.VARIABLE: folder,
+            process_name.PARENT_VARIABLE: "",
+            "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
+            "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or str(hash_seed),
+        }
+
+    def after_attempt(self) -> str | None:
+        """Put the files back if the attempt has ended in its prelude. Return why it was refused there, if it was."""
+        try:
+            with self._journal.locked():
+                summary = self._journal.summary()
+                self.has_replay_ended = not summary.is_replaying
+                self._recover()
+        except (OSError, ValueError, FilesDiffer) as error:
+            self._fault = obstacles.cannot_keep_track(error)
+            return None
+        return next((note.text for note in summary.notes(Topic.REFUSAL)), None)
+
+    def obstacle(self) -> str | None:
+        """Say why the script cannot be run from its top again, and what to change."""
+        fault = self._fault or (self._setting.fault() if self._setting else None)
+        found = fault or obstacles.first_obstacle(self._journal.summary())
+        return found or (obstacles.used_up_input(None) if self._inputs.has_shrunk() else None)
+
+    def lasting_obstacle(self) -> str | None:
+        """Say what would keep a later run under the job's name from going on too."""
+        with contextlib.suppress(OSError, ValueError):
+            return obstacles.lasting_obstacle(self._journal.summary())
+        return None
+
+    def note_alive(self, fit_folders: Collection[str]) -> None:
+        """Store where the job's records are. The folder's time also says until when the job was running."""
+        folders = tuple(sorted({*self._start.fit_folders, *fit_folders}))
+        with self._journal.locked():
+            if folders != self._start.fit_folders:
+                self._start = replace(self._start, fit_folders=folders)
+                self._start.write(self._journal.folder)
+            os.utime(self._journal.folder)
+
+    def close(self, fit_folders: Collection[str], *, has_finished: bool) -> None:
+        """Remove the journal and the guard's links, unless a later run can carry the job on."""
+        try:
+            self.note_alive(fit_folders)
+            if has_finished or not self._has_checkpoints():
+                self._remove()
+            elif self._journal.summary().last_save is not None:
+                self._journal.move_to(self._start.home)
+        except (OSError, ValueError) as error:
+            say(f"the journal of the script's files could not be put away: {error}")
+
+    def _has_checkpoints(self) -> bool:
+        records = (record for folder in self._start.fit_folders for record in records_in(folder))
+        return any(record.job == self._start.job and record.checkpoints for record in records)
+
+    def _remove(self) -> None:
+        for link in self._journal.summary().notes(Topic.LINK):
+            if os.path.islink(link.path):
+                os.remove(link.path)
+        was_at_home = os.path.isdir(self._start.home)
+        shutil.rmtree(os.path.realpath(self._journal.folder))
+        place = os.path.dirname(self._start.home)
+        if was_at_home and place not in map(os.path.realpath, self._start.fit_folders):
+            with contextlib.suppress(OSError):  # It is not empty.
+                os.rmdir(place)
+
+    def _recover(self) -> None:
+        if self._journal.summary().is_replaying:
+            Undo(self._journal).to_start()
+        self._journal.replace(without_notes(self._journal.entries(), Topic.WISH, Topic.REFUSAL))
+
+    # An earlier run's start
+
+    def _take_over(self, run: Supervision) -> bool:
+        """Go on with the journal of the job's earlier run, if there is one. A folder that has moved gives the seed."""
+        if run.name is None and run.slurm_job is None:
+            return False
+        with contextlib.suppress(OSError):  # The fit says so, if its folder cannot be used.
+            for place in stored_start.places(run):
+                for folder, start in stored_start.starts_in(place):
+                    if run.name in (None, start.job) and self._claim_job(run, folder, start):
+                        self._open_earlier(folder, start)
+                        return True
+        return False
+
+    def _claim_job(self, run: Supervision, folder: str, start: StoredStart) -> bool:
+        fit_folder = stored_start.folder_with_its_record(run, self._command, start)
+        if fit_folder is None:
+            self._remove_if_given_up(run, folder, start)
+            return False
+        claim = Claim(fit_folder, start.job, run.run)
+        self.claim = claim if claim.take([run.process]) else None
+        return self.claim is not None
+
+    def _remove_if_given_up(self, run: Supervision, folder: str, start: StoredStart) -> None:
+        """Remove the start of an earlier job of this name, whose records have been deleted."""
+        if run.name is None or time.time() - os.path.getmtime(folder) < PATIENCE_SECONDS:
+            return
+        if not any(record.job == start.job for place in start.fit_folders for record in records_in(place)):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _open_earlier(self, folder: str, start: StoredStart) -> None:
+        last_alive = os.path.getmtime(folder)
+        self._start = replace(start, home=folder)
+        try:
+            self._journal.open_at(folder)
+            with self._journal.locked():
+                entries = self._journal.entries() if start.home == folder else []
+                self._journal.replace(without_notes(entries, Topic.INPUT))
+                self._note_shared_files(last_alive + _LATE_WRITE_SECONDS)
+                self._recover()
+        except (OSError, ValueError, FilesDiffer) as error:
+            self._fault = obstacles.cannot_keep_track(error)
+
+    def _note_shared_files(self, since: float) -> None:
+        for path in list(self._journal.summary().paths):
+            if os.path.isfile(path) and os.path.getmtime(path) > since:
+                self._journal.append(Note(Topic.SHARED, path=path))
