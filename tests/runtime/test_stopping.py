@@ -87,7 +87,7 @@ from tests.training import MIB, Model, block, fit, used_now
 fit(Model(), steps=1)
 model = Model(lambda model, output: model.kept.append(block(1)))
 model.register_buffer("table", block(40))
-limit = used_now() + 180 * MIB  # half-way between what the sixth save and the seventh would need
+limit = used_now() + 188 * MIB  # half-way between what the sixth save and the seventh would need
 saver, guard = ModelCheckpoint("mine", every_n_train_steps=20), MemoryGuard(host_limit=limit)
 fit(model, guard, saver, steps=1000, enable_checkpointing=True)
 """
