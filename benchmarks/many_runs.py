@@ -16,7 +16,7 @@ from pathlib import Path
 from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
 
 from guardtrain import MemoryGuard
-from guardtrain.outputs import event_files, records
+from guardtrain.log.format import event_files, records
 from tests.training import Model, fit
 
 MOST_SECONDS, MOST_RATIO = 10, 13

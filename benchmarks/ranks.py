@@ -19,9 +19,9 @@ import torch
 import torch.distributed as dist
 
 from guardtrain import MemoryGuard
-from guardtrain.agreement.store import JobStore
-from tests.agreement.simulated_ranks import SimulatedRanks
+from guardtrain.ranks.store import JobStore
 from tests.launchers import ENV, free_port
+from tests.ranks.simulated_ranks import SimulatedRanks
 
 WARM_UP, STEPS, LARGE_JOB = 500, 2000, 1000
 

@@ -16,10 +16,10 @@ from pathlib import Path
 
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
+from guardtrain.common.cards import Card
 from guardtrain.events import Diagnosis
-from guardtrain.outputs.cards import Card
-from guardtrain.outputs.logged_event import LoggedEvent
-from guardtrain.outputs.tensorboard import RunLog
+from guardtrain.log.format.logged_event import LoggedEvent
+from guardtrain.log.write.run_log import RunLog
 
 MOST_SECONDS, MOST_MIB = 10, 300
 TAGS = ("memory/host/used_mib", "memory/cuda/allocated_mib")

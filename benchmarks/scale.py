@@ -103,7 +103,7 @@ def healthy(steps=1500, mib=400, objects=1_000_000):
 def own_memory():
     """A million steps of `Guard`, with its log, around a step that does nothing."""
     from guardtrain import Guard
-    from guardtrain.sensors.host import HostSensor
+    from guardtrain.sensing.host import HostSensor
 
     sensor, levels, clock = HostSensor(), [], []
     with tempfile.TemporaryDirectory() as folder, Guard(nn.Linear(1, 1), dirpath=folder) as guard:
@@ -125,7 +125,7 @@ def own_memory():
 
 def crowded(native=False):
     """A diagnosis among ten million Python objects, with two live forked workers."""
-    from guardtrain.sensors.host import HostSensor
+    from guardtrain.sensing.host import HostSensor
 
     model, guard, sensor, levels = Model(leak_mib=0.5), timed_guard(), HostSensor(), []
     model.records = [{"id": 1000 + number, "tags": [float(number)]} for number in range(2_500_000)]
@@ -158,7 +158,7 @@ began = time.process_time()
 from guardtrain import MemoryGuard
 MemoryGuard()
 built = time.process_time()
-import guardtrain.session, guardtrain.callbacks.trainer_run
+import guardtrain.engine.session, guardtrain.integrations.lightning.describe
 print(built - began, time.process_time() - built)
 """
     runs = [map(float, subprocess.check_output([sys.executable, "-c", program]).split()) for _ in range(5)]

@@ -15,10 +15,10 @@ from pathlib import Path
 import psutil
 
 from benchmarks.report import TAGS, write_log
-from guardtrain.outputs.event_files import frame
-from guardtrain.outputs.writers import scalars_event
-from guardtrain.tab.catalogue import Catalogue
-from tests.tab.browser import chromium, tensorboard
+from guardtrain.log.format.event_files import frame
+from guardtrain.log.write.writers import scalars_event
+from guardtrain.report.tab.catalogue import Catalogue
+from tests.report.tab.browser import chromium, tensorboard
 
 MOST_SECONDS, MOST_BYTES_A_NEW_BYTE = 3, 4
 

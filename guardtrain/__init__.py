@@ -9,8 +9,8 @@ if TYPE_CHECKING:
     from guardtrain.callbacks.memory_monitor import MemoryMonitor
     from guardtrain.callbacks.memory_profiler import MemoryProfiler
     from guardtrain.events import Diagnosis, Event, MemoryLimitReached
-    from guardtrain.latest import latest_checkpoint
-    from guardtrain.loop import Guard
+    from guardtrain.integrations.latest import latest_checkpoint
+    from guardtrain.integrations.plain import Guard
     from guardtrain.profiling.lines import profile_lines
     from guardtrain.profiling.tracing import trace
 
@@ -34,12 +34,12 @@ _HOMES = {
     "AutoCompile": "callbacks.auto_compile",
     "Diagnosis": "events",
     "Event": "events",
-    "Guard": "loop",
+    "Guard": "integrations.plain",
     "MemoryGuard": "callbacks.memory_guard",
     "MemoryLimitReached": "events",
     "MemoryMonitor": "callbacks.memory_monitor",
     "MemoryProfiler": "callbacks.memory_profiler",
-    "latest_checkpoint": "latest",
+    "latest_checkpoint": "integrations.latest",
     "profile_lines": "profiling.lines",
     "trace": "profiling.tracing",
 }
@@ -50,7 +50,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module 'guardtrain' has no attribute {name!r}")
     home = import_module(f"guardtrain.{_HOMES[name]}")
     if _HOMES[name].startswith("callbacks."):
-        import_module("guardtrain.callbacks.base").join_loaded_namespaces()
+        import_module("guardtrain.integrations.lightning.base").join_loaded_namespaces()
     return getattr(home, name)
 
 

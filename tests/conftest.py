@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from guardtrain.sensors import heap, host
-from tests.sensors.simulated_clock import SimulatedClock
+from guardtrain.sensing import heap, host
+from tests.sensing.simulated_clock import SimulatedClock
 
 M_MMAP_THRESHOLD, IS_MMAPPED, HOLE_BYTES = -3, 2, 256 * 1024
 
@@ -81,7 +81,7 @@ def as_the_first_fit():
     """Earlier tests are no sweep, and their garbage and compiled code are not this test's."""
     import torch
 
-    from guardtrain.runtime import between_fits
+    from guardtrain.engine import between_fits
     from tests.resume.support import new_process
     from tests.training import free_native_leaks
 

@@ -1,4 +1,4 @@
-"""Checks of the whole guard on a device. tests/sensors/test_device.py simulates it; tests/gpu runs on hardware.
+"""Checks of the whole guard on a device. tests/sensing/test_device.py simulates it; tests/gpu runs on hardware.
 
 A subclass gives the `card` fixture: `options` for the Trainer, `block(mib)`, `fill(share, cached=False)`,
 `record_graph(mib)` and `take_from_driver(mib)`.
@@ -13,7 +13,7 @@ import torch
 
 from guardtrain import MemoryGuard, MemoryLimitReached, torch_internals
 from tests.compiling.test_parts import Backend, Distilled, compile_by_hand
-from tests.tab.support import lines_of, view_of
+from tests.report.tab.support import lines_of, view_of
 from tests.training import MIB, Model, curves, fit, kinds, leaking_backend
 
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from guardtrain import MemoryGuard, MemoryMonitor, latest_checkpoint
-from tests.outputs.support import report_json
+from tests.log.support import report_json
 from tests.training import ROOT, Model, fit, make_trainer
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")

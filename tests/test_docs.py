@@ -18,8 +18,9 @@ import torch
 import yaml
 
 import guardtrain
-from guardtrain import causes, cli
-from guardtrain.config import read_config
+from guardtrain import cli
+from guardtrain.autoload.config_file import read_config
+from guardtrain.diagnosis import advice as causes
 from guardtrain.events import Kind
 from tests.training import ROOT, Model, batches
 
@@ -117,7 +118,7 @@ class Reader:
                         self._type(["GUARDTRAIN=1", "python", "train.py"])
                     assert cli.main(words[1:]) == 0
                 case ["guardtrain", command, *_]:  # each starts a new Python, and tests/cli runs them
-                    patch.setattr(import_module(f"guardtrain.cli.{command}"), "run", check_files)
+                    patch.setattr(import_module(cli._COMMANDS[command]), "run", check_files)
                     assert cli.main(words[1:]) == 0
 
 

@@ -2,13 +2,15 @@
 
 import pytest
 
-from guardtrain import MemoryGuard, MemoryLimitReached, causes, remedies, resources
-from guardtrain.causes.words import Words
+from guardtrain import MemoryGuard, MemoryLimitReached, remedies
+from guardtrain.diagnosis import advice as causes
 from guardtrain.diagnosis import runner
-from guardtrain.findings import Finding
+from guardtrain.diagnosis.advice.words import Words
+from guardtrain.engine.observe import observer
+from guardtrain.policy.findings import Finding
 from guardtrain.policy.settings import ResourceRules
-from guardtrain.resources.spec import ResourceSpec
-from guardtrain.runtime import observer
+from guardtrain.sensing import resources
+from guardtrain.sensing.resources.spec import ResourceSpec
 from tests.training import Model, fit, kinds
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")

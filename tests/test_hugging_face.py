@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.outputs.support import report, report_json
+from tests.log.support import report, report_json
 from tests.processes import run_python
 from tests.training import MIB, ROOT
 

@@ -13,7 +13,7 @@ import pytest
 
 import guardtrain
 from guardtrain import Event, MemoryGuard, MemoryLimitReached
-from tests.outputs.support import leak
+from tests.log.support import leak
 from tests.training import MIB, ROOT, Model, block, fit, keep_a_block, kinds, used_now
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")

@@ -13,8 +13,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from guardtrain import MemoryGuard
-from guardtrain.sensors import heap
-from guardtrain.sensors.host import HostSensor
+from guardtrain.sensing import heap
+from guardtrain.sensing.host import HostSensor
 
 MIB = 2**20
 ROOT = Path(__file__).parent.parent

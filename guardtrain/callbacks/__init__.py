@@ -1,1 +1,1 @@
-"""The Lightning suite: thin adapters, and the only place that imports Lightning."""
+"""The public callbacks. Their hooks are in `guardtrain.integrations.lightning`."""

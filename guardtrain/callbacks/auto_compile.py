@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from guardtrain.callbacks.stateful_callback import StatefulCallback
 from guardtrain.compiling.rungs import RungSpec, build_ladder
-from guardtrain.options import Options
+from guardtrain.engine.options import Options
+from guardtrain.integrations.lightning.stateful_callback import StatefulCallback
 
 
 class AutoCompile(StatefulCallback):

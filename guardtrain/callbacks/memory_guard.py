@@ -4,10 +4,10 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from guardtrain.callbacks.stateful_callback import StatefulCallback
 from guardtrain.compiling.rungs import RungSpec
+from guardtrain.engine.options import check_options
 from guardtrain.events import Event
-from guardtrain.options import check_options
+from guardtrain.integrations.lightning.stateful_callback import StatefulCallback
 from guardtrain.supervisor.protocol import supervision
 
 
@@ -18,7 +18,7 @@ class _BeforeLoggersOpen:
         vars(guard)["log_dict"] = log_dict
         module = getattr(log_dict, "__self__", None)
         if module is not None and (guard._options.resume or supervision()):
-            from guardtrain.callbacks.logger_runs import before_loggers_open
+            from guardtrain.integrations.lightning.resume.logger_runs import before_loggers_open
 
             before_loggers_open(module.trainer)
 

@@ -2,9 +2,9 @@
 
 import os
 
-from guardtrain.callbacks.watching_callback import WatchingCallback
-from guardtrain.dirpaths import check_dirpath
-from guardtrain.options import Options
+from guardtrain.common.dirpaths import check_dirpath
+from guardtrain.engine.options import Options
+from guardtrain.integrations.lightning.hooks import WatchingCallback
 
 
 class MemoryMonitor(WatchingCallback):

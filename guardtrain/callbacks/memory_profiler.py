@@ -6,9 +6,14 @@ import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from guardtrain.callbacks.base import Callback
-from guardtrain.callbacks.lightning_internals import current_step, event_writer, is_accumulating, tensorboard_logger
-from guardtrain.outputs.writers import EventFile
+from guardtrain.integrations.lightning.base import Callback
+from guardtrain.integrations.lightning.internals.loops import (
+    current_step,
+    event_writer,
+    is_accumulating,
+    tensorboard_logger,
+)
+from guardtrain.log.write.writers import EventFile
 from guardtrain.profiling.publish import profile_event
 from guardtrain.profiling.tracing import Recorder
 

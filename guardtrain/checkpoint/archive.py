@@ -4,7 +4,7 @@ import zipfile
 import zlib
 from typing import IO
 
-from guardtrain.sizes import MIB
+from guardtrain.common.sizes import MIB
 
 DAMAGE = (OSError, EOFError, ValueError, RuntimeError, zipfile.BadZipFile, zlib.error)  # what reading one may raise
 

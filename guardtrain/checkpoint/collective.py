@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from guardtrain import torch_internals as internals
-from guardtrain.agreement import meetings
 from guardtrain.checkpoint import files
-from guardtrain.outputs import console
+from guardtrain.common import console
+from guardtrain.ranks import meetings
 
 First = Callable[[str, Any], Any]
 Write = Callable[[str], object]

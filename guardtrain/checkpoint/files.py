@@ -5,7 +5,7 @@ import posixpath
 
 from guardtrain.checkpoint import formats
 from guardtrain.checkpoint.formats import OWN_NAME, UNFINISHED
-from guardtrain.file_tree import is_local, list_folder, locate
+from guardtrain.common.file_tree import is_local, list_folder, locate
 
 
 def checkpoint_path(folder: str, step: int, token: str) -> str:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from guardtrain.checkpoint import formats
 from guardtrain.checkpoint.formats import Checkpoint, checkpoints_among
 from guardtrain.checkpoint.seal import is_undamaged
-from guardtrain.file_tree import is_local, list_files, list_folder, locate, remove_file
+from guardtrain.common.file_tree import is_local, list_files, list_folder, locate, remove_file
 
 HPC_NAME = re.compile(r"hpc_ckpt_\d+\.ckpt")  # what Lightning saves when Slurm gives notice
 _POINTER = re.compile(r"guard-([0-9a-f]{8})\.json")

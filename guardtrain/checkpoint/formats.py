@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from guardtrain.checkpoint import archive
 from guardtrain.checkpoint.inert import is_cut, load_inert
-from guardtrain.file_tree import list_files
+from guardtrain.common.file_tree import list_files
 
 OWN_NAME = re.compile(r"guard-step=(\d+)-[0-9a-f]{8}\.ckpt")
 UNFINISHED = ".unfinished"

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import fsspec
 
-from guardtrain.agreement.store import RanksApart
 from guardtrain.checkpoint import files, find
 from guardtrain.checkpoint.collective import First, Write, failure_of, write_alone, write_together
-from guardtrain.faults import Faults, Part
+from guardtrain.common.faults import Faults, Part
+from guardtrain.ranks.store import RanksApart
 
 _KEPT = 2
 

@@ -9,8 +9,8 @@ import hashlib
 from typing import IO, Any
 
 from guardtrain.checkpoint import archive
-from guardtrain.file_tree import list_files, locate
-from guardtrain.sizes import MIB
+from guardtrain.common.file_tree import list_files, locate
+from guardtrain.common.sizes import MIB
 
 _SAMPLED_BYTES = 32 * MIB  # at each end of a file in another format
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from guardtrain.arrangement import Arrangement
-from guardtrain.job_names import new_name
+from guardtrain.common.job_names import new_name
+from guardtrain.policy.arrangement import Arrangement
 
 STATE_FORMAT = 1
 

@@ -8,7 +8,7 @@ import fsspec
 import psutil
 import torch
 
-from guardtrain.sizes import MIB
+from guardtrain.common.sizes import MIB
 
 _BLOCK = 5 * MIB  # the least part that S3 takes
 _MOST_BLOCKS = 8_000  # it takes 10,000, and the size is an estimate

@@ -7,15 +7,15 @@ from importlib import import_module
 
 from guardtrain import __version__
 from guardtrain.cli.errors import CommandError
-from guardtrain.outputs.text import terminal_text
+from guardtrain.common.text import terminal_text
 
-# Each is a module here, with a docstring, `add_arguments(parser)`, and `run(arguments)`, which returns the exit status.
-_COMMANDS = (
-    "run",
-    "report",
-    "compare",
-    "doctor",
-)
+# Each module has a docstring, `add_arguments(parser)`, and `run(arguments)`, which returns the exit status.
+_COMMANDS = {
+    "run": "guardtrain.cli.run",
+    "report": "guardtrain.cli.report",
+    "compare": "guardtrain.cli.compare.command",
+    "doctor": "guardtrain.cli.doctor.command",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,8 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"guardtrain {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for name in _COMMANDS:
-        module = import_module(f"{__name__}.{name}")
+    for name, home in _COMMANDS.items():
+        module = import_module(home)
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)

@@ -6,7 +6,7 @@ import os
 import sys
 
 from guardtrain.cli.errors import CommandError
-from guardtrain.outputs.text import terminal_text
+from guardtrain.common.text import terminal_text
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     # Imported here, so that `doctor` still starts where TensorBoard or protobuf is broken.
-    from guardtrain.outputs import report, runs
+    from guardtrain.report import forms as report
+    from guardtrain.report import runs
 
     if not arguments.path.strip():
         raise CommandError("PATH is empty. Give the folder of a run, or a folder of runs such as lightning_logs.")
@@ -45,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
         else:
             text = report.as_text(next(summaries()))
         if arguments.html is not None:
-            from guardtrain.tab.page import as_html
+            from guardtrain.report.tab.page import as_html
 
             _write_page(arguments.html, as_html(summaries(), len(found.found) if arguments.all else 1, text))
     except runs.NoRun as error:

@@ -5,10 +5,10 @@ import os
 import sys
 import tempfile
 
-from guardtrain.callbacks.switch import named_file
+from guardtrain.autoload.switch import named_file
 from guardtrain.cli.errors import CommandError
-from guardtrain.job_names import check_name, new_name
-from guardtrain.sizes import parse_size
+from guardtrain.common.job_names import check_name, new_name
+from guardtrain.common.sizes import parse_size
 
 _DEFAULT_RESTARTS = 100
 _STATUSES = (
@@ -72,7 +72,7 @@ def _checked_name(given: str | None) -> str | None:
 
 def _checked_config(given: str | None) -> str | None:
     """The file to use, which may be the one that GUARDTRAIN names."""
-    from guardtrain.config import read_config
+    from guardtrain.autoload.config_file import read_config
 
     path = named_file() if given is None else given
     if path is None:
@@ -98,7 +98,7 @@ def _checked_limit(given: str | None) -> str | None:
 
 
 def _checked_dirpath(given: str | None) -> str | None:
-    from guardtrain.dirpaths import check_dirpath
+    from guardtrain.common.dirpaths import check_dirpath
 
     try:
         return check_dirpath(given)

@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from guardtrain import torch_internals as internals
-from guardtrain.arrangement import TOP, Arrangement, Placement
 from guardtrain.compiling.cuda_graphs import BatchMarker, release_pools
 from guardtrain.compiling.parts import CompiledModel, Override, Parts
 from guardtrain.compiling.rungs import EAGER, USER, Rung
@@ -20,6 +19,7 @@ from guardtrain.compiling.user_compiled import (
     has_compiled_neighbour,
     users_rung_with_cuda_graphs,
 )
+from guardtrain.policy.arrangement import TOP, Arrangement, Placement
 
 
 def refuse_compiling_twice(model: nn.Module, rungs: list[Rung]) -> None:

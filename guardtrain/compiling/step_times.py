@@ -4,8 +4,8 @@ import statistics
 from collections import deque
 from time import perf_counter
 
-from guardtrain import thresholds
 from guardtrain import torch_internals as internals
+from guardtrain.policy import thresholds
 from guardtrain.policy.observations import StepTime
 
 

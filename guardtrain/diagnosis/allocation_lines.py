@@ -14,12 +14,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from guardtrain import thresholds
 from guardtrain import torch_internals as internals
+from guardtrain.common.user_code import is_user_file
 from guardtrain.diagnosis.census import classes
 from guardtrain.diagnosis.census.user_source import Site, user_files
 from guardtrain.diagnosis.program import Program
-from guardtrain.user_code import is_user_file
+from guardtrain.policy import thresholds
 
 _RUN_THREADS = (threading.__file__, concurrent.futures.thread.__file__, multiprocessing.pool.__file__)
 

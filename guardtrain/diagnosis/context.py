@@ -4,15 +4,15 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from guardtrain import thresholds
 from guardtrain.compiling.parts import Parts
 from guardtrain.diagnosis.census.holders import Holder
 from guardtrain.diagnosis.census.walk import Census
 from guardtrain.diagnosis.program import Program
 from guardtrain.diagnosis.unheld_tensors import TensorCount
-from guardtrain.findings import Finding
+from guardtrain.policy import thresholds
 from guardtrain.policy.actions import Diagnose
-from guardtrain.resources.spec import Level, ResourceSpec
+from guardtrain.policy.findings import Finding
+from guardtrain.sensing.resources.spec import Level, ResourceSpec
 
 # It yields to wait for a step, and returns whether the diagnosis is complete.
 Steps = Generator[None, None, bool]

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from guardtrain import thresholds
 from guardtrain.diagnosis.census import classes
 from guardtrain.diagnosis.program import Program
+from guardtrain.policy import thresholds
 from guardtrain.remedies import collect
 
 

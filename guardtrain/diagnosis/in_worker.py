@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from guardtrain import torch_internals as internals
+from guardtrain.common.user_code import frame_variables
 from guardtrain.diagnosis.census.nodes import Root
 from guardtrain.diagnosis.census.user_source import stack_of
 from guardtrain.diagnosis.context import DiagnosisContext, Gauge
 from guardtrain.diagnosis.program import Program
 from guardtrain.diagnosis.runner import DiagnosisRunner
-from guardtrain.findings import Finding
-from guardtrain.position.workers import WorkerStreams
-from guardtrain.resources import host
-from guardtrain.sensors.host import HostSensor
-from guardtrain.user_code import frame_variables
+from guardtrain.policy.findings import Finding
+from guardtrain.resume.position.workers import WorkerStreams
+from guardtrain.sensing.host import HostSensor
+from guardtrain.sensing.resources import host
 
 
 def start(request: bytes, path: str) -> None:

@@ -8,16 +8,16 @@ from typing import Any
 
 from torch.utils.data import Dataset, IterableDataset
 
-from guardtrain import thresholds
 from guardtrain import torch_internals as internals
 from guardtrain.diagnosis.census.holders import Holder
 from guardtrain.diagnosis.census.source import filling_sites, uses_of
 from guardtrain.diagnosis.census.user_source import Site, source_line
 from guardtrain.diagnosis.context import DiagnosisContext
 from guardtrain.diagnosis.holder_findings import from_holder, site_in_source, with_bound, with_owners
-from guardtrain.diagnosis.watching.stores import StoreLookout
-from guardtrain.diagnosis.watching.watch import watch
-from guardtrain.findings import Finding
+from guardtrain.diagnosis.line_tracing.stores import StoreLookout
+from guardtrain.diagnosis.line_tracing.watch import watch
+from guardtrain.policy import thresholds
+from guardtrain.policy.findings import Finding
 
 _NEVER_FILLED_BY_A_COMPILER = ("model", "trainer", "data")
 _MAPPINGS = ("dict", "OrderedDict", "defaultdict", "_lru_cache_wrapper")

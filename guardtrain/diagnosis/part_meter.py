@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from guardtrain import thresholds
 from guardtrain import torch_internals as internals
 from guardtrain.diagnosis.census import tensors
+from guardtrain.policy import thresholds
 
 
 class PartMeter:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from guardtrain import thresholds
 from guardtrain import torch_internals as internals
 from guardtrain.diagnosis.census import classes
 from guardtrain.diagnosis.census.amounts import Amounts
@@ -24,9 +23,10 @@ from guardtrain.diagnosis.census.roots import (
 )
 from guardtrain.diagnosis.census.tensors import is_on_device
 from guardtrain.diagnosis.census.walk import Census
-from guardtrain.findings import HolderPath
+from guardtrain.policy import thresholds
+from guardtrain.policy.findings import HolderPath
 from guardtrain.profiling.storages import storages_of
-from guardtrain.sensors.workers import child_processes
+from guardtrain.sensing.workers import child_processes
 
 
 @dataclass(frozen=True)

@@ -3,10 +3,10 @@
 from guardtrain.diagnosis.census.holders import find_holders, held_at
 from guardtrain.diagnosis.census.walk import Census
 from guardtrain.diagnosis.program import Program
-from guardtrain.findings import HolderPath
 from guardtrain.policy.actions import Recount
+from guardtrain.policy.findings import HolderPath
 from guardtrain.policy.observations import Recounted
-from guardtrain.resources import BY_NAME
+from guardtrain.sensing.resources import BY_NAME
 
 
 def recount(program: Program, request: Recount, before: Census, *, wide: bool) -> Recounted:

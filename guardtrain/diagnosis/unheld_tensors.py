@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from guardtrain import thresholds
 from guardtrain import torch_internals as internals
 from guardtrain.diagnosis.census import classes
 from guardtrain.diagnosis.census.amounts import Amounts
 from guardtrain.diagnosis.census.tensors import TensorScale
 from guardtrain.diagnosis.program import Program
+from guardtrain.policy import thresholds
 from guardtrain.profiling.storages import storages_of
 
 

@@ -10,8 +10,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from guardtrain.findings import Finding
 from guardtrain.policy.actions import Diagnose
+from guardtrain.policy.findings import Finding
 
 # Text, since a spawned worker that failed to import guardtrain while unpickling would die of it.
 _START = """

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from guardtrain.arrangement import Arrangement
-from guardtrain.findings import HolderPath
+from guardtrain.policy.arrangement import Arrangement
+from guardtrain.policy.findings import HolderPath
 from guardtrain.policy.observations import Reading, RecountReason
 from guardtrain.policy.reports import Account, Report
 

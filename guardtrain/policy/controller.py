@@ -3,24 +3,24 @@
 import math
 from collections.abc import Iterator, Mapping
 
-from guardtrain import thresholds
-from guardtrain.growth.detector import Detector
+from guardtrain.policy import thresholds
 from guardtrain.policy.actions import Action, CancelStop, Recycle, SetRung, Stop, StopReason, WarnOfLimit
-from guardtrain.policy.cures import Cures
-from guardtrain.policy.epochs import Epochs
+from guardtrain.policy.checkpoint.limits import LimitCheck
+from guardtrain.policy.checkpoint.out_of_memory import explain_failure, fragmentation
+from guardtrain.policy.checkpoint.risk import steps_of_room
+from guardtrain.policy.checkpoint.safety import SafetyCheckpoints
+from guardtrain.policy.checkpoint.validation import ValidationWatch
+from guardtrain.policy.compiling.rungs import RungChoice
 from guardtrain.policy.history import ResourceHistory
-from guardtrain.policy.limits import LimitCheck
+from guardtrain.policy.leaks.epochs import Epochs
+from guardtrain.policy.leaks.states import State
 from guardtrain.policy.observations import GarbageCounted, Measured, Observation, Recounted, Recycled, Released, Result
-from guardtrain.policy.out_of_memory import explain_failure, fragmentation
-from guardtrain.policy.recycling import Recycling
+from guardtrain.policy.remedies.cures import Cures
+from guardtrain.policy.remedies.recycling import Recycling
 from guardtrain.policy.reports import Account, WorkersRecycled
-from guardtrain.policy.risk import steps_of_room
-from guardtrain.policy.rungs import RungChoice
-from guardtrain.policy.safety import SafetyCheckpoints
 from guardtrain.policy.settings import HOST, ResourceRules, Settings
-from guardtrain.policy.states import State
 from guardtrain.policy.tracker import GrowthTracker
-from guardtrain.policy.validation import ValidationWatch
+from guardtrain.policy.trend.detector import Detector
 
 
 class Controller:

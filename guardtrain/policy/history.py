@@ -4,12 +4,12 @@ import math
 from collections import deque
 from collections.abc import Sequence
 
-from guardtrain import thresholds
-from guardtrain.growth.detector import Detector, Rise
-from guardtrain.growth.forecast import Forecast
-from guardtrain.growth.leaps import Heights, Leap, Leaps, next_gain
+from guardtrain.policy import thresholds
 from guardtrain.policy.observations import Reading
 from guardtrain.policy.settings import ResourceRules
+from guardtrain.policy.trend.detector import Detector, Rise
+from guardtrain.policy.trend.forecast import Forecast
+from guardtrain.policy.trend.leaps import Heights, Leap, Leaps, next_gain
 
 
 def growth_threshold(rules: ResourceRules, reading: Reading) -> float:

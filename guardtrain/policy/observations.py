@@ -5,9 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from guardtrain import thresholds
-from guardtrain.arrangement import TOP, Arrangement
-from guardtrain.findings import Finding, HolderPath
+from guardtrain.policy import thresholds
+from guardtrain.policy.arrangement import TOP, Arrangement
+from guardtrain.policy.findings import Finding, HolderPath
 
 Moment = Literal["step", "validation_batch", "epoch_end", "validation_end", "before_stop", "run_end", "out_of_memory"]
 RecountReason = Literal["epoch_ended", "curve_is_flat"]

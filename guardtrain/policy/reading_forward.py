@@ -2,7 +2,7 @@
 
 import math
 
-from guardtrain import thresholds
+from guardtrain.policy import thresholds
 from guardtrain.policy.observations import Reading
 
 

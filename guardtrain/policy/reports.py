@@ -1,10 +1,10 @@
-"""What the decisions have to tell, as data. guardtrain/messages.py puts each into words."""
+"""What the decisions have to tell, as data. guardtrain/engine/messages.py puts each into words."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from guardtrain.arrangement import NamedRung
-from guardtrain.findings import Finding
+from guardtrain.policy.arrangement import NamedRung
+from guardtrain.policy.findings import Finding
 from guardtrain.policy.observations import Reading, StepTime
 
 Verdict = Literal["leak", "unconfirmed"]

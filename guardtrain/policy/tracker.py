@@ -4,16 +4,18 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from guardtrain import thresholds
-from guardtrain.findings import Finding
-from guardtrain.growth.detector import Detector, Rise
-from guardtrain.policy import levelling
+from guardtrain.policy import thresholds
 from guardtrain.policy.actions import CountGarbage, Diagnose, Measure, Recount
-from guardtrain.policy.cures import Cures
-from guardtrain.policy.diagnosing import diagnosis_interval, has_room_to_diagnose, is_diagnosis_due
-from guardtrain.policy.epochs import Epochs
-from guardtrain.policy.growth import Growth
+from guardtrain.policy.compiling.rungs import RungChoice
+from guardtrain.policy.compiling.trials import Actions, Trials
+from guardtrain.policy.findings import Finding
 from guardtrain.policy.history import ResourceHistory
+from guardtrain.policy.leaks import levelling
+from guardtrain.policy.leaks.diagnosing import diagnosis_interval, has_room_to_diagnose, is_diagnosis_due
+from guardtrain.policy.leaks.epochs import Epochs
+from guardtrain.policy.leaks.growth import Growth
+from guardtrain.policy.leaks.states import State, Trigger
+from guardtrain.policy.leaks.verdicts import Verdicts
 from guardtrain.policy.observations import (
     Diagnosed,
     GarbageCounted,
@@ -23,12 +25,10 @@ from guardtrain.policy.observations import (
     RecountReason,
     Released,
 )
+from guardtrain.policy.remedies.cures import Cures
 from guardtrain.policy.reports import Account, KeptInCheck, Leaking
-from guardtrain.policy.rungs import RungChoice
-from guardtrain.policy.states import State, Trigger
-from guardtrain.policy.trend import Trend, still_growing, trend
-from guardtrain.policy.trials import Actions, Trials
-from guardtrain.policy.verdicts import Verdicts
+from guardtrain.policy.trend.detector import Detector, Rise
+from guardtrain.policy.trend.still_growing import Trend, still_growing, trend
 
 
 class GrowthTracker:

@@ -5,8 +5,8 @@ import io
 from PIL import Image, ImageDraw
 from tensorboard.compat.proto.summary_pb2 import Summary
 
+from guardtrain.common.sizes import format_size
 from guardtrain.profiling.allocations import PHASES, Group
-from guardtrain.sizes import format_size
 
 MOST_BARS = 30
 _COLOURS = dict(zip(PHASES, ("#0072b2", "#e69f00", "#009e73", "#999999"), strict=True))

@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
+from guardtrain.common.sizes import MIB, format_size
 from guardtrain.profiling.ledger import Ledger
 from guardtrain.profiling.storages import StorageWatcher
 from guardtrain.profiling.tables import Table
-from guardtrain.sensors.process import open_process
-from guardtrain.sizes import MIB, format_size
+from guardtrain.sensing.process import open_process
 
 
 @dataclass

@@ -12,10 +12,10 @@ from typing import Any, ParamSpec, TextIO, TypeVar, overload
 
 import torch
 
-from guardtrain.outputs.text import terminal_text
+from guardtrain.common.text import terminal_text
+from guardtrain.common.user_code import format_location
 from guardtrain.profiling.line_events import LineEvents
 from guardtrain.profiling.line_recorder import LineRecorder
-from guardtrain.user_code import format_location
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from guardtrain import torch_internals as internals
-from guardtrain.user_code import user_location
+from guardtrain.common.user_code import user_location
 
 
 class Origin(NamedTuple):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from guardtrain.outputs.text import markdown_text, terminal_text
+from guardtrain.common.text import markdown_text, terminal_text
 
 
 @dataclass(frozen=True)

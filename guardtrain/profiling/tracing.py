@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from guardtrain import torch_internals as internals
-from guardtrain import user_code
+from guardtrain.common import user_code
 from guardtrain.profiling.allocations import Allocation, tabulate
 from guardtrain.profiling.ledger import Ledger, Life, Usage, peak_usage, tick, usage_at
 from guardtrain.profiling.origins import Origins

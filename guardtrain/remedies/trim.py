@@ -3,8 +3,8 @@
 import torch
 
 from guardtrain.policy.actions import Release
-from guardtrain.resources import BY_NAME
-from guardtrain.sensors import heap
+from guardtrain.sensing import heap
+from guardtrain.sensing.resources import BY_NAME
 
 NAME = "malloc_trim"
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from guardtrain.checkpoint import seal
-from guardtrain.file_tree import exists
-from guardtrain.job_names import new_name
-from guardtrain.outputs import console
+from guardtrain.common import console
+from guardtrain.common.file_tree import exists
+from guardtrain.common.job_names import new_name
 from guardtrain.resume import matching, records, source, state_files, words
 from guardtrain.resume.claim import Claim
 from guardtrain.resume.given import Given

@@ -16,8 +16,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from guardtrain.file_tree import is_local, list_folder, locate, remove_file, replace_file
-from guardtrain.outputs.liveness import Author
+from guardtrain.common.file_tree import is_local, list_folder, locate, remove_file, replace_file
+from guardtrain.common.liveness import Author
 
 PULSE_SECONDS = 2.0
 PATIENCE_SECONDS = 20.0

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
+from guardtrain.common.user_code import is_user_file
 from guardtrain.resume.identity import hidden
-from guardtrain.user_code import is_user_file
 
 Leaf = tuple[str, object]
 

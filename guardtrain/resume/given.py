@@ -1,7 +1,7 @@
 """The checkpoint that a fit would load if it had no guard, and what it is to an interrupted fit."""
 
 from guardtrain.checkpoint import archive, find, seal
-from guardtrain.file_tree import absolute
+from guardtrain.common.file_tree import absolute
 from guardtrain.resume.records import FitRecord, Sealed
 
 

@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from guardtrain.job_names import new_name
-from guardtrain.outputs.liveness import Author
+from guardtrain.common.job_names import new_name
+from guardtrain.common.liveness import Author
 from guardtrain.resume.ledger import FitReport, Ledger, ProcessLedger
 from guardtrain.resume.records import FitRecord, SlurmStart
 

@@ -8,11 +8,11 @@ from functools import cache
 from typing import NoReturn
 
 from guardtrain.checkpoint import files, seal
-from guardtrain.file_tree import absolute, exists
-from guardtrain.job_names import new_name
-from guardtrain.outputs import console
-from guardtrain.outputs.liveness import Author
-from guardtrain.outputs.threadless import is_address_space_limited
+from guardtrain.common import console
+from guardtrain.common.file_tree import absolute, exists
+from guardtrain.common.job_names import new_name
+from guardtrain.common.liveness import Author
+from guardtrain.log.write.threadless import is_address_space_limited
 from guardtrain.resume import records, source, state_files, words
 from guardtrain.resume.choose import Choice, Chooser
 from guardtrain.resume.claim import Claim, Heartbeat

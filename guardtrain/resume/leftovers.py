@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from guardtrain.checkpoint import files, find
-from guardtrain.file_tree import absolute
+from guardtrain.common.file_tree import absolute
 from guardtrain.resume import records, state_files
 from guardtrain.resume.records import FitRecord
 

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from guardtrain.attempt import current
 from guardtrain.checkpoint import find
 from guardtrain.checkpoint.state import SavedState
-from guardtrain.position.digests import digest
+from guardtrain.resume.attempt import current
 from guardtrain.resume.job import Job, JobRefused
 from guardtrain.resume.journal import Journal
+from guardtrain.resume.position.digests import digest
 from guardtrain.resume.values import Values
 
 _SAMPLED_PARAMETERS = 16

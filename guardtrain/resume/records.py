@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 from guardtrain.checkpoint import find
-from guardtrain.file_tree import absolute, list_folder, locate, remove_file, replace_file
+from guardtrain.common.file_tree import absolute, list_folder, locate, remove_file, replace_file
 from guardtrain.resume.identity import COMMAND, Identity
 
 T = TypeVar("T")

@@ -10,15 +10,15 @@ from pathlib import PurePath
 from types import FrameType
 from typing import Any, NamedTuple
 
-from guardtrain.file_tree import absolute, exists
+from guardtrain.common.file_tree import absolute, exists
+from guardtrain.common.user_code import frame_variables
+from guardtrain.resume.state import kinds, tokens
+from guardtrain.resume.state.baseline import Change, Difference
+from guardtrain.resume.state.containers import ITEMS
+from guardtrain.resume.state.frames import set_variables
+from guardtrain.resume.state.tensors import BYTES
+from guardtrain.resume.state.walk import readable, step_of
 from guardtrain.resume.values import is_of_this_start
-from guardtrain.state import kinds, tokens
-from guardtrain.state.baseline import Change, Difference
-from guardtrain.state.containers import ITEMS
-from guardtrain.state.frames import set_variables
-from guardtrain.state.tensors import BYTES
-from guardtrain.state.walk import readable, step_of
-from guardtrain.user_code import frame_variables
 
 Names = dict[str, tuple[Any, str]]  # text, and the file or folder of the job's that it names
 

@@ -10,12 +10,12 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from guardtrain.file_tree import is_local, locate
+from guardtrain.common.file_tree import is_local, locate
 from guardtrain.resume import state_files
-from guardtrain.state.baseline import Change, StartTokens
-from guardtrain.state.left_behind import Refuse
-from guardtrain.state.nodes import Nodes
-from guardtrain.state.pickling import Pickler, Sources, Targets, Unpickler
+from guardtrain.resume.state.baseline import Change, StartTokens
+from guardtrain.resume.state.left_behind import Refuse
+from guardtrain.resume.state.nodes import Nodes
+from guardtrain.resume.state.pickling import Pickler, Sources, Targets, Unpickler
 
 _OFFSET = struct.Struct("<Q")
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from guardtrain.user_code import is_user_file
+from guardtrain.common.user_code import is_user_file
 
 _EDITED_SINCE_IMPORT = "edited since it was imported"
 _CACHE_HEADER = struct.Struct("<4xIII")  # a .pyc file's flags, and its source's time and size

@@ -9,8 +9,8 @@ import zlib
 from collections.abc import Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
-from guardtrain.file_tree import exists, is_local, list_folder, locate, remove_file, replace_file
-from guardtrain.sizes import MIB
+from guardtrain.common.file_tree import exists, is_local, list_folder, locate, remove_file, replace_file
+from guardtrain.common.sizes import MIB
 
 STATE_FILE_FORMAT = 1
 

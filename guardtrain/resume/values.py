@@ -20,11 +20,11 @@ import numpy as np
 import psutil
 import torch
 
-from guardtrain.position.digests import digest
-from guardtrain.position.selections import sample_lists
+from guardtrain.common.user_code import frame_variables, is_user_file
 from guardtrain.resume.flatten import Leaf, as_text, digest_of, layers_digest, leaves
 from guardtrain.resume.identity import COMMAND, Identity, command_digest, hidden
-from guardtrain.user_code import frame_variables, is_user_file
+from guardtrain.resume.position.digests import digest
+from guardtrain.resume.position.selections import sample_lists
 
 _LARGEST_SEED = 2**32  # torch's own, where the script sets none, has 64 bits
 _CLOCK_UNITS = (1, 1e3, 1e6, 1e9)  # from seconds to nanoseconds

@@ -4,9 +4,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from guardtrain.endings import Ending, ending_of, signal_of
+from guardtrain.common.endings import Ending, ending_of, signal_of
+from guardtrain.common.faults import Faults, Part
 from guardtrain.events import Event, Results
-from guardtrain.faults import Faults, Part
 from guardtrain.supervisor.protocol import StageReporter
 
 

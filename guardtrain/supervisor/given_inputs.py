@@ -7,7 +7,7 @@ import os
 import stat
 import termios
 
-from guardtrain.attempt.inputs import file_id
+from guardtrain.resume.attempt.inputs import file_id
 
 
 class GivenInputs:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from guardtrain.endings import SIGNALLED, Ending
+from guardtrain.common.endings import SIGNALLED, Ending
 from guardtrain.resume.ledger import FitReport
 from guardtrain.supervisor.protocol import StageReport
 

@@ -12,9 +12,9 @@ import time
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from guardtrain.endings import Ending
+from guardtrain.common.endings import Ending
+from guardtrain.common.liveness import Author
 from guardtrain.events import Diagnosis, diagnosis_from
-from guardtrain.outputs.liveness import Author
 from guardtrain.resume.ledger import FitReport, SharedLedger, json_lines
 
 VARIABLE = "GUARDTRAIN_RUN"

@@ -8,7 +8,7 @@ from dataclasses import replace
 import psutil
 
 from guardtrain.checkpoint import files
-from guardtrain.endings import SIGNALLED
+from guardtrain.common.endings import SIGNALLED
 from guardtrain.resume import records, source, words
 from guardtrain.resume.claim import Claim, Heartbeat
 from guardtrain.resume.ledger import FitReport

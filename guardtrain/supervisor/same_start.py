@@ -7,13 +7,13 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from guardtrain.attempt import boot, obstacles, process_name, setting
-from guardtrain.attempt.entries import Mark, Moment, Note, Topic
-from guardtrain.attempt.errors import FilesDiffer
-from guardtrain.attempt.journal import Journal
-from guardtrain.attempt.paths import JOURNAL_NAME
-from guardtrain.attempt.setting import Setting, digest
-from guardtrain.attempt.undo import Undo, without_notes
+from guardtrain.resume.attempt import boot, obstacles, process_name, setting
+from guardtrain.resume.attempt.entries import Mark, Moment, Note, Topic
+from guardtrain.resume.attempt.errors import FilesDiffer
+from guardtrain.resume.attempt.journal import Journal
+from guardtrain.resume.attempt.paths import JOURNAL_NAME
+from guardtrain.resume.attempt.setting import Setting, digest
+from guardtrain.resume.attempt.undo import Undo, without_notes
 from guardtrain.resume.claim import PATIENCE_SECONDS, PULSE_SECONDS, Claim
 from guardtrain.resume.records import records_in
 from guardtrain.supervisor import stored_start

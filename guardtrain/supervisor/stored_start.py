@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
 
-from guardtrain.attempt.paths import JOURNAL_NAME
-from guardtrain.file_tree import replace_file
+from guardtrain.common.file_tree import replace_file
+from guardtrain.resume.attempt.paths import JOURNAL_NAME
 from guardtrain.resume.job import Job, Supervised
 from guardtrain.resume.ledger import ProcessLedger
 from guardtrain.resume.records import records_in

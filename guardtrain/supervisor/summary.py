@@ -5,10 +5,10 @@ import shlex
 import sys
 from collections.abc import Sequence
 
-from guardtrain.endings import Ending
-from guardtrain.outputs.cards import Card, Rows, format_count
-from guardtrain.outputs.text import terminal_text
-from guardtrain.sizes import format_size
+from guardtrain.common.cards import Card, Rows, format_count
+from guardtrain.common.endings import Ending
+from guardtrain.common.sizes import format_size
+from guardtrain.common.text import terminal_text
 from guardtrain.supervisor.judge import Attempt, Outcome, steps_redone
 
 

@@ -1,4 +1,4 @@
-"""The private torch names that guardtrain uses, by topic. tests/test_upstream.py fails when one moves."""
+"""The private torch names that guardtrain uses, by topic."""
 
 # ruff: noqa: F403
 from guardtrain.torch_internals.autograd import *

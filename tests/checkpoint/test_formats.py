@@ -8,8 +8,8 @@ import pytest
 import torch
 from lightning.pytorch.strategies import FSDPStrategy, fsdp
 
-from guardtrain.callbacks import lightning_saving
 from guardtrain.checkpoint import files, find
+from guardtrain.integrations.lightning.internals import saving as lightning_saving
 
 
 class Outer:

@@ -8,11 +8,13 @@ import psutil
 import pytest
 import torch
 
-from guardtrain.cli import compare, main, trial
+from guardtrain.cli import main
 from guardtrain.cli.child import ChildFailed, call_in_child
+from guardtrain.cli.compare import command as compare
+from guardtrain.cli.compare import measure_rung as trial
+from guardtrain.cli.compare.table import Row, render
+from guardtrain.cli.compare.workload import load, moved
 from guardtrain.cli.errors import CommandError
-from guardtrain.cli.verdict import Row, render
-from guardtrain.cli.workload import load, moved
 from tests.processes import run_forked
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -127,7 +129,7 @@ def test_the_example_resnet_never_shrinks_its_image():
 
 def test_default_rungs_are_the_modes_what_works_and_what_the_file_registers():
     request = {"path": write(LEAKY + FAULTY_BACKENDS), "function": "build", "rungs": None, "device": "cpu"}
-    rungs = call_in_fork("guardtrain.cli.trial:plan", request)["rungs"]
+    rungs = call_in_fork("guardtrain.cli.compare.measure_rung:plan", request)["rungs"]
     modes = ["inductor", "inductor:reduce-overhead", "inductor:max-autotune"]
     assert rungs == ["eager", *modes, "aot_eager", "broken", "crashing", "leaky"]
 
@@ -140,7 +142,7 @@ def test_a_lightning_module_runs_in_its_own_trainer(namespace, rung, forward_onl
     pytest.importorskip(namespace)
     path = write(LEAKY + LIGHTNING.format(namespace=namespace))
     request = {"path": path, "function": "lit", "rung": rung, "device": "cpu", "forward_only": forward_only}
-    result = call_in_fork("guardtrain.cli.trial:measure", request)
+    result = call_in_fork("guardtrain.cli.compare.measure_rung:measure", request)
     assert result["leaks"]
     assert result["growth_bytes_per_step"] == pytest.approx(kib * 1024, rel=0.05)
 

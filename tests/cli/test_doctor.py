@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from guardtrain.cli import doctor, main, torch_facts
-from guardtrain.cli.faults import find_faults
+from guardtrain.cli import main
+from guardtrain.cli.doctor import command as doctor
+from guardtrain.cli.doctor import torch_facts
+from guardtrain.cli.doctor.known_faults import find_faults
 
 
 @pytest.fixture(autouse=True)

@@ -8,10 +8,10 @@ import pytest
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from guardtrain import MemoryGuard, MemoryLimitReached
-from guardtrain.outputs import records
-from guardtrain.outputs.cards import Card
-from guardtrain.outputs.tensorboard import RunLog
-from tests.outputs.support import (
+from guardtrain.common.cards import Card
+from guardtrain.log.format import records
+from guardtrain.log.write.run_log import RunLog
+from tests.log.support import (
     HOSTILE,
     USED,
     diagnosis,
@@ -261,12 +261,12 @@ def test_it_needs_no_torch_and_no_unicode_terminal():
         "-X", "importtime", "-m", "guardtrain", "report", "log", "--html", "a.html", env={"PYTHONIOENCODING": "ascii"}
     )
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert "guardtrain.outputs.runs" in imported and not {"torch", "lightning", "PIL"} & imported
+    assert "guardtrain.report.runs" in imported and not {"torch", "lightning", "PIL"} & imported
     assert "mod\\xe8le" in done.stdout
 
 
 def test_a_stored_log_of_format_1_opens():
-    told = report_json(ROOT / "tests/outputs/fixtures/format_1")
+    told = report_json(ROOT / "tests/log/fixtures/format_1")
     assert [event["kind"] for event in told["events"]] == ["leak", "leak", "notice"]
     assert [event["diagnosis"]["holder"] for event in told["leaks"]] == ["model.kept"]
     assert (told["ended"], told["curves"][USED]) == (

@@ -6,14 +6,15 @@ import types
 import pytest
 from torch import nn
 
-from guardtrain import MemoryGuard, thresholds
+from guardtrain import MemoryGuard
 from guardtrain.diagnosis.census.holders import find_holders
 from guardtrain.diagnosis.program import Program
 from guardtrain.diagnosis.recount import recount
-from guardtrain.findings import HolderPath
+from guardtrain.policy import thresholds
 from guardtrain.policy.actions import Recount
 from guardtrain.policy.controller import Controller
-from guardtrain.resources import host
+from guardtrain.policy.findings import HolderPath
+from guardtrain.sensing.resources import host
 from tests.training import MIB, Model, block, fit, keep_a_block, leaking_backend
 
 BUDGETS = [("CENSUS_NODES_A_TIER", each) for each in (1, 3, 6, 9, 14)]

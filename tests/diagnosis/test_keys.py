@@ -13,8 +13,8 @@ from guardtrain.diagnosis.census.holders import find_holders
 from guardtrain.diagnosis.census.keys import key_label
 from guardtrain.diagnosis.evidence.recompiles import find_recompiles
 from guardtrain.diagnosis.program import Program
-from guardtrain.resources import host
-from tests.outputs.support import report
+from guardtrain.sensing.resources import host
+from tests.log.support import report
 from tests.training import MIB, Model, block, diagnose, fit, used_now
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")

@@ -14,9 +14,9 @@ import torch
 from PIL import Image
 
 from guardtrain.diagnosis import allocation_lines
-from guardtrain.sensors import heap
-from guardtrain.sensors.host import HostSensor
-from guardtrain.sensors.pools import resident_by_pool
+from guardtrain.sensing import heap
+from guardtrain.sensing.host import HostSensor
+from guardtrain.sensing.pools import resident_by_pool
 from tests.processes import run_python
 from tests.training import MIB, Model, diagnose, leak_natively, line_of
 

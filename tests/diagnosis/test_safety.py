@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 from guardtrain import MemoryGuard
-from guardtrain.causes.compilation import describe_recompiles
+from guardtrain.diagnosis.advice.compilation import describe_recompiles
 from guardtrain.diagnosis.census.holders import find_holders
 from guardtrain.diagnosis.evidence.recompiles import read_guard_failure
 from guardtrain.diagnosis.program import Program
-from guardtrain.resources import host
+from guardtrain.sensing.resources import host
 from tests.training import MIB, Model, assert_same_weights, block, fit, keep_a_block, kinds
 
 CALLS = []

@@ -12,7 +12,7 @@ from guardtrain.diagnosis.census.bounds import find_bound
 from guardtrain.diagnosis.census.holders import find_holders
 from guardtrain.diagnosis.census.source import only_site, uses_of
 from guardtrain.diagnosis.program import Program
-from guardtrain.resources import host
+from guardtrain.sensing.resources import host
 
 HEADER = """\
 import torch

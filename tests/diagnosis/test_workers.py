@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("as_the_first_fit")
 
 @pytest.fixture(autouse=True)
 def workers_are_read_exactly(monkeypatch):
-    monkeypatch.setattr("guardtrain.sensors.workers.LARGE", math.inf)  # whatever earlier tests have left behind
+    monkeypatch.setattr("guardtrain.sensing.workers.LARGE", math.inf)  # whatever earlier tests have left behind
 
 
 class Documents(Dataset):

@@ -11,9 +11,9 @@ from torch.utils.data import DataLoader
 
 from guardtrain import MemoryGuard, MemoryLimitReached
 from tests.device_checks import DeviceChecks
-from tests.position import jobs
+from tests.engine.test_out_of_memory import FailsIn
 from tests.processes import run_python
-from tests.runtime.test_out_of_memory import FailsIn
+from tests.resume.position import jobs
 from tests.training import MIB, Model, assert_same_weights, fit, kinds, leak_natively
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]

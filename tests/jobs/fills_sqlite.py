@@ -4,7 +4,7 @@ import dataclasses
 import json
 import sqlite3
 
-from guardtrain.sensors import heap
+from guardtrain.sensing import heap
 from tests.training import MIB, diagnose, line_of
 
 DATABASE = sqlite3.connect(":memory:")

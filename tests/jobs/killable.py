@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader
 
 from guardtrain import MemoryGuard
-from tests.position.jobs import Job, Samples, seed
+from tests.resume.position.jobs import Job, Samples, seed
 from tests.training import make_trainer
 
 KILL_AT = 13

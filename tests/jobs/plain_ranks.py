@@ -13,15 +13,16 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from guardtrain import Guard, MemoryLimitReached, thresholds, torch_internals
-from guardtrain.agreement import meetings
-from guardtrain.agreement.store import JobStore
+from guardtrain import Guard, MemoryLimitReached, torch_internals
+from guardtrain.checkpoint import cost as save_cost
+from guardtrain.engine.publish.findings_exchange import FindingsExchange
+from guardtrain.policy import thresholds
 from guardtrain.policy.actions import Checkpoint
 from guardtrain.policy.observations import Reading
-from guardtrain.runtime import save_cost
-from guardtrain.runtime.findings_exchange import FindingsExchange
-from guardtrain.sensors import limits
-from tests.sensors.fake_cgroup import mount, write_v2
+from guardtrain.ranks import meetings
+from guardtrain.ranks.store import JobStore
+from guardtrain.sensing import limits
+from tests.sensing.fake_cgroup import mount, write_v2
 from tests.training import MIB, block, used_now
 
 RANK = int(os.environ["RANK"])

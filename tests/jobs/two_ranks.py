@@ -12,8 +12,8 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from guardtrain import MemoryGuard, MemoryLimitReached, latest_checkpoint
-from guardtrain.agreement import meetings
-from guardtrain.runtime.ranks import ManyRanks
+from guardtrain.ranks import meetings
+from guardtrain.ranks.voting import ManyRanks
 from tests.jobs.resumable import Resumable
 from tests.training import MIB, Model, batches, block, leak_natively, leaking_backend, make_trainer, used_now
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from guardtrain import MemoryGuard
 from guardtrain.supervisor.protocol import supervision
-from tests.position.jobs import Job, Samples, seed
+from tests.resume.position.jobs import Job, Samples, seed
 from tests.training import MIB, block, make_trainer, of_this_process, used_now
 
 OWN = of_this_process(attempt=supervision().attempt if supervision() else None)

@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass, field, replace
 
-from guardtrain import thresholds
-from guardtrain.agreement.agenda import LONGEST_GAP, Agenda, Post
-from guardtrain.growth.forecast import Swing
+from guardtrain.common.sizes import MIB
 from guardtrain.policy import actions as do
 from guardtrain.policy import observations as seen
-from guardtrain.sizes import MIB
+from guardtrain.policy import thresholds
+from guardtrain.policy.trend.forecast import Swing
+from guardtrain.ranks.agenda import LONGEST_GAP, Agenda, Post
 from tests.policy.simulated_job import BASE, Holder, Job
 
 

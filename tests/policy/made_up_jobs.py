@@ -5,8 +5,8 @@ import random
 import sys
 from dataclasses import replace
 
-from guardtrain import thresholds
-from guardtrain.sizes import MIB
+from guardtrain.common.sizes import MIB
+from guardtrain.policy import thresholds
 from tests.policy.capped_job import CappedJob, Part
 from tests.policy.simulated_job import BASE
 

@@ -8,8 +8,7 @@ import json
 import lzma
 from pathlib import Path
 
-from guardtrain import arrangement, findings
-from guardtrain.policy import observations, settings
+from guardtrain.policy import arrangement, findings, observations, settings
 
 FOLDER = Path(__file__).parent / "recordings"
 SUFFIX = ".jsonl.xz"

@@ -5,16 +5,17 @@ import random
 from collections import deque
 from dataclasses import dataclass, field
 
-from guardtrain import messages, thresholds
-from guardtrain.arrangement import TOP, on_rung
-from guardtrain.findings import Finding, HolderPath
+from guardtrain.common.sizes import GIB, MIB
+from guardtrain.engine import messages
 from guardtrain.policy import actions as do
 from guardtrain.policy import observations as seen
+from guardtrain.policy import thresholds
+from guardtrain.policy.arrangement import TOP, on_rung
 from guardtrain.policy.controller import Controller
+from guardtrain.policy.findings import Finding, HolderPath
 from guardtrain.policy.reports import Report
 from guardtrain.policy.settings import RungTraits, Settings
-from guardtrain.resources import RULES
-from guardtrain.sizes import GIB, MIB
+from guardtrain.sensing.resources import RULES
 
 LADDER = (RungTraits("inductor"), RungTraits("aot_eager", is_unfused=True), RungTraits("eager", True, True))
 BASE = GIB

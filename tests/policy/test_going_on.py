@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from guardtrain.common.sizes import MIB
 from guardtrain.policy.actions import Recycle
 from guardtrain.policy.observations import Reading
 from guardtrain.policy.reading_forward import ReadingForward
-from guardtrain.sizes import MIB
 from tests.policy.simulated_job import Holder, Job
 
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import pytest
 
-from guardtrain import messages
+from guardtrain.engine import messages
 from guardtrain.policy.controller import Controller
 from guardtrain.policy.observations import Observation
 from guardtrain.policy.reports import Report
-from guardtrain.resources import RULES
+from guardtrain.sensing.resources import RULES
 from tests.policy import recording
 from tests.policy.record import ROOT
 

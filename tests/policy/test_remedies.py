@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from guardtrain.arrangement import on_rung
-from guardtrain.findings import Recompiles
+from guardtrain.common.sizes import MIB
 from guardtrain.policy.actions import Release, SetRung, Stop, WarnOfLimit
-from guardtrain.policy.states import State
-from guardtrain.sizes import MIB
+from guardtrain.policy.arrangement import on_rung
+from guardtrain.policy.findings import Recompiles
+from guardtrain.policy.leaks.states import State
 from tests.policy.simulated_job import BASE, LADDER, Holder, Job, garbage, in_compiled_code
 
 EVERY_RUNG = (0, 1, 2)

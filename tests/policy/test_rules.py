@@ -3,14 +3,14 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
+from guardtrain.common.sizes import GIB, MIB
+from guardtrain.compiling.fallback import traits_of
 from guardtrain.compiling.rungs import build_ladder
+from guardtrain.policy.checkpoint.stop import Demand, must_stop
+from guardtrain.policy.compiling.measuring import best_rung
+from guardtrain.policy.compiling.rungs import next_rung
+from guardtrain.policy.leaks.verdicts import judge
 from guardtrain.policy.observations import Schedule
-from guardtrain.policy.rungs import next_rung
-from guardtrain.policy.stop import Demand, must_stop
-from guardtrain.policy.trial import best_rung
-from guardtrain.policy.verdicts import judge
-from guardtrain.remedies.fallback import traits_of
-from guardtrain.sizes import GIB, MIB
 
 steps = st.one_of(st.integers(0, 10**6), st.just(math.inf))
 sizes = st.integers(0, 64 * GIB)

@@ -6,13 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from guardtrain.arrangement import TOP, Arrangement, Placement, on_rung
+from guardtrain.common.sizes import MIB
 from guardtrain.diagnosis.evidence.parts import parts_that_explain
-from guardtrain.findings import GrowingPart, Recompiles
 from guardtrain.policy.actions import SetRung
+from guardtrain.policy.arrangement import TOP, Arrangement, Placement, on_rung
+from guardtrain.policy.findings import GrowingPart, Recompiles
 from guardtrain.policy.observations import Diagnosed
 from guardtrain.policy.settings import RungTraits
-from guardtrain.sizes import MIB
 from tests.policy.simulated_job import LADDER, Holder, Job, in_compiled_code
 
 PARTS = ("encoder", "decoder", "teacher")

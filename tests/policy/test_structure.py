@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from guardtrain import thresholds
-from guardtrain.policy.states import TRANSITIONS, State, Trigger
-from guardtrain.policy.trend import Trend, still_growing, trend
+from guardtrain.policy import thresholds
+from guardtrain.policy.leaks.states import TRANSITIONS, State, Trigger
+from guardtrain.policy.trend.still_growing import Trend, still_growing, trend
 from tests.policy.record import ROOT
 from tests.policy.simulated_job import Holder, Job
 

@@ -7,14 +7,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from guardtrain import thresholds
-from guardtrain.findings import HolderPath
+from guardtrain.common.sizes import MIB
+from guardtrain.policy import thresholds
 from guardtrain.policy.actions import Diagnose
 from guardtrain.policy.controller import Controller
+from guardtrain.policy.findings import HolderPath
 from guardtrain.policy.observations import Observation, Reading, Schedule
 from guardtrain.policy.settings import Settings
-from guardtrain.resources import RULES
-from guardtrain.sizes import MIB
+from guardtrain.sensing.resources import RULES
 from tests.policy.simulated_job import LADDER, Holder, Job
 
 seeds = st.integers(0, 1000)

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from guardtrain import MemoryGuard, MemoryLimitReached, latest_checkpoint
-from guardtrain.sizes import MIB
-from tests.outputs.support import report, report_json
+from guardtrain.common.sizes import MIB
+from tests.log.support import report, report_json
 from tests.released import program
 from tests.released.write_stored import JOB, LADDER, STORED
 from tests.training import Model, fit, kinds, make_trainer

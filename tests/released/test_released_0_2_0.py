@@ -7,9 +7,9 @@ import fsspec
 import pytest
 
 from guardtrain import MemoryGuard, latest_checkpoint
-from tests.outputs.support import report_json
-from tests.position.jobs import start
+from tests.log.support import report_json
 from tests.released.write_stored_0_2_0 import FOLDER, STEPS_DONE, STORED, shuffled_data
+from tests.resume.position.jobs import start
 from tests.training import assert_same_weights
 
 pytestmark = [pytest.mark.usefixtures("as_the_first_fit"), pytest.mark.filterwarnings("ignore:You're resuming")]

@@ -10,7 +10,7 @@ import fsspec
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from guardtrain import AutoCompile, MemoryGuard, MemoryLimitReached
-from tests.outputs.support import report
+from tests.log.support import report
 from tests.training import MIB, Model, fit, keep_a_block, used_now
 
 STORED = Path(__file__).parent / "stored"

@@ -12,8 +12,8 @@ import fsspec
 from torch.utils.data import DataLoader
 
 from guardtrain import MemoryLimitReached
-from tests.outputs.support import report
-from tests.position.jobs import Samples, start, tight_guard
+from tests.log.support import report
+from tests.resume.position.jobs import Samples, start, tight_guard
 
 STORED = Path(__file__).parent / "stored_0_2_0"
 FOLDER = "memory://job/guard"

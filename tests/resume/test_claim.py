@@ -11,8 +11,8 @@ import psutil
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from guardtrain.outputs import liveness
-from guardtrain.outputs.liveness import Author
+from guardtrain.common import liveness
+from guardtrain.common.liveness import Author
 from guardtrain.resume import claim, records
 from guardtrain.resume.claim import Claim, Heartbeat
 from guardtrain.resume.job import JobRefused, NameUnavailable

@@ -16,11 +16,11 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from guardtrain import MemoryGuard, MemoryLimitReached, latest_checkpoint
+from guardtrain.engine.session import Session
 from guardtrain.resume import records
 from guardtrain.resume.job import JobRefused
-from guardtrain.session import Session
-from tests.position.jobs import Job, Samples, restarted, seed, start, tight_guard
-from tests.position.test_carrying_on import PERSISTENT, InPlace, sampled, shuffled
+from tests.resume.position.jobs import Job, Samples, restarted, seed, start, tight_guard
+from tests.resume.position.test_carrying_on import PERSISTENT, InPlace, sampled, shuffled
 from tests.resume.support import QUIET, Run, new_process
 from tests.training import MIB, assert_same_weights, block, kinds, make_trainer, of_this_process
 

@@ -6,8 +6,8 @@ import runpy
 import sys
 from types import SimpleNamespace
 
-from guardtrain.attempt import startup
 from guardtrain.cli import main
+from guardtrain.resume.attempt import startup
 from guardtrain.supervisor import process_tree
 
 

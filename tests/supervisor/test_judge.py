@@ -6,12 +6,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from guardtrain.endings import Ending
+from guardtrain.common.endings import Ending
 from guardtrain.resume.ledger import FitReport
 from guardtrain.supervisor.judge import Attempt, Outcome, judge, memory_ending, steps_redone
 from guardtrain.supervisor.protocol import StageReport
 from guardtrain.supervisor.summary import summary
-from tests.outputs.support import diagnosis
+from tests.log.support import diagnosis
 
 
 def attempt_of(*fits, returncode=1, signalled=None, **stage):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from guardtrain.resources.spec import ResourceSpec
+from guardtrain.sensing.resources.spec import ResourceSpec
 
 
 @dataclass(slots=True)

@@ -7,7 +7,7 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass
 from typing import Any
 
-from guardtrain.user_code import is_user_file
+from guardtrain.common.user_code import is_user_file
 
 _CONTAINERS = (OrderedDict, dict, list, tuple, deque, set, frozenset)
 _DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from guardtrain import thresholds
 from guardtrain.diagnosis.census.nodes import Node
 from guardtrain.diagnosis.census.user_source import user_files
+from guardtrain.policy import thresholds
 
 
 @dataclass

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
-from guardtrain import thresholds
 from guardtrain.diagnosis.census.amounts import Amounts
 from guardtrain.diagnosis.census.nodes import Node, Scope, leads_to, with_any_index
 from guardtrain.diagnosis.census.walk import Census
-from guardtrain.findings import HolderPath
-from guardtrain.resources.spec import ResourceSpec
+from guardtrain.policy import thresholds
+from guardtrain.policy.findings import HolderPath
+from guardtrain.sensing.resources.spec import ResourceSpec
 
 _MODULE_CONTAINERS = ("ModuleDict", "ModuleList", "Sequential", "ParameterDict", "ParameterList")
 _VARIABLES = (".__closure__.", ".__defaults__.")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from guardtrain.diagnosis.census.amounts import Amounts
-from guardtrain.findings import RootKind
+from guardtrain.policy.findings import RootKind
 
 _INDEX = re.compile(r"\[\d+\]")
 

@@ -24,9 +24,9 @@ import numpy as np
 import torch
 
 from guardtrain import torch_internals as internals
+from guardtrain.common.user_code import frame_variables
 from guardtrain.diagnosis.census.classes import Layout, ancestors, class_attributes
 from guardtrain.diagnosis.census.keys import key_label
-from guardtrain.user_code import frame_variables
 
 ATOMS = frozenset(map(id, (int, float, bool, complex, str, bytes, type(None), range)))
 _CACHE: Any = type(functools.cache(id))

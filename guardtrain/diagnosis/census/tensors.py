@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from guardtrain import thresholds
 from guardtrain import torch_internals as internals
+from guardtrain.common.sizes import MIB
 from guardtrain.diagnosis.census.amounts import Amounts
-from guardtrain.sizes import MIB
+from guardtrain.policy import thresholds
 
 # Host bytes of the C++ and Python objects themselves, as measured on torch 2.13.
 _TENSOR_OVERHEAD = 450

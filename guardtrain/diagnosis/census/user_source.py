@@ -7,9 +7,9 @@ import types
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
+from guardtrain.common.user_code import format_location, is_user_file
 from guardtrain.diagnosis.census import classes
-from guardtrain.findings import SourceLine
-from guardtrain.user_code import format_location, is_user_file
+from guardtrain.policy.findings import SourceLine
 
 _LONGEST_LINE = 120
 

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from guardtrain.common.user_code import frame_variables
 from guardtrain.diagnosis.census import classes, objects
 from guardtrain.diagnosis.census.classes import Layout
 from guardtrain.diagnosis.census.holders import Holder
 from guardtrain.diagnosis.census.objects import Entries
 from guardtrain.diagnosis.census.source import Use
 from guardtrain.diagnosis.census.user_source import stack_of
-from guardtrain.user_code import frame_variables
 
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,

@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 
-from guardtrain import thresholds
 from guardtrain import torch_internals as internals
+from guardtrain.common.user_code import is_user_file
 from guardtrain.diagnosis.census import classes, objects
 from guardtrain.diagnosis.census.amounts import Amounts
 from guardtrain.diagnosis.census.classes import Layout
 from guardtrain.diagnosis.census.nodes import Node, Root, Scope, leads_to
 from guardtrain.diagnosis.census.objects import Entries
 from guardtrain.diagnosis.census.tensors import TensorScale
-from guardtrain.findings import HolderPath
-from guardtrain.user_code import is_user_file
+from guardtrain.policy import thresholds
+from guardtrain.policy.findings import HolderPath
 
 
 class Census:

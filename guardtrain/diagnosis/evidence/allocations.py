@@ -6,11 +6,11 @@ from collections.abc import Generator
 
 import torch
 
-from guardtrain import thresholds
 from guardtrain import torch_internals as internals
 from guardtrain.diagnosis.allocation_lines import DeviceAllocations, HostAllocations, Origin, can_use_memray
 from guardtrain.diagnosis.census.user_source import Site
 from guardtrain.diagnosis.context import DiagnosisContext
+from guardtrain.policy import thresholds
 
 
 def host_origin(context: DiagnosisContext, *, python_objects: bool = False) -> Generator[None, None, Origin | None]:

@@ -4,12 +4,12 @@ import contextlib
 
 import psutil
 
-from guardtrain import thresholds
 from guardtrain import torch_internals as internals
 from guardtrain.diagnosis.census.holders import largest
 from guardtrain.diagnosis.context import DiagnosisContext
-from guardtrain.findings import Finding
-from guardtrain.sensors.workers import child_processes
+from guardtrain.policy import thresholds
+from guardtrain.policy.findings import Finding
+from guardtrain.sensing.workers import child_processes
 
 
 def run(context: DiagnosisContext) -> bool:

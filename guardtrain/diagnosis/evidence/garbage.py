@@ -1,11 +1,11 @@
 """Reference cycles that a collection frees."""
 
-from guardtrain import thresholds
 from guardtrain import torch_internals as internals
 from guardtrain.diagnosis.context import DiagnosisContext, Search, Steps
 from guardtrain.diagnosis.garbage import GarbageCount
 from guardtrain.diagnosis.unheld_tensors import TensorCount
-from guardtrain.findings import Finding
+from guardtrain.policy import thresholds
+from guardtrain.policy.findings import Finding
 
 
 def run(context: DiagnosisContext) -> Steps:

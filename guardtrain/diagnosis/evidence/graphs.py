@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from guardtrain import thresholds
 from guardtrain.diagnosis.context import DiagnosisContext
+from guardtrain.policy import thresholds
 
 
 def run(context: DiagnosisContext) -> bool:

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from guardtrain import thresholds
 from guardtrain.diagnosis.context import DiagnosisContext
-from guardtrain.findings import Finding
+from guardtrain.policy import thresholds
+from guardtrain.policy.findings import Finding
 from guardtrain.remedies import trim
-from guardtrain.sensors import heap
+from guardtrain.sensing import heap
 
 
 def run(context: DiagnosisContext) -> bool:

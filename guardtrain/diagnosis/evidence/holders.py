@@ -4,13 +4,13 @@ from collections.abc import Generator
 from dataclasses import replace
 from itertools import takewhile
 
-from guardtrain import thresholds
 from guardtrain.diagnosis.census.holders import Holder, find_holders, held_at
 from guardtrain.diagnosis.context import DiagnosisContext, Steps
 from guardtrain.diagnosis.evidence.recompiles import find_recompiles
 from guardtrain.diagnosis.locating import Suspect, watch_stores
-from guardtrain.findings import Finding
-from guardtrain.policy.trend import still_growing
+from guardtrain.policy import thresholds
+from guardtrain.policy.findings import Finding
+from guardtrain.policy.trend.still_growing import still_growing
 
 
 def run(context: DiagnosisContext) -> Steps:

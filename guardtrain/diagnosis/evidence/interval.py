@@ -3,14 +3,14 @@
 import sys
 from itertools import accumulate, pairwise
 
-from guardtrain import thresholds
 from guardtrain import torch_internals as internals
 from guardtrain.diagnosis.census.holders import find_holders
 from guardtrain.diagnosis.context import DiagnosisContext, Interval, Steps
+from guardtrain.policy import thresholds
 from guardtrain.policy.actions import Diagnose
-from guardtrain.policy.trend import still_growing
-from guardtrain.resources.spec import Level
-from guardtrain.sensors.pools import resident_by_pool
+from guardtrain.policy.trend.still_growing import still_growing
+from guardtrain.sensing.pools import resident_by_pool
+from guardtrain.sensing.resources.spec import Level
 
 
 def run(context: DiagnosisContext, *, may_repeat: bool = True) -> Steps:

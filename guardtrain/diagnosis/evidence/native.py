@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Generator
 from dataclasses import replace
 
-from guardtrain import thresholds
 from guardtrain import torch_internals as internals
 from guardtrain.diagnosis import allocation_lines
 from guardtrain.diagnosis.allocation_lines import Origin
@@ -13,11 +12,12 @@ from guardtrain.diagnosis.census.source import only_mention
 from guardtrain.diagnosis.census.user_source import Site, package_of, source_line
 from guardtrain.diagnosis.context import DiagnosisContext, Steps
 from guardtrain.diagnosis.evidence.allocations import device_origin, host_origin
-from guardtrain.diagnosis.watching.callees import CalleeLookout
-from guardtrain.diagnosis.watching.makers import MemberLookout, PoolLookout
-from guardtrain.diagnosis.watching.watch import watch
-from guardtrain.findings import Finding
-from guardtrain.sensors.host import PYTHON_BLOCK_BYTES
+from guardtrain.diagnosis.line_tracing.callees import CalleeLookout
+from guardtrain.diagnosis.line_tracing.makers import MemberLookout, PoolLookout
+from guardtrain.diagnosis.line_tracing.watch import watch
+from guardtrain.policy import thresholds
+from guardtrain.policy.findings import Finding
+from guardtrain.sensing.host import PYTHON_BLOCK_BYTES
 
 
 def run(context: DiagnosisContext) -> Steps:

@@ -7,13 +7,13 @@ from collections.abc import Callable, Generator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from guardtrain import thresholds
 from guardtrain import torch_internals as internals
 from guardtrain.compiling.parts import Parts
 from guardtrain.diagnosis.context import DiagnosisContext
 from guardtrain.diagnosis.evidence.recompiles import read_guard_failures
 from guardtrain.diagnosis.part_meter import PartMeter
-from guardtrain.findings import GrowingPart
+from guardtrain.policy import thresholds
+from guardtrain.policy.findings import GrowingPart
 
 
 class RecompilingParts:

@@ -7,7 +7,7 @@ from typing import Any
 from guardtrain import torch_internals as internals
 from guardtrain.diagnosis.census.keys import without_credentials
 from guardtrain.diagnosis.context import DiagnosisContext
-from guardtrain.findings import Change, Finding, Recompiles
+from guardtrain.policy.findings import Change, Finding, Recompiles
 
 _GUARD_FAILURES: dict[Change, str] = {
     "shape": r"tensor '(.+?)' (?:size|stride|rank) mismatch|([^\s(]+)\.(?:size|stride)\(\)\[",

@@ -1,8 +1,8 @@
 """The last stage: what no evidence has placed is unknown."""
 
-from guardtrain import thresholds
 from guardtrain.diagnosis.context import DiagnosisContext
-from guardtrain.findings import Finding
+from guardtrain.policy import thresholds
+from guardtrain.policy.findings import Finding
 
 
 def run(context: DiagnosisContext) -> bool:

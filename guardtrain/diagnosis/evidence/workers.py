@@ -5,12 +5,12 @@ import math
 from collections.abc import Generator
 from dataclasses import replace
 
-from guardtrain import thresholds
 from guardtrain import torch_internals as internals
 from guardtrain.diagnosis.context import DiagnosisContext
 from guardtrain.diagnosis.worker_request import WorkerRequest
-from guardtrain.findings import Finding
-from guardtrain.sensors.workers import child_processes
+from guardtrain.policy import thresholds
+from guardtrain.policy.findings import Finding
+from guardtrain.sensing.workers import child_processes
 
 
 def look_inside(context: DiagnosisContext) -> Generator[None, None, None]:

@@ -1,0 +1,68 @@
+"""Telling whether the job behind a log that has no end still runs."""
+
+import functools
+import hashlib
+import os
+import socket
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from guardtrain.sensing.node import pid_namespace
+
+PULSE_SECONDS = 10.0
+_PATIENCE_SECONDS = 120.0  # a bucket gets the log twice a minute, and NFS may hide a write for one
+_PATIENCE_WITHOUT_PULSES = 86_400.0  # no step takes a day
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+
+
+@dataclass(frozen=True)
+class Author:
+    """The process that writes a log.
+
+    Attributes:
+        machine: The same for processes that can see each other by id.
+        started: Seconds after boot, which tells it from a later process with its id.
+        pulses: Whether it writes every `PULSE_SECONDS`, however long a step takes.
+    """
+
+    machine: str = ""
+    pid: int = 0
+    started: float = 0.0
+    pulses: bool = False
+
+    @classmethod
+    def this_process(cls, *, pulses: bool) -> "Author":
+        return cls(_machine(), os.getpid(), _started(psutil.Process()), pulses)
+
+    @property
+    def is_visible(self) -> bool:
+        """Whether this process can look it up by its id."""
+        return self.machine == _machine()
+
+    def is_alive(self, last_time: float) -> bool | None:
+        """None if that cannot be told. `last_time` is when it last wrote."""
+        if self.is_visible:
+            try:
+                process = psutil.Process(self.pid)
+                return bool(abs(_started(process) - self.started) < 2 and process.status() != psutil.STATUS_ZOMBIE)
+            except (psutil.Error, ValueError, OverflowError):
+                return False
+        silence = time.time() - last_time
+        if silence < _PATIENCE_SECONDS:
+            return True
+        return False if self.pulses or silence > _PATIENCE_WITHOUT_PULSES else None
+
+
+def _started(process: psutil.Process) -> float:
+    return round(float(process.create_time() - psutil.boot_time()), 2)
+
+
+@functools.cache
+def _machine() -> str:
+    """With the user, since /proc may hide another's processes."""
+    boot = _BOOT_ID.read_bytes() if os.access(_BOOT_ID, os.R_OK) else b""
+    facts = (socket.gethostname(), boot, pid_namespace(), os.getuid() if hasattr(os, "getuid") else 0)
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

@@ -1,0 +1,87 @@
+"""Telling the user's code from libraries'."""
+
+import functools
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+import guardtrain
+
+_LIBRARY_FOLDERS = (sysconfig.get_path("stdlib") + os.sep, os.path.dirname(guardtrain.__file__) + os.sep)
+# Libraries that may be installed from a checkout, outside site-packages.
+_FRAMEWORKS = ("torch", "lightning", "pytorch_lightning", "torchmetrics")
+
+# Published libraries whose modules, datasets and callbacks people use as they are. Their lines are nobody's to mend.
+_PUBLISHED = {*_FRAMEWORKS, *sys.stdlib_module_names, "guardtrain", "lightning_fabric", "lightning_utilities"}
+_PUBLISHED |= {"torchvision", "torchaudio", "torchtext", "torchdata", "torch_geometric", "torchrl", "tensordict"}
+_PUBLISHED |= {"transformers", "datasets", "diffusers", "peft", "timm", "webdataset", "litdata", "streaming", "monai"}
+_PUBLISHED |= {"numpy", "pandas", "h5py", "pyarrow", "typing_extensions"}
+_PUBLISHED |= {"optuna", "optuna_integration", "ray", "wandb"}
+
+_adopted: set[str] = set()  # files, and folders with their separator
+
+
+def adopt(module_names: Iterable[str]) -> None:
+    """Count the packages of these modules as the user's code from now on, wherever they are installed."""
+    homes = homes_of(module_names)
+    if not homes <= _adopted:
+        _adopted.update(homes)
+        is_user_file.cache_clear()
+
+
+def homes_of(module_names: Iterable[str]) -> set[str]:
+    """Return the files and folders of those modules' packages, but for well-known libraries."""
+    homes: set[str] = set()
+    for name in module_names:
+        names = getattr(sys.modules.get(name), "__dict__", {})
+        if name.partition(".")[0] not in _PUBLISHED and type(filename := names.get("__file__")) is str:
+            depth = name.count(".") + ("__path__" in names)
+            homes.add(filename.rsplit(os.sep, depth)[0] + os.sep if depth else filename)
+    return homes
+
+
+@functools.lru_cache(maxsize=8192)
+def is_user_file(filename: str) -> bool:
+    return filename.startswith(tuple(_adopted)) or is_outside_libraries(filename)
+
+
+@functools.lru_cache(maxsize=8192)
+def is_outside_libraries(filename: str) -> bool:
+    if filename.startswith("<"):
+        return filename.startswith(("<ipython", "<stdin", "<python-input"))
+    if "site-packages" in filename or "dist-packages" in filename or filename.startswith(_LIBRARY_FOLDERS):
+        return False
+    homes = (getattr(sys.modules.get(name), "__file__", None) for name in _FRAMEWORKS)
+    if any(home and filename.startswith(os.path.dirname(home) + os.sep) for home in homes):
+        return False
+    return filename.endswith(".py") and "torchinductor_" not in filename
+
+
+def format_location(filename: str, line: int, function: str) -> str:
+    return f"{os.path.basename(filename)}:{line} in {function}"
+
+
+def user_location(frame: FrameType | None) -> str | None:
+    """The innermost line of the user's code at or above `frame`."""
+    while frame is not None:
+        code = frame.f_code
+        if is_user_file(code.co_filename):
+            return format_location(code.co_filename, frame.f_lineno, code.co_name)
+        frame = frame.f_back
+    return None
+
+
+def frame_variables(frame: FrameType) -> list[tuple[str, Any]]:
+    """List a function's variables, without keeping their values alive."""
+    table, code = frame.f_locals, frame.f_code
+    names = dict.fromkeys((*code.co_varnames, *code.co_cellvars, *code.co_freevars))
+    variables = [(name, table[name]) for name in names if name in table]
+    # Before Python 3.13, f_locals is a snapshot that stays on the frame, and would keep this step's tensors alive.
+    is_only_the_frames = sys.getrefcount(table) <= 3  # it is also what `locals()` gives, which the user may keep
+    if type(table) is dict and is_only_the_frames and frame.f_trace is None:
+        for name, _ in variables:
+            del table[name]
+    return variables

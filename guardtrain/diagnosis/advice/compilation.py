@@ -1,0 +1,91 @@
+"""Growth that a lower rung has ended."""
+
+from collections.abc import Iterable
+
+from guardtrain.diagnosis.advice.words import Words
+from guardtrain.policy.arrangement import NamedRung
+from guardtrain.policy.findings import Cure, Finding, Recompiles
+from guardtrain.policy.observations import StepTime
+
+_CHANGES = {
+    "shape": ("the shape of {} keeps changing", "pad to a few fixed shapes, or compile with dynamic=True"),
+    "dtype": ("the dtype or grad mode of {} keeps changing", "keep the dtype and grad mode the same on every call"),
+    "identity": ("{} is a new object or class each time", "build and compile the object once, then update it in place"),
+    "length": ("the length of {} keeps changing", "keep the container out of the compiled code"),
+    "value": ("the Python value {} keeps changing", "make the value a tensor, or keep it out of the compiled code"),
+    "cache": (
+        "its cache keeps being reset, or new functions keep being compiled",
+        "compile once, and do not call torch.compiler.reset() while training",
+    ),
+}
+_PARTS_LISTED = 4
+
+
+def describe(finding: Finding) -> Words:
+    cure = finding.cure
+    assert cure is not None
+    culprit, sound, where = _culprit(cure), cure.sound[0], _where(cure)
+    if finding.recompiles is not None:
+        reason, fix, _ = describe_recompiles(finding.recompiles)
+        return Words(f"{culprit} keeps recompiling{where}: {reason}", f"{fix}. It recompiles because {reason}")
+    if _drops_cuda_graphs(cure):
+        explanation = f"the CUDA graphs of {culprit} keep taking memory{where}. Each new shape may record one"
+        return Words(explanation, "pad to a few fixed shapes, or use 'default' or 'max-autotune-no-cudagraphs'")
+    advice = f"use {describe_rungs(cure.sound)} from the start, or update torch and Triton (see `guardtrain doctor`)"
+    return Words(f"{culprit} leaks as it runs{where}, and {sound.label!r} does not", advice)
+
+
+def describe_recompiles(recompiles: Recompiles) -> Words:
+    reason, fix = _CHANGES[recompiles.change]
+    return Words(reason.format(recompiles.value), fix)
+
+
+def describe_regaining(finding: Finding) -> str:
+    """What would win the speed back."""
+    cure = finding.cure
+    assert cure is not None
+    again = f"{_culprit(cure)} can be used again{_where(cure)}"
+    if cure.sound[0].placement.is_dynamic:
+        return "pad inputs to a few fixed shapes. Each then gets its own kernels, which may be faster"
+    if _drops_cuda_graphs(cure):
+        return "with inputs padded to a few fixed shapes, CUDA graphs can be used again"
+    if finding.recompiles and finding.recompiles.change == "shape":
+        return f"with inputs padded to a few fixed shapes, {again}"
+    if finding.recompiles is not None:
+        return f"once it no longer recompiles (see Fix), {again}"
+    return f"with a torch, Triton or backend that does not leak, {again}"
+
+
+def describe_step_time(time: StepTime) -> str:
+    text = f"{time.seconds:,.2f} s" if time.seconds >= 1 else f"{round(time.seconds * 1e3, 2):g} ms"
+    return "at most " * time.is_upper_bound + text
+
+
+def describe_rungs(rungs: Iterable[NamedRung]) -> str:
+    return " and ".join(map(_describe_rung, rungs))
+
+
+def describe_parts(names: Iterable[str]) -> str:
+    paths = [f"model.{name}" if name else "model.forward" for name in names]
+    more = f" and {len(paths) - _PARTS_LISTED} more" * (len(paths) > _PARTS_LISTED)
+    return ", ".join(paths[:_PARTS_LISTED]) + more
+
+
+def _describe_rung(rung: NamedRung) -> str:
+    text = repr(rung.label) + " with dynamic shapes" * rung.placement.is_dynamic
+    text += " without CUDA graphs" * rung.placement.lacks_cuda_graphs
+    return f"{text} for {describe_parts(rung.parts)}" if rung.parts else text
+
+
+def _culprit(cure: Cure) -> str:
+    return "your torch.compile" if cure.leaky.label == "user" else describe_rungs([cure.leaky])
+
+
+def _where(cure: Cure) -> str:
+    is_of_parts = all(each.parts for each in cure.sound)
+    return f" in {describe_parts(name for each in cure.sound for name in each.parts)}" if is_of_parts else ""
+
+
+def _drops_cuda_graphs(cure: Cure) -> bool:
+    sound = cure.sound[0]
+    return sound.placement.lacks_cuda_graphs or cure.leaky.label == f"{sound.label}:reduce-overhead"

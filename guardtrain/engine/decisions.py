@@ -1,0 +1,103 @@
+"""Giving the controller an observation, and carrying out what it decides."""
+
+from collections import deque
+
+from guardtrain.checkpoint.coordinator import Checkpointer, LastSave
+from guardtrain.common.faults import Part
+from guardtrain.compiling import bug_report
+from guardtrain.compiling.fallback import Fallback
+from guardtrain.diagnosis.diagnoser import Diagnoser
+from guardtrain.engine import messages, out_of_memory
+from guardtrain.engine.event_log import EventLog
+from guardtrain.engine.observe.observer import Observer
+from guardtrain.engine.run import Run
+from guardtrain.engine.stopping import Stopper
+from guardtrain.policy import actions
+from guardtrain.policy.controller import Controller
+from guardtrain.policy.observations import Moment, Observation, Recycled, Result, ValidationProgress
+from guardtrain.policy.reports import CuredByRung, Report
+from guardtrain.remedies.release import Releaser
+
+
+class Decisions:
+    """What all ranks have to do together is only asked for here. The session has them agree on it.
+
+    Attributes:
+        last_save: What became of the save after a failed allocation, for that failure's card.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        controller: Controller,
+        observer: Observer,
+        fallback: Fallback,
+        diagnoser: Diagnoser,
+        checkpointer: Checkpointer,
+        stopper: Stopper,
+        events: EventLog,
+    ) -> None:
+        self._run, self._controller, self._observer, self._fallback = run, controller, observer, fallback
+        self._diagnoser, self._checkpointer, self._stopper = diagnoser, checkpointer, stopper
+        self._events, self._faults = events, events.faults
+        self._releaser = Releaser(observer.read_again)
+        self.last_save = LastSave(None, [])
+
+    def decide(
+        self, moment: Moment, exhausted: str | None = None, validation: ValidationProgress | None = None
+    ) -> None:
+        """After a fault in the decisions, they go on with no growth followed. A second fault ends them."""
+        for part in (Part.GROWTH, Part.LIMITS):
+            self._faults.attempt(part, self._decide_and_act, moment, exhausted, validation)
+            if not self._faults.is_off(part):
+                return
+            self._diagnoser.close()
+        self._fallback.ask_for(actions.SetRung(self._fallback.settled, self._fallback.settled))
+        self._observer.stop_sampling()
+
+    def _decide_and_act(self, moment: Moment, exhausted: str | None, validation: ValidationProgress | None) -> None:
+        step, is_after_step = self._events.step, moment in ("step", "run_end")
+        diagnosed = self._diagnoser.advance(must_finish=moment == "run_end") if is_after_step else None
+        ladder = self._fallback.read(step) if is_after_step else self._fallback.position()
+        now = self._observer.observe(moment, step, ladder, diagnosed, exhausted, validation)
+        inputs: deque[Observation | Result] = deque([now])
+        while inputs:
+            results = [self._act(action, now) for action in self._controller.decide(inputs.popleft())]
+            inputs.extend(filter(None, results))
+        if not self._controller.states():
+            self._diagnoser.close()
+
+    def _act(self, action: actions.Action, now: Observation) -> Result | None:
+        match action:
+            case CuredByRung():
+                ladder = self._fallback.ladder
+                path = self._faults.attempt(Part.BUG_REPORT, bug_report.write, action, ladder, self._run, now.step)
+                self._events.emit(messages.render(action, now).with_row("Report", path))
+            case Report():
+                self._events.emit(messages.render(action, now))
+            case actions.Release():
+                return self._faults.attempt(Part.RELEASE, self._releaser.apply, action)
+            case actions.Recycle():
+                self._diagnoser.close()
+                keeps_streams = self._run.recycle()  # the job cannot go on if that fails half-way
+                return Recycled(self._observer.read_new_workers(), keeps_streams)
+            case actions.SetRung():
+                self._fallback.ask_for(action)
+            case actions.Checkpoint():
+                self._checkpointer.ask_for(action)
+            case actions.NoteCheckpointFolders():
+                self._checkpointer.saver.point_to_user_checkpoints()
+            case actions.Stop(reason):
+                self._stopper.reason = reason
+                if reason.is_at_start and self._events.supervisor is not None:
+                    self._events.supervisor.note_hopeless()
+            case actions.CancelStop():
+                self._stopper.reason = None
+            case actions.WarnOfLimit(reason):
+                self._stopper.warn(reason)
+            case actions.ExplainOutOfMemory():
+                parts = (action, self._run, self._events, self.last_save)
+                self._faults.attempt(Part.OUT_OF_MEMORY, out_of_memory.record, *parts)
+            case _:
+                return self._diagnoser.perform(action)
+        return None

@@ -1,0 +1,1 @@
+"""The first part of a step, which turns readings into an `Observation`."""

@@ -1,0 +1,1 @@
+"""The last part of a step, which keeps the results and the log up to date."""

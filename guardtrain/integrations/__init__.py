@@ -1,0 +1,1 @@
+"""The glue between a training loop and the engine, which knows no Trainer."""

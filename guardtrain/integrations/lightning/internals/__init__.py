@@ -1,0 +1,1 @@
+"""The private names of Lightning that guardtrain uses, by topic."""

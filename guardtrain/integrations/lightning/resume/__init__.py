@@ -1,0 +1,1 @@
+"""The glue between a Trainer and `guardtrain.resume`."""

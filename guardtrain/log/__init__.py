@@ -1,0 +1,1 @@
+"""The log of a job, which is a set of TensorBoard event files."""

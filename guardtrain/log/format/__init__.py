@@ -1,0 +1,1 @@
+"""The format of the log, which is all that its writer and its readers share."""

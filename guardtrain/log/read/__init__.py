@@ -1,0 +1,1 @@
+"""The readers of the log, which run in another process."""

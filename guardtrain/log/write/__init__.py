@@ -1,0 +1,1 @@
+"""The writer of the log, which runs inside the job."""

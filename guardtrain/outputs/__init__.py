@@ -1,1 +1,0 @@
-"""What the user reads: the console, TensorBoard and the report."""

@@ -1,0 +1,1 @@
+"""The decisions about remedies: repeating a release, replacing workers, and skipping batches."""

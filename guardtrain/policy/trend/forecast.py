@@ -1,0 +1,87 @@
+"""How long until a limit."""
+
+import math
+from dataclasses import dataclass
+
+from guardtrain.policy import thresholds
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """Where one growing quantity is heading, all in its own unit.
+
+    Attributes:
+        level: Its level between steps.
+        high: The level that one more of its leaps would reach; at least `level`.
+        rate: Its gain a step.
+        swing: What a step or a validation run needs on top, for a moment.
+        save: What a checkpoint needs on top.
+        remaining_bound: The most that it can still gain, if its holders are bounded.
+    """
+
+    level: float
+    high: float
+    rate: float
+    limit: float
+    swing: float = 0.0
+    save: float = 0.0
+    remaining_bound: float = math.inf
+
+    @property
+    def steps_left(self) -> float:
+        """Steps until a step no longer fits under the limit."""
+        return self._steps_until(self.limit - self.swing - self.level)
+
+    @property
+    def steps_to_save(self) -> float:
+        """Steps until either a step or a checkpoint might no longer fit."""
+        return self._steps_until(self.limit - max(self.swing, self.save) - self.high)
+
+    def _steps_until(self, room: float) -> float:
+        if self.rate <= 0 or self.remaining_bound < room:
+            return math.inf
+        return max(0.0, room / self.rate)
+
+
+class Swing:
+    """How far above its resting level a quantity goes, learnt from a peak counter that is never reset.
+
+    Attributes:
+        highest: The highest level that was seen within a step or a validation run, since its owner last set it to 0.
+        level: The latest. Its owner may just set it, while the counter stands still.
+    """
+
+    def __init__(self) -> None:
+        self._peak: float | None = None
+        self._training = self._validation = self._last_validation = self.level = self.highest = 0.0
+
+    def observe(self, level: float, peak: float, above_now: float, validation_gain: float | None = None) -> None:
+        """Take a reading of the peak counter.
+
+        Args:
+            above_now: How far the counter is above the present level.
+            validation_gain: In validation, how far the present level is above the last training step's.
+        """
+        has_moved = self._peak is not None and peak > self._peak
+        given_back, self._peak, self.level = max(0.0, self.level - level), peak, level
+        if has_moved or validation_gain is not None:
+            self.highest = max(self.highest, level + (above_now if has_moved else 0.0))
+        if validation_gain is not None:
+            self._validation = max(self._validation, validation_gain + (above_now if has_moved else 0.0))
+        elif has_moved:
+            self._training = max(above_now - given_back, thresholds.SWING_KEPT_SHARE * self._training)
+        elif self._training > above_now:  # the counter stood still: this one was no larger
+            self._training = max(0.0, above_now, thresholds.SWING_KEPT_SHARE * self._training)
+
+    def pass_over(self) -> None:
+        """Take the counter's next move for none of the job's."""
+        self._peak = None
+
+    def end_validation(self, kept: float) -> None:
+        """Take off what a validation run left behind, which is part of the resting level from now on."""
+        self._validation = max(self._last_validation, self._validation - max(0.0, kept))
+        self._last_validation = self._validation
+
+    @property
+    def size(self) -> float:
+        return max(self._training, self._validation)

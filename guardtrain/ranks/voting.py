@@ -1,0 +1,224 @@
+"""This rank's part in what all ranks do together."""
+
+import contextlib
+import functools
+import math
+import socket
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from guardtrain.common.faults import Part
+from guardtrain.engine.event_log import EventLog
+from guardtrain.engine.messages import notice
+from guardtrain.engine.observe.levels import levels_mib
+from guardtrain.engine.observe.observer import Observer
+from guardtrain.engine.run import Run
+from guardtrain.policy import thresholds
+from guardtrain.policy.arrangement import TOP, Arrangement
+from guardtrain.ranks.agenda import LONGEST_GAP, Post
+from guardtrain.ranks.inbox import Inbox
+from guardtrain.ranks.meetings import LEFT, Meetings, first_of, wait_for
+from guardtrain.ranks.store import JobStore, RanksApart, append_line, read_lines
+from guardtrain.sensing.node import Peer
+
+
+class Vote(NamedTuple):
+    """What a rank asks for. The outcome has all that any rank asks for."""
+
+    stop: bool = False
+    checkpoint: bool = False
+    rung: Arrangement = TOP
+    settled_rung: Arrangement = TOP
+
+    def join(self, other: "Vote") -> "Vote":
+        rungs = self.rung.join(other.rung), self.settled_rung.join(other.settled_rung)
+        return Vote(self.stop or other.stop, self.checkpoint or other.checkpoint, *rungs)
+
+    def as_plain_data(self) -> list[Any]:
+        return [self.stop, self.checkpoint, self.rung.as_plain_data(), self.settled_rung.as_plain_data()]
+
+    @staticmethod
+    def from_plain_data(data: list[Any]) -> "Vote":
+        return Vote(data[0], data[1], *map(Arrangement.from_plain_data, data[2:]))
+
+
+class Ranks:
+    """A job of one process, which agrees with itself at once.
+
+    Attributes:
+        lag: The steps between a vote and its outcome, near a limit.
+        due_at: The count of steps at which it needs a `vote`, even in a calm run.
+        steps_to_own_call: Until the outcome, if this rank was the first to ask for something; else 0.
+        worst_levels: The most memory that any rank had lately, in MiB: on the host, and on its device.
+    """
+
+    lag = 0
+    due_at = math.inf
+    are_together = True
+    steps_to_own_call = 0
+    worst_levels: tuple[int, ...] | None = None
+    inbox: Inbox | None = None
+
+    def vote(self, vote: Vote, gap: float) -> Vote | None:
+        """Gives the outcome, on all ranks after the same step; None on the others.
+
+        Args:
+            gap: The most steps that this rank can afford between meetings.
+        """
+        return vote
+
+    def first(self, topic: str, own: Any, *, is_last: bool = False) -> Any:
+        """The lowest rank's value that is not None, as JSON gives it back. Every rank has to call it.
+
+        Args:
+            is_last: Whether the run is over, so that it does not matter much if a rank does not come.
+
+        Raises:
+            RanksApart: On all ranks, or on none.
+        """
+        return own
+
+    def set_awaited(self, is_awaited: bool) -> None:
+        """True while this rank is on its way to `first` with no step between. The others then wait for it."""
+
+    def go_on_alone(self) -> None:
+        """Call in place of `vote` after a fault, so that no rank waits for this one."""
+
+    def prepare_restart(self, *, alone: bool) -> None:
+        pass
+
+    def close(self, *, cleanly: bool) -> None:
+        pass
+
+
+class ManyRanks(Ranks):
+    """Once they cannot agree, it says so, and each outcome is this rank's own vote."""
+
+    lag = 1
+
+    def __init__(self, run: Run, observer: Observer, events: EventLog) -> None:
+        self._rank, self._world_size, self._observer, self._events = run.rank, run.world_size, observer, events
+        self._store, self._why_apart = JobStore(), ""
+        self._meetings: Meetings | None = None
+        self._visible: list[Peer] = []  # the ranks whose processes this one can see
+        self._have_all_joined = self._wants_checkpoint = False
+        self._told_rung = self._settled_rung = TOP
+        self.due_at = 1
+        with contextlib.suppress(RanksApart), self._agreeing():
+            self._join()
+
+    def vote(self, vote: Vote, gap: float) -> Vote | None:
+        self._wants_checkpoint |= vote.checkpoint
+        vote, step = vote._replace(checkpoint=self._wants_checkpoint), self._observer.steps_run
+        try:
+            with self._agreeing():
+                outcome = self._vote(step, vote, int(max(1, min(gap, LONGEST_GAP))))
+        except RanksApart:
+            outcome = vote
+            self.go_on_alone()
+        if outcome is not None:
+            self._wants_checkpoint = False
+            self._told_rung, self._settled_rung = vote.rung.join(outcome.settled_rung), outcome.settled_rung
+        return outcome
+
+    def first(self, topic: str, own: Any, *, is_last: bool = False) -> Any:
+        with self._agreeing():
+            assert self._meetings is not None
+            return wait_for(self._meetings.hold_round(topic, own, first_of, LEFT if is_last else None))
+
+    def set_awaited(self, is_awaited: bool) -> None:
+        meetings = self._meetings if is_awaited and self.are_together else None
+        self._store.sign_of_life = meetings.sign_of_life if meetings else None
+
+    def go_on_alone(self) -> None:
+        if self.are_together:
+            self._part(f"the guard failed on rank {self._rank}")
+        if (step := self._observer.steps_run) >= self.due_at:  # for the inbox
+            self.due_at = step + thresholds.MOST_CALM_STEPS
+
+    def prepare_restart(self, *, alone: bool) -> None:
+        if alone or self._rank == 0:
+            self._store.prepare_restart()
+
+    def close(self, *, cleanly: bool) -> None:
+        """A launcher ends every rank once one has raised, so after a stop each waits until all logs are closed."""
+        with contextlib.closing(self._store), contextlib.suppress(RanksApart):
+            if not cleanly:  # after an exception, another rank may never answer
+                self._part(LEFT)
+            if self.are_together and self._meetings is not None and self.inbox is not None:
+                wait_for(self._meetings.hold_round("closed", None, first_of, LEFT))
+                self.set_awaited(False)
+                for key in (self._node, self._joined, self.inbox.index, self.inbox.levels):
+                    self._store.ask("delete_key", key)
+                wait_for(self._meetings.leave())
+
+    def _vote(self, step: int, vote: Vote, gap: int) -> Vote | None:
+        if not self._have_all_joined and step >= self.due_at:
+            self._check_who_has_joined()
+        meetings = self._meetings
+        assert meetings is not None
+        settled = self._settled_rung
+        changes_rung = vote.rung.join(settled) != self._told_rung or not settled.includes(vote.settled_rung)
+        calls = vote.stop or vote.checkpoint or changes_rung
+        is_called = meetings.attend(step, Post(self._rank if calls else None, gap, levels_mib(self._observer)))
+        agenda = meetings.agenda.latest
+        self.due_at, self.worst_levels = meetings.due_at, agenda.worst_levels
+        self.steps_to_own_call = agenda.step - step if agenda.caller == self._rank else 0
+        outcome = wait_for(meetings.answer_call(step, vote.as_plain_data(), _join_all)) if is_called else None
+        return outcome and Vote.from_plain_data(outcome)
+
+    def _join(self) -> None:
+        self._meetings = Meetings(
+            self._store, self._rank, self._world_size, functools.partial(_has_one_ended, self._visible)
+        )
+        name = self._meetings.name
+        self.inbox = Inbox(self._store, name, self._rank)
+        self._node, self._joined = f"{name}/node/{socket.gethostname()}", f"{name}/joined"
+        append_line(self._store, self._node, self._observer.as_peer())
+        self._store.ask("add", self._joined, 1)
+
+    def _check_who_has_joined(self) -> None:
+        """Nobody waits for it: the job's own first step shows that every rank has started."""
+        assert self._meetings is not None
+        if self._meetings.is_outdated():
+            self._join()
+        if (joined := self._store.ask("add", self._joined, 0)) == self._world_size:
+            self._have_all_joined = True
+            peers = (Peer(*each) for each in read_lines(self._store, self._node))
+            others = [each for each in peers if each.rank != self._rank]
+            self._observer.share_node_with(others)
+            self._visible += (each for each in others if each.anonymous())
+        elif self._meetings.are_all_overdue():
+            raise RanksApart(f"only {joined} of {self._world_size} have a guard that is running")
+
+    @contextlib.contextmanager
+    def _agreeing(self) -> Iterator[None]:
+        if not self.are_together:
+            raise RanksApart(self._why_apart)
+        try:
+            yield
+        except RanksApart as apart:
+            self._part(str(apart))
+            if self._why_apart != LEFT:
+                text = f"the ranks cannot agree, since {apart}. Each is now watched alone, and stops alone at a limit."
+                self._events.emit(notice(text))
+            raise
+        except Exception as error:
+            self.go_on_alone()
+            self._events.faults.fail(Part.RANKS, error)
+            raise RanksApart(self._why_apart) from error
+
+    def _part(self, why: str) -> None:
+        was_together, self.are_together, self._why_apart = self.are_together, False, why
+        self._store.sign_of_life = self.worst_levels = None
+        if was_together and self._meetings is not None:
+            with contextlib.suppress(RanksApart):
+                self._meetings.end(why)
+
+
+def _has_one_ended(peers: list[Peer]) -> bool:
+    return any(each.anonymous() == 0 for each in peers)
+
+
+def _join_all(votes: list[Any]) -> list[Any]:
+    return functools.reduce(Vote.join, map(Vote.from_plain_data, votes)).as_plain_data()

@@ -1,0 +1,113 @@
+"""What a fit asks of the attempt that it runs in. Outside `guardtrain run`, each function does nothing.
+
+A restarted script runs from its top up to where its fit would train. That is the prelude. `put_back_files` then undoes
+what the prelude has done to the files a second time, and what the earlier attempt did after its checkpoint.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from guardtrain.resume.attempt.errors import FilesDiffer as FilesDiffer
+from guardtrain.resume.attempt.setting import read_setting
+
+if TYPE_CHECKING:
+    from guardtrain.resume.attempt.entropy import Entropy
+    from guardtrain.resume.attempt.script_files import ScriptFiles
+
+_UNWATCHED = (
+    "the script's Python did not load the guard's start-up code, so a restart would not start alike. "
+    "Add to PYTHONPATH and do not replace it, as in PYTHONPATH=.:$PYTHONPATH, and leave out python's -E, -I and -S"
+)
+
+_has_started_up = False
+_files: "ScriptFiles | None" = None
+_entropy: "Entropy | None" = None
+
+
+def take_over(files: "ScriptFiles | None", entropy: "Entropy | None") -> None:
+    """Serve the functions below with these. A process that is left alone has neither."""
+    global _has_started_up, _files, _entropy
+    _has_started_up = True
+    _files = files
+    _entropy = entropy
+
+
+def before_choosing() -> None:
+    """Bring back the files that the prelude has deleted. Call it before looking for a record or a checkpoint.
+
+    Raises:
+        FilesDiffer: If that fails.
+    """
+    if _files is not None:
+        _files.before_choosing()
+
+
+def begin_training() -> None:
+    """Note that a fit is about to train, after any `put_back_files`."""
+    if _files is not None:
+        _files.begin_training()
+    elif not _has_started_up and (setting := read_setting()):
+        setting.report_fault(_UNWATCHED)
+
+
+def end_training() -> None:
+    """Note that the fit has ended, in whatever way. A second call does nothing."""
+    if _files is not None:
+        _files.end_training()
+
+
+def files_state(*, is_guards_save: bool = False, label: str | None = None) -> dict[str, Any]:
+    """Flush the script's open files, and return plain data that stands for all its files as they are now.
+
+    Args:
+        is_guards_save: Whether the checkpoint is the guard's own. Only then can Lightning's checkpoints be put back
+            too, since one of those is written after the state that it holds.
+        label: For `files_state_with_label`, where the checkpoint cannot hold the state.
+    """
+    return {} if _files is None else _files.state(is_guards_save=is_guards_save, label=label)
+
+
+def files_state_with_label(label: str) -> dict[str, Any]:
+    """Return this process's latest `files_state` with that label. It is empty if there is none."""
+    return {} if _files is None else _files.state_with_label(label)
+
+
+def put_back_files(
+    state: dict[str, Any] | None, *, is_finished_fit: bool, wait_for_ranks: Callable[[], Any] = lambda: None
+) -> None:
+    """Make the script's files what they were at a `files_state`. Every rank has to call it.
+
+    Args:
+        state: This rank's. If no rank's is of this job, only the prelude is undone. If each has None, nothing is.
+        is_finished_fit: Then only the prelude is undone, if later fits have begun and need their files. If the script
+            opens one that those have changed, that raises `FilesDiffer`, and `guardtrain run` ends with status 70.
+        wait_for_ranks: A barrier, which is called once.
+
+    Raises:
+        FilesDiffer: On every rank, if a file cannot go back.
+    """
+    if _files is not None:
+        _files.put_back(state, is_finished_fit, wait_for_ranks)
+
+
+def written_paths() -> list[str]:
+    """List the files and folders that the job has made and that are still there, each by its real path."""
+    return [] if _files is None else _files.written_paths()
+
+
+def entropy_state() -> int:
+    """Count the generators that were made without a seed, and have got one from the job's."""
+    return 0 if _entropy is None else _entropy.count
+
+
+def set_entropy_state(state: int) -> None:
+    """Go on from an `entropy_state`."""
+    if _entropy is not None:
+        _entropy.count = state
+
+
+def restart_obstacle() -> str | None:
+    """Say why a restart would be refused and what to change, if that is known already."""
+    if _files is not None:
+        return _files.obstacle()
+    return _UNWATCHED if not _has_started_up and read_setting() else None

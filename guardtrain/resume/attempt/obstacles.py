@@ -1,0 +1,82 @@
+"""Why a job cannot be started again from its top, and what to change."""
+
+import os
+
+from guardtrain.resume.attempt.entries import Change, Note, Topic
+from guardtrain.resume.attempt.journal import Summary
+from guardtrain.resume.attempt.paths import shown
+
+# A writer of these keeps state of its own, which a restart does not have.
+ENCODED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".npz", ".h5", ".hdf5", ".nc", ".parquet")
+
+
+def lasting_obstacle(summary: Summary) -> str | None:
+    """Return what keeps any start of the job from going on."""
+    for note in summary.notes(Topic.OBSTACLE, Topic.DATABASE):
+        if note.topic is Topic.OBSTACLE:
+            return note.text
+        if fingerprint(note.path) != note.text:
+            return _changed_database(note)
+    return None
+
+
+def first_obstacle(summary: Summary) -> str | None:
+    """Return what keeps a restart within this run from going on."""
+    return lasting_obstacle(summary) or next((note.text for note in summary.notes(Topic.INPUT)), None)
+
+
+def fingerprint(database: str) -> str:
+    """Return what changes with each commit to a SQLite database, and not with a read."""
+    log = f"{database}-wal"
+    written = [os.stat(path) for path in (database, log) if os.path.isfile(path)]
+    return " ".join(f"{status.st_size}:{status.st_mtime_ns}" for status in written if status.st_size)
+
+
+def used_up_input(line: str | None) -> str:
+    return (
+        f"the script has read from a pipe or a terminal{_at(line)}, and that input is used up. "
+        "Put it in a file, and give that by its name or with <"
+    )
+
+
+def written_between_fits(change: Change) -> str:
+    return (
+        f"the script has written {shown(change.path)} between two fits{_at(change.line)}, and would do so again. "
+        "Give each fit a command of its own, or write that file after the last fit"
+    )
+
+
+def open_encoded_file(path: str) -> str:
+    return (
+        f"the script keeps {shown(path)} open while it trains, and such a file cannot be continued. "
+        "Close it after each write, or write a plain file"
+    )
+
+
+def overwritten_since(path: str, line: str | None) -> str:
+    return (
+        f"the script reads {shown(path)} after a fit that had finished{_at(line)}, but a later fit has changed it. "
+        "Give each fit a folder of its own"
+    )
+
+
+def cannot_go_back(change: Change) -> str:
+    return (
+        f"{shown(change.path)} was changed after the checkpoint{_at(change.line)}, and its earlier content is gone. "
+        "Write a new file each time, and leave the old one"
+    )
+
+
+def cannot_keep_track(error: Exception) -> str:
+    return f"the guard could not keep track of the script's files ({error}). See that its folder can be written"
+
+
+def _changed_database(note: Note) -> str:
+    return (
+        f"the job has changed the database {shown(note.path)}, which it opened{_at(note.line)}, "
+        "and a restart would find it changed. Only read it in this command, or give each fit a command of its own"
+    )
+
+
+def _at(line: str | None) -> str:
+    return f" at {line}" if line else ""

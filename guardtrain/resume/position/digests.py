@@ -1,0 +1,98 @@
+"""Telling whether two batches, or two lists of indices, are the same, from a small part of each.
+
+Checkpoints store these digests, so the digest of a value must never change. None of the user's code is run, and no
+value makes a digest fail. What is of an unknown kind, or cannot be read, counts as equal.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from guardtrain.resume.position.containers import evenly_spread, members
+
+_MOST_VALUES = 256
+_DEPTH = 3
+_TOO_LONG_TO_PRINT = 10**4300  # Python refuses to write an integer of more digits
+_LARGE_PRIME = 2**61 - 1
+_SEPARATOR = "+"
+
+
+def digest(value: object) -> str:
+    """Return a digest of the numbers and texts in a value, and in the plain lists, tuples and dicts within it."""
+    return _hash(_texts(value, _DEPTH, _plain_members))
+
+
+def batch_digest(batch: object) -> str:
+    """Return the batch's `digest`. A second one follows if there is more in other containers, such as a `UserDict`."""
+    if not _has_other_container(batch, _DEPTH):
+        return digest(batch)
+    return digest(batch) + _SEPARATOR + _hash(_texts(batch, _DEPTH, members))
+
+
+def differ(now: str | None, stored: str | None) -> bool:
+    """Tell whether two digests are known to be of different batches. Only the parts that both have are compared."""
+    if now is None or stored is None:
+        return False
+    parts = zip(now.split(_SEPARATOR), stored.split(_SEPARATOR), strict=False)
+    return any(one != other for one, other in parts)
+
+
+def _hash(texts: Iterator[str]) -> str:
+    listed = ", ".join(islice(texts, _MOST_VALUES))
+    return hashlib.sha256(f"[{listed}]".encode()).hexdigest()[:12]
+
+
+def _is_plain_container(value: object) -> bool:
+    kind = type(value)
+    return kind is list or kind is tuple or kind is dict
+
+
+def _plain_members(value: object) -> list[Any]:
+    return members(value) if _is_plain_container(value) else []
+
+
+def _has_other_container(value: object, depth: int) -> bool:
+    inner = members(value) if depth else []
+    if inner and not _is_plain_container(value):
+        return True
+    return any(_has_other_container(member, depth - 1) for member in inner)
+
+
+def _texts(value: object, depth: int, members_of: Callable[[object], list[Any]]) -> Iterator[str]:
+    if text := _text_of(value):
+        yield text
+    elif depth:
+        for member in members_of(value):
+            yield from _texts(member, depth - 1, members_of)
+
+
+def _text_of(value: object) -> str | None:
+    try:
+        sample = _sample_of(value)
+        return None if sample is None else ascii(sample)
+    except Exception:  # torch, for one, has many tensors whose numbers it cannot list
+        return None
+
+
+def _sample_of(value: Any) -> object:
+    """Return a small part of the value as plain data, or None if it is of an unknown kind."""
+    kind = type(value)
+    if kind is torch.Tensor:
+        is_dense = value.layout is torch.strided and not value.is_nested and not value.is_quantized
+        if value.is_cpu and is_dense and value.is_contiguous():
+            return value.detach().view(-1)[evenly_spread(value.numel())].tolist()
+    elif kind is np.ndarray and value.dtype.kind in "biufU":
+        return value.flat[evenly_spread(value.size)].tolist()
+    elif kind is str or kind is bytes:
+        return value[:_MOST_VALUES]
+    elif kind is int:
+        return value if abs(value) < _TOO_LONG_TO_PRINT else value % _LARGE_PRIME
+    elif kind is float or kind is bool or kind is range:
+        return value
+    elif issubclass(kind, np.number):
+        return np.number.item(value)
+    return None

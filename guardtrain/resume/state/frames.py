@@ -1,0 +1,27 @@
+"""The variables of running functions and of suspended generators."""
+
+import ctypes
+import sys
+import types
+from collections.abc import Mapping
+from typing import Any
+
+from guardtrain.common.user_code import frame_variables
+from guardtrain.resume.state.walk import Walk
+
+
+def set_variables(frame: types.FrameType, variables: Mapping[str, Any]) -> None:
+    frame.f_locals.update(variables)
+    if sys.version_info < (3, 13):  # until then, `f_locals` was only a copy
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+        frame_variables(frame)  # which empties that copy
+
+
+def suspended_frames(walk: Walk) -> list[types.FrameType]:
+    """List the frames of the generators that a walk has come across, in that order."""
+    generators = (found for found, _ in walk.iterators.values() if type(found) is types.GeneratorType)
+    return [generator.gi_frame for generator in generators if generator.gi_frame is not None]
+
+
+def variables_of(frame: types.FrameType) -> dict[str, Any]:
+    return dict(frame_variables(frame))

@@ -1,0 +1,71 @@
+"""The user's global variables. Those count which the fit's code can name."""
+
+import importlib
+import sys
+import types
+from collections.abc import Iterator
+from typing import Any
+
+from guardtrain.resume.state import kinds
+
+_BY_COMPUTED_NAME = {"getattr", "setattr", "vars"}
+
+
+class Variable:
+    """One name in a module. It is a node whose only field is its value."""
+
+    def __init__(self, namespace: dict[str, Any], name: str) -> None:
+        self.namespace = namespace
+        self.name = name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _in_module, (self.namespace["__name__"], self.name)
+
+    @property
+    def path(self) -> str:
+        module = self.namespace.get("__name__")
+        return self.name if module in ("__main__", "__mp_main__") else f"{module}.{self.name}"
+
+
+class Variables:
+    """Gives one `Variable` for each name, however often it is met."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, str], Variable] = {}
+
+    def get(self, namespace: dict[str, Any], name: str) -> Variable:
+        key = (id(namespace), name)
+        if key not in self._known:
+            self._known[key] = Variable(namespace, name)
+        return self._known[key]
+
+    def reached_from(self, node: object) -> Iterator[Variable]:
+        """Give those that a function of the user's names, or all those of a module that is handed around."""
+        if type(node) is types.FunctionType and kinds.is_users(node):
+            yield from self._named_by(node)
+        elif type(node) is types.ModuleType and kinds.is_users_module(node.__name__):
+            namespace = vars(node)
+            names = (name for name, value in namespace.items() if type(value) is not types.ModuleType)
+            yield from [self.get(namespace, name) for name in names if not name.startswith("__")]
+
+    def _named_by(self, function: types.FunctionType) -> Iterator[Variable]:
+        """Give those of the function's own module, and those of the user's other modules that it reaches into."""
+        names = dict.fromkeys(kinds.names_in(function.__code__))
+        modules = [name or function.__globals__.get("__package__") or "" for name in names]  # `from .` names ""
+        imported = [vars(sys.modules[name]) for name in modules if name in sys.modules and kinds.is_users_module(name)]
+        namespaces = [function.__globals__, *imported]
+        for namespace in namespaces:  # it grows meanwhile
+            is_own = namespace is function.__globals__
+            names_all = "globals" in names if is_own else bool(_BY_COMPUTED_NAME & names.keys())
+            for name in list(namespace if names_all else names):
+                if name not in namespace or name.startswith("__"):
+                    continue
+                value = namespace[name]
+                if type(value) is not types.ModuleType:
+                    yield self.get(namespace, name)
+                elif kinds.is_users_module(value.__name__) and not any(vars(value) is seen for seen in namespaces):
+                    namespaces.append(vars(value))
+
+
+def _in_module(module: str, name: str) -> Variable:
+    return Variable(vars(importlib.import_module(module)), name)

@@ -1,0 +1,46 @@
+"""The job's other ranks on this node."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import psutil
+
+from guardtrain.sensing.process import GONE, open_process
+
+
+class Peer(NamedTuple):
+    """A rank. One that has not been heard from is taken to be in every scope.
+
+    Attributes:
+        pid_namespace: Containers may have the same host name, and then their process ids mean nothing to each other.
+        cgroups: The `identity` of each cgroup that bounds it.
+    """
+
+    rank: int | None = None
+    pid: int | None = None
+    pid_namespace: int = 0
+    cgroups: Sequence[str] | None = None
+
+    def is_in(self, cgroup: str | None) -> bool:
+        return cgroup is None or self.cgroups is None or cgroup in self.cgroups
+
+    def anonymous(self) -> int | None:
+        """Its own memory: 0 if it has ended, and None if this process cannot read it."""
+        if self.pid is None or self.pid_namespace != pid_namespace():
+            return None
+        try:
+            with contextlib.closing(open_process(self.pid)) as memory:
+                return memory.resident()[1]
+        except (FileNotFoundError, ProcessLookupError, psutil.NoSuchProcess):
+            return 0
+        except GONE:
+            return None
+
+
+def pid_namespace() -> int:
+    try:
+        return os.stat("/proc/self/ns/pid").st_ino
+    except OSError:
+        return 0

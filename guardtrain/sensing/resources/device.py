@@ -1,0 +1,30 @@
+"""An accelerator's memory: what torch has allocated or keeps for CUDA graphs, and what lies outside its allocator."""
+
+from guardtrain.common.sizes import MIB
+from guardtrain.policy import thresholds
+from guardtrain.policy.settings import ResourceRules
+from guardtrain.sensing.resources.spec import Level, ResourceSpec
+
+SPEC = ResourceSpec(
+    name="device",
+    title="{device} memory",
+    rules=ResourceRules(
+        thresholds.GROWTH_BYTES,
+        thresholds.LEAST_GROWTH_BYTES,
+        MIB,
+        save_needs=lambda reading, save_bytes: thresholds.UNUSABLE_SHARE * reading.limit,
+        limit_bounds_peak=True,
+        sudden_gain=thresholds.SUDDEN_GAIN_BYTES,
+    ),
+    read=lambda sensor: (sensor.allocated + sensor.pooled + sensor.other, sensor.limit),
+    scope=lambda sensor: (sensor.limit, "device"),
+    # What the graphs took as they were recorded is in the peak, and is in their pools now.
+    peak=lambda sensor: (sensor.peak, max(0, sensor.peak - sensor.allocated - sensor.pooled)),
+    each_step=lambda sensor: sensor.allocated + sensor.pooled,
+    exact=lambda sensor: Level(sensor.allocated + sensor.pooled + sensor.other, sensor.allocated + sensor.pooled),
+    requested=lambda sensor: sensor.requested,
+    amount="device",
+    option="device_limit",
+    on_device=True,
+    is_memory=True,
+)

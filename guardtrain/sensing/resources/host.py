@@ -1,0 +1,58 @@
+"""Host memory that the kernel cannot reclaim, child processes included."""
+
+from operator import attrgetter
+
+from guardtrain.common.sizes import MIB
+from guardtrain.policy import thresholds
+from guardtrain.policy.observations import OtherLimit, Reading
+from guardtrain.policy.settings import HOST, ResourceRules
+from guardtrain.sensing.host import HostSensor
+from guardtrain.sensing.resources.spec import Level, ResourceSpec
+
+
+def save_needs(reading: Reading, save_bytes: float) -> float:
+    for_the_kernel = 0 if reading.is_explicit or reading.is_own_limit else thresholds.KERNEL_SHARE * reading.capacity
+    return thresholds.SAVE_MARGIN * save_bytes + thresholds.SAVE_SLACK_BYTES + for_the_kernel
+
+
+def exact(sensor: HostSensor) -> Level:
+    allocated = sensor.allocated()
+    return Level(sensor.used, allocated, sensor.children.by_process(), sensor.address_space(), sensor.asks_malloc)
+
+
+def other_limit(sensor: HostSensor) -> OtherLimit | None:
+    if (bound := sensor.other_bound) is None:
+        return None
+    return OtherLimit(
+        detected=bound.limit,
+        capacity=bound.scope.capacity,
+        scope=bound.scope.name,
+        sharers=1 + len(bound.sharers),
+        is_own_limit=bound.scope.is_own,
+        is_enforced=bound.scope.is_enforced,
+    )
+
+
+SPEC = ResourceSpec(
+    name=HOST,
+    title="host memory",
+    rules=ResourceRules(
+        thresholds.GROWTH_BYTES,
+        thresholds.LEAST_GROWTH_BYTES,
+        MIB,
+        save_needs,
+        sudden_gain=thresholds.SUDDEN_GAIN_BYTES,
+    ),
+    read=attrgetter("used", "limit"),
+    scope=attrgetter("scope.capacity", "scope.name"),
+    is_own_limit=attrgetter("scope.is_own"),
+    is_enforced=attrgetter("scope.is_enforced"),
+    other_limit=other_limit,
+    peak=lambda sensor: (sensor.peak_rss, sensor.peak_rss - sensor.rss),
+    each_step=attrgetter("anonymous"),
+    exact=exact,
+    allocated=HostSensor.allocated,
+    amount="host",
+    option="host_limit",
+    is_memory=True,
+)

@@ -1,0 +1,23 @@
+"""/dev/shm, through which DataLoader workers pass their batches."""
+
+from operator import attrgetter
+
+from guardtrain.common.sizes import MIB
+from guardtrain.policy import thresholds
+from guardtrain.policy.settings import ResourceRules
+from guardtrain.sensing.resources.spec import ResourceSpec
+
+SPEC = ResourceSpec(
+    name="shm",
+    title="/dev/shm",
+    rules=ResourceRules(
+        thresholds.GROWTH_BYTES,
+        thresholds.LEAST_GROWTH_BYTES,
+        MIB,
+        save_needs=lambda reading, save_bytes: thresholds.UNUSABLE_SHARE * reading.limit,
+    ),
+    read=attrgetter("shm_used", "shm_limit"),
+    scope=lambda sensor: (sensor.shm_limit, "/dev/shm"),
+    own=attrgetter("shared"),
+    amount="shared",
+)

@@ -1,0 +1,71 @@
+"""What a script cannot do a second time ends the job with 70, at the stop."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.resume.attempt.support import run_script
+from tests.training import ROOT
+
+DATABASE = """
+    import sqlite3
+    db = sqlite3.connect("queue.db", isolation_level=None)
+    db.execute("{}")
+    fit()
+"""
+SWEEP = """
+    for number in range(2):
+        fit(number=number, stops=(2,) if number else ())
+        print(number, file=open("scores.csv", "a"), flush=True)
+"""
+DELETED_THREE_SAVES_AGO = """
+    from guardtrain.resume.attempt import current
+    Path("shard").write_text("samples")
+    def step(at):
+        if at == 2:
+            os.remove("shard")
+            for _ in range(3):
+                current.files_state()
+    fit(step, stops=(), kills=(2,))
+"""
+
+
+@pytest.mark.parametrize(
+    ("script", "options", "words"),
+    [
+        ("sys.stdin.readline()\nfit()", {"input": "1\n"}, "a pipe or a terminal at train.py:4"),
+        ("open('/dev/stdin').read()\nfit()", {"input": "1\n"}, "that input is used up"),
+        (DATABASE.format("create table queue (id)"), {}, "the database queue.db, which it opened at train.py:6"),
+        (SWEEP, {}, "scores.csv between two fits at train.py:7"),
+        ("import gzip\nlog = gzip.open('log.gz', 'w')\nfit()", {}, "keeps log.gz open"),
+        ("fit()", {"command": ["env", f"PYTHONPATH={ROOT}", sys.executable, "train.py"]}, "the guard's start-up code"),
+    ],
+)
+def test_it_is_not_started_again(script, options, words):
+    done = run_script(script, **options)
+    assert done.returncode == 70 and words in done.stderr and "Restarts: 0" in done.stderr, done.stderr
+    assert list(Path().rglob("*.ckpt"))
+
+
+def test_a_later_run_under_the_name_is_refused_too():
+    assert "Resume:" not in run_script(SWEEP, "--name=job").stderr
+    done = run_script(SWEEP, "--name=job")
+    assert done.returncode == 70 and "between two fits" in done.stderr and Path("scores.csv").read_text() == "0\n"
+
+
+def test_a_file_that_cannot_go_back_is_named():
+    done = run_script(DELETED_THREE_SAVES_AGO)
+    assert done.returncode == 70 and "shard was changed after the checkpoint at train.py:9" in done.stderr
+
+
+def test_a_database_that_is_only_read_and_a_pipe_that_is_not_read_are_no_obstacle():
+    assert run_script(DATABASE.format("select 1"), input="unread").returncode == 0
+
+
+def test_a_file_on_stdin_is_rewound():
+    Path("ids").write_text("passed over\n1 2 3")
+    with open("ids", "rb", buffering=0) as ids:
+        ids.readline()
+        done = run_script("print(sys.stdin.read())\nfit()", stdin=ids)
+    assert (done.returncode, done.stdout) == (0, "1 2 3\n" * 3)
