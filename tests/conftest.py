@@ -81,7 +81,7 @@ def as_the_first_fit():
     """Earlier tests are no sweep, and their garbage and compiled code are not this test's."""
     import torch
 
-    from guardtrain.engine import between_fits
+    from guardtrain.diagnosis import between_fits
     from tests.resume.support import new_process
     from tests.training import free_native_leaks
 

@@ -2,23 +2,34 @@
 
 import contextlib
 import logging
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
-from guardtrain.checkpoint.saver import Saved, Saver
+from guardtrain.checkpoint.backend import CheckpointBackend, Writer
 from guardtrain.checkpoint.state import SavedState
+from guardtrain.checkpoint.store import Saved, Saver
 from guardtrain.common.cards import Card, Rows, format_count
 from guardtrain.common.faults import Part
-from guardtrain.engine import messages
-from guardtrain.engine.event_log import EventLog
-from guardtrain.engine.messages import Message
-from guardtrain.engine.observe.observer import Observer
-from guardtrain.engine.run import Run, Writer
+from guardtrain.common.message import EventSink, Message, notice
 from guardtrain.events import Kind
 from guardtrain.policy.actions import Checkpoint
 from guardtrain.ranks.store import RanksApart
 from guardtrain.ranks.voting import Ranks
+from guardtrain.sensing import resources
 
 _NO_ROOM = "a checkpoint no longer fits in memory"
+
+
+class SaveMeter(Protocol):
+    """What measures the memory and the time around a save."""
+
+    steps_run: int
+
+    def has_room_to_save(self) -> bool:
+        """Tell whether a save fits in memory just now."""
+
+    def saving(self) -> contextlib.AbstractContextManager[Callable[[], None]]:
+        """Measure the save within the context, which gives a function to call if the save has worked."""
 
 
 class LastSave(NamedTuple):
@@ -40,19 +51,31 @@ class _Wish(NamedTuple):
 class Checkpointer:
     """Every rank has one."""
 
-    def __init__(self, run: Run, state: SavedState, ranks: Ranks, observer: Observer, events: EventLog) -> None:
-        self._run, self._ranks, self._observer, self._events, self._faults = run, ranks, observer, events, events.faults
-        keeps_files = run.stage == "fit" and run.rank == 0
+    def __init__(
+        self,
+        backend: CheckpointBackend,
+        state: SavedState,
+        ranks: Ranks,
+        meter: SaveMeter,
+        events: EventSink,
+        *,
+        keeps_files: bool,
+    ) -> None:
+        self._backend = backend
+        self._ranks = ranks
+        self._meter = meter
+        self._events = events
+        self._faults = events.faults
         self.saver = Saver(
-            run.folder,
+            backend.folder,
             state.job,
             list(state.saved),
-            run.pointer,
+            backend.pointer,
             events.faults,
-            rank=run.rank if run.world_size > 1 else None,
+            rank=ranks.rank if ranks.world_size > 1 else None,
             keeps_files=keeps_files,
             first=ranks.first,
-            note_saved=run.note_saved,
+            note_saved=backend.note_saved,
         )
         self._wanted: Checkpoint | None = None
         self._wish_of_another: _Wish | None = None
@@ -71,7 +94,7 @@ class Checkpointer:
 
     def hears_of_a_wish(self) -> bool:
         """Whether rank 0 has to `save_for_safety` for a rank from which it has parted."""
-        if self._run.rank == 0 and not self._ranks.are_together and (inbox := self._ranks.inbox):
+        if self._ranks.rank == 0 and not self._ranks.are_together and (inbox := self._ranks.inbox):
             with contextlib.suppress(RanksApart):
                 if wish := inbox.take_wish():
                     self._wish_of_another = _Wish(*wish)
@@ -85,11 +108,11 @@ class Checkpointer:
 
     def save_for_safety(self) -> None:
         """Every rank calls it at the same step. If they cannot agree, rank 0 saves alone, for any of them."""
-        writer, cannot_wait, self._cannot_wait = self._run.writer, self._cannot_wait, False
+        writer, cannot_wait, self._cannot_wait = self._backend.writer, self._cannot_wait, False
         if writer is None:
             return
         # The user's own callback may have saved this step since the wish was made.
-        is_possible = writer.steps_since_users() > 0 and self._observer.has_room_to_save()
+        is_possible = writer.steps_since_users() > 0 and self._meter.has_room_to_save()
         if not cannot_wait:
             self._save_together(writer, is_possible=is_possible)
         elif is_possible and writer.write_alone is not None:
@@ -101,17 +124,17 @@ class Checkpointer:
 
     def save_at_stop(self, *, fits: bool) -> LastSave:
         """Every rank calls it at the same step."""
-        writer = self._run.writer
+        writer = self._backend.writer
         if writer is None:
-            return self.without_saving(self._run.why_no_writer)
+            return self.without_saving(self._backend.why_no_writer)
         return self._last(self._save(writer, alone=False)) if fits else self.without_saving(_NO_ROOM)
 
     def save_at_once(self, error: BaseException | None = None, *, fits: bool = True) -> LastSave:
         """Where no other rank can be waited for: in a validation run, after a failed allocation, or when apart."""
-        writer = self._run.writer
+        writer = self._backend.writer
         if writer is None:
-            return self.without_saving(self._run.why_no_writer)
-        if self._saved_at == self._observer.steps_run:
+            return self.without_saving(self._backend.why_no_writer)
+        if self._saved_at == self._meter.steps_run:
             return self._last(Saved(self.saver.saved[-1]))
         if obstacle := self._obstacle(writer, error) or (None if fits else _NO_ROOM):
             return self.without_saving(obstacle)
@@ -120,7 +143,7 @@ class Checkpointer:
     def save_for_signal(self, name: str) -> None:
         """Every rank calls it at the same step. If they cannot agree, rank 0 saves alone."""
         saved = self.save_at_stop(fits=True) if self._ranks.are_together else None
-        if self._run.rank == 0 and not self._ranks.are_together and not (saved and saved.is_new):
+        if self._ranks.rank == 0 and not self._ranks.are_together and not (saved and saved.is_new):
             saved = self.save_at_once()
         if saved is not None:
             self.tell_of_signal(name, saved)
@@ -135,14 +158,14 @@ class Checkpointer:
 
     def _take_wish(self) -> _Wish | None:
         wanted, self._wanted = self._wanted, None
-        return _Wish(self._run.rank, messages.describe_risk(wanted), wanted.is_needed) if wanted else None
+        return _Wish(self._ranks.rank, _describe_risk(wanted), wanted.is_needed) if wanted else None
 
     def _save_together(self, writer: Writer, *, is_possible: bool) -> None:
         own, of_another, self._wish_of_another = self._take_wish(), self._wish_of_another, None
         try:
             veto, wish = self._ranks.first("veto", not is_possible or None), self._ranks.first("wish", own)
         except RanksApart:
-            if self._run.rank:
+            if self._ranks.rank:
                 self._leave_for_rank_zero(own)
             elif is_possible:
                 self._save_alone_for(own or of_another)
@@ -156,14 +179,14 @@ class Checkpointer:
                 inbox.leave_wish(wish)
 
     def _save_alone_for(self, wish: _Wish | None) -> None:
-        writer = self._run.writer
+        writer = self._backend.writer
         if wish is not None and writer is not None and self._obstacle(writer, None) is None:
             self._tell(self._save(writer, alone=True), wish, on_all_ranks=False)
 
     def _obstacle(self, writer: Writer, error: BaseException | None) -> str | None:
-        if not self._observer.steps_run:
+        if not self._meter.steps_run:
             return "no step has finished yet"
-        if self._run.world_size > 1 and writer.write_alone is None:
+        if self._ranks.world_size > 1 and writer.write_alone is None:
             return "this rank may not have all of the weights and the optimizer's state"
         obstacle = self._faults.attempt(Part.WEIGHTS, writer.obstacle, error)
         return "the guard cannot tell whose weights these are" if self._faults.is_off(Part.WEIGHTS) else obstacle
@@ -172,7 +195,7 @@ class Checkpointer:
         if saved.path is not None:
             level = logging.DEBUG if self._for_safety else logging.INFO  # they come ever closer, and are all alike
             self._for_safety = [*self._for_safety[-1:], saved.path]
-            where = f"on rank {wish.rank} " if self._run.world_size > 1 else ""
+            where = f"on rank {wish.rank} " if self._ranks.world_size > 1 else ""
             card = Card.of(f"saved a checkpoint, and the job goes on: {where}{wish.why}", [("Saved", saved.path)])
             level = logging.WARNING if wish.is_needed and not self._has_warned else level
             self._has_warned |= wish.is_needed
@@ -181,25 +204,25 @@ class Checkpointer:
         elif not self._has_failed:
             self._has_failed = True
             text = f"a safety checkpoint failed ({saved.failure}). Any earlier one is intact. The guard will try again."
-            self._events.emit(messages.notice(text, on_all_ranks=on_all_ranks))
+            self._events.emit(notice(text, on_all_ranks=on_all_ranks))
 
     def _save(self, writer: Writer, *, alone: bool) -> Saved:
         saver, step = self.saver, self._events.step
-        with self._observer.saving() as note_success:
-            if alone and self._run.world_size > 1 and writer.write_alone is not None:
+        with self._meter.saving() as note_success:
+            if alone and self._ranks.world_size > 1 and writer.write_alone is not None:
                 saved = saver.save_alone(writer.write_alone, step)
             else:
                 may_wait = writer.may_have_collectives and self._ranks.lag > 0
                 saved = saver.save(writer.write, step, may_have_collectives=may_wait)
             if saved.path is not None:
-                self._saved_at = self._observer.steps_run
+                self._saved_at = self._meter.steps_run
                 note_success()
         return saved
 
     def _last(self, saved: Saved) -> LastSave:
         if saved.path is None:
             return self.without_saving(f"the save failed ({saved.failure})")
-        rows = [("Saved", saved.path), self._resume_row(), ("But", self._run.resume_caveat())]
+        rows = [("Saved", saved.path), self._resume_row(), ("But", self._backend.resume_caveat())]
         return LastSave(saved.path, rows, is_new=True)
 
     def without_saving(self, reason: str) -> LastSave:
@@ -207,9 +230,15 @@ class Checkpointer:
             return LastSave(
                 None, [("Saved", f"nothing, since {reason}. Resume from your last checkpoint, if you have one")]
             )
-        ago, path = self._observer.steps_run - self._saved_at, self._for_safety[-1]
+        ago, path = self._meter.steps_run - self._saved_at, self._for_safety[-1]
         saved = f"{path}\nis {format_count(ago, 'step')} old. There is no newer one, since {reason}"
         return LastSave(path, [("Saved", saved), self._resume_row()])
 
     def _resume_row(self) -> tuple[str, str]:
-        return "Resume", self._run.resume_hint.format(folder=self._run.folder)
+        return "Resume", self._backend.resume_hint.format(folder=self._backend.folder)
+
+
+def _describe_risk(checkpoint: Checkpoint) -> str:
+    spec, reading = resources.BY_NAME[checkpoint.resource], checkpoint.reading
+    left = f"{spec.format(max(0, reading.room))} is left under {spec.describe_limit(reading)}"
+    return f"{spec.describe(reading)} is at {spec.format(reading.level)}, and {left}."

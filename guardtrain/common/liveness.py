@@ -10,8 +10,6 @@ from pathlib import Path
 
 import psutil
 
-from guardtrain.sensing.node import pid_namespace
-
 PULSE_SECONDS = 10.0
 _PATIENCE_SECONDS = 120.0  # a bucket gets the log twice a minute, and NFS may hide a write for one
 _PATIENCE_WITHOUT_PULSES = 86_400.0  # no step takes a day
@@ -66,3 +64,10 @@ def _machine() -> str:
     boot = _BOOT_ID.read_bytes() if os.access(_BOOT_ID, os.R_OK) else b""
     facts = (socket.gethostname(), boot, pid_namespace(), os.getuid() if hasattr(os, "getuid") else 0)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
+
+
+def pid_namespace() -> int:
+    try:
+        return os.stat("/proc/self/ns/pid").st_ino
+    except OSError:
+        return 0

@@ -9,24 +9,18 @@ from guardtrain import torch_internals as internals
 from guardtrain.common.cards import Card
 from guardtrain.common.text import terminal_text
 from guardtrain.compiling.ladder import Ladder, fingerprint
-from guardtrain.diagnosis import advice as causes
-from guardtrain.diagnosis.advice.compilation import describe_rungs, describe_step_time
-from guardtrain.engine.files import write_for_step
-from guardtrain.engine.run import Run
+from guardtrain.compiling.words import describe_rungs, describe_step_time
 from guardtrain.policy.reports import CuredByRung, RungFigures
 from guardtrain.sensing.resources import BY_NAME
 
 
-def write(report: CuredByRung, ladder: Ladder, run: Run, step: int) -> str:
-    """Returns its path."""
-    text = terminal_text(_card(report, ladder, run).text)
-    return write_for_step(run, step, "compile-report.txt", f"{text}\n".encode())
-
-
-def _card(report: CuredByRung, ladder: Ladder, run: Run) -> Card:
+def bug_report(
+    report: CuredByRung, explanation: str, ladder: Ladder, model: torch.nn.Module, device: torch.device | None
+) -> str:
+    """Return the text of the report. `explanation` is what the diagnosis says of the cause."""
     account, cure, spec = report.account, report.account.finding.cure, BY_NAME[report.account.resource]
     assert cure is not None
-    modules, is_on_cuda = dict(run.program.model.named_modules()), run.device and run.device.type == "cuda"
+    modules, is_on_cuda = dict(model.named_modules()), device and device.type == "cuda"
     rung = ladder.rung_at(cure.leaky.placement)
     names = [name for each in cure.sound for name in each.parts] or ladder.parts.names or [""]
     kinds = {name: type(internals.uncompiled(modules[name])) for name in names if name in modules}
@@ -42,16 +36,17 @@ def _card(report: CuredByRung, ladder: Ladder, run: Run) -> Card:
         time = f", which takes {describe_step_time(figures.step_time)}" if figures.step_time else ""
         return f"{describe_rungs(figures.rung)}: {spec.format(max(0.0, figures.rate))} a step{time}"
 
-    return Card.of(
+    card = Card.of(
         f"torch.compile: {spec.describe(account.reading)} grows by {spec.format(account.finding.rate)} a step",
         [
-            ("Finding", causes.describe(account.finding).explanation),
+            ("Finding", explanation),
             ("Rung", ", ".join([rung.label, *(f"{key}={value!r}" for key, value in rung.settings.items())])),
             ("Part", "\n".join(f"{name or 'the model'} ({kind.__qualname__})" for name, kind in kinds.items())),
             ("Growth", "\n".join(map(describe, report.figures))),
             ("Method", "one training run, moved from rung to rung between steps, with its weights and data"),
             ("Versions", ", ".join(f"{name} {version}" for name, version in versions.items() if version)),
             ("System", f"{platform.system()} {platform.machine()}, {' '.join(platform.libc_ver())}".rstrip(", ")),
-            ("Device", torch.cuda.get_device_name(run.device) if is_on_cuda else str(run.device or "cpu")),
+            ("Device", torch.cuda.get_device_name(device) if is_on_cuda else str(device or "cpu")),
         ],
     )
+    return terminal_text(card.text) + "\n"

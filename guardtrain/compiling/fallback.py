@@ -2,23 +2,40 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import nn
 
 from guardtrain.common.faults import Faults, Part
+from guardtrain.common.message import Message, notice
 from guardtrain.compiling.ladder import Ladder, fingerprint
 from guardtrain.compiling.rungs import EAGER, Rung
 from guardtrain.compiling.step_times import StepTimes
-from guardtrain.diagnosis.advice.compilation import describe_rungs
-from guardtrain.engine.messages import Message, notice
-from guardtrain.engine.options import Options
+from guardtrain.compiling.words import describe_rungs
 from guardtrain.policy import thresholds
 from guardtrain.policy.actions import SetRung
 from guardtrain.policy.arrangement import TOP, Arrangement, named_rungs, on_rung
 from guardtrain.policy.observations import LadderReading
 from guardtrain.policy.settings import RungTraits
+
+MOST_SHARE = 1 / 2  # for one holder, kind of bytes or line to stand for the whole
+
+
+@dataclass(frozen=True)
+class CompileOptions:
+    """What the guard was asked to do about compilation.
+
+    Attributes:
+        compiles: Whether compiled code is looked after at all.
+        intervenes: Whether growth is diagnosed, so that it may lead to a lower rung.
+        tries_smallest_cure: Whether single submodules may step down.
+    """
+
+    rungs: list[Rung]
+    compiles: bool
+    intervenes: bool
+    tries_smallest_cure: bool
 
 
 def traits_of(rungs: list[Rung]) -> tuple[RungTraits, ...]:
@@ -50,7 +67,7 @@ class Fallback:
     def __init__(
         self,
         model: nn.Module,
-        options: Options,
+        options: CompileOptions,
         faults: Faults,
         emit: Callable[[Message], None],
         read_pools: Callable[[], tuple[float, float]],
@@ -159,7 +176,7 @@ class Fallback:
         self._entered_at, self.times = step + 1, self.times and StepTimes()
         # The next step needs anew what the pools held, and would fail if they have stayed.
         left, room = self._read_pools() if pooled else (0.0, 0.0)
-        if left > thresholds.MOST_SHARE * pooled and room < (1 + thresholds.EAGER_SWING_SHARE) * pooled:
+        if left > MOST_SHARE * pooled and room < (1 + thresholds.EAGER_SWING_SHARE) * pooled:
             ladder.install(before)
             self._is_stuck = True
             text = "the pools of the CUDA graphs could not be freed, and no other rung fits beside them. The job"

@@ -5,17 +5,18 @@ from collections import deque
 from time import perf_counter
 
 from guardtrain import torch_internals as internals
-from guardtrain.policy import thresholds
 from guardtrain.policy.observations import StepTime
+
+TIMED_STEPS = 32  # the latest, whose median is the time of a step
 
 
 class StepTimes:
     """Of the latest steps. Their median leaves out a validation run or a save between two."""
 
     def __init__(self) -> None:
-        self._plain: deque[float] = deque(maxlen=thresholds.TIMED_STEPS)
+        self._plain: deque[float] = deque(maxlen=TIMED_STEPS)
         # In a storm there may be no other steps.
-        self._less_compiling: deque[float] = deque(maxlen=thresholds.TIMED_STEPS)
+        self._less_compiling: deque[float] = deque(maxlen=TIMED_STEPS)
         self._began, self._compiling = perf_counter(), internals.seconds_compiling()
 
     def begin_step(self) -> None:

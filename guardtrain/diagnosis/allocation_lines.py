@@ -19,7 +19,8 @@ from guardtrain.common.user_code import is_user_file
 from guardtrain.diagnosis.census import classes
 from guardtrain.diagnosis.census.user_source import Site, user_files
 from guardtrain.diagnosis.program import Program
-from guardtrain.policy import thresholds
+
+DEVICE_HISTORY_ENTRIES = 10_000  # torch's record of allocations is unbounded otherwise
 
 _RUN_THREADS = (threading.__file__, concurrent.futures.thread.__file__, multiprocessing.pool.__file__)
 
@@ -92,7 +93,7 @@ class DeviceAllocations:
 
     def __init__(self, program: Program) -> None:
         self._waiting = _waiting_lines(program)
-        internals.record_allocations(thresholds.DEVICE_HISTORY_ENTRIES)
+        internals.record_allocations(DEVICE_HISTORY_ENTRIES)
 
     def held(self) -> Counter[Origin]:
         """The bytes in use that were allocated since it began."""

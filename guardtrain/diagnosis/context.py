@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from guardtrain.compiling.parts import Parts
+from guardtrain.diagnosis import thresholds
 from guardtrain.diagnosis.census.holders import Holder
 from guardtrain.diagnosis.census.walk import Census
 from guardtrain.diagnosis.program import Program
 from guardtrain.diagnosis.unheld_tensors import TensorCount
-from guardtrain.policy import thresholds
 from guardtrain.policy.actions import Diagnose
 from guardtrain.policy.findings import Finding
 from guardtrain.sensing.resources.spec import Level, ResourceSpec

@@ -1,5 +1,7 @@
 """Carrying out the actions that look into the program."""
 
+from collections.abc import Mapping
+
 from guardtrain.common.faults import Faults, Part
 from guardtrain.compiling.ladder import Ladder
 from guardtrain.diagnosis.census.walk import Census
@@ -8,11 +10,12 @@ from guardtrain.diagnosis.garbage import GarbageCount
 from guardtrain.diagnosis.program import Program
 from guardtrain.diagnosis.recount import recount
 from guardtrain.diagnosis.runner import DiagnosisRunner
-from guardtrain.engine.observe.observer import Observer
-from guardtrain.policy import thresholds
 from guardtrain.policy.actions import ClearGarbage, CountGarbage, Diagnose, Look, Measure, Recount
 from guardtrain.policy.observations import Diagnosed, GarbageCounted, Measured, Recounted, Result
 from guardtrain.remedies import collect
+from guardtrain.sensing.readers import ResourceReader
+
+SHAPES_KEPT = 64  # bounds the state; only whether there are several matters
 
 
 class Diagnoser:
@@ -22,9 +25,17 @@ class Diagnoser:
         running: The diagnosis that is under way.
     """
 
-    def __init__(self, program: Program, observer: Observer, ladder: Ladder, faults: Faults, *, finds_parts: bool):
+    def __init__(
+        self,
+        program: Program,
+        readers: Mapping[str, ResourceReader],
+        ladder: Ladder,
+        faults: Faults,
+        *,
+        finds_parts: bool,
+    ):
         self._finds_parts = finds_parts
-        self._program, self._observer, self._ladder, self._faults = program, observer, ladder, faults
+        self._program, self._readers, self._ladder, self._faults = program, readers, ladder, faults
         self.running: DiagnosisRunner | None = None
         self._last_censuses: dict[str, tuple[Census, bool] | None] = {}
         self._garbage: GarbageCount | None = None
@@ -45,7 +56,7 @@ class Diagnoser:
         return diagnosed
 
     def note_shape(self, batch_shape: int) -> None:
-        if (runner := self.running) is not None and len(runner.context.shapes) < thresholds.SHAPES_KEPT:
+        if (runner := self.running) is not None and len(runner.context.shapes) < SHAPES_KEPT:
             runner.context.shapes.add(batch_shape)
 
     def close(self) -> None:
@@ -60,7 +71,7 @@ class Diagnoser:
             self.close()
 
     def _perform(self, action: Look) -> Result | None:
-        readers = self._observer.readers
+        readers = self._readers
         match action:
             case Diagnose(resource):
                 reader, graphs = readers[resource], self._ladder.graphs_at(action.since_step)

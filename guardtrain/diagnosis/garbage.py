@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 from guardtrain.diagnosis.census import classes
 from guardtrain.diagnosis.program import Program
-from guardtrain.policy import thresholds
 from guardtrain.remedies import collect
+
+FULL_COLLECTION_OBJECTS = 6_000_000  # with more, a full collection would copy too many of the workers' pages
+OLD_GARBAGE_SHARE = 1 / 10  # of the young garbage; with less, the cheaper young collection is enough
 
 
 class Garbage(NamedTuple):
@@ -29,7 +31,7 @@ class GarbageCount:
     """
 
     def __init__(self, program: Program) -> None:
-        is_crowded = program.is_worker or sys.getallocatedblocks() >= thresholds.FULL_COLLECTION_OBJECTS
+        is_crowded = program.is_worker or sys.getallocatedblocks() >= FULL_COLLECTION_OBJECTS
         self.is_full = not (program.shares_pages and is_crowded)
         gc.collect(2 if self.is_full else 1)
 
@@ -54,7 +56,7 @@ def _collect_all(least_objects: float) -> tuple[str, str | None]:
         del gc.garbage[kept:]
         if kind:
             gc.collect()
-    return collect.YOUNG if old < thresholds.OLD_GARBAGE_SHARE * young else collect.ALL, kind
+    return collect.YOUNG if old < OLD_GARBAGE_SHARE * young else collect.ALL, kind
 
 
 def _collect_young() -> tuple[str, str | None]:

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from guardtrain.common.user_code import is_user_file
+from guardtrain.diagnosis import thresholds
 from guardtrain.diagnosis.census.bounds import filled_share, find_bound
 from guardtrain.diagnosis.census.classes import class_mentions
 from guardtrain.diagnosis.census.holders import Holder
 from guardtrain.diagnosis.census.source import Use, is_filled_by_user, only_site
 from guardtrain.diagnosis.census.user_source import Site, package_of
-from guardtrain.policy import thresholds
 from guardtrain.policy.findings import Finding
 from guardtrain.sensing.resources.spec import ResourceSpec
 

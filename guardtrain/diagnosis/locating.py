@@ -9,6 +9,7 @@ from typing import Any
 from torch.utils.data import Dataset, IterableDataset
 
 from guardtrain import torch_internals as internals
+from guardtrain.diagnosis import thresholds
 from guardtrain.diagnosis.census.holders import Holder
 from guardtrain.diagnosis.census.source import filling_sites, uses_of
 from guardtrain.diagnosis.census.user_source import Site, source_line
@@ -16,7 +17,6 @@ from guardtrain.diagnosis.context import DiagnosisContext
 from guardtrain.diagnosis.holder_findings import from_holder, site_in_source, with_bound, with_owners
 from guardtrain.diagnosis.line_tracing.stores import StoreLookout
 from guardtrain.diagnosis.line_tracing.watch import watch
-from guardtrain.policy import thresholds
 from guardtrain.policy.findings import Finding
 
 _NEVER_FILLED_BY_A_COMPILER = ("model", "trainer", "data")

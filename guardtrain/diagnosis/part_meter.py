@@ -10,8 +10,10 @@ import torch
 from torch import nn
 
 from guardtrain import torch_internals as internals
+from guardtrain.diagnosis import thresholds
 from guardtrain.diagnosis.census import tensors
-from guardtrain.policy import thresholds
+
+PART_READINGS = 600  # of malloc's count, which is slow on a fragmented heap
 
 
 class PartMeter:
@@ -27,7 +29,7 @@ class PartMeter:
         self._gains: defaultdict[str, float] = defaultdict(float)
         self._known: dict[int, tuple[weakref.ref[torch.UntypedStorage], int]] = {}
         self._hooks: list[Any] = []
-        self._readings_left, self._before_backward = thresholds.PART_READINGS, 0.0
+        self._readings_left, self._before_backward = PART_READINGS, 0.0
         self.is_spent = False
         self.fault: Exception | None = None
 

@@ -23,10 +23,13 @@ from guardtrain.diagnosis.census.roots import (
 )
 from guardtrain.diagnosis.census.tensors import is_on_device
 from guardtrain.diagnosis.census.walk import Census
-from guardtrain.policy import thresholds
 from guardtrain.policy.findings import HolderPath
 from guardtrain.profiling.storages import storages_of
 from guardtrain.sensing.workers import child_processes
+
+THOROUGH_ENTRIES = 16_000  # a fifth of a second; of 200,000 entries, a few hundred that got heavier show
+THOROUGH_ENTRIES_WITH_WORKERS = 500  # each copies about two pages that the workers share
+THOROUGH_ENTRIES_IN_A_WORKER = 4_000  # more, since it copies those pages anyway as it reads its dataset
 
 
 @dataclass(frozen=True)
@@ -57,8 +60,8 @@ class Program:
     def live_census(self, *, previous: Census | None = None, wide: bool = False, first_node: int = 0) -> Census:
         """The same, with its `objects`."""
         tiers, barred = self._roots(wide=wide, is_routine=False)
-        thorough = thresholds.THOROUGH_ENTRIES_WITH_WORKERS if child_processes() else thresholds.THOROUGH_ENTRIES
-        thorough = thresholds.THOROUGH_ENTRIES_IN_A_WORKER if self.is_worker else thorough
+        thorough = THOROUGH_ENTRIES_WITH_WORKERS if child_processes() else THOROUGH_ENTRIES
+        thorough = THOROUGH_ENTRIES_IN_A_WORKER if self.is_worker else thorough
         return Census(
             tiers,
             barred,

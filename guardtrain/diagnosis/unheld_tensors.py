@@ -12,8 +12,10 @@ from guardtrain.diagnosis.census import classes
 from guardtrain.diagnosis.census.amounts import Amounts
 from guardtrain.diagnosis.census.tensors import TensorScale
 from guardtrain.diagnosis.program import Program
-from guardtrain.policy import thresholds
 from guardtrain.profiling.storages import storages_of
+
+UNHELD_SAMPLE = 2_000  # tensors that are weighed, of those that no holder has
+LISTED_OBJECTS = 3_000_000  # a list of more would take over 24 MB
 
 
 class NewTensor(NamedTuple):
@@ -30,7 +32,7 @@ class TensorCount:
 
     def __init__(self, program: Program) -> None:
         # A list of all objects is slow, takes memory, and touches each.
-        is_affordable = not program.is_worker and sys.getallocatedblocks() < thresholds.LISTED_OBJECTS
+        is_affordable = not program.is_worker and sys.getallocatedblocks() < LISTED_OBJECTS
         self._lists_all = is_affordable and not internals.HAS_REFERRERS_HELD_BY_CPP
         self._first_node, self._known = internals.next_node_number(), set(map(id, self._all()))
 
@@ -38,7 +40,7 @@ class TensorCount:
         """A sample of those made since, each weighted by how many it stands for. Empty unless there are more now."""
         tensors = self._all()
         new = [each for each in tensors if id(each) not in self._known] if len(tensors) > len(self._known) else []
-        stride, scale = len(new) // thresholds.UNHELD_SAMPLE + 1 | 1, TensorScale(self._first_node, exempt, set())
+        stride, scale = len(new) // UNHELD_SAMPLE + 1 | 1, TensorScale(self._first_node, exempt, set())
         found = []
         with internals.without_torch_function():
             for tensor in (each for each in new[::stride] if not torch.nn.parameter.is_lazy(each)):

@@ -4,14 +4,16 @@ from collections import deque
 
 from guardtrain.checkpoint.coordinator import Checkpointer, LastSave
 from guardtrain.common.faults import Part
-from guardtrain.compiling import bug_report
+from guardtrain.compiling.bug_report import bug_report
 from guardtrain.compiling.fallback import Fallback
+from guardtrain.diagnosis import advice
 from guardtrain.diagnosis.diagnoser import Diagnoser
-from guardtrain.engine import messages, out_of_memory
+from guardtrain.engine import out_of_memory, words
 from guardtrain.engine.event_log import EventLog
+from guardtrain.engine.files import write_for_step
 from guardtrain.engine.observe.observer import Observer
-from guardtrain.engine.run import Run
 from guardtrain.engine.stopping import Stopper
+from guardtrain.engine.training_loop import Run
 from guardtrain.policy import actions
 from guardtrain.policy.controller import Controller
 from guardtrain.policy.observations import Moment, Observation, Recycled, Result, ValidationProgress
@@ -70,11 +72,10 @@ class Decisions:
     def _act(self, action: actions.Action, now: Observation) -> Result | None:
         match action:
             case CuredByRung():
-                ladder = self._fallback.ladder
-                path = self._faults.attempt(Part.BUG_REPORT, bug_report.write, action, ladder, self._run, now.step)
-                self._events.emit(messages.render(action, now).with_row("Report", path))
+                path = self._faults.attempt(Part.BUG_REPORT, self._write_bug_report, action, now.step)
+                self._events.emit(words.render(action, now).with_row("Report", path))
             case Report():
-                self._events.emit(messages.render(action, now))
+                self._events.emit(words.render(action, now))
             case actions.Release():
                 return self._faults.attempt(Part.RELEASE, self._releaser.apply, action)
             case actions.Recycle():
@@ -101,3 +102,9 @@ class Decisions:
             case _:
                 return self._diagnoser.perform(action)
         return None
+
+    def _write_bug_report(self, cure: CuredByRung, step: int) -> str:
+        run = self._run
+        explanation = advice.describe(cure.account.finding).explanation
+        text = bug_report(cure, explanation, self._fallback.ladder, run.program.model, run.device)
+        return write_for_step(run, step, "compile-report.txt", text.encode())

@@ -5,8 +5,9 @@ from typing import Any
 
 from guardtrain.common import console
 from guardtrain.common.faults import Faults, Part
-from guardtrain.engine.messages import Message, describe_fault, notice
-from guardtrain.engine.run import Run
+from guardtrain.common.message import Message, describe_fault, notice
+from guardtrain.engine import text_tab
+from guardtrain.engine.training_loop import Run
 from guardtrain.events import Event, Results
 from guardtrain.log.format.logged_event import LoggedEvent
 from guardtrain.log.write.run_log import RunLog
@@ -65,7 +66,7 @@ class EventLog:
         while logged.rank != self._rank and at and events[at - 1].step > logged.step:  # it took a while to come
             at -= 1
         events.insert(at, logged.event)
-        self.write(RunLog.add_event, logged)
+        self.write(text_tab.add_event, logged)
 
     def write(self, method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Call a method of the log, if there is one."""

@@ -8,14 +8,15 @@ from guardtrain import torch_internals as internals
 from guardtrain.checkpoint.coordinator import LastSave
 from guardtrain.common.cards import Card, Rows, format_count
 from guardtrain.common.faults import Part
+from guardtrain.common.message import Message
 from guardtrain.common.sizes import format_size
 from guardtrain.diagnosis.advice.allocator import SEGMENTS_ADVICE
+from guardtrain.diagnosis.advice.cards import diagnosis_of, finding_rows
 from guardtrain.diagnosis.census.holders import largest
 from guardtrain.engine.event_log import EventLog
 from guardtrain.engine.files import write_for_step
-from guardtrain.engine.messages import Message, diagnosis_of, finding_rows
 from guardtrain.engine.observe.observer import Observer
-from guardtrain.engine.run import Run
+from guardtrain.engine.training_loop import Run
 from guardtrain.events import MemoryLimitReached
 from guardtrain.policy.actions import ExplainOutOfMemory
 from guardtrain.policy.settings import HOST

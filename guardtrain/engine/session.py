@@ -10,18 +10,20 @@ from guardtrain.checkpoint.coordinator import Checkpointer
 from guardtrain.checkpoint.state import SavedState, read_state
 from guardtrain.common.faults import Part
 from guardtrain.common.job_names import new_name
-from guardtrain.compiling.fallback import Fallback, traits_of
+from guardtrain.common.message import Message, notice
+from guardtrain.compiling.fallback import CompileOptions, Fallback, traits_of
+from guardtrain.diagnosis import between_fits
 from guardtrain.diagnosis.diagnoser import Diagnoser
-from guardtrain.engine import between_fits, messages, out_of_memory
-from guardtrain.engine.calm_steps import CalmSteps
+from guardtrain.engine import out_of_memory
 from guardtrain.engine.decisions import Decisions
 from guardtrain.engine.event_log import EventLog
+from guardtrain.engine.observe.calm_steps import CalmSteps
 from guardtrain.engine.observe.observer import Observer
 from guardtrain.engine.options import Options
 from guardtrain.engine.publish.publisher import Publisher
 from guardtrain.engine.publish.series_log import SeriesLog
-from guardtrain.engine.run import Due, Run
 from guardtrain.engine.stopping import Stopper
+from guardtrain.engine.training_loop import Due, Run
 from guardtrain.events import MemoryLimitReached, Results
 from guardtrain.policy.controller import Controller
 from guardtrain.policy.observations import ValidationProgress
@@ -56,27 +58,43 @@ class Session:
             self._state = state = resumed or SavedState(run.log_job or new_name())
             self._observer = observer = Observer(run, options, faults)
             cleanup.callback(observer.close)
-            self._ranks = ranks = ManyRanks(run, observer, events) if is_fit and run.world_size > 1 else Ranks()
+            ranks = Ranks(run.rank, run.world_size)
+            if is_fit and run.world_size > 1:
+                ranks = ManyRanks(run.rank, run.world_size, observer, events)
+            self._ranks = ranks
             on_failure.callback(ranks.close, cleanly=False)
             observer.start()
             # Outside a fit, ranks run different numbers of batches, so they cannot agree on anything.
             may_change = is_fit or run.world_size == 1
+            compile_options = CompileOptions(
+                options.rungs,
+                compiles=options.compiles,
+                intervenes=options.intervenes,
+                tries_smallest_cure=options.tries_smallest_cure,
+            )
             self._fallback = fallback = Fallback(
-                run.program.model, options, faults, events.emit, observer.read_pools, may_change=may_change
+                run.program.model, compile_options, faults, events.emit, observer.read_pools, may_change=may_change
             )
             cleanup.callback(fallback.ladder.remove)
             fallback.prepare()
             self.begin_batch = fallback.begin_batch
             self._diagnoser = Diagnoser(
-                run.program, observer, fallback.ladder, faults, finds_parts=options.tries_smallest_cure
+                run.program, observer.readers, fallback.ladder, faults, finds_parts=options.tries_smallest_cure
             )
             may_stop = options.stops and is_fit
             settings = Settings(
-                *(traits_of(options.rungs), options.ignore, may_stop, ranks.lag, run.saves_anyway, run.rank == 0),
+                rungs=traits_of(options.rungs),
+                ignore=options.ignore,
+                may_stop=may_stop,
+                lag=ranks.lag,
+                saves_anyway=run.checkpoints.saves_anyway,
+                saves_in_validation=run.rank == 0,
                 tries_smallest_cure=options.tries_smallest_cure,
             )
             self._controller = Controller(settings, RULES)
-            self._checkpointer = Checkpointer(run, state, ranks, observer, events)
+            self._checkpointer = Checkpointer(
+                run.checkpoints, state, ranks, observer, events, keeps_files=is_fit and run.rank == 0
+            )
             self._stopper = Stopper(run, ranks, self._checkpointer, events, self._controller.main_account)
             self._decisions = Decisions(
                 run, self._controller, observer, fallback, self._diagnoser, self._checkpointer, self._stopper, events
@@ -88,7 +106,7 @@ class Session:
             self._publisher = Publisher(run, results, observer, fallback, self._controller, ranks, events, series)
             self._publisher.record_start(job=state.job, resumed=resumed is not None, diagnosing=options.intervenes)
             for text in run.notices:
-                events.emit(messages.notice(text, on_all_ranks=True))
+                events.emit(notice(text, on_all_ranks=True))
             self._cleanup = cleanup.pop_all()
             on_failure.pop_all()
 
@@ -154,7 +172,7 @@ class Session:
         self._fallback.start(self._state.verdict, self._run.first_step)
         found = None
         if self._options.intervenes and self._run.stage == "fit":
-            parts = (self._run.program, self._options.ignore, self._observer, self._events)
+            parts = (self._run.program, self._options.ignore, self._observer.readers.values(), self._events)
             found = self.faults.attempt(Part.BETWEEN_FITS, between_fits.compare, *parts)
         self._publisher.start(found or [])
         self._series.begin_training()
@@ -208,7 +226,7 @@ class Session:
         """True from a step that has left something due, until that is done or put off for another step."""
         self._ranks.set_awaited(is_awaited)
 
-    def tell(self, message: messages.Message, *, step: int | None = None) -> None:
+    def tell(self, message: Message, *, step: int | None = None) -> None:
         """Record what the adapter has done."""
         self._events.step = self._events.step if step is None else step
         self._events.emit(message)
@@ -333,7 +351,5 @@ class Session:
         try:
             return read_state(self._run.saved_state)
         except ValueError as error:
-            self._events.emit(
-                messages.notice(f"the checkpoint's guard state {error}, and is not used.", on_all_ranks=True)
-            )
+            self._events.emit(notice(f"the checkpoint's guard state {error}, and is not used.", on_all_ranks=True))
             return None

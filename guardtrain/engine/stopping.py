@@ -8,12 +8,13 @@ from guardtrain.checkpoint.coordinator import Checkpointer, LastSave
 from guardtrain.common import console
 from guardtrain.common.cards import Card
 from guardtrain.common.faults import Part
+from guardtrain.common.message import STOP_ENDS_THE_PROGRAM, Message
 from guardtrain.common.text import terminal_text
+from guardtrain.diagnosis.advice.cards import diagnosis_of, finding_rows
 from guardtrain.diagnosis.census.holders import largest
-from guardtrain.engine import messages
+from guardtrain.engine import words
 from guardtrain.engine.event_log import EventLog
-from guardtrain.engine.messages import Message
-from guardtrain.engine.run import Run
+from guardtrain.engine.training_loop import Run
 from guardtrain.events import Diagnosis, MemoryLimitReached, diagnosis_from
 from guardtrain.policy.actions import StopReason
 from guardtrain.policy.reports import Account
@@ -111,17 +112,17 @@ class Stopper:
         )
         self._events.emit(message)
         error = MemoryLimitReached(terminal_text(message.text), saved.path)
-        console.end_without_traceback(error, messages.STOP_ENDS_THE_PROGRAM)
+        console.end_without_traceback(error, STOP_ENDS_THE_PROGRAM)
         return error
 
     def _explain(self, reason: StopReason) -> _Explanation:
         if (account := self._account_of(reason.resource)) is not None:
-            rows, diagnosis = messages.finding_rows(account.finding), messages.diagnosis_of(account)
+            rows, diagnosis = finding_rows(account.finding), diagnosis_of(account)
         else:
             rows, diagnosis = [], None
         if account is None or reason.is_in_validation:  # what grows by steps need not be what fills a validation run
             rows.append(("Largest", self._faults.attempt(Part.LARGEST_HOLDERS, self._largest, reason)))
-        card = Card.of(messages.describe_stop(reason), rows)
+        card = Card.of(words.describe_stop(reason), rows)
         return _Explanation(self._run.rank, card, diagnosis, reason.reading.device)
 
     def _largest(self, reason: StopReason) -> str:

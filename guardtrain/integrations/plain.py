@@ -16,16 +16,17 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from guardtrain.checkpoint import consistency
+from guardtrain.checkpoint.backend import CheckpointBackend, Writer
 from guardtrain.common import console, user_code
 from guardtrain.common.endings import EndedBySignal, Ending, ending_of
 from guardtrain.common.faults import Part
+from guardtrain.common.message import describe_fault
 from guardtrain.compiling.ladder import refuse_compiling_twice
 from guardtrain.compiling.rungs import RungSpec
 from guardtrain.diagnosis.program import Program
-from guardtrain.engine import messages
 from guardtrain.engine.options import check_options, takes_one_argument
-from guardtrain.engine.run import Due, Run, Writer
 from guardtrain.engine.session import Session
+from guardtrain.engine.training_loop import Due, Run
 from guardtrain.events import Event, Results, ShowsResults
 from guardtrain.integrations.supervised import job_of, options_under_run
 from guardtrain.log.write.run_log import RunLog
@@ -137,17 +138,17 @@ class Guard(ShowsResults):
             stage="fit",
             first_step=0,
             schedule=self._schedule,
-            folder=folder,
+            checkpoints=CheckpointBackend(
+                folder, writer=_describe_save(model, self._save) if self._save else None, note_saved=self._note_saved
+            ),
             open_log=lambda: RunLog(folder),
             device=next((parameter.device for parameter in model.parameters()), None),
             rank=rank,
             world_size=world_size,
             local_ranks=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
-            writer=_describe_save(model, self._save) if self._save else None,
             saved_state=journal.state.as_plain_data() if journal and journal.state.saved else None,
             fit_name=journal.name if journal else None,
             log_job=journal.name if journal else None,
-            note_saved=self._note_saved,
         )
         self._session = session = Session(run, self._options, self._results)
         with contextlib.ExitStack() as on_failure:
@@ -210,7 +211,7 @@ class Guard(ShowsResults):
             console.end_without_traceback(refusal, str(refusal))
             raise
         except OSError as error:  # the job goes on, as it does when a save fails
-            console.show(messages.describe_fault(Part.RECORD, error), logging.WARNING)
+            console.show(describe_fault(Part.RECORD, error), logging.WARNING)
             return None
 
     def _follow_files(self, model: torch.nn.Module, world_size: int) -> None:

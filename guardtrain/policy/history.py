@@ -11,6 +11,11 @@ from guardtrain.policy.trend.detector import Detector, Rise
 from guardtrain.policy.trend.forecast import Forecast
 from guardtrain.policy.trend.leaps import Heights, Leap, Leaps, next_gain
 
+EARLY_LOOK_SHARE = 1 / 4  # of max_growth: seeing a rise takes up to 1.7 times that, and its diagnosis as much again
+SLOPE_STEPS = 9  # levels that rise in a row; a shorter rise may be a burst
+STAIR_MARGIN = 1.4  # stairs differ more than a step's peaks do
+SIGN_FACTOR = 4  # times the least growth: a flat run's heap settles by less
+
 
 def growth_threshold(rules: ResourceRules, reading: Reading) -> float:
     """How large a steady rise must be to count. With little room there is no waiting for the usual size."""
@@ -25,7 +30,7 @@ class ResourceHistory:
         self.name, self.rules, self.reading = name, rules, reading
         self.detector = Detector()
         self.stairs, self.peaks, self.heights = Leaps(), Leaps(), Heights(rules.least_growth)
-        self._latest: deque[float] = deque(maxlen=thresholds.SLOPE_STEPS)
+        self._latest: deque[float] = deque(maxlen=SLOPE_STEPS)
         self.may_be_given_back = True  # unless the last epoch's end did not lower it
         self.grown_at_end = {True: 0.0, False: 0.0}  # the most at an epoch's end, and at a validation run's
         self.resting = reading.level  # after the last step
@@ -46,7 +51,7 @@ class ResourceHistory:
     @property
     def sign_of_growth(self) -> float:
         """The least rise, of any shape, that makes a run no flat one."""
-        return max(self.threshold, min(self.rules.growth, thresholds.SIGN_FACTOR * self.rules.least_growth))
+        return max(self.threshold, min(self.rules.growth, SIGN_FACTOR * self.rules.least_growth))
 
     @property
     def next_gain(self) -> float:
@@ -85,7 +90,7 @@ class ResourceHistory:
         peak, stair = (
             each.may_take(self.steps_run, with_validation=with_validation) for each in (self.peaks, self.stairs)
         )
-        return max(peak, self.peaks.largest(with_validation=with_validation)) + thresholds.STAIR_MARGIN * stair
+        return max(peak, self.peaks.largest(with_validation=with_validation)) + STAIR_MARGIN * stair
 
     def end_cycle(self, *, is_epoch: bool) -> None:
         """An epoch or a validation run has ended."""
@@ -103,7 +108,7 @@ class ResourceHistory:
 
     def early_rise(self) -> Rise | None:
         """One that is too small to count. A diagnosis that waited until it did would end well past `max_growth`."""
-        threshold = thresholds.EARLY_LOOK_SHARE * self.reading.max_growth
+        threshold = EARLY_LOOK_SHARE * self.reading.max_growth
         return self.detector.steady_rise(threshold) if threshold < self.threshold else None
 
     def forget(self) -> None:

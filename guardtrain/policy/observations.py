@@ -5,9 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from guardtrain.policy import thresholds
+from guardtrain.common.sizes import MIB
 from guardtrain.policy.arrangement import TOP, Arrangement
 from guardtrain.policy.findings import Finding, HolderPath
+
+LEAST_SAVE_BYTES = MIB  # what streaming a checkpoint takes, with a margin
+KEPT_FILE_SHARE = 1 / 16  # of the room, for a file that lies in memory itself: a job may have three at once
 
 Moment = Literal["step", "validation_batch", "epoch_end", "validation_end", "before_stop", "run_end", "out_of_memory"]
 RecountReason = Literal["epoch_ended", "curve_is_flat"]
@@ -134,10 +137,7 @@ class Saving:
 
     def fits(self, host: Reading) -> bool:
         """Whether a job that goes on can afford it."""
-        return (
-            self.needs + thresholds.LEAST_SAVE_BYTES < host.room
-            and self.keeps <= thresholds.KEPT_FILE_SHARE * host.room
-        )
+        return self.needs + LEAST_SAVE_BYTES < host.room and self.keeps <= KEPT_FILE_SHARE * host.room
 
 
 @dataclass(frozen=True)

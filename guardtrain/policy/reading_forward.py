@@ -5,6 +5,9 @@ import math
 from guardtrain.policy import thresholds
 from guardtrain.policy.observations import Reading
 
+READING_DOUBT_SHARE = 1 / 2  # of the room may go to a buffer that fills slowly, before a stream is taken to leak
+READING_MOST_SHARE = 3 / 4  # of the room: with more, each restart would train only a few steps
+
 
 class ReadingForward:
     """What the first batch takes does not count, since a shuffle buffer fills before it."""
@@ -18,7 +21,7 @@ class ReadingForward:
         if host.level > self._highest:
             self._highest, self._risen_at = host.level, batches_read
         gain = host.level - self._level
-        if gain <= max(thresholds.SAVE_SLACK_BYTES, thresholds.READING_DOUBT_SHARE * self._room):
+        if gain <= max(thresholds.SAVE_SLACK_BYTES, READING_DOUBT_SHARE * self._room):
             return True
         to_come = gain / batches_read * batches_to_go if self._risen_at == batches_read else 0.0
-        return gain + to_come < thresholds.READING_MOST_SHARE * self._room
+        return gain + to_come < READING_MOST_SHARE * self._room

@@ -1,4 +1,4 @@
-"""What the decisions have to tell, as data. guardtrain/engine/messages.py puts each into words."""
+"""What the decisions have to tell, as data. guardtrain/engine/words.py puts each into words."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -5,14 +5,10 @@ import functools
 import math
 import socket
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from guardtrain.common.faults import Part
-from guardtrain.engine.event_log import EventLog
-from guardtrain.engine.messages import notice
-from guardtrain.engine.observe.levels import levels_mib
-from guardtrain.engine.observe.observer import Observer
-from guardtrain.engine.run import Run
+from guardtrain.common.message import EventSink, notice
 from guardtrain.policy import thresholds
 from guardtrain.policy.arrangement import TOP, Arrangement
 from guardtrain.ranks.agenda import LONGEST_GAP, Post
@@ -20,6 +16,21 @@ from guardtrain.ranks.inbox import Inbox
 from guardtrain.ranks.meetings import LEFT, Meetings, first_of, wait_for
 from guardtrain.ranks.store import JobStore, RanksApart, append_line, read_lines
 from guardtrain.sensing.node import Peer
+
+
+class RankObserver(Protocol):
+    """What reads this rank's memory."""
+
+    steps_run: int
+
+    def levels_mib(self) -> tuple[int, int]:
+        """Return what the host and the device use now."""
+
+    def as_peer(self) -> Peer:
+        """Describe this rank to the others on its node."""
+
+    def share_node_with(self, peers: list[Peer]) -> None:
+        """Note the other ranks on this node."""
 
 
 class Vote(NamedTuple):
@@ -59,6 +70,10 @@ class Ranks:
     worst_levels: tuple[int, ...] | None = None
     inbox: Inbox | None = None
 
+    def __init__(self, rank: int, world_size: int) -> None:
+        self.rank = rank
+        self.world_size = world_size
+
     def vote(self, vote: Vote, gap: float) -> Vote | None:
         """Gives the outcome, on all ranks after the same step; None on the others.
 
@@ -96,8 +111,10 @@ class ManyRanks(Ranks):
 
     lag = 1
 
-    def __init__(self, run: Run, observer: Observer, events: EventLog) -> None:
-        self._rank, self._world_size, self._observer, self._events = run.rank, run.world_size, observer, events
+    def __init__(self, rank: int, world_size: int, observer: RankObserver, events: EventSink) -> None:
+        super().__init__(rank, world_size)
+        self._observer = observer
+        self._events = events
         self._store, self._why_apart = JobStore(), ""
         self._meetings: Meetings | None = None
         self._visible: list[Peer] = []  # the ranks whose processes this one can see
@@ -132,12 +149,12 @@ class ManyRanks(Ranks):
 
     def go_on_alone(self) -> None:
         if self.are_together:
-            self._part(f"the guard failed on rank {self._rank}")
+            self._part(f"the guard failed on rank {self.rank}")
         if (step := self._observer.steps_run) >= self.due_at:  # for the inbox
             self.due_at = step + thresholds.MOST_CALM_STEPS
 
     def prepare_restart(self, *, alone: bool) -> None:
-        if alone or self._rank == 0:
+        if alone or self.rank == 0:
             self._store.prepare_restart()
 
     def close(self, *, cleanly: bool) -> None:
@@ -160,19 +177,19 @@ class ManyRanks(Ranks):
         settled = self._settled_rung
         changes_rung = vote.rung.join(settled) != self._told_rung or not settled.includes(vote.settled_rung)
         calls = vote.stop or vote.checkpoint or changes_rung
-        is_called = meetings.attend(step, Post(self._rank if calls else None, gap, levels_mib(self._observer)))
+        is_called = meetings.attend(step, Post(self.rank if calls else None, gap, self._observer.levels_mib()))
         agenda = meetings.agenda.latest
         self.due_at, self.worst_levels = meetings.due_at, agenda.worst_levels
-        self.steps_to_own_call = agenda.step - step if agenda.caller == self._rank else 0
+        self.steps_to_own_call = agenda.step - step if agenda.caller == self.rank else 0
         outcome = wait_for(meetings.answer_call(step, vote.as_plain_data(), _join_all)) if is_called else None
         return outcome and Vote.from_plain_data(outcome)
 
     def _join(self) -> None:
         self._meetings = Meetings(
-            self._store, self._rank, self._world_size, functools.partial(_has_one_ended, self._visible)
+            self._store, self.rank, self.world_size, functools.partial(_has_one_ended, self._visible)
         )
         name = self._meetings.name
-        self.inbox = Inbox(self._store, name, self._rank)
+        self.inbox = Inbox(self._store, name, self.rank)
         self._node, self._joined = f"{name}/node/{socket.gethostname()}", f"{name}/joined"
         append_line(self._store, self._node, self._observer.as_peer())
         self._store.ask("add", self._joined, 1)
@@ -182,14 +199,14 @@ class ManyRanks(Ranks):
         assert self._meetings is not None
         if self._meetings.is_outdated():
             self._join()
-        if (joined := self._store.ask("add", self._joined, 0)) == self._world_size:
+        if (joined := self._store.ask("add", self._joined, 0)) == self.world_size:
             self._have_all_joined = True
             peers = (Peer(*each) for each in read_lines(self._store, self._node))
-            others = [each for each in peers if each.rank != self._rank]
+            others = [each for each in peers if each.rank != self.rank]
             self._observer.share_node_with(others)
             self._visible += (each for each in others if each.anonymous())
         elif self._meetings.are_all_overdue():
-            raise RanksApart(f"only {joined} of {self._world_size} have a guard that is running")
+            raise RanksApart(f"only {joined} of {self.world_size} have a guard that is running")
 
     @contextlib.contextmanager
     def _agreeing(self) -> Iterator[None]:

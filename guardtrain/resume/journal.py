@@ -12,7 +12,6 @@ from guardtrain.common import console
 from guardtrain.common.file_tree import absolute, exists
 from guardtrain.common.job_names import new_name
 from guardtrain.common.liveness import Author
-from guardtrain.log.write.threadless import is_address_space_limited
 from guardtrain.resume import records, source, state_files, words
 from guardtrain.resume.choose import Choice, Chooser
 from guardtrain.resume.claim import Claim, Heartbeat
@@ -23,6 +22,7 @@ from guardtrain.resume.leftovers import remove_checkpoints, remove_leftovers
 from guardtrain.resume.matching import Start
 from guardtrain.resume.records import FitRecord, Sealed
 from guardtrain.resume.same_start import Kinship
+from guardtrain.sensing.limits import is_address_space_limited
 
 _USERS_CHECKPOINTS_LISTED = 8
 

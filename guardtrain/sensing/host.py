@@ -8,10 +8,11 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from guardtrain.common.faults import Faults, Part
+from guardtrain.common.liveness import pid_namespace
 from guardtrain.common.sizes import KIB, MIB
 from guardtrain.sensing import heap, pace
 from guardtrain.sensing.limits import SLURM, Scope, find_scopes, mapped_under, read_ulimits, ulimit_scopes
-from guardtrain.sensing.node import Peer, pid_namespace
+from guardtrain.sensing.node import Peer
 from guardtrain.sensing.pace import Pace
 from guardtrain.sensing.process import GONE, PAGE, SandboxFiles, Usage, open_process, own_usage
 from guardtrain.sensing.workers import Workers, child_processes

@@ -102,3 +102,7 @@ def _enforces(group: Scope, allotted: int, machine: int) -> bool:
     """A far wider cgroup may be the node's own, and then Slurm kills by polling, if at all."""
     is_slurms = bool(_JOBS_CGROUP.search(group.source)) and group.capacity < machine
     return is_slurms or group.capacity <= _SLURM_LEEWAY * allotted
+
+
+def is_address_space_limited() -> bool:
+    return ADDRESS_SPACE in read_ulimits()

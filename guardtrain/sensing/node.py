@@ -1,12 +1,12 @@
 """The job's other ranks on this node."""
 
 import contextlib
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import psutil
 
+from guardtrain.common.liveness import pid_namespace
 from guardtrain.sensing.process import GONE, open_process
 
 
@@ -37,10 +37,3 @@ class Peer(NamedTuple):
             return 0
         except GONE:
             return None
-
-
-def pid_namespace() -> int:
-    try:
-        return os.stat("/proc/self/ns/pid").st_ino
-    except OSError:
-        return 0

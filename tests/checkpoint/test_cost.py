@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from guardtrain import MemoryGuard
+from guardtrain.checkpoint.backend import CheckpointBackend, Writer
 from guardtrain.diagnosis.program import Program
-from guardtrain.engine.run import Due, Run, Writer
 from guardtrain.engine.session import Session
+from guardtrain.engine.training_loop import Due, Run
 from guardtrain.events import Results
 from guardtrain.policy.observations import Schedule
 from guardtrain.sensing.cgroups import CgroupLimit
@@ -30,7 +31,13 @@ def test_the_stop_leaves_room_for_the_shards_of_all_of_a_nodes_ranks(is_sharded,
         model.register_buffer(f"shard{part}", card.block(6))
     writer = Writer(print, None, lambda error: None, is_sharded=is_sharded)
     run = Run(
-        Program(model), "fit", 0, lambda: Schedule(9999, math.inf), "saved", lambda: None, local_ranks=8, writer=writer
+        Program(model),
+        "fit",
+        0,
+        lambda: Schedule(9999, math.inf),
+        CheckpointBackend("saved", writer),
+        lambda: None,
+        local_ranks=8,
     )
     with contextlib.closing(Session(run, MemoryGuard(max_growth="12MiB")._options, Results())) as session:
         session.start()

@@ -89,7 +89,7 @@ def test_from_wherever_it_is_saved_a_resume_runs_every_later_step_and_hook_once(
 
 
 def test_a_stream_is_saved_between_its_last_step_and_the_end_that_may_join_what_it_gathered(monkeypatch):
-    monkeypatch.setattr("guardtrain.policy.thresholds.SAVE_TIME_SHARE", 0)
+    monkeypatch.setattr("guardtrain.policy.checkpoint.safety.SAVE_TIME_SHARE", 0)
     model = leaky()
     model.on_train_epoch_end = lambda: 1 / 0
     with pytest.raises(ZeroDivisionError):
@@ -131,7 +131,7 @@ def test_a_full_disk_costs_one_notice_and_the_stop_falls_back_on_the_last_good_c
 def test_none_goes_to_a_folder_in_memory_that_it_would_fill(monkeypatch):
     monkeypatch.setattr(streaming, "is_in_memory", lambda folder: True)
     limit, model = used_now() + 200 * MIB, leaky()
-    monkeypatch.setattr("guardtrain.policy.thresholds.KERNEL_SHARE", 0)
+    monkeypatch.setattr("guardtrain.sensing.resources.host.KERNEL_SHARE", 0)
     monkeypatch.setattr("guardtrain.sensing.limits._machine_room", lambda used: limit - used)
     model.register_buffer("table", block(20))
     with pytest.raises(MemoryLimitReached, match="A checkpoint needs"):

@@ -2,7 +2,7 @@ import threading
 
 from guardtrain.checkpoint.collective import write_together
 from guardtrain.common import console
-from guardtrain.engine import messages
+from guardtrain.engine import words
 from guardtrain.policy.actions import StopReason
 from guardtrain.policy.observations import Reading
 from guardtrain.ranks import meetings
@@ -23,5 +23,5 @@ def test_a_rank_whose_save_has_failed_shows_the_error_while_it_still_waits(monke
 
 def test_a_stop_under_a_shared_limit_says_that_it_is_shared():
     reading = Reading(513 * MIB, detected=520 * MIB, capacity=800 * MIB, scope="Slurm", sharers=2)
-    text = messages.describe_stop(StopReason("host", reading, reading.level, MIB, True))
+    text = words.describe_stop(StopReason("host", reading, reading.level, MIB, True))
     assert text.endswith("the 800 MiB Slurm limit, which 2 ranks share.")

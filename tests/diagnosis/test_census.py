@@ -7,10 +7,10 @@ import pytest
 from torch import nn
 
 from guardtrain import MemoryGuard
+from guardtrain.diagnosis.census import walk
 from guardtrain.diagnosis.census.holders import find_holders
 from guardtrain.diagnosis.program import Program
 from guardtrain.diagnosis.recount import recount
-from guardtrain.policy import thresholds
 from guardtrain.policy.actions import Recount
 from guardtrain.policy.controller import Controller
 from guardtrain.policy.findings import HolderPath
@@ -32,7 +32,7 @@ def nested_model():
 def census(program, monkeypatch, budget=None, previous=None):
     with monkeypatch.context() as patch:
         if budget:
-            patch.setattr(thresholds, *budget)
+            patch.setattr(walk, *budget)
         return program.census(previous=previous)
 
 
@@ -53,7 +53,7 @@ def test_what_both_saw_is_still_compared_and_what_one_missed_is_not_called_empti
     before = census(program, monkeypatch, budget)
     model.first.append(bytearray(4 * MIB))
     paths = [HolderPath("model", ("model", *parts)) for parts in ([".first"], [".inner", ".deeper", ".table"])]
-    monkeypatch.setattr(thresholds, "CENSUS_NODES_A_TIER", 9)
+    monkeypatch.setattr(walk, "CENSUS_NODES_A_TIER", 9)
     gains = recount(program, Recount("host", "epoch_ended", tuple(paths)), before, wide=False).gains
     assert [gain for _, gain in gains] == [pytest.approx(4 * MIB, rel=0.01), None]
 

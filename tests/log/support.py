@@ -8,6 +8,7 @@ from dataclasses import asdict
 from guardtrain.cli import main
 from guardtrain.common.cards import Card
 from guardtrain.common.liveness import Author
+from guardtrain.engine import text_tab
 from guardtrain.events import Diagnosis
 from guardtrain.log.format.logged_event import LoggedEvent
 from guardtrain.log.write.run_log import RunLog
@@ -51,11 +52,12 @@ def write_run(folder, *events, job="a", steps=range(100), ended="finished", pref
         log.add_step(step, dense(step) if dense else {USED: 100.0 + step}, lambda: {LIMIT: 8192.0})
         for event in events:
             if event.step == step:
-                log.add_event(event)
+                text_tab.add_event(log, event)
                 if event.kind == "leak":
                     log.add_record(step, "diagnoses", diagnoses=[asdict(event.diagnosis)])
     if ended:
         log.add_record(steps[-1], "end", ended=ended, error="KeyError" if ended == "crashed" else None)
+        text_tab.add_summary(log, steps[-1])
     log.close()
 
 

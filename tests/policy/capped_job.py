@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass, field, replace
 
 from guardtrain.common.sizes import MIB
+from guardtrain.engine.observe.observer import VALIDATION_ROOM_SHARE
 from guardtrain.policy import actions as do
 from guardtrain.policy import observations as seen
-from guardtrain.policy import thresholds
 from guardtrain.policy.trend.forecast import Swing
 from guardtrain.ranks.agenda import LONGEST_GAP, Agenda, Post
 from tests.policy.simulated_job import BASE, Holder, Job
@@ -114,7 +114,7 @@ class CappedJob(Job):
         last_seen = self.level
         for batch in range(1, self.validation + 1):
             self._use("validation", validating=True)
-            if self.level - last_seen > max(MIB, thresholds.VALIDATION_ROOM_SHARE * self._reading().room):
+            if self.level - last_seen > max(MIB, VALIDATION_ROOM_SHARE * self._reading().room):
                 self._progress, last_seen = seen.ValidationProgress(batch, self.validation - batch), self.level
                 self._decide("validation_batch")
                 if do.Stop in self._asked and self._asked[do.Stop][1].reason.is_in_validation:

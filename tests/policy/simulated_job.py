@@ -6,7 +6,8 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from guardtrain.common.sizes import GIB, MIB
-from guardtrain.engine import messages
+from guardtrain.diagnosis.advice.cards import diagnosis_of
+from guardtrain.engine import words
 from guardtrain.policy import actions as do
 from guardtrain.policy import observations as seen
 from guardtrain.policy import thresholds
@@ -140,7 +141,7 @@ class Job:
 
     @property
     def diagnoses(self):
-        return sorted(map(messages.diagnosis_of, self.controller.accounts()), key=lambda each: -each.bytes_per_step)
+        return sorted(map(diagnosis_of, self.controller.accounts()), key=lambda each: -each.bytes_per_step)
 
     def step_of(self, kind):
         return next(step for step, message in self.told if message.kind == kind)
@@ -221,7 +222,7 @@ class Job:
     def _act(self, action, now):
         match action:
             case Report():
-                self.told.append((self.step, messages.render(action, now)))
+                self.told.append((self.step, words.render(action, now)))
             case do.Diagnose():
                 self._diagnosis = (self.step, action.interval, self._sizes())
             case do.Measure():

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from guardtrain.engine import messages
+from guardtrain.diagnosis.advice.cards import diagnosis_of
+from guardtrain.engine import words
 from guardtrain.policy.controller import Controller
 from guardtrain.policy.observations import Observation
 from guardtrain.policy.reports import Report
@@ -29,7 +30,7 @@ def replay(path, change=lambda now: now):
             seen = now = change(seen)
         actions = controller.decide(seen)
         assert list(map(recording.describe, actions)) == recorded, f"at step {now.step}, after a {type(seen).__name__}"
-        told += [messages.render(each, now) for each in actions if isinstance(each, Report)]
+        told += [words.render(each, now) for each in actions if isinstance(each, Report)]
     return controller, told
 
 
@@ -47,7 +48,7 @@ def test_the_same_observations_give_the_same_actions_and_the_scenarios_verdict(p
         assert not kinds & {"leak", "fallback"}
         return
     expected = expectation(ROOT / f"benchmarks/scenarios/leaky/{name}.py")
-    top = max(map(messages.diagnosis_of, controller.accounts()), key=lambda each: each.bytes_per_step)
+    top = max(map(diagnosis_of, controller.accounts()), key=lambda each: each.bytes_per_step)
     assert kinds & ({"leak", "fallback", "release"} if expected.get("cure") else {"leak"})
     assert top.cause == expected["cause"] and (expected["holder"] or "") in (top.holder or "")
 

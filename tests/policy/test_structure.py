@@ -1,19 +1,15 @@
-"""The shape of the decisions: one table of states, one place for numbers, one row for each new thing."""
+"""The shape of the decisions: one table of states, and one answer to "is it still growing?"."""
 
-import ast
 import re
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from guardtrain.policy import thresholds
 from guardtrain.policy.leaks.states import TRANSITIONS, State, Trigger
 from guardtrain.policy.trend.still_growing import Trend, still_growing, trend
 from tests.policy.record import ROOT
 from tests.policy.simulated_job import Holder, Job
-
-PACKAGE = ROOT / "guardtrain"
 
 
 def test_every_state_can_be_reached_and_can_end():
@@ -38,20 +34,6 @@ def test_the_manual_has_the_table():
     page = (ROOT / "docs/how-it-works/architecture.md").read_text()
     rows = re.findall(r"^\| `(\w+)` \| (.*?) \| `(\w+)` \|", page, re.M)
     assert rows == [(state.name, on.value, to.name) for state, row in TRANSITIONS.items() for on, to in row.items()]
-
-
-def test_the_decisions_and_the_evidence_have_no_bare_number():
-    for path in (*PACKAGE.glob("policy/*.py"), *PACKAGE.glob("diagnosis/evidence/*.py")):
-        functions = (each for each in ast.walk(ast.parse(path.read_text())) if isinstance(each, ast.FunctionDef))
-        values = (node.value for each in functions for node in ast.walk(each) if isinstance(node, ast.Constant))
-        assert {each for each in values if isinstance(each, (int, float))} <= {0, 1, 2}, path.name
-
-
-def test_every_threshold_has_a_reason_and_a_use():
-    source = "".join(path.read_text() for path in PACKAGE.rglob("*.py"))
-    with_reason = re.findall(r"^([A-Z_]+) = .*  # \w", (PACKAGE / "thresholds.py").read_text(), re.M)
-    assert set(with_reason) == {name for name in vars(thresholds) if name.isupper()} - {"MIB"}
-    assert set(with_reason) == set(re.findall(r"thresholds\.([A-Z_]+)", source))
 
 
 @given(st.floats(-1e9, 1e9), st.floats(0, 1e9), st.floats(1, 1e9))

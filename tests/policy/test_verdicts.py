@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guardtrain.common.sizes import MIB
-from guardtrain.policy import thresholds
 from guardtrain.policy.actions import Diagnose
 from guardtrain.policy.controller import Controller
 from guardtrain.policy.findings import HolderPath
+from guardtrain.policy.leaks.diagnosing import STEPS_A_DIAGNOSIS
 from guardtrain.policy.observations import Observation, Reading, Schedule
 from guardtrain.policy.settings import Settings
 from guardtrain.sensing.resources import RULES
@@ -108,7 +108,7 @@ def test_a_run_that_ends_in_mid_diagnosis_still_gets_its_card():
 
 
 def test_a_long_leak_is_diagnosed_again_only_as_its_steps_pay_for_it():
-    job = Job([Holder("kept", 0.5)], 3 * thresholds.STEPS_A_DIAGNOSIS + 100, 100).run()
+    job = Job([Holder("kept", 0.5)], 3 * STEPS_A_DIAGNOSIS + 100, 100).run()
     assert (job.kinds, job.count(Diagnose)) == (["growth", "leak"], 3)
 
 
@@ -155,7 +155,7 @@ def test_a_later_account_withdraws_the_card_that_it_corrects():
             return finding
 
     holder = FoundLater("kept", 0.5, traits={"cause": "unknown", "details": {"ruled_out": "containers"}})
-    job = Job([holder], 2 * thresholds.STEPS_A_DIAGNOSIS + 100, 100).run()
+    job = Job([holder], 2 * STEPS_A_DIAGNOSIS + 100, 100).run()
     cards = [(each.verdict, each.diagnosis.cause) for _, each in job.told if each.verdict]
     assert cards == [("unconfirmed", "unknown"), ("withdrawn", "unknown"), ("leak", "retained_tensors")]
     assert [each.holder for each in job.diagnoses] == ["model.kept"]

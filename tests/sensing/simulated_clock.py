@@ -13,7 +13,7 @@ class SimulatedClock:
         self.cpu_seconds_a_look = 0.00005  # what each reading with a budget seems to cost
         monkeypatch.setattr(pace, "now", self.now)
         monkeypatch.setattr(pace, "cpu_time", self.cpu_time)
-        monkeypatch.setattr("guardtrain.engine.calm_steps.time", self._time_of_a_calm_step)
+        monkeypatch.setattr("guardtrain.engine.observe.calm_steps.time", self._time_of_a_calm_step)
 
     def now(self):
         self._now += SECONDS_A_LOOK

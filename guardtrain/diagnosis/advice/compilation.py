@@ -1,11 +1,8 @@
 """Growth that a lower rung has ended."""
 
-from collections.abc import Iterable
-
+from guardtrain.compiling.words import describe_parts, describe_rungs
 from guardtrain.diagnosis.advice.words import Words
-from guardtrain.policy.arrangement import NamedRung
 from guardtrain.policy.findings import Cure, Finding, Recompiles
-from guardtrain.policy.observations import StepTime
 
 _CHANGES = {
     "shape": ("the shape of {} keeps changing", "pad to a few fixed shapes, or compile with dynamic=True"),
@@ -18,7 +15,6 @@ _CHANGES = {
         "compile once, and do not call torch.compiler.reset() while training",
     ),
 }
-_PARTS_LISTED = 4
 
 
 def describe(finding: Finding) -> Words:
@@ -54,27 +50,6 @@ def describe_regaining(finding: Finding) -> str:
     if finding.recompiles is not None:
         return f"once it no longer recompiles (see Fix), {again}"
     return f"with a torch, Triton or backend that does not leak, {again}"
-
-
-def describe_step_time(time: StepTime) -> str:
-    text = f"{time.seconds:,.2f} s" if time.seconds >= 1 else f"{round(time.seconds * 1e3, 2):g} ms"
-    return "at most " * time.is_upper_bound + text
-
-
-def describe_rungs(rungs: Iterable[NamedRung]) -> str:
-    return " and ".join(map(_describe_rung, rungs))
-
-
-def describe_parts(names: Iterable[str]) -> str:
-    paths = [f"model.{name}" if name else "model.forward" for name in names]
-    more = f" and {len(paths) - _PARTS_LISTED} more" * (len(paths) > _PARTS_LISTED)
-    return ", ".join(paths[:_PARTS_LISTED]) + more
-
-
-def _describe_rung(rung: NamedRung) -> str:
-    text = repr(rung.label) + " with dynamic shapes" * rung.placement.is_dynamic
-    text += " without CUDA graphs" * rung.placement.lacks_cuda_graphs
-    return f"{text} for {describe_parts(rung.parts)}" if rung.parts else text
 
 
 def _culprit(cure: Cure) -> str:

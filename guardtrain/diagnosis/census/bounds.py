@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
+from guardtrain.diagnosis import thresholds
 from guardtrain.diagnosis.census import objects
 from guardtrain.diagnosis.census.classes import Layout
 from guardtrain.diagnosis.census.holders import Holder
 from guardtrain.diagnosis.census.objects import Entries
 from guardtrain.diagnosis.census.source import FILLERS, Use, is_filled_by_user
 from guardtrain.diagnosis.census.values import Values, as_number, variables_beside
-from guardtrain.policy import thresholds
 
 _EVICTORS = {"pop", "popleft", "popitem", "remove", "discard", "heappop", "heappushpop", "heapreplace"}
 _CAPACITY = re.compile(

@@ -9,7 +9,8 @@ from typing import Any
 
 from guardtrain.diagnosis.census.nodes import Node
 from guardtrain.diagnosis.census.user_source import user_files
-from guardtrain.policy import thresholds
+
+SOURCE_LINES = 50_000  # about a second of parsing
 
 
 @dataclass
@@ -49,7 +50,7 @@ class Function:
 
 def functions_in_files_with(name: str) -> Iterator[Function]:
     """All those of each of the user's files that has the name."""
-    budget = thresholds.SOURCE_LINES
+    budget = SOURCE_LINES
     for filename, module in user_files().items():
         lines = linecache.getlines(filename, module)  # through its loader, if it lies in a zip
         if budget > 0 and name in (text := "".join(lines)):

@@ -5,12 +5,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
+from guardtrain.diagnosis import thresholds
 from guardtrain.diagnosis.census.amounts import Amounts
 from guardtrain.diagnosis.census.nodes import Node, Scope, leads_to, with_any_index
 from guardtrain.diagnosis.census.walk import Census
-from guardtrain.policy import thresholds
 from guardtrain.policy.findings import HolderPath
 from guardtrain.sensing.resources.spec import ResourceSpec
+
+SIBLING_SHARE = 1 / 10  # of the largest of holders that differ only in an index; a smaller one does not count
+SPREAD_SHARE = 1 / 4  # if no entry has this much of a container's gain, the container is the holder
+SPREAD_NEW_NAMES = 8  # an object that gains more attributes than this is used as a container
+SAMPLING_ERROR_SHARE = 0.05  # of a sampled container's size; a smaller change with no new entry is noise
+LARGEST_CHILD_SHARE = 1 / 5  # of its parent, for a child to be listed in its place among the largest holders
+LARGEST_HOLDER_SHARE = 1 / 100  # of all that is held; a smaller holder is not listed
 
 _MODULE_CONTAINERS = ("ModuleDict", "ModuleList", "Sequential", "ParameterDict", "ParameterList")
 _VARIABLES = (".__closure__.", ".__defaults__.")
@@ -73,7 +80,7 @@ def find_holders(before: Census, after: Census, resource: ResourceSpec) -> list[
     merged = []
     for pattern, group in groups.items():
         first, *rest = sorted(group, key=lambda holder: -holder.gained.of(resource))
-        least = thresholds.SIBLING_SHARE * first.gained.of(resource)
+        least = SIBLING_SHARE * first.gained.of(resource)
         for other in [each for each in rest if each.gained.of(resource) >= least]:
             first.path = pattern
             first.gained.add(other.gained)
@@ -86,11 +93,11 @@ def largest(census: Census, resource: ResourceSpec, count: int = 5) -> list[tupl
     """The paths that hold most, each followed down for as long as one child has most of its bytes."""
     found = []
     pending = [(_Place.of_root(census.root, child), child) for child in census.root.children]
-    least = max(thresholds.LARGEST_HOLDER_SHARE * census.root.total.of(resource), 1)
+    least = max(LARGEST_HOLDER_SHARE * census.root.total.of(resource), 1)
     while pending:
         place, node = pending.pop()
         size = node.total.of(resource)
-        enough = max(thresholds.LARGEST_CHILD_SHARE * size, least)
+        enough = max(LARGEST_CHILD_SHARE * size, least)
         heavy = [child for child in node.children if child.total.of(resource) >= enough]
         if heavy and (node.length is None or len(heavy) == 1):
             pending += [(place.below(node, child), child) for child in heavy]
@@ -148,7 +155,7 @@ class _Comparison:
         holder = self._as_holder(before, after, place, gained, inner) if place else None
         if holder is None:
             return gained, inner
-        is_noise = gained.of(self._resource) < thresholds.SAMPLING_ERROR_SHARE * after.total.of(self._resource)
+        is_noise = gained.of(self._resource) < SAMPLING_ERROR_SHARE * after.total.of(self._resource)
         is_rough = after.is_sampled and not after.is_thorough
         return (Amounts(), []) if is_rough and not holder.added and is_noise else (gained, [holder])
 
@@ -186,9 +193,9 @@ class _Comparison:
         size, sizes = gained.of(self._resource), [holder.gained.of(self._resource) for holder in inner]
         new_names = len(after.children) - len(before.children) if before and not before.is_cut else 0
         is_container = after.length is not None or new_names > (
-            0 if after.kind in _MODULE_CONTAINERS else thresholds.SPREAD_NEW_NAMES
+            0 if after.kind in _MODULE_CONTAINERS else SPREAD_NEW_NAMES
         )
-        is_spread = is_container and max(sizes, default=0) < thresholds.SPREAD_SHARE * size
+        is_spread = is_container and max(sizes, default=0) < SPREAD_SHARE * size
         if size <= 0 or not (after.is_metric or is_spread or sum(sizes) < thresholds.MOST_SHARE * size):
             return None
         added = (after.length or 0) - ((before.length or 0) if before else 0)

@@ -13,10 +13,10 @@ import torch
 
 from guardtrain.common import user_code
 from guardtrain.common.user_code import frame_variables, is_user_file
+from guardtrain.diagnosis import thresholds
 from guardtrain.diagnosis.census import classes, objects
 from guardtrain.diagnosis.census.nodes import Root, Scope
 from guardtrain.diagnosis.census.user_source import stack_of
-from guardtrain.policy import thresholds
 
 # Compilers' caches are judged by a trial in eager, and the rest are the interpreter's or large and static.
 _UNSEARCHED = {"torch", "triton", "sympy", "mpmath", "networkx", "guardtrain", "sys", "builtins", "typing", "linecache"}

@@ -8,8 +8,8 @@ import torch
 
 from guardtrain import torch_internals as internals
 from guardtrain.common.sizes import MIB
+from guardtrain.diagnosis import thresholds
 from guardtrain.diagnosis.census.amounts import Amounts
-from guardtrain.policy import thresholds
 
 # Host bytes of the C++ and Python objects themselves, as measured on torch 2.13.
 _TENSOR_OVERHEAD = 450

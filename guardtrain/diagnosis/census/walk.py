@@ -12,14 +12,30 @@ import torch
 
 from guardtrain import torch_internals as internals
 from guardtrain.common.user_code import is_user_file
+from guardtrain.diagnosis import thresholds
 from guardtrain.diagnosis.census import classes, objects
 from guardtrain.diagnosis.census.amounts import Amounts
 from guardtrain.diagnosis.census.classes import Layout
 from guardtrain.diagnosis.census.nodes import Node, Root, Scope, leads_to
 from guardtrain.diagnosis.census.objects import Entries
 from guardtrain.diagnosis.census.tensors import TensorScale
-from guardtrain.policy import thresholds
 from guardtrain.policy.findings import HolderPath
+
+CENSUS_NODES_A_TIER = 40_000  # so that a huge first root cannot starve the later ones
+CENSUS_NODES = 200_000  # a few seconds of naming objects
+CENSUS_VISITS = 600_000  # a few seconds of sampling containers
+CENSUS_VISITS_A_CONTAINER = 5_000  # then the entries measured so far stand for the rest
+CENSUS_VISITS_AN_ENTRY = 20_000  # one entry may lead to the whole program
+CENSUS_VISITS_A_CHAIN = 150_000  # half a second; a linked list cannot be sampled
+CENSUS_DEPTH = 12  # anything deeper is a linked list, most likely
+CENSUS_INNER_SAMPLES = (32, 6)  # entries of a container within an entry, and of one that is itself a sample
+CENSUS_NAMED_ENTRIES = 48  # a container up to this long has a path for each entry
+CENSUS_NAMED_FAN = 256  # unless it lies within containers that multiply to more than this
+CENSUS_NAMED_ATOM_BYTES = 1024  # a smaller string or number is not worth a path
+CENSUS_SHARED_REFERENCES = 64  # so many refer to such an object that one more entry does not keep it alive
+THOROUGH_CONTAINERS = 4  # the longest, which share those entries
+THOROUGH_VISITS_AN_ENTRY = 16  # a record of a few fields
+THOROUGH_REACH = 64  # times the sample: a longer dict is not gone through, since that touches every entry
 
 
 class Census:
@@ -77,7 +93,7 @@ class _Walk:
         self._classes: list[Root] = []
         self._to_sample: list[tuple[Node, Entries]] = []
         self._ways: dict[int, list[tuple[str, ...]]] = {}  # what is left of the paths, for each node that is on one
-        self._nodes_left, self._visits_left = thresholds.CENSUS_NODES, thresholds.CENSUS_VISITS
+        self._nodes_left, self._visits_left = CENSUS_NODES, CENSUS_VISITS
 
     def run(self, tiers: Iterable[list[Root]], barred: Iterable[Any], along: Sequence[HolderPath]) -> None:
         if along:
@@ -108,7 +124,7 @@ class _Walk:
     def _share_out(self, containers: list[tuple[Node, Entries]]) -> dict[int, int]:
         """How many entries to measure in each long container. A usual sample would miss a few that get heavier."""
         lengths = {node.identity: each.length for node, each in containers if each.length > thresholds.CENSUS_SAMPLE}
-        longest = sorted(lengths, key=lambda identity: -lengths[identity])[: thresholds.THOROUGH_CONTAINERS]
+        longest = sorted(lengths, key=lambda identity: -lengths[identity])[:THOROUGH_CONTAINERS]
         # One that is measured in full within its even share takes nothing from the others.
         sampled = sum(lengths[identity] * len(longest) > self._thorough_entries for identity in longest)
         return dict.fromkeys(longest, self._thorough_entries // max(1, sampled))
@@ -116,7 +132,7 @@ class _Walk:
     def _name_all(self, roots: list[Root]) -> None:
         top = self._census.root
         queue: deque[tuple[Node, str | Root, Any, int, int]] = deque((top, root, root.value, 0, 1) for root in roots)
-        last = max(0, self._nodes_left - thresholds.CENSUS_NODES_A_TIER)
+        last = max(0, self._nodes_left - CENSUS_NODES_A_TIER)
         while queue and self._nodes_left > last:
             parent, name, value, depth, fan = queue.popleft()
             label, ways = name if isinstance(name, str) else name.label, self._ways.get(id(parent))
@@ -132,7 +148,7 @@ class _Walk:
                 self._ways[id(node)] = ways
             node.is_metric, node.root = layout.is_metric, None if isinstance(name, str) else name._replace(value=None)
             parent.children.append(node)
-            if depth >= thresholds.CENSUS_DEPTH:
+            if depth >= CENSUS_DEPTH:
                 del self._seen[id(value)]
                 node.is_link = node.kind == parent.kind
                 self._to_sample.append((node, Entries([value], list, 1)))
@@ -142,7 +158,7 @@ class _Walk:
                 node.length, node.bound = entries.length, entries.bound
                 self._census.lengths[node.identity] = entries.length
                 fan *= max(1, entries.length)
-                is_small = entries.length <= thresholds.CENSUS_NAMED_ENTRIES and fan <= thresholds.CENSUS_NAMED_FAN
+                is_small = entries.length <= CENSUS_NAMED_ENTRIES and fan <= CENSUS_NAMED_FAN
                 if entries.has_labels and is_small:
                     named += _safely(entries.labelled)
                 else:
@@ -211,8 +227,8 @@ class _Walk:
                 node.total.add(fresh, entries.length)
         elif thorough_size:
             node.is_thorough = True
-            sample = _safely(entries.sample, thorough_size, thresholds.THOROUGH_REACH * thorough_size)
-            visits = thresholds.THOROUGH_VISITS_AN_ENTRY * thorough_size
+            sample = _safely(entries.sample, thorough_size, THOROUGH_REACH * thorough_size)
+            visits = THOROUGH_VISITS_AN_ENTRY * thorough_size
             node.total.add(self._mean(node, sample, is_fresh=False, most_visits=visits), entries.length)
         else:
             node.total.add(self._mean(node, _safely(entries.sample, size), is_fresh=False), entries.length)
@@ -226,7 +242,7 @@ class _Walk:
                 kind = classes.class_name(type(entry[-1]))
                 node.kinds[kind] += 1 + int(total.host + total.device - before)
             measured += 1
-            if visits > (most_visits or thresholds.CENSUS_VISITS_A_CONTAINER):
+            if visits > (most_visits or CENSUS_VISITS_A_CONTAINER):
                 break
         self._visits_left -= visits
         return Amounts().add(total, 1 / max(1, measured))
@@ -235,11 +251,11 @@ class _Walk:
         self, node: Node, entry: tuple[Any, ...], total: Amounts, *, is_fresh: bool, may_be_shared: bool
     ) -> int:
         pending, visits = [(each, 1.0) for each in entry], 0
-        most_visits = thresholds.CENSUS_VISITS_A_CHAIN if node.is_link else thresholds.CENSUS_VISITS_AN_ENTRY
+        most_visits = CENSUS_VISITS_A_CHAIN if node.is_link else CENSUS_VISITS_AN_ENTRY
         while pending and visits < most_visits:
             value, weight = pending.pop()
             visits += 1
-            if may_be_shared and sys.getrefcount(value) > thresholds.CENSUS_SHARED_REFERENCES:
+            if may_be_shared and sys.getrefcount(value) > CENSUS_SHARED_REFERENCES:
                 continue
             if id(type(value)) in objects.ATOMS:
                 if id(value) not in self._seen:
@@ -250,7 +266,7 @@ class _Walk:
                 continue
             named, entries = self._open(value, layout, total, node, weight, is_fresh=is_fresh)
             pending += [(each, weight) for _, each in named]
-            size = thresholds.CENSUS_INNER_SAMPLES[weight != 1]
+            size = CENSUS_INNER_SAMPLES[weight != 1]
             if entries is not None and (sample := _safely(entries.sample, size)):
                 pending += [(each, weight * entries.length / len(sample)) for inner in sample for each in inner]
         return visits
@@ -278,7 +294,7 @@ def _safely(read: Callable[..., list[Any]], *args: Any) -> list[Any]:
 def _is_worth_a_name(value: object) -> bool:
     kind = type(value)
     if id(kind) in objects.ATOMS:
-        return value.__sizeof__() > thresholds.CENSUS_NAMED_ATOM_BYTES
+        return value.__sizeof__() > CENSUS_NAMED_ATOM_BYTES
     # A module has a dozen empty tables of hooks.
     return not (classes.class_name(kind) == "OrderedDict" and issubclass(kind, dict) and not dict.__len__(value))  # type: ignore[arg-type]
 

@@ -7,15 +7,17 @@ from collections.abc import Generator
 import torch
 
 from guardtrain import torch_internals as internals
+from guardtrain.diagnosis import thresholds
 from guardtrain.diagnosis.allocation_lines import DeviceAllocations, HostAllocations, Origin, can_use_memray
 from guardtrain.diagnosis.census.user_source import Site
 from guardtrain.diagnosis.context import DiagnosisContext
-from guardtrain.policy import thresholds
+
+MEMRAY_MOST_STEPS = 200  # for stairs it has to run until the next jump, and this is too far off
 
 
 def host_origin(context: DiagnosisContext, *, python_objects: bool = False) -> Generator[None, None, Origin | None]:
     wanted = context.whole_periods(min(context.request.interval, thresholds.MEMRAY_STEPS // (1 + python_objects)))
-    if context.must_finish or wanted > thresholds.MEMRAY_MOST_STEPS or not can_use_memray():
+    if context.must_finish or wanted > MEMRAY_MOST_STEPS or not can_use_memray():
         return None
     with contextlib.closing(HostAllocations(context.program, python_objects=python_objects)) as allocations:
         steps = yield from context.wait(wanted)

@@ -5,9 +5,9 @@ import contextlib
 import psutil
 
 from guardtrain import torch_internals as internals
+from guardtrain.diagnosis import thresholds
 from guardtrain.diagnosis.census.holders import largest
 from guardtrain.diagnosis.context import DiagnosisContext
-from guardtrain.policy import thresholds
 from guardtrain.policy.findings import Finding
 from guardtrain.sensing.workers import child_processes
 

@@ -1,10 +1,10 @@
 """Reference cycles that a collection frees."""
 
 from guardtrain import torch_internals as internals
+from guardtrain.diagnosis import thresholds
 from guardtrain.diagnosis.context import DiagnosisContext, Search, Steps
 from guardtrain.diagnosis.garbage import GarbageCount
 from guardtrain.diagnosis.unheld_tensors import TensorCount
-from guardtrain.policy import thresholds
 from guardtrain.policy.findings import Finding
 
 

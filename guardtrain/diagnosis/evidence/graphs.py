@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from guardtrain.diagnosis.context import DiagnosisContext
-from guardtrain.policy import thresholds
+
+GRAPH_ERROR_RATIO = 2  # a graph's weight may be short by this factor
 
 
 def run(context: DiagnosisContext) -> bool:
@@ -11,7 +12,7 @@ def run(context: DiagnosisContext) -> bool:
     if at is None:
         return False
     graph = context.findings[at]
-    if context.rest > thresholds.GRAPH_ERROR_RATIO * graph.rate and not context.interval.census.graphs_are_short:
+    if context.rest > GRAPH_ERROR_RATIO * graph.rate and not context.interval.census.graphs_are_short:
         return False
     context.findings[at] = replace(graph, rate=graph.rate + context.rest, bytes_per_step=None)
     return True

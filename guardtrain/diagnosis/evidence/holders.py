@@ -4,13 +4,16 @@ from collections.abc import Generator
 from dataclasses import replace
 from itertools import takewhile
 
+from guardtrain.diagnosis import thresholds
 from guardtrain.diagnosis.census.holders import Holder, find_holders, held_at
 from guardtrain.diagnosis.context import DiagnosisContext, Steps
 from guardtrain.diagnosis.evidence.recompiles import find_recompiles
 from guardtrain.diagnosis.locating import Suspect, watch_stores
-from guardtrain.policy import thresholds
 from guardtrain.policy.findings import Finding
 from guardtrain.policy.trend.still_growing import still_growing
+
+WORTH_NAMING_SHARE = 0.05  # a smaller holder is a bystander
+GRAPH_HOLDERS = 3  # only the largest few holders may be credited with a graph that was not weighed in full
 
 
 def run(context: DiagnosisContext) -> Steps:
@@ -29,9 +32,9 @@ def run(context: DiagnosisContext) -> Steps:
 def _worth_naming(context: DiagnosisContext) -> list[Holder]:
     interval, resource = context.interval, context.resource
     # A graph that could not be weighed in full may be any size.
-    foremost = interval.holders[: thresholds.GRAPH_HOLDERS] if interval.census.graphs_are_short else []
+    foremost = interval.holders[:GRAPH_HOLDERS] if interval.census.graphs_are_short else []
     unweighed = [each for each in foremost if each.gained.graph(resource) > 0]
-    least = thresholds.WORTH_NAMING_SHARE * interval.gain
+    least = WORTH_NAMING_SHARE * interval.gain
     return [each for each in interval.holders if each.gained.of(resource) >= least or each in unweighed]
 
 

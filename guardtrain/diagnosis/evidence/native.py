@@ -6,7 +6,7 @@ from collections.abc import Generator
 from dataclasses import replace
 
 from guardtrain import torch_internals as internals
-from guardtrain.diagnosis import allocation_lines
+from guardtrain.diagnosis import allocation_lines, thresholds
 from guardtrain.diagnosis.allocation_lines import Origin
 from guardtrain.diagnosis.census.source import only_mention
 from guardtrain.diagnosis.census.user_source import Site, package_of, source_line
@@ -15,9 +15,10 @@ from guardtrain.diagnosis.evidence.allocations import device_origin, host_origin
 from guardtrain.diagnosis.line_tracing.callees import CalleeLookout
 from guardtrain.diagnosis.line_tracing.makers import MemberLookout, PoolLookout
 from guardtrain.diagnosis.line_tracing.watch import watch
-from guardtrain.policy import thresholds
 from guardtrain.policy.findings import Finding
 from guardtrain.sensing.host import PYTHON_BLOCK_BYTES
+
+KERNEL_CACHE_SHAPES = 4  # more batch shapes than this, and a cache of kernels may be filling
 
 
 def run(context: DiagnosisContext) -> Steps:
@@ -62,7 +63,7 @@ def _on_the_heap(context: DiagnosisContext) -> Generator[None, None, Finding]:
     interval, owner, rate = context.interval, context.owner, context.rest
     in_blocks = interval.python_blocks * PYTHON_BLOCK_BYTES / interval.steps
     are_objects = in_blocks - context.named_rate >= thresholds.MOST_SHARE * rate
-    may_be_cache = owner is None and not context.interval.pools and len(context.shapes) > thresholds.KERNEL_CACHE_SHAPES
+    may_be_cache = owner is None and not context.interval.pools and len(context.shapes) > KERNEL_CACHE_SHAPES
     if context.interval.pools:
         origin = yield from _pool_origin(context)
     else:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from guardtrain.diagnosis import thresholds
 from guardtrain.diagnosis.census.amounts import Amounts
 from guardtrain.diagnosis.census.user_source import Site, source_line
 from guardtrain.diagnosis.context import DiagnosisContext, Steps
@@ -9,7 +10,6 @@ from guardtrain.diagnosis.evidence.allocations import device_origin, host_origin
 from guardtrain.diagnosis.line_tracing.makers import NodeLookout
 from guardtrain.diagnosis.line_tracing.watch import watch
 from guardtrain.diagnosis.unheld_tensors import NewTensor, TensorCount
-from guardtrain.policy import thresholds
 from guardtrain.policy.findings import Finding
 
 

@@ -12,8 +12,12 @@ from guardtrain.compiling.parts import Parts
 from guardtrain.diagnosis.context import DiagnosisContext
 from guardtrain.diagnosis.evidence.recompiles import read_guard_failures
 from guardtrain.diagnosis.part_meter import PartMeter
-from guardtrain.policy import thresholds
 from guardtrain.policy.findings import GrowingPart
+
+PART_STEPS = 5  # the first gets to know the tensors, and the median of the rest ignores a busy one
+PART_SHARE = 1 / 8  # of the part that grows most; less is within the error of weighing its tensors
+PARTS_ENOUGH_SHARE = 0.85  # once this much is explained, a small gain is a sound part's autograd nodes
+PARTS_ERROR_RATIO = 2  # if the parts' gains are further than this from the growth, they do not explain it
 
 
 class RecompilingParts:
@@ -33,7 +37,7 @@ class RecompilingParts:
 
     def found(self) -> tuple[GrowingPart, ...]:
         """A part with far fewer graphs than another has had only the usual late recompiles."""
-        least = max(1, thresholds.PART_SHARE * max(map(len, self._reasons.values()), default=0))
+        least = max(1, PART_SHARE * max(map(len, self._reasons.values()), default=0))
         storms = {name: each for name, each in self._reasons.items() if len(each) >= least}
         return tuple(GrowingPart(name, read_guard_failures(each)) for name, each in storms.items())
 
@@ -61,7 +65,7 @@ def _keeping(context: DiagnosisContext, parts: Parts, rate: float) -> Generator[
     meter = PartMeter(context.program.model, context.gauge.requested, on_device=resource.on_device)
     with contextlib.closing(meter), parts.observed_by(meter):
         meter.end_step()
-        while len(steps) < thresholds.PART_STEPS and (yield from context.wait(1)) and not meter.is_spent:
+        while len(steps) < PART_STEPS and (yield from context.wait(1)) and not meter.is_spent:
             steps.append(meter.end_step())
     if meter.fault is not None:
         raise RuntimeError(f"measuring the compiled parts failed. {meter.fault!r}")
@@ -71,10 +75,10 @@ def _keeping(context: DiagnosisContext, parts: Parts, rate: float) -> Generator[
 
 def parts_that_explain(gains: Mapping[str, float], rate: float) -> list[str]:
     """The fewest whose gains add up to about `rate`, in the order given; none if they do not."""
-    chosen, total, least = [], 0.0, thresholds.PART_SHARE * max(gains.values(), default=0.0)
+    chosen, total, least = [], 0.0, PART_SHARE * max(gains.values(), default=0.0)
     for name in sorted(gains, key=lambda each: -gains[each]):
-        if total < thresholds.PARTS_ENOUGH_SHARE * rate and gains[name] > 0 and gains[name] >= least:
+        if total < PARTS_ENOUGH_SHARE * rate and gains[name] > 0 and gains[name] >= least:
             chosen.append(name)
             total += gains[name]
-    is_explained = rate / thresholds.PARTS_ERROR_RATIO <= total <= rate * thresholds.PARTS_ERROR_RATIO
+    is_explained = rate / PARTS_ERROR_RATIO <= total <= rate * PARTS_ERROR_RATIO
     return [name for name in gains if name in chosen] if is_explained else []

@@ -1,7 +1,7 @@
 """The last stage: what no evidence has placed is unknown."""
 
+from guardtrain.diagnosis import thresholds
 from guardtrain.diagnosis.context import DiagnosisContext
-from guardtrain.policy import thresholds
 from guardtrain.policy.findings import Finding
 
 

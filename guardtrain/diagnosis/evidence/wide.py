@@ -3,10 +3,10 @@
 import math
 from dataclasses import replace
 
+from guardtrain.diagnosis import thresholds
 from guardtrain.diagnosis.census.holders import Holder, find_holders
 from guardtrain.diagnosis.context import DiagnosisContext, Steps
 from guardtrain.diagnosis.locating import Suspect, watch_stores
-from guardtrain.policy import thresholds
 
 
 def run(context: DiagnosisContext) -> Steps:

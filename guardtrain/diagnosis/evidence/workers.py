@@ -6,18 +6,23 @@ from collections.abc import Generator
 from dataclasses import replace
 
 from guardtrain import torch_internals as internals
+from guardtrain.diagnosis import thresholds
 from guardtrain.diagnosis.context import DiagnosisContext
 from guardtrain.diagnosis.worker_request import WorkerRequest
-from guardtrain.policy import thresholds
 from guardtrain.policy.findings import Finding
 from guardtrain.sensing.workers import child_processes
+
+LOOK_STEPS = 3  # and the least in steps, since one step's gain is uneven
+WORKER_ATTEMPTS = 3  # a worker ends with its epoch
+WORKER_INTERVALS = 12  # what a worker's whole diagnosis can take
+WORKER_RATE_RATIO = 2  # a worker is asked for less than a step's gain, since a step may be several batches
 
 
 def look_inside(context: DiagnosisContext) -> Generator[None, None, None]:
     """Complete the finding on workers, if they hold more and do not just copy pages."""
     for at, finding in enumerate(context.findings):
         if finding.cause == "dataloader_workers" and not finding.details["by_copying"]:
-            for _ in range(thresholds.WORKER_ATTEMPTS):
+            for _ in range(WORKER_ATTEMPTS):
                 if not context.must_finish and (complete := (yield from _ask_a_worker(context, finding))):
                     context.findings[at] = complete
                     break
@@ -35,10 +40,10 @@ def _ask_a_worker(context: DiagnosisContext, finding: Finding) -> Generator[None
         return None
     # The workers take turns, so each gains as much with a batch of its own as all do with a step.
     pid, interval = max(growing, key=lambda each: gains[each]), context.request.interval
-    batches = max(thresholds.LOOK_STEPS, math.ceil(interval / len(growing)))
+    batches = max(LOOK_STEPS, math.ceil(interval / len(growing)))
     asked = replace(
         context.request,
-        rate=finding.rate / thresholds.WORKER_RATE_RATIO,
+        rate=finding.rate / WORKER_RATE_RATIO,
         total=context.request.total / len(growing),
         interval=batches,
         is_compiled=False,
@@ -46,7 +51,7 @@ def _ask_a_worker(context: DiagnosisContext, finding: Finding) -> Generator[None
     )
     with contextlib.closing(WorkerRequest(queues[pid], asked)) as request:
         del queues
-        for _ in range(thresholds.WORKER_INTERVALS * max(interval, len(growing) * thresholds.MEMRAY_STEPS)):
+        for _ in range(WORKER_INTERVALS * max(interval, len(growing) * thresholds.MEMRAY_STEPS)):
             if (answer := request.answer()) is not None:
                 return _completed(finding, answer, len(growing))
             if not _is_alive(pid):

@@ -6,11 +6,14 @@ from collections import Counter
 from collections.abc import Callable
 
 from guardtrain import torch_internals as internals
+from guardtrain.common.sizes import MIB
 from guardtrain.diagnosis.census.user_source import Site
 from guardtrain.diagnosis.line_tracing.watch import Stretch
-from guardtrain.policy import thresholds
 from guardtrain.sensing import pools
 from guardtrain.sensing.process import open_process
+
+WATCHED_MEMBERS = 500_000  # the same, for names in lists of descriptors or threads
+WATCHED_POOL_BYTES = 500_000 * MIB  # the same, for address space whose pages are counted
 
 
 class NodeLookout:
@@ -36,7 +39,7 @@ class MemberLookout:
     def __init__(self, members: Callable[[], frozenset[str]]) -> None:
         self._members, self._known = members, members()
         self._made: dict[str, Site | None] = {}
-        self._left = thresholds.WATCHED_MEMBERS
+        self._left = WATCHED_MEMBERS
 
     def __call__(self, stretch: Stretch) -> None:
         if self._left > 0:
@@ -57,7 +60,7 @@ class PoolLookout:
         self.sites: Counter[Site | None] = Counter()
         self._ranges, self._process = ranges, open_process(os.getpid())
         self._rss, self._pooled = self._process.resident()[0], pools.resident_in(ranges)
-        self._left = thresholds.WATCHED_POOL_BYTES
+        self._left = WATCHED_POOL_BYTES
 
     def __call__(self, stretch: Stretch) -> None:
         rss, self._rss = self._rss, self._process.resident()[0]

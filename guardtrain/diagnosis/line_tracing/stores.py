@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from guardtrain import torch_internals as internals
+from guardtrain.diagnosis import thresholds
 from guardtrain.diagnosis.census import classes, objects
 from guardtrain.diagnosis.census.classes import Layout
 from guardtrain.diagnosis.census.holders import Holder
 from guardtrain.diagnosis.census.objects import Entries
 from guardtrain.diagnosis.census.user_source import Site, stack_of, user_files
 from guardtrain.diagnosis.line_tracing.watch import Stretch
-from guardtrain.policy import thresholds
 
 _ONLY_OURS = 2  # references: the lookout's, and the argument of getrefcount
 

@@ -11,8 +11,10 @@ from guardtrain.common.user_code import frame_variables, is_user_file
 from guardtrain.diagnosis.census.user_source import Site, stack_of
 from guardtrain.diagnosis.context import DiagnosisContext
 from guardtrain.diagnosis.program import Program
-from guardtrain.policy import thresholds
 from guardtrain.profiling.line_events import LineEvents
+
+WATCHED_CALLS = 500_000  # about a third of a second, at a trace function's call for each
+WATCHED_LINES = 40_000  # the same, for looks at a holder
 
 
 class Stretch(NamedTuple):
@@ -59,7 +61,7 @@ class _Watch:
     def __init__(self, program: Program, lookouts: Sequence[Lookout]) -> None:
         self._lookouts, self._running = lookouts, program.running_frames()
         self._waiting = frozenset(map(id, program.waiting_frames()))
-        self._calls_left, self._looks_left = thresholds.WATCHED_CALLS, thresholds.WATCHED_LINES
+        self._calls_left, self._looks_left = WATCHED_CALLS, WATCHED_LINES
         self._compiled_depth = 0
         self._frame: types.FrameType | None
         self._go_to(self._running[0] if self._running else None)

@@ -9,12 +9,6 @@ from guardtrain.log.format.curves import main_tag, size_tag
 from guardtrain.policy.settings import HOST
 
 
-def levels_mib(observer: Observer) -> tuple[int, int]:
-    """What the host and the device have now."""
-    used, allocated = observer.host.used if observer.host else 0, observer.device.allocated if observer.device else 0
-    return math.ceil(used / MIB), math.ceil(allocated / MIB)
-
-
 def limits_mib(observer: Observer) -> tuple[int, int]:
     """Of `levels_mib`; 0 where there is none."""
     sensor, memory = observer.device, observer.device_memory

@@ -10,10 +10,8 @@ from guardtrain.checkpoint.cost import SaveCost
 from guardtrain.common.faults import Faults, Part
 from guardtrain.common.sizes import MIB
 from guardtrain.compiling.parts import uses_flex_attention
-from guardtrain.engine.observe.readers import ResourceReader
-from guardtrain.engine.observe.samples import Samples
 from guardtrain.engine.options import Options
-from guardtrain.engine.run import Run
+from guardtrain.engine.training_loop import Run
 from guardtrain.log.format.curves import main_tag
 from guardtrain.policy import thresholds
 from guardtrain.policy.checkpoint.limits import CalmBand
@@ -31,7 +29,13 @@ from guardtrain.policy.settings import HOST
 from guardtrain.sensing.device import DeviceSensor, open_device
 from guardtrain.sensing.host import HostSensor
 from guardtrain.sensing.node import Peer
+from guardtrain.sensing.readers import ResourceReader
 from guardtrain.sensing.resources import RESOURCES
+from guardtrain.sensing.samples import Samples
+
+VALIDATION_ROOM_SHARE = 1 / 16  # of the room may be lost in a validation run before the next look
+MOST_STILL_STEPS = 256  # while no level moves, a rise would take thousands of steps to matter
+PACE_FIRST_STEP = 3  # the steps before it compile and warm up, so they say little of the pace
 
 _USED = main_tag("host")
 
@@ -69,7 +73,15 @@ class Observer:
         self.most_used = self.most_allocated = 0
         self.steps_run = self._retries_before = 0
         self._pace_began: float | None = None
-        self._save_cost = SaveCost(run, run.writer) if run.writer and options.intervenes else None
+        self._save_cost: SaveCost | None = None
+        if run.checkpoints.writer and options.intervenes:
+            self._save_cost = SaveCost(
+                run.checkpoints.folder,
+                run.checkpoints.writer,
+                run.program.training_state,
+                rank=run.rank,
+                world_size=run.world_size,
+            )
         self._has_searched_model = self._has_flex_attention = False
 
     def start(self) -> None:
@@ -166,9 +178,7 @@ class Observer:
             if math.isnan(reader.after_first_batch):
                 reader.after_first_batch = reader.level
             gain, reader.gathered = reader.level - reader.last_seen, reader.level - reader.after_first_batch
-            if gain > reader.spec.rules.unit and gain > thresholds.VALIDATION_ROOM_SHARE * (
-                reader.limit - reader.level
-            ):
+            if gain > reader.spec.rules.unit and gain > VALIDATION_ROOM_SHARE * (reader.limit - reader.level):
                 is_calm = False
         return is_calm
 
@@ -236,6 +246,12 @@ class Observer:
             seconds_a_step=self._seconds_a_step(),
         )
 
+    def levels_mib(self) -> tuple[int, int]:
+        """Return what the host and the device use now."""
+        used = self.host.used if self.host else 0
+        allocated = self.device.allocated if self.device else 0
+        return math.ceil(used / MIB), math.ceil(allocated / MIB)
+
     def as_peer(self) -> Peer:
         return self.host.as_peer(self._run.rank) if self.host else Peer(self._run.rank)
 
@@ -266,17 +282,18 @@ class Observer:
     def _stands_still(self) -> bool:
         """Whether a routine look can wait, since no level has moved by more than its noise since the last."""
         self._find_device()
-        if self.steps_run % thresholds.MOST_STILL_STEPS == 0:
+        if self.steps_run % MOST_STILL_STEPS == 0:
             return False
         return all(each.stands_still for each in self._judged)
 
     def _prepare_look(self) -> None:
-        if self.steps_run == thresholds.PACE_FIRST_STEP:
+        if self.steps_run == PACE_FIRST_STEP:
             self._pace_began = time.monotonic()
         self._find_device()  # a plain loop may start to use one at any time
         self._find_occasional()
         for reader in self.readers.values():
-            reader.set_limits(self._options)
+            if reader.spec.option is not None:
+                reader.set_limits(getattr(self._options, reader.spec.option), self._options.max_growth)
         if self.host is not None:
             self.host.children.unseen.room = self.readers[HOST].limit - self.host.used
 
@@ -314,5 +331,5 @@ class Observer:
         return AllocatorReading(self.device_memory.name, *sizes, retries, self._has_flex_attention, device.pooled)
 
     def _seconds_a_step(self) -> float | None:
-        steps = self.steps_run - thresholds.PACE_FIRST_STEP
+        steps = self.steps_run - PACE_FIRST_STEP
         return (time.monotonic() - self._pace_began) / steps if self._pace_began and steps > 0 else None

@@ -8,7 +8,6 @@ from torch.nn.parameter import is_lazy
 
 from guardtrain.common.sizes import MIB
 from guardtrain.diagnosis.program import Program
-from guardtrain.engine.observe.levels import levels_mib
 from guardtrain.engine.observe.observer import Observer
 from guardtrain.engine.publish.spacing import Spacing
 from guardtrain.log.write.run_log import RunLog
@@ -46,7 +45,7 @@ class ContentsMeter:
                 self._rates.setdefault(path, {})[on_device] = finding.bytes_per_step or finding.rate
 
     def look(self, log: RunLog, step: int) -> None:
-        steps, levels = self._observer.steps_run, levels_mib(self._observer)
+        steps, levels = self._observer.steps_run, self._observer.levels_mib()
         if self._spacing.has_risen(levels):
             due_at = self._rising.due_at
         else:

@@ -11,15 +11,16 @@ from guardtrain.common.endings import Ending, ending_of
 from guardtrain.common.faults import Part
 from guardtrain.common.liveness import Author
 from guardtrain.compiling.fallback import Fallback
+from guardtrain.diagnosis.advice.cards import diagnosis_of
 from guardtrain.engine.event_log import EventLog
-from guardtrain.engine.messages import diagnosis_of
-from guardtrain.engine.observe.levels import levels_mib, slow_curves
+from guardtrain.engine.observe.levels import slow_curves
 from guardtrain.engine.observe.observer import Observer
 from guardtrain.engine.out_of_memory import exhausted
+from guardtrain.engine import text_tab
 from guardtrain.engine.publish.findings_exchange import FindingsExchange
 from guardtrain.engine.publish.rank_levels import RankLevels
 from guardtrain.engine.publish.series_log import SeriesLog
-from guardtrain.engine.run import Run
+from guardtrain.engine.training_loop import Run
 from guardtrain.events import Diagnosis, Results
 from guardtrain.log.format.curves import GRAPHS, RUNG, STEPS_LEFT, worst_rank_tag
 from guardtrain.log.write.run_log import RunLog
@@ -124,7 +125,7 @@ class Publisher:
         if not self._controller.is_idle and math.isfinite(steps_left := self._controller.steps_left()):
             curves[STEPS_LEFT] = steps_left
         if (worst := self._ranks.worst_levels) and worst[0]:
-            used, allocated = map(max, worst, levels_mib(self._observer))
+            used, allocated = map(max, worst, self._observer.levels_mib())
             curves[worst_rank_tag("host")] = used
             if sensor := self._observer.device:
                 curves[worst_rank_tag(sensor.device.type)] = allocated
@@ -145,7 +146,7 @@ class Publisher:
         if self._run.rank and (unheard := events.unshared if unheard is None else unheard):
             events.open()
             for event in unheard:
-                events.write(RunLog.add_event, event)
+                events.write(text_tab.add_event, event)
         elif self._run.rank == 0:
             self._series.note_growth()
             events.write(RunLog.add_changed, events.step, self.curves(), always=True)
@@ -156,6 +157,7 @@ class Publisher:
                 ended=_ENDINGS_IN_THE_LOG.get(ending_of(error), "crashed"),
                 error=type(error).__name__ if error else None,
             )
+            events.write(text_tab.add_summary, events.step)
 
     def _look_further(self) -> dict[str, float]:
         """The log asks every few steps."""

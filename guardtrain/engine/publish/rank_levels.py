@@ -7,7 +7,7 @@ from guardtrain.engine.event_log import EventLog
 from guardtrain.engine.observe.levels import limits_mib
 from guardtrain.engine.observe.observer import Observer
 from guardtrain.engine.publish.spacing import Spacing
-from guardtrain.engine.run import Run
+from guardtrain.engine.training_loop import Run
 from guardtrain.log.format.stage_log import RankLevel
 from guardtrain.log.write.run_log import RunLog
 from guardtrain.ranks.store import RanksApart

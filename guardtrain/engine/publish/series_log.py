@@ -4,12 +4,12 @@ import math
 
 from guardtrain.common.faults import Part
 from guardtrain.compiling.ladder import Ladder
-from guardtrain.diagnosis.advice.compilation import describe_rungs
+from guardtrain.compiling.words import describe_rungs
 from guardtrain.engine.event_log import EventLog
 from guardtrain.engine.observe.levels import interim_reader, main_curves, slow_curves
 from guardtrain.engine.observe.observer import Observer
 from guardtrain.engine.publish.contents import ContentsMeter
-from guardtrain.engine.run import Run
+from guardtrain.engine.training_loop import Run
 from guardtrain.log.format.stage_log import EPOCH_END, SANITY_CHECK, TRAINING, VALIDATING
 from guardtrain.log.write.run_log import RunLog
 from guardtrain.policy.arrangement import TOP, named_rungs

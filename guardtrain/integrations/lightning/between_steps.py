@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from guardtrain.common.faults import Part
-from guardtrain.engine.run import Due
+from guardtrain.engine.training_loop import Due
 from guardtrain.integrations.lightning.internals import loops as lightning
 from guardtrain.integrations.lightning.interruption import Interruption
 from guardtrain.integrations.lightning.saving import TrainerSaver

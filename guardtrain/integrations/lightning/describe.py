@@ -8,12 +8,13 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from guardtrain.checkpoint.backend import CheckpointBackend, Writer
 from guardtrain.checkpoint.find import Pointer
 from guardtrain.common.file_tree import absolute
 from guardtrain.diagnosis.census.nodes import Root
 from guardtrain.diagnosis.program import Program
 from guardtrain.engine.options import Options
-from guardtrain.engine.run import Run, Writer
+from guardtrain.engine.training_loop import Run
 from guardtrain.integrations.lightning.internals import loading as lightning_loading
 from guardtrain.integrations.lightning.internals import loops as lightning
 from guardtrain.integrations.lightning.internals import saving as lightning_saving
@@ -44,20 +45,8 @@ def describe(
     if writer is not None and "://" in folder and lightning_saving.saves_to_paths_only(trainer):
         text = f"no checkpoint will be saved: {no_urls}, such as {folder}. Give dirpath a folder that all nodes share."
         writer, notices = None, [*notices, text] if options.stops else notices
-    run = Run(
-        program=Program(
-            trainer.lightning_module, partial(_roots, trainer, stage), lambda: list(trainer.optimizers), trainer
-        ),
-        stage=stage,
-        first_step=lightning.current_step(trainer) if is_fit else 0,
-        schedule=partial(_fit_schedule, trainer) if is_fit else partial(_evaluation_schedule, trainer, stage),
-        folder=folder,
-        open_log=_log_opener(trainer, options, stage, folder),
-        name=partial(_name_in_logger, trainer),
-        device=trainer.strategy.root_device,
-        rank=trainer.global_rank,
-        world_size=trainer.world_size,
-        local_ranks=trainer.num_devices,
+    checkpoints = CheckpointBackend(
+        folder,
         writer=writer,
         why_no_writer=no_urls,
         saves_anyway=bool(savers),
@@ -66,6 +55,21 @@ def describe(
             [str(path) for each in savers if (path := getattr(each, "dirpath", None))],
             [absolute(trainer.default_root_dir)] if options.stops and lightning_loading.is_under_slurm() else [],
         ),
+    )
+    run = Run(
+        program=Program(
+            trainer.lightning_module, partial(_roots, trainer, stage), lambda: list(trainer.optimizers), trainer
+        ),
+        stage=stage,
+        first_step=lightning.current_step(trainer) if is_fit else 0,
+        schedule=partial(_fit_schedule, trainer) if is_fit else partial(_evaluation_schedule, trainer, stage),
+        checkpoints=checkpoints,
+        open_log=_log_opener(trainer, options, stage, folder),
+        name=partial(_name_in_logger, trainer),
+        device=trainer.strategy.root_device,
+        rank=trainer.global_rank,
+        world_size=trainer.world_size,
+        local_ranks=trainer.num_devices,
         notices=tuple(notices),
         saved_state=state,
     )
@@ -73,12 +77,11 @@ def describe(
         return run
     return replace(
         run,
-        resume_caveat=fit.caveat,
+        checkpoints=replace(checkpoints, resume_caveat=fit.caveat, note_saved=fit.note_own_checkpoint),
         can_recycle=fit.data.can_recycle,
         recycle=fit.data.recycle,
         fit_name=fit.name,
         log_job=fit.log_job,
-        note_saved=fit.note_own_checkpoint,
     )
 
 

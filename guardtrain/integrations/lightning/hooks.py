@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 from guardtrain.common import console
 from guardtrain.common.faults import Part
+from guardtrain.common.message import STOP_ENDS_THE_PROGRAM
 from guardtrain.compiling.ladder import refuse_compiling_twice
 from guardtrain.compiling.rungs import USER
-from guardtrain.engine import messages
 from guardtrain.engine.options import Options
 from guardtrain.events import Results, ShowsResults
 from guardtrain.integrations.lightning import cli_config
@@ -94,7 +94,7 @@ class WatchingCallback(ShowsResults, Callback):
         self._fail(trainer, exception)
         self._forget_model()
         if lightning.is_spawned(trainer) and lightning.is_a_ranks_stop(exception):
-            console.end_without_traceback(exception, messages.STOP_ENDS_THE_PROGRAM)
+            console.end_without_traceback(exception, STOP_ENDS_THE_PROGRAM)
 
     # Training
 
@@ -222,7 +222,7 @@ class WatchingCallback(ShowsResults, Callback):
             if saver is not None:
                 self._between_steps = BetweenSteps(trainer, self._session, saver, partial(self._close, trainer))
             if self._fit is not None:
-                self._fit.begin(self._session, run.writer)  # last, so that it is first before a validation run
+                self._fit.begin(self._session, writer)  # last, so that it is first before a validation run
             others = [each for each in trainer.loggers if each is not lightning.tensorboard_logger(trainer)]
             if self._gives_way and supervision() is not None:  # the script may read what its own logger has kept
                 others = [logger for logger in others if not is_users(type(logger))]

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from guardtrain.checkpoint import consistency, streaming
+from guardtrain.checkpoint.backend import Writer
 from guardtrain.diagnosis.program import TrainingState
-from guardtrain.engine.run import Writer
 from guardtrain.integrations.lightning.internals import loops as lightning
 from guardtrain.integrations.lightning.internals import saving as lightning_saving
 

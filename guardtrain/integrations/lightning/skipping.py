@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from guardtrain.checkpoint import consistency
 from guardtrain.common.cards import Card
-from guardtrain.engine import messages
+from guardtrain.common.message import Message, notice
 from guardtrain.integrations.lightning.batches import shapes_of
 from guardtrain.integrations.lightning.internals import loops as lightning
 from guardtrain.integrations.lightning.internals import saving as lightning_saving
@@ -48,7 +48,7 @@ class BatchSkipper:
             obstacle = obstacle if session.are_ranks_together else "the ranks cannot agree on it"
         if obstacle:
             text = f"on_oom='skip' acts as 'raise' in this fit, since {obstacle}."
-            session.tell(messages.notice(text, on_all_ranks=True))
+            session.tell(notice(text, on_all_ranks=True))
             return
         if isinstance(model, DistributedDataParallel):
             self._ddp = DdpStandIn(model, trainer.strategy.root_device)
@@ -144,13 +144,13 @@ class BatchSkipper:
             f"skipped {which}: an allocation failed in {self._phase.value}.",
             [("Shapes", shapes), ("Gradient", effect), ("Error", gist)],
         )
-        self._session.tell(messages.Message("skip", card), step=lightning.current_step(trainer))
+        self._session.tell(Message("skip", card), step=lightning.current_step(trainer))
         has_gradient = not is_dropped_by_all and (self._in_gradient or not is_alone)
         return torch.zeros(()) if has_gradient else None  # a gradient scaler steps only after a loss
 
     def _tell_why_not(self, why: str) -> None:
         text = f"a batch that ran out of memory is not skipped, since {why}."
-        self._session.tell(messages.notice(text), step=lightning.current_step(self._trainer))
+        self._session.tell(notice(text), step=lightning.current_step(self._trainer))
 
 
 def _obstacle(trainer: "Trainer") -> str | None:

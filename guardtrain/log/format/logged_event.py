@@ -2,12 +2,11 @@
 
 import re
 from dataclasses import asdict, dataclass, fields
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 from guardtrain.common.cards import Card
+from guardtrain.common.message import LoggedVerdict
 from guardtrain.events import Event
-
-LoggedVerdict = Literal["leak", "unconfirmed", "withdrawn"]
 
 _ROW = re.compile(r"  ([A-Z][A-Za-z ]{1,11}): +(.*)")
 _STEP_AGAIN = re.compile(r"^stopped after step [\d,]+: ")

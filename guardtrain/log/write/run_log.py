@@ -1,10 +1,11 @@
 """Writing a run's curves, events and records to a TensorBoard event file."""
 
+import contextlib
 import math
 import os
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from guardtrain.log.format import records
@@ -16,10 +17,9 @@ from guardtrain.log.write.growing_file import UPLOAD_SECONDS
 from guardtrain.log.write.layout import LAYOUT_TAG, layout_to_write
 from guardtrain.log.write.point_buffer import DENSE_STEPS, WINDOW, Point, PointBuffer
 from guardtrain.log.write.progress import Progress, next_leap
-from guardtrain.log.write.threadless import InlineWriter, is_address_space_limited
+from guardtrain.log.write.threadless import InlineWriter
 from guardtrain.log.write.writers import EventFile, image_event, record_event, scalars_event, string_event
-from guardtrain.report import markdown
-from guardtrain.report.summary import RunSummary
+from guardtrain.sensing.limits import is_address_space_limited
 
 TEXT_TAG = "guard/events/text_summary"
 SUMMARY_TAG = "guard/at_a_glance"  # the Text tab is in the order of the tags
@@ -123,19 +123,42 @@ class RunLog:
                 self._points.add_sparse((time.time(), step, changed))
 
     def add_event(self, event: LoggedEvent) -> None:
-        # TensorBoard keeps one text a step, so a second event goes one further. Its heading has the true step.
-        self._text_step = max(event.step, self._text_step + 1)
-        card = markdown.event_card(event, shows_rank=self._part.world_size > 1)
-        self._queue(string_event(self._prefix + TEXT_TAG, "text", self._text_step, card))
+        """Write the record of an event, at once."""
         self.add_record(event.step, "event", **event.record_fields())
+
+    def add_card(self, step: int, markdown: str) -> None:
+        """Show an event's card in TensorBoard's Text tab."""
+        # TensorBoard keeps one text a step, so a second event goes one further. Its heading has the true step.
+        self._text_step = max(step, self._text_step + 1)
+        self._queue(string_event(self._prefix + TEXT_TAG, "text", self._text_step, markdown))
+
+    def add_summary(self, step: int, markdown: str) -> None:
+        """Show the stage's summary in TensorBoard's Text tab."""
+        self._queue(string_event(self._prefix + SUMMARY_TAG, "text", step, markdown))
+        self.flush()
+
+    def add_chart(self, step: int, png: bytes, size: tuple[int, int]) -> None:
+        """Show the summary's chart in TensorBoard's Images tab."""
+        self._queue(image_event(self._prefix + CHART_TAG, step, png, size))
+        self.flush()
+
+    @property
+    def world_size(self) -> int:
+        """The number of ranks, as the stage's first record has it."""
+        return self._part.world_size
+
+    @contextlib.contextmanager
+    def stage_so_far(self) -> Iterator[StageLog]:
+        """Give what has been logged of this stage, which stands still within the context."""
+        with self._lock:
+            self._add_to_the_summary()
+            yield self._part
 
     def add_record(self, step: int, kind: str, **fields: Any) -> None:
         """Write data for `guardtrain report` and the Memory tab, at once."""
         self._queue(record_event(step, kind, fields))
         self.flush()
         records.apply(self._part, {"record": kind, **fields}, step, time.time())
-        if kind == "end":
-            self._summarise(step)
 
     def flush(self) -> None:
         self._is_asked_for = True
@@ -148,17 +171,6 @@ class RunLog:
     def _queue(self, message: Any) -> None:
         with self._lock:
             self._messages.append(message)
-
-    def _summarise(self, step: int) -> None:
-        with self._lock:
-            self._add_to_the_summary()
-            summary = RunSummary([self._part])
-            self._queue(string_event(self._prefix + SUMMARY_TAG, "text", step, markdown.at_a_glance(summary)))
-            if summary.events:
-                from guardtrain.report.picture import draw_summary
-
-                self._queue(image_event(self._prefix + CHART_TAG, step, *draw_summary(summary)))
-        self.flush()
 
     def _add_to_the_summary(self) -> None:
         points, self._for_the_summary = self._for_the_summary, []

@@ -2,12 +2,6 @@
 
 from collections.abc import Callable
 
-from guardtrain.sensing.limits import ADDRESS_SPACE, read_ulimits
-
-
-def is_address_space_limited() -> bool:
-    return ADDRESS_SPACE in read_ulimits()
-
 
 class InlineWriter:
     """Stands in for `BackgroundWriter`, whose `check` is called once a second."""

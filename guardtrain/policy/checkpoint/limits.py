@@ -15,6 +15,13 @@ from guardtrain.policy.observations import Observation, Reading
 from guardtrain.policy.settings import HOST, Settings
 from guardtrain.policy.trend.detector import Rise
 
+STEPS_TO_DIAGNOSE = 24  # what a diagnosis of a fast leak takes
+CALM_MARGIN_UNITS = 32  # nearer than this to a limit, every step gets a look
+CALM_THRESHOLD_SHARE = 1 / 16  # of the threshold may be gained before the next look
+CALM_SPARE_SHARE = 1 / 4  # of the spare room may be lost before the next look
+LATEST_TREND_UNITS = 4  # the least climb that may show that a leak has just sped up
+SURGE_SHARE_OF_ROOM = 1 / 4  # two gains that take this much of the room leave no time for better evidence
+
 
 class CalmBand(NamedTuple):
     """While the level is at most the one and the limit at least the other, a step needs no observation."""
@@ -62,11 +69,11 @@ class LimitCheck:
         self._rooms_checked[history.name] = reading.room
         if (rise := self._own_rise(history, growth)) is None:
             return Outlook()
-        latest = history.detector.trend(thresholds.LATEST_TREND_UNITS * rules.unit)
+        latest = history.detector.trend(LATEST_TREND_UNITS * rules.unit)
         rate, bound = max(rise.rate, latest.rate if latest else 0.0), growth.trusted_bound if growth else math.inf
         steps_left = history.forecast(rate, since=rise.start, save=save, remaining_bound=bound).steps_to_save
         is_sawtooth = history.steps_run - history.heights.risen_at > history.count - rise.start
-        is_urgent = growth is None and not is_sawtooth and steps_left <= thresholds.STEPS_TO_DIAGNOSE * rise.block
+        is_urgent = growth is None and not is_sawtooth and steps_left <= STEPS_TO_DIAGNOSE * rise.block
         demand = Demand.of(history, rate, bound, is_leak=is_leak)
         reasons = (
             self._reason_to_stop(history, each, demand, rate, now, is_leak=is_leak) for each in _limits_ahead(reading)
@@ -90,7 +97,7 @@ class LimitCheck:
 
     def _own_rise(self, history: ResourceHistory, growth: Growth | None) -> Rise | None:
         detector, threshold = history.detector, history.threshold
-        surge = max(threshold, thresholds.SURGE_SHARE_OF_ROOM * history.reading.room)
+        surge = max(threshold, SURGE_SHARE_OF_ROOM * history.reading.room)
         rise = detector.trend(threshold) or detector.surge(surge)
         if rise is None and growth is not None and growth.rate > 0:
             rise = replace(growth.rise, rate=growth.rate)
@@ -143,12 +150,12 @@ def _limits_ahead(reading: Reading) -> list[Reading]:
 def _calm_band(history: ResourceHistory, save: float) -> CalmBand | None:
     """None if the limit is so near that a diagnosis might not end before it."""
     reading, detector = history.reading, history.detector
-    steps = thresholds.STEPS_TO_DIAGNOSE * reading.sharers
+    steps = STEPS_TO_DIAGNOSE * reading.sharers
     spare = reading.limit - max(save, reading.swing, history.peaks.largest())
     spare -= max(reading.level, detector.next_high(0))
-    spare -= thresholds.CALM_MARGIN_UNITS * history.rules.unit + steps * detector.largest_jump
+    spare -= CALM_MARGIN_UNITS * history.rules.unit + steps * detector.largest_jump
     if spare <= 0:
         return None
-    may_lose = thresholds.CALM_SPARE_SHARE * spare
-    may_gain = min(thresholds.CALM_THRESHOLD_SHARE * history.threshold, may_lose / steps)
+    may_lose = CALM_SPARE_SHARE * spare
+    may_gain = min(CALM_THRESHOLD_SHARE * history.threshold, may_lose / steps)
     return CalmBand(detector.highest + may_gain, reading.limit - may_lose)

@@ -7,6 +7,10 @@ from guardtrain.policy import thresholds
 from guardtrain.policy.history import ResourceHistory
 from guardtrain.policy.observations import Observation
 
+LAST_STRETCH_SHARE = 1 / 8  # of what has grown: with less room than this, any surprise ends the job
+TRIED_SHARE = 1 / 4  # of what has grown: had an earlier epoch's end joined that much, it would have shown
+RECENT_JUMP_STEPS = 100  # a jump may be the first of many, but one that has stayed alone this long was not
+
 
 @dataclass(frozen=True)
 class Risk:
@@ -32,7 +36,7 @@ class Risk:
     def may_be_joined(self, *, at_epoch_end: bool) -> bool:
         """Not if such an end has passed with much of it there: then its peak would be known."""
         passed = self.history.reading.sharers * self.history.grown_at_end[at_epoch_end]
-        return self.has_no_room_to_join and passed < thresholds.TRIED_SHARE * self.grown
+        return self.has_no_room_to_join and passed < TRIED_SHARE * self.grown
 
 
 def assess(history: ResourceHistory, *, save_bytes: float, users_save_bytes: float, lag: int) -> Risk | None:
@@ -42,7 +46,7 @@ def assess(history: ResourceHistory, *, save_bytes: float, users_save_bytes: flo
         return None
     room, sharers, save = reading.room, reading.sharers, rules.save_needs(reading, save_bytes)
     grown = sharers * max(heights.above_lowest(reading.level), heights.peaks_climbed(history.steps_run))
-    last_room, spare = room - thresholds.LAST_STRETCH_SHARE * grown, room - max(history.peaks.largest(), save)
+    last_room, spare = room - LAST_STRETCH_SHARE * grown, room - max(history.peaks.largest(), save)
     gain = sharers * (2 + lag) * history.next_gain  # until a save that is asked for after the next step
     at_cycle = max(rules.save_needs(reading, users_save_bytes), sharers * history.may_leap(with_validation=True))
     is_at_top = reading.level > heights.top - history.threshold  # below, it has been before
@@ -62,7 +66,7 @@ def steps_of_room(history: ResourceHistory, now: Observation, rate: float) -> fl
         return math.inf
     leap = reading.sharers * history.may_leap(with_validation=True)
     spare = reading.room - max(reading.swing, leap, rules.save_needs(reading, now.saving.needs if now.saving else 0))
-    jump = history.detector.next_high(history.count - thresholds.RECENT_JUMP_STEPS) - history.detector.highest
+    jump = history.detector.next_high(history.count - RECENT_JUMP_STEPS) - history.detector.highest
     gain = reading.sharers * max(rate, history.next_gain, jump, rules.sudden_gain)
     return spare / gain if gain else math.inf
 

@@ -11,6 +11,12 @@ from guardtrain.policy.observations import Observation, Saving
 from guardtrain.policy.settings import HOST, Settings
 from guardtrain.policy.trend.leaps import Leaps
 
+UNSAVED_SHARE = 1 / 5  # of the steps: the most that a job at risk should lose, for three saves as its run doubles
+LAST_STRETCH_UNSAVED_SHARE = 1 / 20  # the same in the last stretch, as far as the time allows
+SPARE_LEFT_SHARE = 2 / 3  # of the spare room at the last save, so that saves come closer as the limit does
+FORECAST_SAVES = 4  # just before a leap that will not fit; a job that outlives so many is not what it seems
+SAVE_TIME_SHARE = 0.04  # of the run's time; a fifth less than the promised 5%, since saves differ
+
 
 class SafetyCheckpoints:
     """Saves that are *needed* come whatever they cost, and are few. The others have a share of the run's time.
@@ -54,7 +60,7 @@ class SafetyCheckpoints:
         saving = now.saving
         if saving is None or not self._settings.may_stop or not self._settings.saves_in_validation:
             return
-        is_needed = self._has_unsaved(saving, thresholds.UNSAVED_SHARE)
+        is_needed = self._has_unsaved(saving, UNSAVED_SHARE)
         if self._unsaved(saving) and self._fits(saving) and (is_needed or _is_affordable(saving)):
             yield self._ask(history, is_needed)
 
@@ -91,25 +97,25 @@ class SafetyCheckpoints:
         may_end = risk.is_last_stretch or any(
             is_known or risk.may_be_joined(at_epoch_end=each) for each in self._cycle_ends_next(now)
         )
-        if may_end and self._has_unsaved(saving, thresholds.UNSAVED_SHARE):
+        if may_end and self._has_unsaved(saving, UNSAVED_SHARE):
             return True
         # A job that outlives such forecasts is not what it seems.
         is_forecast = self._leap_is_next(risk.history) or self._is_last_room_to_save(risk, saving)
-        if is_forecast and self._unsaved(saving) > 2 and self._forecasts_made < thresholds.FORECAST_SAVES:
+        if is_forecast and self._unsaved(saving) > 2 and self._forecasts_made < FORECAST_SAVES:
             self._forecasts_made += 1
             return True
         return False
 
     def _is_worthwhile(self, risk: Risk, saving: Saving, now: Observation) -> bool:
-        if risk.is_last_stretch and self._has_unsaved(saving, thresholds.LAST_STRETCH_UNSAVED_SHARE):
+        if risk.is_last_stretch and self._has_unsaved(saving, LAST_STRETCH_UNSAVED_SHARE):
             return True
         is_before_danger = (risk.may_end_at_cycle or risk.has_no_room_to_join) and bool(self._cycle_ends_next(now))
-        if (risk.is_half_gone or is_before_danger) and self._has_unsaved(saving, thresholds.UNSAVED_SHARE):
+        if (risk.is_half_gone or is_before_danger) and self._has_unsaved(saving, UNSAVED_SHARE):
             return True
         if saving.unsaved_steps < self._steps_run - self._asked_at - 1 - self._settings.lag:
             return False  # the user's own are newer than the guard's, and often enough
         spare_then = self._spares_then.get(risk.history.name, math.inf)
-        has_shrunk = 0 < risk.spare < min(thresholds.SPARE_LEFT_SHARE * spare_then, spare_then - risk.history.threshold)
+        has_shrunk = 0 < risk.spare < min(SPARE_LEFT_SHARE * spare_then, spare_then - risk.history.threshold)
         return (risk.is_half_gone and has_shrunk) or (is_before_danger and risk.may_end_at_cycle)
 
     def _validation_is_next(self, now: Observation) -> bool:
@@ -147,8 +153,8 @@ class SafetyCheckpoints:
             return False
         left = history.reading.room - saving.needs - thresholds.SAVE_SLACK_BYTES
         is_late = left <= (2 + self._settings.lag) * risk.grown / history.steps_run
-        return is_late and self._has_unsaved(saving, thresholds.LAST_STRETCH_UNSAVED_SHARE)
+        return is_late and self._has_unsaved(saving, LAST_STRETCH_UNSAVED_SHARE)
 
 
 def _is_affordable(saving: Saving) -> bool:
-    return saving.seconds_spent + saving.seconds <= thresholds.SAVE_TIME_SHARE * saving.seconds_run
+    return saving.seconds_spent + saving.seconds <= SAVE_TIME_SHARE * saving.seconds_run

@@ -8,6 +8,8 @@ from guardtrain.policy.history import ResourceHistory
 from guardtrain.policy.observations import Schedule
 from guardtrain.policy.trend.leaps import Recurrence
 
+SMALL_STAIR_SHARE = 1 / 10  # of what has grown: stairs this small are only an uneven slope
+
 
 @dataclass(frozen=True)
 class Demand:
@@ -33,7 +35,7 @@ class Demand:
     def of(history: ResourceHistory, trend_rate: float, bound: float, *, is_leak: bool) -> "Demand":
         """Large stairs never count: they may be a cache that fills in chunks, and has just had its last."""
         step, rules = history.steps_run, history.rules
-        small = thresholds.SMALL_STAIR_SHARE * history.heights.above_lowest(history.reading.level) if is_leak else 0.0
+        small = SMALL_STAIR_SHARE * history.heights.above_lowest(history.reading.level) if is_leak else 0.0
         stairs = (each for each in history.stairs.recurrences(step) if each.least_size < small and max(each.gaps) > 1)
         # The trend's rate may be that of stairs, none of which is due.
         rate = max(history.next_gain, min(trend_rate, thresholds.CHANGED_UNITS * rules.unit))

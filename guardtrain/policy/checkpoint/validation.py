@@ -8,13 +8,15 @@ from guardtrain.policy import thresholds
 from guardtrain.policy.history import ResourceHistory
 from guardtrain.policy.observations import Reading, ValidationProgress
 
+VALIDATION_LOOKS = 3  # two gains in a row tell growth from a jump
+
 
 class ValidationWatch:
     """One resource. It sees only the batches that have used up a part of the room."""
 
     def __init__(self, history: ResourceHistory) -> None:
         self._history = history
-        self._looks: deque[tuple[int, float]] = deque(maxlen=thresholds.VALIDATION_LOOKS)
+        self._looks: deque[tuple[int, float]] = deque(maxlen=VALIDATION_LOOKS)
         self._highest_survived = -math.inf
 
     def look(self, progress: ValidationProgress) -> None:

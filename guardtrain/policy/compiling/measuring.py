@@ -11,6 +11,19 @@ from guardtrain.policy.leaks.growth import Growth
 from guardtrain.policy.observations import GarbageCounted, LadderReading, Observation
 from guardtrain.policy.trend.still_growing import still_growing
 
+SETTLING_STEPS = 2  # a new rung compiles, and that takes memory once
+SETTLING_RECOMPILES = 4  # so do later ones, for validation or for each size that turns dynamic: the measuring restarts
+TRIAL_BLOCKS = 4  # enough for a rate
+TRIAL_STEPS = 9  # and the least in steps: three for each third
+TRIAL_SAMPLES = 12  # of malloc's count, which is slow on a fragmented heap
+TRIAL_WARM_UP_SHARE = 1 / 8  # of a trial is left out of the curve's rate, as the heap settles
+TRIAL_GARBAGE_SHARE = 1 / 8  # of the old rate; less garbage is not worth collecting
+SAME_RATE_RATIO = 1.25  # a rate unlike the old one may be noise, and is measured for twice as long
+HURRIED_TRIAL_LENGTHS = 8  # unless the limit is this near
+HELPFUL_RUNG_SHARE = 0.5  # of the growth may go on, for a slower rung to be worth keeping
+HELPFUL_RUNG_SHARE_IN_STORM = 0.75  # more, since recompiling costs time too
+RUNG_ERROR_SHARE = 0.15  # rungs this close are taken as equal, and the faster is kept
+
 _THIRDS = 3  # a rate compares the first third of its samples with the last
 
 
@@ -27,9 +40,9 @@ def best_rung(shares_left: Mapping[Arrangement, float], *, keeps_recompiling: bo
     Two things grow then, as when the shapes that force recompiles also fill a cache of kernels.
     """
     least = min(shares_left.values(), default=1.0)
-    if least > (thresholds.HELPFUL_RUNG_SHARE_IN_STORM if keeps_recompiling else thresholds.HELPFUL_RUNG_SHARE):
+    if least > (HELPFUL_RUNG_SHARE_IN_STORM if keeps_recompiling else HELPFUL_RUNG_SHARE):
         return None
-    return min(at for at, share in shares_left.items() if share <= least + thresholds.RUNG_ERROR_SHARE)
+    return min(at for at, share in shares_left.items() if share <= least + RUNG_ERROR_SHARE)
 
 
 class Trial:
@@ -51,8 +64,8 @@ class Trial:
         self.shares_left: dict[Arrangement, float] = {}
         self.figures = {self.origin: (growth.rise.rate, now.ladder.step_time)}
         self.release: str | None = None
-        self._length = max(thresholds.TRIAL_STEPS, growth.blocks(thresholds.TRIAL_BLOCKS))
-        self._spacing = math.ceil(self._length / thresholds.TRIAL_SAMPLES)
+        self._length = max(TRIAL_STEPS, growth.blocks(TRIAL_BLOCKS))
+        self._spacing = math.ceil(self._length / TRIAL_SAMPLES)
         self._graphs = self._graphs_when_settled = now.ladder.graphs
         self._recompiles_allowed = 0
         self._begin(self.origin)
@@ -65,18 +78,18 @@ class Trial:
     def has_ended_storm(self) -> bool:
         """Whether the recompiles are over here, and took enough with them. The rest is then a growth of its own."""
         is_over = self.keeps_recompiling and self._graphs == self._graphs_when_settled
-        return is_over and self.shares_left[self._at] <= thresholds.HELPFUL_RUNG_SHARE_IN_STORM
+        return is_over and self.shares_left[self._at] <= HELPFUL_RUNG_SHARE_IN_STORM
 
     @property
     def is_hurried(self) -> bool:
-        return self.growth.forecast().steps_left < thresholds.HURRIED_TRIAL_LENGTHS * self._length
+        return self.growth.forecast().steps_left < HURRIED_TRIAL_LENGTHS * self._length
 
     def advance(self, ladder: LadderReading) -> Iterator[Action]:
         """Count a step. If it yields a `Measure`, that has to be answered before `weigh`."""
         if ladder.arrangement != self._at:
             self._begin(ladder.arrangement)
             is_storm_on = self.keeps_recompiling and not any(each.is_dynamic for each in self._at.placements)
-            self._recompiles_allowed = 0 if is_storm_on else thresholds.SETTLING_RECOMPILES
+            self._recompiles_allowed = 0 if is_storm_on else SETTLING_RECOMPILES
         elif ladder.graphs != self._graphs and self._recompiles_allowed and not self.is_hurried:
             self._recompiles_allowed -= 1
             self.measure_anew()
@@ -104,7 +117,7 @@ class Trial:
         if not self._awaits_garbage:
             return None
         self._awaits_garbage = False
-        return CountGarbage(self.growth.resource, thresholds.TRIAL_GARBAGE_SHARE * self._rates()[0] * self._steps)
+        return CountGarbage(self.growth.resource, TRIAL_GARBAGE_SHARE * self._rates()[0] * self._steps)
 
     def weigh(self, garbage: GarbageCounted, now: Observation) -> bool | None:
         """Whether the growth goes on on this rung, or None if that is not sure yet."""
@@ -115,7 +128,7 @@ class Trial:
         self.figures[self._at] = (after, now.ladder.step_time)
         if not still_growing(share_left, 1):
             return False
-        is_same = 1 / thresholds.SAME_RATE_RATIO < after / before < thresholds.SAME_RATE_RATIO
+        is_same = 1 / SAME_RATE_RATIO < after / before < SAME_RATE_RATIO
         if is_same or self.is_hurried or self._steps >= 2 * self._length:
             return True
         if self.keeps_recompiling:  # garbage builds up again, and is too dear to collect on every step
@@ -137,7 +150,7 @@ class Trial:
         return sum(each.rate for each in self.growth.suspects) / self.growth.explained_rate
 
     def _begin(self, at: Arrangement) -> None:
-        self._at, self._steps, self._awaits_garbage = at, -thresholds.SETTLING_STEPS, False
+        self._at, self._steps, self._awaits_garbage = at, -SETTLING_STEPS, False
         self._allocated: list[tuple[int, float]] = []
         self._due = self._length
         self.release = None
@@ -155,7 +168,7 @@ class Trial:
         growth, samples = self.growth, self._allocated
         third = len(samples) // _THIRDS
         if not third or growth.allocated_rate < thresholds.ALLOCATED_SHARE * growth.rise.rate:
-            settled_steps = self._steps - int(thresholds.TRIAL_WARM_UP_SHARE * self._steps)
+            settled_steps = self._steps - int(TRIAL_WARM_UP_SHARE * self._steps)
             return growth.rise.rate, growth.history.detector.rate(settled_steps) - freed / self._steps
         # Python may have collected part of the garbage by itself, so only the last level is sure to be free of it.
         late = min(samples[-1][1] - freed, *(level for _, level in samples[-third:]))

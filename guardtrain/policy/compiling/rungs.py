@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from guardtrain.common.sizes import MIB
 from guardtrain.policy import thresholds
 from guardtrain.policy.actions import Action, SetRung
 from guardtrain.policy.arrangement import TOP, Arrangement, NamedRung, Placement, named_rungs, on_rung
@@ -11,6 +12,10 @@ from guardtrain.policy.findings import Recompiles
 from guardtrain.policy.observations import AllocatorReading, Observation
 from guardtrain.policy.reports import CompileFailed, NoRoomForEager, NothingCompiled
 from guardtrain.policy.settings import HOST, RungTraits, Settings
+
+ROOM_TO_COMPILE_BYTES = 512 * MIB  # what a compiler may take on the host
+EAGER_LIMIT_SHARE = 0.06  # and the least room, since a step's swing may not have been seen in full
+IDLE_RUNG_STEPS = 8  # by then a rung that has compiled nothing never will
 
 
 def next_rung(rungs: Sequence[RungTraits], index: int, *, eager_fits: bool, is_eager_best: bool) -> int | None:
@@ -29,13 +34,13 @@ def eager_fits(allocator: AllocatorReading, limit: float, *, frees_pools: bool) 
     """
     freed = allocator.pooled if frees_pools else 0.0
     activations = max(allocator.peak - allocator.allocated, freed)
-    needed = activations + max(thresholds.EAGER_SWING_SHARE * activations, thresholds.EAGER_LIMIT_SHARE * limit)
+    needed = activations + max(thresholds.EAGER_SWING_SHARE * activations, EAGER_LIMIT_SHARE * limit)
     room = limit - allocator.allocated - allocator.other - (allocator.pooled - freed)
     return not allocator.has_flex_attention and room >= needed
 
 
 def has_room_to_compile(now: Observation) -> bool:
-    return (now.readings[HOST].room if HOST in now.readings else math.inf) >= thresholds.ROOM_TO_COMPILE_BYTES
+    return (now.readings[HOST].room if HOST in now.readings else math.inf) >= ROOM_TO_COMPILE_BYTES
 
 
 class RungChoice:
@@ -62,7 +67,7 @@ class RungChoice:
         ladder, at = now.ladder, now.ladder.arrangement
         self.settled = self.settled.join(ladder.settled)
         self.wanted = self.wanted.join(self.settled)
-        patience = 1 if now.is_last and at == TOP else thresholds.IDLE_RUNG_STEPS
+        patience = 1 if now.is_last and at == TOP else IDLE_RUNG_STEPS
         if ladder.failure and at.includes(self.wanted):
             yield from self._leave_failed_rung(now, ladder.failure, settle=not is_on_trial)
         elif ladder.idle_steps >= patience and not self._has_told_of_idling:

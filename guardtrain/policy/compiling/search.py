@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 
-from guardtrain.policy import thresholds
 from guardtrain.policy.arrangement import Arrangement
 from guardtrain.policy.compiling.measuring import best_rung
 from guardtrain.policy.compiling.rungs import RungChoice, has_room_to_compile
 from guardtrain.policy.findings import Finding
 from guardtrain.policy.observations import Observation
 from guardtrain.policy.trend.still_growing import Trend, trend
+
+PARTS_TRIED_IN_TURN = 6  # each costs a compilation and a measurement
 
 
 class Search:
@@ -69,4 +70,4 @@ class Search:
         if not rungs.tries_smallest_cure or at.whole.index == origin.whole.index or is_known or is_cheap:
             return []
         moved = [name for name in now.ladder.parts if at.placement(name) != origin.placement(name)]
-        return moved if len(moved) <= thresholds.PARTS_TRIED_IN_TURN else []
+        return moved if len(moved) <= PARTS_TRIED_IN_TURN else []

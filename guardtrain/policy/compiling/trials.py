@@ -24,6 +24,8 @@ from guardtrain.policy.reports import (
 )
 from guardtrain.policy.trend.still_growing import still_growing
 
+TRIAL_AHEAD_BLOCKS = 18  # a verdict waits for a trial that is due within this span
+
 Actions = Iterator[Action]
 
 
@@ -50,7 +52,7 @@ class Trials:
     def will_try_soon(self, growth: Growth, now: Observation) -> bool:
         if now.is_last or not now.can_diagnose or growth.was_tried or not growth.suspects:
             return False
-        is_due = is_trial_due(growth, now, ahead=growth.blocks(thresholds.TRIAL_AHEAD_BLOCKS))
+        is_due = is_trial_due(growth, now, ahead=growth.blocks(TRIAL_AHEAD_BLOCKS))
         return is_due and Search(self._rungs, growth.suspects[0], now).lower({}, now) is not None
 
     def start(self, growth: Growth, now: Observation) -> Actions:

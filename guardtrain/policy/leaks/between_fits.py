@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from itertools import pairwise, takewhile
 
-from guardtrain.policy import thresholds
 from guardtrain.policy.trend.still_growing import still_growing
+
+FIT_GAIN_SHARE = 1 / 2  # of the threshold, left by one fit, is worth a collection
 
 
 def is_worth_collecting(levels: Sequence[float], threshold: float) -> bool:
-    return levels[-1] - levels[-2] >= thresholds.FIT_GAIN_SHARE * threshold or is_climbing(levels, threshold)
+    return levels[-1] - levels[-2] >= FIT_GAIN_SHARE * threshold or is_climbing(levels, threshold)
 
 
 def is_climbing(levels: Sequence[float], threshold: float) -> bool:

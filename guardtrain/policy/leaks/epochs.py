@@ -8,12 +8,16 @@ from guardtrain.policy.leaks.growth import Growth
 from guardtrain.policy.observations import Observation
 from guardtrain.policy.trend.still_growing import still_growing
 
+EPOCH_ENDS_KEPT = 256  # bounds the state; a holder is judged within a few epochs
+EPOCH_AGE_RATIO = 1.15  # a holder's age is an estimate, so it has to be clearly older than its epoch
+EPOCH_AGE_STEPS = 2  # the same, for epochs of a few steps
+
 
 class Epochs:
     """The steps at which the latest epochs ended."""
 
     def __init__(self) -> None:
-        self._ends: deque[int] = deque(maxlen=thresholds.EPOCH_ENDS_KEPT)
+        self._ends: deque[int] = deque(maxlen=EPOCH_ENDS_KEPT)
 
     def end(self, step: int) -> None:
         self._ends.append(step)
@@ -58,7 +62,7 @@ class Epochs:
         if not finding.is_recountable or end is None:
             return finding.is_recountable
         into_epoch = now.step - growth.since_diagnosis - end
-        return finding.age <= thresholds.EPOCH_AGE_RATIO * into_epoch + thresholds.EPOCH_AGE_STEPS
+        return finding.age <= EPOCH_AGE_RATIO * into_epoch + EPOCH_AGE_STEPS
 
     def _end_before_diagnosis(self, growth: Growth, now: Observation) -> int | None:
         diagnosed = now.step - growth.since_diagnosis

@@ -13,6 +13,10 @@ from guardtrain.policy.reports import Account
 from guardtrain.policy.trend.detector import Rise
 from guardtrain.policy.trend.forecast import Forecast
 
+REVIEWS_A_BLOCK = 2  # more often would see the same windows again
+OUTRUN_RATIO = 1.6  # a rise this much steeper than the known one has a second cause
+RECOUNT_SPACING = 1 / 4  # of the steps since the diagnosis, as a census is dear
+
 Key = tuple[str, HolderPath | None, str]
 
 
@@ -103,7 +107,7 @@ class Growth:
     def is_outrun_by(self, rise: Rise) -> bool:
         """Whether something new grows. A diagnosis or a change of rung takes memory once, and that is not it."""
         rate = min(rise.rate, self.history.detector.rate(thresholds.SHORTEST_RATE_BLOCKS * rise.block))
-        return rate > thresholds.OUTRUN_RATIO * self.rise.rate and rise.start > max(self.rise.start, self.diagnosed_at)
+        return rate > OUTRUN_RATIO * self.rise.rate and rise.start > max(self.rise.start, self.diagnosed_at)
 
     def key(self, finding: Finding) -> Key:
         """What makes two findings the same, across resources and diagnoses."""
@@ -143,7 +147,7 @@ class Growth:
 
     def begin_review(self) -> None:
         count = self.history.count
-        self.review_at = count + max(1, self.rise.block // thresholds.REVIEWS_A_BLOCK)
+        self.review_at = count + max(1, self.rise.block // REVIEWS_A_BLOCK)
         if count - self.rise.start >= self.blocks(thresholds.RATE_BLOCKS):
             self.rate = max(0.0, self.rate_over(thresholds.RATE_BLOCKS))
 
@@ -170,7 +174,7 @@ class Growth:
         self.flat_since = None if allocated is None else (self.history.count, allocated)
 
     def note_recount(self) -> None:
-        self.recount_at = self.history.count + int(thresholds.RECOUNT_SPACING * self.since_diagnosis)
+        self.recount_at = self.history.count + int(RECOUNT_SPACING * self.since_diagnosis)
 
     def note_survivors(self, paths: Iterable[HolderPath], retry_after: int | None) -> None:
         self.survivors, self.retry_after = frozenset(paths), retry_after

@@ -5,6 +5,9 @@ from guardtrain.policy.leaks.growth import Growth
 from guardtrain.policy.leaks.states import State
 from guardtrain.policy.trend.still_growing import Trend, still_growing, trend
 
+FLAT_BLOCKS = 6  # a shorter lull is common in a leak that comes in leaps
+FLAT_SPAN_FACTOR = 4  # for each earlier withdrawal, so that growth in spells is not withdrawn each time
+
 
 def has_slowed_unexplained(growth: Growth) -> bool:
     """Such a rise is found afresh, at the scale that suits it now."""
@@ -13,7 +16,7 @@ def has_slowed_unexplained(growth: Growth) -> bool:
 
 
 def looks_flat(growth: Growth, withdrawals: int) -> bool:
-    span = growth.blocks(thresholds.FLAT_BLOCKS) * thresholds.FLAT_SPAN_FACTOR**withdrawals
+    span = growth.blocks(FLAT_BLOCKS) * FLAT_SPAN_FACTOR**withdrawals
     return growth.age >= span / 2 and trend(growth.history.detector.rate(span), growth.proven_rate) is Trend.FLAT
 
 

@@ -12,6 +12,8 @@ from guardtrain.policy.observations import Observation
 from guardtrain.policy.reports import Growing, Leaking, Verdict, WithdrawalReason, Withdrawn
 from guardtrain.policy.trend.still_growing import Trend, still_growing, trend
 
+KERNEL_CACHE_BLOCKS = 18  # with the nine that showed it, three times as long: a cache of kernels has slowed by then
+
 
 def judge(
     *,
@@ -71,7 +73,7 @@ class Verdicts:
         has_rate = growth.history.count >= growth.blocks(thresholds.SHORTEST_RATE_BLOCKS)
         if has_rate and not still_growing(growth.rate_over(thresholds.RECENT_BLOCKS), growth.proven_rate):
             return []
-        is_old = growth.age >= growth.blocks(thresholds.KERNEL_CACHE_BLOCKS)
+        is_old = growth.age >= growth.blocks(KERNEL_CACHE_BLOCKS)
         is_no_cache = is_old and trend(growth.rate, growth.rise.rate) is Trend.STEADY
         sure = {key for key, declared in self._declared.items() if declared.verdict == "leak"}
         undeclared = (each for each in growth.findings if growth.key(each) not in sure)

@@ -8,6 +8,10 @@ from guardtrain.policy.history import ResourceHistory
 from guardtrain.policy.observations import Observation
 from guardtrain.policy.trend.detector import Detector, Rise
 
+RECYCLED_SHARE = 1 / 4  # of what has grown has to be in the workers, or new ones would only put the stop off a little
+RECYCLE_ROOM_SHARE = 1 / 5  # of their gain is left as room, since their readings lag and they load ahead
+LEAST_WORKER_STEPS = 4  # workers that fill the room faster than this are too large for it from their start
+
 
 class Recycling:
     """Follows what the present workers have gained. New ones lose their caches, so it waits until the limit is near.
@@ -33,8 +37,8 @@ class Recycling:
 
     def is_due(self, host: ResourceHistory, now: Observation, *, must_stop: bool) -> bool:
         gain, room, least = self._level - self._lowest, host.reading.room, host.rules.least_growth
-        enough = max(host.threshold, thresholds.RECYCLED_SHARE * host.heights.above_lowest(host.reading.level))
-        is_young = self.count and self._curve.count < thresholds.LEAST_WORKER_STEPS
+        enough = max(host.threshold, RECYCLED_SHARE * host.heights.above_lowest(host.reading.level))
+        is_young = self.count and self._curve.count < LEAST_WORKER_STEPS
         if self._has_failed or is_young or not now.can_recycle:
             return False
         # Workers that fill the room in a few steps show no trend, and have loaded much ahead by their first reading.
@@ -48,7 +52,7 @@ class Recycling:
         may_outlast_epoch = to_epoch is None or not host.may_be_given_back
         steps = min(math.inf if to_go is None else to_go, math.inf if may_outlast_epoch else to_epoch or 0)
         rate = host.reading.sharers * rise.rate
-        is_near = room <= host.reading.sharers * thresholds.RECYCLE_ROOM_SHARE * gain + 2 * rate
+        is_near = room <= host.reading.sharers * RECYCLE_ROOM_SHARE * gain + 2 * rate
         return must_stop or (is_near and thresholds.GAIN_MARGIN * rate * steps >= room)
 
     def rise_on(self, host: ResourceHistory) -> Rise:
@@ -64,4 +68,4 @@ class Recycling:
 
     def _begin(self) -> None:
         self._curve, self._lowest, self._level = Detector(), math.inf, 0.0
-        self._latest: deque[float] = deque(maxlen=thresholds.LEAST_WORKER_STEPS)
+        self._latest: deque[float] = deque(maxlen=LEAST_WORKER_STEPS)

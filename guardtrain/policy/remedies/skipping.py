@@ -2,12 +2,14 @@
 
 from collections import deque
 
-from guardtrain.policy import thresholds
+MOST_SKIPS_IN_A_ROW = 4  # a few oversized batches may come together, as in data that is sorted by length
+SKIP_WINDOW_BATCHES = 100  # over which failures are counted
+MOST_SKIPS_IN_WINDOW = 20  # with more, the job would train on other data than it was given
 
 
 class FailureCount:
     def __init__(self) -> None:
-        self._latest: deque[bool] = deque(maxlen=thresholds.SKIP_WINDOW_BATCHES)
+        self._latest: deque[bool] = deque(maxlen=SKIP_WINDOW_BATCHES)
         self.in_a_row = 0
 
     def add(self, *, has_failed: bool) -> None:
@@ -21,4 +23,4 @@ class FailureCount:
 
     @property
     def is_too_many(self) -> bool:
-        return self.in_a_row > thresholds.MOST_SKIPS_IN_A_ROW or self.lately[0] > thresholds.MOST_SKIPS_IN_WINDOW
+        return self.in_a_row > MOST_SKIPS_IN_A_ROW or self.lately[0] > MOST_SKIPS_IN_WINDOW

@@ -8,6 +8,17 @@ from itertools import pairwise
 
 from guardtrain.policy import thresholds
 
+RISING_GAPS = 5  # of the eight gaps between nine minima: a majority
+RISING_GAP_SHARE = 1 / 32  # of the whole rise; a smaller gap is noise
+LARGEST_FALL_SHARE = 1 / 10  # of the whole rise; a deeper fall is a sawtooth
+LARGEST_JUMP_SHARE = 0.35  # of the whole rise, so that one or two jumps cannot make it up
+SECOND_HALF_SHARE = 0.7  # of the first half's gain; less is a curve that levels off
+LAST_THIRD_SHARE = 0.2  # of the whole rise, so that it has not just ended
+CLIMB_GAP_SHARE = 1 / 6  # of a climb, which each of its three gaps must have: half of an even part
+CLIMB_LAST_GAP_SHARE = 0.6  # of the first gap; less is a climb that levels off
+NEW_GROUND_SHARE = 1 / 2  # of a rise must lie above every earlier floor, or it is a sawtooth
+SURGE_GAP_RATIOS = (0.7, 1.5)  # two gains in a row this much alike are no warm-up
+
 _KEPT = 28  # windows a level: enough for nine blocks of three
 _LEVELS = 24
 _STEADY, _CLIMB = 9, 4  # the floors that `is_steady` and `is_climbing` take
@@ -35,19 +46,19 @@ def is_steady(floors: Sequence[float]) -> bool:
     total = floors[8] - floors[0]
     gaps = [after - before for before, after in pairwise(floors)]
     return (
-        sum(gap >= thresholds.RISING_GAP_SHARE * total for gap in gaps) >= thresholds.RISING_GAPS
-        and -thresholds.LARGEST_FALL_SHARE * total <= min(gaps)
-        and max(gaps) <= thresholds.LARGEST_JUMP_SHARE * total
-        and floors[8] - floors[4] >= thresholds.SECOND_HALF_SHARE * (floors[4] - floors[0])
-        and floors[8] - floors[5] >= thresholds.LAST_THIRD_SHARE * total
+        sum(gap >= RISING_GAP_SHARE * total for gap in gaps) >= RISING_GAPS
+        and -LARGEST_FALL_SHARE * total <= min(gaps)
+        and max(gaps) <= LARGEST_JUMP_SHARE * total
+        and floors[8] - floors[4] >= SECOND_HALF_SHARE * (floors[4] - floors[0])
+        and floors[8] - floors[5] >= LAST_THIRD_SHARE * total
     )
 
 
 def is_climbing(floors: Sequence[float]) -> bool:
     """Whether four floors rise about evenly. It is weaker evidence, for when there is no time to wait for nine."""
     gaps = [after - before for before, after in pairwise(floors)]
-    is_even = min(gaps) >= thresholds.CLIMB_GAP_SHARE * (floors[3] - floors[0])
-    return is_even and gaps[2] >= thresholds.CLIMB_LAST_GAP_SHARE * gaps[0]
+    is_even = min(gaps) >= CLIMB_GAP_SHARE * (floors[3] - floors[0])
+    return is_even and gaps[2] >= CLIMB_LAST_GAP_SHARE * gaps[0]
 
 
 class _Floors:
@@ -78,7 +89,7 @@ class _Floors:
             return None
         # Climbing back to where the series has been before is a sawtooth, or noise.
         new_ground = floors[-1] - max([self._highest_dropped, *windows[:first]])
-        return floors if new_ground >= thresholds.NEW_GROUND_SHARE * total else None
+        return floors if new_ground >= NEW_GROUND_SHARE * total else None
 
 
 class Detector:
@@ -153,7 +164,7 @@ class Detector:
         if len(last) < 3 or last[2] < self.highest or last[2] - last[0] < threshold:
             return None
         first, second = last[1] - last[0], last[2] - last[1]
-        least, most = (ratio * first for ratio in thresholds.SURGE_GAP_RATIOS)
+        least, most = (ratio * first for ratio in SURGE_GAP_RATIOS)
         return Rise(self.count - 3, last[0], (first + second) / 2, 1) if least <= second <= most else None
 
     def rate(self, span: int) -> float:

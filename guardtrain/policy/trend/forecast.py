@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from guardtrain.policy import thresholds
+SWING_KEPT_SHARE = 0.9  # steps differ, so a large swing is forgotten only by degrees
 
 
 @dataclass(frozen=True)
@@ -69,9 +69,9 @@ class Swing:
         if validation_gain is not None:
             self._validation = max(self._validation, validation_gain + (above_now if has_moved else 0.0))
         elif has_moved:
-            self._training = max(above_now - given_back, thresholds.SWING_KEPT_SHARE * self._training)
+            self._training = max(above_now - given_back, SWING_KEPT_SHARE * self._training)
         elif self._training > above_now:  # the counter stood still: this one was no larger
-            self._training = max(0.0, above_now, thresholds.SWING_KEPT_SHARE * self._training)
+            self._training = max(0.0, above_now, SWING_KEPT_SHARE * self._training)
 
     def pass_over(self) -> None:
         """Take the counter's next move for none of the job's."""

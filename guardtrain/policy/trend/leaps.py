@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 from guardtrain.policy import thresholds
 
+ALIKE_LEAP_SHARE = 0.6  # a table that doubles is not like its last size, and batches of random lengths are
+LEAP_INCREASE_FACTOR = 2.2  # times the last increase: a table that doubles needs 2
+
 
 class Leap(NamedTuple):
     """A stair or a peak in one step, or in the validation run or the epoch's end before it."""
@@ -51,7 +54,7 @@ class Leaps:
         self._outdone: dict[Leap, int] = {}  # by how many later ones
 
     def add(self, leap: Leap) -> None:
-        largest_outdone = leap.size / thresholds.ALIKE_LEAP_SHARE
+        largest_outdone = leap.size / ALIKE_LEAP_SHARE
         counts = ((each, count + (each.size <= largest_outdone)) for each, count in self._outdone.items())
         self._outdone = {each: count for each, count in counts if count < thresholds.LEAPS_TO_RECUR} | {leap: 0}
 
@@ -62,12 +65,12 @@ class Leaps:
         """The largest recent one, and more by as much as that stands out: it may be a table that doubles."""
         sizes = (each.size for each in self._known(with_validation) if _is_recent(each.step, step))
         second, largest = sorted([0.0, 0.0, *sizes])[-2:]
-        return largest + thresholds.LEAP_INCREASE_FACTOR * min(largest / 2, largest - second)
+        return largest + LEAP_INCREASE_FACTOR * min(largest / 2, largest - second)
 
     def recurrences(self, step: int) -> Iterator[Recurrence]:
         """Those that have not stayed away for much longer than they did before."""
         for latest in self._outdone:
-            share = thresholds.ALIKE_LEAP_SHARE
+            share = ALIKE_LEAP_SHARE
             alike = [each for each in self._outdone if share * latest.size <= each.size <= latest.size / share]
             recurrence = Recurrence(alike[-thresholds.LEAPS_TO_RECUR :])
             is_series = len(alike) > 1 and alike[-1] is latest

@@ -2,7 +2,9 @@
 
 from enum import IntEnum
 
-from guardtrain.policy import thresholds
+FLAT_SHARE = 0.15  # a flat curve's noise stays under this, and a leak that fills holes in the heap seldom does
+GROWING_SHARE = 1 / 3  # leaves room for a heap that spread while the expected rate was measured
+STEADY_SHARE = 0.7  # a cache that is filling up has fallen under this, where a leak has not
 
 
 class Trend(IntEnum):
@@ -19,7 +21,7 @@ class Trend(IntEnum):
 
 
 def trend(gain: float, expected: float) -> Trend:
-    shares = (thresholds.FLAT_SHARE, thresholds.GROWING_SHARE, thresholds.STEADY_SHARE)
+    shares = (FLAT_SHARE, GROWING_SHARE, STEADY_SHARE)
     return Trend(sum(gain >= share * expected for share in shares))
 
 

@@ -1,8 +1,8 @@
 """An accelerator's memory: what torch has allocated or keeps for CUDA graphs, and what lies outside its allocator."""
 
 from guardtrain.common.sizes import MIB
-from guardtrain.policy import thresholds
 from guardtrain.policy.settings import ResourceRules
+from guardtrain.sensing.resources import thresholds
 from guardtrain.sensing.resources.spec import Level, ResourceSpec
 
 SPEC = ResourceSpec(

@@ -3,16 +3,20 @@
 from operator import attrgetter
 
 from guardtrain.common.sizes import MIB
-from guardtrain.policy import thresholds
 from guardtrain.policy.observations import OtherLimit, Reading
 from guardtrain.policy.settings import HOST, ResourceRules
+from guardtrain.policy.thresholds import SAVE_SLACK_BYTES
 from guardtrain.sensing.host import HostSensor
+from guardtrain.sensing.resources import thresholds
 from guardtrain.sensing.resources.spec import Level, ResourceSpec
+
+SAVE_MARGIN = 1.05  # where a writer has a buffer, that is a little larger than its tensors
+KERNEL_SHARE = 0.005  # of a scope: the kernel's own part of it moves a little too
 
 
 def save_needs(reading: Reading, save_bytes: float) -> float:
-    for_the_kernel = 0 if reading.is_explicit or reading.is_own_limit else thresholds.KERNEL_SHARE * reading.capacity
-    return thresholds.SAVE_MARGIN * save_bytes + thresholds.SAVE_SLACK_BYTES + for_the_kernel
+    for_the_kernel = 0 if reading.is_explicit or reading.is_own_limit else KERNEL_SHARE * reading.capacity
+    return SAVE_MARGIN * save_bytes + SAVE_SLACK_BYTES + for_the_kernel
 
 
 def exact(sensor: HostSensor) -> Level:

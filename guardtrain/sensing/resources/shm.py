@@ -3,8 +3,8 @@
 from operator import attrgetter
 
 from guardtrain.common.sizes import MIB
-from guardtrain.policy import thresholds
 from guardtrain.policy.settings import ResourceRules
+from guardtrain.sensing.resources import thresholds
 from guardtrain.sensing.resources.spec import ResourceSpec
 
 SPEC = ResourceSpec(

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 from guardtrain import MemoryGuard, MemoryLimitReached
-from guardtrain.engine.calm_steps import CalmSteps
+from guardtrain.engine.observe.calm_steps import CalmSteps
 from guardtrain.sensing.host import HostSensor
 from tests.training import MIB, make_trainer, of_this_process, used_now
 

@@ -7,10 +7,10 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
+from guardtrain.checkpoint.backend import Writer
 from guardtrain.common import console
 from guardtrain.common.faults import Faults, Part
 from guardtrain.diagnosis.program import TrainingState
-from guardtrain.engine.run import Writer
 from guardtrain.integrations.lightning.internals import state as lightning_state
 from guardtrain.integrations.lightning.resume.fit_data import FitData
 from guardtrain.integrations.lightning.resume.fit_state import FitState

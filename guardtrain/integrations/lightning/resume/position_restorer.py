@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from guardtrain.common.faults import Faults, Part
-from guardtrain.engine import messages
+from guardtrain.common.message import notice
 from guardtrain.events import MemoryLimitReached
 from guardtrain.integrations.lightning.internals import loops as lightning
 from guardtrain.integrations.lightning.internals import metrics as lightning_metrics
@@ -269,4 +269,4 @@ class CarryOn:
         if self._restoring is not None:
             self._restoring.refuse(words.inexact(f"{problem}. {advice}." if advice else f"{problem}."))
         if (session := self._session()) is not None:
-            session.tell(messages.notice(problem + outcome, on_all_ranks=True))
+            session.tell(notice(problem + outcome, on_all_ranks=True))

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from guardtrain import torch_internals as internals
 from guardtrain.checkpoint import find
+from guardtrain.checkpoint.backend import Writer
 from guardtrain.common import console
 from guardtrain.common.cards import Card
 from guardtrain.common.endings import Ending, ending_of
 from guardtrain.common.faults import Faults, Part
-from guardtrain.engine import messages
+from guardtrain.common.message import Message, describe_fault, notice
 from guardtrain.engine.options import Options
-from guardtrain.engine.run import Writer
 from guardtrain.integrations.lightning import cli_config
 from guardtrain.integrations.lightning.internals import loops as lightning
 from guardtrain.integrations.lightning.internals import position as lightning_position
@@ -171,9 +171,9 @@ class ResumableFit:
             return
         if choice.passed_over:
             text = words.passed_over(choice.passed_over, has_earlier=choice.path is not None)
-            session.tell(messages.notice(text, on_all_ranks=True))
+            session.tell(notice(text, on_all_ranks=True))
         if choice.flawed:
-            session.tell(messages.notice(words.goes_back(*choice.flawed), on_all_ranks=True))
+            session.tell(notice(words.goes_back(*choice.flawed), on_all_ranks=True))
         restoring = self._exact.restoring if self._exact else None
         if self._carry_on and not restoring and self._trainer.is_global_zero:
             console.show(words.not_restored(str(self._trainer.ckpt_path)), logging.INFO)
@@ -195,7 +195,7 @@ class ResumableFit:
             headline = f"this fit had finished at step {step:,}, so it is restored, and is not trained again."
         card = Card.of(headline, rows)
         level = logging.WARNING if journal.overruled else logging.INFO
-        session.tell(messages.Message("resume", card, level=level, checkpoint=path, on_all_ranks=True))
+        session.tell(Message("resume", card, level=level, checkpoint=path, on_all_ranks=True))
 
     def note_own_checkpoint(self, path: str) -> None:
         """List one of the guard's. For a fit that resumes, a checkpoint that cannot be listed has failed."""
@@ -310,13 +310,13 @@ class ResumableFit:
         if part in self._told_faults:
             return
         self._told_faults.add(part)
-        self._tell(messages.describe_fault(part, error))
+        self._tell(describe_fault(part, error))
 
     def _tell(self, text: str) -> None:
         if self._session is None:
             self.notices.append(text)
         else:
-            self._session.tell(messages.notice(text))
+            self._session.tell(notice(text))
 
 
 def _with_paths(changes: list[Change], paths: list[str]) -> list[Change]:

@@ -3,12 +3,12 @@
 import random
 
 import pytest
+from guardtrain.ranks.meetings import PATIENCE_SECONDS, Meetings, first_of
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributed import HashStore
 
 from guardtrain.ranks.agenda import Post
-from guardtrain.ranks.meetings import PATIENCE_SECONDS, Meetings, first_of
 from guardtrain.ranks.store import RanksApart
 from tests.ranks.simulated_ranks import SimulatedRanks
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from guardtrain.engine.observe.samples import Samples
-from guardtrain.engine.options import Options
+from guardtrain.common.sizes import Size
 from guardtrain.policy.checkpoint.limits import CalmBand
 from guardtrain.policy.observations import Moment, Reading
 from guardtrain.policy.trend.forecast import Swing
 from guardtrain.sensing.node import Peer
 from guardtrain.sensing.resources.spec import Level, ResourceSpec
+from guardtrain.sensing.samples import Samples
 
 
 class ResourceReader:
@@ -63,12 +63,11 @@ class ResourceReader:
             self.swing.highest = 0.0
         return not has_swung and self.level <= band.level and self.detected >= band.limit
 
-    def set_limits(self, options: Options) -> None:
+    def set_limits(self, explicit: Size | None, max_growth: Size) -> None:
         """A share is of the first limit that is detected."""
         if self._needs_limits:
-            explicit = getattr(options, str(self.spec.option))
             self.explicit = explicit.of(self.detected) if explicit else math.inf
-            self._max_growth, self._needs_limits = options.max_growth.of(self.limit), math.isinf(self.detected)
+            self._max_growth, self._needs_limits = max_growth.of(self.limit), math.isinf(self.detected)
 
     def reading(self) -> Reading:
         capacity, scope = self.spec.scope(self.sensor) if self.sensor else (math.inf, "")

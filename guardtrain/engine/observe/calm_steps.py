@@ -9,12 +9,15 @@ from guardtrain.common.faults import Part
 from guardtrain.compiling.fallback import Fallback
 from guardtrain.engine.event_log import EventLog
 from guardtrain.engine.observe.observer import Observer
-from guardtrain.engine.observe.readers import ResourceReader
 from guardtrain.log.write.point_buffer import Point
 from guardtrain.policy import thresholds
 from guardtrain.policy.checkpoint.limits import CalmBand
 from guardtrain.policy.settings import HOST
 from guardtrain.sensing import pace, process
+from guardtrain.sensing.readers import ResourceReader
+
+MOST_UNREAD_STEPS = 128  # between two full readings, once nothing has reached a new height for that long
+MOST_CALM_SECONDS = 2.0  # between two readings of workers and limits, since other jobs take memory by the clock
 
 _NO_BAND = CalmBand(math.inf, -math.inf)
 _DISCARD: Callable[[Point], None] = deque[Point](maxlen=0).append
@@ -51,13 +54,13 @@ class CalmSteps:
                 self._heights[reader.name], self._risen_at = reader.level, steps
         if steps < thresholds.FIRST_STEPS or not observer.can_read_less:
             return
-        is_settled = steps - self._risen_at >= thresholds.MOST_UNREAD_STEPS
-        routine = thresholds.MOST_UNREAD_STEPS if is_settled else thresholds.MOST_CALM_STEPS
+        is_settled = steps - self._risen_at >= MOST_UNREAD_STEPS
+        routine = MOST_UNREAD_STEPS if is_settled else thresholds.MOST_CALM_STEPS
         most_steps = min(
             most_steps,
             steps - self._risen_at,
             routine - 1 - steps % routine,
-            thresholds.MOST_CALM_SECONDS / seconds_a_step if seconds_a_step else math.inf,
+            MOST_CALM_SECONDS / seconds_a_step if seconds_a_step else math.inf,
             *map(_steps_of_room, readers),
         )
         self._host_band = self._band(self._host, bands, is_settled)

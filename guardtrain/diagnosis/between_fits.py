@@ -2,31 +2,33 @@
 
 import gc
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from guardtrain.common.cards import Card
+from guardtrain.common.message import EventSink, Message
 from guardtrain.diagnosis import advice as causes
+from guardtrain.diagnosis.advice.cards import finding_rows
 from guardtrain.diagnosis.census.holders import find_holders
 from guardtrain.diagnosis.census.source import only_site, uses_of
 from guardtrain.diagnosis.census.user_source import source_line
 from guardtrain.diagnosis.census.walk import Census
 from guardtrain.diagnosis.holder_findings import from_holder
 from guardtrain.diagnosis.program import Program
-from guardtrain.engine.event_log import EventLog
-from guardtrain.engine.messages import Message, finding_rows
-from guardtrain.engine.observe.observer import Observer
-from guardtrain.engine.observe.readers import ResourceReader
 from guardtrain.events import Diagnosis
-from guardtrain.policy import thresholds
 from guardtrain.policy.findings import Finding, HolderPath, is_ignored
 from guardtrain.policy.history import growth_threshold
 from guardtrain.policy.leaks.between_fits import is_climbing, is_worth_collecting
 from guardtrain.sensing import heap
+from guardtrain.sensing.readers import ResourceReader
+
+FITS_KEPT = 16  # bounds the state
+FIT_HOLDER_SHARE = 1 / 3  # of a fit's gain, for a holder to be blamed: a whole model is hard to weigh
 
 
 @dataclass
 class _History:
-    levels: deque[float] = field(default_factory=lambda: deque(maxlen=thresholds.FITS_KEPT))
+    levels: deque[float] = field(default_factory=lambda: deque(maxlen=FITS_KEPT))
     census: Census | None = None
     steps: int = 0  # of the last fit
     told: set[HolderPath] = field(default_factory=set)
@@ -40,10 +42,12 @@ def note_length(steps: int) -> None:
         history.steps = steps
 
 
-def compare(program: Program, ignore: tuple[str, ...], observer: Observer, events: EventLog) -> list[Diagnosis]:
+def compare(
+    program: Program, ignore: tuple[str, ...], readers: Iterable[ResourceReader], events: EventSink
+) -> list[Diagnosis]:
     """Call as a fit starts. A steady climb is first collected; if it stays, the next fit names its holder."""
     diagnoses = []
-    for reader in (each for each in observer.readers.values() if each.spec.is_memory):
+    for reader in (each for each in readers if each.spec.is_memory):
         history = _histories.setdefault(reader.device, _History())
         if (finding := _find_holder(program, ignore, reader, history)) is None:
             continue
@@ -76,7 +80,7 @@ def _find_holder(
         return None
     # The model and its data are new in each fit, so only what gains entries from one to the next is to blame.
     holders = (each for each in find_holders(before, history.census, spec) if each.added)
-    enough = thresholds.FIT_HOLDER_SHARE * (levels[-1] - levels[-2])
+    enough = FIT_HOLDER_SHARE * (levels[-1] - levels[-2])
     holder = next((each for each in holders if each.gained.of(spec) >= enough), None)
     if holder is None or holder.path in history.told or is_ignored(str(holder.path), ignore):
         return None

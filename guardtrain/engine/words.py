@@ -2,23 +2,17 @@
 
 import logging
 import math
-from dataclasses import dataclass, replace
 
-from guardtrain.common.cards import Card, Rows, about, format_duration
-from guardtrain.common.faults import Part
+from guardtrain.common.cards import Card, about, format_duration
+from guardtrain.common.message import LoggedVerdict, Message, notice
 from guardtrain.common.sizes import format_size
+from guardtrain.compiling.words import describe_rungs, describe_step_time
 from guardtrain.diagnosis import advice as causes
-from guardtrain.diagnosis.advice.compilation import (
-    describe_recompiles,
-    describe_regaining,
-    describe_rungs,
-    describe_step_time,
-)
-from guardtrain.events import Diagnosis, Kind
-from guardtrain.log.format.logged_event import LoggedVerdict
+from guardtrain.diagnosis.advice.cards import diagnosis_of, finding_rows
+from guardtrain.diagnosis.advice.compilation import describe_recompiles, describe_regaining
+from guardtrain.events import Kind
 from guardtrain.policy import reports
-from guardtrain.policy.actions import Checkpoint, StopReason
-from guardtrain.policy.findings import Finding
+from guardtrain.policy.actions import StopReason
 from guardtrain.policy.observations import Observation
 from guardtrain.policy.reports import Account
 from guardtrain.policy.settings import HOST
@@ -36,70 +30,6 @@ _RESTORED_SINCE = {
     "no_rung_left": "{resource} grows on {rung} too, and no lower rung is left",
     "fault": "the guard can try no more rungs",
 }
-
-STOP_ENDS_THE_PROGRAM = "the program ends with MemoryLimitReached."
-
-
-@dataclass(frozen=True)
-class Message:
-    """An event before it has a step and a rank.
-
-    Attributes:
-        level: On the console.
-        device: What it is about, if it has no diagnosis to say so.
-        lead: Put before the card where the step is not shown beside it.
-        on_all_ranks: Whether every rank has it too. Then it is not passed on, and only rank 0 shows it.
-    """
-
-    kind: Kind
-    card: Card
-    diagnosis: Diagnosis | None = None
-    level: int = logging.WARNING
-    verdict: LoggedVerdict | None = None
-    device: str | None = None
-    checkpoint: str | None = None
-    lead: str = ""
-    on_all_ranks: bool = False
-
-    @property
-    def text(self) -> str:
-        return self.lead + self.card.text
-
-    def with_row(self, name: str, value: str | None) -> "Message":
-        return replace(self, card=Card.of(self.card.headline, [*self.card.rows, (name, value)]))
-
-
-def notice(text: str, *, level: int = logging.WARNING, on_all_ranks: bool = False) -> Message:
-    return Message("notice", Card(text), level=level, on_all_ranks=on_all_ranks)
-
-
-def describe_fault(part: Part, error: Exception) -> str:
-    return f"{part.value} failed, and is off for this run. Training goes on. {type(error).__name__}: {error}"
-
-
-def diagnosis_of(account: Account) -> Diagnosis:
-    finding, is_count = account.finding, resources.BY_NAME[account.resource].is_count
-    return Diagnosis(
-        cause=finding.cause,
-        device=account.reading.device,
-        holder=finding.holder,
-        location=finding.line.location if finding.line else None,
-        bytes_per_step=float(finding.bytes_per_step or (0.0 if is_count else finding.rate)),
-        steps_left=int(account.steps_left) if math.isfinite(account.steps_left) else None,
-        advice=causes.describe(finding).advice,
-        path=finding.line.path if finding.line else None,
-    )
-
-
-def finding_rows(finding: Finding, outlook: str | None = None) -> Rows:
-    words, line = causes.describe(finding), finding.line
-    return [
-        ("Cause", words.explanation),
-        ("Held by", finding.holder),
-        ("Made at", f"{line.title}\n{line.text}".strip() if line else None),
-        ("Outlook", outlook),
-        ("Fix", words.advice),
-    ]
 
 
 def describe_stop(reason: StopReason) -> str:
@@ -126,12 +56,6 @@ def _describe_limit_met(reason: StopReason) -> str:
     is_stop_in_validation = reason.is_in_validation and reading.is_enforced
     again = " A resume validates again, and needs as much room for it." if is_stop_in_validation else ""
     return f"{level} and {grows}. It is about to reach {spec.describe_limit(reading)}{shared}.{needs}{again}"
-
-
-def describe_risk(checkpoint: Checkpoint) -> str:
-    spec, reading = resources.BY_NAME[checkpoint.resource], checkpoint.reading
-    left = f"{spec.format(max(0, reading.room))} is left under {spec.describe_limit(reading)}"
-    return f"{spec.describe(reading)} is at {spec.format(reading.level)}, and {left}."
 
 
 def render(report: reports.Report, now: Observation) -> Message:

@@ -1,0 +1,65 @@
+"""A message, which is what any feature hands to the engine to have an event recorded."""
+
+import logging
+from dataclasses import dataclass, replace
+from typing import Literal, Protocol
+
+from guardtrain.common.cards import Card
+from guardtrain.common.faults import Faults, Part
+from guardtrain.events import Diagnosis, Kind
+
+LoggedVerdict = Literal["leak", "unconfirmed", "withdrawn"]
+
+STOP_ENDS_THE_PROGRAM = "the program ends with MemoryLimitReached."
+
+
+@dataclass(frozen=True)
+class Message:
+    """An event before it has a step and a rank.
+
+    Attributes:
+        level: On the console.
+        device: What it is about, if it has no diagnosis to say so.
+        lead: Put before the card where the step is not shown beside it.
+        on_all_ranks: Whether every rank has it too. Then it is not passed on, and only rank 0 shows it.
+    """
+
+    kind: Kind
+    card: Card
+    diagnosis: Diagnosis | None = None
+    level: int = logging.WARNING
+    verdict: LoggedVerdict | None = None
+    device: str | None = None
+    checkpoint: str | None = None
+    lead: str = ""
+    on_all_ranks: bool = False
+
+    @property
+    def text(self) -> str:
+        return self.lead + self.card.text
+
+    def with_row(self, name: str, value: str | None) -> "Message":
+        return replace(self, card=Card.of(self.card.headline, [*self.card.rows, (name, value)]))
+
+
+def notice(text: str, *, level: int = logging.WARNING, on_all_ranks: bool = False) -> Message:
+    return Message("notice", Card(text), level=level, on_all_ranks=on_all_ranks)
+
+
+def describe_fault(part: Part, error: Exception) -> str:
+    return f"{part.value} failed, and is off for this run. Training goes on. {type(error).__name__}: {error}"
+
+
+class EventSink(Protocol):
+    """Where a feature's messages go.
+
+    Attributes:
+        step: The step at which an event is recorded.
+        faults: The faults of this run, each of which gets a notice.
+    """
+
+    step: int
+    faults: Faults
+
+    def emit(self, message: Message) -> None:
+        """Record the message as an event."""

@@ -1,0 +1,57 @@
+"""What the guard needs to know of the loop that it is in. Each adapter fills it in."""
+
+import enum
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from guardtrain.checkpoint.backend import CheckpointBackend
+from guardtrain.diagnosis.program import Program
+from guardtrain.log.write.run_log import RunLog
+from guardtrain.policy.observations import Schedule
+
+
+class Due(enum.Flag):
+    """What the adapter has to have the session do before the job goes on."""
+
+    NOTHING = 0
+    CHECKPOINT = enum.auto()
+    STOP = enum.auto()
+    SIGNAL = enum.auto()
+
+
+@dataclass(frozen=True)
+class Run:
+    """One stage of one job, on this rank.
+
+    Attributes:
+        stage: ``"fit"``, ``"validate"``, ``"test"`` or ``"predict"``. Only a fit is stopped.
+        checkpoints: How and where it is saved.
+        open_log: Opens this rank's log, or gives None if there is to be none.
+        name: Gives what tells it from the other runs in its log's folder.
+        local_ranks: How many ranks the launcher says that the node has. A fit counts them.
+        notices: What every rank has to tell as it starts.
+        saved_state: The guard's state from the checkpoint that the run resumes, as it was stored.
+        recycle: Replaces the DataLoader workers, and tells whether the new ones carry on their random streams.
+        fit_name: That of the fit's record, if it has one.
+        log_job: The job's name in the log and in checkpoints, unless the `saved_state` has one.
+    """
+
+    program: Program
+    stage: str
+    first_step: int
+    schedule: Callable[[], Schedule]
+    checkpoints: CheckpointBackend
+    open_log: Callable[[], RunLog | None]
+    name: Callable[[], str | None] = lambda: None
+    device: torch.device | None = None
+    rank: int = 0
+    world_size: int = 1
+    local_ranks: int = 1
+    notices: tuple[str, ...] = ()
+    saved_state: object = None
+    can_recycle: Callable[[], bool] = lambda: False
+    recycle: Callable[[], bool] = lambda: False
+    fit_name: str | None = None
+    log_job: str | None = None
