@@ -9,7 +9,7 @@ SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 SELDOM_IMPORTED := /(tests?|testing/_internal|pip|debugpy|textual|fontTools|mypyc?|jedi|lexers|sympy/(physics|stats))/
 
 .PHONY: setup demo test test-gpu test-browser test-hub test-loggers lint score recordings bench bench-gpu bench-tab bench-compile \
-	bench-restarts bench-stacks
+	bench-restarts bench-stacks private-names quick
 
 setup: $(READY)
 
@@ -59,6 +59,10 @@ score: $(READY)
 # Run it when the decisions are meant to change, and read the diff that it prints.
 recordings: $(READY)
 	$(BIN)/python -m tests.policy.record
+
+# Run it after a change in guardtrain/patching/table.py.
+private-names: $(READY)
+	$(BIN)/python -m tests.patching.page
 
 bench: $(READY)
 	-$(BIN)/pip install --quiet '$(TORCH)' traceml-ai

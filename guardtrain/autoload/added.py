@@ -11,7 +11,7 @@ from guardtrain.callbacks.memory_guard import MemoryGuard
 from guardtrain.callbacks.memory_monitor import MemoryMonitor
 from guardtrain.common import console
 from guardtrain.integrations.lightning import cli_config
-from guardtrain.integrations.lightning.hooks import WatchingCallback
+from guardtrain.integrations.lightning.hooks import SessionCallback
 from guardtrain.integrations.lightning.internals import loops as lightning
 from guardtrain.supervisor.protocol import supervision
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _TOKEN = "_guardtrain_added"
 
 
-class _Added(WatchingCallback):
+class _Added(SessionCallback):
     _gives_way = True
     _stands_for = ""
     _unused: tuple[str, ...] = ()
@@ -57,7 +57,7 @@ class _Added(WatchingCallback):
             self._forget_model()
             return
         strays = [each for each in others if isinstance(each, _Added) and not each.is_made_for(trainer)]
-        rivals = [each for each in others if isinstance(each, WatchingCallback) and each not in strays]
+        rivals = [each for each in others if isinstance(each, SessionCallback) and each not in strays]
         self._is_in_charge = not rivals
         if rivals:
             trainer.callbacks = others  # type: ignore[attr-defined]  # a new list: Lightning is walking the old one
@@ -86,7 +86,7 @@ class AddedAutoCompile(_Added, AutoCompile):
     _stands_for = "AutoCompile"
 
 
-def added_callback(path: str | None) -> WatchingCallback:
+def added_callback(path: str | None) -> SessionCallback:
     """Read what the user passed.
 
     Raises:
@@ -104,7 +104,7 @@ def added_callback(path: str | None) -> WatchingCallback:
     return callback
 
 
-def _tell_of_own(trainer: "Trainer", own: WatchingCallback) -> None:
+def _tell_of_own(trainer: "Trainer", own: SessionCallback) -> None:
     has = f"the script has its own {type(own).__name__}"
     if (supervised := supervision()) is None:
         _tell(trainer, f"{has}, so GUARDTRAIN adds nothing.")

@@ -4,10 +4,10 @@ import os
 
 from guardtrain.common.dirpaths import check_dirpath
 from guardtrain.engine.options import Options
-from guardtrain.integrations.lightning.hooks import WatchingCallback
+from guardtrain.integrations.lightning.hooks import SessionCallback
 
 
-class MemoryMonitor(WatchingCallback):
+class MemoryMonitor(SessionCallback):
     """Logs the memory curves of `MemoryGuard`, and never intervenes.
 
     Args:

@@ -8,7 +8,7 @@ from guardtrain.checkpoint.find import Pointer
 
 
 @dataclass(frozen=True)
-class Writer:
+class CheckpointWriter:
     """How a fit is saved.
 
     Attributes:
@@ -49,7 +49,7 @@ class CheckpointBackend:
     """
 
     folder: str
-    writer: Writer | None = None
+    writer: CheckpointWriter | None = None
     why_no_writer: str = "no `save` was given"
     saves_anyway: bool = False
     resume_hint: str = "load guardtrain.latest_checkpoint({folder!r})"

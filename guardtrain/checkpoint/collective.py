@@ -10,7 +10,7 @@ from typing import Any
 from guardtrain import torch_internals as internals
 from guardtrain.checkpoint import files
 from guardtrain.common import console
-from guardtrain.ranks import meetings
+from guardtrain.ranks import polls
 
 First = Callable[[str, Any], Any]
 Write = Callable[[str], object]
@@ -54,7 +54,7 @@ def write_together(write: Write, path: str, where: str, first: First, *, may_hav
     if heard:
         return heard[0]
     text = f"a save failed ({own}). That rank is waiting for the others to end their part of it."
-    reminder = threading.Timer(meetings.PATIENCE_SECONDS, console.show, (text, logging.WARNING))
+    reminder = threading.Timer(polls.PATIENCE_SECONDS, console.show, (text, logging.WARNING))
     if own and where:
         with contextlib.suppress(RuntimeError):  # there may be no room for a thread
             reminder.start()

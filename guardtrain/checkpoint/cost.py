@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from guardtrain.checkpoint import streaming
-from guardtrain.checkpoint.backend import Writer
+from guardtrain.checkpoint.backend import CheckpointWriter
 from guardtrain.common.sizes import MIB
 from guardtrain.policy import thresholds
 from guardtrain.policy.observations import Saving
@@ -42,7 +42,7 @@ class SaveCost:
     """
 
     def __init__(
-        self, folder: str, writer: Writer, weigh: Callable[[], StateSizes], *, rank: int, world_size: int
+        self, folder: str, writer: CheckpointWriter, weigh: Callable[[], StateSizes], *, rank: int, world_size: int
     ) -> None:
         self._folder = folder
         self._writer = writer

@@ -12,13 +12,13 @@ import fsspec
 
 from guardtrain.checkpoint import files, find
 from guardtrain.checkpoint.collective import First, Write, failure_of, write_alone, write_together
-from guardtrain.common.faults import Faults, Part
+from guardtrain.common.faults import Faults, Feature
 from guardtrain.ranks.store import RanksApart
 
 _KEPT = 2
 
 
-class Saved(NamedTuple):
+class SaveResult(NamedTuple):
     """The checkpoint, or else the error of the first rank that failed."""
 
     path: str | None = None
@@ -34,7 +34,7 @@ class _Party(NamedTuple):
     may_have_collectives: bool
 
 
-class Saver:
+class CheckpointStore:
     """Every rank has one.
 
     Args:
@@ -67,17 +67,17 @@ class Saver:
         self._folder, self._job, self._pointer, self._faults = folder, job, pointer, faults
         self._rank, self._keeps_files, self._first = rank, keeps_files, first
         if keeps_files and pointer.hpc_folders:
-            faults.attempt(Part.POINTER, self._point_past_user_checkpoints)
+            faults.isolate(Feature.POINTER, self._point_past_user_checkpoints)
         if saved and keeps_files:
             self.point_to_user_checkpoints()
-            faults.attempt(Part.PRUNING, self._clear_unfinished)
+            faults.isolate(Feature.PRUNING, self._clear_unfinished)
 
-    def save(self, write: Write, step: int, *, may_have_collectives: bool = False) -> Saved:
+    def save(self, write: Write, step: int, *, may_have_collectives: bool = False) -> SaveResult:
         """Save after `step`. Every rank calls it at the same step."""
         where = "" if self._rank is None else f"on rank {self._rank}, "
         return self._save(write, step, _Party(self._first, self._keeps_files, where, may_have_collectives))
 
-    def save_alone(self, write: Write, step: int) -> Saved:
+    def save_alone(self, write: Write, step: int) -> SaveResult:
         """The same on this rank alone, of several."""
         party = _Party(lambda topic, own: own, True, f"on rank {self._rank}, which had to save alone, ", False)
         saved = self._save(partial(write_alone, write), step, party)
@@ -90,13 +90,13 @@ class Saver:
 
     def point_to_user_checkpoints(self) -> None:
         if self._keeps_files:
-            self._faults.attempt(Part.POINTER, find.point_to, self._folder, self._job, self._pointer)
+            self._faults.isolate(Feature.POINTER, find.point_to, self._folder, self._job, self._pointer)
 
-    def _save(self, write: Write, step: int, party: _Party) -> Saved:
+    def _save(self, write: Write, step: int, party: _Party) -> SaveResult:
         try:
             path = party.first("path", files.checkpoint_path(self._folder, step + 1, uuid.uuid4().hex[:8]))
         except RanksApart as apart:
-            return Saved(failure=str(apart))
+            return SaveResult(failure=str(apart))
         before, self.saved = self.saved, [*self.saved[1 - _KEPT :], path]  # the checkpoint lists itself
         failure = self._write(write, path, party)
         outdated = [each for each in before[: 1 - _KEPT] if posixpath.dirname(each) == posixpath.dirname(path)]
@@ -104,9 +104,9 @@ class Saver:
             self._prune([path] if failure else outdated)
         if failure:
             self.saved = before
-            return Saved(failure=failure)
+            return SaveResult(failure=failure)
         self.point_to_user_checkpoints()
-        return Saved(path)
+        return SaveResult(path)
 
     def _write(self, write: Write, path: str, party: _Party) -> str | None:
         """Returns any rank's failure."""
@@ -116,7 +116,7 @@ class Saver:
             failure: str | None = first("failure", failure_of(begin, path, where))
             failure = failure or write_together(write, path, where, first, may_have_collectives=may_have_collectives)
         except RanksApart as apart:  # as when a rank is killed, and then this checkpoint is the one that matters
-            is_whole = keeps_files and self._faults.attempt(Part.PRUNING, files.is_whole_archive, path)
+            is_whole = keeps_files and self._faults.isolate(Feature.PRUNING, files.is_whole_archive, path)
             failure = None if is_whole else str(apart)
         if failure:
             return failure
@@ -144,7 +144,7 @@ class Saver:
 
     def _prune(self, paths: list[str]) -> None:
         for each in paths:
-            self._faults.attempt(Part.PRUNING, files.remove, each)
+            self._faults.isolate(Feature.PRUNING, files.remove, each)
 
 
 def _is_within(path: str, folder: str) -> bool:

@@ -8,9 +8,14 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Part(str, Enum):
+class Feature(str, Enum):
     """What a fault switches off, in the words of its notice."""
 
+    WATCHING = "watching this Trainer"
+    SAVING = "saving safety checkpoints"
+    SIGNALS = "saving at a signal"
+    SKIPPING = "skipping a batch"
+    TRACING = "tracing allocations"
     HOST = "reading host memory"
     HOST_DETAIL = "reading shared memory and descriptors"
     HOST_LIMIT = "reading the limit"
@@ -64,26 +69,26 @@ def is_strict() -> bool:
 class Faults:
     """Runs the parts, and remembers which have failed. Without `tell`, a fault is raised."""
 
-    def __init__(self, tell: Callable[[Part, Exception], None] | None = None) -> None:
+    def __init__(self, tell: Callable[[Feature, Exception], None] | None = None) -> None:
         self._tell = tell
-        self.off: set[Part] = set()
+        self.off: set[Feature] = set()
 
-    def is_off(self, part: Part) -> bool:
-        return part in self.off
+    def is_off(self, feature: Feature) -> bool:
+        return feature in self.off
 
-    def attempt(self, part: Part, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> T | None:
+    def isolate(self, feature: Feature, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> T | None:
         """Call it, unless its part is off. If it fails, say so once, and give None from then on."""
-        if part in self.off:
+        if feature in self.off:
             return None
         try:
             return call(*args, **kwargs)
         except Exception as error:
-            self.fail(part, error)
+            self.fail(feature, error)
             return None
 
-    def fail(self, part: Part, error: Exception) -> None:
+    def fail(self, feature: Feature, error: Exception) -> None:
         """For what runs on every step, and has its own `try` to save a call."""
         if self._tell is None or is_strict():
             raise error
-        self.off.add(part)
-        self._tell(part, error)
+        self.off.add(feature)
+        self._tell(feature, error)

@@ -17,7 +17,7 @@ _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 @dataclass(frozen=True)
-class Author:
+class ProcessIdentity:
     """The process that writes a log.
 
     Attributes:
@@ -32,7 +32,7 @@ class Author:
     pulses: bool = False
 
     @classmethod
-    def this_process(cls, *, pulses: bool) -> "Author":
+    def this_process(cls, *, pulses: bool) -> "ProcessIdentity":
         return cls(_machine(), os.getpid(), _started(psutil.Process()), pulses)
 
     @property

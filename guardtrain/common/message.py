@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 from guardtrain.common.cards import Card
-from guardtrain.common.faults import Faults, Part
+from guardtrain.common.faults import Faults, Feature
 from guardtrain.events import Diagnosis, Kind
 
 LoggedVerdict = Literal["leak", "unconfirmed", "withdrawn"]
@@ -46,8 +46,8 @@ def notice(text: str, *, level: int = logging.WARNING, on_all_ranks: bool = Fals
     return Message("notice", Card(text), level=level, on_all_ranks=on_all_ranks)
 
 
-def describe_fault(part: Part, error: Exception) -> str:
-    return f"{part.value} failed, and is off for this run. Training goes on. {type(error).__name__}: {error}"
+def describe_fault(feature: Feature, error: Exception) -> str:
+    return f"{feature.value} failed, and is off for this run. Training goes on. {type(error).__name__}: {error}"
 
 
 class EventSink(Protocol):

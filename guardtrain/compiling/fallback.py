@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from guardtrain.common.faults import Faults, Part
+from guardtrain.common.faults import Faults, Feature
 from guardtrain.common.message import Message, notice
 from guardtrain.compiling.ladder import Ladder, fingerprint
 from guardtrain.compiling.rungs import EAGER, Rung
@@ -88,20 +88,20 @@ class Fallback:
 
     def prepare(self) -> None:
         if self._options.compiles:
-            self._faults.attempt(Part.COMPILING, self.ladder.prepare)
+            self._faults.isolate(Feature.COMPILING, self.ladder.prepare)
 
-    def start(self, verdict: dict[str, Any] | None, step: int) -> None:
+    def start(self, compile_state: dict[str, Any] | None, step: int) -> None:
         """Compile, on the rungs that an earlier run of this job concluded on."""
         self._entered_at = step
         if self._options.compiles:
-            self._faults.attempt(Part.COMPILING, self._start, verdict)
+            self._faults.isolate(Feature.COMPILING, self._start, compile_state)
 
-    def verdict(self) -> dict[str, Any] | None:
+    def compile_state(self) -> dict[str, Any] | None:
         if self.settled == TOP:
             return None
-        verdict = {**fingerprint(self.ladder.rungs), "rung": self.settled.lowest.index}
-        is_plain = self.settled == on_rung(verdict["rung"])
-        return verdict if is_plain else {**verdict, "arrangement": self.settled.as_plain_data()}
+        compile_state = {**fingerprint(self.ladder.rungs), "rung": self.settled.lowest.index}
+        is_plain = self.settled == on_rung(compile_state["rung"])
+        return compile_state if is_plain else {**compile_state, "arrangement": self.settled.as_plain_data()}
 
     def begin_batch(self) -> None:
         # Never switched off by a fault: without its marks, CUDA graphs would overwrite live outputs.
@@ -115,10 +115,10 @@ class Fallback:
 
     def read(self, step: int) -> LadderReading:
         """The position, and what dynamo has done since the last reading."""
-        return self._faults.attempt(Part.COMPILING, self._read, step) or self.position()
+        return self._faults.isolate(Feature.COMPILING, self._read, step) or self.position()
 
     def position(self) -> LadderReading:
-        ladder, can_change = self.ladder, self._may_change and not self._faults.is_off(Part.COMPILING)
+        ladder, can_change = self.ladder, self._may_change and not self._faults.is_off(Feature.COMPILING)
         return LadderReading(
             ladder.arrangement,
             self.settled,
@@ -138,14 +138,14 @@ class Fallback:
         self.settled = self.settled.join(settled)
         self.wanted = self.wanted.join(self.settled)
         if arrangement != self.ladder.arrangement and not self._is_stuck:
-            self._faults.attempt(Part.COMPILING, self._go_to, arrangement, step)
+            self._faults.isolate(Feature.COMPILING, self._go_to, arrangement, step)
         if self.wanted == self.ladder.arrangement:
             self.wanted = self.ladder.arrangement  # so that a calm step can compare them by identity
 
-    def _start(self, verdict: dict[str, Any] | None) -> None:
-        if verdict and (stored := self._stored_arrangement(verdict)) != TOP:
+    def _start(self, compile_state: dict[str, Any] | None) -> None:
+        if compile_state and (stored := self._stored_arrangement(compile_state)) != TOP:
             now = fingerprint(self.ladder.rungs)
-            if changed := [name for name in now if verdict.get(name) != now[name]]:
+            if changed := [name for name in now if compile_state.get(name) != now[name]]:
                 text = f"the checkpoint's verdict on compilation is dropped, since {' and '.join(changed)} changed."
             else:
                 self.wanted = self.settled = stored
@@ -154,10 +154,10 @@ class Fallback:
             self._emit(notice(text, level=logging.INFO, on_all_ranks=True))
         self.ladder.install(self.wanted)
 
-    def _stored_arrangement(self, verdict: dict[str, Any]) -> Arrangement:
-        if self._options.tries_smallest_cure and "arrangement" in verdict:
-            return Arrangement.from_plain_data(verdict["arrangement"])
-        return on_rung(verdict["rung"])
+    def _stored_arrangement(self, compile_state: dict[str, Any]) -> Arrangement:
+        if self._options.tries_smallest_cure and "arrangement" in compile_state:
+            return Arrangement.from_plain_data(compile_state["arrangement"])
+        return on_rung(compile_state["rung"])
 
     def _read(self, step: int) -> LadderReading:
         ladder = self.ladder

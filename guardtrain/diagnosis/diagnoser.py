@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from guardtrain.common.faults import Faults, Part
+from guardtrain.common.faults import Faults, Feature
 from guardtrain.compiling.ladder import Ladder
 from guardtrain.diagnosis.census.walk import Census
 from guardtrain.diagnosis.context import DiagnosisContext, Gauge
@@ -41,7 +41,7 @@ class Diagnoser:
         self._garbage: GarbageCount | None = None
 
     def perform(self, action: Look) -> Result | None:
-        result = self._faults.attempt(Part.DIAGNOSIS, self._perform, action)
+        result = self._faults.isolate(Feature.DIAGNOSIS, self._perform, action)
         self._close_if_off()
         return result
 
@@ -49,7 +49,7 @@ class Diagnoser:
         """Take the running diagnosis a step on. Gives its outcome, if that ends it."""
         if (runner := self.running) is None:
             return None
-        diagnosed = self._faults.attempt(Part.DIAGNOSIS, runner.advance, must_finish=must_finish)
+        diagnosed = self._faults.isolate(Feature.DIAGNOSIS, runner.advance, must_finish=must_finish)
         if diagnosed is not None:
             self.running, self._last_censuses[runner.context.resource.name] = None, runner.context.last
         self._close_if_off()
@@ -67,7 +67,7 @@ class Diagnoser:
             runner.close()
 
     def _close_if_off(self) -> None:
-        if self._faults.is_off(Part.DIAGNOSIS):
+        if self._faults.is_off(Feature.DIAGNOSIS):
             self.close()
 
     def _perform(self, action: Look) -> Result | None:

@@ -36,7 +36,7 @@ class PartMeter:
     def __call__(self, name: str, arguments: Any) -> Callable[[Any], object]:
         if internals.in_backward():  # a recomputation, whose tensors belong to a node that is not in sight
             return lambda result: None
-        return partial(self._attempt, self._end_forward, name, internals.next_node_number(), self._level(arguments))
+        return partial(self._isolate, self._end_forward, name, internals.next_node_number(), self._level(arguments))
 
     def end_step(self) -> defaultdict[str, float]:
         """The gains since the last call, by part."""
@@ -63,9 +63,9 @@ class PartMeter:
         self._gains[name] += self._level(gradients) - self._before_backward
 
     def _level(self, values: Any) -> float:
-        return self._attempt(self._read_less_known, values) or 0.0
+        return self._isolate(self._read_less_known, values) or 0.0
 
-    def _attempt(self, call: Callable[..., float | None], *args: Any) -> float | None:
+    def _isolate(self, call: Callable[..., float | None], *args: Any) -> float | None:
         if not self.is_spent:
             try:
                 with internals.without_torch_function():

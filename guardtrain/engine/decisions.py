@@ -2,8 +2,8 @@
 
 from collections import deque
 
-from guardtrain.checkpoint.coordinator import Checkpointer, LastSave
-from guardtrain.common.faults import Part
+from guardtrain.checkpoint.coordinator import ResumePoint, SaveCoordinator
+from guardtrain.common.faults import Feature
 from guardtrain.compiling.bug_report import bug_report
 from guardtrain.compiling.fallback import Fallback
 from guardtrain.diagnosis import advice
@@ -13,7 +13,7 @@ from guardtrain.engine.event_log import EventLog
 from guardtrain.engine.files import write_for_step
 from guardtrain.engine.observe.observer import Observer
 from guardtrain.engine.stopping import Stopper
-from guardtrain.engine.training_loop import Run
+from guardtrain.engine.training_loop import TrainingLoop
 from guardtrain.policy import actions
 from guardtrain.policy.controller import Controller
 from guardtrain.policy.observations import Moment, Observation, Recycled, Result, ValidationProgress
@@ -30,28 +30,28 @@ class Decisions:
 
     def __init__(
         self,
-        run: Run,
+        loop: TrainingLoop,
         controller: Controller,
         observer: Observer,
         fallback: Fallback,
         diagnoser: Diagnoser,
-        checkpointer: Checkpointer,
+        checkpointer: SaveCoordinator,
         stopper: Stopper,
         events: EventLog,
     ) -> None:
-        self._run, self._controller, self._observer, self._fallback = run, controller, observer, fallback
+        self._loop, self._controller, self._observer, self._fallback = loop, controller, observer, fallback
         self._diagnoser, self._checkpointer, self._stopper = diagnoser, checkpointer, stopper
         self._events, self._faults = events, events.faults
         self._releaser = Releaser(observer.read_again)
-        self.last_save = LastSave(None, [])
+        self.last_save = ResumePoint(None, [])
 
     def decide(
         self, moment: Moment, exhausted: str | None = None, validation: ValidationProgress | None = None
     ) -> None:
         """After a fault in the decisions, they go on with no growth followed. A second fault ends them."""
-        for part in (Part.GROWTH, Part.LIMITS):
-            self._faults.attempt(part, self._decide_and_act, moment, exhausted, validation)
-            if not self._faults.is_off(part):
+        for feature in (Feature.GROWTH, Feature.LIMITS):
+            self._faults.isolate(feature, self._decide_and_act, moment, exhausted, validation)
+            if not self._faults.is_off(feature):
                 return
             self._diagnoser.close()
         self._fallback.ask_for(actions.SetRung(self._fallback.settled, self._fallback.settled))
@@ -72,15 +72,15 @@ class Decisions:
     def _act(self, action: actions.Action, now: Observation) -> Result | None:
         match action:
             case CuredByRung():
-                path = self._faults.attempt(Part.BUG_REPORT, self._write_bug_report, action, now.step)
+                path = self._faults.isolate(Feature.BUG_REPORT, self._write_bug_report, action, now.step)
                 self._events.emit(words.render(action, now).with_row("Report", path))
             case Report():
                 self._events.emit(words.render(action, now))
             case actions.Release():
-                return self._faults.attempt(Part.RELEASE, self._releaser.apply, action)
+                return self._faults.isolate(Feature.RELEASE, self._releaser.apply, action)
             case actions.Recycle():
                 self._diagnoser.close()
-                keeps_streams = self._run.recycle()  # the job cannot go on if that fails half-way
+                keeps_streams = self._loop.recycle()  # the job cannot go on if that fails half-way
                 return Recycled(self._observer.read_new_workers(), keeps_streams)
             case actions.SetRung():
                 self._fallback.ask_for(action)
@@ -97,14 +97,14 @@ class Decisions:
             case actions.WarnOfLimit(reason):
                 self._stopper.warn(reason)
             case actions.ExplainOutOfMemory():
-                parts = (action, self._run, self._events, self.last_save)
-                self._faults.attempt(Part.OUT_OF_MEMORY, out_of_memory.record, *parts)
+                parts = (action, self._loop, self._events, self.last_save)
+                self._faults.isolate(Feature.OUT_OF_MEMORY, out_of_memory.record, *parts)
             case _:
                 return self._diagnoser.perform(action)
         return None
 
     def _write_bug_report(self, cure: CuredByRung, step: int) -> str:
-        run = self._run
+        loop = self._loop
         explanation = advice.describe(cure.account.finding).explanation
-        text = bug_report(cure, explanation, self._fallback.ladder, run.program.model, run.device)
-        return write_for_step(run, step, "compile-report.txt", text.encode())
+        text = bug_report(cure, explanation, self._fallback.ladder, loop.program.model, loop.device)
+        return write_for_step(loop, step, "compile-report.txt", text.encode())

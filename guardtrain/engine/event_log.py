@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from guardtrain.common import console
-from guardtrain.common.faults import Faults, Part
+from guardtrain.common.faults import Faults, Feature
 from guardtrain.common.message import Message, describe_fault, notice
 from guardtrain.engine import text_tab
-from guardtrain.engine.training_loop import Run
+from guardtrain.engine.training_loop import TrainingLoop
 from guardtrain.events import Event, Results
 from guardtrain.log.format.logged_event import LoggedEvent
 from guardtrain.log.write.run_log import RunLog
@@ -23,22 +23,22 @@ class EventLog:
         unshared: This rank's events that have not been sent to rank 0 yet.
     """
 
-    def __init__(self, run: Run, results: Results, on_event: Callable[[Event], object] | None) -> None:
-        self.step = run.first_step
+    def __init__(self, loop: TrainingLoop, results: Results, on_event: Callable[[Event], object] | None) -> None:
+        self.step = loop.first_step
         self.faults = Faults(self._tell_of_fault)
         self.log: RunLog | None = None
         self.supervisor: SupervisorClient | None = None
         self.unshared: list[LoggedEvent] = []
         # Not the run itself: this and its faults refer to each other, and would keep the model until a collection.
-        self._rank, self._world_size, self._open_log = run.rank, run.world_size, run.open_log
+        self._rank, self._world_size, self._open_log = loop.rank, loop.world_size, loop.open_log
         self._results, self._on_event = results, on_event
 
     def open(self) -> None:
-        self.log = self.faults.attempt(Part.LOG, self._open_log)
+        self.log = self.faults.isolate(Feature.LOG, self._open_log)
 
     def close(self) -> None:
         if self.log is not None:
-            self.faults.attempt(Part.CLOSING_LOG, self.log.close)
+            self.faults.isolate(Feature.CLOSING_LOG, self.log.close)
 
     def emit(self, message: Message) -> None:
         rank, diagnosis = self._rank, message.diagnosis
@@ -55,9 +55,11 @@ class EventLog:
         if is_its_own:
             self.unshared.append(logged)
         if rank == 0 or is_its_own:
-            self.faults.attempt(Part.CONSOLE, console.show, message.text, message.level, rank if is_its_own else None)
+            self.faults.isolate(
+                Feature.CONSOLE, console.show, message.text, message.level, rank if is_its_own else None
+            )
         if self._on_event is not None:
-            self.faults.attempt(Part.ON_EVENT, self._on_event, logged.event)
+            self.faults.isolate(Feature.ON_EVENT, self._on_event, logged.event)
 
     def adopt(self, logged: LoggedEvent) -> None:
         """Keep and log an event, such as another rank's."""
@@ -71,8 +73,8 @@ class EventLog:
     def write(self, method: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         """Call a method of the log, if there is one."""
         if self.log is not None:
-            self.faults.attempt(Part.LOG, method, self.log, *args, **kwargs)
+            self.faults.isolate(Feature.LOG, method, self.log, *args, **kwargs)
 
-    def _tell_of_fault(self, part: Part, error: Exception) -> None:
-        console.logger.debug("guardtrain: %s failed", part.value, exc_info=error)
-        self.emit(notice(describe_fault(part, error)))
+    def _tell_of_fault(self, feature: Feature, error: Exception) -> None:
+        console.logger.debug("guardtrain: %s failed", feature.value, exc_info=error)
+        self.emit(notice(describe_fault(feature, error)))

@@ -5,9 +5,9 @@ import pickle
 import torch
 
 from guardtrain import torch_internals as internals
-from guardtrain.checkpoint.coordinator import LastSave
+from guardtrain.checkpoint.coordinator import ResumePoint
 from guardtrain.common.cards import Card, Rows, format_count
-from guardtrain.common.faults import Part
+from guardtrain.common.faults import Feature
 from guardtrain.common.message import Message
 from guardtrain.common.sizes import format_size
 from guardtrain.diagnosis.advice.allocator import SEGMENTS_ADVICE
@@ -16,7 +16,7 @@ from guardtrain.diagnosis.census.holders import largest
 from guardtrain.engine.event_log import EventLog
 from guardtrain.engine.files import write_for_step
 from guardtrain.engine.observe.observer import Observer
-from guardtrain.engine.training_loop import Run
+from guardtrain.engine.training_loop import TrainingLoop
 from guardtrain.events import MemoryLimitReached
 from guardtrain.policy.actions import ExplainOutOfMemory
 from guardtrain.policy.settings import HOST
@@ -37,23 +37,23 @@ def exhausted(error: BaseException, observer: Observer) -> str | None:
     return None
 
 
-def record(action: ExplainOutOfMemory, run: Run, events: EventLog, saved: LastSave) -> None:
+def record(action: ExplainOutOfMemory, loop: TrainingLoop, events: EventLog, saved: ResumePoint) -> None:
     spec, reading = BY_NAME[action.resource], action.reading
-    snapshot = events.faults.attempt(Part.SNAPSHOT, _save_snapshot, run, events.step) if spec.on_device else None
-    state = run.program.training_state()
+    snapshot = events.faults.isolate(Feature.SNAPSHOT, _save_snapshot, loop, events.step) if spec.on_device else None
+    state = loop.program.training_state()
     parts = {"parameters": state.parameters, "gradients": state.gradients, "optimizer state": state.optimizer}
     sizes = {name: amounts.of(spec) for name, amounts in parts.items()}
     sizes["the rest"] = max(0.0, reading.level - sum(sizes.values()))
     history = (f"{format_size(level)} ({format_count(ago, 'step')} ago)" for ago, level in action.history)
-    verdict, rows = _culprit(action)
+    blame, rows = _culprit(action)
     rows += [
         ("History", ", ".join(history)),
         ("In use", ", ".join(f"{name} {format_size(size)}" for name, size in sizes.items())),
-        ("Largest", ", ".join(f"{path} {format_size(size)}" for path, size in largest(run.program.census(), spec))),
+        ("Largest", ", ".join(f"{path} {format_size(size)}" for path, size in largest(loop.program.census(), spec))),
         ("Snapshot", snapshot),
         *saved.rows,
     ]
-    card = Card.of(f"{spec.describe(reading)} ran out: {verdict}.", rows)
+    card = Card.of(f"{spec.describe(reading)} ran out: {blame}.", rows)
     diagnosis = diagnosis_of(action.account) if action.account else None
     events.emit(Message("oom", card, diagnosis, device=reading.device, checkpoint=saved.path))
 
@@ -67,13 +67,13 @@ def _culprit(action: ExplainOutOfMemory) -> tuple[str, Rows]:
         advice = "keep less from each validation batch, or update a metric instead"
         return f"the validation run had kept {format_size(action.grown)}", rows or [("Fix", advice)]
     if action.culprit == "fragmentation":
-        verdict = f"fragmentation. {format_size(action.stranded)} is free, but in pieces that are too small"
-        return verdict, [*(row for row in rows if row[0] != "Fix"), ("Fix", SEGMENTS_ADVICE)]
+        blame = f"fragmentation. {format_size(action.stranded)} is free, but in pieces that are too small"
+        return blame, [*(row for row in rows if row[0] != "Fix"), ("Fix", SEGMENTS_ADVICE)]
     advice = "lower the batch size or the longest input, or use activation checkpointing"
     return "one oversized batch or allocation asked for more than there was", [("Fix", advice)]
 
 
-def _save_snapshot(run: Run, step: int) -> str | None:
+def _save_snapshot(loop: TrainingLoop, step: int) -> str | None:
     if not torch.cuda.is_initialized() or torch.cuda.get_allocator_backend() != "native":
         return None
-    return write_for_step(run, step, "oom.pickle", pickle.dumps(internals.allocator_snapshot()))
+    return write_for_step(loop, step, "oom.pickle", pickle.dumps(internals.allocator_snapshot()))

@@ -6,9 +6,9 @@ import signal
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from guardtrain.checkpoint.coordinator import Checkpointer
-from guardtrain.checkpoint.state import SavedState, read_state
-from guardtrain.common.faults import Part
+from guardtrain.checkpoint.coordinator import SaveCoordinator
+from guardtrain.checkpoint.state import GuardState, read_state
+from guardtrain.common.faults import Feature
 from guardtrain.common.job_names import new_name
 from guardtrain.common.message import Message, notice
 from guardtrain.compiling.fallback import CompileOptions, Fallback, traits_of
@@ -23,13 +23,13 @@ from guardtrain.engine.options import Options
 from guardtrain.engine.publish.publisher import Publisher
 from guardtrain.engine.publish.series_log import SeriesLog
 from guardtrain.engine.stopping import Stopper
-from guardtrain.engine.training_loop import Due, Run
+from guardtrain.engine.training_loop import Due, TrainingLoop
 from guardtrain.events import MemoryLimitReached, Results
 from guardtrain.policy.controller import Controller
 from guardtrain.policy.observations import ValidationProgress
 from guardtrain.policy.reading_forward import ReadingForward
 from guardtrain.policy.settings import HOST, Settings
-from guardtrain.ranks.voting import ManyRanks, Ranks, Vote
+from guardtrain.ranks.voting import DistributedRanks, Ranks, Vote
 from guardtrain.sensing.resources import RULES
 
 _NOTHING = Due.NOTHING  # looking a member up is slow, for what runs on every step
@@ -43,29 +43,29 @@ class Session:
         watches_batches: Whether `begin_batch` and `note_shape` have to be called.
     """
 
-    def __init__(self, run: Run, options: Options, results: Results) -> None:
-        self._run, self._options = run, options
+    def __init__(self, loop: TrainingLoop, options: Options, results: Results) -> None:
+        self._loop, self._options = loop, options
         self._is_leaving_alone = False
         self._has_saved_for_signal = False
         with contextlib.ExitStack() as on_failure, contextlib.ExitStack() as cleanup:
-            self._events = events = EventLog(run, results, options.on_event)
+            self._events = events = EventLog(loop, results, options.on_event)
             self.faults = faults = events.faults
             cleanup.callback(events.close)
-            if run.rank == 0 and options.tracks:
+            if loop.rank == 0 and options.tracks:
                 events.open()
-            is_fit = run.stage == "fit"
+            is_fit = loop.stage == "fit"
             resumed = self._resumed_state()
-            self._state = state = resumed or SavedState(run.log_job or new_name())
-            self._observer = observer = Observer(run, options, faults)
+            self._state = state = resumed or GuardState(loop.log_job or new_name())
+            self._observer = observer = Observer(loop, options, faults)
             cleanup.callback(observer.close)
-            ranks = Ranks(run.rank, run.world_size)
-            if is_fit and run.world_size > 1:
-                ranks = ManyRanks(run.rank, run.world_size, observer, events)
+            ranks = Ranks(loop.rank, loop.world_size)
+            if is_fit and loop.world_size > 1:
+                ranks = DistributedRanks(loop.rank, loop.world_size, observer, events)
             self._ranks = ranks
             on_failure.callback(ranks.close, cleanly=False)
             observer.start()
             # Outside a fit, ranks run different numbers of batches, so they cannot agree on anything.
-            may_change = is_fit or run.world_size == 1
+            may_change = is_fit or loop.world_size == 1
             compile_options = CompileOptions(
                 options.rungs,
                 compiles=options.compiles,
@@ -73,13 +73,13 @@ class Session:
                 tries_smallest_cure=options.tries_smallest_cure,
             )
             self._fallback = fallback = Fallback(
-                run.program.model, compile_options, faults, events.emit, observer.read_pools, may_change=may_change
+                loop.program.model, compile_options, faults, events.emit, observer.read_pools, may_change=may_change
             )
             cleanup.callback(fallback.ladder.remove)
             fallback.prepare()
             self.begin_batch = fallback.begin_batch
             self._diagnoser = Diagnoser(
-                run.program, observer.readers, fallback.ladder, faults, finds_parts=options.tries_smallest_cure
+                loop.program, observer.readers, fallback.ladder, faults, finds_parts=options.tries_smallest_cure
             )
             may_stop = options.stops and is_fit
             settings = Settings(
@@ -87,25 +87,25 @@ class Session:
                 ignore=options.ignore,
                 may_stop=may_stop,
                 lag=ranks.lag,
-                saves_anyway=run.checkpoints.saves_anyway,
-                saves_in_validation=run.rank == 0,
+                saves_anyway=loop.checkpoints.saves_anyway,
+                saves_in_validation=loop.rank == 0,
                 tries_smallest_cure=options.tries_smallest_cure,
             )
             self._controller = Controller(settings, RULES)
-            self._checkpointer = Checkpointer(
-                run.checkpoints, state, ranks, observer, events, keeps_files=is_fit and run.rank == 0
+            self._checkpointer = SaveCoordinator(
+                loop.checkpoints, state, ranks, observer, events, keeps_files=is_fit and loop.rank == 0
             )
-            self._stopper = Stopper(run, ranks, self._checkpointer, events, self._controller.main_account)
+            self._stopper = Stopper(loop, ranks, self._checkpointer, events, self._controller.main_account)
             self._decisions = Decisions(
-                run, self._controller, observer, fallback, self._diagnoser, self._checkpointer, self._stopper, events
+                loop, self._controller, observer, fallback, self._diagnoser, self._checkpointer, self._stopper, events
             )
             self._calm = CalmSteps(observer, fallback, events)
             self.end_calm_step = self._calm.end_step
             self.watches_batches = True
-            self._series = series = SeriesLog(run, observer, self._controller, events)
-            self._publisher = Publisher(run, results, observer, fallback, self._controller, ranks, events, series)
+            self._series = series = SeriesLog(loop, observer, self._controller, events)
+            self._publisher = Publisher(loop, results, observer, fallback, self._controller, ranks, events, series)
             self._publisher.record_start(job=state.job, resumed=resumed is not None, diagnosing=options.intervenes)
-            for text in run.notices:
+            for text in loop.notices:
                 events.emit(notice(text, on_all_ranks=True))
             self._cleanup = cleanup.pop_all()
             on_failure.pop_all()
@@ -143,7 +143,7 @@ class Session:
             times.begin_step()
         if outcome is None:
             steps = self._ranks.steps_to_own_call
-            is_late = steps and self.faults.attempt(Part.LIMITS, self._controller.can_wait, steps) is False
+            is_late = steps and self.faults.isolate(Feature.LIMITS, self._controller.can_wait, steps) is False
             return Due.CHECKPOINT if is_late and self._checkpointer.stop_waiting() else _NOTHING
         due = Due.CHECKPOINT if outcome.checkpoint else _NOTHING
         return due | Due.STOP if outcome.stop and not self.is_over else due
@@ -151,17 +151,21 @@ class Session:
     def _agree(self) -> Vote | None:
         fallback, ranks = self._fallback, self._ranks
         vote = Vote(self._stopper.reason is not None, self._checkpointer.take_vote(), fallback.wanted, fallback.settled)
-        gap = self.faults.attempt(Part.LIMITS, self._controller.steps_between_meetings) if ranks.lag else None
-        is_meeting = self._observer.steps_run >= ranks.due_at
-        outcome = self.faults.attempt(Part.RANKS, ranks.vote, vote, math.inf if gap is None else gap)
-        if self.faults.is_off(Part.RANKS):
+        gap = self.faults.isolate(Feature.LIMITS, self._controller.steps_between_polls) if ranks.lag else None
+        is_poll = self._observer.steps_run >= ranks.due_at
+        outcome = self.faults.isolate(Feature.RANKS, ranks.vote, vote, math.inf if gap is None else gap)
+        if self.faults.is_off(Feature.RANKS):
             outcome = vote
-            self.faults.attempt(Part.LEAVING_RANKS, ranks.go_on_alone)
+            self.faults.isolate(Feature.LEAVING_RANKS, ranks.go_on_alone)
         if outcome is not None:
             fallback.follow(outcome.rung, outcome.settled_rung, self._events.step)
         if ranks.lag:
-            self._publisher.share(is_meeting=is_meeting)
-        if is_meeting and outcome is not None and self.faults.attempt(Part.SHARING, self._checkpointer.hears_of_a_wish):
+            self._publisher.share(is_poll=is_poll)
+        if (
+            is_poll
+            and outcome is not None
+            and self.faults.isolate(Feature.SHARING, self._checkpointer.has_request_of_another)
+        ):
             return outcome._replace(checkpoint=True)
         return outcome
 
@@ -169,11 +173,11 @@ class Session:
 
     def start(self) -> None:
         """Call just before the first step."""
-        self._fallback.start(self._state.verdict, self._run.first_step)
+        self._fallback.start(self._state.compile_state, self._loop.first_step)
         found = None
-        if self._options.intervenes and self._run.stage == "fit":
-            parts = (self._run.program, self._options.ignore, self._observer.readers.values(), self._events)
-            found = self.faults.attempt(Part.BETWEEN_FITS, between_fits.compare, *parts)
+        if self._options.intervenes and self._loop.stage == "fit":
+            parts = (self._loop.program, self._options.ignore, self._observer.readers.values(), self._events)
+            found = self.faults.isolate(Feature.BETWEEN_FITS, between_fits.compare, *parts)
         self._publisher.start(found or [])
         self._series.begin_training()
 
@@ -231,9 +235,9 @@ class Session:
         self._events.step = self._events.step if step is None else step
         self._events.emit(message)
 
-    def first(self, topic: str, own: Any) -> Any:
+    def first_not_none(self, topic: str, own: Any) -> Any:
         """The lowest rank's value that is not None. Every rank has to call it."""
-        return self._stopper.first(topic, own)
+        return self._stopper.first_not_none(topic, own)
 
     @property
     def are_ranks_together(self) -> bool:
@@ -265,7 +269,7 @@ class Session:
     @property
     def is_over(self) -> bool:
         """Whether no step is left to run."""
-        return self._run.schedule().steps_to_go == 0
+        return self._loop.schedule().steps_to_go == 0
 
     def checkpoint(self) -> None:
         """Save and go on."""
@@ -294,7 +298,7 @@ class Session:
 
     def save_at_once_for_signal(self, number: signal.Signals, error: BaseException | None = None) -> bool:
         """Do the same in a job of one process, wherever it is. Return False if it cannot be saved just now."""
-        saved = self.faults.attempt(Part.LAST_SAVE, self._checkpointer.save_at_once, error)
+        saved = self.faults.isolate(Feature.LAST_SAVE, self._checkpointer.save_at_once, error)
         if saved is None or not saved.is_new:
             return False
         self.note_signal(number)
@@ -310,7 +314,7 @@ class Session:
     def state(self) -> dict[str, Any]:
         """What a checkpoint keeps."""
         saved = tuple(self._checkpointer.saver.saved)
-        return SavedState(self._state.job, saved, self._fallback.verdict()).as_plain_data()
+        return GuardState(self._state.job, saved, self._fallback.compile_state()).as_plain_data()
 
     def close(self, error: BaseException | None = None) -> None:
         """End the run, and take off whatever was installed. It waits for other ranks only if there is no `error`."""
@@ -320,7 +324,7 @@ class Session:
         is_clean = error is None or is_stop
         ranks.set_awaited(is_clean)
         with contextlib.ExitStack() as last, self._cleanup as cleanup:
-            last.callback(self.faults.attempt, Part.LEAVING_RANKS, ranks.close, cleanly=is_clean)
+            last.callback(self.faults.isolate, Feature.LEAVING_RANKS, ranks.close, cleanly=is_clean)
             cleanup.callback(self._publisher.end, error, is_failing=not is_clean)
             cleanup.callback(self._diagnoser.close)
             if error is None:
@@ -333,23 +337,23 @@ class Session:
                 and (exhausted := out_of_memory.exhausted(error, self._observer))
             ):
                 self._diagnoser.close()
-                if self._options.stops and self._run.stage == "fit":  # first, since the account takes memory too
-                    saved = self.faults.attempt(Part.LAST_SAVE, self._checkpointer.save_at_once, error)
+                if self._options.stops and self._loop.stage == "fit":  # first, since the account takes memory too
+                    saved = self.faults.isolate(Feature.LAST_SAVE, self._checkpointer.save_at_once, error)
                     self._decisions.last_save = saved or self._decisions.last_save
                 self._observer.read()
                 self._decisions.decide("out_of_memory", exhausted)
-        if self._run.stage == "fit":
+        if self._loop.stage == "fit":
             between_fits.note_length(self._observer.steps_run)
 
     def remove_safety_checkpoints(self) -> None:
         """Call once the fit has finished, after the last of its hooks."""
         self._checkpointer.remove_safety_checkpoints()
 
-    def _resumed_state(self) -> SavedState | None:
-        if self._run.saved_state in (None, {}):
+    def _resumed_state(self) -> GuardState | None:
+        if self._loop.saved_state in (None, {}):
             return None
         try:
-            return read_state(self._run.saved_state)
+            return read_state(self._loop.saved_state)
         except ValueError as error:
             self._events.emit(notice(f"the checkpoint's guard state {error}, and is not used.", on_all_ranks=True))
             return None

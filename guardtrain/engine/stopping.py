@@ -4,17 +4,17 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from guardtrain.checkpoint.coordinator import Checkpointer, LastSave
+from guardtrain.checkpoint.coordinator import ResumePoint, SaveCoordinator
 from guardtrain.common import console
 from guardtrain.common.cards import Card
-from guardtrain.common.faults import Part
+from guardtrain.common.faults import Feature
 from guardtrain.common.message import STOP_ENDS_THE_PROGRAM, Message
 from guardtrain.common.text import terminal_text
 from guardtrain.diagnosis.advice.cards import diagnosis_of, finding_rows
 from guardtrain.diagnosis.census.holders import largest
 from guardtrain.engine import words
 from guardtrain.engine.event_log import EventLog
-from guardtrain.engine.training_loop import Run
+from guardtrain.engine.training_loop import TrainingLoop
 from guardtrain.events import Diagnosis, MemoryLimitReached, diagnosis_from
 from guardtrain.policy.actions import StopReason
 from guardtrain.policy.reports import Account
@@ -53,13 +53,13 @@ class Stopper:
 
     def __init__(
         self,
-        run: Run,
+        loop: TrainingLoop,
         ranks: Ranks,
-        checkpointer: Checkpointer,
+        checkpointer: SaveCoordinator,
         events: EventLog,
         account_of: Callable[[str], Account | None],
     ) -> None:
-        self._run, self._ranks, self._checkpointer, self._account_of = run, ranks, checkpointer, account_of
+        self._loop, self._ranks, self._checkpointer, self._account_of = loop, ranks, checkpointer, account_of
         self._events, self._faults = events, events.faults
         self.reason: StopReason | None = None
 
@@ -69,38 +69,38 @@ class Stopper:
 
     def is_still_wanted(self) -> bool:
         """By any rank. All call this and `stop` at the same step."""
-        return bool(self.first("stop", self.reason is not None or None))
+        return bool(self.first_not_none("stop", self.reason is not None or None))
 
     def stop(self) -> MemoryLimitReached:
         """Save, record the `stop`, and return the exception to raise."""
         reason, checkpointer, ranks = self.reason, self._checkpointer, self._ranks
-        fits = not self.first("no_room", (reason is not None and not reason.can_save) or None)
+        fits = not self.first_not_none("no_room", (reason is not None and not reason.can_save) or None)
         saved = checkpointer.save_at_stop(fits=fits) if ranks.are_together else None
         if saved is None or not (ranks.are_together or saved.is_new):
-            is_its_task = reason is not None or self._run.rank == 0
+            is_its_task = reason is not None or self._loop.rank == 0
             saved = checkpointer.save_at_once(fits=fits) if is_its_task else checkpointer.without_saving(_APART)
         # Only now, since listing the largest holders takes memory too.
-        told = self.first("why", reason and self._explain(reason).as_plain_data())
-        self._faults.attempt(Part.RESTART, ranks.prepare_restart, alone=not ranks.are_together)
-        unknown = _Explanation(self._run.rank, Card("another rank is about to reach its limit."))
+        told = self.first_not_none("why", reason and self._explain(reason).as_plain_data())
+        self._faults.isolate(Feature.RESTART, ranks.prepare_restart, alone=not ranks.are_together)
+        unknown = _Explanation(self._loop.rank, Card("another rank is about to reach its limit."))
         return self._record(_explanation_from(told) if told else unknown, saved, on_all_ranks=ranks.are_together)
 
     def stop_in_validation(self) -> MemoryLimitReached:
         """The same on this rank alone, since ranks run different numbers of batches there."""
         assert self.reason is not None
         saved = self._checkpointer.save_at_once(fits=self.reason.can_save)
-        self._faults.attempt(Part.RESTART, self._ranks.prepare_restart, alone=True)
+        self._faults.isolate(Feature.RESTART, self._ranks.prepare_restart, alone=True)
         return self._record(self._explain(self.reason), saved, on_all_ranks=False)
 
-    def first(self, topic: str, own: Any) -> Any:
-        """As `Ranks.first`, but a rank that cannot hear the others gets its own."""
+    def first_not_none(self, topic: str, own: Any) -> Any:
+        """As `Ranks.first_not_none`, but a rank that cannot hear the others gets its own."""
         try:
-            return self._ranks.first(topic, own)
+            return self._ranks.first_not_none(topic, own)
         except RanksApart:
             return own
 
-    def _record(self, told: _Explanation, saved: LastSave, *, on_all_ranks: bool) -> MemoryLimitReached:
-        where = f"on rank {told.rank} " if self._run.world_size > 1 else ""
+    def _record(self, told: _Explanation, saved: ResumePoint, *, on_all_ranks: bool) -> MemoryLimitReached:
+        where = f"on rank {told.rank} " if self._loop.world_size > 1 else ""
         message = Message(
             "stop",
             Card.of(where + told.card.headline, [*told.card.rows, *saved.rows]),
@@ -121,14 +121,14 @@ class Stopper:
         else:
             rows, diagnosis = [], None
         if account is None or reason.is_in_validation:  # what grows by steps need not be what fills a validation run
-            rows.append(("Largest", self._faults.attempt(Part.LARGEST_HOLDERS, self._largest, reason)))
+            rows.append(("Largest", self._faults.isolate(Feature.LARGEST_HOLDERS, self._largest, reason)))
         card = Card.of(words.describe_stop(reason), rows)
-        return _Explanation(self._run.rank, card, diagnosis, reason.reading.device)
+        return _Explanation(self._loop.rank, card, diagnosis, reason.reading.device)
 
     def _largest(self, reason: StopReason) -> str:
         spec = BY_NAME[reason.resource]
         if spec.is_heap and 0 <= reason.reading.room < spec.rules.least_growth:
             return ""  # a census might pass the limit
         spec = spec if spec.rules.is_diagnosed else BY_NAME[HOST]
-        holders = largest(self._run.program.census(), spec, _LARGEST_LISTED)
+        holders = largest(self._loop.program.census(), spec, _LARGEST_LISTED)
         return ", ".join(f"{path} {spec.format(size)}" for path, size in holders)

@@ -22,7 +22,7 @@ class Due(enum.Flag):
 
 
 @dataclass(frozen=True)
-class Run:
+class TrainingLoop:
     """One stage of one job, on this rank.
 
     Attributes:

@@ -16,17 +16,17 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from guardtrain.checkpoint import consistency
-from guardtrain.checkpoint.backend import CheckpointBackend, Writer
+from guardtrain.checkpoint.backend import CheckpointBackend, CheckpointWriter
 from guardtrain.common import console, user_code
 from guardtrain.common.endings import EndedBySignal, Ending, ending_of
-from guardtrain.common.faults import Part
+from guardtrain.common.faults import Feature
 from guardtrain.common.message import describe_fault
 from guardtrain.compiling.ladder import refuse_compiling_twice
 from guardtrain.compiling.rungs import RungSpec
 from guardtrain.diagnosis.program import Program
 from guardtrain.engine.options import check_options, takes_one_argument
 from guardtrain.engine.session import Session
-from guardtrain.engine.training_loop import Due, Run
+from guardtrain.engine.training_loop import Due, TrainingLoop
 from guardtrain.events import Event, Results, ShowsResults
 from guardtrain.integrations.supervised import job_of, options_under_run
 from guardtrain.log.write.run_log import RunLog
@@ -133,7 +133,7 @@ class Guard(ShowsResults):
         journal = self._journal = self._open_journal(model, folder) if rank == 0 else None
         if supervision() is not None:
             self._follow_files(model, world_size)
-        run = Run(
+        run = TrainingLoop(
             program=Program(model),
             stage="fit",
             first_step=0,
@@ -174,7 +174,7 @@ class Guard(ShowsResults):
         current.end_training()
         journal, self._journal = self._journal, None
         if journal is not None:
-            session.faults.attempt(Part.RECORD, journal.close, has_finished=ending_of(error) is Ending.FINISHED)
+            session.faults.isolate(Feature.RECORD, journal.close, has_finished=ending_of(error) is Ending.FINISHED)
 
     def step(self) -> None:
         """Call after each optimizer step, on every rank.
@@ -211,7 +211,7 @@ class Guard(ShowsResults):
             console.end_without_traceback(refusal, str(refusal))
             raise
         except OSError as error:  # the job goes on, as it does when a save fails
-            console.show(describe_fault(Part.RECORD, error), logging.WARNING)
+            console.show(describe_fault(Feature.RECORD, error), logging.WARNING)
             return None
 
     def _follow_files(self, model: torch.nn.Module, world_size: int) -> None:
@@ -249,10 +249,10 @@ class Guard(ShowsResults):
         return Schedule(to_go, to_epoch if follows else math.inf)
 
 
-def _describe_save(model: torch.nn.Module, save: Callable[[str], object]) -> Writer:
+def _describe_save(model: torch.nn.Module, save: Callable[[str], object]) -> CheckpointWriter:
     is_replicated = any(isinstance(each, DistributedDataParallel) for each in model.modules())
     alone, obstacle = save if is_replicated else None, partial(_obstacle, model)
-    return Writer(save, alone, obstacle, may_have_collectives=True, is_sharded=_is_sharded(model))
+    return CheckpointWriter(save, alone, obstacle, may_have_collectives=True, is_sharded=_is_sharded(model))
 
 
 def _is_sharded(model: torch.nn.Module) -> bool:

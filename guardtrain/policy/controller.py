@@ -99,7 +99,7 @@ class Controller:
         explained = (growth for growth in self._tracker.counted.values() if growth.findings)
         return min((growth.forecast().steps_left for growth in explained), default=math.inf)
 
-    def steps_between_meetings(self) -> float:
+    def steps_between_polls(self) -> float:
         """The most that this rank can afford. At 1, the others hear of a wish with the `lag` that is counted on."""
         is_near_a_limit = self._stopping is not None or self._safety.is_at_risk
         is_urgent = is_near_a_limit or (not self.is_idle and self._tracker.may_change_rung(self._now))

@@ -75,7 +75,7 @@ class GrowthTracker:
             known.note_full_rise()
             return
         if known is not None:
-            if known.state not in (State.RISING, State.WATCHING) or not (known.is_early or known.is_outrun_by(rise)):
+            if known.state not in (State.RISING, State.DIAGNOSED) or not (known.is_early or known.is_outrun_by(rise)):
                 return
             known.move(Trigger.OUTRUN)
         findings = known.findings if known and not known.is_early else ()
@@ -153,7 +153,7 @@ class GrowthTracker:
     def _review(self, growth: Growth, now: Observation) -> Actions:
         """Ask whether it is over. An answer that is dear comes as a result, which takes the review on."""
         growth.begin_review()
-        may_recount = growth.state is State.WATCHING and now.can_diagnose
+        may_recount = growth.state is State.DIAGNOSED and now.can_diagnose
         if levelling.has_slowed_unexplained(growth):
             yield from self._end(growth, Trigger.SLOWED)
         elif may_recount and (doubtful := self._epochs.due_for_recount(growth, now)):
@@ -184,7 +184,7 @@ class GrowthTracker:
         if growth.is_early and growth.suspects and growth.counts_now:
             growth.begin_to_count()
             yield from self._take_in_findings(growth, now)
-        if growth.state is State.WATCHING and not growth.is_early:
+        if growth.state is State.DIAGNOSED and not growth.is_early:
             if self._is_free(now) and self._trials.is_ready(growth, now):
                 yield from self._trials.start(growth, now)
             yield from self._judge(growth, now)

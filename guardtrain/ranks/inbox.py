@@ -22,11 +22,11 @@ class Inbox:
         append_line(self._store, self.index, key)
         return key
 
-    def leave_wish(self, wish: object) -> None:
+    def leave_save_request(self, wish: object) -> None:
         """For a checkpoint, once the ranks have parted. It replaces any other, since one save serves all."""
         self._store.ask("set", f"{self.index}/wish", json.dumps(wish))
 
-    def take_wish(self) -> Any:
+    def take_save_request(self) -> Any:
         if stored := read(self._store, f"{self.index}/wish"):
             self._store.ask("delete_key", f"{self.index}/wish")
         return json.loads(stored) if stored else None

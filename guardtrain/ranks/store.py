@@ -14,7 +14,7 @@ import torch.distributed as dist
 from guardtrain import torch_internals as internals
 
 PREFIX = "guardtrain/"
-SIGN_OF_LIFE_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 _ANSWER_SECONDS = 10.0
 
 
@@ -54,7 +54,7 @@ class JobStore:
         self._failure = None if is_up else "the job has no process group of torch.distributed"
         self._requests: queue.SimpleQueue[tuple[Future[Any], str, tuple[Any, ...]] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._serve, name="guardtrain-store", daemon=True)
-        self.sign_of_life: str | None = None
+        self.heartbeat: str | None = None
 
     def ask(self, method: str, key: str, *arguments: Any) -> Any:
         """Call a method of the store on one of the guard's own keys.
@@ -101,9 +101,9 @@ class JobStore:
         self._client = _own_client(self._store)
         while True:
             try:
-                request = self._requests.get(timeout=SIGN_OF_LIFE_SECONDS)
+                request = self._requests.get(timeout=HEARTBEAT_SECONDS)
             except queue.Empty:
-                self._give_sign_of_life()
+                self._send_heartbeat()
                 continue
             if request is None:
                 self._client = None
@@ -115,8 +115,8 @@ class JobStore:
             except Exception as error:
                 answer.set_exception(error)
 
-    def _give_sign_of_life(self) -> None:
-        if (key := self.sign_of_life) is not None:
+    def _send_heartbeat(self) -> None:
+        if (key := self.heartbeat) is not None:
             with contextlib.suppress(Exception):  # the next request tells of it
                 self._client.add(PREFIX + key, 1)
 

@@ -7,13 +7,13 @@ import socket
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
 
-from guardtrain.common.faults import Part
+from guardtrain.common.faults import Feature
 from guardtrain.common.message import EventSink, notice
 from guardtrain.policy import thresholds
 from guardtrain.policy.arrangement import TOP, Arrangement
 from guardtrain.ranks.agenda import LONGEST_GAP, Post
 from guardtrain.ranks.inbox import Inbox
-from guardtrain.ranks.meetings import LEFT, Meetings, first_of, wait_for
+from guardtrain.ranks.polls import LEFT, Polls, first_of, wait_for
 from guardtrain.ranks.store import JobStore, RanksApart, append_line, read_lines
 from guardtrain.sensing.node import Peer
 
@@ -82,7 +82,7 @@ class Ranks:
         """
         return vote
 
-    def first(self, topic: str, own: Any, *, is_last: bool = False) -> Any:
+    def first_not_none(self, topic: str, own: Any, *, is_last: bool = False) -> Any:
         """The lowest rank's value that is not None, as JSON gives it back. Every rank has to call it.
 
         Args:
@@ -94,7 +94,7 @@ class Ranks:
         return own
 
     def set_awaited(self, is_awaited: bool) -> None:
-        """True while this rank is on its way to `first` with no step between. The others then wait for it."""
+        """True while this rank is on its way to `first_not_none` with no step between. The others then wait for it."""
 
     def go_on_alone(self) -> None:
         """Call in place of `vote` after a fault, so that no rank waits for this one."""
@@ -106,7 +106,7 @@ class Ranks:
         pass
 
 
-class ManyRanks(Ranks):
+class DistributedRanks(Ranks):
     """Once they cannot agree, it says so, and each outcome is this rank's own vote."""
 
     lag = 1
@@ -116,7 +116,7 @@ class ManyRanks(Ranks):
         self._observer = observer
         self._events = events
         self._store, self._why_apart = JobStore(), ""
-        self._meetings: Meetings | None = None
+        self._polls: Polls | None = None
         self._visible: list[Peer] = []  # the ranks whose processes this one can see
         self._have_all_joined = self._wants_checkpoint = False
         self._told_rung = self._settled_rung = TOP
@@ -138,14 +138,14 @@ class ManyRanks(Ranks):
             self._told_rung, self._settled_rung = vote.rung.join(outcome.settled_rung), outcome.settled_rung
         return outcome
 
-    def first(self, topic: str, own: Any, *, is_last: bool = False) -> Any:
+    def first_not_none(self, topic: str, own: Any, *, is_last: bool = False) -> Any:
         with self._agreeing():
-            assert self._meetings is not None
-            return wait_for(self._meetings.hold_round(topic, own, first_of, LEFT if is_last else None))
+            assert self._polls is not None
+            return wait_for(self._polls.all_reduce(topic, own, first_of, LEFT if is_last else None))
 
     def set_awaited(self, is_awaited: bool) -> None:
-        meetings = self._meetings if is_awaited and self.are_together else None
-        self._store.sign_of_life = meetings.sign_of_life if meetings else None
+        polls = self._polls if is_awaited and self.are_together else None
+        self._store.heartbeat = polls.heartbeat if polls else None
 
     def go_on_alone(self) -> None:
         if self.are_together:
@@ -162,33 +162,31 @@ class ManyRanks(Ranks):
         with contextlib.closing(self._store), contextlib.suppress(RanksApart):
             if not cleanly:  # after an exception, another rank may never answer
                 self._part(LEFT)
-            if self.are_together and self._meetings is not None and self.inbox is not None:
-                wait_for(self._meetings.hold_round("closed", None, first_of, LEFT))
+            if self.are_together and self._polls is not None and self.inbox is not None:
+                wait_for(self._polls.all_reduce("closed", None, first_of, LEFT))
                 self.set_awaited(False)
                 for key in (self._node, self._joined, self.inbox.index, self.inbox.levels):
                     self._store.ask("delete_key", key)
-                wait_for(self._meetings.leave())
+                wait_for(self._polls.leave())
 
     def _vote(self, step: int, vote: Vote, gap: int) -> Vote | None:
         if not self._have_all_joined and step >= self.due_at:
             self._check_who_has_joined()
-        meetings = self._meetings
-        assert meetings is not None
+        polls = self._polls
+        assert polls is not None
         settled = self._settled_rung
         changes_rung = vote.rung.join(settled) != self._told_rung or not settled.includes(vote.settled_rung)
         calls = vote.stop or vote.checkpoint or changes_rung
-        is_called = meetings.attend(step, Post(self.rank if calls else None, gap, self._observer.levels_mib()))
-        agenda = meetings.agenda.latest
-        self.due_at, self.worst_levels = meetings.due_at, agenda.worst_levels
+        is_called = polls.attend(step, Post(self.rank if calls else None, gap, self._observer.levels_mib()))
+        agenda = polls.agenda.latest
+        self.due_at, self.worst_levels = polls.due_at, agenda.worst_levels
         self.steps_to_own_call = agenda.step - step if agenda.caller == self.rank else 0
-        outcome = wait_for(meetings.answer_call(step, vote.as_plain_data(), _join_all)) if is_called else None
+        outcome = wait_for(polls.answer_call(step, vote.as_plain_data(), _join_all)) if is_called else None
         return outcome and Vote.from_plain_data(outcome)
 
     def _join(self) -> None:
-        self._meetings = Meetings(
-            self._store, self.rank, self.world_size, functools.partial(_has_one_ended, self._visible)
-        )
-        name = self._meetings.name
+        self._polls = Polls(self._store, self.rank, self.world_size, functools.partial(_has_one_ended, self._visible))
+        name = self._polls.name
         self.inbox = Inbox(self._store, name, self.rank)
         self._node, self._joined = f"{name}/node/{socket.gethostname()}", f"{name}/joined"
         append_line(self._store, self._node, self._observer.as_peer())
@@ -196,8 +194,8 @@ class ManyRanks(Ranks):
 
     def _check_who_has_joined(self) -> None:
         """Nobody waits for it: the job's own first step shows that every rank has started."""
-        assert self._meetings is not None
-        if self._meetings.is_outdated():
+        assert self._polls is not None
+        if self._polls.is_outdated():
             self._join()
         if (joined := self._store.ask("add", self._joined, 0)) == self.world_size:
             self._have_all_joined = True
@@ -205,7 +203,7 @@ class ManyRanks(Ranks):
             others = [each for each in peers if each.rank != self.rank]
             self._observer.share_node_with(others)
             self._visible += (each for each in others if each.anonymous())
-        elif self._meetings.are_all_overdue():
+        elif self._polls.are_all_overdue():
             raise RanksApart(f"only {joined} of {self.world_size} have a guard that is running")
 
     @contextlib.contextmanager
@@ -222,15 +220,15 @@ class ManyRanks(Ranks):
             raise
         except Exception as error:
             self.go_on_alone()
-            self._events.faults.fail(Part.RANKS, error)
+            self._events.faults.fail(Feature.RANKS, error)
             raise RanksApart(self._why_apart) from error
 
     def _part(self, why: str) -> None:
         was_together, self.are_together, self._why_apart = self.are_together, False, why
-        self._store.sign_of_life = self.worst_levels = None
-        if was_together and self._meetings is not None:
+        self._store.heartbeat = self.worst_levels = None
+        if was_together and self._polls is not None:
             with contextlib.suppress(RanksApart):
-                self._meetings.end(why)
+                self._polls.end(why)
 
 
 def _has_one_ended(peers: list[Peer]) -> bool:

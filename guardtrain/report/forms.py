@@ -14,7 +14,7 @@ from guardtrain.common.text import terminal_text
 from guardtrain.events import Diagnosis, Event
 from guardtrain.log.format.logged_event import LoggedEvent
 from guardtrain.log.format.stage_log import StageLog
-from guardtrain.report.headline import Verdict, verdict_of
+from guardtrain.report.headline import Headline, verdict_of
 from guardtrain.report.last_growth import net_growth
 from guardtrain.report.summary import RunSummary
 
@@ -101,7 +101,7 @@ def as_data(summary: RunSummary) -> dict[str, Any]:
 _PART_FIELDS = ("folder", "job", "stage", "resumed", "world_size", "first_step", "last_step", "ended", "error")
 
 
-def table_row(summary: RunSummary, verdict: Verdict, folder: str | None = None) -> dict[str, str]:
+def table_row(summary: RunSummary, verdict: Headline, folder: str | None = None) -> dict[str, str]:
     """Its line among all runs, with the worst rank's figures. A device's follow the host's, after its name."""
     last, peaks, growths = summary.decisive, [], []
     for device in summary.devices:

@@ -17,66 +17,66 @@ _FEWEST_STEPS = 9
 Tone = Literal["bad", "doubtful", "fine"]
 
 
-class Verdict(NamedTuple):
+class Headline(NamedTuple):
     text: str
     tone: Tone
 
 
-def verdict_of(summary: RunSummary) -> Verdict:
+def verdict_of(summary: RunSummary) -> Headline:
     """What the guard found, and how memory stood if the job died."""
     finding, death = _finding(summary), _death(summary)
     if death is None:
         text, tone = finding or _growing_in_validation(summary.decisive) or _nothing_found(summary)
-        return Verdict(f"{text}.", tone)
+        return Headline(f"{text}.", tone)
     part, level = death
     is_last = part in (summary.decisive, summary.parts[-1])
     died = f"{'The job' if is_last else 'An earlier attempt'} {part.ending}{_describe(level, part)}"
     if finding is not None:
-        return Verdict(f"{finding.text}. {died}.", "bad" if level and level.is_alarming else finding.tone)
+        return Headline(f"{finding.text}. {died}.", "bad" if level and level.is_alarming else finding.tone)
     if level and level.is_alarming:
-        return Verdict(f"{died}.", "bad")
+        return Headline(f"{died}.", "bad")
     is_partly_blind = part.world_size > 1 and part.series.is_validating
     seen = "The other ranks' validation is not logged" if is_partly_blind else "The log shows no growth before that"
-    return Verdict(f"{died}. {seen}.", "doubtful")
+    return Headline(f"{died}. {seen}.", "doubtful")
 
 
-def _growing_in_validation(part: StageLog) -> Verdict | None:
+def _growing_in_validation(part: StageLog) -> Headline | None:
     """The guard judges that only once it is over, or near a limit."""
     level = last_level(part) if part.alive and part.series.is_validating else None
     if level is None or level.rise is None or level.rise.unit != "batch":
         return None
     rate = format_size(level.rise.amount * MIB)
-    return Verdict(f"{device_title(level.device)} memory is growing {rate} a batch in validation", "doubtful")
+    return Headline(f"{device_title(level.device)} memory is growing {rate} a batch in validation", "doubtful")
 
 
-def _finding(summary: RunSummary) -> Verdict | None:
+def _finding(summary: RunSummary) -> Headline | None:
     kinds, decisive = {event.kind for event in summary.events}, summary.decisive
     if leaks := summary.leaks:
         names = _leak_names(leaks, decisive.world_size)
         if any(map(is_confirmed, leaks)):
-            return Verdict(f"Memory leaked: {names}", "bad")
-        return Verdict(f"Memory may have leaked (unconfirmed): {names}", "doubtful")
+            return Headline(f"Memory leaked: {names}", "bad")
+        return Headline(f"Memory may have leaked (unconfirmed): {names}", "doubtful")
     if kinds & {"oom", "stop"}:
-        return Verdict("Memory ran out" if "oom" in kinds else "Memory reached its limit", "bad")
+        return Headline("Memory ran out" if "oom" in kinds else "Memory reached its limit", "bad")
     if decisive.ended == "unfinished" and any(each.kind == "checkpoint" for each in decisive.events):
-        return Verdict("Memory was heading for its limit, and the guard saved a checkpoint", "doubtful")
+        return Headline("Memory was heading for its limit, and the guard saved a checkpoint", "doubtful")
     if "leak" not in kinds and (growing := [each for each in summary.diagnoses if each.steps_left is not None]):
         tense = "is" if decisive.alive else "was"
-        return Verdict(f"No leak was declared, but memory {tense} growing: {_name(growing[0])}", "doubtful")
+        return Headline(f"No leak was declared, but memory {tense} growing: {_name(growing[0])}", "doubtful")
     return None
 
 
-def _nothing_found(summary: RunSummary) -> Verdict:
+def _nothing_found(summary: RunSummary) -> Headline:
     kinds, decisive = {event.kind for event in summary.events}, summary.decisive
     if not any(part.diagnosing for part in summary.parts):
-        return Verdict("Memory was only monitored: nothing looked for a leak", "doubtful")
+        return Headline("Memory was only monitored: nothing looked for a leak", "doubtful")
     if "leak" in kinds:
-        return Verdict("No leak remains: memory grew, and then stopped growing", "fine")
+        return Headline("No leak remains: memory grew, and then stopped growing", "fine")
     if "release" in kinds:
-        return Verdict("No leak was found: memory grew, and the guard gave it back", "fine")
+        return Headline("No leak was found: memory grew, and the guard gave it back", "fine")
     if decisive.ended != "finished" and sum(part.last_step - part.first_step for part in summary.parts) < _FEWEST_STEPS:
-        return Verdict("The log has too few steps to judge memory by", "doubtful")
-    return Verdict("No leak has been found so far" if decisive.alive else "No leak was found", "fine")
+        return Headline("The log has too few steps to judge memory by", "doubtful")
+    return Headline("No leak has been found so far" if decisive.alive else "No leak was found", "fine")
 
 
 def _death(summary: RunSummary) -> tuple[StageLog, LastLevel | None] | None:

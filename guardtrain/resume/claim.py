@@ -17,7 +17,7 @@ from dataclasses import asdict
 from typing import Any
 
 from guardtrain.common.file_tree import is_local, list_folder, locate, remove_file, replace_file
-from guardtrain.common.liveness import Author
+from guardtrain.common.liveness import ProcessIdentity
 
 PULSE_SECONDS = 2.0
 PATIENCE_SECONDS = 20.0
@@ -38,7 +38,7 @@ class Claim:
         self._prefix = f"guard-{hashlib.sha256(ascii(job).encode()).hexdigest()[:12]}-"
         self._holder = holder
 
-    def take(self, processes: Sequence[Author]) -> bool:
+    def take(self, processes: Sequence[ProcessIdentity]) -> bool:
         """Claim the name for as long as any of these processes lives. Return False if a live job has it."""
         content = {"holder": self._holder, "processes": list(map(asdict, processes)), "time": time.time()}
         number, found = self._latest()
@@ -147,7 +147,7 @@ def _parsed(content: bytes) -> dict[str, Any]:
 def _is_holder_alive(claim: dict[str, Any], most_silence: float) -> bool | None:
     """Return None if only watching the claim can tell."""
     with contextlib.suppress(KeyError, TypeError):
-        processes = [Author(**process) for process in claim["processes"]]
+        processes = [ProcessIdentity(**process) for process in claim["processes"]]
         if all(process.is_visible for process in processes):
             return any(process.is_alive(claim["time"]) for process in processes)
         if time.time() - claim["time"] > most_silence:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from guardtrain.common.job_names import new_name
-from guardtrain.common.liveness import Author
+from guardtrain.common.liveness import ProcessIdentity
 from guardtrain.resume.ledger import FitReport, Ledger, ProcessLedger
 from guardtrain.resume.records import FitRecord, SlurmStart
 
@@ -32,7 +32,7 @@ class Supervised:
     """
 
     run: str
-    process: Author
+    process: ProcessIdentity
     earlier_fits: Sequence[FitReport] = ()
     slurm: Callable[[], SlurmStart | None] = lambda: None
 

@@ -11,7 +11,7 @@ from guardtrain.checkpoint import files, seal
 from guardtrain.common import console
 from guardtrain.common.file_tree import absolute, exists
 from guardtrain.common.job_names import new_name
-from guardtrain.common.liveness import Author
+from guardtrain.common.liveness import ProcessIdentity
 from guardtrain.resume import records, source, state_files, words
 from guardtrain.resume.choose import Choice, Chooser
 from guardtrain.resume.claim import Claim, Heartbeat
@@ -228,7 +228,7 @@ class Journal:
             return True
         supervised = self.job.supervised
         claim = Claim(self.job.folder, name, self.job.holder)
-        if not claim.take([Author.this_process(pulses=True), *([supervised.process] if supervised else [])]):
+        if not claim.take([ProcessIdentity.this_process(pulses=True), *([supervised.process] if supervised else [])]):
             return False
         self._claims[name] = claim
         # `guardtrain run` renews its job's claims. Under `ulimit -v`, a thread would take much of the room.

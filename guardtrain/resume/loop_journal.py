@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from guardtrain.checkpoint import find
-from guardtrain.checkpoint.state import SavedState
+from guardtrain.checkpoint.state import GuardState
 from guardtrain.resume.attempt import current
 from guardtrain.resume.job import Job, JobRefused
 from guardtrain.resume.journal import Journal
@@ -45,7 +45,7 @@ class LoopJournal:
             raise
         journal.follow(choice)
         self.name = choice.record.name
-        self.state = SavedState(self.name, tuple(journal.guards_checkpoints))
+        self.state = GuardState(self.name, tuple(journal.guards_checkpoints))
         weights = _weights_digest(model)
         earlier = [fit for fit in job.supervised.earlier_fits if fit.name == self.name] if job.supervised else []
         loaded = (fit for fit in earlier if weights == fit.saved_weights and weights != fit.first_weights)

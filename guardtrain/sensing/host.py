@@ -7,7 +7,7 @@ import sys
 from operator import attrgetter
 from typing import NamedTuple
 
-from guardtrain.common.faults import Faults, Part
+from guardtrain.common.faults import Faults, Feature
 from guardtrain.common.liveness import pid_namespace
 from guardtrain.common.sizes import KIB, MIB
 from guardtrain.sensing import heap, pace
@@ -68,7 +68,7 @@ class HostSensor:
     """
 
     def __init__(self, local_ranks: int = 1, faults: Faults | None = None) -> None:
-        self._attempt = (faults or Faults()).attempt  # so that one reading's failure need not cost the others
+        self._isolate = (faults or Faults()).isolate  # so that one reading's failure need not cost the others
         self._scopes, self._peers = find_scopes(), [Peer()] * (local_ranks - 1)
         self.sharers = self._peers
         self._process = open_process(os.getpid())
@@ -91,15 +91,15 @@ class HostSensor:
         self.rss, self.anonymous = self._process.resident()
         # A budget must not hide a fast change, so a large move forces the reading too.
         if exact or now >= self._detail_pace.due_at or abs(self.rss - self._detail_at) > _LARGE_MOVE:
-            self._attempt(Part.HOST_DETAIL, self._read_detail)
+            self._isolate(Feature.HOST_DETAIL, self._read_detail)
         elif (usage := own_usage()).ru_maxrss > self._peaks_above or usage.ru_minflt > self._peaks_after:
-            self._attempt(Part.HOST_DETAIL, self.read_peak)
+            self._isolate(Feature.HOST_DETAIL, self.read_peak)
         own = self.anonymous + self.shared
         if child_processes() or self.children.known:
-            self.workers = self._attempt(Part.WORKERS, self.children.read, now, self.anonymous, own, exact) or 0
+            self.workers = self._isolate(Feature.WORKERS, self.children.read, now, self.anonymous, own, exact) or 0
         self.used = own + self.workers
         if exact or now >= self._limit_pace.due_at or abs(self.used - self._limit_at) > (self.limit - self.used) / 32:
-            self._attempt(Part.HOST_LIMIT, self._read_limit)
+            self._isolate(Feature.HOST_LIMIT, self._read_limit)
 
     def read_own(self, usage: Usage) -> float:
         """The cheap readings alone. Gives `used`, or infinity if they show that the others need a `read` too."""
@@ -151,7 +151,7 @@ class HostSensor:
             private = in_use + PYTHON_BLOCK_BYTES * sys.getallocatedblocks()
         else:
             return self.used - self.workers
-        self._attempt(Part.HOST_DETAIL, self._read_detail)
+        self._isolate(Feature.HOST_DETAIL, self._read_detail)
         self.asks_malloc = True
         return private + self.shared
 

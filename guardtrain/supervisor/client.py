@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from guardtrain.common.endings import Ending, ending_of, signal_of
-from guardtrain.common.faults import Faults, Part
+from guardtrain.common.faults import Faults, Feature
 from guardtrain.events import Event, Results
 from guardtrain.supervisor.protocol import StageReporter
 
@@ -22,11 +22,11 @@ class SupervisorClient:
         self._faults = faults
         self._diagnoses: list[Any] = []
         self._signal: int | None = None
-        self._reporter = faults.attempt(Part.SUPERVISOR, StageReporter, folder, **about)
+        self._reporter = faults.isolate(Feature.SUPERVISOR, StageReporter, folder, **about)
 
     def note_step(self, step: int, *, is_growing: bool) -> None:
         if self._reporter is not None:
-            self._faults.attempt(Part.SUPERVISOR, self._reporter.note_step, step + 1, is_growing=is_growing)
+            self._faults.isolate(Feature.SUPERVISOR, self._reporter.note_step, step + 1, is_growing=is_growing)
             self._tell_of_diagnoses()
 
     def note_event(self, event: Event) -> None:
@@ -64,4 +64,4 @@ class SupervisorClient:
 
     def _tell(self, **fields: object) -> None:
         if self._reporter is not None:
-            self._faults.attempt(Part.SUPERVISOR, self._reporter.tell, **fields)
+            self._faults.isolate(Feature.SUPERVISOR, self._reporter.tell, **fields)

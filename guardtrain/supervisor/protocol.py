@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from guardtrain.common.endings import Ending
-from guardtrain.common.liveness import Author
+from guardtrain.common.liveness import ProcessIdentity
 from guardtrain.events import Diagnosis, diagnosis_from
 from guardtrain.resume.ledger import FitReport, SharedLedger, json_lines
 
@@ -42,7 +42,7 @@ class Supervision:
     config: str | None = None
     host_limit: str | None = None
     slurm_job: str | None = None
-    process: Author = field(default_factory=lambda: Author.this_process(pulses=True))
+    process: ProcessIdentity = field(default_factory=lambda: ProcessIdentity.this_process(pulses=True))
 
     @property
     def folder(self) -> Path:
@@ -65,7 +65,7 @@ def supervision() -> Supervision | None:
     """Return this process's, unless it is under no `guardtrain run`, or has outlived that."""
     with contextlib.suppress(KeyError, ValueError, TypeError):
         fields = json.loads(os.environ[VARIABLE])
-        found = Supervision(**{**fields, "process": Author(**fields["process"])})
+        found = Supervision(**{**fields, "process": ProcessIdentity(**fields["process"])})
         return found if found.folder.is_dir() else None
     return None
 

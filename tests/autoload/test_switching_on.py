@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from guardtrain import AutoCompile, MemoryGuard, MemoryMonitor
-from guardtrain.integrations.lightning.hooks import WatchingCallback
+from guardtrain.integrations.lightning.hooks import SessionCallback
 from tests.log.support import USED, report, report_json
 from tests.processes import run_forked, run_python
 from tests.training import QUIET, Model, batches, fit, keep_a_block, make_trainer
@@ -62,7 +62,7 @@ def switched_on(monkeypatch):
 
 
 def guards(trainer):
-    return [each for each in trainer.callbacks if isinstance(each, WatchingCallback)]
+    return [each for each in trainer.callbacks if isinstance(each, SessionCallback)]
 
 
 def test_an_unedited_script_that_is_killed_gives_a_report_that_names_the_holder():

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from guardtrain import MemoryGuard
-from guardtrain.checkpoint.backend import CheckpointBackend, Writer
+from guardtrain.checkpoint.backend import CheckpointBackend, CheckpointWriter
 from guardtrain.diagnosis.program import Program
 from guardtrain.engine.session import Session
-from guardtrain.engine.training_loop import Due, Run
+from guardtrain.engine.training_loop import Due, TrainingLoop
 from guardtrain.events import Results
 from guardtrain.policy.observations import Schedule
 from guardtrain.sensing.cgroups import CgroupLimit
@@ -29,8 +29,8 @@ def test_the_stop_leaves_room_for_the_shards_of_all_of_a_nodes_ranks(is_sharded,
     monkeypatch.setattr(CgroupLimit, "room", lambda limit, used: (1600 - 8 * len(model.kept)) * MIB)
     for part in range(10):
         model.register_buffer(f"shard{part}", card.block(6))
-    writer = Writer(print, None, lambda error: None, is_sharded=is_sharded)
-    run = Run(
+    writer = CheckpointWriter(print, None, lambda error: None, is_sharded=is_sharded)
+    run = TrainingLoop(
         Program(model),
         "fit",
         0,

@@ -5,13 +5,13 @@ from guardtrain.common import console
 from guardtrain.engine import words
 from guardtrain.policy.actions import StopReason
 from guardtrain.policy.observations import Reading
-from guardtrain.ranks import meetings
+from guardtrain.ranks import polls
 from tests.training import MIB
 
 
 def test_a_rank_whose_save_has_failed_shows_the_error_while_it_still_waits(monkeypatch):
     shown, was_shown = [], threading.Event()
-    monkeypatch.setattr(meetings, "PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(polls, "PATIENCE_SECONDS", 0)
     monkeypatch.setattr(console, "show", lambda text, level: shown.append(text) or was_shown.set())
 
     def first(topic, own):

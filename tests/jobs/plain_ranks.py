@@ -19,7 +19,7 @@ from guardtrain.engine.publish.findings_exchange import FindingsExchange
 from guardtrain.policy import thresholds
 from guardtrain.policy.actions import Checkpoint
 from guardtrain.policy.observations import Reading
-from guardtrain.ranks import meetings
+from guardtrain.ranks import polls
 from guardtrain.ranks.store import JobStore
 from guardtrain.sensing import limits
 from tests.sensing.fake_cgroup import mount, write_v2
@@ -67,7 +67,7 @@ def healthy():
     """Twice, as a sweep would. The meetings' clock stands still, so only the room sets their pace."""
     requests, ask, model, keys = [], JobStore.ask, make_model(), []
     JobStore.ask = lambda *request: requests.append(request) or ask(*request)
-    meetings.Meetings.__init__.__defaults__ = (lambda: False, lambda: 0.0)
+    polls.Polls.__init__.__defaults__ = (lambda: False, lambda: 0.0)
     for _ in range(2):
         with Guard(model, save=save_on_rank_0(model)) as guard:
             for step in range(600):
@@ -85,7 +85,7 @@ def healthy():
 
 def uneven():
     """With the guard around `join()`, and within it, where a rank leaves it first."""
-    meetings.PATIENCE_SECONDS = 0.2
+    polls.PATIENCE_SECONDS = 0.2
     model, events = make_model(), []
     with Guard(model, save=save_on_rank_0(model)) as guard:
         for _ in range(3):
@@ -103,7 +103,7 @@ def uneven():
 
 
 def uneven_and_leaking():
-    meetings.PATIENCE_SECONDS = 0.2
+    polls.PATIENCE_SECONDS = 0.2
     model = make_model()
     guard = Guard(model, save=save(model), host_limit=used_now() + 80 * MIB)
     with contextlib.suppress(RuntimeError), guard, model.join():
@@ -115,7 +115,7 @@ def uneven_and_leaking():
 
 
 def uneven_epochs_and_a_save_on_rank_0():
-    meetings.PATIENCE_SECONDS = 0.2
+    polls.PATIENCE_SECONDS = 0.2
     model = make_model()
 
     def save_and_wait(path):
@@ -136,7 +136,7 @@ def uneven_epochs_and_a_save_on_rank_0():
 def sudden_leak():
     """It starts just after a meeting, far faster than the ranks allow for, and ends before the limit."""
     model = make_model()
-    meetings.Meetings.__init__.__defaults__ = (lambda: False, lambda: 0.0)
+    polls.Polls.__init__.__defaults__ = (lambda: False, lambda: 0.0)
     thresholds.GAPS_OF_ROOM = 0.1
     guard = Guard(model, save=save(model), host_limit=used_now() + 400 * MIB)
 
@@ -148,7 +148,7 @@ def sudden_leak():
 
 
 def guard_on_one():
-    meetings.PATIENCE_SECONDS = 0
+    polls.PATIENCE_SECONDS = 0
     model = make_model()
     if RANK == 0:
         return run_to_the_end(Guard(model), model, lambda step: None, steps=20)
@@ -159,7 +159,7 @@ def guard_on_one():
 
 def killed_in_a_step():
     model, pauses = make_model(), []
-    meetings.time.sleep = pauses.append
+    polls.time.sleep = pauses.append
     ended = run_to_the_end(Guard(model), model, lambda step: RANK and step == 50 and die())
     return {**ended, "pauses": pauses}
 
@@ -192,7 +192,7 @@ def full_disk_before_collectives():
     if RANK:
         os.environ["GUARDTRAIN_STRICT"], FindingsExchange.send = "0", lambda *arguments: 1 / 0
     else:
-        meetings.Meetings(JobStore(), 0, 2).end("a crash")
+        polls.Polls(JobStore(), 0, 2).end("a crash")
     dist.barrier()
     guard = Guard(model, save=save_and_wait, host_limit=used_now() + 60 * MIB)
     RANK or dist.barrier()  # rank 1 starts first
@@ -257,6 +257,6 @@ def in_cgroups():
 
 if __name__ == "__main__":
     limits.PROC = Path("no such folder")  # this machine's own cgroups
-    meetings.PATIENCE_SECONDS = 600  # whatever the machine's load, and so that a wait in vain fails the test
+    polls.PATIENCE_SECONDS = 600  # whatever the machine's load, and so that a wait in vain fails the test
     dist.init_process_group("gloo")
     Path(f"rank{RANK}.json").write_text(json.dumps(globals()[sys.argv[1]]()))

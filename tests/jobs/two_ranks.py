@@ -12,8 +12,8 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
 
 from guardtrain import MemoryGuard, MemoryLimitReached, latest_checkpoint
-from guardtrain.ranks import meetings
-from guardtrain.ranks.voting import ManyRanks
+from guardtrain.ranks import polls
+from guardtrain.ranks.voting import DistributedRanks
 from tests.jobs.resumable import Resumable
 from tests.training import MIB, Model, batches, block, leak_natively, leaking_backend, make_trainer, used_now
 
@@ -84,8 +84,8 @@ def note(event):
 
 def fail_in_a_vote():
     os.environ["GUARDTRAIN_STRICT"] = "0"
-    vote, votes = ManyRanks.vote, itertools.count()
-    ManyRanks.vote = lambda *args: 1 / 0 if RANK and next(votes) == 5 else vote(*args)
+    vote, votes = DistributedRanks.vote, itertools.count()
+    DistributedRanks.vote = lambda *args: 1 / 0 if RANK and next(votes) == 5 else vote(*args)
 
 
 def fill_the_disk_of_rank_one():
@@ -110,7 +110,7 @@ def make_guard():
 
 
 def main():
-    meetings.PATIENCE_SECONDS = 600  # whatever the machine's load
+    polls.PATIENCE_SECONDS = 600  # whatever the machine's load
     {"unheard": fail_in_a_vote, "fsdp_full_disk": fill_the_disk_of_rank_one}.get(MODE, lambda: None)()
     guard, model, has_outputs = make_guard(), Job(), MODE != "unlike" or RANK == 0
     sharding = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)

@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 from guardtrain.cli import main
 from guardtrain.common.cards import Card
-from guardtrain.common.liveness import Author
+from guardtrain.common.liveness import ProcessIdentity
 from guardtrain.engine import text_tab
 from guardtrain.events import Diagnosis
 from guardtrain.log.format.logged_event import LoggedEvent
@@ -16,7 +16,7 @@ from guardtrain.report.runs import find_runs
 from tests.training import block, load_log
 
 USED, LIMIT = "memory/host/used_mib", "memory/host/limit_mib"
-HERE = Author.this_process(pulses=True)
+HERE = ProcessIdentity.this_process(pulses=True)
 HOSTILE = 'cache["<script>|*x*"]'
 
 

@@ -1,83 +1,25 @@
-"""The private names that guardtrain relies on. A failure here means that torch or Lightning has moved one."""
+"""How the private names of torch and Lightning behave. test_table.py checks that they exist."""
 
-import ast
 import inspect
-import pkgutil
 import sys
 import time
 import traceback
-from operator import attrgetter
 
 import psutil
 import pytest
 import torch
-from lightning.pytorch import loggers, strategies
+from lightning.pytorch import strategies
 
 from guardtrain import torch_internals
-from guardtrain.integrations.lightning.internals import loading as lightning_loading
-from guardtrain.integrations.lightning.internals import loggers as lightning_loggers
 from guardtrain.integrations.lightning.internals import loops as lightning_internals
-from guardtrain.integrations.lightning.internals import metrics as lightning_metrics
-from guardtrain.integrations.lightning.internals import position as lightning_position
-from guardtrain.integrations.lightning.internals import saving as lightning_saving
-from guardtrain.integrations.lightning.internals import signals as lightning_signals
 from guardtrain.integrations.lightning.internals import state as lightning_state
-from guardtrain.integrations.lightning.internals import stepping as lightning_stepping
-from guardtrain.torch_internals import dataloader as loader_internals
 from guardtrain.torch_internals import ddp as ddp_internals
-from tests.training import ROOT, Model, batches, fit
-
-TORCH_ROOTS = ("torch", "convert_frame", "eval_frame", "exc", "utils", "tensor")
-LIGHTNING_ROOTS = ("trainer", "epoch_loop")
-
-
-def dotted_names(module, roots):
-    tree = ast.parse((ROOT / (module.__name__.replace(".", "/") + ".py")).read_text())
-    names = {ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-    return sorted(name for name in names if name.partition(".")[0] in roots and "(" not in name and "[" not in name)
-
-
-def torch_names():
-    files = pkgutil.iter_modules(torch_internals.__path__)
-    return sorted({name for each in files for name in dotted_names(getattr(torch_internals, each.name), TORCH_ROOTS)})
-
-
-@pytest.mark.parametrize("name", torch_names())
-def test_torch_still_has(name):
-    root, _, path = name.partition(".")
-    owner = torch.ones(1) if root == "tensor" else getattr(torch_internals, root)
-    if path != "__tensor_flatten__":
-        assert attrgetter(path)(owner) is not NotImplemented, f"torch has moved {name}: mend torch_internals/"
+from tests.training import Model, batches, fit
 
 
 @pytest.fixture(scope="module")
 def trainer():
     return fit(Model(), steps=1)
-
-
-@pytest.mark.parametrize(
-    "name",
-    sorted(
-        {
-            name
-            for each in (
-                lightning_internals,
-                lightning_loading,
-                lightning_metrics,
-                lightning_position,
-                lightning_saving,
-                lightning_signals,
-                lightning_state,
-                lightning_stepping,
-            )
-            for name in dotted_names(each, LIGHTNING_ROOTS)
-        }
-    ),
-)
-def test_lightning_still_has(name, trainer):
-    root, _, path = name.partition(".")
-    owner = trainer if root == "trainer" else trainer.fit_loop.epoch_loop
-    assert attrgetter(path)(owner) is not NotImplemented, f"Lightning has moved {name}: mend callbacks/lightning_*.py"
 
 
 def test_lightning_still_keeps_its_state_under_the_names_that_are_saved(trainer):
@@ -88,45 +30,19 @@ def test_lightning_still_keeps_its_state_under_the_names_that_are_saved(trainer)
             assert any(hasattr(owner, name) for owner in alike), f"{class_name}.{name} has moved: mend STATE_OF"
 
 
-def assert_has_its_names(**owners):
-    for root, _, path in (name.partition(".") for name in dotted_names(lightning_loggers, owners)):
-        assert attrgetter(path)(owners[root]) is not NotImplemented, f"{path} has moved: mend lightning_loggers.py"
-
-
-def test_the_loggers_that_write_to_a_folder_still_have_their_names():
-    csv, tensorboard = loggers.CSVLogger("csv"), loggers.TensorBoardLogger("tensorboard")
-    assert_has_its_names(logger=csv, csv_writer=csv.experiment, summary_writer=tensorboard.experiment)
-    tensorboard.finalize("success")
-    assert set(vars(csv)) - set(vars(tensorboard)) == {"_save_dir", "_flush_logs_every_n_steps"}
-
-
-@pytest.mark.loggers
-def test_the_loggers_of_wandb_and_mlflow_still_have_their_names(wandb, mlflow_store):
-    mlflow_logger = loggers.MLFlowLogger(tracking_uri=mlflow_store)
-    assert_has_its_names(wandb_logger=loggers.WandbLogger(), mlflow_logger=mlflow_logger)
-
-
-def test_a_dataloader_still_has_its_names():
-    loader = batches(4, num_workers=1)
-    owners = {"loader": loader, "iterator": iter(loader)}
-    for root, _, path in (name.partition(".") for name in dotted_names(loader_internals, owners)):
-        assert hasattr(owners[root], path), f"torch has moved {path}: mend position/loader_internals.py"
-
-
-def test_ddp_still_has_its_names(monkeypatch):
+def test_a_process_group_still_counts_its_collectives(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
-        ddp = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
-        for name in (*dotted_names(ddp_internals, ["ddp"]), f"ddp.{ddp_internals.FORWARD}"):
-            assert attrgetter(name.removeprefix("ddp."))(ddp) is not NotImplemented
         before = ddp_internals.collectives_so_far()
         tensor = torch.ones(1)
         torch.distributed.all_reduce(tensor)
         # Gloo's thread needs the GIL to let go of the tensor, and the group's destructor joins it with the GIL held.
         while tensor._use_count() > 1:
             time.sleep(0.001)
-        assert ddp_internals.collectives_so_far() == before + 1, "torch no longer counts them: mend ddp_internals.py"
+        assert ddp_internals.collectives_so_far() == before + 1, (
+            "torch no longer counts them: mend torch_internals/ddp.py"
+        )
     finally:
         torch.distributed.destroy_process_group()
 
@@ -200,4 +116,4 @@ def test_compiled_code_still_runs_within_the_frames_that_are_known_for_it(is_bac
 def test_a_sharded_strategy_still_takes_rank_0s_path_for_a_local_one(name):
     for method in ("save_checkpoint", "load_checkpoint"):
         source = inspect.getsource(getattr(getattr(strategies, name), method))
-        assert "Path(self.broadcast(" in source, f"{name} may take URLs now: mend callbacks/lightning_saving.py"
+        assert "Path(self.broadcast(" in source, f"{name} may take URLs now: mend saves_to_paths_only"

@@ -101,7 +101,7 @@ class CappedJob(Job):
         self.saved = self.steps_run if self.steps_run % self.users_every == 0 else self.saved
 
     def _meet(self):
-        step, gap = self.steps_run, int(max(1, min(self.controller.steps_between_meetings(), LONGEST_GAP)))
+        step, gap = self.steps_run, int(max(1, min(self.controller.steps_between_polls(), LONGEST_GAP)))
         calls = any(asked_at > self._heard_at for asked_at, _ in self._asked.values())
         for post in (Post(), Post(0, 1) if calls else Post(gap=gap)):
             self._agenda = self._agenda.met(step, post, usual_gap=max(1, step // 2))

@@ -1,4 +1,4 @@
-"""Ranks that run the real `Meetings` against torch's `HashStore`. Their time, steps and faults are made up."""
+"""Ranks that run the real `Polls` against torch's `HashStore`. Their time, steps and faults are made up."""
 
 import contextlib
 import heapq
@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from torch.distributed import HashStore
 
 from guardtrain.ranks.agenda import LONGEST_GAP, Post
-from guardtrain.ranks.meetings import LEFT, Meetings, first_of
+from guardtrain.ranks.polls import LEFT, Polls, first_of
 from guardtrain.ranks.store import RanksApart
 
 MOST_NESTED = 8
@@ -91,7 +91,7 @@ class SimulatedRanks:
 
     def _rank(self, rank):
         store, dice, wants = _Connection(self), self._dice, False
-        meetings, self.acted[rank] = Meetings(store, rank, self.size, now=lambda: self.now), []
+        polls, self.acted[rank] = Polls(store, rank, self.size, now=lambda: self.now), []
         with contextlib.suppress(Died):
             for step in range(1, self.steps + 1):
                 store.is_dying = step >= self._dies_at.get(rank, float("inf"))
@@ -102,19 +102,19 @@ class SimulatedRanks:
                     yield self.stall_seconds
                 wants |= (rank, step) in self.wishes
                 if rank not in self.ends:
-                    wants = yield from self._after_step(meetings, rank, step, wants)
+                    wants = yield from self._after_step(polls, rank, step, wants)
             with contextlib.suppress(RanksApart):
                 if rank not in self.ends:
-                    yield from meetings.hold_round("closed", None, first_of, LEFT)
-                    yield from meetings.leave()
+                    yield from polls.all_reduce("closed", None, first_of, LEFT)
+                    yield from polls.leave()
 
-    def _after_step(self, meetings, rank, step, wants):
+    def _after_step(self, polls, rank, step, wants):
         try:
             post = Post(rank if wants else None, self.gap, (1000 + self._dice.randrange(200), 0))
-            if meetings.attend(step, post) and (yield from meetings.answer_call(step, wants, any)):
+            if polls.attend(step, post) and (yield from polls.answer_call(step, wants, any)):
                 self.acted[rank].append((step, None))
                 yield self._dice.random()  # the step's hooks
-                who = yield from meetings.hold_round("who", [rank] if wants else None, first_of)
+                who = yield from polls.all_reduce("who", [rank] if wants else None, first_of)
                 self.acted[rank].append((step, who))
                 return False
         except RanksApart as why:

@@ -3,12 +3,12 @@
 import random
 
 import pytest
-from guardtrain.ranks.meetings import PATIENCE_SECONDS, Meetings, first_of
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributed import HashStore
 
 from guardtrain.ranks.agenda import Post
+from guardtrain.ranks.polls import PATIENCE_SECONDS, Polls, first_of
 from guardtrain.ranks.store import RanksApart
 from tests.ranks.simulated_ranks import SimulatedRanks
 
@@ -94,32 +94,32 @@ def test_a_healthy_rank_asks_the_store_about_once_a_second_and_nothing_piles_up(
 
 def test_each_run_on_the_same_store_has_keys_of_its_own():
     store = PlainStore()
-    first = [Meetings(store, rank, 2) for rank in (0, 1)]
+    first = [Polls(store, rank, 2) for rank in (0, 1)]
     first[0].end("a crash")
-    second = [Meetings(store, rank, 2) for rank in (1, 0)]
+    second = [Polls(store, rank, 2) for rank in (1, 0)]
     assert first[0].name == first[1].name != second[0].name == second[1].name
     assert not second[0].attend(1, Post())
 
 
 def test_a_rank_waits_for_as_long_as_another_gives_signs_of_life():
     store, clock = PlainStore(), [0.0]
-    meetings = Meetings(store, 0, 2, now=lambda: clock[0])
+    polls = Polls(store, 0, 2, now=lambda: clock[0])
     with pytest.raises(RanksApart, match="no sign of life"):
-        for pause in meetings.hold_round("save", None, first_of):
+        for pause in polls.all_reduce("save", None, first_of):
             clock[0] += pause
-            store.ask("add", meetings.sign_of_life, int(clock[0] < 100))
+            store.ask("add", polls.heartbeat, int(clock[0] < 100))
     assert 100 < clock[0] <= 101 + 2 * PATIENCE_SECONDS
 
 
 def test_and_not_at_all_for_one_whose_process_has_ended():
     with pytest.raises(RanksApart):
-        next(Meetings(PlainStore(), 0, 2, has_lost_a_rank=lambda: True).hold_round("save", None, first_of))
+        next(Polls(PlainStore(), 0, 2, has_lost_a_rank=lambda: True).all_reduce("save", None, first_of))
 
 
 def test_deleted_keys_end_the_agreement():
     store = PlainStore()
-    meetings = Meetings(store, 0, 2)
-    meetings.attend(1, Post())
-    store.ask("delete_key", f"{meetings.name}/agenda")
+    polls = Polls(store, 0, 2)
+    polls.attend(1, Post())
+    store.ask("delete_key", f"{polls.name}/agenda")
     with pytest.raises(RanksApart, match="were deleted"):
-        meetings.attend(2, Post())
+        polls.attend(2, Post())

@@ -61,9 +61,9 @@ def test_a_job_with_no_process_group_has_no_store():
 
 def test_signs_of_life_come_while_the_rank_is_busy(open_store, monkeypatch):
     signs = threading.Semaphore(0)
-    monkeypatch.setattr(module, "SIGN_OF_LIFE_SECONDS", 0.001)
+    monkeypatch.setattr(module, "HEARTBEAT_SECONDS", 0.001)
     store = open_store(SimpleNamespace(add=lambda key, count: count and signs.release()))
-    store.sign_of_life = "alive"
+    store.heartbeat = "alive"
     store.ask("add", "other", 0)
     assert all(signs.acquire(timeout=600) for _ in range(3))
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from guardtrain import MemoryGuard
 from guardtrain.common import liveness
-from guardtrain.common.liveness import Author
+from guardtrain.common.liveness import ProcessIdentity
 from guardtrain.log.format.stage_log import StageLog
 from guardtrain.log.write import background_writer, progress
 from guardtrain.log.write import run_log as tensorboard
@@ -143,13 +143,13 @@ def test_noise_a_warm_up_and_one_jump_are_no_rise(steps, seed, noise, jump_at, d
     ("author", "silence", "alive"),
     [
         (HERE, 10**6, True),
-        (Author(**GONE), 0, False),
+        (ProcessIdentity(**GONE), 0, False),
         (replace(HERE, pid=2**31 - 1), 0, False),
         (replace(HERE, machine="another"), 100, True),
         (replace(HERE, machine="another"), 130, False),
-        (Author(), 100, True),
-        (Author(), 130, None),
-        (Author(), 90_000, False),
+        (ProcessIdentity(), 100, True),
+        (ProcessIdentity(), 130, None),
+        (ProcessIdentity(), 90_000, False),
     ],
 )
 def test_a_process_that_can_be_seen_is_asked_and_otherwise_silence_decides(author, silence, alive):

@@ -12,7 +12,7 @@ import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from guardtrain.common import liveness
-from guardtrain.common.liveness import Author
+from guardtrain.common.liveness import ProcessIdentity
 from guardtrain.resume import claim, records
 from guardtrain.resume.claim import Claim, Heartbeat
 from guardtrain.resume.job import JobRefused, NameUnavailable
@@ -20,7 +20,7 @@ from tests.resume.support import QUIET, guards_files, interrupt, new_process, st
 from tests.training import Model
 
 pytestmark = [pytest.mark.usefixtures("as_the_first_fit"), QUIET]
-HERE = Author.this_process(pulses=True)
+HERE = ProcessIdentity.this_process(pulses=True)
 ELSEWHERE = replace(HERE, machine="another")
 
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from time import time
 
-from guardtrain.common.faults import Part
+from guardtrain.common.faults import Feature
 from guardtrain.compiling.fallback import Fallback
 from guardtrain.engine.event_log import EventLog
 from guardtrain.engine.observe.observer import Observer
@@ -66,7 +66,9 @@ class CalmSteps:
         self._host_band = self._band(self._host, bands, is_settled)
         if observer.device_memory is not None:
             self._device_band = self._band(observer.device_memory, bands, is_settled)
-        self._add_point = events.log.add_calm_point if events.log and not events.faults.is_off(Part.LOG) else _DISCARD
+        self._add_point = (
+            events.log.add_calm_point if events.log and not events.faults.is_off(Feature.LOG) else _DISCARD
+        )
         self._faults, self._logged = -1, math.nan
         observer.calm_steps_left = max(0, int(most_steps))
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from guardtrain.checkpoint.cost import SaveCost
-from guardtrain.common.faults import Faults, Part
+from guardtrain.common.faults import Faults, Feature
 from guardtrain.common.sizes import MIB
 from guardtrain.compiling.parts import uses_flex_attention
 from guardtrain.engine.options import Options
-from guardtrain.engine.training_loop import Run
+from guardtrain.engine.training_loop import TrainingLoop
 from guardtrain.log.format.curves import main_tag
 from guardtrain.policy import thresholds
 from guardtrain.policy.checkpoint.limits import CalmBand
@@ -51,15 +51,15 @@ class Observer:
         calm_steps_left: For `CalmSteps`. A full reading ends them.
     """
 
-    def __init__(self, run: Run, options: Options, faults: Faults) -> None:
-        self._run, self._options, self._faults = run, options, faults
-        self.host = faults.attempt(Part.HOST, HostSensor, run.local_ranks, faults) if options.tracks else None
+    def __init__(self, loop: TrainingLoop, options: Options, faults: Faults) -> None:
+        self._loop, self._options, self._faults = loop, options, faults
+        self.host = faults.isolate(Feature.HOST, HostSensor, loop.local_ranks, faults) if options.tracks else None
         self.device: DeviceSensor | None = None
         always = (each for each in RESOURCES if not each.on_device and each.applies is None)
         self._on_host = on_host = [ResourceReader(each, self.host) for each in always]
         self._occasional = [each for each in RESOURCES if each.applies is not None]
-        self._working: list[tuple[Part, Any, list[ResourceReader]]] = (
-            [(Part.HOST, self.host, on_host)] if self.host else []
+        self._working: list[tuple[Feature, Any, list[ResourceReader]]] = (
+            [(Feature.HOST, self.host, on_host)] if self.host else []
         )
         self.readers = {each.name: each for each in on_host}
         self.device_memory: ResourceReader | None = None
@@ -74,13 +74,13 @@ class Observer:
         self.steps_run = self._retries_before = 0
         self._pace_began: float | None = None
         self._save_cost: SaveCost | None = None
-        if run.checkpoints.writer and options.intervenes:
+        if loop.checkpoints.writer and options.intervenes:
             self._save_cost = SaveCost(
-                run.checkpoints.folder,
-                run.checkpoints.writer,
-                run.program.training_state,
-                rank=run.rank,
-                world_size=run.world_size,
+                loop.checkpoints.folder,
+                loop.checkpoints.writer,
+                loop.program.training_state,
+                rank=loop.rank,
+                world_size=loop.world_size,
             )
         self._has_searched_model = self._has_flex_attention = False
 
@@ -100,7 +100,7 @@ class Observer:
 
     def read(self, validating: bool = False) -> None:
         self.calm_steps_left = 0
-        for part, sensor, readers in self._working:
+        for feature, sensor, readers in self._working:
             try:
                 sensor.read()
                 for reader in readers:
@@ -111,8 +111,8 @@ class Observer:
                         reader.swing.observe(reader.level, peak, above_now, gain)
                         reader.has_validated |= validating
             except Exception as error:
-                self._working = [each for each in self._working if each[0] is not part]
-                self._faults.fail(part, error)
+                self._working = [each for each in self._working if each[0] is not feature]
+                self._faults.fail(feature, error)
         if (host := self.host) is not None and host.used > self.most_used:
             self.most_used = host.used
         if (device := self.device) is not None and device.allocated > self.most_allocated:
@@ -124,14 +124,14 @@ class Observer:
 
     def read_new_workers(self) -> Reading:
         if self.host is not None:
-            self._faults.attempt(Part.HOST, self.host.read, exact=True)
+            self._faults.isolate(Feature.HOST, self.host.read, exact=True)
         return self.read_again(HOST)
 
     def read_pools(self) -> tuple[float, float]:
         """What is free in the device's private pools, and the room beside them."""
         if self.device is None or self.device_memory is None:
             return 0.0, math.inf
-        self._faults.attempt(Part.DEVICE, self.device.read, exact=True)
+        self._faults.isolate(Feature.DEVICE, self.device.read, exact=True)
         return self.device.pooled, self.read_again(self.device_memory.name).room
 
     def end_step(self, calm_bands: Mapping[str, CalmBand]) -> bool:
@@ -157,7 +157,7 @@ class Observer:
         self.dense = {_USED: self.most_used / MIB} if self.most_used else {}
         if self.device is not None:
             self.dense[self._allocated_tag] = self.most_allocated / MIB
-        if self._run.rank:
+        if self._loop.rank:
             self.highest_mib = tuple(map(max, self.highest_mib, (self.most_used >> 20, self.most_allocated >> 20)))
         self.most_used = self.most_allocated = 0
         for reader in self._judged_each_step:
@@ -224,13 +224,13 @@ class Observer:
         faults, host, cost = self._faults, self.readers[HOST], self._save_cost
         children = self._children.take(self.steps_run) if self._judged else ()
         if cost is not None:
-            faults.attempt(Part.CHECKPOINT_SIZE, cost.estimate, self.steps_run, host.limit - host.level)
+            faults.isolate(Feature.CHECKPOINT_SIZE, cost.estimate, self.steps_run, host.limit - host.level)
         return Observation(
             moment,
             step,
             readings={each.name: each.observe(moment) for each in self._judged},
             samples={each.name: each.samples.take(self.steps_run) for each in self._judged},
-            schedule=self._run.schedule(),
+            schedule=self._loop.schedule(),
             ladder=ladder,
             children=children if any(children) else (),
             allocator=self._allocator(ladder),
@@ -239,10 +239,10 @@ class Observer:
             validation=validation,
             diagnosed=diagnosed,
             exhausted=exhausted,
-            can_follow=not faults.is_off(Part.GROWTH),
-            can_diagnose=not faults.is_off(Part.DIAGNOSIS),
-            can_release=not faults.is_off(Part.RELEASE),
-            can_recycle=any(children) and bool(faults.attempt(Part.RECYCLING, self._run.can_recycle)),
+            can_follow=not faults.is_off(Feature.GROWTH),
+            can_diagnose=not faults.is_off(Feature.DIAGNOSIS),
+            can_release=not faults.is_off(Feature.RELEASE),
+            can_recycle=any(children) and bool(faults.isolate(Feature.RECYCLING, self._loop.can_recycle)),
             seconds_a_step=self._seconds_a_step(),
         )
 
@@ -253,7 +253,7 @@ class Observer:
         return math.ceil(used / MIB), math.ceil(allocated / MIB)
 
     def as_peer(self) -> Peer:
-        return self.host.as_peer(self._run.rank) if self.host else Peer(self._run.rank)
+        return self.host.as_peer(self._loop.rank) if self.host else Peer(self._loop.rank)
 
     def share_node_with(self, peers: list[Peer]) -> None:
         if self.host is not None:
@@ -264,7 +264,7 @@ class Observer:
 
     def host_free_space(self, *, may_be_old: bool) -> int:
         """Slow with a fragmented heap."""
-        host = None if self._faults.is_off(Part.HOST) else self.host
+        host = None if self._faults.is_off(Feature.HOST) else self.host
         return host.resident_free_space(may_be_old=may_be_old) if host else 0
 
     def stop_sampling(self) -> None:
@@ -276,7 +276,7 @@ class Observer:
 
     def _read_peak(self) -> None:
         if self.host is not None:
-            self._faults.attempt(Part.HOST_DETAIL, self.host.read_peak)
+            self._faults.isolate(Feature.HOST_DETAIL, self.host.read_peak)
         self.read()
 
     def _stands_still(self) -> bool:
@@ -309,11 +309,11 @@ class Observer:
     def _find_device(self) -> None:
         if self.device is not None or not self._options.tracks:
             return
-        self.device = sensor = self._faults.attempt(Part.DEVICE, open_device, self._run.device)
+        self.device = sensor = self._faults.isolate(Feature.DEVICE, open_device, self._loop.device)
         if sensor is None:
             return
         on_device = [ResourceReader(each, sensor, str(sensor.device)) for each in RESOURCES if each.on_device]
-        self._working.append((Part.DEVICE, sensor, on_device))
+        self._working.append((Feature.DEVICE, sensor, on_device))
         self.device_memory = next(each for each in on_device if each.spec.is_memory)
         self._allocated_tag = main_tag(sensor.device.type)
         self.readers |= {each.name: each for each in on_device}
@@ -325,7 +325,7 @@ class Observer:
         if (device := self.device) is None or self.device_memory is None or not self._judged:
             return None
         if ladder.is_compiled and not self._has_searched_model:
-            self._has_searched_model, self._has_flex_attention = True, uses_flex_attention(self._run.program.model)
+            self._has_searched_model, self._has_flex_attention = True, uses_flex_attention(self._loop.program.model)
         sizes = (device.allocated, device.reserved, device.peak, device.other, device.stranded)
         retries = device.retries - self._retries_before
         return AllocatorReading(self.device_memory.name, *sizes, retries, self._has_flex_attention, device.pooled)

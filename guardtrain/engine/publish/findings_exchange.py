@@ -6,7 +6,7 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from guardtrain.common.faults import Part
+from guardtrain.common.faults import Feature
 from guardtrain.engine.event_log import EventLog
 from guardtrain.events import Diagnosis, diagnosis_from, event_from
 from guardtrain.log.format.logged_event import LoggedEvent, from_record
@@ -56,16 +56,16 @@ class FindingsExchange:
 
     def finish(self, diagnoses: list[Diagnosis], *, is_last: bool) -> None:
         """Every rank calls it, at a stop and at the end. A fault in it costs no round, since a save may follow."""
-        attempt = partial(self._events.faults.attempt, Part.SHARING)
-        attempt(self.send, diagnoses)
+        isolate = partial(self._events.faults.isolate, Feature.SHARING)
+        isolate(self.send, diagnoses)
         with contextlib.suppress(RanksApart):
-            self._ranks.first("sent", None, is_last=is_last)
-            attempt(self.receive)
-            everything = None if self._rank else attempt(self._pass_on, diagnoses)
-            everything = self._ranks.first("received", everything, is_last=is_last)
+            self._ranks.first_not_none("sent", None, is_last=is_last)
+            isolate(self.receive)
+            everything = None if self._rank else isolate(self._pass_on, diagnoses)
+            everything = self._ranks.first_not_none("received", everything, is_last=is_last)
             if self._rank and everything:
                 self._on_their_way.clear()
-                attempt(self._adopt, everything)
+                isolate(self._adopt, everything)
 
     def close(self, *, is_failing: bool) -> list[LoggedEvent]:
         """Returns this rank's events that rank 0 will not hear of, which it has to log itself."""

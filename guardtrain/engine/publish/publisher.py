@@ -8,19 +8,19 @@ from typing import Any
 
 from guardtrain import __version__
 from guardtrain.common.endings import Ending, ending_of
-from guardtrain.common.faults import Part
-from guardtrain.common.liveness import Author
+from guardtrain.common.faults import Feature
+from guardtrain.common.liveness import ProcessIdentity
 from guardtrain.compiling.fallback import Fallback
 from guardtrain.diagnosis.advice.cards import diagnosis_of
+from guardtrain.engine import text_tab
 from guardtrain.engine.event_log import EventLog
 from guardtrain.engine.observe.levels import slow_curves
 from guardtrain.engine.observe.observer import Observer
 from guardtrain.engine.out_of_memory import exhausted
-from guardtrain.engine import text_tab
 from guardtrain.engine.publish.findings_exchange import FindingsExchange
 from guardtrain.engine.publish.rank_levels import RankLevels
 from guardtrain.engine.publish.series_log import SeriesLog
-from guardtrain.engine.training_loop import Run
+from guardtrain.engine.training_loop import TrainingLoop
 from guardtrain.events import Diagnosis, Results
 from guardtrain.log.format.curves import GRAPHS, RUNG, STEPS_LEFT, worst_rank_tag
 from guardtrain.log.write.run_log import RunLog
@@ -40,7 +40,7 @@ class Publisher:
 
     def __init__(
         self,
-        run: Run,
+        loop: TrainingLoop,
         results: Results,
         observer: Observer,
         fallback: Fallback,
@@ -49,12 +49,12 @@ class Publisher:
         events: EventLog,
         series: SeriesLog,
     ) -> None:
-        self._run, self._results, self._observer, self._fallback = run, results, observer, fallback
+        self._loop, self._results, self._observer, self._fallback = loop, results, observer, fallback
         self._controller, self._ranks, self._events, self._faults = controller, ranks, events, events.faults
         self._between_fits: list[Diagnosis] = []
-        self._exchange = FindingsExchange(run.rank, ranks, events)
+        self._exchange = FindingsExchange(loop.rank, ranks, events)
         self._series = series
-        self._rank_levels = RankLevels(run, observer, ranks, events)
+        self._rank_levels = RankLevels(loop, observer, ranks, events)
         self._logged: list[tuple[Any, ...]] = []
 
     def start(self, between_fits: list[Diagnosis]) -> None:
@@ -62,26 +62,27 @@ class Publisher:
         self._publish_rungs()
 
     def record_start(self, *, diagnosing: bool, **fields: object) -> None:
-        run, log = self._run, self._events.log
+        loop, log = self._loop, self._events.log
         if diagnosing and (supervised := supervision()):
             self._events.supervisor = SupervisorClient(
                 supervised.folder,
                 self._results,
                 self._faults,
-                stage=run.stage,
-                fit=run.fit_name,
-                first_step=run.first_step,
+                stage=loop.stage,
+                fit=loop.fit_name,
+                first_step=loop.first_step,
             )
         self._events.write(
             RunLog.add_record,
-            run.first_step,
+            loop.first_step,
             "start",
-            stage=run.stage,
-            world_size=run.world_size,
+            stage=loop.stage,
+            world_size=loop.world_size,
             version=__version__,
             process=_PROCESS,
-            name=self._faults.attempt(Part.USERS_LOGGER, run.name) if log else None,
-            author=log and self._faults.attempt(Part.LOG, lambda: asdict(Author.this_process(pulses=log.pulses))),
+            name=self._faults.isolate(Feature.USERS_LOGGER, loop.name) if log else None,
+            author=log
+            and self._faults.isolate(Feature.LOG, lambda: asdict(ProcessIdentity.this_process(pulses=log.pulses))),
             **fields,
             diagnosing=diagnosing,
         )
@@ -100,23 +101,23 @@ class Publisher:
         if events.supervisor is not None:
             events.supervisor.note_step(events.step, is_growing=not self._controller.is_idle)
 
-    def share(self, *, is_meeting: bool) -> None:
+    def share(self, *, is_poll: bool) -> None:
         """Send new events to rank 0, which takes them in at each meeting."""
         if self._events.unshared:
-            self._faults.attempt(Part.SHARING, self._exchange.send, self._own_diagnoses())
-        if is_meeting and self._faults.attempt(Part.SHARING, self._exchange.receive):
+            self._faults.isolate(Feature.SHARING, self._exchange.send, self._own_diagnoses())
+        if is_poll and self._faults.isolate(Feature.SHARING, self._exchange.receive):
             self._publish_diagnoses()
-        if is_meeting:
-            self._faults.attempt(Part.RANK_LEVELS, self._rank_levels.meet)
+        if is_poll:
+            self._faults.isolate(Feature.RANK_LEVELS, self._rank_levels.meet)
 
     def share_with_all(self, *, is_last: bool) -> None:
         """Every rank calls it at a stop, and at the end."""
         if self._ranks.lag:
-            last_levels = partial(self._faults.attempt, Part.RANK_LEVELS, self._rank_levels.meet, is_last=True)
-            if self._run.rank:
+            last_levels = partial(self._faults.isolate, Feature.RANK_LEVELS, self._rank_levels.meet, is_last=True)
+            if self._loop.rank:
                 last_levels()
             self._exchange.finish(self._own_diagnoses(), is_last=is_last)
-            if not self._run.rank:  # every other has left its point by now
+            if not self._loop.rank:  # every other has left its point by now
                 last_levels()
 
     def curves(self) -> dict[str, float]:
@@ -134,20 +135,20 @@ class Publisher:
 
     def end(self, error: BaseException | None, *, is_failing: bool) -> None:
         events = self._events
-        unheard = self._faults.attempt(Part.SHARING, self._exchange.close, is_failing=is_failing)
+        unheard = self._faults.isolate(Feature.SHARING, self._exchange.close, is_failing=is_failing)
         self._publish_diagnoses()
         self._publish_rungs()
         if events.supervisor is not None:
             is_out_of_memory = error is not None and exhausted(error, self._observer) is not None
             events.supervisor.note_step(
-                self._run.first_step + self._observer.steps_run - 1, is_growing=not self._controller.is_idle
+                self._loop.first_step + self._observer.steps_run - 1, is_growing=not self._controller.is_idle
             )
             events.supervisor.close(error, is_out_of_memory=is_out_of_memory)
-        if self._run.rank and (unheard := events.unshared if unheard is None else unheard):
+        if self._loop.rank and (unheard := events.unshared if unheard is None else unheard):
             events.open()
             for event in unheard:
                 events.write(text_tab.add_event, event)
-        elif self._run.rank == 0:
+        elif self._loop.rank == 0:
             self._series.note_growth()
             events.write(RunLog.add_changed, events.step, self.curves(), always=True)
             events.write(
@@ -170,14 +171,14 @@ class Publisher:
         self._series.note_rung(ladder, self._results.rung)
 
     def _own_diagnoses(self) -> list[Diagnosis]:
-        listed = self._faults.attempt(Part.PUBLISHING, lambda: list(map(diagnosis_of, self._controller.accounts())))
+        listed = self._faults.isolate(Feature.PUBLISHING, lambda: list(map(diagnosis_of, self._controller.accounts())))
         return [*(listed or ()), *self._between_fits]
 
     def _publish_diagnoses(self) -> None:
         best: dict[tuple[Any, ...], Diagnosis] = {}  # ranks that leak alike give one diagnosis
         for each in sorted([*self._own_diagnoses(), *self._exchange.others_diagnoses], key=lambda d: -d.bytes_per_step):
             best.setdefault((each.cause, each.holder, each.location, each.device.partition(":")[0]), each)
-        if best or self._run.stage == "fit" or self._logged:
+        if best or self._loop.stage == "fit" or self._logged:
             self._results.diagnoses = list(best.values())
         if (listed := [(*key, each.steps_left is None) for key, each in best.items()]) != self._logged:
             self._logged = listed

@@ -7,7 +7,7 @@ from guardtrain.engine.event_log import EventLog
 from guardtrain.engine.observe.levels import limits_mib
 from guardtrain.engine.observe.observer import Observer
 from guardtrain.engine.publish.spacing import Spacing
-from guardtrain.engine.training_loop import Run
+from guardtrain.engine.training_loop import TrainingLoop
 from guardtrain.log.format.stage_log import RankLevel
 from guardtrain.log.write.run_log import RunLog
 from guardtrain.ranks.store import RanksApart
@@ -19,15 +19,15 @@ _RANKS_AT_FULL_DETAIL = 16  # more of them send less often, so that neither the 
 class RankLevels:
     """At some meetings each rank leaves a point in the inbox, and rank 0 takes those that have come."""
 
-    def __init__(self, run: Run, observer: Observer, ranks: Ranks, events: EventLog) -> None:
-        self._rank, self._observer, self._ranks, self._events = run.rank, observer, ranks, events
-        self._every = math.ceil(run.world_size / _RANKS_AT_FULL_DETAIL)
-        self._spacing, self._meetings = Spacing(self._every), 0
+    def __init__(self, loop: TrainingLoop, observer: Observer, ranks: Ranks, events: EventLog) -> None:
+        self._rank, self._observer, self._ranks, self._events = loop.rank, observer, ranks, events
+        self._every = math.ceil(loop.world_size / _RANKS_AT_FULL_DETAIL)
+        self._spacing, self._polls = Spacing(self._every), 0
 
     def meet(self, *, is_last: bool = False) -> None:
         if (inbox := self._ranks.inbox) is None:
             return
-        self._meetings += 1
+        self._polls += 1
         with contextlib.suppress(RanksApart):
             if self._rank == 0:
                 if levels := inbox.take_levels():
@@ -38,7 +38,7 @@ class RankLevels:
     def _own(self, is_last: bool) -> RankLevel | None:
         observer, spacing = self._observer, self._spacing
         steps, highest = observer.steps_run, observer.highest_mib
-        is_routine = self._meetings % self._every == self._rank % self._every and spacing.has_waited(steps)
+        is_routine = self._polls % self._every == self._rank % self._every and spacing.has_waited(steps)
         if not (is_last or is_routine or spacing.has_risen(highest)):
             return None
         spacing.note(steps, highest)

@@ -2,14 +2,14 @@
 
 import math
 
-from guardtrain.common.faults import Part
+from guardtrain.common.faults import Feature
 from guardtrain.compiling.ladder import Ladder
 from guardtrain.compiling.words import describe_rungs
 from guardtrain.engine.event_log import EventLog
 from guardtrain.engine.observe.levels import interim_reader, main_curves, slow_curves
 from guardtrain.engine.observe.observer import Observer
 from guardtrain.engine.publish.contents import ContentsMeter
-from guardtrain.engine.training_loop import Run
+from guardtrain.engine.training_loop import TrainingLoop
 from guardtrain.log.format.stage_log import EPOCH_END, SANITY_CHECK, TRAINING, VALIDATING
 from guardtrain.log.write.run_log import RunLog
 from guardtrain.policy.arrangement import TOP, named_rungs
@@ -22,10 +22,10 @@ from guardtrain.sensing.resources import BY_NAME
 class SeriesLog:
     """It does nothing on a rank that has no log."""
 
-    def __init__(self, run: Run, observer: Observer, controller: Controller, events: EventLog) -> None:
+    def __init__(self, loop: TrainingLoop, observer: Observer, controller: Controller, events: EventLog) -> None:
         self._observer, self._controller, self._events, self._faults = observer, controller, events, events.faults
-        self._has_phases = run.stage == "fit" and run.program.framework is not None  # a plain loop does not tell them
-        self._contents = ContentsMeter(run.program, observer)
+        self._has_phases = loop.stage == "fit" and loop.program.framework is not None  # a plain loop does not tell them
+        self._contents = ContentsMeter(loop.program, observer)
         self._rung = ("eager", TOP)
         self._forecast_on: str | None = None
         if events.log is not None:
@@ -59,10 +59,10 @@ class SeriesLog:
         """Call every few steps."""
         self.note_growth()
         if self._may_weigh():
-            self._faults.attempt(Part.CONTENTS, self._contents.look, self._events.log, self._events.step)
+            self._faults.isolate(Feature.CONTENTS, self._contents.look, self._events.log, self._events.step)
 
     def note_growth(self) -> None:
-        self._faults.attempt(Part.PUBLISHING, self._note_growth)
+        self._faults.isolate(Feature.PUBLISHING, self._note_growth)
 
     def _note_growth(self) -> None:
         """The curve of the steps left does not say whose limit it is about, and just ends when nothing grows."""
@@ -79,7 +79,7 @@ class SeriesLog:
         """Holders are often emptied between two phases, so they are weighed on both sides."""
         if self._has_phases:
             if phase != TRAINING and self._may_weigh():
-                self._faults.attempt(Part.CONTENTS, self._contents.end_phase, self._events.log, self._events.step)
+                self._faults.isolate(Feature.CONTENTS, self._contents.end_phase, self._events.log, self._events.step)
             self._events.write(RunLog.enter, phase, validates_after=validates_after)
 
     def _may_weigh(self) -> bool:

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from guardtrain.common.faults import Part
+from guardtrain.common.faults import Feature
 from guardtrain.engine.training_loop import Due
 from guardtrain.integrations.lightning.internals import loops as lightning
 from guardtrain.integrations.lightning.interruption import Interruption
-from guardtrain.integrations.lightning.saving import TrainerSaver
+from guardtrain.integrations.lightning.saving import TrainerWriter
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -26,7 +26,7 @@ class BetweenSteps:
     """
 
     def __init__(
-        self, trainer: "Trainer", session: "Session", saver: TrainerSaver, close: Callable[[BaseException], None]
+        self, trainer: "Trainer", session: "Session", saver: TrainerWriter, close: Callable[[BaseException], None]
     ) -> None:
         self._trainer, self._session, self._saver, self._close = trainer, session, saver, close
         self.interruption: Interruption | None = None
@@ -64,7 +64,7 @@ class BetweenSteps:
     def _before_validation(self) -> None:
         if self._trainer.sanity_checking:
             return
-        self._session.faults.attempt(Part.WEIGHTS, self._saver.note_weights)
+        self._session.faults.isolate(Feature.WEIGHTS, self._saver.note_weights)
         self._save_for_signal()
         if Due.CHECKPOINT in self._due:
             self._due &= ~Due.CHECKPOINT

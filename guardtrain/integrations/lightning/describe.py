@@ -8,13 +8,13 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from guardtrain.checkpoint.backend import CheckpointBackend, Writer
+from guardtrain.checkpoint.backend import CheckpointBackend, CheckpointWriter
 from guardtrain.checkpoint.find import Pointer
 from guardtrain.common.file_tree import absolute
 from guardtrain.diagnosis.census.nodes import Root
 from guardtrain.diagnosis.program import Program
 from guardtrain.engine.options import Options
-from guardtrain.engine.training_loop import Run
+from guardtrain.engine.training_loop import TrainingLoop
 from guardtrain.integrations.lightning.internals import loading as lightning_loading
 from guardtrain.integrations.lightning.internals import loops as lightning
 from guardtrain.integrations.lightning.internals import saving as lightning_saving
@@ -35,8 +35,13 @@ _PASS_IT = "trainer.fit(..., ckpt_path=guardtrain.latest_checkpoint({folder!r}))
 
 
 def describe(
-    trainer: "Trainer", options: Options, stage: str, state: object, writer: Writer | None, fit: "ResumableFit | None"
-) -> Run:
+    trainer: "Trainer",
+    options: Options,
+    stage: str,
+    state: object,
+    writer: CheckpointWriter | None,
+    fit: "ResumableFit | None",
+) -> TrainingLoop:
     notices = fit.notices if fit else []
     folder = fit.job.folder if fit else lightning.guards_folder(trainer, options.dirpath)
     is_fit = stage == "fit"
@@ -56,7 +61,7 @@ def describe(
             [absolute(trainer.default_root_dir)] if options.stops and lightning_loading.is_under_slurm() else [],
         ),
     )
-    run = Run(
+    run = TrainingLoop(
         program=Program(
             trainer.lightning_module, partial(_roots, trainer, stage), lambda: list(trainer.optimizers), trainer
         ),

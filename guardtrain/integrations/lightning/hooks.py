@@ -5,7 +5,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from guardtrain.common import console
-from guardtrain.common.faults import Part
+from guardtrain.common.faults import Feature
 from guardtrain.common.message import STOP_ENDS_THE_PROGRAM
 from guardtrain.compiling.ladder import refuse_compiling_twice
 from guardtrain.compiling.rungs import USER
@@ -28,18 +28,18 @@ if TYPE_CHECKING:
     from guardtrain.integrations.lightning.between_steps import BetweenSteps
     from guardtrain.integrations.lightning.other_loggers import OtherLoggers
     from guardtrain.integrations.lightning.resume.resumable_fit import ResumableFit
-    from guardtrain.integrations.lightning.saving import TrainerSaver
+    from guardtrain.integrations.lightning.saving import TrainerWriter
     from guardtrain.integrations.lightning.skipping import BatchSkipper
 
 _OF_THE_RUN = ("_session", "_saver", "_between_steps", "_after_fit", "_fit", "_skipper", "_loggers")
 
 
-class WatchingCallback(ShowsResults, Callback):
+class SessionCallback(ShowsResults, Callback):
     """Turns Lightning's hooks into calls on a `Session`, which exists only while a stage runs."""
 
     _gives_way = False  # whether GUARDTRAIN added it, so that it leaves a Trainer that has another
     # What a fit has for as long as it runs. No pickle has them.
-    _saver: "TrainerSaver | None" = None
+    _saver: "TrainerWriter | None" = None
     _between_steps: "BetweenSteps | None" = None
     _after_fit: Callable[[], None] | None = None
     _fit: "ResumableFit | None" = None
@@ -210,11 +210,11 @@ class WatchingCallback(ShowsResults, Callback):
             from guardtrain.engine.session import Session
             from guardtrain.integrations.lightning.between_steps import BetweenSteps
             from guardtrain.integrations.lightning.describe import describe
-            from guardtrain.integrations.lightning.saving import TrainerSaver
+            from guardtrain.integrations.lightning.saving import TrainerWriter
             from guardtrain.resume.state.kinds import is_users
 
             refuse_compiling_twice(trainer.lightning_module, self._options.rungs)  # configure_model has run by now
-            saver = TrainerSaver(trainer, self._fit) if self._stage == "fit" and self._options.intervenes else None
+            saver = TrainerWriter(trainer, self._fit) if self._stage == "fit" and self._options.intervenes else None
             writer = saver.describe() if saver else None
             run = describe(trainer, self._options, self._stage, self._state, writer, self._fit)
             earlier_events = len(self._own_results.events)
@@ -259,8 +259,8 @@ class WatchingCallback(ShowsResults, Callback):
             self._state = session.state()
             self._after_fit = partial(self._remove_safety_checkpoints, session) if error is None else None
             if lightning.is_spawned(trainer):
-                session.faults.attempt(
-                    Part.SPAWN_RESULTS, self._spawn_results.write, self._own_results, trainer.global_rank
+                session.faults.isolate(
+                    Feature.SPAWN_RESULTS, self._spawn_results.write, self._own_results, trainer.global_rank
                 )
 
     def _fail(self, trainer: "Trainer", error: BaseException) -> None:
@@ -293,7 +293,7 @@ class WatchingCallback(ShowsResults, Callback):
     def _refuse_overlap(self, trainer: "Trainer") -> None:
         mine = self._options
         for other in trainer.callbacks:  # type: ignore[attr-defined]
-            if other is not self and isinstance(other, WatchingCallback) and not other._gives_way:
+            if other is not self and isinstance(other, SessionCallback) and not other._gives_way:
                 theirs = other._options
                 if mine.intervenes or theirs.intervenes or mine.tracks == theirs.tracks:
                     raise ValueError(

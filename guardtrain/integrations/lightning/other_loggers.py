@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from guardtrain.common.faults import Part
+from guardtrain.common.faults import Feature
 from guardtrain.common.text import terminal_text
 from guardtrain.engine.session import Session
 from guardtrain.events import Event
@@ -121,12 +121,12 @@ class OtherLoggers:
 
     def __init__(self, loggers: Sequence[Any], session: Session, events: list[Event], earlier: int) -> None:
         self._targets = [_kind_of(each)(each) for each in loggers]
-        self._session, self._attempt = session, session.faults.attempt
+        self._session, self._isolate = session, session.faults.isolate
         self._events, self._sent = events, set(map(id, events[:earlier]))
 
     def end_step(self, step: int, *, is_logged: bool) -> None:
         if is_logged:
-            self._attempt(Part.USERS_LOGGER, self._send_scalars, step)
+            self._isolate(Feature.USERS_LOGGER, self._send_scalars, step)
         self.send_events()
 
     def send_events(self) -> None:
@@ -135,12 +135,12 @@ class OtherLoggers:
             for event in [each for each in self._events if id(each) not in self._sent]:
                 self._sent.add(id(event))
                 for target in self._targets:
-                    self._attempt(Part.EVENTS_TO_USERS_LOGGER, target.add_event, event)
+                    self._isolate(Feature.EVENTS_TO_USERS_LOGGER, target.add_event, event)
 
     def finish(self) -> None:
         self.send_events()
         for target in self._targets:
-            self._attempt(Part.USERS_LOGGER, target.finish)
+            self._isolate(Feature.USERS_LOGGER, target.finish)
 
     def _send_scalars(self, step: int) -> None:
         scalars = self._session.scalars()

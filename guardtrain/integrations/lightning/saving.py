@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from guardtrain.checkpoint import consistency, streaming
-from guardtrain.checkpoint.backend import Writer
+from guardtrain.checkpoint.backend import CheckpointWriter
 from guardtrain.diagnosis.program import TrainingState
 from guardtrain.integrations.lightning.internals import loops as lightning
 from guardtrain.integrations.lightning.internals import saving as lightning_saving
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _SAMPLED_PARAMETERS, _SAMPLED_VALUES = 4, 64
 
 
-class TrainerSaver:
+class TrainerWriter:
     """One fit's.
 
     Attributes:
@@ -34,11 +34,11 @@ class TrainerSaver:
         self.is_updating = False
         self._trained: list[torch.Tensor] | None = None
 
-    def describe(self) -> Writer:
+    def describe(self) -> CheckpointWriter:
         trainer = self._trainer
         is_replicated = lightning_saving.is_replicated(trainer)
         is_gathered = lightning_saving.gathers_checkpoint(trainer)
-        return Writer(
+        return CheckpointWriter(
             partial(self._save, alone=False),
             partial(self._save, alone=True) if is_replicated else None,
             self._obstacle,

@@ -17,7 +17,7 @@ from guardtrain.integrations.lightning.internals import loops as lightning
 from guardtrain.integrations.lightning.internals import saving as lightning_saving
 from guardtrain.integrations.lightning.internals import stepping as lightning_stepping
 from guardtrain.integrations.lightning.internals.stepping import Batch
-from guardtrain.integrations.lightning.saving import TrainerSaver
+from guardtrain.integrations.lightning.saving import TrainerWriter
 from guardtrain.patching.wrapping import wrap
 from guardtrain.policy.remedies.skipping import FailureCount
 from guardtrain.remedies.ddp_stand_in import DdpStandIn, Phase
@@ -34,7 +34,7 @@ _LONGEST_ERROR = 200
 class BatchSkipper:
     """One fit's. Where no batch could be skipped safely, it says so at once, and installs nothing."""
 
-    def __init__(self, trainer: "Trainer", session: "Session", saver: TrainerSaver) -> None:
+    def __init__(self, trainer: "Trainer", session: "Session", saver: TrainerWriter) -> None:
         self._trainer, self._session, self._saver = trainer, session, saver
         self._failures, self._phase, self._loss = FailureCount(), Phase.FORWARD, None
         self._in_gradient = 0  # this step's batches
@@ -44,7 +44,7 @@ class BatchSkipper:
         model = trainer.strategy.model
         obstacle = _obstacle(trainer)
         if trainer.world_size > 1:
-            obstacle = session.first("skip", obstacle)
+            obstacle = session.first_not_none("skip", obstacle)
             obstacle = obstacle if session.are_ranks_together else "the ranks cannot agree on it"
         if obstacle:
             text = f"on_oom='skip' acts as 'raise' in this fit, since {obstacle}."

@@ -2,13 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
-from guardtrain.integrations.lightning.hooks import WatchingCallback
+from guardtrain.integrations.lightning.hooks import SessionCallback
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
 
-class StatefulCallback(WatchingCallback):
+class StatefulCallback(SessionCallback):
     """Keeps the job's name, its verdict on compilation and its position in checkpoints, as plain data."""
 
     def state_dict(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import math
 from typing import Any, TypeVar
 
 from guardtrain.common.endings import PRUNED
-from guardtrain.common.liveness import Author
+from guardtrain.common.liveness import ProcessIdentity
 from guardtrain.events import Diagnosis, diagnosis_from, event_from
 from guardtrain.log.format.logged_event import from_record
 from guardtrain.log.format.stage_log import ENDINGS, Holding, RankLevel, Series, Snapshot, StageLog
@@ -63,7 +63,7 @@ def _apply(part: StageLog, record: dict[str, Any], step: int, wall_time: float) 
         part.process, part.name = _typed(record.get("process", ""), str), _typed(record.get("name") or "", str)
         if author := record.get("author"):
             machine, pid = _typed(author["machine"], str), _count(author["pid"])
-            part.author = Author(machine, pid, _number(author["started"]), bool(author["pulses"]))
+            part.author = ProcessIdentity(machine, pid, _number(author["started"]), bool(author["pulses"]))
         part.resumed, part.diagnosing = bool(record.get("resumed")), bool(record.get("diagnosing", True))
         part.world_size, part.first_step, part.first_time = _typed(record.get("world_size", 1), int), step, wall_time
     elif kind == "event":

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from numpy.typing import ArrayLike
 
-from guardtrain.common.liveness import Author
+from guardtrain.common.liveness import ProcessIdentity
 from guardtrain.events import Diagnosis
 from guardtrain.log.format.curves import MOST_POINTS, VALIDATION, Curve, main_tag
 from guardtrain.log.format.logged_event import LoggedEvent
@@ -100,7 +100,7 @@ class StageLog:
     job: str = ""
     process: str = ""
     name: str = ""
-    author: Author = field(default_factory=Author)
+    author: ProcessIdentity = field(default_factory=ProcessIdentity)
     stage: str = "fit"
     resumed: bool = False
     diagnosing: bool = True

@@ -68,13 +68,13 @@ class BackgroundWriter:
                     lambda: self._served < self._asked or self._is_closed or self._is_woken, ROUND_SECONDS
                 )
                 asked, is_last, self._is_woken = self._asked, self._is_closed, False
-            self._attempt(deliver)
+            self._isolate(deliver)
             with self._changed:
                 self._served = asked
                 self._changed.notify_all()
-        self._attempt(finish)
+        self._isolate(finish)
 
-    def _attempt(self, action: Callable[[], None]) -> None:
+    def _isolate(self, action: Callable[[], None]) -> None:
         self._busy_since = time.monotonic()
         try:
             action()

@@ -40,7 +40,7 @@ def diagnosis_interval(growth: Growth) -> int:
     """The steps between two censuses."""
     least = EARLY_LOOK_STEPS if growth.is_early else thresholds.LOOK_STEPS
     interval = max(least, growth.blocks(thresholds.LOOK_BLOCKS))
-    if growth.state is State.WATCHING and not growth.findings:
+    if growth.state is State.DIAGNOSED and not growth.findings:
         for_a_lull = int(LULL_INTERVAL_SHARE * (growth.history.count - growth.rise.start))
         interval = min(LULL_INTERVAL_FACTOR * interval, max(interval, for_a_lull))
     cycle = growth.history.detector.cycle_length

@@ -188,7 +188,7 @@ class Growth:
             return None
         rise = Rise(0, self.history.reading.level, rate, math.ceil(self.rise.block * self.rise.rate / rate))
         rest = Growth(self.history, rise, step, self.findings)
-        rest.state, rest.was_tried = State.WATCHING, self.was_tried
+        rest.state, rest.was_tried = State.DIAGNOSED, self.was_tried
         rest.allocated_rate, rest.grown_when_diagnosed = self.allocated_rate, self.history.threshold
         return rest
 

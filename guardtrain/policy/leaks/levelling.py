@@ -11,7 +11,7 @@ FLAT_SPAN_FACTOR = 4  # for each earlier withdrawal, so that growth in spells is
 
 def has_slowed_unexplained(growth: Growth) -> bool:
     """Such a rise is found afresh, at the scale that suits it now."""
-    is_unexplained = growth.state is State.WATCHING and not growth.findings
+    is_unexplained = growth.state is State.DIAGNOSED and not growth.findings
     return is_unexplained and not still_growing(growth.rate, growth.rise.rate)
 
 

@@ -6,7 +6,7 @@ from enum import Enum
 class State(Enum):
     RISING = "rising"  # seen on the curve, and waiting for a diagnosis
     DIAGNOSING = "diagnosing"
-    WATCHING = "watching"  # diagnosed; its findings are judged as evidence arrives
+    DIAGNOSED = "watching"  # diagnosed; its findings are judged as evidence arrives
     ON_TRIAL = "on trial"  # the job runs on a lower rung, to see whether it stops
     CURED = "cured"  # a lower rung stopped it, or new workers did for now
     RELEASING = "releasing"  # a release keeps it in check
@@ -40,11 +40,11 @@ TRANSITIONS: dict[State, dict[Trigger, State]] = {
         Trigger.WORKERS_RECYCLED: State.CURED,
     },
     State.DIAGNOSING: {
-        Trigger.DIAGNOSED: State.WATCHING,
+        Trigger.DIAGNOSED: State.DIAGNOSED,
         Trigger.WORKERS_RECYCLED: State.CURED,
-        Trigger.FAULT: State.WATCHING,
+        Trigger.FAULT: State.DIAGNOSED,
     },
-    State.WATCHING: {
+    State.DIAGNOSED: {
         Trigger.DIAGNOSIS_STARTED: State.DIAGNOSING,
         Trigger.RELEASE_WORKED: State.RELEASING,
         Trigger.WORKERS_RECYCLED: State.CURED,
@@ -58,8 +58,8 @@ TRANSITIONS: dict[State, dict[Trigger, State]] = {
         Trigger.RUNG_FAILED: State.ON_TRIAL,
         Trigger.PART_LEFT: State.ON_TRIAL,
         Trigger.RUNG_HELPED: State.CURED,
-        Trigger.TRIAL_FAILED: State.WATCHING,
-        Trigger.FAULT: State.WATCHING,
+        Trigger.TRIAL_FAILED: State.DIAGNOSED,
+        Trigger.FAULT: State.DIAGNOSED,
     },
     State.CURED: {
         Trigger.SUPERSEDED: State.ENDED,

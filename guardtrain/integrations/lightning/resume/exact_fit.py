@@ -7,9 +7,9 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
-from guardtrain.checkpoint.backend import Writer
+from guardtrain.checkpoint.backend import CheckpointWriter
 from guardtrain.common import console
-from guardtrain.common.faults import Faults, Part
+from guardtrain.common.faults import Faults, Feature
 from guardtrain.diagnosis.program import TrainingState
 from guardtrain.integrations.lightning.internals import state as lightning_state
 from guardtrain.integrations.lightning.resume.fit_data import FitData
@@ -53,7 +53,7 @@ class ExactFit:
         self._loggers = LoggerRuns(trainer, journal.job, faults)
         self._state = FitState(trainer, data, self._loggers, faults)
         self.restoring: Restoring | None = None
-        self.writer: Writer | None = None
+        self.writer: CheckpointWriter | None = None
         self._saving: StateSaving | None = None
         self._while_training = contextlib.ExitStack()
         self._until_teardown = contextlib.ExitStack()
@@ -124,7 +124,7 @@ class ExactFit:
         if choice is None or not trainer.strategy.broadcast(self._may_save_end()):
             return
         path = state_files.finished_path(self._journal.job.folder, choice.record.name)
-        self._faults.attempt(Part.FINISHED_FIT, self._write_end, path)
+        self._faults.isolate(Feature.FINISHED_FIT, self._write_end, path)
 
     def _write_end(self, path: str) -> None:
         assert self.writer is not None

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from guardtrain.common.faults import Faults, Part
+from guardtrain.common.faults import Faults, Feature
 from guardtrain.integrations.lightning.internals import loading as lightning_loading
 from guardtrain.integrations.lightning.internals import loops as lightning
 from guardtrain.integrations.lightning.internals import metrics as lightning_metrics
@@ -106,7 +106,9 @@ class FitData:
         if len(self.with_own_state) == len(lightning.train_loaders(trainer)):
             return None
         is_followed = lightning_position.is_iterating_over(trainer, self._iterables)
-        if self._faults.is_off(Part.POSITION) or not (is_followed and all(each.is_replayable for each in self.tracked)):
+        if self._faults.is_off(Feature.POSITION) or not (
+            is_followed and all(each.is_replayable for each in self.tracked)
+        ):
             return "the guard did not see the DataLoader begin"
         return None if all(each.is_in_order for each in self.tracked) else "the DataLoader has in_order=False"
 
@@ -119,8 +121,8 @@ class FitData:
     def beginning_epoch(self) -> contextlib.ExitStack:
         """Within it, an `iter` of Lightning's begins the epoch's data."""
         if self.has_other_loaders:
-            self._faults.attempt(Part.POSITION, self._make_trackers)
-        if self.tracked and not self._faults.is_off(Part.POSITION):
+            self._faults.isolate(Feature.POSITION, self._make_trackers)
+        if self.tracked and not self._faults.is_off(Feature.POSITION):
             self._swapped.callback(lightning_position.iterate_over(self._trainer, self._iterables))
             for each in self.tracked:
                 each.is_epoch_start = True
@@ -222,9 +224,9 @@ class FitData:
 
     def _load(self, load: Callable[[], object]) -> None:
         if self.loaders or not self.at_loading:
-            self.at_loading = self._faults.attempt(Part.POSITION, Generators({}).read) or {}
+            self.at_loading = self._faults.isolate(Feature.POSITION, Generators({}).read) or {}
         else:
-            self._faults.attempt(Part.POSITION, self.generators.write, self.at_loading)
+            self._faults.isolate(Feature.POSITION, self.generators.write, self.at_loading)
         with self._swapped:
             load()
 

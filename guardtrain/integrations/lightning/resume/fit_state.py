@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch.utils.data import Dataset
 
-from guardtrain.common.faults import Faults, Part
+from guardtrain.common.faults import Faults, Feature
 from guardtrain.common.sizes import MIB
 from guardtrain.integrations.lightning.internals import loops as lightning
 from guardtrain.integrations.lightning.internals import metrics as lightning_metrics
@@ -80,7 +80,7 @@ class FitState:
 
     def look(self, action: Callable[..., object], *arguments: object) -> None:
         """Call one of the methods that read the program. A fault in that costs the restart, and never the fit."""
-        self._faults.attempt(Part.STATE, action, *arguments)
+        self._faults.isolate(Feature.STATE, action, *arguments)
 
     def walk(self) -> Walk:
         return Walk(lightning_state.roots(self._trainer, self._settings), self.nodes, self._variables)
@@ -177,7 +177,7 @@ class FitState:
     def save(self, path: str, place: Place, in_checkpoint: list[InCheckpoint]) -> None:
         """Write this rank's state file. Raise `CannotSave` if a resume from it would not be exact."""
         trainer = self._trainer
-        if self.baseline is None or self._faults.is_off(Part.STATE):
+        if self.baseline is None or self._faults.is_off(Feature.STATE):
             raise CannotSave("the guard could not read the program's state.")
         self._check_place(place)
         check_recurrent_dropout(trainer.lightning_module)

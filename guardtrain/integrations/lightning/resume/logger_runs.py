@@ -8,7 +8,7 @@ and that is taken back to the checkpoint. The second run is removed if it is onl
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from guardtrain.common.faults import Faults, Part
+from guardtrain.common.faults import Faults, Feature
 from guardtrain.integrations.lightning.internals import loops as lightning
 from guardtrain.integrations.lightning.resume.logger_folders import CsvRun, TensorBoardRun
 from guardtrain.integrations.lightning.resume.logger_run import LoggerRun
@@ -33,7 +33,7 @@ def before_loggers_open(trainer: "Trainer") -> None:
     """Note what can no longer be seen once Lightning has opened the loggers, which it does before any hook."""
     for name, kind in _KINDS.items():
         for logger in _loggers(trainer, name):
-            Faults(lambda part, error: None).attempt(Part.LOGGER_RUN, kind.before_opening, logger)
+            Faults(lambda part, error: None).isolate(Feature.LOGGER_RUN, kind.before_opening, logger)
 
 
 class LoggerRuns:
@@ -49,12 +49,12 @@ class LoggerRuns:
         self._runs: dict[str, LoggerRun] = {}
         for name, kind in _KINDS.items():
             for number, logger in enumerate(_loggers(trainer, name)):
-                if run := self._attempt(kind, logger, job, trainer):
+                if run := self._isolate(kind, logger, job, trainer):
                     self._runs[f"{name} {number}"] = run
 
     def state(self) -> dict[str, Any]:
         """Flush the loggers, and return where each has got to, as plain data."""
-        return {key: self._attempt(run.state) for key, run in self._runs.items()}
+        return {key: self._isolate(run.state) for key, run in self._runs.items()}
 
     def carry_on(self, state: dict[str, Any], *, is_latest: bool = True) -> None:
         """Move each logger to the run that it had, and drop what was logged there after the `state`.
@@ -64,25 +64,25 @@ class LoggerRuns:
         """
         for key, run in self._runs.items():
             if earlier := state.get(key):
-                self._attempt(run.carry_on, earlier, is_latest)
+                self._isolate(run.carry_on, earlier, is_latest)
         for run in self._runs.values():  # only now, since two loggers may share a folder
-            self._attempt(run.tidy)
+            self._isolate(run.tidy)
 
     def close(self) -> None:
         """Call when the fit ends, in whatever way."""
         runs, self._runs = self._runs, {}
         if self._trainer.interrupted:
             for run in runs.values():
-                self._attempt(run.give_up)
+                self._isolate(run.give_up)
 
     def folders(self) -> list[str]:
         """List the absolute paths of the local folders that the loggers write to."""
-        folders = (self._attempt(run.folder) for run in self._runs.values())
+        folders = (self._isolate(run.folder) for run in self._runs.values())
         return [folder for folder in folders if folder and "://" not in folder]
 
-    def _attempt(self, call: Callable[..., T], *arguments: Any) -> T | None:
-        self._faults.off.discard(Part.LOGGER_RUN)
-        return self._faults.attempt(Part.LOGGER_RUN, call, *arguments)
+    def _isolate(self, call: Callable[..., T], *arguments: Any) -> T | None:
+        self._faults.off.discard(Feature.LOGGER_RUN)
+        return self._faults.isolate(Feature.LOGGER_RUN, call, *arguments)
 
 
 def _loggers(trainer: "Trainer", class_name: str) -> list[Any]:

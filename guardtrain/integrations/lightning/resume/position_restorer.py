@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from guardtrain.common.faults import Faults, Part
+from guardtrain.common.faults import Faults, Feature
 from guardtrain.common.message import notice
 from guardtrain.events import MemoryLimitReached
 from guardtrain.integrations.lightning.internals import loops as lightning
@@ -35,7 +35,7 @@ _GIVE_IT_A_STATE = (
 )
 
 
-class CarryOn:
+class PositionRestorer:
     """Restores a resumed fit's loaders and random generators.
 
     Args:
@@ -75,7 +75,7 @@ class CarryOn:
         self._undo: list[Callable[[], None]] = []
         if restoring is None:
             if self._is_own and not data.loaders:
-                data.at_loading = faults.attempt(Part.POSITION, decode, self._stored.at_loading) or {}
+                data.at_loading = faults.isolate(Feature.POSITION, decode, self._stored.at_loading) or {}
             self._undo.append(lightning_position.hook_into_reset(trainer, self._reset))
 
     @property
@@ -123,7 +123,7 @@ class CarryOn:
             self._check_streams()
         lightning_position.set_batches_done(trainer, place.batches, is_last=place.is_last)
         if self._restoring is None:
-            self._faults.attempt(Part.POSITION, self._restore_sums)
+            self._faults.isolate(Feature.POSITION, self._restore_sums)
         if self._is_endless:
             raise MemoryLimitReached(
                 f"{_STREAM_LEAKS}, so this epoch would never end. {_GIVE_IT_A_STATE}.",
@@ -137,8 +137,8 @@ class CarryOn:
         with self._data.generators.kept(self._stored.states.keys()):
             with self._replaying():
                 move_data()
-            self._faults.attempt(Part.POSITION, self._start_validators)
-        self._faults.attempt(Part.POSITION, self._restore_generators)
+            self._faults.isolate(Feature.POSITION, self._start_validators)
+        self._faults.isolate(Feature.POSITION, self._restore_generators)
 
     def _replaying(self) -> contextlib.AbstractContextManager[None]:
         if self._restoring is None:
@@ -191,7 +191,7 @@ class CarryOn:
         if len(self._data.loaders) == len(self._stored.passes):
             for loader, stored in zip(self._data.loaders, self._stored.passes, strict=True):
                 if loader is not None and stored is not None:
-                    self._faults.attempt(Part.POSITION, loader.go_past, self._for_this_rank(stored), self._salt)
+                    self._faults.isolate(Feature.POSITION, loader.go_past, self._for_this_rank(stored), self._salt)
 
     def _move_data(self) -> None:
         trainer, data, stored, session = self._trainer, self._data, self._stored, self._session()
@@ -239,7 +239,7 @@ class CarryOn:
             *_, (frame, _) = traceback.walk_tb(error.__traceback__)
             if isinstance(error, JobRefused) or not str(frame.f_globals.get("__name__")).startswith("guardtrain."):
                 raise
-            self._faults.fail(Part.POSITION, error)
+            self._faults.fail(Feature.POSITION, error)
             return "ends"
 
     def _start_again(self, *, has_leaked: bool) -> None:
@@ -262,7 +262,7 @@ class CarryOn:
 
     def _on_any_rank(self, topic: str, is_so: bool) -> bool:
         session = self._session()
-        return is_so if session is None else bool(session.first(topic, is_so or None))
+        return is_so if session is None else bool(session.first_not_none(topic, is_so or None))
 
     def _tell(self, problem: str, outcome: str, advice: str | None = None) -> None:
         """Refuse for the problem if the resume has to be exact. Otherwise say how the fit goes on."""

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from guardtrain import torch_internals as internals
 from guardtrain.checkpoint import find
-from guardtrain.checkpoint.backend import Writer
+from guardtrain.checkpoint.backend import CheckpointWriter
 from guardtrain.common import console
 from guardtrain.common.cards import Card
 from guardtrain.common.endings import Ending, ending_of
-from guardtrain.common.faults import Faults, Part
+from guardtrain.common.faults import Faults, Feature
 from guardtrain.common.message import Message, describe_fault, notice
 from guardtrain.engine.options import Options
 from guardtrain.integrations.lightning import cli_config
@@ -23,7 +23,7 @@ from guardtrain.integrations.lightning.internals import state as lightning_state
 from guardtrain.integrations.lightning.resume import fit_identity
 from guardtrain.integrations.lightning.resume.exact_fit import ExactFit
 from guardtrain.integrations.lightning.resume.fit_data import FitData
-from guardtrain.integrations.lightning.resume.position_restorer import CarryOn
+from guardtrain.integrations.lightning.resume.position_restorer import PositionRestorer
 from guardtrain.integrations.lightning.resume.restoring import Postponed
 from guardtrain.integrations.lightning.resume.resuming import ResumeCheck
 from guardtrain.ranks.gathering import gather
@@ -66,13 +66,13 @@ class ResumableFit:
         self.notices: list[str] = []
         self.has_validated = False
         self._faults = Faults(self._tell_of_fault)
-        self._told_faults: set[Part] = set()
+        self._told_faults: set[Feature] = set()
         self._session: Session | None = None
         self._journal = Journal(self.job, is_keeper=trainer.is_global_zero, has_other_ranks=trainer.world_size > 1)
         self._journal.is_retry = fit_identity.is_retry(trainer)
         self.data = FitData(trainer, self._faults, is_thorough=self._resumes)
         self._check = ResumeCheck(trainer, self._journal, self._faults, self.notices, self.data.unload)
-        self._carry_on: CarryOn | None = None
+        self._carry_on: PositionRestorer | None = None
         self._own_save: tuple[Place | None, bool] | None = None  # and whether this rank is alone in it
         self._unhook: Callable[[], None] | None = None
         self._begin_training = begin_training
@@ -131,7 +131,7 @@ class ResumableFit:
         if position.is_guards or self._resumes:
             stops = self._resumes and self._options.stops
             parts = (self._trainer, self.data, position, self._faults, lambda: self._session)
-            self._carry_on = CarryOn(*parts, stops_if_endless=stops)
+            self._carry_on = PositionRestorer(*parts, stops_if_endless=stops)
 
     def _before_first_epoch(self) -> None:
         if self._exact is not None:
@@ -150,10 +150,10 @@ class ResumableFit:
             self._carry_on.close()
         position = exact.restore(checkpoint)
         parts = (self._trainer, self.data, position, self._faults, lambda: self._session)
-        self._carry_on = CarryOn(*parts, restoring=exact.restoring)
+        self._carry_on = PositionRestorer(*parts, restoring=exact.restoring)
         self._begin_training()
 
-    def begin(self, session: "Session", writer: Writer | None) -> None:
+    def begin(self, session: "Session", writer: CheckpointWriter | None) -> None:
         """Call once the fit has a session."""
         trainer, journal = self._trainer, self._journal
         self._check.close()
@@ -208,7 +208,7 @@ class ResumableFit:
     @contextlib.contextmanager
     def saving(self, path: str, *, alone: bool) -> Iterator[None]:
         """Around a save of the guard's own, which changes Lightning's counters while it lasts."""
-        self._own_save = (self._faults.attempt(Part.POSITION, self._place, has_validated=False), alone)
+        self._own_save = (self._faults.isolate(Feature.POSITION, self._place, has_validated=False), alone)
         try:
             with self._exact.saving(path) if self._exact else contextlib.nullcontext():
                 yield
@@ -221,7 +221,7 @@ class ResumableFit:
             return
         if self.name is not None:
             state["fit"] = self.name
-        if position := self._faults.attempt(Part.POSITION, self._position, self._session):
+        if position := self._faults.isolate(Feature.POSITION, self._position, self._session):
             state["position"] = as_plain_data(position)
 
     def caveat(self) -> str | None:
@@ -270,7 +270,7 @@ class ResumableFit:
 
     def _before_validation(self) -> None:
         self.has_validated = False
-        self._faults.attempt(Part.POSITION, self.data.note_validation)
+        self._faults.isolate(Feature.POSITION, self.data.note_validation)
 
     def _place(self, *, has_validated: bool) -> Place | None:
         if self._loses_batches() or not lightning.train_loaders(self._trainer):
@@ -303,10 +303,10 @@ class ResumableFit:
 
     def _keep_record(self, action: Callable[..., None], *arguments: Any, **options: Any) -> None:
         """Try it even after an earlier fault, since the storage may be back."""
-        self._faults.off.discard(Part.RECORD)
-        self._faults.attempt(Part.RECORD, action, *arguments, **options)
+        self._faults.off.discard(Feature.RECORD)
+        self._faults.isolate(Feature.RECORD, action, *arguments, **options)
 
-    def _tell_of_fault(self, part: Part, error: Exception) -> None:
+    def _tell_of_fault(self, part: Feature, error: Exception) -> None:
         if part in self._told_faults:
             return
         self._told_faults.add(part)

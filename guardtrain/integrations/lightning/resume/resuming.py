@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from guardtrain.checkpoint import find
 from guardtrain.common import console
-from guardtrain.common.faults import Faults, Part
+from guardtrain.common.faults import Faults, Feature
 from guardtrain.integrations.lightning.internals import loading as lightning_loading
 from guardtrain.integrations.lightning.internals import saving as lightning_saving
 from guardtrain.integrations.lightning.internals.loading import Restore
 from guardtrain.integrations.lightning.resume import fit_identity
 from guardtrain.integrations.lightning.resume.restoring import Postponed
-from guardtrain.ranks.meetings import Meetings, first_of, wait_for
+from guardtrain.ranks.polls import Polls, first_of, wait_for
 from guardtrain.ranks.store import JobStore, RanksApart
 from guardtrain.resume import words
 from guardtrain.resume.attempt import current
@@ -55,13 +55,13 @@ class ResumeCheck:
         self.has_met_all_ranks = trainer.world_size == 1
         self.postponed: Postponed | None = None
         self._store = JobStore()
-        self._meetings: Meetings | None = None
+        self._polls: Polls | None = None
         self._chooser: Chooser | None = None
         self._optimizers: dict[str, str] | None = None
         self._restore_later: Callable[[], None] | None = None
         self._has_waited = False
         if trainer.world_size > 1:
-            self._faults.attempt(Part.RESUMING, self._join)
+            self._faults.isolate(Feature.RESUMING, self._join)
         self._undo = [
             lightning_loading.around_restoring(trainer, self._restore),
             lightning_loading.after_optimizers(trainer, self._after_optimizers),
@@ -75,8 +75,8 @@ class ResumeCheck:
     def _join(self) -> None:
         """Join already, since building a large model may take one rank much longer than another."""
         with contextlib.suppress(RanksApart):
-            self._meetings = Meetings(self._store, self._trainer.global_rank, self._trainer.world_size)
-            self._store.sign_of_life = self._meetings.sign_of_life
+            self._polls = Polls(self._store, self._trainer.global_rank, self._trainer.world_size)
+            self._store.heartbeat = self._polls.heartbeat
 
     def _restore(self, usual: Restore, given: Any, weights_only: bool | None) -> None:
         """Raise `JobRefused` or `ValueError`, on every rank, if the fit must not run."""
@@ -87,7 +87,7 @@ class ResumeCheck:
         lightnings = given if lightning_loading.is_picked_for_slurm(self._trainer, given) else None
         # That may be any job's which has run in the folder. If it is this fit's own, its record lists it.
         wanted = None if lightnings and self._journal.job.resumes else given
-        answer = self._faults.attempt(Part.RESUMING, self._answer_of_rank_zero, wanted) or {}
+        answer = self._faults.isolate(Feature.RESUMING, self._answer_of_rank_zero, wanted) or {}
         if "waits" in answer:
             self._has_waited = True
             self._restore_later = partial(self._restore, usual, given, weights_only)
@@ -96,11 +96,11 @@ class ResumeCheck:
             raise JobRefused(answer["refusal"])
         choice = Choice.from_plain_data(answer["choice"]) if "choice" in answer else None
         if choice is not None:
-            self._faults.attempt(Part.RECORD, self._journal.follow, choice)
+            self._faults.isolate(Feature.RECORD, self._journal.follow, choice)
         path = (choice and choice.path) or self._later_than_lightnings(lightnings) or wanted
         if lightnings and not path:
             self._notices.append(words.not_this_jobs(str(lightnings)))
-        if difference := self._faults.attempt(Part.RESUMING, self._compare_ranks, path):
+        if difference := self._faults.isolate(Feature.RESUMING, self._compare_ranks, path):
             raise ValueError(
                 f"The ranks would resume from different steps: {difference}. Keep the checkpoints on storage that all "
                 "nodes share, or copy the latest to each node. Then start again. No checkpoint has been changed."
@@ -131,7 +131,7 @@ class ResumeCheck:
         trainer = self._trainer
         if self._optimizers is not None:
             return
-        self._optimizers = self._faults.attempt(Part.RECORD, fit_identity.optimizers_of, trainer) or {}
+        self._optimizers = self._faults.isolate(Feature.RECORD, fit_identity.optimizers_of, trainer) or {}
         restore, self._restore_later = self._restore_later, None
         if restore is None:
             self._note_optimizers()
@@ -147,13 +147,13 @@ class ResumeCheck:
 
     def _answer_of_rank_zero(self, given: Any) -> Answer | None:
         """A fault in choosing must not keep rank 0 from the round."""
-        answer = partial(self._faults.attempt, Part.CHOOSING_CHECKPOINT, self._own_answer, given)
+        answer = partial(self._faults.isolate, Feature.CHOOSING_CHECKPOINT, self._own_answer, given)
         own = answer() if self._trainer.is_global_zero else None
-        if self._meetings is not None:
+        if self._polls is not None:
             try:
-                return wait_for(self._meetings.hold_round("fit", own, first_of))  # type: ignore[no-any-return]
+                return wait_for(self._polls.all_reduce("fit", own, first_of))  # type: ignore[no-any-return]
             except RanksApart as apart:
-                self._meetings = None
+                self._polls = None
                 self._note_apart(apart, given)
         return own or answer()
 
@@ -176,7 +176,7 @@ class ResumeCheck:
         """Without `resume`, still prefer the guard's later checkpoint to the one that Lightning saved for Slurm."""
         if not path or self._journal.job.resumes:
             return None
-        return self._faults.attempt(Part.CHOOSING_CHECKPOINT, self._find_later, str(path))
+        return self._faults.isolate(Feature.CHOOSING_CHECKPOINT, self._find_later, str(path))
 
     def _find_later(self, path: str) -> str | None:
         if later := find.later_of_the_same_job(path, self._journal.job.folder):
@@ -188,7 +188,7 @@ class ResumeCheck:
             self._notices.append(f"the guard cannot check that all ranks resume from this step, since {apart}.")
 
     def _compare_ranks(self, path: Any) -> str | None:
-        if self._meetings is None:
+        if self._polls is None:
             return None
         step = None
         if path and not lightning_saving.loads_rank_zeros_path(self._trainer):
@@ -196,14 +196,14 @@ class ResumeCheck:
                 step = find.step_of(str(path))
         own = [self._trainer.global_rank, str(path) if path else None, step]
         try:
-            difference = wait_for(self._meetings.hold_round("resume", own, _first_difference))
+            difference = wait_for(self._polls.all_reduce("resume", own, _first_difference))
         except RanksApart as apart:
             self._note_apart(apart, path)
             return None
         self.has_met_all_ranks = True
-        self._store.sign_of_life = None
+        self._store.heartbeat = None
         with contextlib.suppress(RanksApart):
-            wait_for(self._meetings.leave())
+            wait_for(self._polls.leave())
         return difference  # type: ignore[no-any-return]
 
 

@@ -7,20 +7,20 @@ from collections.abc import Callable, Generator
 from typing import Any, TypeVar
 
 from guardtrain.ranks.agenda import LONGEST_GAP, Post, SharedAgenda
-from guardtrain.ranks.store import SIGN_OF_LIFE_SECONDS, RanksApart, Store, append_line, read, read_lines
+from guardtrain.ranks.store import HEARTBEAT_SECONDS, RanksApart, Store, append_line, read, read_lines
 
 T = TypeVar("T")
 Pauses = Generator[float, None, T]  # gives the seconds to sleep before each next try, and then its result
 Combine = Callable[[list[Any]], Any]
 
 LEFT = "a rank has ended its run"  # which needs no notice
-MEETING_SECONDS = 1.0
+POLL_SECONDS = 1.0
 PATIENCE_SECONDS = 5.0
 _PATIENCE_STEPS = 2  # on a GPU, the host may be a step ahead
 _MOST_PATIENCE_SECONDS = 120.0
 _SHORTEST_PAUSE_A_RANK = 50e-6  # so that all ranks together do not ask faster than a store answers
 _PAUSE_SHARE = 0.1  # of the time waited
-_LONGEST_PAUSE = SIGN_OF_LIFE_SECONDS / 4  # a rank that waits must give no sign that it is still to come
+_LONGEST_PAUSE = HEARTBEAT_SECONDS / 4  # a rank that waits must give no sign that it is still to come
 _LONGEST_WAIT_SECONDS = 1800.0  # torch's own for a collective
 
 
@@ -36,7 +36,7 @@ def wait_for(pauses: Pauses[T]) -> T:
             return end.value  # type: ignore[no-any-return]
 
 
-class Meetings:
+class Polls:
     """One rank's part, for one run. Any method raises `RanksApart` once agreement is impossible.
 
     Args:
@@ -59,7 +59,7 @@ class Meetings:
         self._has_lost_a_rank, self._now = has_lost_a_rank, now
         self.name = _name_this_run(store, rank, world_size)
         self.agenda = SharedAgenda(store, f"{self.name}/agenda")
-        self.sign_of_life = f"{self.name}/on_the_way"
+        self.heartbeat = f"{self.name}/on_the_way"
         self.due_at = self._usual_gap = self._posted_gap = 1
         self._rounds = self._paced_step = 0
         self._began = self._paced_at = now()
@@ -81,12 +81,12 @@ class Meetings:
         return agenda.is_called and agenda.step == step
 
     def answer_call(self, step: int, own: object, combine: Combine) -> Pauses[Any]:
-        """As `hold_round`, but it gives None if a rank does not come, and then all are called a step later."""
+        """As `all_reduce`, but it gives None if a rank does not come, and then all are called a step later."""
         patience = min(_MOST_PATIENCE_SECONDS, max(PATIENCE_SECONDS, _PATIENCE_STEPS * min(self._seconds_a_step)))
         why = "a rank did not come to the step at which all were to meet, as happens with uneven inputs"
         return self._round(f"call_{step}", own, combine, patience, why, call=step)
 
-    def hold_round(self, topic: str, own: object, combine: Combine, why: str | None = None) -> Pauses[Any]:
+    def all_reduce(self, topic: str, own: object, combine: Combine, why: str | None = None) -> Pauses[Any]:
         """Gives `combine` of the values that are not None, in the order of the ranks. They travel as JSON.
 
         It waits as long as a missing rank gives signs of life. Otherwise agreement ends, for the reason `why`.
@@ -114,14 +114,14 @@ class Meetings:
             yield self._pause(began)
             count = self._store.ask("add", left, 0)
         if self._rank == 0 and count == self._world_size:
-            for key in (left, self.sign_of_life, f"{self.name}/agenda", f"{self.name}/result"):
+            for key in (left, self.heartbeat, f"{self.name}/agenda", f"{self.name}/result"):
                 self._store.ask("delete_key", key)
 
     def _note_pace(self, step: int) -> None:
         now = self._now()
         seconds = (now - self._paced_at) / (step - self._paced_step)
         self._seconds_a_step = (self._seconds_a_step[1], seconds)
-        in_a_second = int(MEETING_SECONDS / seconds) if seconds else LONGEST_GAP
+        in_a_second = int(POLL_SECONDS / seconds) if seconds else LONGEST_GAP
         # Slowly at first, since the first steps say little of a job.
         self._usual_gap = max(1, min(in_a_second, step // 2, LONGEST_GAP))
         self._paced_step, self._paced_at = step, now
@@ -153,7 +153,7 @@ class Meetings:
 
     def _wait(self, name: str, call: int | None, patience: float, why: str) -> Pauses[None]:
         began = heard_at = self._now()
-        signs = None if call is not None else self._store.ask("add", self.sign_of_life, 0)
+        signs = None if call is not None else self._store.ask("add", self.heartbeat, 0)
         while (agenda := self.agenda.read()).awaits(call) and agenda.concluded != name:
             if self._has_lost_a_rank():
                 self.end(LEFT)
@@ -161,7 +161,7 @@ class Meetings:
             if (now := self._now()) - heard_at < patience:
                 yield self._pause(began)
                 continue
-            before, signs = signs, None if call is not None else self._store.ask("add", self.sign_of_life, 0)
+            before, signs = signs, None if call is not None else self._store.ask("add", self.heartbeat, 0)
             if signs == before or now - began > _LONGEST_WAIT_SECONDS:
                 self.agenda.change(lambda agenda: agenda.after_miss(name, call, why))
                 return
