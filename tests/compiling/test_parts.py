@@ -182,7 +182,7 @@ def test_a_malformed_arrangement_in_a_checkpoint_is_refused(index):
             "verdict": {"ladder": ["user", "aot_eager", "eager"], "rung": 1, "arrangement": arrangement},
         }
 
-    assert read_state(state(1)).verdict == state(1)["verdict"]
+    assert read_state(state(1)).compile_state == state(1)["verdict"]
     with pytest.raises(ValueError, match="malformed verdict"):
         read_state(state(index))
 

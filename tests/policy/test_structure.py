@@ -26,7 +26,7 @@ def test_every_state_can_be_reached_and_can_end():
 
 def test_a_move_that_is_not_in_the_table_is_refused():
     growth = Job([Holder("kept", 0.5)], 100).run().controller._tracker.open["host"]
-    with pytest.raises(RuntimeError, match=r"WATCHING has no transition for Trigger\.RUNG_HELPED"):
+    with pytest.raises(RuntimeError, match=r"DIAGNOSED has no transition for Trigger\.RUNG_HELPED"):
         growth.move(Trigger.RUNG_HELPED)
 
 
