@@ -97,10 +97,12 @@ class MemoryLimitReached(RuntimeError):
 
 def diagnosis_from(data: dict[str, Any]) -> Diagnosis:
     """Rebuild a diagnosis from `dataclasses.asdict`, leaving out fields that a later release added."""
-    return Diagnosis(**{each.name: data[each.name] for each in fields(Diagnosis) if each.name in data})
+    return Diagnosis(**{known.name: data[known.name] for known in fields(Diagnosis) if known.name in data})
 
 
 def event_from(data: dict[str, Any]) -> Event:
     """Rebuild an event from `dataclasses.asdict`, leaving out fields that a later release added."""
-    known = {each.name: data[each.name] for each in fields(Event)}
-    return Event(**{**known, "diagnosis": known["diagnosis"] and diagnosis_from(known["diagnosis"])})
+    values = {known.name: data[known.name] for known in fields(Event)}
+    if values["diagnosis"]:
+        values["diagnosis"] = diagnosis_from(values["diagnosis"])
+    return Event(**values)

@@ -15,25 +15,29 @@ class Card:
 
     @classmethod
     def of(cls, headline: str, rows: Iterable[tuple[str, str | None]]) -> "Card":
-        """Rows without a value are left out."""
+        """Make a card of the rows that have a value."""
         return cls(headline, tuple((name, value) for name, value in rows if value))
 
     @property
     def text(self) -> str:
+        """The card as the console shows it."""
         rows = (f"  {name + ':':<9} {value}".replace("\n", "\n" + " " * 12) for name, value in self.rows)
         return "\n".join([self.headline, *rows])
 
 
 def about(count: float) -> str:
-    """A count to two digits, since a forecast is no better than that."""
+    """Write a count with two digits, since a forecast is no better than that."""
     return f"{float(f'{count:.2g}'):,.0f}"
 
 
 def format_count(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """Write a count with its noun, in the plural where that is due."""
+    ending = "" if count == 1 else "s"
+    return f"{count:,} {noun}{ending}"
 
 
 def format_duration(seconds: float) -> str:
+    """Write a time in the largest unit of which it has at least two."""
     for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:,.0f} {unit}"

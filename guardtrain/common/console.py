@@ -21,7 +21,8 @@ def show(message: str, level: int, rank: int | None = None) -> None:
     """Log a message, and print it unless the user's logging set-up already does."""
     if not logger.isEnabledFor(level):
         return
-    text = terminal_text(f"guardtrain{'' if rank is None else f' [rank {rank}]'}: {message}")
+    speaker = "guardtrain" if rank is None else f"guardtrain [rank {rank}]"
+    text = terminal_text(f"{speaker}: {message}")
     with tqdm.external_write_mode(file=sys.stderr):  # lifts a progress bar, and draws it again below
         logger.log(level, "%s", text)
         if not _reaches_console(level):
@@ -36,7 +37,7 @@ def end_without_traceback(error: BaseException, last_line: str) -> None:
 
 
 class _QuietHook:
-    """Stands before the program's `sys.excepthook`, which still gets every other error."""
+    """A `sys.excepthook` that prints one line for a planned end, and passes every other error on."""
 
     def __init__(self, usual: Callable[..., object]) -> None:
         self._usual = usual
@@ -49,7 +50,10 @@ class _QuietHook:
 
 
 def _reaches_console(level: int) -> bool:
-    handlers = [*logger.handlers, *(logging.root.handlers if logger.propagate else ())]
+    """Tell whether one of the user's logging handlers shows a message of this level on the console."""
+    handlers = list(logger.handlers)
+    if logger.propagate:
+        handlers += logging.root.handlers
     consoles = (sys.stderr, sys.stdout, sys.__stderr__, sys.__stdout__)
     return any(
         handler.level <= level and (hasattr(handler, "console") or getattr(handler, "stream", 0) in consoles)

@@ -18,6 +18,8 @@ _LOST_A_PROCESS = re.compile(
 
 
 class Ending(str, enum.Enum):
+    """The ways in which a stage can end."""
+
     FINISHED = "finished"
     STOP = "stop"
     OUT_OF_MEMORY = "oom"
@@ -28,7 +30,7 @@ class Ending(str, enum.Enum):
 
 
 class EndedBySignal(SystemExit):
-    """Ends the process with the status that a shell gives for the signal."""
+    """An exit with the status that a shell gives for a signal."""
 
     def __init__(self, number: int) -> None:
         super().__init__(SIGNALLED + number)
@@ -36,7 +38,7 @@ class EndedBySignal(SystemExit):
 
 
 def ending_of(error: BaseException | None) -> Ending:
-    """Return any but `OUT_OF_MEMORY`, which takes the sensors to tell."""
+    """Return how a stage has ended. That is never `OUT_OF_MEMORY`, which only the sensors can tell."""
     if error is None or _is_from_a_tuner(error):
         return Ending.FINISHED
     if isinstance(error, MemoryLimitReached):
@@ -56,11 +58,13 @@ def signal_of(error: BaseException | None) -> int | None:
         return error.number
     if isinstance(error, KeyboardInterrupt):
         return int(signal.SIGINT)
-    return int(signal.SIGTERM) if _is_a(error, "SIGTERMException") else None  # Lightning's
+    if _is_a(error, "SIGTERMException"):  # Lightning's
+        return int(signal.SIGTERM)
+    return None
 
 
 def _is_from_a_tuner(error: BaseException) -> bool:
-    """Optuna ends a trial by an exception of its own, and Ray Tune by ``sys.exit(0)``."""
+    """Tell whether a tuner has ended the fit early: Optuna by its exception, or Ray Tune by ``sys.exit(0)``."""
     if type(error) is SystemExit and error.code == 0:
         homes = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)]
         return any(str(home).startswith("ray.") for home in homes[-1:])

@@ -1,4 +1,4 @@
-"""The guard's own faults. Each costs one notice and one part of the guard, never the run."""
+"""The guard's own faults. Each costs one notice and one feature of the guard, never the run."""
 
 import os
 from collections.abc import Callable
@@ -67,17 +67,22 @@ def is_strict() -> bool:
 
 
 class Faults:
-    """Runs the parts, and remembers which have failed. Without `tell`, a fault is raised."""
+    """The features of one run that have failed, and are off.
+
+    Args:
+        tell: Gives the notice of a fault. Without it, a fault is raised.
+    """
 
     def __init__(self, tell: Callable[[Feature, Exception], None] | None = None) -> None:
         self._tell = tell
         self.off: set[Feature] = set()
 
     def is_off(self, feature: Feature) -> bool:
+        """Tell whether the feature has failed."""
         return feature in self.off
 
     def isolate(self, feature: Feature, call: Callable[..., T], /, *args: Any, **kwargs: Any) -> T | None:
-        """Call it, unless its part is off. If it fails, say so once, and give None from then on."""
+        """Return the result of a call, or None if its feature is off. If the call fails, switch the feature off."""
         if feature in self.off:
             return None
         try:
@@ -87,7 +92,7 @@ class Faults:
             return None
 
     def fail(self, feature: Feature, error: Exception) -> None:
-        """For what runs on every step, and has its own `try` to save a call."""
+        """Switch a feature off, with a notice."""
         if self._tell is None or is_strict():
             raise error
         self.off.add(feature)

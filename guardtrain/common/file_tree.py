@@ -4,13 +4,14 @@ import contextlib
 import math
 import os
 import posixpath
-import uuid
 from collections import deque
 from collections.abc import Callable
 from typing import Any
 
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
+
+from guardtrain.common.job_names import new_name
 
 
 def locate(url: str) -> tuple[Any, str]:
@@ -22,10 +23,12 @@ def locate(url: str) -> tuple[Any, str]:
 
 
 def absolute(url: str) -> str:
+    """Make a local path absolute, and leave a URL as it is."""
     return url if "://" in url else os.path.abspath(url)
 
 
 def exists(url: str) -> bool:
+    """Tell whether there is a file or a folder at a path or a URL."""
     system, path = locate(url)
     return bool(system.exists(path))
 
@@ -37,7 +40,7 @@ def replace_file(url: str, content: bytes) -> None:
         system.pipe_file(path, content)  # a bucket shows an object only once it is whole
         return
     os.makedirs(os.path.dirname(path), exist_ok=True)
-    draft = f"{path}.{uuid.uuid4().hex[:8]}"
+    draft = f"{path}.{new_name()}"
     try:
         with open(draft, "wb") as file:
             file.write(content)
@@ -56,19 +59,19 @@ def remove_file(url: str) -> None:
 
 
 def is_local(system: Any) -> bool:
-    """Whether its paths are this machine's own. Those of a cache, such as ``filecache::``, are not."""
+    """Tell whether a file system's paths are this machine's own. Those of a cache, such as ``filecache::``, are not."""
     return isinstance(system, LocalFileSystem)
 
 
 def list_folder(system: Any, root: str) -> list[str]:
-    """The paths directly within it. One that does not exist is empty."""
+    """List the paths directly within a folder. A folder that does not exist is empty."""
     return system.ls(root, detail=False) if system.isdir(root) else []
 
 
 def list_files(
     system: Any, root: str, *, depth: int | None = None, named: Callable[[str], bool] = lambda name: True
 ) -> dict[str, int]:
-    """The size of each file whose name passes, by path. A `depth` of 1 is the folder's own files."""
+    """Return the size of each file that `named` accepts, by path. A `depth` of 1 is the folder's own files."""
     if not is_local(system):
         found = system.find(root, maxdepth=depth, detail=True).items()
         return {path: about["size"] for path, about in found if named(posixpath.basename(path))}
@@ -78,10 +81,14 @@ def list_files(
 
 
 def _walk(root: str, depth: float, named: Callable[[str], bool]) -> dict[str, int]:
-    """Each folder is entered once, and by its own path if it has one here. A link to above `root` is not followed."""
+    """Walk a local folder and the folders that it links to.
+
+    Each folder is entered once, and by its own path if it has one here. A link to above `root` is not followed.
+    """
     sizes: dict[str, int] = {}
     top = os.path.join(os.path.realpath(root), "")
-    pending, entered = deque([(root, top, 1)]), set()
+    pending = deque([(root, top, 1)])
+    entered = set()
     while pending:
         folder, real, level = pending.popleft()
         if real in entered:
@@ -95,8 +102,10 @@ def _walk(root: str, depth: float, named: Callable[[str], bool]) -> dict[str, in
                         sizes[path] = entry.stat().st_size
                 elif level < depth and not entry.is_symlink():
                     pending.appendleft((path, os.path.join(real, entry.name, ""), level + 1))
-                elif level < depth and not top.startswith(target := os.path.join(os.path.realpath(path), "")):
-                    pending.append((path, target, level + 1))
+                elif level < depth:
+                    target = os.path.join(os.path.realpath(path), "")
+                    if not top.startswith(target):
+                        pending.append((path, target, level + 1))
             except OSError:
                 continue  # it has been deleted since, or is a loop of links
     return sizes

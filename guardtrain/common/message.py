@@ -15,12 +15,12 @@ STOP_ENDS_THE_PROGRAM = "the program ends with MemoryLimitReached."
 
 @dataclass(frozen=True)
 class Message:
-    """An event before it has a step and a rank.
+    """A message is an event that has no step and no rank yet.
 
     Attributes:
-        level: On the console.
+        level: Its logging level on the console.
         device: What it is about, if it has no diagnosis to say so.
-        lead: Put before the card where the step is not shown beside it.
+        lead: The text that goes before the card where the step is not shown beside it.
         on_all_ranks: Whether every rank has it too. Then it is not passed on, and only rank 0 shows it.
     """
 
@@ -36,17 +36,21 @@ class Message:
 
     @property
     def text(self) -> str:
+        """The message as the console shows it."""
         return self.lead + self.card.text
 
     def with_row(self, name: str, value: str | None) -> "Message":
+        """Return a copy whose card has one more row, if that has a value."""
         return replace(self, card=Card.of(self.card.headline, [*self.card.rows, (name, value)]))
 
 
 def notice(text: str, *, level: int = logging.WARNING, on_all_ranks: bool = False) -> Message:
+    """Make a message that is only a line of text."""
     return Message("notice", Card(text), level=level, on_all_ranks=on_all_ranks)
 
 
 def describe_fault(feature: Feature, error: Exception) -> str:
+    """Return the notice for a feature that has failed."""
     return f"{feature.value} failed, and is off for this run. Training goes on. {type(error).__name__}: {error}"
 
 

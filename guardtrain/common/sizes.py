@@ -11,7 +11,8 @@ GIB = 2**30
 
 _UNITS = {"": 1, "b": 1}
 for _power, _letter in enumerate("kmgt", start=1):
-    _UNITS |= {_letter + suffix: 1024**_power for suffix in ("", "i", "ib")} | {_letter + "b": 1000**_power}
+    _UNITS |= {_letter + suffix: 1024**_power for suffix in ("", "i", "ib")}
+    _UNITS[_letter + "b"] = 1000**_power
 _SIZE = re.compile(r"([+-]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]*|%)", re.ASCII)
 _EXAMPLES = "Use bytes as a number, a size such as '512MiB', '1.5G' or '2GB', or a share such as '10%'."
 
@@ -24,6 +25,7 @@ class Size:
     is_share: bool = False
 
     def of(self, limit: float) -> float:
+        """Return the size in bytes, under this limit."""
         return self.amount * limit if self.is_share else self.amount
 
 
@@ -35,9 +37,11 @@ def parse_size(value: object, option: str) -> Size:
     """
     given = f"{option}={value!r}"
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
-        number, unit = float(value), ""
+        number = float(value)
+        unit = ""
     elif isinstance(value, str) and (match := _SIZE.fullmatch(" ".join(value.lower().split()))):
-        number, unit = float(match[1]), match[2]
+        number = float(match[1])
+        unit = match[2]
     else:
         raise ValueError(f"{given} is not a size. {_EXAMPLES}")
     if unit != "%" and unit not in _UNITS:
@@ -60,6 +64,10 @@ def format_size(nbytes: float) -> str:
     size = abs(nbytes)
     if size >= GIB:
         return f"{nbytes / GIB:,.2f}".rstrip("0").rstrip(".") + " GiB"
+    if size >= 10 * MIB:
+        return f"{nbytes / MIB:,.0f} MiB"
     if size >= 0.1 * MIB:
-        return f"{nbytes / MIB:,.{0 if size >= 10 * MIB else 2}f} MiB"
-    return f"{nbytes / KIB:.0f} KiB" if size >= KIB else f"{nbytes:.0f} B"
+        return f"{nbytes / MIB:,.2f} MiB"
+    if size >= KIB:
+        return f"{nbytes / KIB:.0f} KiB"
+    return f"{nbytes:.0f} B"

@@ -12,5 +12,5 @@ def terminal_text(text: str) -> str:
 
 
 def markdown_text(text: str) -> str:
-    """One line of text that Markdown shows as it is, in a table cell too."""
+    """Return one line that Markdown shows as plain text, in a table cell too."""
     return _MARKUP.sub(lambda match: f"&#{ord(match[0])};", terminal_text(text).replace("\n", " "))

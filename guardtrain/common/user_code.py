@@ -38,18 +38,22 @@ def homes_of(module_names: Iterable[str]) -> set[str]:
     for name in module_names:
         names = getattr(sys.modules.get(name), "__dict__", {})
         if name.partition(".")[0] not in _PUBLISHED and type(filename := names.get("__file__")) is str:
-            depth = name.count(".") + ("__path__" in names)
+            depth = name.count(".")
+            if "__path__" in names:  # A package's file lies one folder deeper.
+                depth += 1
             homes.add(filename.rsplit(os.sep, depth)[0] + os.sep if depth else filename)
     return homes
 
 
 @functools.lru_cache(maxsize=8192)
 def is_user_file(filename: str) -> bool:
+    """Tell whether a file has the user's code, be it installed or not."""
     return filename.startswith(tuple(_adopted)) or is_outside_libraries(filename)
 
 
 @functools.lru_cache(maxsize=8192)
 def is_outside_libraries(filename: str) -> bool:
+    """Tell whether a file is a script, a cell or a module that no installed library owns."""
     if filename.startswith("<"):
         return filename.startswith(("<ipython", "<stdin", "<python-input"))
     if "site-packages" in filename or "dist-packages" in filename or filename.startswith(_LIBRARY_FOLDERS):
@@ -61,11 +65,12 @@ def is_outside_libraries(filename: str) -> bool:
 
 
 def format_location(filename: str, line: int, function: str) -> str:
+    """Write a place in the source as ``file.py:line in function``."""
     return f"{os.path.basename(filename)}:{line} in {function}"
 
 
 def user_location(frame: FrameType | None) -> str | None:
-    """The innermost line of the user's code at or above `frame`."""
+    """Return the innermost line of the user's code at or above `frame`."""
     while frame is not None:
         code = frame.f_code
         if is_user_file(code.co_filename):
@@ -76,7 +81,8 @@ def user_location(frame: FrameType | None) -> str | None:
 
 def frame_variables(frame: FrameType) -> list[tuple[str, Any]]:
     """List a function's variables, without keeping their values alive."""
-    table, code = frame.f_locals, frame.f_code
+    table = frame.f_locals
+    code = frame.f_code
     names = dict.fromkeys((*code.co_varnames, *code.co_cellvars, *code.co_freevars))
     variables = [(name, table[name]) for name in names if name in table]
     # Before Python 3.13, f_locals is a snapshot that stays on the frame, and would keep this step's tensors alive.

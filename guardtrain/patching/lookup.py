@@ -111,4 +111,4 @@ def _codes_of(kind: type) -> Iterator[CodeType]:
     for member in vars(kind).values():
         functions = (member.fget, member.fset) if isinstance(member, property) else (member,)
         for function in filter(inspect.isfunction, functions):
-            yield inspect.unwrap(function).__code__  # type: ignore[arg-type]
+            yield inspect.unwrap(function).__code__

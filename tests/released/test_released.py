@@ -3,14 +3,15 @@
 import json
 import re
 
-import fsspec
 import pytest
 import torch
 
 from guardtrain import MemoryGuard, MemoryLimitReached, latest_checkpoint
 from guardtrain.common.sizes import MIB
+from guardtrain.compiling import fallback
 from tests.log.support import report, report_json
 from tests.released import program
+from tests.released.support import files_put_back
 from tests.released.write_stored import JOB, LADDER, STORED
 from tests.training import Model, fit, kinds, make_trainer
 
@@ -21,27 +22,28 @@ FOLDER = f"{JOB}/guard"
 
 @pytest.fixture(autouse=True)
 def stored_job():
-    """Puts the job's files back where it wrote them."""
-    system = fsspec.filesystem("memory")
-    for path in (*STORED.glob("guard-*"), *STORED.glob("events.*")):
-        system.pipe_file(f"{FOLDER}/{path.name}", path.read_bytes())
-    yield system
-    system.rm(JOB, recursive=True)
+    with files_put_back(STORED, FOLDER) as system:
+        yield system
 
 
 def test_a_program_that_uses_every_public_name_runs():
     program.main()
 
 
-def test_a_checkpoint_resumes_with_its_job_and_its_verdict():
+@pytest.mark.parametrize("is_same_torch", [True, False])
+def test_a_checkpoint_resumes_with_its_job_and_on_its_rung(is_same_torch, monkeypatch):
     stored = torch.load(CHECKPOINT, weights_only=True)
     state, model, guard = stored["callbacks"]["MemoryGuard"], Model(), MemoryGuard(**LADDER, dirpath=FOLDER)
+    versions = {"torch": state["verdict"]["torch"] if is_same_torch else "another", "triton": None}
+    usual = fallback.fingerprint
+    monkeypatch.setattr(fallback, "fingerprint", lambda rungs: usual(rungs) | versions)
     fit(model, guard, steps=stored["global_step"] + 2, epoch=20, ckpt_path=latest_checkpoint(FOLDER))
-    assert (model.batches_run, guard.rung) == (2, "eager")
-    if (state["verdict"]["torch"], state["verdict"]["triton"]) == (torch.__version__, None):
-        assert (kinds(guard), guard.state_dict()) == (["notice"], state)
+    assert model.batches_run == 2
+    if is_same_torch:
+        assert "starting on 'eager', where this job fell back to before" in guard.events[0].message
+        assert (guard.rung, kinds(guard), guard.state_dict()) == ("eager", ["notice"], state)
     else:
-        assert "verdict on compilation is dropped" in guard.events[0].message
+        assert "verdict on compilation is dropped, since torch changed" in guard.events[0].message
     assert [part["resumed"] for part in report_json(FOLDER)["parts"]] == [False, True]
 
 

@@ -3,11 +3,12 @@
 import json
 import re
 
-import fsspec
 import pytest
+import torch
 
 from guardtrain import MemoryGuard, latest_checkpoint
 from tests.log.support import report_json
+from tests.released.support import files_put_back, put_back
 from tests.released.write_stored_0_2_0 import FOLDER, STEPS_DONE, STORED, shuffled_data
 from tests.resume.position.jobs import start
 from tests.training import assert_same_weights
@@ -17,12 +18,8 @@ pytestmark = [pytest.mark.usefixtures("as_the_first_fit"), pytest.mark.filterwar
 
 @pytest.fixture(autouse=True)
 def stored_job():
-    """Puts the job's files back where it wrote them."""
-    system = fsspec.filesystem("memory")
-    for path in (*STORED.glob("guard-*"), *STORED.glob("events.*")):
-        system.pipe_file(f"{FOLDER}/{path.name}", path.read_bytes())
-    yield system
-    system.rm(FOLDER, recursive=True)
+    with files_put_back(STORED, FOLDER) as system:
+        yield system
 
 
 def samples_of(model):
@@ -36,14 +33,18 @@ def test_a_checkpoint_that_is_given_resumes_at_its_sample():
     assert samples_of(resumed) == samples_of(start(shuffled_data))[STEPS_DONE:]
 
 
-def test_a_record_is_carried_on_under_its_name_and_by_no_other_job(stored_job, capsys):
+def test_a_record_is_resumed_under_its_name_and_by_no_other_job(stored_job, capsys):
     whole = start(shuffled_data)
     assert samples_of(start(shuffled_data, MemoryGuard(resume=True, dirpath=FOLDER))) == samples_of(whole)
     name = re.search(r"use resume='(\w+)'", capsys.readouterr().err)[1]
     resumed = start(shuffled_data, MemoryGuard(resume=name, dirpath=FOLDER))
     assert samples_of(resumed) == samples_of(whole)[STEPS_DONE:]
-    assert_same_weights(resumed, whole)
     assert not stored_job.glob(f"{FOLDER}/guard-*")
+    put_back(STORED, FOLDER)
+    given = start(shuffled_data, MemoryGuard(dirpath=FOLDER), ckpt_path=latest_checkpoint(FOLDER))
+    assert_same_weights(resumed, given)
+    # The stored steps ran on another processor, which may have rounded otherwise.
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=1e-6)
 
 
 def test_a_log_gives_the_report_that_it_gave():
