@@ -1,1 +1,5 @@
-"""Switching the guard on with the variable GUARDTRAIN, in a script that does not mention it."""
+"""Switching the guard on with the variable GUARDTRAIN, in a script that does not mention it.
+
+Start at `switch`, which Lightning calls for every Trainer. `config_file` reads the file that the variable may name, and
+`added` has the callbacks that are added.
+"""

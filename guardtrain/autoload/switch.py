@@ -1,4 +1,4 @@
-"""What Lightning calls through its entry point, for every Trainer. Unless GUARDTRAIN is set, it loads nothing."""
+"""The entry point that Lightning calls for every Trainer. Unless GUARDTRAIN is set, it imports nothing more."""
 
 import os
 
@@ -7,8 +7,8 @@ _ON = ("1", "true", "yes", "on")
 
 
 def from_environment() -> list[object]:
-    """The guard that ``GUARDTRAIN=1`` or ``GUARDTRAIN=guard.yaml`` asks for, if any."""
-    if os.environ.get("GUARDTRAIN", "").strip().lower() in _OFF:
+    """Return the callbacks to add: the guard that ``GUARDTRAIN=1`` or ``GUARDTRAIN=guard.yaml`` asks for, or none."""
+    if _variable().lower() in _OFF:
         return []
     from guardtrain.autoload.added import added_callback
 
@@ -16,5 +16,12 @@ def from_environment() -> list[object]:
 
 
 def named_file() -> str | None:
-    value = os.environ.get("GUARDTRAIN", "").strip()
-    return None if value.lower() in (*_OFF, *_ON) else value
+    """Return the path that GUARDTRAIN gives, or None if the variable only says on or off."""
+    value = _variable()
+    if value.lower() in _OFF + _ON:
+        return None
+    return value
+
+
+def _variable() -> str:
+    return os.environ.get("GUARDTRAIN", "").strip()

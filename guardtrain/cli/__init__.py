@@ -1,4 +1,7 @@
-"""The `guardtrain` command. It starts without torch: whatever needs torch runs in a child process."""
+"""The `guardtrain` command, with a module or a package for each subcommand. Start at `main`.
+
+The command starts without torch. Whatever needs torch runs in another process, through `child`.
+"""
 
 import argparse
 import sys
@@ -19,6 +22,20 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the subcommand that the arguments name, and return the exit status."""
+    arguments = _parser().parse_args(argv)
+    try:
+        status: int = arguments.run(arguments)
+    except CommandError as error:
+        message = terminal_text(" ".join(str(error).splitlines()))
+        print(f"guardtrain {arguments.command}: error: {message}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="guardtrain", description="Find, explain and survive memory leaks in PyTorch training."
     )
@@ -29,13 +46,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.set_defaults(run=module.run)
-    arguments = parser.parse_args(argv)
-    try:
-        status: int = arguments.run(arguments)
-    except CommandError as error:
-        message = terminal_text(" ".join(str(error).splitlines()))
-        print(f"guardtrain {arguments.command}: error: {message}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        return 130
-    return status
+    return parser

@@ -1,4 +1,4 @@
-"""Which of torch's compile backends work here. It imports torch, so only child processes import it."""
+"""Finding which of torch's compile backends work here. Only child processes import this, since it needs torch."""
 
 import torch
 
@@ -7,16 +7,19 @@ from guardtrain.cli.errors import describe
 
 
 def default_device() -> torch.device:
-    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    """Return the first CUDA device if there is one, and else the CPU."""
+    if torch.cuda.is_available():
+        return torch.device("cuda", 0)
+    return torch.device("cpu")
 
 
 def other_backends() -> list[str]:
-    """Those besides inductor that are meant for use, and not for debugging torch."""
+    """List the backends besides inductor that are meant for use, and not for debugging torch."""
     return sorted({"aot_eager", *torch.compiler.list_backends()} - {"inductor"})
 
 
 def why_unusable(backend: str, device: torch.device) -> str | None:
-    """Try a backend on a tiny function, forward and backward."""
+    """Try a backend on a tiny function, forward and backward. Return why it fails, or None if it works."""
     if backend == "cudagraphs" and device.type != "cuda":
         return "needs a CUDA device"  # elsewhere it quietly does nothing
     torch.compiler.reset()
@@ -29,7 +32,7 @@ def why_unusable(backend: str, device: torch.device) -> str | None:
 
 
 def cpp_compiler() -> str | None:
-    """The compiler that inductor would use for CPU kernels."""
+    """Return the compiler that inductor would use for CPU kernels, or None if there is none."""
     try:
         return internals.cpp_compiler()
     except RuntimeError:

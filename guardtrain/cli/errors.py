@@ -1,6 +1,6 @@
-"""Errors as one line each."""
+"""The errors of the command, each of which is shown as one line."""
 
-_LONGEST = 300
+_LONGEST_GIST = 300  # characters of another exception's message
 
 
 class CommandError(Exception):
@@ -8,10 +8,14 @@ class CommandError(Exception):
 
 
 def describe(error: BaseException) -> str:
-    """The gist of an exception. Dynamo's wrap the backend's own, and add a page of advice."""
-    error = getattr(error, "inner_exception", error)
+    """Return the type of an exception and the first paragraph of its message, on one line."""
+    error = getattr(error, "inner_exception", error)  # dynamo wraps the backend's own, and adds a page of advice
     if isinstance(error, CommandError):
         return str(error)
-    gist = " ".join(str(error).strip().partition("\n\n")[0].split())
-    gist = gist if len(gist) <= _LONGEST else gist[: _LONGEST - 3] + "..."
-    return f"{type(error).__name__}: {gist}" if gist else type(error).__name__
+    first_paragraph = str(error).strip().partition("\n\n")[0]
+    gist = " ".join(first_paragraph.split())
+    if not gist:
+        return type(error).__name__
+    if len(gist) > _LONGEST_GIST:
+        gist = gist[: _LONGEST_GIST - 3] + "..."
+    return f"{type(error).__name__}: {gist}"

@@ -1,4 +1,4 @@
-"""The record of one new storage, and its totals by module, operator and line."""
+"""The record of one new storage, and the totals of such records by module, operator and line."""
 
 import math
 from collections import Counter, defaultdict
@@ -20,7 +20,7 @@ class Allocation:
     Attributes:
         phase: ``forward``, ``backward``, ``optimizer`` or ``other``.
         op: The operator, such as ``aten.addmm``.
-        shape: That of the first tensor that used the storage.
+        shape: The shape of the first tensor that used the storage.
         location: The innermost line of the user's code. In backward, the line of the matching forward operator.
     """
 
@@ -35,54 +35,67 @@ class Allocation:
 
     @property
     def module(self) -> str:
-        """The name from ``named_modules()``. What belongs to no submodule is the model's own, whose name is empty."""
+        """The module's name in ``named_modules()``. It is empty for a storage that belongs to no submodule."""
         return self._life.module
 
     @property
     def role(self) -> str:
-        """The part of the split that it counts under, such as ``gradients`` or ``optimizer_state``."""
+        """The role that the storage's bytes count under, such as ``gradients`` or ``optimizer_state``."""
         return self._life.role
 
     @property
     def alive(self) -> bool:
-        """Whether anything holds the storage now."""
+        """Tell whether anything holds the storage now."""
         return self._life.died == math.inf
 
     def __repr__(self) -> str:
         names = ("module", "phase", "op", "nbytes", "shape", "dtype", "device", "location", "role", "alive")
-        return f"Allocation({', '.join(f'{name}={getattr(self, name)!r}' for name in names)})"
+        fields = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        return f"Allocation({fields})"
 
 
 GROUPINGS: dict[str, Callable[[Allocation], str]] = {
-    "module": lambda each: each.module or "(model)",
-    "op": lambda each: each.op,
-    "line": lambda each: each.location or "(library code)",
+    "module": lambda allocation: allocation.module or "(model)",
+    "op": lambda allocation: allocation.op,
+    "line": lambda allocation: allocation.location or "(library code)",
 }
 
 
 @dataclass
-class Group:
-    by_phase: Counter[str] = field(default_factory=Counter)
-    count: int = 0
-    alive: int = 0
+class Totals:
+    """The sums over the allocations of one module, operator or line."""
+
+    bytes_by_phase: Counter[str] = field(default_factory=Counter)
+    alive_bytes: int = 0
+    storages: int = 0
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes that were made in all phases."""
+        return self.bytes_by_phase.total()
 
 
-def group(allocations: Iterable[Allocation], by: str) -> dict[str, Group]:
-    """The totals of each module, operator or line, largest first."""
+def totals_by(allocations: Iterable[Allocation], by: str) -> dict[str, Totals]:
+    """Return the totals of each module, operator or line, largest first."""
     if not isinstance(by, str) or by not in GROUPINGS:
         raise ValueError(f"by={by!r} is not a grouping. Use 'module', 'op' or 'line'.")
-    groups: defaultdict[str, Group] = defaultdict(Group)
+    name_of = GROUPINGS[by]
+    groups: defaultdict[str, Totals] = defaultdict(Totals)
     for allocation in allocations:
-        totals = groups[GROUPINGS[by](allocation)]
-        totals.by_phase[allocation.phase] += allocation.nbytes
-        totals.count += 1
-        totals.alive += allocation.nbytes * allocation.alive
-    return dict(sorted(groups.items(), key=lambda item: -item[1].by_phase.total()))
+        totals = groups[name_of(allocation)]
+        totals.bytes_by_phase[allocation.phase] += allocation.nbytes
+        totals.storages += 1
+        if allocation.alive:
+            totals.alive_bytes += allocation.nbytes
+    return dict(sorted(groups.items(), key=lambda item: -item[1].nbytes))
 
 
 def tabulate(allocations: list[Allocation], by: str) -> Table:
-    rows = [
-        [name, *(f"{n:,}" for n in (*(each.by_phase[phase] for phase in PHASES), each.alive, each.count))]
-        for name, each in group(allocations, by).items()
-    ]
-    return Table([by, *(f"{column} B" for column in (*PHASES, "alive")), "storages"], rows)
+    """Return a table with the totals of each module, operator or line, largest first."""
+    header = [by, *(f"{phase} B" for phase in PHASES), "alive B", "storages"]
+    rows = []
+    for name, totals in totals_by(allocations, by).items():
+        figures = [totals.bytes_by_phase[phase] for phase in PHASES]
+        figures += [totals.alive_bytes, totals.storages]
+        rows.append([name, *(f"{figure:,}" for figure in figures)])
+    return Table(header, rows)

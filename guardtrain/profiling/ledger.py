@@ -1,4 +1,4 @@
-"""When each storage was made and freed, and the peak that follows from that."""
+"""The ledger of when each storage was made and freed, and the peak that follows from it."""
 
 import itertools
 import math
@@ -11,12 +11,18 @@ import torch
 
 from guardtrain import torch_internals as internals
 
-# One clock for every thread: backward runs on threads of its own on an accelerator.
+# All threads share one clock, because backward runs on threads of its own on an accelerator.
 tick = itertools.count(1).__next__
 
 
 class Life(weakref.ref[torch.UntypedStorage]):
-    """One storage at one size. A weak reference is its identity, since addresses are reused."""
+    """The life of one storage at one size. It is a weak reference, since an address is reused and so is no identity.
+
+    Attributes:
+        born: The tick at which the storage was made, or 0 if it was there from the start.
+        died: The tick at which the storage was freed or resized, or infinity.
+        on_end: A function that is told the bytes when the life ends.
+    """
 
     __slots__ = ("born", "device", "died", "module", "nbytes", "on_end", "role")
     born: int
@@ -28,30 +34,41 @@ class Life(weakref.ref[torch.UntypedStorage]):
     on_end: Callable[[int], None] | None
 
     def end(self) -> None:
+        """End the life now, unless it has ended already."""
         if self.died == math.inf:
             self.died = tick()
             if self.on_end is not None:
                 self.on_end(self.nbytes)
 
 
-class Ledger:
-    """The storages that have been seen so far. It keeps none of them alive."""
+class StorageLedger:
+    """The lives of the storages that have been seen so far. The ledger keeps no storage alive."""
 
     def __init__(self) -> None:
         self._latest: dict[int, Life] = {}
 
     def find(self, storage: torch.UntypedStorage) -> Life | None:
+        """Return the current life of `storage`, or None if it has not been seen."""
         life = self._latest.get(internals.storage_id(storage))
-        return life if life is not None and life.died == math.inf else None
+        if life is None or life.died != math.inf:
+            return None
+        return life
 
     def add(self, storage: torch.UntypedStorage, born: int) -> Life:
-        life = self._latest[internals.storage_id(storage)] = Life(storage, Life.end)
-        life.born, life.died, life.nbytes, life.device = born, math.inf, storage.nbytes(), storage.device
-        life.module, life.role, life.on_end = "", "other", None
+        """Begin a life of `storage` at the tick `born`. The life ends by itself when the storage is freed."""
+        life = Life(storage, Life.end)
+        life.born = born
+        life.died = math.inf
+        life.nbytes = storage.nbytes()
+        life.device = storage.device
+        life.module = ""
+        life.role = "other"
+        life.on_end = None
+        self._latest[internals.storage_id(storage)] = life
         return life
 
     def note_result(self, storage: torch.UntypedStorage, *, is_new: bool) -> Life | None:
-        """The life that an operator's result begins, if it took memory: it is new, or was resized."""
+        """Note an operator's result. Return its life if it took memory, because it is new or was resized."""
         earlier = self.find(storage)
         if earlier is None and not is_new:
             return None
@@ -64,7 +81,7 @@ class Ledger:
 
 
 @dataclass(frozen=True)
-class Usage:
+class TensorUsage:
     """The bytes that tensors held on one device at one moment, by role.
 
     Attributes:
@@ -83,24 +100,32 @@ class Usage:
 
     @property
     def total(self) -> int:
+        """The bytes of all roles together."""
         return sum(vars(self).values())
 
 
-def usage_at(lives: Iterable[Life], moment: float) -> Usage:
+def usage_at(lives: Iterable[Life], moment: float) -> TensorUsage:
+    """Return what the storages held at the tick `moment`."""
     totals: Counter[str] = Counter()
     for life in lives:
         if life.born <= moment < life.died:
             totals[life.role] += life.nbytes
-    return Usage(**totals)
+    return TensorUsage(**totals)
 
 
-def peak_usage(lives: list[Life]) -> Usage:
-    """Worked out afterwards, because an optimizer and its state come to light only when it steps."""
+def peak_usage(lives: list[Life]) -> TensorUsage:
+    """Return what the storages held when they held the most.
+
+    The peak is worked out afterwards, because an optimizer and its state come to light only when it steps.
+    """
     changes: list[tuple[float, int]] = [(life.born, life.nbytes) for life in lives]
     changes += [(life.died, -life.nbytes) for life in lives]
-    held, highest, moment = 0, 0, 0.0
-    for when, change in sorted(changes):
+    held = 0
+    peak = 0
+    peak_moment = 0.0
+    for moment, change in sorted(changes):
         held += change
-        if held > highest:
-            highest, moment = held, when
-    return usage_at(lives, moment)
+        if held > peak:
+            peak = held
+            peak_moment = moment
+    return usage_at(lives, peak_moment)

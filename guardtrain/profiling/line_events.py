@@ -1,4 +1,9 @@
-"""Hearing each line of some functions, while a debugger or coverage goes on hearing all that it did."""
+"""Following each line of some functions, without taking any event from a debugger or from coverage.
+
+Python has one trace function for each thread, which is told of calls, and one for each frame, which is told of that
+frame's lines and its return. `LineEvents` takes the place of both, and forwards every event to the function that it
+displaced. Dynamo is switched off within the trace functions, so it compiles none of them.
+"""
 
 import sys
 from collections.abc import Callable, Iterable
@@ -11,12 +16,11 @@ TraceFunction = Callable[[FrameType, str, Any], Any]
 
 
 class LineEvents:
-    """Calls `listener` with each ``call``, ``line`` and ``return`` on this thread, within a ``with`` block.
-
-    Dynamo sees none of it, so compiled code stays as it is.
+    """A context manager that calls `listener` with each ``call``, ``line`` and ``return`` on this thread.
 
     Args:
         wants: Tells whether a function's events are wanted.
+        listener: Takes the arguments of a trace function: the frame, the event and its argument.
         running: Frames that were called before the block, and are wanted too.
 
     Attributes:
@@ -30,68 +34,84 @@ class LineEvents:
         running: Iterable[FrameType] = (),
     ) -> None:
         self.was_displaced = False
-        self._wants, self._listener = wants, listener
-        self._running = [(frame, _FrameEvents(self, frame.f_trace)) for frame in running]
-        self._other: Any = None
+        self._wants = wants
+        self._listener = listener
+        self._running = [(frame, _FrameTracer(self, frame.f_trace)) for frame in running]
+        self._other_tracer: Any = None  # the thread's trace function of a debugger or of coverage
         self._is_listening = False
 
     def __enter__(self) -> None:
-        self._other, self._is_listening = sys.gettrace(), True
-        for frame, events in self._running:
-            frame.f_trace = events
+        self._other_tracer = sys.gettrace()
+        self._is_listening = True
+        for frame, tracer in self._running:
+            frame.f_trace = tracer
         sys.settrace(self._on_call)
 
     def __exit__(self, *exception: object) -> None:
         if not self._is_listening:
             return
-        running, self._running, self._is_listening = self._running, [], False
-        for frame, events in running:
-            others = events.others
-            if frame.f_trace is events:
-                frame.f_trace = others
+        self._is_listening = False
+        running = self._running
+        self._running = []
+        for frame, tracer in running:
+            other_tracer = tracer.other_tracer
+            if frame.f_trace is tracer:
+                frame.f_trace = other_tracer
         if sys.gettrace() == self._on_call:
-            sys.settrace(self._other)
+            sys.settrace(self._other_tracer)
         else:
             self.was_displaced = True
 
     def _on_call(self, frame: FrameType, event: str, argument: Any) -> TraceFunction | None:
+        """Take the event of a call, and return the trace function for the new frame."""
         compiler = internals.set_frame_compiler(None)
         try:
-            others = self._other and self._forward(self._other, frame, event, argument)
+            other_tracer = None
+            if self._other_tracer:
+                other_tracer = self._forward(self._other_tracer, frame, event, argument)
             if not self._is_listening or not self._wants(frame.f_code):
-                return others
+                return other_tracer
             self._listener(frame, event, argument)
-            return _FrameEvents(self, others)
+            return _FrameTracer(self, other_tracer)
         finally:
             internals.set_frame_compiler(compiler)
 
-    def _forward(self, other: TraceFunction, frame: FrameType, event: str, argument: Any) -> TraceFunction | None:
+    def _forward(self, tracer: TraceFunction, frame: FrameType, event: str, argument: Any) -> TraceFunction | None:
+        """Pass an event to a displaced trace function, and stay installed if that calls `sys.settrace`."""
         installed = sys.gettrace()
-        result: TraceFunction | None = other(frame, event, argument)
+        result: TraceFunction | None = tracer(frame, event, argument)
         # Coverage reinstalls itself on each call, and a debugger removes itself on `continue`.
         if self._is_listening and sys.gettrace() is not installed:
-            self._other = sys.gettrace()
+            self._other_tracer = sys.gettrace()
             sys.settrace(installed)
         return result
 
 
-class _FrameEvents:
-    """The trace function of one frame. `others` is the one that it would have had."""
+class _FrameTracer:
+    """The trace function of one wanted frame.
 
-    def __init__(self, events: LineEvents, others: TraceFunction | None) -> None:
-        self._events, self.others = events, others
+    Attributes:
+        other_tracer: The trace function that the frame would have had.
+    """
+
+    def __init__(self, events: LineEvents, other_tracer: TraceFunction | None) -> None:
+        self._events = events
+        self.other_tracer = other_tracer
 
     def __call__(self, frame: FrameType, event: str, argument: Any) -> TraceFunction | None:
-        compiler, events = internals.set_frame_compiler(None), self._events
+        compiler = internals.set_frame_compiler(None)
+        events = self._events
         try:
-            if self.others is not None and (events._other is not None or not events._is_listening):
-                self.others = events._forward(self.others, frame, event, argument) or self.others
+            # Python would send no more events to a debugger that has removed itself.
+            other_has_left = events._is_listening and events._other_tracer is None
+            if self.other_tracer is not None and not other_has_left:
+                self.other_tracer = events._forward(self.other_tracer, frame, event, argument) or self.other_tracer
             if events._is_listening and event in ("line", "return"):
                 events._listener(frame, event, argument)
-            return self if events._is_listening else self.others
+            return self if events._is_listening else self.other_tracer
         finally:
             internals.set_frame_compiler(compiler)
 
 
 internals.never_compile_frame(LineEvents._on_call.__code__)
-internals.never_compile_frame(_FrameEvents.__call__.__code__)
+internals.never_compile_frame(_FrameTracer.__call__.__code__)

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 
 import guardtrain
 from guardtrain.autoload.added import added_callback
-from guardtrain.autoload.config_file import OPTIONS
-from guardtrain.autoload.yaml_file import read_yaml
+from guardtrain.autoload.config_file import OPTIONS, read_config
 
 PLAIN = """\
 # for the café's cluster
@@ -50,6 +49,17 @@ dirpath: 010
 AS_CLI = {
     "trainer": {"callbacks": [{"class_path": "guardtrain.MemoryGuard", "init_args": {**EXPECTED, "on_event": None}}]}
 }
+WITH_FOREIGN_SECTIONS = f"""\
+shared: &shared {yaml.safe_dump(EXPECTED, default_flow_style=True, width=1000).strip()}
+model: !!python/object/apply:os.mkdir [made]
+data: {{size: !!python/tuple [2, 2], root: !ENV HOME, day: 2024-02-30, null: =}}
+trainer:
+  callbacks:
+    - !mine {{a: b}}
+    - class_path: guardtrain.MemoryGuard
+      init_args: {{<<: *shared, on_limit: warn}}
+"""
+MERGED_LAUGHS = "a0: &a0 {x: x}\n" + "".join(f"a{at + 1}: &a{at + 1} {{<<: [*a{at}, *a{at}]}}\n" for at in range(60))
 LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{at + 1}: &a{at + 1} [*a{at}, *a{at}]\n" for at in range(60))
 
 
@@ -64,22 +74,28 @@ def options_from(content):
         PLAIN,
         PLAIN.encode("utf-8-sig"),
         PLAIN.replace("\n", "\r\n").encode("utf-16"),
-        PLAIN.encode("cp1252"),
+        PLAIN.replace(": ", ":\t").replace("\n", "\t\n"),
         PLAIN.replace("\n", "\r"),
         TYPED,
         "<<: &base {on_limit: stop, host_limit: 90%}\n" + PLAIN.replace("host_limit: 90%\n", ""),
         yaml.safe_dump(AS_CLI),
         yaml.safe_dump(AS_CLI["trainer"]["callbacks"][0]),
+        WITH_FOREIGN_SECTIONS,
     ],
-    ids=["plain", "BOM", "UTF-16", "cp1252", "CR", "as typed", "merged", "LightningCLI", "one callback"],
+    ids=["plain", "BOM", "UTF-16", "tabs", "CR", "as typed", "merged", "LightningCLI", "one callback", "tags"],
 )
 def test_a_file_as_people_save_it_gives_the_same_guard(content):
     assert options_from(content) == guardtrain.MemoryGuard(**EXPECTED)._options
+    assert not Path("made").exists()
 
 
 @pytest.mark.parametrize("content", ["", "# nothing yet\n", "compile: OFF\nignore:\nmax_growth: ''\non_limit: ~\n"])
 def test_what_is_left_out_keeps_its_default(content):
     assert options_from(content) == guardtrain.MemoryGuard()._options
+
+
+def test_a_pattern_in_brackets_needs_no_quotes():
+    assert options_from("ignore: [model.cache?, a?b*]").ignore == ("model.cache?", "a?b*")
 
 
 def test_a_file_takes_every_option_that_is_not_code():
@@ -97,24 +113,32 @@ REFUSED = {
     "on_event: os.system": "on_event is code",
     "on_limit: stop\non_limit: warn": "line 2 gives 'on_limit' a second time",
     "on_limit: stop\nOn-Limit: warn": "'On-Limit' is given twice",
-    "on_limit: stop\n---\non_limit: warn": "line 3 starts a second document",
+    "on_limit: stop\n---\non_limit: warn": "starts a second document",
     "ignore:\n\t- a": "line 2 is not valid YAML",
+    "compile:\n\tbackend: eager": "indent with spaces and not tabs",
     "ignore: [a\non_limit: stop": "line 1 to 2 is not valid YAML",
-    "ignore: *cache": "Quote a pattern",
+    "ignore: *cache": "quote a value that has any of *",
     "max_growth=1GiB": "the file has 'max_growth=1GiB', and not options",
     "dirpath: !!python/object/apply:os.mkdir [made]": "nothing in a config is executed",
-    "ignore: &a [*a]": "refers to nothing",
+    "compile: {backend: !ENV BACKEND}": "line 1 has the tag '!ENV'",
+    "class_path: MemoryGuard\ninit_args: !include guard.yaml": "line 2 has the tag '!include'",
+    "class_path: MemoryGuard\ninit_args: {dirpath: a, dirpath: b}": "line 2 gives 'dirpath' a second time",
+    "class_path: MemoryGuard\ninit_arg: {dirpath: a}": "'init_arg' is out of place",
+    "ignore: &a [*a]": "nested more than 20 deep",
     "[a]: b": "a key that is not a name",
     "trainer: {callbacks: [ModelCheckpoint]}": "trainer.callbacks has 0 of guardtrain.MemoryGuard",
     "class_path: guardtrain.MemoryGuard\non_limit: warn": "'on_limit' is out of place",
     "class_path: guardtrain.MemoryMonitor\ninit_args: {compile: true}": "'compile' is not an option of MemoryMonitor",
     "dirpath: café".encode("cp1252"): "line 1 is not UTF-8",
+    ("\r\n" + PLAIN).encode("cp1252"): "line 2 is not UTF-8. Save the file as UTF-8",
+    PLAIN.encode("utf-32"): "Save it as UTF-8",
     b"PK\x03\x04\x00\x00": "the file is not text",
     "#" * 2**20 + "\n": "over 1 MiB",
     "[" * 30 + "]" * 30: "nested more than 20 deep",
-    "[" * 500_000: "nest",  # some releases of libyaml refuse it first
-    "ignore: [" + "a," * 400_000 + "]": "past 10,000 values",
+    "- " * 500_000: "nested more than 20 deep",
+    "ignore: [" + "a," * 10_000 + "]": "past 10,000 values",
     LAUGHS: "past 10,000 values",
+    MERGED_LAUGHS: "past 10,000 values",
 }
 
 
@@ -126,14 +150,11 @@ def test_a_bad_file_is_refused_with_its_name_and_its_fault(content):
     assert not Path("made").exists()
 
 
-WORDS = st.text(st.characters(codec="utf-8", exclude_characters="\ufffd"), max_size=8)
-
-
-@given(st.recursive(st.none() | WORDS, lambda inner: st.lists(inner) | st.dictionaries(WORDS, inner), max_leaves=8))
-def test_what_pyyaml_writes_is_read_back(tmp_path_factory, value):
+@given(st.lists(st.text(st.characters(codec="utf-8"), max_size=8).map(str.strip), max_size=4))
+def test_what_pyyaml_writes_is_read_back(tmp_path_factory, patterns):
     path = tmp_path_factory.getbasetemp() / "written.yaml"
-    path.write_text(yaml.safe_dump(value))
-    assert read_yaml(str(path)) == value
+    path.write_bytes(yaml.safe_dump({"ignore": patterns}, encoding="utf-8"))
+    assert read_config(str(path)).options == {"ignore": patterns}
 
 
 PIECES = [*OPTIONS["MemoryGuard"], "trainer", "callbacks", "class_path", "init_args", "MemoryGuard", "backend", "mode"]

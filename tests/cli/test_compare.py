@@ -1,7 +1,9 @@
+import dataclasses
 import json
 import runpy
 import sys
 import tempfile
+from collections import UserDict
 from pathlib import Path
 
 import psutil
@@ -11,9 +13,9 @@ import torch
 from guardtrain.cli import main
 from guardtrain.cli.child import ChildFailed, call_in_child
 from guardtrain.cli.compare import command as compare
-from guardtrain.cli.compare import measure_rung as trial
-from guardtrain.cli.compare.table import Row, render
-from guardtrain.cli.compare.workload import load, moved
+from guardtrain.cli.compare import measure_rung
+from guardtrain.cli.compare.table import RungResult, render
+from guardtrain.cli.compare.workload import load, moved, tensors_within
 from guardtrain.cli.errors import CommandError
 from tests.processes import run_forked
 
@@ -208,7 +210,9 @@ def test_a_mistake_is_a_one_line_error(arguments, message, capsys):
 )
 def test_the_plan_names_what_is_wrong(value, options, message):
     with pytest.raises(CommandError, match=message):
-        trial.plan(**{"path": returning(value), "function": "build", "rungs": ["eager"], "device": None, **options})
+        measure_rung.plan(
+            **{"path": returning(value), "function": "build", "rungs": ["eager"], "device": None, **options}
+        )
 
 
 @pytest.mark.parametrize(
@@ -226,8 +230,14 @@ def test_inputs_are_moved_as_leaves():
     assert (result["n"], tensor.is_meta, tensor.is_leaf, tensor.requires_grad) == (3, True, True, True)
 
 
+def test_tensors_are_found_and_moved_in_a_frozen_dataclass_and_in_any_mapping():
+    batch = dataclasses.make_dataclass("Batch", ["x"], frozen=True)(torch.ones(1))
+    inputs = moved([batch, UserDict(x=torch.ones(1))], torch.device("meta"))
+    assert [tensor.is_meta for tensor in tensors_within(inputs)] == [True, True]
+
+
 def row(name, step_ms, growth=0.0):
-    return Row(name, 0.0 if name == "eager" else 10.0, step_ms, 300.0, growth, growth > 0)
+    return RungResult(name, 0.0 if name == "eager" else 10.0, step_ms, 300.0, growth, growth > 0)
 
 
 @pytest.mark.parametrize(
@@ -238,7 +248,7 @@ def row(name, step_ms, growth=0.0):
         ([row("eager", 10, 64), row("a", 8, 65), row("b", 5, 320)], "leaks in eager too", 'MemoryGuard(compile="a")'),
         ([row("a", 8), row("b", 9)], "a is the fastest without a leak", 'MemoryGuard(compile="a")'),
         ([row("a", 8, 256)], "a leaks 256 KiB a step", "Every rung that ran leaks."),
-        ([Row("a", error="\x1b[2Jgone")], "a failed: \\x1b[2Jgone", "No rung ran."),
+        ([RungResult("a", error="\x1b[2Jgone")], "a failed: \\x1b[2Jgone", "No rung ran."),
     ],
 )
 def test_the_advice_is_the_fastest_rung_that_adds_no_leak(rows, advice, last_line):

@@ -12,6 +12,7 @@ from guardtrain.cli import main
 from guardtrain.cli.doctor import command as doctor
 from guardtrain.cli.doctor import torch_facts
 from guardtrain.cli.doctor.known_faults import find_faults
+from guardtrain.patching.table import TABLE, Row
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +45,7 @@ def test_the_report_covers_versions_limits_and_compilers(monkeypatch, capsys):
     assert found["inductor's C++ compiler"].startswith("none found")
     assert "aot_eager" in found["usable backends"]
     assert ("inductor" in found["usable backends"]) == torch.cuda.is_available()
+    assert found["missing private names"] == "none"
     assert found["cudnn.deterministic"] == "False"
     assert {"cpu", "CUDA context", "machine", "/dev/shm", "file descriptors", "malloc"} <= found.keys()
     assert output.endswith("No known fault found.\n")
@@ -76,6 +78,16 @@ def test_a_broken_cudnn_is_one_line_of_the_report(monkeypatch):
     settings = dict(torch_facts.basics()["Determinism"])
     assert settings["cuDNN"] == "cannot be read: RuntimeError: cuDNN version incompatibility"
     assert "cudnn.benchmark" in settings
+
+
+def test_missing_private_names_are_one_row(monkeypatch):
+    rows = [
+        Row("torch.nn:Module", "", (), reads="_moved"),
+        Row("torch._moved.within", "", (), reads="_name"),
+        Row("torch.nn", "", (), reads="_optional", is_optional=True),
+    ]
+    monkeypatch.setattr(torch_facts, "TABLE", (*TABLE, *rows))
+    assert dict(torch_facts.basics()["Versions"])["missing private names"] == "torch._moved, torch.nn.Module._moved"
 
 
 def test_torchs_own_libraries_are_not_strays(monkeypatch):

@@ -14,7 +14,8 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from guardtrain import trace
+from guardtrain import profile_lines, trace
+from guardtrain.patching.lookup import MissingNames
 
 ROOT = Path(__file__).parents[2]
 Block = runpy.run_path(str(ROOT / "examples/trace_block.py"))["Block"]
@@ -283,6 +284,18 @@ def test_bad_input_is_named():
         traced.__enter__()
     with pytest.raises(ValueError, match=r"by='layer'.*'module', 'op' or 'line'"):
         traced.table(by="layer")
+
+
+def test_a_missing_private_name_is_raised_before_anything_is_changed(monkeypatch):
+    monkeypatch.delattr(torch._C, "_get_dispatch_stack_at")
+    filters = list(warnings.filters)
+    with pytest.raises(MissingNames, match=r"has no torch\._C\._get_dispatch_stack_at"), trace(nn.Identity()):
+        pytest.fail("the block ran")
+    with pytest.raises(MissingNames):
+        profile_lines(lambda: pytest.fail("the function ran"))()
+    assert torch._C._len_torch_dispatch_stack() == 0
+    assert not nn.modules.module._global_forward_hooks
+    assert warnings.filters == filters
 
 
 @pytest.mark.parametrize("name", ["transformer", "resnet"])

@@ -12,7 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from guardtrain.cli.child import ChildFailed, call_in_child
-from guardtrain.cli.compare.table import Row, render
+from guardtrain.cli.compare.table import RungResult, render
 from guardtrain.cli.errors import CommandError
 from guardtrain.common.sizes import KIB, MIB
 from guardtrain.common.text import terminal_text
@@ -42,43 +42,54 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    source, rungs = _parse_target(arguments.target), _parse_rungs(arguments.rungs)
+    """Measure each rung in a process of its own, and print the results. A rung that fails is a row like any other."""
+    target = _parse_target(arguments.target)
+    rungs = _parse_rungs(arguments.rungs)
     if not 0 < arguments.timeout < math.inf:
         raise CommandError(f"--timeout={arguments.timeout:g} is not a time limit. Give a number of seconds above 0.")
-    request = {**source, "rungs": rungs, "device": arguments.device}
-    try:
-        patience = max(arguments.timeout, _DEFAULT_TIMEOUT_SECONDS)
-        plan = call_in_child("guardtrain.cli.compare.measure_rung:plan", request, timeout_seconds=patience)
-    except ChildFailed as error:
-        raise CommandError(str(error)) from None
-    rows = []
+    plan = _plan({**target, "rungs": rungs, "device": arguments.device}, arguments.timeout)
+    results = []
     with tqdm(plan["rungs"], unit="rung", file=sys.stderr, leave=False) as bar:
-        keep_time = bar.refresh if sys.stderr.isatty() else lambda: None  # a log would get a line each second
+
+        def refresh_clock() -> None:
+            if sys.stderr.isatty():  # a log would get a line each second
+                bar.refresh()
+
         for rung in bar:
             bar.set_description(terminal_text(rung))
-            trial = {**source, "rung": rung, "device": plan["device"], "forward_only": arguments.forward_only}
-            rows.append(_measure(trial, arguments.timeout, keep_time))
+            request = {**target, "rung": rung, "device": plan["device"], "forward_only": arguments.forward_only}
+            results.append(_measure(request, arguments.timeout, on_wait=refresh_clock))
     if arguments.json:
-        print(json.dumps([dataclasses.asdict(row) for row in rows], indent=2))
+        print(json.dumps([dataclasses.asdict(result) for result in results], indent=2))
     else:
-        print(render(rows, plan["eager"]))
+        print(render(results, plan["eager"]))
     return 0
 
 
-def _measure(trial: dict[str, Any], timeout_seconds: float, on_wait: Callable[[], object]) -> Row:
+def _plan(request: dict[str, Any], timeout_seconds: float) -> Any:
+    """Have a child process check the user's input, and choose the rungs and the device."""
+    timeout_seconds = max(timeout_seconds, _DEFAULT_TIMEOUT_SECONDS)  # a short limit is meant for the rungs alone
     try:
-        result = call_in_child(
-            "guardtrain.cli.compare.measure_rung:measure", trial, timeout_seconds=timeout_seconds, on_wait=on_wait
+        return call_in_child("guardtrain.cli.compare.measure_rung:plan", request, timeout_seconds=timeout_seconds)
+    except ChildFailed as error:
+        raise CommandError(str(error)) from None
+
+
+def _measure(request: dict[str, Any], timeout_seconds: float, *, on_wait: Callable[[], object]) -> RungResult:
+    """Have a child process measure one rung."""
+    try:
+        measured = call_in_child(
+            "guardtrain.cli.compare.measure_rung:measure", request, timeout_seconds=timeout_seconds, on_wait=on_wait
         )
     except ChildFailed as error:
-        return Row(trial["rung"], error=str(error))
-    return Row(
-        trial["rung"],
-        compile_seconds=round(result["compile_seconds"], 3),
-        step_ms=round(1000 * result["step_seconds"], 4),
-        peak_mib=round(result["peak_bytes"] / MIB, 1),
-        growth_kib_per_step=round(result["growth_bytes_per_step"] / KIB, 1) or 0.0,  # not -0.0
-        leaks=result["leaks"],
+        return RungResult(request["rung"], error=str(error))
+    return RungResult(
+        request["rung"],
+        compile_seconds=round(measured["compile_seconds"], 3),
+        step_ms=round(1000 * measured["step_seconds"], 4),
+        peak_mib=round(measured["peak_bytes"] / MIB, 1),
+        growth_kib_per_step=round(measured["growth_bytes_per_step"] / KIB, 1) or 0.0,  # not -0.0
+        leaks=measured["leaks"],
     )
 
 
@@ -95,7 +106,7 @@ def _parse_target(target: str) -> dict[str, str]:
 def _parse_rungs(text: str | None) -> list[str] | None:
     if text is None:
         return None
-    names = list(dict.fromkeys(filter(None, (name.strip() for name in text.split(",")))))
+    names = [name.strip() for name in text.split(",") if name.strip()]
     if not names:
         raise CommandError(f"--rungs={text!r} names no rung. Use a list such as eager,default,aot_eager.")
-    return names
+    return list(dict.fromkeys(names))

@@ -14,12 +14,16 @@ from guardtrain.compiling.ladder import Ladder
 from guardtrain.compiling.rungs import Rung
 from guardtrain.integrations.lightning.base import Callback
 
-_MORE_THAN_NEEDED = 10_000  # schedulers ask the Trainer how long the run is
+_MAX_STEPS = 10_000  # never reached, but schedulers ask the Trainer how long the run is
+_PASSES = 1 + WINDOWS  # the meter's warm-up, and then each of its windows, is one epoch or validation run
 
 
-class _Metered(Callback):
+class _MeteredTraining(Callback):
+    """A callback that puts the module on one rung, and has the meter time each training batch."""
+
     def __init__(self, rung: Rung, meter: Meter) -> None:
-        self._rung, self._meter = rung, meter
+        self._rung = rung
+        self._meter = meter
         self.ladder: Ladder | None = None
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
@@ -38,20 +42,23 @@ class _Metered(Callback):
         self._meter.end()
 
 
-class _MeteredValidation(_Metered):
-    on_validation_start = _Metered.on_train_start
-    on_validation_batch_start = _Metered.on_train_batch_start
-    on_validation_batch_end = _Metered.on_train_batch_end
+class _MeteredValidation(_MeteredTraining):
+    """A callback that puts the module on one rung, and has the meter time each validation batch."""
+
+    on_validation_start = _MeteredTraining.on_train_start
+    on_validation_batch_start = _MeteredTraining.on_train_batch_start
+    on_validation_batch_end = _MeteredTraining.on_train_batch_end
 
 
 class _Batches:
-    """The same few batches in turn. They are copied, as a step may change its own.
+    """A loader that gives the same few batches in turn. It gives copies, since a step may change its batch.
 
     An epoch lasts from one reading of memory to the next, so that what each epoch clears is no growth.
     """
 
     def __init__(self, batches: list[Any], meter: Meter) -> None:
-        self._batches, self._meter = batches, meter
+        self._batches = batches
+        self._meter = meter
 
     def __iter__(self) -> Iterator[Any]:
         readings = self._meter.readings_taken
@@ -64,18 +71,20 @@ class _Batches:
 def run_metered(
     module: Any, batches: list[Any], rung: Rung, meter: Meter, *, device: torch.device, forward_only: bool
 ) -> Ladder | None:
-    """Train, or validate, until `meter` is done. Returns the ladder that the module ran on."""
+    """Train, or validate, until `meter` is done. Return the ladder that the module ran on."""
     base = next(kind for kind in reversed(type(module).__mro__) if kind.__name__ == "LightningModule")
-    namespace = import_module(base.__module__.partition(".core")[0])
-    callback = (_MeteredValidation if forward_only else _Metered)(rung, meter)
+    namespace = import_module(base.__module__.partition(".core")[0])  # lightning.pytorch or pytorch_lightning
+    callback_class = _MeteredValidation if forward_only else _MeteredTraining
+    callback = callback_class(rung, meter)
+    loader = _Batches(batches, meter)
     with tempfile.TemporaryDirectory() as folder:
         trainer = namespace.Trainer(
             accelerator=device.type,
             devices=[device.index or 0] if device.type == "cuda" else 1,
             callbacks=[callback],
             default_root_dir=folder,
-            max_epochs=1 + WINDOWS,
-            max_steps=_MORE_THAN_NEEDED,
+            max_epochs=_PASSES,
+            max_steps=_MAX_STEPS,
             limit_val_batches=None if forward_only else 0,
             inference_mode=False,
             logger=False,
@@ -83,12 +92,12 @@ def run_metered(
             enable_progress_bar=False,
             enable_model_summary=False,
         )
-        if not forward_only:
-            trainer.fit(module, _Batches(batches, meter))
-        else:
+        if forward_only:
             if type(module).validation_step is base.validation_step:  # type: ignore[attr-defined]
                 module.validation_step = module.training_step
-            for _ in range(1 + WINDOWS):
+            for _ in range(_PASSES):
                 if not meter.is_done:
-                    trainer.validate(module, _Batches(batches, meter), verbose=False)
+                    trainer.validate(module, loader, verbose=False)
+        else:
+            trainer.fit(module, loader)
     return callback.ladder
