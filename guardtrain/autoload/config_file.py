@@ -1,11 +1,12 @@
 """Reading the file that ``GUARDTRAIN=guard.yaml`` names: the guard's options, or a LightningCLI file with the guard.
 
-PyYAML decodes and parses the file's bytes, and runs nothing in them. Scalars stay text until their option is known,
+PyYAML parses the file, and runs nothing in it. Scalars stay text until their option is known,
 since ``no`` and ``010`` are a flag and a number in `compile`, but the names of folders in `dirpath`.
 """
 
 import contextlib
 import difflib
+import json
 import os
 from collections import deque
 from dataclasses import dataclass, field
@@ -87,12 +88,11 @@ def _read_bytes(path: str) -> bytes:
 
 def _load(data: bytes) -> Any:
     """Return the one YAML document in `data`. Empty documents, as after a closing ``---``, do not count."""
+    # YAML has the same encodings as JSON. Text in another one does no harm in a comment, and is refused in a value.
+    text = data.decode(json.detect_encoding(data), errors="replace")
     try:
-        documents = [document for document in yaml.load_all(data, _Loader) if document is not None]
+        documents = [document for document in yaml.load_all(text, _Loader) if document is not None]
     except yaml.reader.ReaderError as error:
-        if error.encoding == "utf-8":
-            line = len(data[: error.position + 1].splitlines())
-            raise ValueError(f"line {line} is not UTF-8. Save the file as UTF-8.") from None
         raise ValueError(f"the file is not text ({error.reason}). Save it as UTF-8.") from None
     except yaml.MarkedYAMLError as error:
         raise ValueError(_describe_syntax_error(error)) from None
@@ -146,6 +146,12 @@ class _Loader(yaml.SafeLoader):
             return "_"
         return character
 
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Let an anchor's name be used again, which YAML allows and PyYAML refuses."""
+        if not self.check_event(yaml.AliasEvent):
+            self.anchors.pop(self.peek_event().anchor, None)  # type: ignore[no-untyped-call]
+        return super().compose_node(parent, index)
+
     def construct_document(self, node: yaml.Node) -> Any:
         _check_nodes(node)
         return super().construct_document(node)
@@ -181,6 +187,8 @@ def _check_nodes(root: yaml.Node) -> None:
             pending.extend((value, depth + 1) for _, value in node.value)
         elif isinstance(node, yaml.SequenceNode):
             pending.extend((item, depth + 1) for item in node.value)
+        elif "\N{REPLACEMENT CHARACTER}" in node.value:
+            raise ValueError(f"line {node.start_mark.line + 1} is not UTF-8. Save the file as UTF-8.")
 
 
 def _check_keys(mapping: yaml.MappingNode) -> None:

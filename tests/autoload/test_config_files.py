@@ -130,8 +130,6 @@ REFUSED = {
     "class_path: guardtrain.MemoryGuard\non_limit: warn": "'on_limit' is out of place",
     "class_path: guardtrain.MemoryMonitor\ninit_args: {compile: true}": "'compile' is not an option of MemoryMonitor",
     "dirpath: café".encode("cp1252"): "line 1 is not UTF-8",
-    ("\r\n" + PLAIN).encode("cp1252"): "line 2 is not UTF-8. Save the file as UTF-8",
-    PLAIN.encode("utf-32"): "Save it as UTF-8",
     b"PK\x03\x04\x00\x00": "the file is not text",
     "#" * 2**20 + "\n": "over 1 MiB",
     "[" * 30 + "]" * 30: "nested more than 20 deep",
@@ -183,3 +181,17 @@ def test_a_no_break_space_separates_values_and_stays_within_one(form):
     name = "é😀\xa0runs"
     options = options_from(f"# 😀\xa0é\ncompile:\n\xa0\xa0backend:\xa0eager\xa0\ndirpath:\xa0{form.format(name)}\n")
     assert (Path(options.dirpath).name, options.rungs[0].backend) == (name, "eager")
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "# café\r\non_limit: warn".encode("cp1252"),
+        "on_limit: warn".encode("utf-32"),
+        "\ufeffon_limit: warn".encode("utf-8-sig"),
+        b"max_growth: &same\non_limit: &same warn",
+    ],
+)
+def test_what_the_releases_have_accepted_still_opens(data, tmp_path):
+    (tmp_path / "guard.yaml").write_bytes(data)
+    assert read_config("guard.yaml").options == {"on_limit": "warn"}
