@@ -4,9 +4,13 @@ import argparse
 import json
 import os
 import sys
+from typing import TYPE_CHECKING
 
 from guardtrain.cli.errors import CommandError
 from guardtrain.common.text import terminal_text
+
+if TYPE_CHECKING:
+    from guardtrain.report.runs import Runs
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,39 +31,59 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    # Imported here, so that `doctor` still starts where TensorBoard or protobuf is broken.
-    from guardtrain.report import forms as report
-    from guardtrain.report import runs
+    """Print the report, and return the exit status."""
+    # The report is imported only within functions, so that `doctor` still starts where TensorBoard is broken.
+    from guardtrain.report.runs import NoRun, find_runs
 
-    if not arguments.path.strip():
-        raise CommandError("PATH is empty. Give the folder of a run, or a folder of runs such as lightning_logs.")
-    if arguments.html is not None and "tfevents" in os.path.basename(arguments.html):
-        raise CommandError(f"--html {arguments.html} would overwrite an event file. Use a name such as report.html.")
+    _check_paths(arguments)
     try:
-        found = runs.find_runs(arguments.path)
-        summaries = found.each if arguments.all else lambda: iter([found.newest()])
-        if arguments.json:
-            told = [report.as_data(each) for each in summaries()]
-            text = json.dumps(told if arguments.all else told[0], indent=2)
-        elif arguments.all:
-            text = report.as_table(summaries())
-        else:
-            text = report.as_text(next(summaries()))
+        runs = find_runs(arguments.path)
+        text = _as_text(runs, arguments)
         if arguments.html is not None:
-            from guardtrain.report.tab.page import as_html
-
-            _write_page(arguments.html, as_html(summaries(), len(found.found) if arguments.all else 1, text))
-    except runs.NoRun as error:
+            _write_page(arguments.html, _as_page(runs, text, of_all=arguments.all))
+    except NoRun as error:
         raise CommandError(str(error)) from None
     except OSError as error:
         raise CommandError(f"{arguments.path} cannot be read: {error}") from None
     _print(text)
-    unread = found.unread if arguments.all else []
-    for why in unread:
-        print(f"guardtrain report: {terminal_text(why)}", file=sys.stderr)
-    if arguments.check and any(each.leaks for each in found.found[: None if arguments.all else 1]):
+    if arguments.all:
+        for why in runs.unread:
+            print(f"guardtrain report: {terminal_text(why)}", file=sys.stderr)
+    return _status_of_check(runs, of_all=arguments.all) if arguments.check else 0
+
+
+def _check_paths(arguments: argparse.Namespace) -> None:
+    if not arguments.path.strip():
+        raise CommandError("PATH is empty. Give the folder of a run, or a folder of runs such as lightning_logs.")
+    if arguments.html is not None and "tfevents" in os.path.basename(arguments.html):
+        raise CommandError(f"--html {arguments.html} would overwrite an event file. Use a name such as report.html.")
+
+
+def _as_text(runs: "Runs", arguments: argparse.Namespace) -> str:
+    from guardtrain.report import printout
+
+    if arguments.all and arguments.json:
+        return json.dumps([printout.as_data(summary) for summary in runs.read_all()], indent=2)
+    if arguments.all:
+        return printout.as_table(runs.read_all())
+    if arguments.json:
+        return json.dumps(printout.as_data(runs.newest()), indent=2)
+    return printout.as_text(runs.newest())
+
+
+def _as_page(runs: "Runs", text: str, *, of_all: bool) -> str:
+    from guardtrain.report.tab.page import as_html
+
+    if of_all:
+        return as_html(runs.read_all(), len(runs.found), text)
+    return as_html([runs.newest()], 1, text)
+
+
+def _status_of_check(runs: "Runs", *, of_all: bool) -> int:
+    checked = runs.found if of_all else runs.found[:1]
+    if any(summary.leaks for summary in checked):
         return 1
-    return 2 if arguments.check and unread else 0
+    return 2 if of_all and runs.unread else 0
 
 
 def _write_page(path: str, content: str) -> None:

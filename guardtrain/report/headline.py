@@ -1,4 +1,4 @@
-"""Whether a run's memory is fine, in a sentence or two."""
+"""The headline of a run: whether its memory is fine, in a sentence or two."""
 
 import math
 from typing import Literal, NamedTuple
@@ -11,115 +11,149 @@ from guardtrain.log.format.stage_log import StageLog
 from guardtrain.report.last_growth import LastLevel, last_level
 from guardtrain.report.summary import RunSummary, is_confirmed
 
-_MOST_NAMES = 3
-_FEWEST_STEPS = 9
+_MOST_NAMES = 3  # more leaks than this are only counted
+_FEWEST_STEPS = 9  # the guard's detector needs this many to see a steady rise
 
 Tone = Literal["bad", "doubtful", "fine"]
 
 
 class Headline(NamedTuple):
+    """A judgement of a run's memory, and the tone in which to show it."""
+
     text: str
     tone: Tone
 
 
-def verdict_of(summary: RunSummary) -> Headline:
-    """What the guard found, and how memory stood if the job died."""
-    finding, death = _finding(summary), _death(summary)
+class _Death(NamedTuple):
+    """A stage that was killed or crashed, and how its memory stood then."""
+
+    stage: StageLog
+    level: LastLevel | None
+
+    @property
+    def is_alarming(self) -> bool:
+        return self.level is not None and self.level.is_alarming
+
+
+def headline_of(summary: RunSummary) -> Headline:
+    """Say what the guard found, and how memory stood if the job died."""
+    finding = _finding(summary)
+    death = _death(summary)
     if death is None:
         text, tone = finding or _growing_in_validation(summary.decisive) or _nothing_found(summary)
         return Headline(f"{text}.", tone)
-    part, level = death
-    is_last = part in (summary.decisive, summary.parts[-1])
-    died = f"{'The job' if is_last else 'An earlier attempt'} {part.ending}{_describe(level, part)}"
+    stage = death.stage
+    subject = "The job" if stage in (summary.decisive, summary.parts[-1]) else "An earlier attempt"
+    died = f"{subject} {stage.ending}."
+    if death.level is not None:
+        died += f" {_describe_level(death.level, stage.world_size)}."
     if finding is not None:
-        return Headline(f"{finding.text}. {died}.", "bad" if level and level.is_alarming else finding.tone)
-    if level and level.is_alarming:
-        return Headline(f"{died}.", "bad")
-    is_partly_blind = part.world_size > 1 and part.series.is_validating
-    seen = "The other ranks' validation is not logged" if is_partly_blind else "The log shows no growth before that"
-    return Headline(f"{died}. {seen}.", "doubtful")
+        return Headline(f"{finding.text}. {died}", "bad" if death.is_alarming else finding.tone)
+    if death.is_alarming:
+        return Headline(died, "bad")
+    if stage.world_size > 1 and stage.series.is_validating:
+        return Headline(f"{died} The other ranks' validation is not logged.", "doubtful")
+    return Headline(f"{died} The log shows no growth before that.", "doubtful")
 
 
-def _growing_in_validation(part: StageLog) -> Headline | None:
-    """The guard judges that only once it is over, or near a limit."""
-    level = last_level(part) if part.alive and part.series.is_validating else None
+def _finding(summary: RunSummary) -> Headline | None:
+    """Return the gravest thing that the guard found, if it found anything."""
+    kinds = {event.kind for event in summary.events}
+    decisive = summary.decisive
+    leaks = summary.leaks
+    if leaks:
+        names = _leak_names(leaks, decisive.world_size)
+        if any(map(is_confirmed, leaks)):
+            return Headline(f"Memory leaked: {names}", "bad")
+        return Headline(f"Memory may have leaked (unconfirmed): {names}", "doubtful")
+    if "oom" in kinds:
+        return Headline("Memory ran out", "bad")
+    if "stop" in kinds:
+        return Headline("Memory reached its limit", "bad")
+    if decisive.ended == "unfinished" and any(event.kind == "checkpoint" for event in decisive.events):
+        return Headline("Memory was heading for its limit, and the guard saved a checkpoint", "doubtful")
+    growing = [diagnosis for diagnosis in summary.diagnoses if diagnosis.steps_left is not None]
+    if growing and "leak" not in kinds:
+        tense = "is" if decisive.alive else "was"
+        return Headline(f"No leak was declared, but memory {tense} growing: {_name(growing[0])}", "doubtful")
+    return None
+
+
+def _growing_in_validation(stage: StageLog) -> Headline | None:
+    """Tell of growth in a validation run that is under way, which the guard judges only at its end or near a limit."""
+    if not (stage.alive and stage.series.is_validating):
+        return None
+    level = last_level(stage)
     if level is None or level.rise is None or level.rise.unit != "batch":
         return None
     rate = format_size(level.rise.amount * MIB)
     return Headline(f"{device_title(level.device)} memory is growing {rate} a batch in validation", "doubtful")
 
 
-def _finding(summary: RunSummary) -> Headline | None:
-    kinds, decisive = {event.kind for event in summary.events}, summary.decisive
-    if leaks := summary.leaks:
-        names = _leak_names(leaks, decisive.world_size)
-        if any(map(is_confirmed, leaks)):
-            return Headline(f"Memory leaked: {names}", "bad")
-        return Headline(f"Memory may have leaked (unconfirmed): {names}", "doubtful")
-    if kinds & {"oom", "stop"}:
-        return Headline("Memory ran out" if "oom" in kinds else "Memory reached its limit", "bad")
-    if decisive.ended == "unfinished" and any(each.kind == "checkpoint" for each in decisive.events):
-        return Headline("Memory was heading for its limit, and the guard saved a checkpoint", "doubtful")
-    if "leak" not in kinds and (growing := [each for each in summary.diagnoses if each.steps_left is not None]):
-        tense = "is" if decisive.alive else "was"
-        return Headline(f"No leak was declared, but memory {tense} growing: {_name(growing[0])}", "doubtful")
-    return None
-
-
 def _nothing_found(summary: RunSummary) -> Headline:
-    kinds, decisive = {event.kind for event in summary.events}, summary.decisive
-    if not any(part.diagnosing for part in summary.parts):
+    kinds = {event.kind for event in summary.events}
+    decisive = summary.decisive
+    if not any(stage.diagnosing for stage in summary.parts):
         return Headline("Memory was only monitored: nothing looked for a leak", "doubtful")
     if "leak" in kinds:
         return Headline("No leak remains: memory grew, and then stopped growing", "fine")
     if "release" in kinds:
         return Headline("No leak was found: memory grew, and the guard gave it back", "fine")
-    if decisive.ended != "finished" and sum(part.last_step - part.first_step for part in summary.parts) < _FEWEST_STEPS:
+    steps = sum(stage.last_step - stage.first_step for stage in summary.parts)
+    if decisive.ended != "finished" and steps < _FEWEST_STEPS:
         return Headline("The log has too few steps to judge memory by", "doubtful")
     return Headline("No leak has been found so far" if decisive.alive else "No leak was found", "fine")
 
 
-def _death(summary: RunSummary) -> tuple[StageLog, LastLevel | None] | None:
-    """The last one that memory may have caused; or else a kill that ended the job, of which no traceback tells."""
-    levels = [(part, last_level(part)) for part in summary.parts if part.state in ("killed", "silent", "crashed")]
-    alarming = [(part, level) for part, level in levels if level and level.is_alarming]
-    final = [(part, level) for part, level in levels if part is summary.decisive and part.state != "crashed"]
-    return next(reversed(alarming or final), None)
+def _death(summary: RunSummary) -> _Death | None:
+    """Return the last death that memory may have caused; or else a kill that ended the job, which left no traceback."""
+    final_kill = None
+    for stage in reversed(summary.parts):
+        if stage.state not in ("killed", "silent", "crashed"):
+            continue
+        death = _Death(stage, last_level(stage))
+        if death.is_alarming:
+            return death
+        if stage is summary.decisive and stage.state != "crashed":
+            final_kill = death
+    return final_kill
 
 
-def _describe(last: LastLevel | None, part: StageLog) -> str:
-    if last is None:
-        return ""
-    memory = f"{last.device} memory" + (f" on rank {last.rank}" if part.world_size > 1 else "")
+def _describe_level(last: LastLevel, world_size: int) -> str:
+    memory = f"Its {last.device} memory"
+    if world_size > 1:
+        memory += f" on rank {last.rank}"
     size = format_size(last.level * MIB)
     if math.isfinite(last.limit):
         size += f", {last.share:.0%} of its {format_size(last.limit * MIB)} limit"
     if last.rise is None:
-        return f". Its {memory} was at {size}"
+        return f"{memory} was at {size}"
     amount = format_size(last.rise.amount * MIB)
     if last.rise.unit is None:
-        return f". Its {memory} had jumped by {amount} to {size}"
-    return f". Its {memory} grew {amount} a {last.rise.unit} and had reached {size}"
+        return f"{memory} had jumped by {amount} to {size}"
+    return f"{memory} grew {amount} a {last.rise.unit} and had reached {size}"
 
 
 def _leak_names(leaks: list[LoggedEvent], world_size: int) -> str:
-    ranks: dict[str, set[int]] = {}
+    ranks_by_name: dict[str, set[int]] = {}
     for event in leaks:
-        ranks.setdefault(_name(event.diagnosis), set()).add(event.rank)
-    names = [name + _on_ranks(sorted(each), world_size) for name, each in ranks.items()]
+        ranks_by_name.setdefault(_name(event.diagnosis), set()).add(event.rank)
+    names = [name + _on_ranks(ranks, world_size) for name, ranks in ranks_by_name.items()]
     more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
     return ", ".join(names[:_MOST_NAMES]) + more
 
 
-def _on_ranks(ranks: list[int], world_size: int) -> str:
+def _on_ranks(ranks: set[int], world_size: int) -> str:
     if len(ranks) >= world_size:
         return ""
-    return f" on rank {ranks[0]}" if len(ranks) == 1 else f" on {len(ranks)} ranks"
+    return f" on rank {min(ranks)}" if len(ranks) == 1 else f" on {len(ranks)} ranks"
 
 
 def _name(diagnosis: Diagnosis | None) -> str:
     if diagnosis is None:
         return "cause unknown"
     if diagnosis.cause == "compile":  # its holder is only the value that forces recompiles
-        return "compiled code" + " (ended by a fallback)" * (diagnosis.steps_left is None)
-    return diagnosis.holder or ("cause unknown" if diagnosis.cause == "unknown" else diagnosis.cause.replace("_", " "))
+        return "compiled code (ended by a fallback)" if diagnosis.steps_left is None else "compiled code"
+    if diagnosis.holder:
+        return diagnosis.holder
+    return "cause unknown" if diagnosis.cause == "unknown" else diagnosis.cause.replace("_", " ")

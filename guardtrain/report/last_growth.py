@@ -1,31 +1,40 @@
-"""How memory stood, and how fast it grew, where a log ends. The guard may have had no time to say."""
+"""How memory stood, and how fast it grew, where a log ends. The guard may have had no time to say.
+
+The stored curve is fed to the guard's own detector and its finder of recurring stairs, so that the report and the guard
+agree on what grows. Only one case is the report's own: a last jump, after which the guard never had another step.
+"""
 
 import math
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from guardtrain.log.format.curves import Curve, Steps, Values, devices, main_tag, size_tag
-from guardtrain.log.format.stage_log import StageLog
+from guardtrain.log.format.curves import Curve, Floats, Steps, devices, main_tag, size_tag
+from guardtrain.log.format.stage_log import Series, StageLog
+from guardtrain.policy.trend.detector import Detector
+from guardtrain.policy.trend.leaps import Leap, Leaps
 
-_LEAST_RISE_MIB = 16.0
-_BLOCKS = 4
-_SLOWEST_SHARE = 0.25  # of the mean rate, between any two blocks: a jump or a warm-up is no slope
-_FEW_POINTS = 16  # noise can look steady for so long, so such a rise has to reach a new height
-_SUDDEN = 3.0  # a shorter stretch speaks for the end if it is this much steeper
-_NOISE_POINTS, _NOISE_TIMES = 256, 6.0  # of the usual move between the last points
-_AVERAGED_POINTS = 64  # over more, noise averages out
-_STAIR_BLOCKS, _WARM_UP_POINTS = 32, 10
-_OVERDUE = 1.5  # times the longest gap between two stairs
-_RANKS_LOOKED_AT = 8
-_NEAR_LIMIT = 0.9
+LEAST_RISE_MIB = 16.0  # a smaller rise is not worth naming as a possible cause of a death
+
+_SUDDEN_FACTOR = 3.0  # a last jump that is this many times the usual gain says more than the slope before it
+_WARM_UP_POINTS = 10  # a job takes its memory in stairs as it starts
+_FEWEST_NOISE_POINTS = 16  # in a shorter curve, the moves are the warm-up or the growth itself
+_MOST_NOISE_POINTS = 256  # only the noise near the curve's end matters
+_NOISE_FACTOR = 6.0  # noise seldom moves a point by more than this many times its median move
+_RANKS_LOOKED_AT = 8  # only the ranks with the most memory can be near a limit
+_NEAR_LIMIT_SHARE = 0.9  # past this share of the limit, one step's peak may have ended the job
 
 
-class Rise(NamedTuple):
-    """MiB a step, a batch or a second; or with no `unit`, in one last jump."""
+class LastRise(NamedTuple):
+    """How memory grew at the end of a curve.
+
+    Attributes:
+        amount: The MiB gained in one `unit`.
+        unit: ``"step"``, ``"batch"`` or ``"second"``; or None for one last jump.
+    """
 
     amount: float
     unit: str | None
@@ -33,126 +42,148 @@ class Rise(NamedTuple):
 
 @dataclass(frozen=True)
 class LastLevel:
-    """Sizes are in MiB.
+    """How the host's or a device's memory stood on one rank where the log ends, in MiB.
 
     Attributes:
-        limit: Infinite if the log has none.
-        rise: None unless it was growing.
+        limit: The limit, which is infinite if the log has none.
+        rise: How the memory grew, or None if it did not.
     """
 
     device: str
     rank: int
     level: float
     limit: float
-    rise: Rise | None
+    rise: LastRise | None
 
     @property
     def share(self) -> float:
+        """The share of the limit that was in use."""
         return self.level / self.limit if self.limit > 0 else 0.0
 
     @property
     def is_alarming(self) -> bool:
-        return self.rise is not None or self.share >= _NEAR_LIMIT
+        return self.rise is not None or self.share >= _NEAR_LIMIT_SHARE
 
 
-def last_level(part: StageLog) -> LastLevel | None:
-    """Of all devices and ranks, the one that was growing, and nearest to its limit."""
-    levels = (each for device in devices(part.series.curves) for each in _levels(part, device))
-    return max(levels, key=lambda each: (each.is_alarming, each.share), default=None)
+def last_level(stage: StageLog) -> LastLevel | None:
+    """Return the level that most likely ended a stage: an alarming one first, and then the nearest to its limit."""
+    levels: list[LastLevel] = []
+    for device in devices(stage.series.curves):
+        own = _level_of_rank_0(stage, device)
+        if own is not None:
+            levels.append(own)
+        levels += _levels_of_other_ranks(stage.series, device)
+    return max(levels, key=lambda level: (level.is_alarming, level.share), default=None)
 
 
-def net_growth(curve: Curve) -> float:
-    """From the second tenth of the steps, which is past the warm-up, to the last."""
-    first, last = curve.first[0], curve.last[0]
-    early, late = np.searchsorted(curve.steps, [first + (last - first) * share for share in (0.1, 0.9)])
-    second_tenth = curve.values[early : max(early + 1, np.searchsorted(curve.steps, first + (last - first) * 0.2))]
-    return float(curve.values[late:].min() - second_tenth.min())
-
-
-def _levels(part: StageLog, device: str) -> Iterator[LastLevel]:
-    series = part.series
-    outside, limit = (series.curves.get(size_tag(device, name)) for name in ("other", "limit"))
-    curve = series.curves.get(main_tag(device), Curve())
-    validation = series.last_validation(device) if series.is_validating else Curve()
-    if whole := part.curve(main_tag(device)):
-        rise = (
-            _since_last_point(part, device, validation or curve)
-            or _final_rise(*_from_the_last_step(validation, curve), "batch")
-            or _final_rise(curve.steps, curve.values, "step")
-        )
-        level = whole.last[1] + (outside.last[1] if outside else 0.0)
-        yield LastLevel(device, 0, level, limit.last[1] if limit else math.inf, rise)
-    last = {rank: getattr(rows[-1], "host" if device == "host" else "device") for rank, rows in series.ranks.items()}
-    for rank in sorted((each for each in last if each), key=lambda rank: -last[rank])[:_RANKS_LOOKED_AT]:
-        if curve := series.rank_curve(rank, device):
-            limit = series.rank_curve(rank, device, of_limit=True)
-            rise = _final_rise(curve.steps, curve.values, "step")
-            if rise or not series.is_validating:  # or else its level is out of date
-                yield LastLevel(device, rank, curve.last[1], limit.last[1] if limit else math.inf, rise)
-
-
-def _since_last_point(part: StageLog, device: str, before: Curve) -> Rise | None:
-    """Only to a new height, since every long step takes memory for a while."""
-    if not (recent := part.since_last_point(device)):
+def _level_of_rank_0(stage: StageLog, device: str) -> LastLevel | None:
+    series = stage.series
+    whole = stage.curve(main_tag(device))
+    if not whole:
         return None
-    earlier = [level for _, level in part.series.interim[: -len(recent)]]
-    began, base = (part.series.points_time, before.last[1]) if before else recent[0]
-    time, level = recent[-1]
-    is_new = level - max([base, *earlier]) >= _LEAST_RISE_MIB and time > began
-    return Rise((level - base) / (time - began), "second") if is_new else None
+    by_step = series.curves.get(main_tag(device), Curve())
+    by_batch = series.last_validation(device) if series.is_validating else Curve()
+    rise = (
+        _rise_since_last_point(stage, device, by_batch or by_step)
+        or _rise_in_validation(by_batch, by_step)
+        or last_rise(by_step.steps, by_step.values, "step")
+    )
+    outside_allocator = _last_value(series.curves.get(size_tag(device, "other")), default=0.0)
+    limit = _last_value(series.curves.get(size_tag(device, "limit")), default=math.inf)
+    return LastLevel(device, rank=0, level=whole.last.value + outside_allocator, limit=limit, rise=rise)
 
 
-def _from_the_last_step(validation: Curve, curve: Curve) -> tuple[Steps, Values]:
-    """So that what the first batch took shows."""
-    if not (validation and curve):
-        return validation.steps, validation.values
-    return np.append(validation.first[0] - 1, validation.steps), np.append(curve.last[1], validation.values)
+def _levels_of_other_ranks(series: Series, device: str) -> Iterator[LastLevel]:
+    latest = {rank: rows[-1].level_on(device) for rank, rows in series.ranks.items() if rank != 0}
+    for rank in sorted(latest, key=lambda rank: -latest[rank])[:_RANKS_LOOKED_AT]:
+        curve = series.rank_curve(rank, device)
+        if not curve:
+            continue
+        rise = last_rise(curve.steps, curve.values, "step")
+        if rise is None and series.is_validating:
+            continue  # its validation is not logged, so its level is out of date
+        limit = _last_value(series.rank_limits(rank, device), default=math.inf)
+        yield LastLevel(device, rank=rank, level=curve.last.value, limit=limit, rise=rise)
 
 
-def _final_rise(steps: Steps, values: Values, unit: str) -> Rise | None:
-    """Over the longest last stretch that rises steadily; or else over stairs."""
-    best: Rise | None = None
-    count, noise = len(steps), _noise(values)
-    while count >= 2:
-        least = max(_LEAST_RISE_MIB, noise * min(1.0, _AVERAGED_POINTS / count) ** 0.5)
-        is_credible = count >= _FEW_POINTS or values[-1] - values[: 1 - count].max() >= least
-        rate = _steady_rate(steps[-count:], values[-count:], least) if is_credible else None
-        if rate is not None and (best is None or rate > _SUDDEN * best.amount):
-            best = Rise(rate, unit) if count > 2 else Rise(float(values[-1] - values[-2]), None)
-        count = (count + 1) // 2 if count > 2 else 0
-    stairs = None if best else _stairs_rate(steps, values, max(_LEAST_RISE_MIB, noise))
-    return Rise(stairs, unit) if stairs else best
+def _last_value(curve: Curve | None, *, default: float) -> float:
+    return curve.last.value if curve else default
 
 
-def _noise(values: Values) -> float:
-    """The most that it could add to one point."""
-    moves = np.diff(values[-_NOISE_POINTS:])
-    return _NOISE_TIMES * float(np.median(np.abs(moves - np.median(moves)))) if len(moves) >= _FEW_POINTS else 0.0
-
-
-def _middles(steps: Steps, values: Values, count: int) -> list[tuple[float, float]]:
-    blocks = zip(*(np.array_split(each, min(count, len(steps))) for each in (steps, values)), strict=True)
-    return [(float(np.median(at)), float(np.median(sizes))) for at, sizes in blocks]
-
-
-def _steady_rate(steps: Steps, values: Values, least: float) -> float | None:
-    if values[-1] - values.min() < least:
+def _rise_since_last_point(stage: StageLog, device: str, before: Curve) -> LastRise | None:
+    """Return the rise within a long step or a hook. It must reach a new height, since any long step takes memory."""
+    recent = stage.since_last_point(device)
+    if not recent:
         return None
-    middles = _middles(steps, values, _BLOCKS)
-    rates = [(after[1] - before[1]) / max(1.0, after[0] - before[0]) for before, after in pairwise(middles)]
-    mean = (middles[-1][1] - middles[0][1]) / max(1.0, middles[-1][0] - middles[0][0])
-    is_large = min(after[1] - before[1] for before, after in pairwise(middles)) >= least / len(middles)
-    return mean if is_large and min(rates) >= _SLOWEST_SHARE * mean and values[-1] >= middles[-2][1] else None
+    if before:
+        began = stage.series.points_time
+        base = before.last.value
+    else:
+        began, base = recent[0]
+    earlier = [reading.used for reading in stage.series.interim[: -len(recent)]]
+    last = recent[-1]
+    if last.used - max([base, *earlier]) < LEAST_RISE_MIB or last.time <= began:
+        return None
+    return LastRise((last.used - base) / (last.time - began), "second")
 
 
-def _stairs_rate(steps: Steps, values: Values, least: float) -> float | None:
-    """Two or more rises to a new height, of which the next is not overdue."""
-    if len(steps) < 2 * _FEW_POINTS:
+def _rise_in_validation(by_batch: Curve, by_step: Curve) -> LastRise | None:
+    """Return the rise over a validation run, counted from the step before it so that its first batch shows too."""
+    steps = by_batch.steps
+    values = by_batch.values
+    if by_batch and by_step:
+        steps = np.append(by_batch.first.step - 1, steps)
+        values = np.append(by_step.last.value, values)
+    return last_rise(steps, values, "batch")
+
+
+def last_rise(steps: Steps, values: Floats, unit: str) -> LastRise | None:
+    """Return how a curve in MiB grows at its end, or None if it does not. `unit` is what `steps` counts."""
+    if len(values) < 2:
         return None
-    at, levels = np.array(_middles(steps[_WARM_UP_POINTS:], values[_WARM_UP_POINTS:], _STAIR_BLOCKS)).T
-    rises = levels[1:] - np.maximum.accumulate(levels)[:-1]
-    tops = np.flatnonzero(rises >= max(least, _SLOWEST_SHARE * rises.max(initial=0))) + 1
-    gaps = np.diff(at[tops])[np.diff(tops) > 1]  # one jump may spread over two blocks
-    if not len(gaps) or at[-1] - at[tops[-1]] > _OVERDUE * gaps.max() or levels[-1] < levels[tops[-1]] - least:
-        return None
-    return float(rises[tops - 1].mean() / gaps.mean())
+    least_leap = max(LEAST_RISE_MIB, _noise(values))
+    rate = _slope_rate(steps, values, least_leap) or _stairs_rate(steps, values, least_leap)
+    jump = float(values[-1] - values[-2])
+    is_new_height = values[-1] - values[:-1].max() >= least_leap
+    usual_gain = rate * max(1, steps[-1] - steps[-2])
+    if is_new_height and jump > _SUDDEN_FACTOR * usual_gain:
+        return LastRise(jump, None)
+    return LastRise(rate, unit) if rate else None
+
+
+def _noise(values: Floats) -> float:
+    """Return the most that noise is likely to add to one point."""
+    moves = np.diff(values[-_MOST_NOISE_POINTS:])
+    if len(moves) < _FEWEST_NOISE_POINTS:
+        return 0.0
+    return _NOISE_FACTOR * float(np.median(np.abs(moves - np.median(moves))))
+
+
+def _slope_rate(steps: Steps, values: Floats, least_leap: float) -> float:
+    """Return the gain a step of the rise that the guard's detector sees at the curve's end, or 0."""
+    detector = Detector()
+    detector.add(values.tolist())
+    rise = detector.steady_rise(LEAST_RISE_MIB) or detector.trend(LEAST_RISE_MIB) or detector.surge(least_leap)
+    if rise is None:
+        return 0.0
+    # The detector counts points, and a long log has fewer points than steps.
+    steps_a_point = float(np.diff(steps[rise.start :]).mean())
+    return rise.rate / max(1.0, steps_a_point)
+
+
+def _stairs_rate(steps: Steps, values: Floats, least_leap: float) -> float:
+    """Return the gain a step of stairs that the guard would expect again, or 0. The detector needs more of them."""
+    stairs = Leaps()
+    for stair in _stairs(steps[_WARM_UP_POINTS:], values[_WARM_UP_POINTS:], least_leap):
+        stairs.add(stair)
+    recurrences = stairs.recurrences(int(steps[-1]))
+    return max((found.least_size / max(1, statistics.mean(found.gaps)) for found in recurrences), default=0.0)
+
+
+def _stairs(steps: Steps, values: Floats, least_leap: float) -> Iterator[Leap]:
+    """Yield each gain of at least `least_leap` that was never given back. Such gains in a row are one stair."""
+    lasting = np.minimum.accumulate(values[::-1])[::-1]
+    is_gain = np.diff(lasting) >= least_leap
+    edges = np.flatnonzero(np.diff(is_gain, prepend=False, append=False))
+    for foot, top in edges.reshape(-1, 2):
+        yield Leap(step=int(steps[top]), size=float(lasting[top] - lasting[foot]))

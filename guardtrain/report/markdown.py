@@ -2,32 +2,40 @@
 
 from guardtrain.common.text import markdown_text, terminal_text
 from guardtrain.log.format.logged_event import LoggedEvent
-from guardtrain.report.headline import verdict_of
+from guardtrain.log.read import old_logs
+from guardtrain.report.headline import headline_of
 from guardtrain.report.summary import RunSummary
 
-_MOST_LISTED = 50
-CODE_ROWS = ("Held by", "Made at", "Kept at", "Line", "File", "Resume")  # logs of 0.1.0 have "Kept at"
+CODE_ROWS = ("Held by", "Made at", "Line", "File", "Resume", *old_logs.CODE_ROWS)  # the rows that are set as code
+
+_MOST_LEAK_CARDS = 3
+_MOST_LISTED = 50  # as many events as the picture marks
 
 
 def event_card(event: LoggedEvent, *, shows_rank: bool) -> str:
-    """A list: TensorBoard does not wrap a block of code, and breaks the words of a table's narrow column."""
-    headline, rows = event.card.headline, event.card.rows
-    where = f"step {event.step:,}" + (f" on rank {event.rank}" if shows_rank or event.rank else "")
-    items = [f"- **{name}:** {_code(value) if name in CODE_ROWS else markdown_text(value)}" for name, value in rows]
-    return "\n".join([f"**{markdown_text(event.kind)}** at {where}: {markdown_text(headline)}", "", *items]).rstrip()
+    """Return an event's card as a list, since TensorBoard neither wraps a block of code nor sets a table well."""
+    where = f"step {event.step:,}"
+    if shows_rank or event.rank:
+        where += f" on rank {event.rank}"
+    lines = [f"**{markdown_text(event.kind)}** at {where}: {markdown_text(event.card.headline)}", ""]
+    for name, value in event.card.rows:
+        shown = _code(value) if name in CODE_ROWS else markdown_text(value)
+        lines.append(f"- **{name}:** {shown}")
+    return "\n".join(lines).rstrip()
 
 
 def at_a_glance(summary: RunSummary) -> str:
-    """The verdict, the levels, the card of each leak, and the events, numbered as on the chart."""
-    part, events = summary.decisive, summary.events
+    """Return the headline, the levels, the card of each leak, and the events, numbered as in the picture."""
+    stage = summary.decisive
+    events = summary.events
+    ending = f"The {markdown_text(stage.kind)} {markdown_text(stage.ending)}."
     levels = [f"**{name}:** {level}." for name, level in summary.levels]
-    ending = f"The {markdown_text(part.stage)} {markdown_text(part.ending)}."
-    blocks = [f"### {markdown_text(verdict_of(summary).text)}", " ".join([ending, *levels])]
-    blocks += [event_card(event, shows_rank=part.world_size > 1) for event in summary.leaks[:3]]
+    blocks = [f"### {markdown_text(headline_of(summary).text)}", " ".join([ending, *levels])]
+    blocks += [event_card(event, shows_rank=stage.world_size > 1) for event in summary.leaks[:_MOST_LEAK_CARDS]]
     if events:
         items = [
-            f"{at}. **{markdown_text(each.kind)}** at step {each.step:,}: {markdown_text(each.card.headline)}"
-            for at, each in enumerate(events[:_MOST_LISTED], start=1)
+            f"{number}. **{markdown_text(event.kind)}** at step {event.step:,}: {markdown_text(event.card.headline)}"
+            for number, event in enumerate(events[:_MOST_LISTED], start=1)
         ]
         blocks += ["#### Events", "\n".join(items)]
     if len(events) > _MOST_LISTED:

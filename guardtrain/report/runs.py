@@ -1,4 +1,4 @@
-"""The runs under a path: which stages make up each, and reading their summaries back."""
+"""The runs under a path: which stages make up each run, and reading their summaries back."""
 
 import posixpath
 from collections import defaultdict
@@ -14,11 +14,23 @@ class NoRun(Exception):
     """There is no run to tell of. The message says why."""
 
 
+def find_runs(path: str) -> "Runs":
+    """Find the runs at a path.
+
+    Raises:
+        NoRun: If there is none, or the newest cannot be read.
+    """
+    runs = Runs(path)
+    runs.refresh()
+    runs.check()
+    return runs
+
+
 class Runs:
-    """Those at a path: a run's folder, a folder of runs, or an event file.
+    """The runs at a path, which is a run's folder, a folder of runs, or an event file.
 
     Attributes:
-        found: As of the last `refresh`, the one that started last first. They have no series until they are `read`.
+        found: The runs as of the last `refresh`, the newest first. A run has no series until it is `read`.
 
     Raises:
         NoRun: If the path cannot be opened.
@@ -29,9 +41,10 @@ class Runs:
             self._system, self._root = event_files.locate(path)
         except (ValueError, ImportError) as error:
             raise NoRun(f"{path} cannot be opened: {error}") from None
-        self._path, self._index = path, Index(self._system, as_urls="://" in path)
-        self._inside: dict[str, int] = {}
-        self._searched_beside: set[str] = set()
+        self._path = path
+        self._index = Index(self._system, as_urls="://" in path)
+        self._inside: dict[str, int] = {}  # the size of each event file at the path
+        self._searched_beside: set[str] = set()  # the folders above the path that are searched for earlier fits
         self._begun: set[str] = set()  # the jobs whose first fit was found
         self.found: list[RunSummary] = []
 
@@ -41,141 +54,178 @@ class Runs:
 
     @property
     def unread(self) -> list[str]:
-        """Why `found` may lack some."""
+        """The reasons why `found` may lack some runs."""
         return [why for path, why in self._index.unread.items() if path in self._inside]
 
-    def _list_files(self) -> dict[str, int]:
-        is_file = self._system.isfile(self._root)
-        folder, depth = (posixpath.dirname(self._root), 1) if is_file else (self._root, None)
-        return event_files.list_event_files(self._system, folder, depth)
-
     def refresh(self) -> None:
-        self._inside = sizes = self._list_files()
-        for folder in self._searched_beside:
-            sizes = event_files.list_event_files(self._system, folder, depth=2) | sizes
-        if self._index.is_outdated_by(sizes):
-            self._index = Index(self._system, as_urls="://" in self._path)
-        self._index.add(sizes)
+        """Bring `found` up to date with the files."""
+        self._read_records()
         self._group()
-        above = posixpath.dirname(posixpath.dirname(self._root) if self._root in sizes else self._root)
-        at_the_top = (each for each in self.found if posixpath.dirname(self._local(each.parts[0])) == above)
-        if above not in self._searched_beside and any(self._lacks_its_beginning(each.parts) for each in at_the_top):
+        own_folder = posixpath.dirname(self._root) if self._root in self._inside else self._root
+        above = posixpath.dirname(own_folder)
+        if above not in self._searched_beside and self._has_resumed_run_in(above):
             self._searched_beside.add(above)  # a resume by `ckpt_path` logs to a new version
             self.refresh()
 
     def check(self) -> None:
-        """Raises:
-        NoRun: If the path is missing, has no guard data, or its newest run is of a later format.
+        """Make sure that there is a run to tell of.
+
+        Raises:
+            NoRun: If the path is missing, has no guard data, or its newest run is of a later format.
         """
-        path, too_new = self._path, self._index.too_new
         if not self._system.exists(self._root):
-            raise NoRun(f"{path} does not exist. Give the folder of a run, or a folder of runs such as lightning_logs.")
-        if too_new is not None and (not self.found or too_new[0] > self.found[0].parts[-1].first_time):
-            raise NoRun(too_new[1])
-        if not self.found:
-            what = f": its {len(self._inside)} event file(s) have none" if self._inside else ": it has no event file"
-            notes = [note for each in self._index.notes.values() for note in each]
             raise NoRun(
-                f"no guard data in {path}{what * self._system.isdir(self._root)}. Train with MemoryGuard() or "
-                "GUARDTRAIN=1. Then give the TensorBoardLogger's folder, or else the guard's dirpath "
-                "(default_root_dir/guardtrain, unless you set it)." + "".join(f" {n}" for n in notes[:1])
+                f"{self._path} does not exist. Give the folder of a run, or a folder of runs such as lightning_logs."
             )
+        too_new = self._index.too_new
+        if too_new is not None and (not self.found or too_new.time > self.found[0].parts[-1].first_time):
+            raise NoRun(too_new.message)
+        if not self.found:
+            raise NoRun(self._describe_no_data())
 
     def read(self, summary: RunSummary) -> RunSummary:
-        """With its series up to date, and with whether it is `alive`."""
-        for part in summary.parts:
-            self._index.read_series(part)
+        """Bring a run's series and its stages' `alive` up to date, and return the run."""
+        for stage in summary.parts:
+            self._index.read_series(stage)
         self.check_life(summary)
         return summary
 
     def newest(self) -> RunSummary:
-        """With notes on the others."""
+        """Read the newest run, and add notes on the others."""
         newest, *others = self.found
-        notes, leaking = [], sum(bool(each.leaks) for each in others)
-        if leaking or any(each.parts[0].stage == "fit" for each in others):
+        leaking = len([other for other in others if other.leaks])
+        notes = []
+        if leaking or any(other.parts[0].is_fit for other in others):
             notes.append(f"This is the newest of {len(self.found):,} runs in {self._path}.")
         if leaking:
             notes.append(f"{leaking:,} other {'run has' if leaking == 1 else 'runs have'} a leak; --all lists them.")
-        return self.read(RunSummary(newest.parts, [*notes, *newest.notes]))
+        return self.read(RunSummary(newest.parts, notes + newest.notes))
 
-    def each(self) -> Iterator[RunSummary]:
-        """Every run, read. Only one has its series at a time."""
+    def read_all(self) -> Iterator[RunSummary]:
+        """Read every run in turn. Only one has its series at a time."""
         for summary in self.found:
             yield self.read(summary)
             self.forget(summary)
 
     def check_life(self, summary: RunSummary) -> None:
-        """A stage that fell silent before the last one began is over, even if its process is not."""
-        last_began = summary.parts[-1].first_time
-        for part in summary.parts:
-            is_open = part.ended == "unfinished" and (part is summary.parts[-1] or part.last_time > last_began)
-            part.alive = is_open and part.author.is_alive(part.last_time)
+        """Set each stage's `alive`. One that fell silent before the last began is over, even if its process is not."""
+        last = summary.parts[-1]
+        for stage in summary.parts:
+            is_current = stage is last or stage.last_time > last.first_time
+            if stage.ended == "unfinished" and is_current:
+                stage.alive = stage.author.is_alive(stage.last_time)
+            else:
+                stage.alive = False
 
     def forget(self, summary: RunSummary) -> None:
-        """Give back the memory of its series."""
-        for part in summary.parts:
-            self._index.forget_series(part)
+        """Give back the memory of a run's series."""
+        for stage in summary.parts:
+            self._index.forget_series(stage)
 
     def size_of(self, summary: RunSummary) -> int:
+        """Return the bytes that a run takes in its files."""
         return sum(map(self._index.size_of, summary.parts))
 
-    def _local(self, part: StageLog) -> str:
-        return event_files.locate(part.folder)[1] if "://" in part.folder else part.folder
+    def _read_records(self) -> None:
+        if self._system.isfile(self._root):
+            self._inside = event_files.list_event_files(self._system, posixpath.dirname(self._root), depth=1)
+        else:
+            self._inside = event_files.list_event_files(self._system, self._root, depth=None)
+        sizes = self._inside
+        for folder in self._searched_beside:
+            sizes = event_files.list_event_files(self._system, folder, depth=2) | sizes
+        if self._index.is_outdated_by(sizes):
+            self._index = Index(self._system, as_urls="://" in self._path)
+        self._index.add(sizes)
 
     def _group(self) -> None:
-        parts = sorted(self._index.parts, key=lambda part: part.first_time)
-        files = {self._root} if self._root in self._inside else set(self._inside)
+        stages = sorted(self._index.stages, key=lambda stage: stage.first_time)
+        asked_for = {self._root} if self._root in self._inside else set(self._inside)
         jobs = []
-        for job in _jobs(parts):
+        for job in _jobs(stages):
             # What came later, beside the path, is not what was asked for.
-            while job and files.isdisjoint(self._index.files_of(job[-1])):
+            while job and asked_for.isdisjoint(self._index.files_of(job[-1])):
                 job.pop()
-            jobs += [job] * bool(job)
+            if job:
+                jobs.append(job)
         jobs.sort(key=lambda job: -job[-1].first_time)
-        self._begun = {part.job for part in parts if part.stage == "fit" and not part.resumed}
+        self._begun = {stage.job for stage in stages if stage.is_fit and not stage.resumed}
         self.found = [RunSummary(job, self._notes_on(job)) for job in jobs]
 
-    def _lacks_its_beginning(self, job: list[StageLog]) -> bool:
-        return job[0].stage == "fit" and job[0].job not in self._begun
+    def _has_resumed_run_in(self, parent: str) -> bool:
+        """Tell whether a run whose beginning was not found starts in a folder directly under `parent`."""
+        firsts = [summary.parts[0] for summary in self.found]
+        folders = [_without_protocol(first.folder) for first in firsts if self._lacks_its_beginning(first)]
+        return any(posixpath.dirname(folder) == parent for folder in folders)
+
+    def _lacks_its_beginning(self, first: StageLog) -> bool:
+        return first.is_fit and first.job not in self._begun
 
     def _notes_on(self, job: list[StageLog]) -> list[str]:
-        notes = [note for folder in dict.fromkeys(each.folder for each in job) for note in self._index.notes[folder]]
-        if self._lacks_its_beginning(job):
+        folders = dict.fromkeys(stage.folder for stage in job)
+        notes = [note for folder in folders for note in self._index.notes[folder]]
+        if self._lacks_its_beginning(job[0]):
             notes.append("The run was resumed, and its beginning was not found. Give a folder that holds both.")
         return notes
 
-
-def find_runs(path: str) -> Runs:
-    """Raises:
-    NoRun: If there is none, or the newest cannot be read.
-    """
-    runs = Runs(path)
-    runs.refresh()
-    runs.check()
-    return runs
-
-
-def _jobs(parts: list[StageLog]) -> Iterator[list[StageLog]]:
-    """Each job's fits, with the evaluations that follow the last in its folder or process. Others stand alone."""
-    chains: dict[object, list[list[StageLog]]] = defaultdict(list)
-    followers: dict[StageLog | None, list[StageLog]] = defaultdict(list)
-    last_fit: dict[tuple[str, str], StageLog] = {}
-    for part in parts:
-        places = [("folder", part.folder), *[("process", part.process)] * bool(part.process)]
-        if part.stage == "fit":
-            own = chains[part.job or part]
-            if not own or _branches_off(part, own[-1][-1]):
-                own.append([])
-            own[-1].append(part)
-            last_fit |= dict.fromkeys(places, part)
+    def _describe_no_data(self) -> str:
+        if not self._system.isdir(self._root):
+            why = ""
+        elif self._inside:
+            why = f": its {len(self._inside)} event file(s) have none"
         else:
-            before = (last_fit[each] for each in places if each in last_fit)
-            followers[max(before, key=lambda fit: fit.first_time, default=None)].append(part)
-    for restarts in (chain for own in chains.values() for chain in own):
-        yield [*restarts, *followers.pop(restarts[-1], ())]
-    yield from ([part] for left in followers.values() for part in left)
+            why = ": it has no event file"
+        message = (
+            f"no guard data in {self._path}{why}. Train with MemoryGuard() or GUARDTRAIN=1. Then give the "
+            "TensorBoardLogger's folder, or else the guard's dirpath (default_root_dir/guardtrain, unless you set it)."
+        )
+        notes = [note for in_folder in self._index.notes.values() for note in in_folder]
+        return f"{message} {notes[0]}" if notes else message
+
+
+def _without_protocol(folder: str) -> str:
+    return event_files.locate(folder)[1] if "://" in folder else folder
+
+
+def _jobs(stages: list[StageLog]) -> Iterator[list[StageLog]]:
+    """Yield each job's fits, with the evaluations that follow its last fit. Any other evaluation stands alone."""
+    followers = _evaluations_by_fit(stages)
+    for fits in _restart_chains(stages):
+        yield fits + followers.pop(fits[-1], [])
+    for evaluations in followers.values():
+        for evaluation in evaluations:
+            yield [evaluation]
+
+
+def _restart_chains(stages: list[StageLog]) -> list[list[StageLog]]:
+    """Group the fits into chains, in which each fit resumes the one before."""
+    by_job: dict[object, list[list[StageLog]]] = defaultdict(list)
+    for stage in stages:
+        if not stage.is_fit:
+            continue
+        chains = by_job[stage.job or stage]
+        if not chains or _branches_off(stage, chains[-1][-1]):
+            chains.append([])
+        chains[-1].append(stage)
+    return [chain for chains in by_job.values() for chain in chains]
 
 
 def _branches_off(fit: StageLog, before: StageLog) -> bool:
-    """A fit that repeats the steps of a finished one is another trial from the same checkpoint, and no restart."""
+    """Tell whether a fit repeats a finished one's steps, which makes it another experiment from the same checkpoint."""
     return before.ended == "finished" and fit.first_step < before.last_step
+
+
+def _evaluations_by_fit(stages: list[StageLog]) -> dict[StageLog | None, list[StageLog]]:
+    """Sort each evaluation under the last fit before it in its folder or its process, or else under None."""
+    followers: dict[StageLog | None, list[StageLog]] = defaultdict(list)
+    last_fit_in: dict[tuple[str, str], StageLog] = {}
+    for stage in stages:
+        places = [("folder", stage.folder)]
+        if stage.process:
+            places.append(("process", stage.process))
+        if stage.is_fit:
+            last_fit_in |= dict.fromkeys(places, stage)
+        else:
+            fits = [last_fit_in[place] for place in places if place in last_fit_in]
+            followers[max(fits, key=lambda fit: fit.first_time, default=None)].append(stage)
+    return followers

@@ -8,12 +8,12 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from guardtrain.common.text import terminal_text
 from guardtrain.log.format import event_files, records
+from guardtrain.log.format.stage_log import Holding, StageLog
 from guardtrain.log.write.writers import string_event
-from guardtrain.report import forms as report
-from guardtrain.report import runs
-from guardtrain.report.headline import verdict_of
+from guardtrain.report import printout, runs
+from guardtrain.report.headline import headline_of
 from guardtrain.report.tab import view
-from tests.log.support import USED, leak, read_summary, withdrawal, write_run
+from tests.log.support import USED, diagnosis, leak, read_summary, withdrawal, write_run
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5),
@@ -37,8 +37,8 @@ def read_in_every_form(path):
         summary = read_summary(path)
     except runs.NoRun:
         return None
-    assert terminal_text(verdict_of(summary).text) in report.as_text(summary) and report.as_table([summary])
-    json.dumps([report.as_data(summary), view.as_row(summary), view.of_run(summary, 100)], allow_nan=False)
+    assert terminal_text(headline_of(summary).text) in printout.as_text(summary) and printout.as_table([summary])
+    json.dumps([printout.as_data(summary), view.as_row(summary), view.of_run(summary, 100)], allow_nan=False)
     return summary
 
 
@@ -110,7 +110,7 @@ def test_a_record_with_any_value_in_any_field_does_not_stop_the_report(stored, d
     extra = string_event(records.RECORD_TAG, "guardtrain", 1, json.dumps(record))
     extra.wall_time = 1.0  # before the real run
     path.write_bytes(content + event_files.frame(extra.SerializeToString()))
-    assert "model.other" in verdict_of(read_in_every_form(path)).text
+    assert "model.other" in headline_of(read_in_every_form(path)).text
 
 
 @given(st.lists(st.tuples(st.integers(0, 140), st.integers(1, 40)), max_size=4), st.randoms(use_true_random=True))
@@ -120,3 +120,26 @@ def test_many_records_at_once_are_framed_as_tensorboard_frames_each(runs, dice):
     for each in data:
         writer.write(each)
     assert event_files.frame_all(data) == file.getvalue()
+
+
+def test_a_later_releases_kind_of_event_verdict_and_columns_do_not_cost_their_record():
+    stage = StageLog()
+    event = leak().record_fields()
+    event["event"] |= {"kind": "weather", "colour": "red"}
+    for record in (
+        {"record": "event", **event, "verdict": "sunny"},
+        {"record": "ranks", "levels": [[1, 5, 10, 20, 0, 0, "more"]]},
+        {"record": "contents", "device": "host", "parts": {}, "holders": {"model.kept": [3, 0.5, "more"]}},
+    ):
+        records.apply(stage, record, 5, 1.0)
+    assert [(event.kind, event.verdict) for event in stage.events] == [("weather", None)]
+    assert stage.series.ranks == {1: [(1, 5, 10, 20, 0, 0)]}
+    assert stage.series.weighings["host"][0].holders == {"model.kept": Holding(3, 0.5)}
+
+
+@pytest.mark.parametrize("number", [float("nan"), float("inf"), 10**400, "1"], ids=["nan", "inf", "huge", "text"])
+@pytest.mark.parametrize("field", ["bytes_per_step", "steps_left"])
+def test_a_record_with_a_bad_number_is_named_as_malformed(field, number):
+    record = {"record": "diagnoses", "diagnoses": [vars(diagnosis()) | {field: number}]}
+    with pytest.raises(ValueError, match="a 'diagnoses' record is malformed"):
+        records.apply(StageLog(), record, 0, 1.0)

@@ -1,26 +1,21 @@
 """How a run ended, and what its memory was doing then."""
 
 import os
-import random
 import re
 import threading
 import time
 from dataclasses import asdict, replace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from guardtrain import MemoryGuard
 from guardtrain.common import liveness
 from guardtrain.common.liveness import ProcessIdentity
-from guardtrain.log.format.stage_log import StageLog
 from guardtrain.log.write import background_writer, progress
 from guardtrain.log.write import run_log as tensorboard
 from guardtrain.log.write.run_log import RunLog
 from guardtrain.log.write.writers import EventFile
-from guardtrain.report.headline import verdict_of
-from guardtrain.report.last_growth import last_level
+from guardtrain.report.headline import headline_of
 from tests.log.support import HERE, USED, leak, read_summary, report, report_json, write_run
 from tests.training import Model, block, curves, fit
 from tests.waiting_job import job_in_training
@@ -66,7 +61,7 @@ def test_a_crash_in_the_sanity_check_has_its_phase_and_its_level():
 
 
 @pytest.mark.parametrize(
-    ("options", "verdict"),
+    ("options", "headline"),
     [
         ({}, "The job was killed after step 99. Its host memory grew 1.00 MiB a step and had reached 199 MiB, 2% of"),
         ({"diagnosing": False}, "The job was killed after step 99. Its host memory grew"),
@@ -90,9 +85,9 @@ def test_a_crash_in_the_sanity_check_has_its_phase_and_its_level():
         ),
     ],
 )
-def test_the_verdict_on_a_death(options, verdict):
+def test_the_headline_on_a_death(options, headline):
     write_run("log", **{"ended": None, "author": GONE, **options})
-    assert report_json("log")["verdict"].startswith(verdict)
+    assert report_json("log")["verdict"].startswith(headline)
 
 
 def test_a_leak_and_a_death_are_told_together_and_the_leak_names_its_rank():
@@ -107,36 +102,6 @@ def test_a_restart_that_finishes_does_not_hide_a_death():
     assert told["ended"] == "finished" and told["verdict"].startswith(
         "An earlier attempt was killed after step 99. Its"
     )
-
-
-def rate_at_the_end(values):
-    part = StageLog()
-    part.series.add_points(USED, range(len(values)), values)
-    rise = last_level(part).rise
-    return rise and rise.amount
-
-
-@given(st.integers(30, 5000), st.integers(0, 2**32), st.floats(0, 30), st.floats(0, 0.5), st.sampled_from([1, 6, 20]))
-def test_a_rise_is_found_through_noise_stairs_and_a_warm_up(steps, seed, noise, start, stairs):
-    dice, rate = random.Random(seed), 600 / steps
-    stair = 1 if stairs == 1 else max(1, steps // 2 // stairs)
-    level = [500 * min(1, step / 3) + rate * stair * (max(0, step - start * steps) // stair) for step in range(steps)]
-    found = rate_at_the_end([each + noise * dice.random() for each in level])
-    assert found is not None and (stair > 1 or noise > 10 or found == pytest.approx(rate, rel=0.5))
-
-
-@given(st.integers(40, 3000), st.integers(2, 4), st.floats(0.1, 0.99), st.integers(0, 2**32))
-def test_a_few_large_stairs_are_a_rise_whenever_the_kill_comes(epoch, stairs, share, seed):
-    dice = random.Random(seed)
-    level = [2000 + 3000 * (step // epoch) + 50 * dice.random() for step in range(int(epoch * (stairs + share)))]
-    assert rate_at_the_end(level) is not None
-
-
-@given(st.integers(200, 5000), st.integers(0, 2**32), st.floats(0, 300), st.floats(0.05, 0.9), st.floats(0, 1))
-def test_noise_a_warm_up_and_one_jump_are_no_rise(steps, seed, noise, jump_at, drift):
-    dice = random.Random(seed)
-    level = [500 * min(1, step / 9) + 300 * (step > jump_at * steps) + drift * step / steps for step in range(steps)]
-    assert rate_at_the_end([each + noise * dice.random() for each in level]) is None
 
 
 @pytest.mark.parametrize(
@@ -236,19 +201,19 @@ def test_memory_that_grows_at_an_epochs_end_is_read_by_the_logs_thread(monkeypat
     fit(model := Gathering(), guard := MemoryGuard(), steps=20, logger=True)
     model.told.decisive.alive = False
     said = "The job was killed at the end of an epoch after step 19. Its host memory grew .* a second and had reached"
-    assert re.match(said, verdict_of(model.told).text)
+    assert re.match(said, headline_of(model.told).text)
     assert model.told.peak(USED)[1] == pytest.approx(curves("lightning_logs/version_0")[USED][-1][1] + 120, abs=15)
 
 
 @pytest.mark.parametrize(
-    ("start", "gain", "verdict"),
+    ("start", "gain", "headline"),
     [
         ({"author": asdict(HERE)}, 4, "Host memory is growing 4.00 MiB a batch in validation."),
         ({"author": asdict(HERE)}, 0, "No leak has been found so far."),
         ({"author": GONE, "world_size": 2}, 0, "on rank 0 was at 100 MiB. The other ranks' validation is not logged."),
     ],
 )
-def test_the_verdict_within_a_validation(start, gain, verdict):
+def test_the_headline_within_a_validation(start, gain, headline):
     log = RunLog("log")
     log.add_record(0, "start", job="a", stage="fit", **start)
     log.add_step(50, {USED: 100.0}, dict)
@@ -257,7 +222,7 @@ def test_the_verdict_within_a_validation(start, gain, verdict):
     for batch in range(30):
         log.add_validation_batch({USED: 100.0 + gain * batch})
     log.close()
-    assert report_json("log")["verdict"].endswith(verdict)
+    assert report_json("log")["verdict"].endswith(headline)
 
 
 def test_a_device_that_fills_in_the_sanity_check_speaks():

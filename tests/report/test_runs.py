@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from guardtrain import latest_checkpoint
 from guardtrain.log.format import records
 from guardtrain.log.write.run_log import RunLog
-from guardtrain.report import forms as reports
+from guardtrain.report import printout
 from guardtrain.report.runs import Runs
 from tests.log.support import HOSTILE, USED, leak, report, report_json, withdrawal, write_run
 from tests.training import Model, fit
@@ -20,7 +20,7 @@ from tests.training import Model, fit
 
 def told(runs):
     runs.refresh()
-    return [reports.as_data(runs.read(each)) for each in runs.found]
+    return [printout.as_data(runs.read(each)) for each in runs.found]
 
 
 @pytest.fixture(scope="module")

@@ -1,120 +1,155 @@
 """Curves of any length in bounded memory, with no peak lost, and their tags."""
 
 from collections.abc import Collection
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 Steps = NDArray[np.int64]
-Values = NDArray[np.float64]
+Floats = NDArray[np.float64]
+Window = tuple[float, float]  # the first and the last step of a zoom
 
-MOST_POINTS = 2**18
-_HIGHEST_STEP = 2**53  # a browser counts no further, so a higher one is damage
+MOST_POINTS = 2**18  # a curve of this many points takes 4 MiB
+HIGHEST_STEP = 2**53 - 1  # a browser counts no further, so a higher step is damage
+
 VALIDATION = "validation/"  # begins the tags whose x-axis counts a fit's validation batches
-STEPS_LEFT, RUNG, GRAPHS = "memory/steps_left", "compile/rung", "compile/graphs"
+STEPS_LEFT = "memory/steps_left"
+RUNG = "compile/rung"
+GRAPHS = "compile/graphs"
+
+
+class CurvePoint(NamedTuple):
+    """One point of a curve."""
+
+    step: int
+    value: float
 
 
 class Curve:
-    """Points in the order of their steps. Past `most_points`, it keeps the highest of each stretch of steps."""
+    """Points in the order of their steps. Past `most_points`, only the highest of each stretch of steps is kept."""
 
     def __init__(self, most_points: int = MOST_POINTS) -> None:
         self._most_points = most_points
         self.steps: Steps = np.empty(0, np.int64)
-        self.values: Values = np.empty(0)
+        self.values: Floats = np.empty(0)
 
     @classmethod
     def of(cls, steps: ArrayLike, values: ArrayLike) -> "Curve":
-        return cls().extend(steps, values)
+        """Make a curve of these points."""
+        curve = cls()
+        curve.extend(steps, values)
+        return curve
 
     def __len__(self) -> int:
         return len(self.steps)
 
-    def extend(self, steps: ArrayLike, values: ArrayLike) -> "Curve":
-        """Points that are not finite are left out."""
-        steps, values = np.asarray(steps, np.int64), np.asarray(values, np.float64)
-        is_sound = np.isfinite(values) & (steps >= 0) & (steps < _HIGHEST_STEP)
-        steps, values = np.concatenate([self.steps, steps[is_sound]]), np.concatenate([self.values, values[is_sound]])
-        if (steps[1:] < steps[:-1]).any():
-            order = np.argsort(steps, kind="stable")
-            steps, values = steps[order], values[order]
-        if len(steps) > self._most_points:
-            kept = _highest(steps, values, self._most_points // 2)
-            steps, values = steps[kept], values[kept]
-        self.steps, self.values = steps, values
-        return self
+    def extend(self, steps: ArrayLike, values: ArrayLike) -> None:
+        """Add points, leaving out those with a value that is not finite or a step that is out of range."""
+        steps = np.asarray(steps, np.int64)
+        values = np.asarray(values, np.float64)
+        is_sound = np.isfinite(values) & (steps >= 0) & (steps <= HIGHEST_STEP)
+        self.steps = np.concatenate([self.steps, steps[is_sound]])
+        self.values = np.concatenate([self.values, values[is_sound]])
+        if (self.steps[1:] < self.steps[:-1]).any():
+            self._select(np.argsort(self.steps, kind="stable"))
+        if len(self) > self._most_points:
+            self._select(_highest(self.steps, self.values, self._most_points // 2))
 
     def with_points(self, steps: ArrayLike, values: ArrayLike) -> "Curve":
-        """A copy."""
-        return Curve.of(self.steps, self.values).extend(steps, values)
+        """Return a copy that has these points too."""
+        curve = Curve.of(self.steps, self.values)
+        curve.extend(steps, values)
+        return curve
 
     def between(self, first: float, last: float) -> "Curve":
+        """Return the points from step `first` to step `last`, both included."""
         inside = (self.steps >= first) & (self.steps <= last)
         return Curve.of(self.steps[inside], self.values[inside])
 
-    def outline(self, most_points: int, window: tuple[float, float] | None = None) -> "Curve":
-        """The highest and the lowest point of each stretch, and as many more within `window`."""
-        kept = np.zeros(len(self), bool)
-        for first, stop in {(0, len(self)), tuple(np.searchsorted(self.steps, window)) if window else (0, 0)}:
-            steps, values = self.steps[first:stop], self.values[first:stop]
-            for sign in (1, -1):
-                kept[first:stop] |= len(steps) <= most_points or _highest(steps, sign * values, most_points // 2)
+    def outline(self, most_points: int, window: Window | None = None) -> "Curve":
+        """Return about `most_points` highs and lows of the whole curve, and as many more within `window`."""
+        kept = _extremes(self.steps, self.values, most_points)
+        if window:
+            inside = slice(*np.searchsorted(self.steps, window))
+            kept[inside] |= _extremes(self.steps[inside], self.values[inside], most_points)
         return Curve.of(self.steps[kept], self.values[kept])
 
-    def held_at(self, steps: Steps) -> Values:
-        """For a curve that is written only when it changes."""
-        return self.values[np.maximum(np.searchsorted(self.steps, steps, side="right") - 1, 0)]
+    def held_at(self, steps: Steps) -> Floats:
+        """Return the value in force at each of `steps`, for a curve that is written only when it changes."""
+        latest = np.searchsorted(self.steps, steps, side="right") - 1
+        return self.values[np.maximum(latest, 0)]
 
     @property
     def points(self) -> list[tuple[int, float]]:
         return list(zip(self.steps.tolist(), self.values.tolist(), strict=True))
 
     @property
-    def first(self) -> tuple[int, float]:
+    def first(self) -> CurvePoint:
         return self._point(0)
 
     @property
-    def last(self) -> tuple[int, float]:
+    def last(self) -> CurvePoint:
         return self._point(-1)
 
     @property
-    def peak(self) -> tuple[int, float]:
+    def peak(self) -> CurvePoint:
         return self._point(int(self.values.argmax()))
 
-    def _point(self, index: int) -> tuple[int, float]:
-        return int(self.steps[index]), float(self.values[index])
+    def _point(self, index: int) -> CurvePoint:
+        return CurvePoint(int(self.steps[index]), float(self.values[index]))
+
+    def _select(self, chosen: NDArray[Any]) -> None:
+        self.steps = self.steps[chosen]
+        self.values = self.values[chosen]
 
 
-def _highest(steps: Steps, values: Values, most: int) -> NDArray[np.bool_]:
-    """Marks both ends, and the first highest point of each of about `most` stretches."""
+def _extremes(steps: Steps, values: Floats, most: int) -> NDArray[np.bool_]:
+    """Mark about `most` points: the highest and the lowest of each stretch of steps."""
+    if len(steps) <= most:
+        return np.ones(len(steps), bool)
+    return _highest(steps, values, most // 2) | _highest(steps, -values, most // 2)
+
+
+def _highest(steps: Steps, values: Floats, most: int) -> NDArray[np.bool_]:
+    """Mark both ends, and the first highest point of each of about `most` stretches of steps."""
+    # A stretch is a power of two long, so its bounds stay where they are as the curve grows.
     stretches = steps >> (int(steps[-1] - steps[0]) // most).bit_length()
     starts = np.flatnonzero(np.diff(stretches, prepend=-1))
-    tops = np.flatnonzero(values == np.repeat(np.maximum.reduceat(values, starts), np.diff(starts, append=len(steps))))
+    lengths = np.diff(starts, append=len(steps))
+    highs = np.repeat(np.maximum.reduceat(values, starts), lengths)
+    tops = np.flatnonzero(values == highs)
+    is_first_of_stretch = np.diff(stretches[tops], prepend=-1) > 0
     kept = np.zeros(len(steps), bool)
-    kept[tops[np.diff(stretches[tops], prepend=-1) > 0]] = kept[[0, -1]] = True
+    kept[tops[is_first_of_stretch]] = True
+    kept[[0, -1]] = True
     return kept
 
 
 def size_tag(device: str, name: str) -> str:
+    """Return the tag of a curve in MiB. `device` is ``"host"``, or a kind of device such as ``"cuda"``."""
     return f"memory/{device}/{name}_mib"
 
 
 def main_tag(device: str) -> str:
-    """The curve of the host or a device that has a point for every step."""
+    """Return the tag of the curve that has a point for every step."""
     return size_tag(device, "used" if device == "host" else "allocated")
 
 
 def worst_rank_tag(device: str) -> str:
+    """Return the tag of the main curve's highest value among all ranks."""
     return main_tag(device).removesuffix("_mib") + "_worst_rank_mib"
 
 
 def is_our_tag(tag: str) -> bool:
+    """Tell whether a tag is that of one of the guard's curves."""
     tag = tag.removeprefix(VALIDATION)
     is_size = tag.startswith("memory/") and tag.endswith("_mib") and tag.count("/") == 2
     return is_size or tag in (STEPS_LEFT, RUNG, GRAPHS)
 
 
 def devices(tags: Collection[str]) -> list[str]:
-    """``"host"``, then each kind of device that has a curve."""
+    """Return ``"host"``, and then each kind of device that has a curve among `tags`."""
     tags = [tag.removeprefix(VALIDATION) for tag in tags]
     kinds = {tag.split("/")[1] for tag in tags if tag.startswith("memory/") and tag.endswith("/allocated_mib")}
     return ["host", *sorted(kind for kind in kinds if kind.isalnum() and kind != "host")]

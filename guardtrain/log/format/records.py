@@ -1,21 +1,33 @@
-"""The JSON records that the guard keeps among its curves. docs/reference/formats.md describes the format."""
+"""The JSON records that the guard keeps among its curves. docs/reference/formats.md describes the format.
+
+Each kind of record is a class here, whose fields are the record's own. `apply` checks a record against its class, and
+adds it to a `StageLog`. Kinds and fields that a later release added are passed over.
+"""
 
 import json
 import math
-from typing import Any, TypeVar
+from typing import Any
 
-from guardtrain.common.endings import PRUNED
+import msgspec
+
 from guardtrain.common.liveness import ProcessIdentity
-from guardtrain.events import Diagnosis, diagnosis_from, event_from
+from guardtrain.events import Diagnosis, Event
 from guardtrain.log.format.logged_event import from_record
-from guardtrain.log.format.stage_log import ENDINGS, Holding, RankLevel, Series, Snapshot, StageLog
+from guardtrain.log.format.stage_log import (
+    ENDINGS,
+    Count,
+    Finite,
+    Holding,
+    InterimReading,
+    RankLevel,
+    StageLog,
+    Weighing,
+)
 
 LOG_FORMAT = 1
 RECORD_TAG = "guard/record"
-SERIES_TAG = "guard/series"  # of the many records that are read only with the curves
+SERIES_TAG = "guard/series"  # the tag of the many records that are read only with the curves
 PLUGIN = "guardtrain"
-
-T = TypeVar("T")
 
 
 class LaterFormat(ValueError):
@@ -23,14 +35,16 @@ class LaterFormat(ValueError):
 
 
 def encode(kind: str, fields: dict[str, Any]) -> str:
+    """Return the JSON text of a record."""
     return json.dumps({"format": LOG_FORMAT, "record": kind, **fields})
 
 
 def decode(data: bytes) -> dict[str, Any]:
-    """Parse one record.
+    """Parse the JSON text of a record. Its own fields are not checked until it is applied.
 
     Raises:
-        ValueError: If it is no record, or `LaterFormat`.
+        ValueError: If the text is no record.
+        LaterFormat: If the record is of a later format.
     """
     try:
         record = json.loads(data)
@@ -43,93 +57,173 @@ def decode(data: bytes) -> dict[str, Any]:
     return record
 
 
-def apply(part: StageLog, record: dict[str, Any], step: int, wall_time: float) -> None:
-    """Add a record to its part. Kinds and fields that a later release added are passed over.
+def apply(stage: StageLog, record: dict[str, Any], step: int, wall_time: float) -> None:
+    """Add a record to its stage.
 
     Raises:
         ValueError: If a field is missing, or of the wrong type.
     """
-    try:
-        _apply(part, record, step, wall_time)
-    except (KeyError, TypeError, ValueError, OverflowError) as error:
-        raise ValueError(f"a {record['record']!r} record is malformed: {error!r}") from None
-    part.note_write(step, wall_time)
+    kind = str(record["record"])
+    if kind in _KINDS:
+        try:
+            msgspec.convert(record, _KINDS[kind]).add_to(stage, step, wall_time)
+        except (msgspec.ValidationError, OverflowError) as error:
+            raise ValueError(f"a {kind!r} record is malformed: {error}") from None
+    stage.note_write(step, wall_time)
 
 
-def _apply(part: StageLog, record: dict[str, Any], step: int, wall_time: float) -> None:
-    kind = record["record"]
-    if kind == "start":
-        part.job, part.stage = _typed(record["job"], str), _typed(record["stage"], str)
-        part.process, part.name = _typed(record.get("process", ""), str), _typed(record.get("name") or "", str)
-        if author := record.get("author"):
-            machine, pid = _typed(author["machine"], str), _count(author["pid"])
-            part.author = ProcessIdentity(machine, pid, _number(author["started"]), bool(author["pulses"]))
-        part.resumed, part.diagnosing = bool(record.get("resumed")), bool(record.get("diagnosing", True))
-        part.world_size, part.first_step, part.first_time = _typed(record.get("world_size", 1), int), step, wall_time
-    elif kind == "event":
-        event = event_from(record["event"])
-        _typed(event.kind, str), _typed(event.message, str), _typed(event.checkpoint or "", str)
-        _count(event.step), _count(event.rank)
+class StoredEvent(msgspec.Struct):
+    """The fields of an `Event` in a record. A later release may have other kinds, so `kind` is any text."""
+
+    kind: str
+    step: Count
+    rank: Count
+    message: str
+    diagnosis: Diagnosis | None
+    checkpoint: str | None
+
+
+class _Record(msgspec.Struct):
+    """The checked fields of one kind of record."""
+
+    def add_to(self, stage: StageLog, step: int, wall_time: float) -> None:
+        raise NotImplementedError
+
+
+class _Start(_Record):
+    """The start of a stage."""
+
+    job: str
+    stage: str
+    process: str = ""
+    name: str | None = None
+    author: ProcessIdentity | None = None
+    resumed: bool = False
+    diagnosing: bool = True
+    world_size: int = 1
+
+    def add_to(self, stage: StageLog, step: int, wall_time: float) -> None:
+        stage.job = self.job
+        stage.kind = self.stage
+        stage.process = self.process
+        stage.name = self.name or ""
+        stage.author = self.author or stage.author
+        stage.resumed = self.resumed
+        stage.diagnosing = self.diagnosing
+        stage.world_size = self.world_size
+        stage.first_step = step
+        stage.first_time = wall_time
+
+
+class _Event(_Record):
+    """An event, with the fields that `from_record` checks."""
+
+    event: StoredEvent
+    card: Any
+    verdict: Any
+    device: Any
+
+    def add_to(self, stage: StageLog, step: int, wall_time: float) -> None:
+        event = Event(**msgspec.structs.asdict(self.event))
         if event.diagnosis is not None:
-            _checked(_typed(event.diagnosis, Diagnosis))
-        part.events.append(from_record(event, record))
+            _check_numbers(event.diagnosis)
+        stage.events.append(from_record(event, msgspec.structs.asdict(self)))
         if event.kind == "stop":
-            part.ended = "stopped"  # a requeue may kill the job before its end is written
-    elif kind == "diagnoses":
-        part.diagnoses = [_checked(diagnosis_from(each)) for each in record["diagnoses"]]
-    elif kind == "end":
-        part.ended = record["ended"] if record["ended"] in ENDINGS else "crashed"
-        part.error = _typed(record.get("error") or "", str) or None
-        if part.error == PRUNED:
-            part.ended = "finished"  # 0.1.0 wrote "crashed"
-    else:
-        _add_to_series(part.series, record, step, wall_time)
+            stage.ended = "stopped"  # a requeue may kill the job before its end is written
 
 
-def _add_to_series(series: Series, record: dict[str, Any], step: int, wall_time: float) -> None:
-    kind = record["record"]
-    if kind == "progress":
-        series.phase = _typed(record["phase"] or "", str) or None
-        series.epochs += [_count(each) for each in record.get("epochs", ())]
-        series.validations += [(_count(after), _count(batches)) for after, batches in record.get("validations", ())]
-        if "used" in record:
-            series.interim.append((_number(wall_time), _number(record["used"])))
-    elif kind == "rung":
-        series.rungs.append((step, _typed(record["label"], str)))
-    elif kind == "forecast":
-        series.forecast_on = _typed(record["device"] or "", str)
-    elif kind == "ranks":
-        for rank, at, *sizes in record["levels"]:
-            row = RankLevel(_count(rank), _count(at), *map(_number, sizes[:4]))
-            series.ranks.setdefault(rank, []).append(row)
-    elif kind == "contents":
-        parts = {name: _number(size) for name, size in _typed(record["parts"], dict).items()}
-        holders = {name: Holding(*map(_number, each[:2])) for name, each in _typed(record["holders"], dict).items()}
-        series.snapshots.setdefault(_typed(record["device"], str), []).append(Snapshot(step, parts, holders))
+class _Diagnoses(_Record):
+    """The current diagnoses, which replace those before."""
+
+    diagnoses: list[Diagnosis]
+
+    def add_to(self, stage: StageLog, step: int, wall_time: float) -> None:
+        for diagnosis in self.diagnoses:
+            _check_numbers(diagnosis)
+        stage.diagnoses = self.diagnoses
 
 
-def _count(value: object) -> int:
-    if not 0 <= (count := _typed(value, int)) < 2**53:
-        raise TypeError(f"{count!r:.40} is out of range")
-    return count
+class _End(_Record):
+    """The end of a stage."""
+
+    ended: Any
+    error: str | None = None
+
+    def add_to(self, stage: StageLog, step: int, wall_time: float) -> None:
+        stage.ended = self.ended if self.ended in ENDINGS else "crashed"
+        stage.error = self.error or None
 
 
-def _number(value: Any) -> float:
-    if not math.isfinite(value):
-        raise TypeError("a number is not finite")
-    return float(value)
+class _Progress(_Record):
+    """The phase of a fit, and the epochs and validation runs since the last such record."""
+
+    phase: str | None
+    epochs: tuple[Count, ...] = ()
+    validations: tuple[tuple[Count, Count], ...] = ()
+    used: Finite | None = None
+
+    def add_to(self, stage: StageLog, step: int, wall_time: float) -> None:
+        series = stage.series
+        series.phase = self.phase or None
+        series.epochs += self.epochs
+        series.validations += self.validations
+        if self.used is not None and math.isfinite(wall_time):
+            series.interim.append(InterimReading(wall_time, self.used))
 
 
-def _checked(diagnosis: Diagnosis) -> Diagnosis:
-    for text in (diagnosis.cause, diagnosis.device, diagnosis.advice):
-        _typed(text, str)
-    for optional in (diagnosis.holder, diagnosis.location, diagnosis.path):
-        _typed("" if optional is None else optional, str)
-    _number(diagnosis.bytes_per_step), _number(diagnosis.steps_left or 0)
-    return diagnosis
+class _Rung(_Record):
+    """A change of rung."""
+
+    label: str
+
+    def add_to(self, stage: StageLog, step: int, wall_time: float) -> None:
+        stage.series.rungs.append((step, self.label))
 
 
-def _typed(value: object, kind: type[T]) -> T:
-    if not isinstance(value, kind):
-        raise TypeError(f"{value!r:.40} is no {kind.__name__}")
-    return value
+class _Forecast(_Record):
+    """The kind of device whose limit the curve of the steps left is about."""
+
+    device: str | None
+
+    def add_to(self, stage: StageLog, step: int, wall_time: float) -> None:
+        stage.series.forecast_on = self.device or ""
+
+
+class _Ranks(_Record):
+    """The levels of other ranks. A later release may add columns to a row."""
+
+    levels: list[list[Any]]
+
+    def add_to(self, stage: StageLog, step: int, wall_time: float) -> None:
+        for row in self.levels:
+            level = msgspec.convert(row[: len(RankLevel._fields)], RankLevel)
+            stage.series.ranks.setdefault(level.rank, []).append(level)
+
+
+class _Contents(_Record):
+    """A weighing of what the host's or a device's memory consists of."""
+
+    device: str
+    holders: dict[str, Holding]
+    sizes: dict[str, Finite] = msgspec.field(name="parts")
+
+    def add_to(self, stage: StageLog, step: int, wall_time: float) -> None:
+        stage.series.weighings.setdefault(self.device, []).append(Weighing(step, self.sizes, self.holders))
+
+
+_KINDS: dict[str, type[_Record]] = {
+    "start": _Start,
+    "event": _Event,
+    "diagnoses": _Diagnoses,
+    "end": _End,
+    "progress": _Progress,
+    "rung": _Rung,
+    "forecast": _Forecast,
+    "ranks": _Ranks,
+    "contents": _Contents,
+}
+
+
+def _check_numbers(diagnosis: Diagnosis) -> None:
+    if not (math.isfinite(diagnosis.bytes_per_step) and math.isfinite(diagnosis.steps_left or 0)):
+        raise msgspec.ValidationError("a number is not finite")

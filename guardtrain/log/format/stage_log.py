@@ -1,99 +1,142 @@
-"""What the log has of one stage."""
+"""What the log has of one stage: a fit, a validate, a test or a predict."""
 
 import math
+import sys
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
+import msgspec
 from numpy.typing import ArrayLike
 
 from guardtrain.common.liveness import ProcessIdentity
 from guardtrain.events import Diagnosis
-from guardtrain.log.format.curves import MOST_POINTS, VALIDATION, Curve, main_tag
+from guardtrain.log.format.curves import HIGHEST_STEP, MOST_POINTS, VALIDATION, Curve, main_tag
 from guardtrain.log.format.logged_event import LoggedEvent
 
 ENDINGS = ("finished", "stopped", "crashed", "unfinished")
-TRAINING, EPOCH_END = "training", "the end of an epoch"
-VALIDATING, SANITY_CHECK = "validation", "the sanity check"
+
+# The phases of a fit.
+TRAINING = "training"
+EPOCH_END = "the end of an epoch"
+VALIDATING = "validation"
+SANITY_CHECK = "the sanity check"
+
+# The bounds are checked as a record is read.
+Count = Annotated[int, msgspec.Meta(ge=0, le=HIGHEST_STEP)]
+Finite = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
 
 
 class RankLevel(NamedTuple):
-    """A rank's highest memory since its last such row, and its limits, in MiB. What it does not have is 0."""
+    """A rank's highest memory since its last such row, and its limits, in MiB. What the rank does not have is 0."""
 
-    rank: int
+    rank: Count
+    step: Count
+    host: Finite
+    host_limit: Finite
+    device: Finite
+    device_limit: Finite
+
+    def level_on(self, device: str) -> float:
+        return self.host if device == "host" else self.device
+
+    def limit_on(self, device: str) -> float:
+        return self.host_limit if device == "host" else self.device_limit
+
+
+class Holding(msgspec.Struct, array_like=True):
+    """The size of a named holder, and its gain a step, in MiB."""
+
+    size: Finite
+    rate: Finite
+
+
+class Weighing(NamedTuple):
+    """What the host's or a device's memory consists of at a step, in MiB.
+
+    Attributes:
+        sizes: The size of the parameters, the gradients and so on, by name.
+        holders: The holders that grow, by path.
+    """
+
     step: int
-    host: float
-    host_limit: float
-    device: float
-    device_limit: float
-
-
-class Holding(NamedTuple):
-    """What a named holder has, and gains a step, in MiB."""
-
-    size: float
-    rate: float
-
-
-class Snapshot(NamedTuple):
-    """What the host's or a device's memory consists of at a step, in MiB."""
-
-    step: int
-    parts: dict[str, float]
+    sizes: dict[str, float]
     holders: dict[str, Holding]
+
+
+class InterimReading(NamedTuple):
+    """A reading of the host's memory in MiB, taken when no step or validation batch had come for a while."""
+
+    time: float
+    used: float
 
 
 @dataclass
 class Series:
-    """What grows with the length of a stage. It is read only when asked for.
+    """The data that grows with the length of a stage, which is read only when it is asked for.
 
     Attributes:
+        curves: The curves, by tag.
         points_time: When the last step or validation batch was logged.
-        interim: Readings of `used` while neither has come for a while, each with its time.
-        phase: Of a fit, as last written. None in a log of 0.1.0.
+        phase: The last phase of a fit, if the log tells of phases.
         epochs: The last step of each epoch.
         validations: For each validation run, the step that it follows and the validation batches before it.
-        rungs: The step from which each label holds.
+        rungs: Each label, with the step from which it holds.
         forecast_on: The kind of device whose limit was last being forecast, if any was.
-        snapshots: By ``"host"`` or kind of device.
+        ranks: The levels of each rank, by rank.
+        weighings: The weighings of ``"host"`` and of each kind of device.
     """
 
     curves: dict[str, Curve] = field(default_factory=dict)
     points_time: float = 0.0
-    interim: list[tuple[float, float]] = field(default_factory=list)
+    interim: list[InterimReading] = field(default_factory=list)
     phase: str | None = None
     epochs: list[int] = field(default_factory=list)
     validations: list[tuple[int, int]] = field(default_factory=list)
     rungs: list[tuple[int, str]] = field(default_factory=list)
     forecast_on: str = ""
     ranks: dict[int, list[RankLevel]] = field(default_factory=dict)
-    snapshots: dict[str, list[Snapshot]] = field(default_factory=dict)
+    weighings: dict[str, list[Weighing]] = field(default_factory=dict)
 
     def add_points(self, tag: str, steps: ArrayLike, values: ArrayLike, most_points: int = MOST_POINTS) -> None:
-        if extended := self.curves.get(tag, Curve(most_points)).extend(steps, values):
-            self.curves[tag] = extended
+        """Extend the curve with that tag. A curve is not kept until it has a sound point."""
+        curve = self.curves.get(tag, Curve(most_points))
+        curve.extend(steps, values)
+        if curve:
+            self.curves[tag] = curve
 
     def last_validation(self, device: str) -> Curve:
-        """By batch."""
+        """Return the main curve of the last validation run, by batch."""
         curve = self.curves.get(VALIDATION + main_tag(device))
-        return curve.between(self.validations[-1][1], curve.last[0]) if curve and self.validations else Curve()
+        if not (curve and self.validations):
+            return Curve()
+        _, first_batch = self.validations[-1]
+        return curve.between(first_batch, curve.last.step)
 
     @property
     def is_validating(self) -> bool:
         return self.phase in (VALIDATING, SANITY_CHECK)
 
-    def rank_curve(self, rank: int, device: str, *, of_limit: bool = False) -> Curve:
-        name = ("host" if device == "host" else "device") + "_limit" * of_limit
-        rows = [each for each in self.ranks.get(rank, ()) if getattr(each, name)]
-        return Curve.of([each.step for each in rows], [getattr(each, name) for each in rows])
+    def rank_curve(self, rank: int, device: str) -> Curve:
+        """Return the main curve of a rank other than 0."""
+        rows = [row for row in self.ranks.get(rank, ()) if row.level_on(device)]
+        return Curve.of([row.step for row in rows], [row.level_on(device) for row in rows])
+
+    def rank_limits(self, rank: int, device: str) -> Curve:
+        """Return the curve of the limit of a rank other than 0."""
+        rows = [row for row in self.ranks.get(rank, ()) if row.limit_on(device)]
+        return Curve.of([row.step for row in rows], [row.limit_on(device) for row in rows])
 
 
 @dataclass(eq=False)
 class StageLog:
-    """One fit, validate, test or predict, from its start record to its end. Times are seconds since 1970.
+    """One stage, from its start record to its end. Times are seconds since 1970.
 
     Attributes:
         name: What the user's logger calls the run, if the log is not in that logger's folder.
-        alive: Whether it still runs, or None if that cannot be told.
+        kind: ``"fit"``, ``"validate"``, ``"test"`` or ``"predict"``.
+        ended: One of `ENDINGS`.
+        alive: Whether the stage still runs, or None if that cannot be told.
+        error: The type of the exception that ended the stage.
     """
 
     folder: str = ""
@@ -101,7 +144,7 @@ class StageLog:
     process: str = ""
     name: str = ""
     author: ProcessIdentity = field(default_factory=ProcessIdentity)
-    stage: str = "fit"
+    kind: str = "fit"
     resumed: bool = False
     diagnosing: bool = True
     world_size: int = 1
@@ -117,35 +160,51 @@ class StageLog:
     series: Series = field(default_factory=Series)
 
     def note_write(self, step: int, wall_time: float) -> None:
+        """Move the stage's last step and time on to those of something that it wrote."""
         self.last_step = max(self.last_step, step)
         if wall_time < math.inf:
             self.last_time = max(self.last_time, wall_time)
 
-    def since_last_point(self, device: str) -> list[tuple[float, float]]:
-        """The interim readings that are the latest word on a stage that runs, or has died."""
-        is_relevant = device == "host" and self.ended in ("unfinished", "crashed")
-        return [each for each in self.series.interim if each[0] > self.series.points_time] if is_relevant else []
+    def since_last_point(self, device: str) -> list[InterimReading]:
+        """Return the interim readings that no point has followed, if the stage still runs or has died."""
+        if device != "host" or self.ended not in ("unfinished", "crashed"):
+            return []
+        return [reading for reading in self.series.interim if reading.time > self.series.points_time]
 
     def curve(self, tag: str) -> Curve:
-        """A step's point covers the validation before it. Here what no step has followed is added too."""
-        series, device = self.series, tag.removeprefix("memory/").partition("/")[0]
-        curve = series.curves.get(tag, Curve())
+        """Return the curve with that tag. A main curve also gets, at the last step, what was read after that step."""
+        device = tag.removeprefix("memory/").partition("/")[0]
+        curve = self.series.curves.get(tag, Curve())
         if tag != main_tag(device):
             return curve
-        later: list[float] = []
-        if (validation := series.last_validation(device)) and (not curve or curve.last[0] <= series.validations[-1][0]):
-            last = validation if series.is_validating or not curve else curve
-            later += [validation.first[1], validation.peak[1], last.last[1]]
-        later += [level for _, level in self.since_last_point(device)]
+        later = self._uncovered_validation(device, curve)
+        later += [reading.used for reading in self.since_last_point(device)]
         return curve.with_points([self.last_step] * len(later), later) if later else curve
+
+    def _uncovered_validation(self, device: str, curve: Curve) -> list[float]:
+        """Return the first, highest and final level of the last validation run, unless a step's point covers it."""
+        validation = self.series.last_validation(device)
+        if not validation:
+            return []
+        after_step, _ = self.series.validations[-1]
+        if curve and curve.last.step > after_step:
+            return []
+        is_back_in_training = bool(curve) and not self.series.is_validating
+        final = curve.last if is_back_in_training else validation.last
+        return [validation.first.value, validation.peak.value, final.value]
+
+    @property
+    def is_fit(self) -> bool:
+        return self.kind == "fit"
 
     @property
     def phase(self) -> str | None:
-        return self.series.phase if self.stage == "fit" else self.stage
+        """The last phase of a fit, or else the kind of the stage."""
+        return self.series.phase if self.is_fit else self.kind
 
     @property
     def state(self) -> str:
-        """`ended`, told apart further."""
+        """The word for how the stage stands, which tells more cases apart than `ended` does."""
         if self.ended == "unfinished":
             return {True: "running", False: "killed", None: "silent"}[self.alive]
         if self.ended == "finished" and self.error:
@@ -154,13 +213,16 @@ class StageLog:
 
     @property
     def ending(self) -> str:
+        """The stage's state in words, as the predicate of a sentence."""
         step = "before its first step" if self.phase == SANITY_CHECK else f"after step {self.last_step:,}"
-        phase = f" {'at' if self.phase == EPOCH_END else 'in'} {self.phase}" if self.phase else ""
+        preposition = "at" if self.phase == EPOCH_END else "in"
+        phase = f" {preposition} {self.phase}" if self.phase else ""
+        unusual_phase = "" if self.phase == TRAINING else phase
         return {
             "running": f"is running{phase}, {step}",
             "killed": f"was killed{phase} {step}",
             "silent": f"fell silent{phase} {step} (it was killed, or is in a long step)",
-            "crashed": f"crashed with {self.error or 'an error'}{phase * (self.phase != TRAINING)} {step}",
+            "crashed": f"crashed with {self.error or 'an error'}{unusual_phase} {step}",
             "interrupted": f"was interrupted {step}",
             "stopped": f"was stopped by the guard {step}",
             "pruned": f"was pruned by its tuner {step}",

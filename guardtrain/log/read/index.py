@@ -1,16 +1,37 @@
-"""Sorting the records of many event files into stages. Each refresh reads only what is new."""
+"""Sorting the records of many event files into stages. Each refresh reads only what is new.
+
+A file may hold several stages, a stage may span several files, and a file may have copies. So each file is cut into
+*stretches*, one at each start record. A stretch is known by its first record, which makes its copies count once. A
+stretch that begins with a start record is a new stage, and any other joins a stage in its folder.
+
+The few records under `RECORD_TAG` are read for every stage. The curves, and the many records under `SERIES_TAG`, are
+read only for a stage that is asked for.
+"""
 
 import bisect
 import contextlib
 import posixpath
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from guardtrain.log.format import event_files, records
 from guardtrain.log.format.curves import VALIDATION, is_our_tag, main_tag
 from guardtrain.log.format.stage_log import Series, StageLog
-from guardtrain.log.read.points import read_points
+from guardtrain.log.read import old_logs
+from guardtrain.log.read.points import Points, read_points
+
+
+class _FoundRecord(NamedTuple):
+    """A record, with the step and the time of its TensorBoard event."""
+
+    fields: dict[str, Any]
+    step: int
+    time: float
+
+    @property
+    def is_start(self) -> bool:
+        return bool(self.fields["record"] == "start")
 
 
 @dataclass(eq=False)
@@ -19,7 +40,8 @@ class _Stretch:
 
     Attributes:
         path: The one of its `copies` that has most of it, up to `stop`.
-        pending: The records that its owner has not been given yet, each with its step and time.
+        last_record: The offset of the last record that was found in any copy.
+        pending: The records that its owner has not been given yet.
     """
 
     path: str
@@ -27,74 +49,91 @@ class _Stretch:
     stop: int = 0
     last_record: int = -1
     series_read_to: int = 0
-    pending: list[tuple[dict[str, Any], int, float]] = field(default_factory=list)
+    pending: list[_FoundRecord] = field(default_factory=list)
     copies: set[str] = field(default_factory=set)
     owner: StageLog | None = None
 
 
 @dataclass
 class _File:
+    """How far an event file has been searched for records, and the stretch that it ends in."""
+
     size: int = 0
     searched_to: int = 0
     stretch: _Stretch | None = None
 
 
+class TooNew(NamedTuple):
+    """The time of a record of a later format, and what to tell the user of it."""
+
+    time: float
+    message: str
+
+
 class Index:
-    """Records are read for every stage, and `Series` for those that `read_series` is asked for.
+    """The stages in a set of event files that may still grow.
 
     Attributes:
-        parts: Every stage that was found, with where it is.
-        notes: Remarks on the reading, by folder.
+        stages: Every stage that was found, with its stretches.
+        notes: Remarks on the reading, by folder. Each is a key, so that it is kept once and in order.
         unread: Why a file, or a run in it, could not be read, by path.
-        too_new: The time of the last record of a later format, and what to say of it.
+        too_new: The last record of a later format, if there is one.
     """
 
     def __init__(self, system: Any, *, as_urls: bool) -> None:
-        self.parts: dict[StageLog, list[_Stretch]] = {}
+        self.stages: dict[StageLog, list[_Stretch]] = {}
         self.notes: dict[str, dict[str, None]] = defaultdict(dict)
         self.unread: dict[str, str] = {}
-        self.too_new: tuple[float, str] | None = None
-        self._system, self._as_urls = system, as_urls
+        self.too_new: TooNew | None = None
+        self._system = system
+        self._as_urls = as_urls
         self._files: dict[str, _File] = {}
         self._stretches: dict[tuple[int, float, bytes], _Stretch] = {}
         self._in_folder: dict[str, list[StageLog]] = defaultdict(list)
 
     def is_outdated_by(self, sizes: dict[str, int]) -> bool:
-        """Whether a file that it has records from was deleted or cut."""
+        """Tell whether a file that records were taken from has been deleted or cut."""
         return any(file.stretch and sizes.get(path, -1) < file.size for path, file in self._files.items())
 
     def add(self, sizes: dict[str, int]) -> None:
-        """Read what these files have gained."""
+        """Read the records that these files have gained."""
         # Of equal copies, the one with the shortest path is named.
         for path in sorted(sizes, key=lambda path: (path.count("/"), len(path), path)):
-            if sizes[path] > (file := self._files.setdefault(path, _File())).size:
+            file = self._files.setdefault(path, _File())
+            if sizes[path] > file.size:
                 self._search(path, file, sizes[path])
-        pending = [each for each in self._stretches.values() if each.pending]
-        # Starts first: the clock of another rank's machine may be behind.
-        for stretch in sorted(pending, key=lambda each: (each.pending[0][0]["record"] != "start", each.pending[0][2])):
+        waiting = [stretch for stretch in self._stretches.values() if stretch.pending]
+        # Starts come first, since the clock of another rank's machine may be behind.
+        waiting.sort(key=lambda stretch: (not stretch.pending[0].is_start, stretch.pending[0].time))
+        for stretch in waiting:
             self._apply(stretch)
 
-    def files_of(self, part: StageLog) -> set[str]:
-        return {path for each in self.parts[part] for path in each.copies}
+    def files_of(self, stage: StageLog) -> set[str]:
+        """Return the paths of the files that have some of a stage, with their copies."""
+        return {path for stretch in self.stages[stage] for path in stretch.copies}
 
-    def size_of(self, part: StageLog) -> int:
-        return sum(each.stop - each.start for each in self.parts[part])
+    def size_of(self, stage: StageLog) -> int:
+        """Return the bytes that a stage takes in its files."""
+        return sum(stretch.stop - stretch.start for stretch in self.stages[stage])
 
-    def read_series(self, part: StageLog) -> None:
-        for stretch in self.parts[part]:
-            if stretch.series_read_to < stretch.stop:
-                with contextlib.suppress(FileNotFoundError), self._system.open(stretch.path, "rb") as file:
-                    for chunk in event_files.read_chunks(file, stretch.series_read_to, stretch.stop):
-                        _add_chunk(part, chunk)
-                        stretch.series_read_to = chunk.resume_at
+    def read_series(self, stage: StageLog) -> None:
+        """Bring a stage's `series` up to date."""
+        for stretch in self.stages[stage]:
+            if stretch.series_read_to >= stretch.stop:
+                continue
+            with contextlib.suppress(FileNotFoundError), self._system.open(stretch.path, "rb") as file:
+                for chunk in event_files.read_chunks(file, stretch.series_read_to, stretch.stop):
+                    _add_chunk(stage, chunk)
+                    stretch.series_read_to = chunk.next_offset
 
-    def forget_series(self, part: StageLog) -> None:
-        part.series = Series()
-        for stretch in self.parts[part]:
+    def forget_series(self, stage: StageLog) -> None:
+        """Drop a stage's `series`, to give back its memory."""
+        stage.series = Series()
+        for stretch in self.stages[stage]:
             stretch.series_read_to = stretch.start
 
     def address_of(self, folder: str) -> str:
-        """As `StageLog.folder` has it."""
+        """Return a folder of the file system as `StageLog.folder` has it: as a URL, if the user gave one."""
         return str(self._system.unstrip_protocol(folder)) if self._as_urls else folder
 
     def _folder_of(self, path: str) -> str:
@@ -104,6 +143,7 @@ class Index:
         self.notes[self._folder_of(path)][text] = None
 
     def _search(self, path: str, file: _File, size: int) -> None:
+        """Find the new records of a file, and leave each with its stretch."""
         try:
             with self._system.open(path, "rb") as opened:
                 tagged = list(event_files.find_tagged(opened, records.RECORD_TAG, file.searched_to, size))
@@ -111,80 +151,113 @@ class Index:
             self.unread[path] = f"{path} could not be read: {error.strerror or error}."
             self._note(path, self.unread[path])
             return
-        file.size, file.searched_to = size, min((offset for offset, event in tagged if event is None), default=size)
+        file.size = size
+        # A record that is cut is searched for again once the file has grown.
+        file.searched_to = min((offset for offset, event in tagged if event is None), default=size)
         for offset, event in tagged:
-            if event is None or (record := self._decode(path, event)) is None:
-                continue
-            if file.stretch is None or (record["record"] == "start" and offset > file.stretch.start):
-                self._extend(file.stretch, path, offset, is_over=True)
-                key = (offset, event.wall_time, event_files.text_of(event))
-                file.stretch = self._stretches.setdefault(key, _Stretch(path, offset, series_read_to=offset))
-                file.stretch.copies.add(path)
-            if offset > file.stretch.last_record:
-                file.stretch.last_record = offset
-                file.stretch.pending.append((record, event.step, event.wall_time))
-        self._extend(file.stretch, path, size, is_over=False)
+            if event is not None:
+                self._add_record(path, file, offset, event)
+        if file.stretch is not None:
+            self._extend(file.stretch, path, size)
 
-    def _extend(self, stretch: _Stretch | None, path: str, stop: int, *, is_over: bool) -> None:
-        if stretch is None:
+    def _add_record(self, path: str, file: _File, offset: int, event: Any) -> None:
+        record = self._decode(path, event)
+        if record is None:
             return
-        if stop > stretch.stop:
-            stretch.path, stretch.stop = path, stop
-            if stretch.owner is not None and self.parts[stretch.owner][0] is stretch:
-                stretch.owner.folder = self._folder_of(path)
-        elif is_over:  # a part of the next one's start had been taken for its own
-            stretch.stop = stop
+        if file.stretch is not None and record.is_start and offset > file.stretch.start:
+            self._extend(file.stretch, path, offset)
+            file.stretch.stop = offset  # a cut start record may have been taken for the end of this stretch
+            file.stretch = None
+        if file.stretch is None:
+            key = (offset, event.wall_time, event_files.text_of(event))
+            file.stretch = self._stretches.setdefault(key, _Stretch(path, offset, series_read_to=offset))
+            file.stretch.copies.add(path)
+        if offset > file.stretch.last_record:
+            file.stretch.last_record = offset
+            file.stretch.pending.append(record)
 
-    def _decode(self, path: str, event: Any) -> dict[str, Any] | None:
+    def _extend(self, stretch: _Stretch, path: str, stop: int) -> None:
+        """Read a stretch from the copy at `path` from now on, if that copy has more of it than any other."""
+        if stop <= stretch.stop:
+            return
+        stretch.path = path
+        stretch.stop = stop
+        if stretch.owner is not None and self.stages[stretch.owner][0] is stretch:
+            stretch.owner.folder = self._folder_of(path)
+
+    def _decode(self, path: str, event: Any) -> _FoundRecord | None:
         try:
-            return records.decode(event_files.text_of(event))
+            fields = records.decode(event_files.text_of(event))
         except records.LaterFormat as error:
             self.unread[path] = f"{path} has {error}. Upgrade guardtrain."
-            self.too_new = max(self.too_new or (0.0, ""), (event.wall_time, self.unread[path]))
+            too_new = TooNew(event.wall_time, self.unread[path])
+            self.too_new = max(self.too_new or too_new, too_new)
+            return None
         except ValueError as error:
             self._note(path, f"A record in {path} was passed over: {error}.")
-        return None
+            return None
+        return _FoundRecord(old_logs.upgrade(fields), event.step, event.wall_time)
 
     def _apply(self, stretch: _Stretch) -> None:
-        pending, stretch.pending = stretch.pending, []
+        """Give a stretch's pending records to its stage."""
+        pending = stretch.pending
+        stretch.pending = []
         if stretch.owner is None:
-            stretch.owner = self._owner_of(stretch, pending[0][0], pending[0][2])
-            self.parts.setdefault(stretch.owner, []).append(stretch)
+            stretch.owner = self._owner_of(stretch, pending[0])
+            self.stages.setdefault(stretch.owner, []).append(stretch)
         for record in pending:
             try:
-                records.apply(stretch.owner, *record)
+                records.apply(stretch.owner, record.fields, record.step, record.time)
             except ValueError as error:
                 self._note(stretch.path, f"A record in {stretch.path} was passed over: {error}.")
         stretch.owner.events.sort(key=lambda event: event.step)
 
-    def _owner_of(self, stretch: _Stretch, first: dict[str, Any], time: float) -> StageLog:
-        """A stretch with no start is another rank's last words, or a file that was opened in mid-run."""
-        folders = set(map(self._folder_of, stretch.copies))
-        known = [] if first["record"] == "start" else [e for each in sorted(folders) for e in self._in_folder[each]]
-        if beside := [each for each in known if first.get("job", each.job) == each.job]:
-            return next((each for each in reversed(beside) if each.first_time <= time), beside[0])
-        owner = StageLog(self._folder_of(stretch.path), first_time=time)
-        for folder in folders:
-            bisect.insort(self._in_folder[folder], owner, key=lambda each: each.first_time)
+    def _owner_of(self, stretch: _Stretch, first: _FoundRecord) -> StageLog:
+        """Return the stage that a stretch belongs to, which is a new one unless the stretch can join another."""
+        folders = sorted({self._folder_of(path) for path in stretch.copies})
+        # A stretch with no start has another rank's last events, or is a file that was opened in mid-run.
+        owner = None if first.is_start else self._stage_under_way(folders, first)
+        if owner is None:
+            owner = StageLog(self._folder_of(stretch.path), first_time=first.time)
+            for folder in folders:
+                bisect.insort(self._in_folder[folder], owner, key=lambda stage: stage.first_time)
         return owner
 
+    def _stage_under_way(self, folders: list[str], record: _FoundRecord) -> StageLog | None:
+        """Return the stage of the record's job that had last started in those folders, or else the job's first."""
+        stages = [stage for folder in folders for stage in self._in_folder[folder]]
+        of_job = [stage for stage in stages if record.fields.get("job", stage.job) == stage.job]
+        for stage in reversed(of_job):
+            if stage.first_time <= record.time:
+                return stage
+        return of_job[0] if of_job else None
 
-def _add_chunk(part: StageLog, chunk: event_files.Chunk) -> None:
-    own_prefix = f"{part.stage}/"
+
+def _add_chunk(stage: StageLog, chunk: event_files.Chunk) -> None:
+    own_prefix = f"{stage.kind}/"
     prefixes = ("memory/", "compile/", f"{own_prefix}memory/", f"{own_prefix}compile/", VALIDATION, records.SERIES_TAG)
     for points in read_points(chunk, prefixes):
+        tag = points.tag.removeprefix(own_prefix)
         if points.tag == records.SERIES_TAG:
             for index in points.records.tolist():
-                _add_record(part, chunk.record(index))
-        elif is_our_tag(tag := points.tag.removeprefix(own_prefix)):
-            part.series.add_points(tag, points.steps, points.values)
-            curve = None if tag.startswith(VALIDATION) else part.series.curves.get(tag)
-            if tag.removeprefix(VALIDATION) == main_tag("host"):
-                part.series.points_time = max(part.series.points_time, points.last_time)
-            part.note_write(curve.last[0] if curve else 0, points.last_time)
+                _add_series_record(stage, chunk.record(index))
+        elif is_our_tag(tag):
+            _add_points(stage, tag, points)
 
 
-def _add_record(part: StageLog, data: bytes) -> None:
-    if (event := event_files.parse(data)) is not None and event.summary.value:
-        with contextlib.suppress(ValueError):  # it has no checksum, and is one of many
-            records.apply(part, records.decode(event_files.text_of(event)), event.step, event.wall_time)
+def _add_points(stage: StageLog, tag: str, points: Points) -> None:
+    series = stage.series
+    series.add_points(tag, points.steps, points.values)
+    if tag.removeprefix(VALIDATION) == main_tag("host"):
+        series.points_time = max(series.points_time, points.last_time)
+    is_by_step = tag in series.curves and not tag.startswith(VALIDATION)
+    last_step = series.curves[tag].last.step if is_by_step else 0
+    stage.note_write(last_step, points.last_time)
+
+
+def _add_series_record(stage: StageLog, data: bytes) -> None:
+    event = event_files.parse(data)
+    if event is None or not event.summary.value:
+        return
+    with contextlib.suppress(ValueError):  # its checksum was not verified, and it is one of many
+        records.apply(stage, records.decode(event_files.text_of(event)), event.step, event.wall_time)

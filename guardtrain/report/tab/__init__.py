@@ -1,1 +1,5 @@
-"""The Memory tab of TensorBoard, which `guardtrain report --html` writes as one file."""
+"""The Memory tab of TensorBoard, which `guardtrain report --html` also writes as one file.
+
+Python makes plain data of a run, and the script in `static` draws it. Start with `view`, which makes that data with
+`charts` and `layers`. `loader`, `plugin` and `catalogue` serve it in TensorBoard, and `page` puts the script together.
+"""

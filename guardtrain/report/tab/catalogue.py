@@ -1,18 +1,36 @@
 """The runs of a TensorBoard, kept up to date between requests."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
+from guardtrain.log.format.curves import Window
 from guardtrain.report.runs import NoRun, Runs
 from guardtrain.report.summary import RunSummary
 from guardtrain.report.tab import view
 
-_RUNS_KEPT = 16  # of those that are over; a series takes up to a few MiB
-_POINTS = 2000
+_VIEWED_RUNS_KEPT = 16  # this many runs that are over keep their series, each of which takes up to a few MiB
+_POINTS = 2000  # a chart is no wider than this in pixels
+
+
+class _Listed(NamedTuple):
+    """A run, with its key on the page and the logdir that it was found in."""
+
+    key: str
+    source: Runs
+    summary: RunSummary
+
+    @property
+    def version(self) -> str:
+        """A text that changes whenever the run's view would."""
+        return f"{self.source.size_of(self.summary)} {[stage.alive for stage in self.summary.parts]}"
 
 
 class Catalogue:
-    """`paths` gives the name that each goes by, which may be empty."""
+    """The runs under some paths. Only those that still run, or were viewed of late, keep their series in memory.
+
+    Args:
+        paths: The name that each path goes by, which may be empty.
+    """
 
     def __init__(self, paths: Mapping[str, str]) -> None:
         self._sources = {Runs(path): name for path, name in paths.items()}
@@ -21,48 +39,51 @@ class Catalogue:
         self._with_series: set[str] = set()
 
     def table(self) -> dict[str, Any]:
-        """A row for each run, the newest first. Its `version` changes whenever its view would."""
+        """Return a row for each run, the newest first. A row's `version` changes whenever the run's view would."""
         self._refresh()
         rows = {}
-        for key, runs, summary in self._all():
-            runs.check_life(summary)
-            if (row := self._rows.get(key)) is None or row["version"] != _version(runs, summary):
-                row = self._row(runs, runs.read(summary))
-                self._with_series.add(key)
-            if key in self._with_series and key not in self._viewed and summary.decisive.alive is False:
-                runs.forget(summary)
-                self._with_series.remove(key)
-            rows[key] = row
+        for run in self._newest_first():
+            run.source.check_life(run.summary)
+            row = self._rows.get(run.key)
+            if row is None or row["version"] != run.version:
+                row = self._read_row(run)
+            rows[run.key] = row
+            self._forget_if_unused(run)
         self._rows = rows
         return {"runs": list(rows.values())}
 
-    def view(self, key: str | None, window: tuple[float, float] | None) -> dict[str, Any]:
-        """Of the newest run, if `key` is that of none. It does not wait for the other runs' curves."""
+    def view(self, key: str | None, window: Window | None) -> dict[str, Any]:
+        """Return the view of the run with that key, or else of the newest. The other runs' curves are not read."""
         if not self._rows:
             self._refresh()
-        found = list(self._all())
-        key, runs, summary = next((each for each in found if each[0] == key), found[0])
-        self._viewed = [key, *(each for each in self._viewed if each != key)][:_RUNS_KEPT]
-        self._with_series.add(key)
-        return self._row(runs, runs.read(summary)) | view.of_run(summary, _POINTS, window)
+        found = self._newest_first()
+        run = next((candidate for candidate in found if candidate.key == key), found[0])
+        others = [viewed for viewed in self._viewed if viewed != run.key]
+        self._viewed = [run.key, *others][:_VIEWED_RUNS_KEPT]
+        return self._read_row(run) | view.of_run(run.summary, _POINTS, window)
 
     def _refresh(self) -> None:
-        for runs in self._sources:
-            runs.refresh()
+        for source in self._sources:
+            source.refresh()
 
-    def _all(self) -> Iterator[tuple[str, Runs, RunSummary]]:
-        found = [(view.key_of(summary), runs, summary) for runs in self._sources for summary in runs.found]
+    def _newest_first(self) -> list[_Listed]:
+        found = [_Listed(view.key_of(summary), source, summary) for source in self._sources for summary in source.found]
         if not found:
-            for runs in self._sources:
-                runs.check()
+            for source in self._sources:
+                source.check()
             raise NoRun("TensorBoard was given no --logdir.")
-        return iter(sorted(found, key=lambda each: -each[2].parts[-1].first_time))
+        return sorted(found, key=lambda run: -run.summary.parts[-1].first_time)
 
-    def _row(self, runs: Runs, summary: RunSummary) -> dict[str, Any]:
-        inner = f"{summary.decisive.folder}/".removeprefix(f"{runs.folder.rstrip('/')}/").rstrip("/")
-        name = "/".join(filter(None, (self._sources[runs], inner))) or "."
-        return view.as_row(summary, name) | {"version": _version(runs, summary)}
+    def _read_row(self, run: _Listed) -> dict[str, Any]:
+        run.source.read(run.summary)
+        self._with_series.add(run.key)
+        logdir = run.source.folder.rstrip("/")
+        inner = f"{run.summary.decisive.folder}/".removeprefix(f"{logdir}/").rstrip("/")
+        name = "/".join(filter(None, (self._sources[run.source], inner))) or "."
+        return view.as_row(run.summary, name) | {"version": run.version}
 
-
-def _version(runs: Runs, summary: RunSummary) -> str:
-    return f"{runs.size_of(summary)} {[part.alive for part in summary.parts]}"
+    def _forget_if_unused(self, run: _Listed) -> None:
+        is_over = run.summary.decisive.alive is False
+        if is_over and run.key in self._with_series and run.key not in self._viewed:
+            run.source.forget(run.summary)
+            self._with_series.remove(run.key)

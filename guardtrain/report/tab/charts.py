@@ -1,4 +1,4 @@
-"""A run's charts, as the data that the page draws. Sizes are in MiB, and a null parts two restarts."""
+"""A run's charts, as the data that the page draws. Sizes are in MiB, and a null in a line separates two restarts."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,149 +9,192 @@ from guardtrain.common.cards import about
 from guardtrain.common.text import terminal_text
 from guardtrain.log.format.curves import (
     GRAPHS,
-    RUNG,
     STEPS_LEFT,
     VALIDATION,
     Curve,
+    Floats,
+    Window,
     device_title,
     main_tag,
     size_tag,
     worst_rank_tag,
 )
+from guardtrain.log.read import old_logs
 from guardtrain.report.summary import RunSummary
-from guardtrain.report.tab.layers import FREE, OUTSIDE, REST, TRAINING_STATE, WORKERS, Layer, layers_of
+from guardtrain.report.tab.layers import Layer, layers_of
 
-Window = tuple[float, float] | None
 Chart = dict[str, Any]
+ChartLine = dict[str, Any]
 
-_MOST_RANKS_DRAWN = 8
-_MOST_MARKS = 250  # of epochs, and of validation runs
-_ORDER = [*TRAINING_STATE.values(), REST, FREE, OUTSIDE, WORKERS]  # what grows lies on what does not
+_MOST_RANKS_DRAWN = 8  # the other ranks are faint lines, which share as many points as these have
+_FEWEST_FAINT_POINTS = 8
+_MOST_MARKS = 250  # more marks of epochs or of validation runs would only tint the chart
+_LEAST_LAYER_MIB = 0.01  # a thinner layer is rounded to nothing
 
 
 class Charts:
-    """Each curve has about `most_points`, and as many more within `window`."""
+    """The charts of one run. Each curve has about `most_points`, and as many more within `window`."""
 
-    def __init__(self, summary: RunSummary, most_points: int, window: Window) -> None:
-        self._summary, self._most_points, self._window = summary, most_points, window
+    def __init__(self, summary: RunSummary, most_points: int, window: Window | None) -> None:
+        self._summary = summary
+        self._most_points = most_points
+        self._window = window
 
-    def all(self) -> Iterator[Chart]:
-        """Where the trouble is comes first."""
-        evaluations = list(self._evaluations())
-        is_in_an_evaluation = self._summary.decisive not in self._summary.main_parts and (
-            self._summary.decisive.ended != "finished" or any(each.leaks for each in self._summary.evaluations)
-        )
-        yield from evaluations * is_in_an_evaluation
-        makers = [self._curves, self._stack, self._ranks]
-        makers.insert(1 if self._summary.main_parts[-1].series.is_validating else len(makers), self._validation)
-        for make in makers:
-            yield from filter(None, map(make, self._summary.devices))
-        yield from evaluations * (not is_in_an_evaluation)
-        if self._summary.peak(GRAPHS)[1]:
-            graphs = self._line("graphs", "main", self._held(GRAPHS), is_held=True)
-            yield {"key": "graphs", "title": "Compiled graphs", "unit": "", "lines": [graphs]}
+    def all(self) -> list[Chart]:
+        """Return every chart. Those of the stage or the phase that is in trouble come first."""
+        summary = self._summary
+        if summary.main_stages[-1].series.is_validating:
+            makers = [self._memory_chart, self._validation_chart, self._stack_chart, self._ranks_chart]
+        else:
+            makers = [self._memory_chart, self._stack_chart, self._ranks_chart, self._validation_chart]
+        made = [make(device) for make in makers for device in summary.devices]
+        main = [chart for chart in made if chart is not None]
+        evaluations = list(self._evaluation_charts())
+        charts = evaluations + main if self._is_an_evaluation_in_trouble() else main + evaluations
+        if summary.peak(GRAPHS).value:
+            graphs = self._line("graphs", "main", self._held_to_the_end(GRAPHS), is_held=True)
+            charts.append({"key": "graphs", "title": "Compiled graphs", "unit": "", "lines": [graphs]})
+        return charts
 
     def background(self) -> dict[str, Any]:
-        """What every chart over steps has behind its curves."""
-        parts = self._summary.main_parts
+        """Return what every chart over steps has behind its curves."""
+        stages = self._summary.main_stages
+        epochs = [step for stage in stages for step in stage.series.epochs]
+        validations = [step for stage in stages for step, _ in stage.series.validations]
         return {
-            "epochs": self._few([step for part in parts for step in part.series.epochs], self._window),
-            "validations": self._few([step for part in parts for step, _ in part.series.validations], self._window),
-            "restarts": [part.first_step for part in parts[1:]],
-            "rungs": self._rungs(),
-            "end": max(part.last_step for part in parts),
+            "epochs": _if_few(epochs, self._window),
+            "validations": _if_few(validations, self._window),
+            "restarts": [stage.first_step for stage in stages[1:]],
+            "rungs": self._rung_bands(),
+            "end": max(stage.last_step for stage in stages),
         }
 
-    def _curves(self, device: str) -> Chart:
+    def _is_an_evaluation_in_trouble(self) -> bool:
         summary = self._summary
-        lines = [self._line("used" if device == "host" else "allocated", "main", summary.curves(main_tag(device)))]
-        others = {name: size_tag(device, name) for name in ("reserved", "peak")}
-        others["worst rank"] = worst_rank_tag(device)
-        lines += [self._line(name, "other", self._held(tag), is_held=True) for name, tag in others.items()]
-        lines.append(self._line("limit", "limit", self._limits(device), is_held=True))
-        chart = {"key": device, "title": f"{device_title(device)} memory", "marks": device}
-        lines[0]["name"] += " on rank 0" * (summary.decisive.world_size > 1)
-        return chart | {"lines": [each for each in lines if each["x"]], "forecast": self._forecast(device)}
+        if summary.decisive in summary.main_stages:
+            return False
+        return summary.decisive.ended != "finished" or any(evaluation.leaks for evaluation in summary.evaluations)
 
-    def _held(self, tag: str) -> list[Curve]:
-        """Its last value holds to the end."""
-        found = ((part.series.curves.get(tag), part.last_step) for part in self._summary.main_parts)
-        return [each.with_points([end], [each.last[1]]) for each, end in found if each]
+    def _memory_chart(self, device: str) -> Chart:
+        lines = [self._line(self._of_rank_0(_main_name(device)), "main", self._summary.curves(main_tag(device)))]
+        others = {
+            "reserved": size_tag(device, "reserved"),
+            "peak": size_tag(device, "peak"),
+            "worst rank": worst_rank_tag(device),
+        }
+        lines += [self._line(name, "other", self._held_to_the_end(tag), is_held=True) for name, tag in others.items()]
+        lines.append(self._line("limit", "limit", self._limits(device), is_held=True))
+        return {
+            "key": device,
+            "title": f"{device_title(device)} memory",
+            "marks": device,
+            "lines": [line for line in lines if line["x"]],
+            "forecast": self._forecast(device),
+        }
+
+    def _held_to_the_end(self, tag: str) -> list[Curve]:
+        """Return each main stage's curve with that tag, with its last value repeated at the stage's last step."""
+        curves = []
+        for stage in self._summary.main_stages:
+            if curve := stage.series.curves.get(tag):
+                curves.append(curve.with_points([stage.last_step], [curve.last.value]))
+        return curves
 
     def _limits(self, device: str) -> list[Curve]:
-        """A device's limit bounds what lies outside the allocator too, so less is left for its curves."""
+        """Return each main stage's limit, less what lies outside a device's allocator and so is in no curve."""
         limits = []
-        for part in self._summary.main_parts:
-            limit, outside = (part.series.curves.get(size_tag(device, name)) for name in ("limit", "other"))
-            if limit:
-                steps = np.unique([*limit.steps, *(outside.steps if outside else ()), part.last_step])
-                limits.append(Curve.of(steps, limit.held_at(steps) - (outside.held_at(steps) if outside else 0)))
+        for stage in self._summary.main_stages:
+            limit = stage.series.curves.get(size_tag(device, "limit"))
+            if not limit:
+                continue
+            outside = stage.series.curves.get(size_tag(device, "other")) or Curve.of([stage.last_step], [0.0])
+            steps = np.unique([*limit.steps, *outside.steps, stage.last_step])
+            limits.append(Curve.of(steps, limit.held_at(steps) - outside.held_at(steps)))
         return limits
 
     def _forecast(self, device: str) -> dict[str, Any] | None:
-        """The guard's own, if it was still making one at the end."""
-        part, limits = self._summary.main_parts[-1], self._limits(device)
-        left, curve, forecast_on = part.series.curves.get(STEPS_LEFT), part.curve(main_tag(device)), ""
-        if part.author.machine:
-            forecast_on = part.series.forecast_on
-        elif diagnosed := [each for each in part.events if each.diagnosis]:  # all that a log of 0.1.0 has to go by
-            is_growing = part.diagnoses and diagnosed[-1].diagnosis and diagnosed[-1].diagnosis.steps_left is not None
-            forecast_on = diagnosed[-1].charted_on(self._summary.devices) if is_growing else ""
+        """Return the line of the guard's own forecast, if it was still making one for this device at the end."""
+        stage = self._summary.main_stages[-1]
+        if old_logs.is_old(stage):
+            forecast_on = old_logs.forecast_on(stage, self._summary.devices)
+        else:
+            forecast_on = stage.series.forecast_on
+        left = stage.series.curves.get(STEPS_LEFT)
+        curve = stage.curve(main_tag(device))
+        limits = self._limits(device)
         if not (left and curve and limits and forecast_on == device):
             return None
-        steps = max(0.0, left.last[0] + left.last[1] - curve.last[0])
-        ends = {"x": [curve.last[0], curve.last[0] + steps], "y": [curve.last[1], limits[-1].last[1]]}
-        unless = ", had the run gone on" if part.ended == "finished" else ""
-        return ends | {"text": f"forecast: the limit in about {about(steps)} steps{unless}"}
+        step_at_limit = left.last.step + left.last.value
+        steps = max(0.0, step_at_limit - curve.last.step)
+        unless = ", had the run gone on" if stage.ended == "finished" else ""
+        return {
+            "x": [curve.last.step, curve.last.step + steps],
+            "y": [curve.last.value, limits[-1].last.value],
+            "text": f"forecast: the limit in about {about(steps)} steps{unless}",
+        }
 
-    def _validation(self, device: str) -> Chart | None:
-        part = self._summary.main_parts[-1]
-        if not (curve := part.series.curves.get(VALIDATION + main_tag(device))):
+    def _validation_chart(self, device: str) -> Chart | None:
+        series = self._summary.main_stages[-1].series
+        curve = series.curves.get(VALIDATION + main_tag(device))
+        if not curve:
             return None
-        lines = [_as_line("used" if device == "host" else "allocated", "main", [curve.outline(self._most_points)])]
-        for limit in self._limits(device)[-1:]:
-            lines.append(_as_line("limit", "limit", [Curve.of([curve.first[0], curve.last[0]], [limit.last[1]] * 2)]))
-        starts = [batches for _, batches in part.series.validations]
+        lines = [_as_line(_main_name(device), "main", [curve.outline(self._most_points)])]
+        if limits := self._limits(device):
+            limit = limits[-1].last.value
+            lines.append(_as_line("limit", "limit", [Curve.of([curve.first.step, curve.last.step], [limit, limit])]))
+        last_batches = [first_batch - 1 for _, first_batch in series.validations[1:]]
         return {
             "key": f"{device} validation",
             "title": f"{device_title(device)} memory during validation",
             "axis": "validation batch",
-            "background": {"epochs": self._few([each - 1 for each in starts[1:]], None), "end": curve.last[0]},
+            "background": {"epochs": _if_few(last_batches, window=None), "end": curve.last.step},
             "lines": lines,
         }
 
-    def _evaluations(self) -> Iterator[Chart]:
-        for at, evaluation in enumerate(self._summary.evaluations):
-            stage, charts = terminal_text(evaluation.decisive.stage), Charts(evaluation, self._most_points, None)
-            for chart in map(charts._curves, evaluation.devices):
-                own = {"key": f"{chart['key']} {stage} {at}", "title": f"{chart['title']} in {stage}", "marks": None}
-                yield chart | own | {"axis": f"{stage} batch", "background": {}}
+    def _evaluation_charts(self) -> Iterator[Chart]:
+        for index, evaluation in enumerate(self._summary.evaluations):
+            kind = terminal_text(evaluation.decisive.kind)
+            charts = Charts(evaluation, self._most_points, window=None)
+            for chart in map(charts._memory_chart, evaluation.devices):
+                yield chart | {
+                    "key": f"{chart['key']} {kind} {index}",
+                    "title": f"{chart['title']} in {kind}",
+                    "marks": None,
+                    "axis": f"{kind} batch",
+                    "background": {},
+                }
 
-    def _stack(self, device: str) -> Chart:
-        """Where a restart repeats steps, the later attempt is shown."""
-        pieces: list[tuple[Curve, dict[Layer, Any]]] = []
-        before = np.inf
-        for part in reversed(self._summary.main_parts):
-            if total := part.curve(main_tag(device)).between(0, before):
-                total, before = total.outline(self._most_points // 2, self._window), total.first[0] - 1
-                pieces.insert(0, (total, layers_of(part.series, device, total)))
-        shown = {layer: None for _, layers in pieces for layer, sizes in layers.items() if sizes.max() >= 0.01}
+    def _stack_chart(self, device: str) -> Chart:
+        pieces = self._stack_pieces(device)
+        shown = [layer for _, layers in pieces for layer, sizes in layers.items() if sizes.max() >= _LEAST_LAYER_MIB]
         lines = []
-        for layer in sorted(shown, key=lambda layer: _ORDER.index(layer[1]) if layer[0] == "part" else len(_ORDER)):
+        for layer in sorted(dict.fromkeys(shown), key=lambda layer: layer.height):
             curves = [Curve.of(total.steps, layers.get(layer, 0 * total.values)) for total, layers in pieces]
-            lines.append(_as_line(terminal_text(layer[1]), layer[0], curves))
-        title = f"What the {'host' if device == 'host' else device.upper()} memory is"
-        on_rank = " on rank 0" * (self._summary.decisive.world_size > 1)
-        return {"key": f"{device} stack", "title": title + on_rank, "isStacked": True, "lines": lines}
+            lines.append(_as_line(terminal_text(layer.name), layer.role, curves))
+        title = self._of_rank_0(f"What the {'host' if device == 'host' else device.upper()} memory is")
+        return {"key": f"{device} stack", "title": title, "isStacked": True, "lines": lines}
 
-    def _ranks(self, device: str) -> Chart | None:
-        if len(curves := self._summary.by_rank(device)) < 2:
+    def _stack_pieces(self, device: str) -> list[tuple[Curve, dict[Layer, Floats]]]:
+        """Return each main stage's curve and its layers. Where a restart repeats steps, the later stage has them."""
+        pieces: list[tuple[Curve, dict[Layer, Floats]]] = []
+        last_step = np.inf
+        for stage in reversed(self._summary.main_stages):
+            total = stage.curve(main_tag(device)).between(0, last_step)
+            if total:
+                last_step = total.first.step - 1
+                outline = total.outline(self._most_points // 2, self._window)
+                pieces.insert(0, (outline, layers_of(stage.series, device, outline)))
+        return pieces
+
+    def _ranks_chart(self, device: str) -> Chart | None:
+        curves = self._summary.by_rank(device)
+        if len(curves) < 2:
             return None
-        worst = list(curves)
-        lines = [self._line(f"rank {rank}", "rank", curves[rank]) for rank in worst[:_MOST_RANKS_DRAWN]]
-        faint = max(8, self._most_points * _MOST_RANKS_DRAWN // len(worst))
-        for rank in worst[_MOST_RANKS_DRAWN:]:
-            lines.append(_as_line(f"rank {rank}", "faint", [each.outline(faint) for each in curves[rank]]))
+        worst_first = list(curves)
+        lines = [self._line(f"rank {rank}", "rank", curves[rank]) for rank in worst_first[:_MOST_RANKS_DRAWN]]
+        faint_points = max(_FEWEST_FAINT_POINTS, self._most_points * _MOST_RANKS_DRAWN // len(curves))
+        for rank in worst_first[_MOST_RANKS_DRAWN:]:
+            lines.append(_as_line(f"rank {rank}", "faint", [curve.outline(faint_points) for curve in curves[rank]]))
         return {
             "key": f"{device} ranks",
             "marks": device,
@@ -159,30 +202,46 @@ class Charts:
             "lines": lines,
         }
 
-    def _rungs(self) -> list[tuple[int, int, str]]:
-        """From which step to which each was in force. A log of 0.1.0 has only their places in the ladder."""
+    def _rung_bands(self) -> list[tuple[int, int, str]]:
+        """Return the first step, the last step and the label of each stretch on one rung."""
         bands = []
-        for part in self._summary.main_parts:
-            changes, places = part.series.rungs, part.series.curves.get(RUNG)
-            if not changes and places and not part.author.machine and self._summary.peak(GRAPHS)[1] + places.peak[1]:
-                is_change = np.diff(places.values, prepend=-1) != 0
-                changes = [(step, f"rung {place:.0f}") for step, place in np.array(places.points)[is_change].tolist()]
-            ends = [*(step for step, _ in changes[1:]), part.last_step]
+        for stage in self._summary.main_stages:
+            changes = stage.series.rungs
+            if not changes and old_logs.is_old(stage):
+                changes = old_logs.rung_changes(stage, has_graphs=bool(self._summary.peak(GRAPHS).value))
+            ends = [step for step, _ in changes[1:]] + [stage.last_step]
             bands += [(step, end, terminal_text(label)) for (step, label), end in zip(changes, ends, strict=False)]
         return bands
 
-    def _few(self, steps: list[int], window: Window) -> list[int]:
-        """None where there are so many that they would only tint the chart."""
-        first, last = window or (0, np.inf)
-        inside = [step for step in steps if first - 1 <= step <= last]
-        return next((each for each in (steps, inside) if len(each) <= _MOST_MARKS), [])
+    def _of_rank_0(self, title: str) -> str:
+        return f"{title} on rank 0" if self._summary.decisive.world_size > 1 else title
 
-    def _line(self, name: str, role: str, curves: Iterable[Curve], *, is_held: bool = False) -> Chart:
-        outlines = [each.outline(self._most_points, self._window) for each in curves]
+    def _line(self, name: str, role: str, curves: Iterable[Curve], *, is_held: bool = False) -> ChartLine:
+        """Return a line through the outlines of `curves`. A held line keeps each value until the next point."""
+        outlines = [curve.outline(self._most_points, self._window) for curve in curves]
         return _as_line(name, role, outlines) | {"isHeld": is_held}
 
 
-def _as_line(name: str, role: str, curves: list[Curve]) -> Chart:
-    steps = [step for each in curves for step in (each.first[0], *each.steps.tolist())]
-    sizes = [size for each in curves for size in (None, *each.values.round(2).tolist())]
-    return {"name": name, "role": role, "x": steps[1:], "y": sizes[1:]}
+def _main_name(device: str) -> str:
+    return "used" if device == "host" else "allocated"
+
+
+def _if_few(steps: list[int], window: Window | None) -> list[int]:
+    """Return the steps to mark: all if they are few, or else those within `window` if they are few, or else none."""
+    if len(steps) <= _MOST_MARKS:
+        return steps
+    first, last = window or (0, np.inf)
+    inside = [step for step in steps if first - 1 <= step <= last]
+    return inside if len(inside) <= _MOST_MARKS else []
+
+
+def _as_line(name: str, role: str, curves: list[Curve]) -> ChartLine:
+    steps: list[int] = []
+    sizes: list[float | None] = []
+    for curve in curves:
+        if steps:
+            steps.append(curve.first.step)
+            sizes.append(None)
+        steps += curve.steps.tolist()
+        sizes += curve.values.round(2).tolist()
+    return {"name": name, "role": role, "x": steps, "y": sizes}

@@ -6,6 +6,8 @@ from tensorboard.plugins.base_plugin import TBLoader
 
 
 class MemoryTabLoader(TBLoader):  # type: ignore[misc]
+    """Loads the Memory tab when TensorBoard asks for it."""
+
     def load(self, context: Any) -> Any:
         from guardtrain.report.tab.plugin import MemoryTab
 

@@ -11,19 +11,20 @@ from guardtrain.common.text import terminal_text
 from guardtrain.report.summary import RunSummary
 from guardtrain.report.tab import view
 
-_MOST_POINTS = 20_000  # of a curve; a file cannot ask for more as the reader zooms
-_POINTS_IN_ALL = 200_000
-_FEWEST_POINTS = 64
+_MOST_POINTS = 20_000  # a curve needs many, since a file cannot ask for more as the reader zooms
+_POINTS_IN_ALL = 200_000  # all runs share these, so that the file of a sweep stays small
+_FEWEST_POINTS = 64  # a curve still shows its shape with these
 
 
 def as_module() -> str:
+    """Return the script as the ES module that TensorBoard loads."""
     return f"{_script()}\nexport function render() {{ showPage(tensorBoardSource()); }}\n"
 
 
 def as_html(summaries: Iterable[RunSummary], count: int, text: str) -> str:
-    """Of `count` runs. `text` is for a reader that runs no script."""
+    """Return a page with the script and the data of `count` runs. It shows `text` where no script is run."""
     points = max(_FEWEST_POINTS, min(_MOST_POINTS, _POINTS_IN_ALL // count))
-    runs = [view.as_row(each) | view.of_run(each, points) for each in summaries]
+    runs = [view.as_row(summary) | view.of_run(summary, points) for summary in summaries]
     data = json.dumps(runs, separators=(",", ":")).replace("<", "\\u003c")
     script = f'{_script()}\nshowPage(fileSource(JSON.parse(document.getElementById("runs").textContent)));\n'
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
@@ -42,9 +43,10 @@ def as_html(summaries: Iterable[RunSummary], count: int, text: str) -> str:
 
 
 def _script() -> str:
-    """Chart.js comes from chartkick, which has no dependency of its own."""
+    """Join the style, Chart.js and the page's scripts. Chart.js comes from chartkick, which has no dependencies."""
     static = files("guardtrain.report.tab") / "static"
     library = files("chartkick") / "django" / "static" / "chartkick" / "Chart.bundle.js"
     style = f"const STYLE = {json.dumps((static / 'page.css').read_text(encoding='utf-8'))};"
-    scripts = [library, *(static / name for name in ("elements.js", "chart.js", "sources.js", "page.js"))]
-    return "\n".join([style, *(each.read_text(encoding="utf-8") for each in scripts)])
+    own = [static / name for name in ("elements.js", "chart.js", "sources.js", "page.js")]
+    scripts = [path.read_text(encoding="utf-8") for path in (library, *own)]
+    return "\n".join([style, *scripts])

@@ -1,68 +1,93 @@
 """A run as the data that the page shows. Every string is put on the page as text."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from guardtrain.common.cards import Card, format_count
 from guardtrain.common.text import terminal_text
-from guardtrain.report import forms as report
-from guardtrain.report.headline import verdict_of
+from guardtrain.events import Diagnosis
+from guardtrain.log.format.curves import Window
+from guardtrain.report import printout
+from guardtrain.report.headline import headline_of
 from guardtrain.report.markdown import CODE_ROWS
 from guardtrain.report.summary import RunSummary
-from guardtrain.report.tab.charts import Charts, Window
+from guardtrain.report.tab.charts import Charts
 
-_MOST_EVENTS = 1000
+_MOST_EVENTS = 1000  # of earlier events, only the leaks that stand are shown
 
 
 def key_of(summary: RunSummary) -> str:
+    """Return the key by which the page asks for a run."""
     first = summary.parts[0]
     return terminal_text(f"{first.job}-{first.first_time:.6f}")
 
 
 def as_row(summary: RunSummary, name: str | None = None) -> dict[str, Any]:
-    verdict = verdict_of(summary)
-    cells = report.table_row(summary, verdict, name)
+    """Return a run's row in the table of runs."""
+    headline = headline_of(summary)
+    cells = printout.table_row(summary, headline, name)
     return {
         "id": key_of(summary),
         "cells": {title: terminal_text(text) for title, text in cells.items()},
-        "tone": verdict.tone,
+        "tone": headline.tone,
     }
 
 
-def of_run(summary: RunSummary, most_points: int, window: Window = None) -> dict[str, Any]:
-    charts, devices, leaks = Charts(summary, most_points, window), summary.devices, summary.leaks
-    told = [(part, event) for part in summary.parts for event in report.folded(part.events)]
-    standing = set(map(id, leaks))
-    events = [
-        _card(event.card)
-        | {
+def of_run(summary: RunSummary, most_points: int, window: Window | None = None) -> dict[str, Any]:
+    """Return a run's facts, cards and charts. A curve has about `most_points`, and as many more within `window`."""
+    charts = Charts(summary, most_points, window)
+    stage_rows = printout.stage_rows(summary)
+    restarts = len(summary.main_stages) - 1
+    facts = stage_rows[restarts:] + summary.levels + [("Note", note) for note in summary.notes]
+    earlier_fits = Card(format_count(restarts, "earlier attempt"), tuple(stage_rows[:restarts]))
+    return {
+        "facts": _rows(facts),
+        "attempts": _card(earlier_fits),
+        "diagnoses": [_card(printout.diagnosis_card(diagnosis)) for diagnosis in _growing_without_leak(summary)],
+        "events": _events(summary),
+        "background": charts.background(),
+        "charts": charts.all(),
+    }
+
+
+def _growing_without_leak(summary: RunSummary) -> list[Diagnosis]:
+    """Return the diagnoses of what still grows, less those that a leak's card tells of."""
+    of_leaks = {(leak.diagnosis.cause, leak.diagnosis.holder) for leak in summary.leaks if leak.diagnosis}
+    growing = [diagnosis for diagnosis in summary.diagnoses if diagnosis.steps_left is not None]
+    return [diagnosis for diagnosis in growing if (diagnosis.cause, diagnosis.holder) not in of_leaks]
+
+
+def _events(summary: RunSummary) -> list[dict[str, Any]]:
+    devices = summary.devices
+    main_stages = summary.main_stages
+    standing = set(map(id, summary.leaks))
+    events = printout.events_to_show(summary)
+    shown = []
+    for number, (stage, event) in enumerate(events, start=1):
+        stands = id(event) in standing
+        is_recent = number > len(events) - _MOST_EVENTS
+        if not (is_recent or stands):
+            continue
+        holder = event.diagnosis.holder if event.diagnosis else None
+        is_charted = bool(devices) and stage in main_stages
+        details = {
             "number": number,
             "kind": terminal_text(event.kind),
-            "place": terminal_text(report.event_place(part, event)),
+            "place": terminal_text(printout.event_place(stage, event)),
             "step": event.step,
             "rank": event.rank,
-            "holder": terminal_text(event.diagnosis.holder or "") if event.diagnosis else "",
-            "chart": event.charted_on(devices) if devices and part in summary.main_parts else None,
-            "stands": id(event) in standing,
+            "holder": terminal_text(holder or ""),
+            "chart": event.charted_on(devices) if is_charted else None,
+            "stands": stands,
         }
-        for number, (part, event) in enumerate(told, start=1)
-        if number > len(told) - _MOST_EVENTS or id(event) in standing
-    ]
-    told_of = {(each.diagnosis.cause, each.diagnosis.holder) for each in leaks if each.diagnosis}
-    others = [
-        each for each in summary.diagnoses if (each.cause, each.holder) not in told_of and each.steps_left is not None
-    ]
-    endings, restarts = report.endings(summary), len(summary.main_parts) - 1
-    facts = [*endings[restarts:], *summary.levels, *(("Note", each) for each in summary.notes)]
-    return {
-        "facts": _card(Card("", tuple(facts)))["rows"],
-        "attempts": _card(Card(format_count(restarts, "earlier attempt"), tuple(endings[:restarts]))),
-        "diagnoses": [_card(report.diagnosis_card(each)) for each in others],
-        "events": events,
-        "background": charts.background(),
-        "charts": list(charts.all()),
-    }
+        shown.append(_card(event.card) | details)
+    return shown
 
 
 def _card(card: Card) -> dict[str, Any]:
-    rows = [(terminal_text(name), terminal_text(value), name in CODE_ROWS) for name, value in card.rows]
-    return {"headline": terminal_text(card.headline), "rows": rows}
+    return {"headline": terminal_text(card.headline), "rows": _rows(card.rows)}
+
+
+def _rows(rows: Iterable[tuple[str, str]]) -> list[tuple[str, str, bool]]:
+    """Return each row's name and value, and whether the value is code."""
+    return [(terminal_text(name), terminal_text(value), name in CODE_ROWS) for name, value in rows]

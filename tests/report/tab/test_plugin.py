@@ -10,8 +10,8 @@ from tensorboard.backend import application
 from tensorboard.backend.event_processing import data_provider, plugin_event_multiplexer
 from werkzeug.test import Client
 
+from guardtrain.log.read import old_logs
 from guardtrain.log.write.writers import EventFile, scalars_event
-from guardtrain.report.tab import plugin
 from guardtrain.report.tab.loader import MemoryTabLoader
 from tests.log.support import leak, write_run
 from tests.processes import run_python
@@ -20,7 +20,7 @@ from tests.released.write_stored import STORED
 
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
-    monkeypatch.setattr(plugin, "_PATIENCE_SECONDS", 600)
+    monkeypatch.setattr(old_logs, "_PATIENCE_SECONDS", 600)
 
 
 def tensorboard(*flags):
