@@ -19,11 +19,13 @@ from guardtrain import MemoryGuard
 from guardtrain.log.format import event_files, records
 from tests.training import Model, fit
 
-MOST_SECONDS, MOST_RATIO = 10, 13
+MOST_SECONDS = 10
+MOST_RATIO = 13  # ten times the runs may take this many times as long
 FORMS = ([], ["--all"], ["--all", "--json"])
 
 
 def write_runs(folder: Path, template: list[bytes], count: int) -> None:
+    """Write `count` copies of the records in `template`, each as a job of its own."""
     frames = list(map(event_files.frame, template))
     start = next(at for at, data in enumerate(template) if b'"record": "start"' in data)
     for run in range(count):
@@ -46,7 +48,8 @@ def seconds_to_report(folder: Path, flags: list[str], count: int) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--runs", type=int, default=3000)
-    most, is_met = parser.parse_args().runs, True
+    most = parser.parse_args().runs
+    is_met = True
     with tempfile.TemporaryDirectory() as folder:
         options = {"epoch": 50, "validation": 5, "logger": True, "log_every_n_steps": 1, "default_root_dir": folder}
         fit(Model(), MemoryGuard(), steps=200, **options)

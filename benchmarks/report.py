@@ -21,7 +21,8 @@ from guardtrain.events import Diagnosis
 from guardtrain.log.format.logged_event import LoggedEvent
 from guardtrain.log.write.run_log import RunLog
 
-MOST_SECONDS, MOST_MIB = 10, 300
+MOST_SECONDS = 10
+MOST_MIB = 300
 TAGS = ("memory/host/used_mib", "memory/cuda/allocated_mib")
 SPARSE = {"memory/host/limit_mib": 65536.0, "memory/cuda/reserved_mib": 9000.0, "compile/rung": 0, "compile/graphs": 3}
 
@@ -38,7 +39,7 @@ print(json.dumps([report, usage.ru_utime + usage.ru_stime, time.monotonic() - be
 
 
 def write_log(folder: Path, steps: int, *, is_slow: bool) -> set[tuple[str, int, float]]:
-    """Returns the peaks that it planted: one step each, and further apart than a window."""
+    """Write a log, and return the peaks planted in it. Each is one step long, and they are over a window apart."""
     dice = random.Random(0)
     peaks = {
         tag: {step: 20_000.0 + dice.randrange(9999) for step in range(at, steps, 997)} for at, tag in enumerate(TAGS)
@@ -72,13 +73,15 @@ def peaks_in_tensorboard(file: Path) -> set[tuple[str, int, float]]:
 
 
 def measure(steps: int, *, is_slow: bool) -> bool:
+    """Time the report on one log, print the figures, and tell whether they meet the targets."""
     with tempfile.TemporaryDirectory() as folder:
         peaks = write_log(Path(folder), steps, is_slow=is_slow)
         (file,) = Path(folder).iterdir()
         command = [sys.executable, "-m", "guardtrain", "report", folder, "--json", "--html", f"{folder}/report.html"]
         report, cpu, wall, mib = json.loads(subprocess.check_output([sys.executable, "-c", MEASURE, *command]))
-        kept, size = len(peaks & peaks_in_tensorboard(file)), file.stat().st_size / 2**20
-    highest = {tag: max(value for each, _, value in peaks if each == tag) for tag in TAGS}
+        kept = len(peaks & peaks_in_tensorboard(file))
+        size = file.stat().st_size / 2**20
+    highest = {tag: max(value for peak_tag, _, value in peaks if peak_tag == tag) for tag in TAGS}
     is_right = len(report["leaks"]) == 1 and all(report["curves"][tag]["peak"] == highest[tag] for tag in TAGS)
     print(
         f"{steps:,} {'slow' if is_slow else 'fast'} steps: log {size:.1f} MiB; report {cpu:.1f} s of CPU "

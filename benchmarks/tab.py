@@ -20,7 +20,8 @@ from guardtrain.log.write.writers import scalars_event
 from guardtrain.report.tab.catalogue import Catalogue
 from tests.report.tab.browser import chromium, tensorboard
 
-MOST_SECONDS, MOST_BYTES_A_NEW_BYTE = 3, 4
+MOST_SECONDS = 3
+MOST_BYTES_A_NEW_BYTE = 4
 
 
 def seconds_to_show(browser, logs: Path) -> float:
@@ -34,22 +35,28 @@ def seconds_to_show(browser, logs: Path) -> float:
 
 
 def refresh(logs: Path, steps: int) -> tuple[int, int, float]:
-    """The bytes that were added, those that were read, and the time."""
-    catalogue, (path,) = Catalogue({str(logs): ""}), logs.iterdir()
-    catalogue.view(None, None), catalogue.table()
+    """Add a hundred steps to the log, and refresh. Return the bytes added, the bytes read, and the seconds taken."""
+    (path,) = logs.iterdir()
+    catalogue = Catalogue({str(logs): ""})
+    catalogue.view(None, None)
+    catalogue.table()
     events = (scalars_event(time.time(), step, dict.fromkeys(TAGS, 1.0)) for step in range(steps, steps + 100))
     with path.open("ab") as file:
-        added = file.write(b"".join(frame(each.SerializeToString()) for each in events))
-    before, began = psutil.Process().io_counters().read_chars, time.monotonic()
+        added = file.write(b"".join(frame(event.SerializeToString()) for event in events))
+    before = psutil.Process().io_counters().read_chars
+    began = time.monotonic()
     catalogue.table()
     assert catalogue.view(None, None)["cells"]["Step"] == f"{steps + 99:,}"
     return added, psutil.Process().io_counters().read_chars - before, time.monotonic() - began
 
 
 def measure(browser, steps: int, *, is_slow: bool) -> bool:
+    """Time the tab on one log, print the figures, and tell whether they meet the targets."""
     with tempfile.TemporaryDirectory() as folder:
-        write_log(logs := Path(folder, "logs"), steps, is_slow=is_slow)
-        size, seconds = next(logs.iterdir()).stat().st_size / 2**20, seconds_to_show(browser, logs)
+        logs = Path(folder, "logs")
+        write_log(logs, steps, is_slow=is_slow)
+        size = next(logs.iterdir()).stat().st_size / 2**20
+        seconds = seconds_to_show(browser, logs)
         added, read, refresh_seconds = refresh(logs, steps)
     print(
         f"{steps:,} {'slow' if is_slow else 'fast'} steps: log {size:.1f} MiB; shown in {seconds:.1f} s; "

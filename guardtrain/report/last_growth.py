@@ -24,6 +24,7 @@ _WARM_UP_POINTS = 10  # a job takes its memory in stairs as it starts
 _FEWEST_NOISE_POINTS = 16  # in a shorter curve, the moves are the warm-up or the growth itself
 _MOST_NOISE_POINTS = 256  # only the noise near the curve's end matters
 _NOISE_FACTOR = 6.0  # noise seldom moves a point by more than this many times its median move
+_CLEAR_RISE_FACTOR = 4.0  # a rise of this many times the noise is looked for first, since its rate is truer
 _RANKS_LOOKED_AT = 8  # only the ranks with the most memory can be near a limit
 _NEAR_LIMIT_SHARE = 0.9  # past this share of the limit, one step's peak may have ended the job
 
@@ -163,7 +164,12 @@ def _slope_rate(steps: Steps, values: Floats, least_leap: float) -> float:
     """Return the gain a step of the rise that the guard's detector sees at the curve's end, or 0."""
     detector = Detector()
     detector.add(values.tolist())
-    rise = detector.steady_rise(LEAST_RISE_MIB) or detector.trend(LEAST_RISE_MIB) or detector.surge(least_leap)
+    rise = (
+        detector.steady_rise(_CLEAR_RISE_FACTOR * least_leap)
+        or detector.steady_rise(LEAST_RISE_MIB)
+        or detector.trend(least_leap)
+        or detector.surge(least_leap)
+    )
     if rise is None:
         return 0.0
     # The detector counts points, and a long log has fewer points than steps.
