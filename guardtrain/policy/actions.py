@@ -1,5 +1,6 @@
 """What comes out of the decisions. An action that has a result gets it within the same step, unless it fails."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -11,12 +12,12 @@ from guardtrain.policy.reports import Account, Report
 
 @dataclass(frozen=True)
 class Diagnose:
-    """Explain a gain of `rate` a step and `total` so far. It takes steps, and ends in `Observation.diagnosed`.
+    """Explain a gain of `rate` a step and `total` so far. That takes steps, and ends in `Observation.diagnosed`.
 
     Attributes:
         interval: The steps in which the gain surely shows.
-        since_step: When it was under way.
-        has_whole_cycles: Whether `interval` is so many epochs or validation runs.
+        since_step: A step at which the growth was under way.
+        has_whole_cycles: Whether `interval` is a whole number of epochs or validation runs.
     """
 
     resource: str
@@ -30,14 +31,14 @@ class Diagnose:
 
 @dataclass(frozen=True)
 class Measure:
-    """Answered by `Measured`."""
+    """Read how much of a resource has been asked for and not freed. The result is `Measured`."""
 
     resource: str
 
 
 @dataclass(frozen=True)
 class Recount:
-    """Take another census of the last diagnosis's holders. Answered by `Recounted`."""
+    """Take another census of the last diagnosis's holders. The result is `Recounted`."""
 
     resource: str
     reason: RecountReason
@@ -46,12 +47,12 @@ class Recount:
 
 @dataclass(frozen=True)
 class ClearGarbage:
-    """Collect, so that a later `CountGarbage` sees only what was made since."""
+    """Collect garbage, so that a later `CountGarbage` sees only what was made since."""
 
 
 @dataclass(frozen=True)
 class CountGarbage:
-    """Answered by `GarbageCounted`."""
+    """Collect garbage, and tell whether that freed `enough`. The result is `GarbageCounted`."""
 
     resource: str
     enough: float
@@ -59,7 +60,7 @@ class CountGarbage:
 
 @dataclass(frozen=True)
 class Release:
-    """Answered by `Released`."""
+    """Apply the release of that name, to give memory back. The result is `Released`."""
 
     resource: str
     release: str
@@ -68,12 +69,12 @@ class Release:
 
 @dataclass(frozen=True)
 class Recycle:
-    """Replace the DataLoader workers. Answered by `Recycled`."""
+    """Replace the DataLoader workers. The result is `Recycled`."""
 
 
 @dataclass(frozen=True)
 class SetRung:
-    """On all ranks, each part goes to the lowest rung that any asks for. Checkpoints keep `settled`."""
+    """Request an arrangement. Each part goes to the lowest rung that any rank requests. Checkpoints keep `settled`."""
 
     wanted: Arrangement
     settled: Arrangement
@@ -111,12 +112,12 @@ class Stop:
 
 @dataclass(frozen=True)
 class CancelStop:
-    """The room came back before the stop was carried out."""
+    """Take back a `Stop`, since the room came back before it was carried out."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """Ask every rank to save and go on. It `is_needed` if the limit may come before there is another chance."""
+    """Ask every rank to save and keep running. The save `is_needed` if the limit may come before the next chance."""
 
     resource: str
     reading: Reading
@@ -125,7 +126,7 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class NoteCheckpointFolders:
-    """The job may be killed, and then the user's own checkpoints have to be found from the guard's folder."""
+    """Note in the guard's folder where the user's own checkpoints are, since the job may be killed."""
 
 
 @dataclass(frozen=True)
@@ -141,7 +142,8 @@ class ExplainOutOfMemory:
 
     Attributes:
         history: A few earlier levels, each after how many steps ago it was.
-        grown, has_filled_it: What a leak or a validation run holds, and whether that is more than the room left.
+        grown: What a leak or a validation run holds.
+        has_filled_it: Whether `grown` is more than the room that was left.
     """
 
     resource: str
@@ -158,3 +160,4 @@ class ExplainOutOfMemory:
 Look = Diagnose | Measure | Recount | ClearGarbage | CountGarbage
 AtLimit = Checkpoint | NoteCheckpointFolders | Stop | CancelStop | WarnOfLimit
 Action = Look | Release | Recycle | SetRung | AtLimit | ExplainOutOfMemory | Report
+Actions = Iterator[Action]

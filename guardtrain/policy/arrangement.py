@@ -14,11 +14,14 @@ class Placement:
     is_dynamic: bool = False
 
     def join(self, other: "Placement") -> "Placement":
-        """The highest that is no higher than either."""
+        """Return the highest placement that is no higher than either."""
         if self.index != other.index:
             return max(self, other)
-        lacks_cuda_graphs = self.lacks_cuda_graphs or other.lacks_cuda_graphs
-        return Placement(self.index, lacks_cuda_graphs, self.is_dynamic or other.is_dynamic)
+        return Placement(
+            self.index,
+            lacks_cuda_graphs=self.lacks_cuda_graphs or other.lacks_cuda_graphs,
+            is_dynamic=self.is_dynamic or other.is_dynamic,
+        )
 
 
 @dataclass(frozen=True, order=True)
@@ -30,45 +33,52 @@ class Arrangement:
 
     @staticmethod
     def of(whole: Placement, parts: Mapping[str, Placement]) -> "Arrangement":
-        joined = ((name, each.join(whole)) for name, each in parts.items())
-        return Arrangement(whole, tuple(sorted(each for each in joined if each[1] != whole)))
+        """Return the arrangement with those of `parts` that are lower than the whole model."""
+        joined = {name: placement.join(whole) for name, placement in parts.items()}
+        lower = [(name, placement) for name, placement in joined.items() if placement != whole]
+        return Arrangement(whole, tuple(sorted(lower)))
 
     @property
     def placements(self) -> list[Placement]:
-        return [self.whole, *(each for _, each in self.parts)]
+        return [self.whole, *(placement for _, placement in self.parts)]
 
     @property
     def lowest(self) -> Placement:
         return max(self.placements)
 
     def placement(self, part: str | None) -> Placement:
-        return next((each for name, each in self.parts if name == part), self.whole)
+        """Return the placement of a part, or of the whole model for None."""
+        return next((placement for name, placement in self.parts if name == part), self.whole)
 
     def join(self, other: "Arrangement") -> "Arrangement":
-        """Each part as low as either has it. The order of joining does not matter, so ranks agree by it."""
+        """Return each part as low as either has it. The order of joining does not matter, so ranks agree by it."""
         if other is self or other == self:
             return self
         parts = {name: self.placement(name).join(other.placement(name)) for name, _ in (*self.parts, *other.parts)}
         return Arrangement.of(self.whole.join(other.whole), parts)
 
     def includes(self, other: "Arrangement") -> bool:
-        """Whether no part is higher than in `other`."""
+        """Tell whether no part is higher than in `other`."""
         return self.join(other) == self
 
     def with_parts(self, parts: Mapping[str, Placement]) -> "Arrangement":
+        """Return this arrangement with those parts placed anew."""
         return Arrangement.of(self.whole, {**dict(self.parts), **parts})
 
     def as_plain_data(self) -> dict[str, Any]:
-        return {"whole": dict(vars(self.whole)), "parts": {name: dict(vars(each)) for name, each in self.parts}}
+        """Return the form that checkpoints store, and that ranks exchange."""
+        parts = {name: dict(vars(placement)) for name, placement in self.parts}
+        return {"whole": dict(vars(self.whole)), "parts": parts}
 
     @staticmethod
     def from_plain_data(data: Any) -> "Arrangement":
-        """Raises `KeyError`, `TypeError` or `AttributeError` if it is malformed."""
-        parts = {str(name): _placement_from(each) for name, each in data["parts"].items()}
+        """Read what `as_plain_data` gave. Raise `KeyError`, `TypeError` or `AttributeError` if it is malformed."""
+        parts = {str(name): _placement_from(stored) for name, stored in data["parts"].items()}
         return Arrangement.of(_placement_from(data["whole"]), parts)
 
 
 def on_rung(index: int) -> Arrangement:
+    """Return the arrangement with the whole model on that rung."""
     return Arrangement(Placement(index))
 
 
@@ -77,7 +87,7 @@ TOP = Arrangement()
 
 @dataclass(frozen=True)
 class NamedRung:
-    """A placement with its rung's label, and the parts that are there; none if that is the whole model."""
+    """A placement with its rung's label, and the parts that are there. No parts stand for the whole model."""
 
     label: str
     placement: Placement = Placement()
@@ -85,7 +95,7 @@ class NamedRung:
 
 
 def named_rungs(labels: Sequence[str], arrangement: Arrangement, origin: Arrangement) -> tuple[NamedRung, ...]:
-    """What is not as in `origin`; or the whole model's rung, if nothing differs."""
+    """Name the placements that are not as in `origin`, or the whole model's rung if nothing differs."""
     groups: dict[Placement, tuple[str, ...]] = {}
     for name, placement in arrangement.parts:
         if placement != origin.placement(name):
@@ -98,4 +108,6 @@ def named_rungs(labels: Sequence[str], arrangement: Arrangement, origin: Arrange
 def _placement_from(data: Any) -> Placement:
     if type(data["index"]) is not int or data["index"] < 0:
         raise TypeError("the index is no place on a ladder")
-    return Placement(data["index"], bool(data["lacks_cuda_graphs"]), bool(data["is_dynamic"]))
+    return Placement(
+        data["index"], lacks_cuda_graphs=bool(data["lacks_cuda_graphs"]), is_dynamic=bool(data["is_dynamic"])
+    )

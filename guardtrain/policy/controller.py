@@ -1,4 +1,19 @@
-"""The way into the decisions, and their order within a step."""
+"""The way into the decisions, and their order within a step.
+
+The engine passes `Controller.decide` an `Observation`, and carries out the actions that it returns. An action such as
+`Measure` or `Release` has a `Result`, which the engine passes to `decide` within the same step. After a training step,
+the order is:
+
+1. The new samples go on each resource's curve (history.py).
+2. The job leaves a rung that has failed to compile (compiling/rungs.py).
+3. A new rise on a curve opens a growth (tracker.py).
+4. The releases that are due are repeated (remedies/cures.py). The next point then waits for their results.
+5. Each resource is compared with its limit. That may replace the workers (remedies/recycling.py), stop the job
+   (checkpoint/limits.py) or save it (checkpoint/safety.py).
+6. Each open growth moves on towards a diagnosis, a trial or a verdict (tracker.py).
+
+The limits wait for no diagnosis, and are still checked after a fault has switched off points 3 and 6.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -11,7 +26,7 @@ from guardtrain.policy.checkpoint.risk import steps_of_room
 from guardtrain.policy.checkpoint.safety import SafetyCheckpoints
 from guardtrain.policy.checkpoint.validation import ValidationWatch
 from guardtrain.policy.compiling.rungs import RungChoice
-from guardtrain.policy.history import ResourceHistory
+from guardtrain.policy.history import CycleEnd, ResourceHistory
 from guardtrain.policy.leaks.epochs import Epochs
 from guardtrain.policy.leaks.states import State
 from guardtrain.policy.observations import GarbageCounted, Measured, Observation, Recounted, Recycled, Released, Result
@@ -24,11 +39,11 @@ from guardtrain.policy.trend.detector import Detector
 
 
 class Controller:
-    """Decides for one run on one rank. The same inputs in the same order always give the same actions.
+    """The decisions for one run on one rank. The same inputs in the same order always give the same actions.
 
     Attributes:
         is_idle: Whether nothing grows, is being released, is at risk or has to stop.
-        calm_bands: By resource. While every reading is within its band and `is_idle`, steps may go unobserved.
+        calm_bands: Each resource's band. While `is_idle` and every reading is in its band, steps may go unobserved.
 
     Example::
 
@@ -40,82 +55,92 @@ class Controller:
     _now: Observation
 
     def __init__(self, settings: Settings, rules: Mapping[str, ResourceRules]) -> None:
-        self._settings, self._rules = settings, rules
+        self._settings = settings
+        self._rules = rules
         self._histories: dict[str, ResourceHistory] = {}
-        self._children, self._epochs, self._cures = Detector(), Epochs(), Cures()
+        self._validations: dict[str, ValidationWatch] = {}
+        self._children = Detector()
+        self._epochs = Epochs()
+        self._cures = Cures()
         self._rungs = RungChoice(settings)
         self._tracker = GrowthTracker(settings.ignore, self._epochs, self._rungs, self._cures, self._children)
         self._limits = LimitCheck(settings, self._histories)
         self._safety = SafetyCheckpoints(settings, self._histories)
         self._recycling = Recycling()
-        self._validations: dict[str, ValidationWatch] = {}
+        self._fragmented: list[Account] = []
+        self._warned: set[tuple[str, bool]] = set()  # a resource, and whether its limit is enforced
+        self._stopping: StopReason | None = None
+        self._follows_growths = True
         self.calm_bands = self._limits.calm_bands
         self.is_idle = True
-        self._fragmented: list[Account] = []
-        self._warned: set[tuple[str, bool]] = set()
-        self._stopping: StopReason | None = None
-        self._follows = True
 
     def decide(self, seen: Observation | Result) -> tuple[Action, ...]:
-        """What to do about a new observation, or about the result of an action that the last one led to."""
-        actions = self._decide(seen)
+        """Return the actions for a new observation, or for the result of an action that the last one led to."""
+        actions = tuple(self._decide(seen))
         is_near_a_limit = self._stopping is not None or self._safety.is_at_risk
         self.is_idle = not self._tracker.open and self._cures.is_idle and not is_near_a_limit
         return actions
 
-    def _decide(self, seen: Observation | Result) -> tuple[Action, ...]:
-        match seen:
-            case Observation():
-                self._take_in(seen)
-                return tuple(self._observe(seen))
-            case Measured():
-                return tuple(self._tracker.measured(seen, self._now))
-            case Recounted():
-                return tuple(self._tracker.recounted(seen, self._now))
-            case GarbageCounted():
-                return tuple(self._tracker.garbage_counted(seen, self._now))
-            case Released():
-                self._histories[seen.resource].update(seen.reading)
-                return (*self._tracker.released(seen), *self._check_limits(self._now))
-            case Recycled():
-                return (*self._take_in_recycling(seen), *self._check_limits(self._now))
-
     def states(self) -> dict[str, State]:
-        """The state of each resource's open growth."""
+        """Return the state of each resource's open growth."""
         return {resource: growth.state for resource, growth in self._tracker.open.items()}
 
     def accounts(self) -> list[Account]:
-        """The current best account of each thing that grows, or that a remedy has ended."""
-        # One holder may fill several resources. The one with the nearest limit speaks for it.
+        """Return the current best account of each thing that grows, or that a remedy has ended."""
+        # One holder may fill several resources. The resource with the nearest limit comes last, and speaks for it.
         growths = sorted(self._tracker.counted.values(), key=lambda growth: -growth.forecast().steps_left)
-        growing = {growth.key(each): growth.account(each) for growth in growths for each in growth.findings}
+        growing = {growth.key(finding): growth.account(finding) for growth in growths for finding in growth.findings}
         return [*growing.values(), *self._cures.accounts(), *self._fragmented]
 
     def main_account(self, resource: str) -> Account | None:
+        """Return the account of the largest finding that fills a resource, if there is one."""
         growth = self._tracker.counted.get(self._diagnosed_as(resource))
-        return growth.account(growth.findings[0]) if growth and growth.findings else None
+        return growth.main_account() if growth else None
 
     def steps_left(self) -> float:
+        """Return the steps until the first explained growth reaches its limit."""
         explained = (growth for growth in self._tracker.counted.values() if growth.findings)
         return min((growth.forecast().steps_left for growth in explained), default=math.inf)
 
     def steps_between_polls(self) -> float:
-        """The most that this rank can afford. At 1, the others hear of a wish with the `lag` that is counted on."""
-        is_near_a_limit = self._stopping is not None or self._safety.is_at_risk
-        is_urgent = is_near_a_limit or (not self.is_idle and self._tracker.may_change_rung(self._now))
-        return 1 if is_urgent else self._steps_of_room() / thresholds.GAPS_OF_ROOM
+        """Return the longest gap between polls that this rank can afford. `Settings.lag` holds for a gap of 1."""
+        if self._stopping is not None or self._safety.is_at_risk:
+            return 1
+        if not self.is_idle and self._tracker.may_change_rung(self._now):
+            return 1
+        return self._steps_of_room() / thresholds.GAPS_OF_ROOM
 
     def can_wait(self, steps: float) -> bool:
-        """For a checkpoint that all ranks make together. Only a leak that is both sudden and fast cannot."""
+        """Tell whether a checkpoint can wait that long for all ranks. Only a sudden and fast leak prevents it."""
         return steps <= max(self._settings.lag, self._steps_of_room())
 
     def _steps_of_room(self) -> float:
+        if not self._settings.may_stop:
+            return math.inf
         rates = {name: growth.rate for name, growth in self._tracker.open.items()}
-        steps = (steps_of_room(each, self._now, rates.get(name, 0.0)) for name, each in self._histories.items())
-        return min(steps, default=math.inf) if self._settings.may_stop else math.inf
+        steps = (steps_of_room(history, self._now, rates.get(name, 0.0)) for name, history in self._histories.items())
+        return min(steps, default=math.inf)
 
     def _diagnosed_as(self, resource: str) -> str:
         return resource if self._rules[resource].is_diagnosed else HOST
+
+    # Inputs
+
+    def _decide(self, seen: Observation | Result) -> Iterator[Action]:
+        match seen:
+            case Observation():
+                self._take_in(seen)
+                return self._observe(seen)
+            case Measured():
+                return self._tracker.measured(seen, self._now)
+            case Recounted():
+                return self._tracker.recounted(seen, self._now)
+            case GarbageCounted():
+                return self._tracker.garbage_counted(seen, self._now)
+            case Released():
+                return self._after_release(seen)
+            case Recycled():
+                return self._after_recycling(seen)
 
     def _take_in(self, now: Observation) -> None:
         self._now = now
@@ -127,42 +152,50 @@ class Controller:
         self._children.add(now.children)
         self._recycling.add(now.children)
 
-    def _take_in_recycling(self, recycled: Recycled) -> Iterator[Action]:
-        host, recycling = self._histories[HOST], self._recycling
-        given_back = max(0.0, host.reading.level - recycled.reading.level)
-        account, leaks = self._tracker.workers_recycled(host, recycling.rise_on(host), self._now)
-        recycling.note(given_back)
-        host.update(recycled.reading)
-        yield from leaks
-        yield WorkersRecycled(recycled.reading, given_back, account, recycled.keeps_streams, recycling.count == 1)
-
     def _observe(self, now: Observation) -> Iterator[Action]:
-        if self._follows and not now.can_follow:
-            yield self._stop_following()
+        if self._follows_growths and not now.can_follow:
+            yield self._stop_following_growths()
         match now.moment:
             case "step" | "run_end":
-                yield from self._rungs.check(now, is_on_trial=bool(self._tracker.growth_in(State.ON_TRIAL)))
+                is_on_trial = self._tracker.growth_in(State.ON_TRIAL) is not None
+                yield from self._rungs.check(now, is_on_trial=is_on_trial)
                 if not now.is_last:
                     yield from self._end_step(now)
-                if self._follows:
+                if self._follows_growths:
                     yield from self._tracker.advance(now)
             case "validation_batch":
                 yield from self._check_validation(now)
             case "before_stop":
-                yield from self._check_stop(now)
-            case "epoch_end" | "validation_end":
-                for name, history in self._histories.items():
-                    history.end_cycle(is_epoch=now.moment == "epoch_end")
-                    self._validations[name].end()
-                if now.moment == "epoch_end":
-                    self._epochs.end(now.step)
+                yield from self._reconsider_stop(now)
+            case "validation_end":
+                self._end_cycle(CycleEnd.VALIDATION)
+            case "epoch_end":
+                self._end_cycle(CycleEnd.EPOCH)
+                self._epochs.end(now.step)
             case "out_of_memory":
                 assert now.exhausted is not None
                 yield explain_failure(self._histories[now.exhausted], self._tracker.counted.get(now.exhausted), now)
 
-    def _stop_following(self) -> SetRung:
-        """After a fault. The actions of the decision that failed were lost, so those that matter are decided anew."""
-        self._follows, self._stopping = False, None
+    def _after_release(self, released: Released) -> Iterator[Action]:
+        self._histories[released.resource].update(released.reading)
+        yield from self._tracker.released(released)
+        yield from self._check_limits(self._now)
+
+    def _after_recycling(self, recycled: Recycled) -> Iterator[Action]:
+        host = self._histories[HOST]
+        given_back = max(0.0, host.reading.level - recycled.reading.level)
+        account, leaks = self._tracker.workers_recycled(host, self._recycling.rise_on(host), self._now)
+        self._recycling.note_replaced(given_back)
+        host.update(recycled.reading)
+        yield from leaks
+        is_first = self._recycling.count == 1
+        yield WorkersRecycled(recycled.reading, given_back, account, recycled.keeps_streams, is_first=is_first)
+        yield from self._check_limits(self._now)
+
+    def _stop_following_growths(self) -> SetRung:
+        """Recover from a fault. The failed decision's actions were lost, so the stop and the rung are decided anew."""
+        self._follows_growths = False
+        self._stopping = None
         self._tracker.abandon()
         self._limits.check_anew()
         return self._rungs.ask_for(self._rungs.settled)
@@ -170,35 +203,47 @@ class Controller:
     def _end_step(self, now: Observation) -> Iterator[Action]:
         for history in self._histories.values():
             history.end_step()
-            if self._follows and (rise := history.take_rise()):
-                self._tracker.take_up(history, rise, now)
-            elif self._follows:
-                self._tracker.look_early(history, now)
+            if self._follows_growths:
+                self._tracker.look_for_growth(history, now)
         if not self._fragmented and (fragmented := fragmentation(now)):
             self._fragmented.append(fragmented.account)
             yield fragmented
-        # If a release is due, the limits are checked once it is known what that gave back.
-        yield from list(self._cures.due_releases(now)) or self._check_limits(now)
+        if releases := list(self._cures.due_releases(now)):
+            yield from releases  # the limits are checked once it is known what these gave back
+        else:
+            yield from self._check_limits(now)
+
+    def _end_cycle(self, kind: CycleEnd) -> None:
+        for name, history in self._histories.items():
+            history.end_cycle(kind)
+            self._validations[name].end()
+
+    # Limits
 
     def _check_limits(self, now: Observation) -> Iterator[Action]:
         if now.is_last or self._stopping is not None:
             return
-        # A ulimit bounds the host's room too, but the figure that it is on tells of it better.
-        for name, history in sorted(self._histories.items(), key=lambda each: each[1].rules.is_diagnosed):
-            growth, is_leak = self._tracker.counted.get(name), self._tracker.is_leaking(self._diagnosed_as(name))
+        # A ulimit bounds the host's room too. The resource that it is set on describes it better, and so comes first.
+        for history in sorted(self._histories.values(), key=lambda history: history.rules.is_diagnosed):
+            growth = self._tracker.counted.get(history.name)
+            is_leak = self._tracker.is_leaking(self._diagnosed_as(history.name))
             reason, urgent_rise = self._limits.check(history, growth, now, is_leak=is_leak)
-            if name == HOST and self._may_recycle() and self._recycling.is_due(history, now, must_stop=bool(reason)):
+            if history.name == HOST and self._should_recycle(now, must_stop=reason is not None):
                 yield Recycle()  # the limits are checked again with its result
                 return
-            if urgent_rise is not None and self._follows:
+            if urgent_rise is not None and self._follows_growths:
                 self._tracker.take_up(history, urgent_rise, now)
-            yield from self._meet_limit(reason or self._limits.check_passed(history, now), now)
+            reason = reason or self._limits.check_passed(history, now)
+            if reason is not None:
+                yield from self._stop_or_warn(reason, now)
             if self._stopping is not None:
                 break
         yield from self._safety.after_step(now, is_stopping=self._stopping is not None)
 
-    def _may_recycle(self) -> bool:
-        return self._settings.may_stop and self._tracker.growth_in(State.ON_TRIAL) is None
+    def _should_recycle(self, now: Observation, *, must_stop: bool) -> bool:
+        if not self._settings.may_stop or self._tracker.growth_in(State.ON_TRIAL):
+            return False
+        return self._recycling.is_due(self._histories[HOST], now, must_stop=must_stop)
 
     def _check_validation(self, now: Observation) -> Iterator[Action]:
         assert now.validation is not None
@@ -206,16 +251,14 @@ class Controller:
             watch = self._validations[name]
             watch.look(now.validation)
             if reason := self._limits.check_validation(history, watch, now):
-                yield from self._meet_limit(reason, now)
+                yield from self._stop_or_warn(reason, now)
                 if reason.reading.is_enforced:
                     return
             if watch.is_risky:
                 yield from self._safety.in_validation(history, now)
 
-    def _meet_limit(self, reason: StopReason | None, now: Observation) -> Iterator[Action]:
+    def _stop_or_warn(self, reason: StopReason, now: Observation) -> Iterator[Action]:
         """Stop at an enforced limit. A job may well fit beyond any other, so that gets a warning and a checkpoint."""
-        if reason is None:
-            return
         is_enforced = reason.reading.is_enforced
         if is_enforced and self._settings.may_stop:
             self._stopping = reason
@@ -225,11 +268,12 @@ class Controller:
             yield WarnOfLimit(reason)
             yield from self._safety.in_place_of_stop(reason, now)
 
-    def _check_stop(self, now: Observation) -> Iterator[CancelStop]:
-        """A stop waits for the step's hooks, and those of an epoch's end may give the room back."""
+    def _reconsider_stop(self, now: Observation) -> Iterator[CancelStop]:
+        """Cancel the stop if the hooks that it waited for have given the room back, as an epoch's end may."""
         reason = self._stopping
-        if reason is not None and reason.rate is not None:
-            given_back = reason.reading.level - now.readings[reason.resource].level
-            if given_back > max(self._rules[reason.resource].least_growth, reason.rate):
-                self._stopping = None
-                yield CancelStop()
+        if reason is None or reason.rate is None:
+            return
+        given_back = reason.reading.level - now.readings[reason.resource].level
+        if given_back > max(self._rules[reason.resource].least_growth, reason.rate):
+            self._stopping = None
+            yield CancelStop()

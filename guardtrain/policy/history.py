@@ -1,8 +1,9 @@
-"""The past of one resource."""
+"""The past of one resource: its curve, its leaps, and the ends of its epochs and validation runs."""
 
 import math
 from collections import deque
 from collections.abc import Sequence
+from enum import Enum
 
 from guardtrain.policy import thresholds
 from guardtrain.policy.observations import Reading
@@ -11,111 +12,141 @@ from guardtrain.policy.trend.detector import Detector, Rise
 from guardtrain.policy.trend.forecast import Forecast
 from guardtrain.policy.trend.leaps import Heights, Leap, Leaps, next_gain
 
-EARLY_LOOK_SHARE = 1 / 4  # of max_growth: seeing a rise takes up to 1.7 times that, and its diagnosis as much again
-SLOPE_STEPS = 9  # levels that rise in a row; a shorter rise may be a burst
-STAIR_MARGIN = 1.4  # stairs differ more than a step's peaks do
-SIGN_FACTOR = 4  # times the least growth: a flat run's heap settles by less
+_GROWTH_SHARE_OF_ROOM = 1 / 4  # leaves three quarters of the room in which to diagnose and act
+_EARLY_LOOK_SHARE = 1 / 4  # of max_growth: seeing a rise takes up to 1.7 times that, and its diagnosis as much again
+_SLOPE_STEPS = 9  # the levels that must rise in a row to be a slope, since a shorter rise may be a burst
+_OWN_SHARE_OF_RISE = 1 / 8  # a job that holds less of a machine-wide rise is no party to it
+
+
+class CycleEnd(Enum):
+    """A moment that comes round, at which a job may copy, join or give back what it has gathered."""
+
+    VALIDATION = "a validation run"
+    EPOCH = "an epoch's end"
 
 
 def growth_threshold(rules: ResourceRules, reading: Reading) -> float:
-    """How large a steady rise must be to count. With little room there is no waiting for the usual size."""
-    for_the_room = max(rules.least_growth, thresholds.GROWTH_SHARE_OF_ROOM * reading.room)
+    """Return how large a steady rise must be to count. With little room, there is no waiting for the usual size."""
+    for_the_room = max(rules.least_growth, _GROWTH_SHARE_OF_ROOM * reading.room)
     return min(rules.growth, reading.max_growth, for_the_room)
 
 
 class ResourceHistory:
-    """A resource's latest reading, its curve, and the latest rise in it that no growth has taken up."""
+    """A resource's latest reading, its curve, and the latest rise in it that no growth has taken up.
+
+    Attributes:
+        steps_run: The steps of the whole run. `count` starts again with each new curve.
+        resting: The level after the last step.
+        may_be_given_back: Whether an epoch's end may lower the level. It is false if the last one did not.
+        grown_at_end: The most that the resource had grown at each kind of cycle's end.
+    """
 
     def __init__(self, name: str, rules: ResourceRules, reading: Reading) -> None:
-        self.name, self.rules, self.reading = name, rules, reading
+        self.name = name
+        self.rules = rules
+        self.reading = reading
         self.detector = Detector()
-        self.stairs, self.peaks, self.heights = Leaps(), Leaps(), Heights(rules.least_growth)
-        self._latest: deque[float] = deque(maxlen=SLOPE_STEPS)
-        self.may_be_given_back = True  # unless the last epoch's end did not lower it
-        self.grown_at_end = {True: 0.0, False: 0.0}  # the most at an epoch's end, and at a validation run's
-        self.resting = reading.level  # after the last step
-        self._before = self._top_before = reading.level  # after the step before that, and the highest until then
-        self.steps_run, self._epoch_ended_at = 0, -1
-        self._after_validation: tuple[int, Reading] | None = None  # with the steps that had run
+        self.stairs = Leaps()
+        self.peaks = Leaps()
+        self.heights = Heights(rules.least_growth)
+        self.steps_run = 0
+        self.resting = reading.level
+        self.may_be_given_back = True
+        self.grown_at_end = dict.fromkeys(CycleEnd, 0.0)
+        self._latest: deque[float] = deque(maxlen=_SLOPE_STEPS)
+        self._before = reading.level  # after the step before the last
+        self._top_before = reading.level  # the highest level until then
+        self._epoch_ended_at = -1
+        self._validated_at = -1
+        self._after_validation: Reading | None = None
         self._rise: Rise | None = None
 
     @property
     def count(self) -> int:
-        """The samples on the curve."""
+        """The number of samples on the curve."""
         return self.detector.count
 
     @property
     def threshold(self) -> float:
+        """The size from which a steady rise counts as growth."""
         return growth_threshold(self.rules, self.reading)
 
     @property
-    def sign_of_growth(self) -> float:
-        """The least rise, of any shape, that makes a run no flat one."""
-        return max(self.threshold, min(self.rules.growth, SIGN_FACTOR * self.rules.least_growth))
-
-    @property
     def next_gain(self) -> float:
+        """The gain that the next step is sure to have."""
         return next_gain(self._latest, self.rules.least_growth)
 
     def is_party_to(self, rise: float) -> bool:
-        """Whether this job has a share in it, where other jobs' use shows in the level too."""
-        return self.reading.own is None or self.reading.own >= thresholds.OWN_GROWTH_SHARE * rise
+        """Tell whether this job has a share in a rise, where other jobs' use shows in the level too."""
+        return self.reading.own is None or self.reading.own >= _OWN_SHARE_OF_RISE * rise
 
     def update(self, reading: Reading, samples: Sequence[float] = ()) -> None:
+        """Take a new reading, and the level after each step since the last reading."""
         self.reading = reading
-        if samples:
-            self._rise = self.detector.add(samples, self.threshold) or self._rise
-            if self.steps_run == self._epoch_ended_at:
-                self.may_be_given_back = samples[0] < self.resting - self.rules.least_growth
-            self._latest.extend(samples)
-            self.steps_run += len(samples)
-            self._before, self.resting = samples[-2] if len(samples) > 1 else self.resting, samples[-1]
-            self._top_before = max(self.heights.top, self._before, *samples[:-1])
-            self.heights.add(self.steps_run, samples)
+        if not samples:
+            return
+        self._rise = self.detector.add(samples, self.threshold) or self._rise
+        if self.steps_run == self._epoch_ended_at:
+            self.may_be_given_back = samples[0] < self.resting - self.rules.least_growth
+        self._latest.extend(samples)
+        self.steps_run += len(samples)
+        self._before = samples[-2] if len(samples) > 1 else self.resting
+        self.resting = samples[-1]
+        self._top_before = max(self.heights.top, self._before, *samples[:-1])
+        self.heights.add(self.steps_run, samples)
 
     def end_step(self) -> None:
-        """Note the latest step's leaps. The steps that had no observation had none."""
-        step, least = self.steps_run, self.rules.least_growth
-        validated = (
-            self._after_validation[1] if self._after_validation and self._after_validation[0] == step - 1 else None
-        )
-        if (peak := self.reading.peak - max(self._before, self.resting)) >= least:
-            self.peaks.add(Leap(step, peak, validated is not None and validated.peak > self.reading.peak - peak / 2))
+        """Note the latest step's leaps. The steps that had no observation had no leaps."""
+        step = self.steps_run
+        # A leap belongs to the validation run before this step if that run had made half of it.
+        validated = self._after_validation if self._validated_at == step - 1 else None
+        peak = self.reading.peak - max(self._before, self.resting)
+        if peak >= self.rules.least_growth:
+            is_in_validation = validated is not None and validated.peak > self.reading.peak - peak / 2
+            self.peaks.add(Leap(step, peak, is_in_validation))
             self.heights.add_peak(step, self.reading.peak)
-        if (stair := self.resting - self._top_before) >= least and step > thresholds.WARM_UP_STEPS:
-            self.stairs.add(Leap(step, stair, validated is not None and validated.level > self.resting - stair / 2))
+        stair = self.resting - self._top_before
+        if stair >= self.rules.least_growth and step > thresholds.WARM_UP_STEPS:
+            is_in_validation = validated is not None and validated.level > self.resting - stair / 2
+            self.stairs.add(Leap(step, stair, is_in_validation))
 
-    def may_leap(self, *, with_validation: bool) -> float:
-        """The most that the next step might add. An old peak may come again, but an old stair was a one-off."""
-        peak, stair = (
-            each.may_take(self.steps_run, with_validation=with_validation) for each in (self.peaks, self.stairs)
-        )
-        return max(peak, self.peaks.largest(with_validation=with_validation)) + STAIR_MARGIN * stair
-
-    def end_cycle(self, *, is_epoch: bool) -> None:
-        """An epoch or a validation run has ended."""
-        self.grown_at_end[is_epoch] = max(self.grown_at_end[is_epoch], self.heights.above_lowest(self.resting))
-        if is_epoch:
+    def end_cycle(self, kind: CycleEnd) -> None:
+        """Note that an epoch or a validation run has ended."""
+        self.grown_at_end[kind] = max(self.grown_at_end[kind], self.heights.above_lowest(self.resting))
+        if kind is CycleEnd.EPOCH:
             self._epoch_ended_at = self.steps_run
         else:
-            self._after_validation = (self.steps_run, self.reading)
+            self._validated_at = self.steps_run
+            self._after_validation = self.reading
         self._rise = self.detector.end_cycle(self.threshold) or self._rise
 
     def take_rise(self) -> Rise | None:
-        """The latest rise, unless it is other jobs': diagnosing that would only hold up this job's own."""
-        rise, self._rise = self._rise, None
-        return rise if rise is not None and self.is_party_to(self.reading.level - rise.base) else None
+        """Return the latest rise, once. Other jobs' rises are dropped: their diagnosis would hold up this job's."""
+        rise = self._rise
+        self._rise = None
+        if rise is None or not self.is_party_to(self.reading.level - rise.base):
+            return None
+        return rise
 
     def early_rise(self) -> Rise | None:
-        """One that is too small to count. A diagnosis that waited until it did would end well past `max_growth`."""
-        threshold = EARLY_LOOK_SHARE * self.reading.max_growth
+        """Return a rise that is too small to count. A diagnosis that waited would end well past `max_growth`."""
+        threshold = _EARLY_LOOK_SHARE * self.reading.max_growth
         return self.detector.steady_rise(threshold) if threshold < self.threshold else None
 
     def forget(self) -> None:
         """Start a new curve, since a remedy has made the old one no guide."""
-        self.detector, self._rise = Detector(), None
+        self.detector = Detector()
+        self._rise = None
 
     def forecast(self, rate: float, *, since: int, save: float = 0.0, remaining_bound: float = math.inf) -> Forecast:
+        """Return where the resource is heading at `rate`, allowing for the leaps from sample `since` on."""
         reading = self.reading
-        high = max(reading.level, self.detector.next_high(since))
-        return Forecast(reading.level, high, rate, reading.limit, reading.swing, save, remaining_bound)
+        return Forecast(
+            level=reading.level,
+            high=max(reading.level, self.detector.next_high(since)),
+            rate=rate,
+            limit=reading.limit,
+            swing=reading.swing,
+            save=save,
+            remaining_bound=remaining_bound,
+        )

@@ -9,8 +9,8 @@ from guardtrain.common.sizes import MIB
 from guardtrain.policy.arrangement import TOP, Arrangement
 from guardtrain.policy.findings import Finding, HolderPath
 
-LEAST_SAVE_BYTES = MIB  # what streaming a checkpoint takes, with a margin
-KEPT_FILE_SHARE = 1 / 16  # of the room, for a file that lies in memory itself: a job may have three at once
+_LEAST_SAVE_BYTES = MIB  # what streaming a checkpoint takes, with a margin
+_KEPT_FILE_SHARE = 1 / 16  # of the room, for a file that lies in memory itself: a job may have three at once
 
 Moment = Literal["step", "validation_batch", "epoch_end", "validation_end", "before_stop", "run_end", "out_of_memory"]
 RecountReason = Literal["epoch_ended", "curve_is_flat"]
@@ -30,15 +30,17 @@ class OtherLimit:
 
 @dataclass(frozen=True)
 class Reading:
-    """One resource, in its own unit.
+    """The state of one resource, in its own unit.
 
     Attributes:
-        detected: The most that this process could have. `explicit` is the user's limit.
-        capacity: The size of the scope that `detected` comes from, which is called `scope`.
+        detected: The most that this process could have.
+        explicit: The user's limit.
+        capacity: The size of the scope that `detected` comes from.
+        scope: The name of that scope.
         swing: What a step or a validation run needs on top of `level`, for a moment.
-        sharers: The ranks that draw on the same limit.
+        sharers: The number of ranks that draw on the same limit.
         own: The part of `level` that this process is seen to hold, if other jobs' use shows in it too.
-        peak: The highest level since the step before, if that was seen; else 0.
+        peak: The highest level since the step before, or 0 if that was not seen.
         gathered: What the validation run that is under way has gained after its first batch.
         is_own_limit: Whether `detected` bounds this process alone.
         is_enforced: False if nothing is known to end a job that passes `detected`.
@@ -71,6 +73,7 @@ class Reading:
 
     @property
     def is_explicit(self) -> bool:
+        """True if the user's limit is the tighter one."""
         return self.explicit <= self.detected and math.isfinite(self.explicit)
 
     @property
@@ -96,9 +99,9 @@ class Schedule:
     """What lies ahead, in steps.
 
     Attributes:
-        steps_to_go: Infinite if the run has no end; None if its end is not known.
-        steps_to_next_epoch: Infinite if no epoch follows; None if one does, at a time that is not known.
-        steps_to_validation: Infinite if none is in sight.
+        steps_to_go: The steps until the run's end. It is infinite if there is no end, and None if that is not known.
+        steps_to_next_epoch: It is infinite if no epoch follows, and None if one follows at an unknown time.
+        steps_to_validation: It is infinite if no validation run is in sight.
         has_stream_ended: Whether this step has turned out to be the last of an epoch with no length.
     """
 
@@ -121,10 +124,12 @@ class Saving:
     """What a checkpoint would gain and cost.
 
     Attributes:
-        unsaved_steps: Since the newest checkpoint, the user's included.
-        needs: The host memory that a save takes; the most that it might, unless that `is_measured`.
+        unsaved_steps: The steps since the newest checkpoint, the user's included.
+        needs: The host memory that a save takes. Until that `is_measured`, it is the most that a save might take.
         keeps: What the file itself takes of host memory.
-        seconds: What a save takes. `seconds_spent` is what all have taken so far, of the run's `seconds_run`.
+        seconds: The time that a save takes.
+        seconds_spent: The time that all saves have taken so far.
+        seconds_run: The time that the run has taken so far.
     """
 
     unsaved_steps: float
@@ -136,13 +141,17 @@ class Saving:
     seconds_run: float = 0.0
 
     def fits(self, host: Reading) -> bool:
-        """Whether a job that goes on can afford it."""
-        return self.needs + LEAST_SAVE_BYTES < host.room and self.keeps <= KEPT_FILE_SHARE * host.room
+        """Tell whether the host has room for a save after which the job keeps running."""
+        return self.needs + _LEAST_SAVE_BYTES < host.room and self.keeps <= _KEPT_FILE_SHARE * host.room
 
 
 @dataclass(frozen=True)
 class StepTime:
-    """Compiling aside. If every step compiled, it `is_upper_bound`, since dynamo's clock misses some of its work."""
+    """The time that a step takes, without compiling.
+
+    Attributes:
+        is_upper_bound: Whether every step compiled. Dynamo's clock misses some of its work.
+    """
 
     seconds: float
     is_upper_bound: bool = False
@@ -153,14 +162,14 @@ class LadderReading:
     """Where the job is on its ladder.
 
     Attributes:
-        settled: Where concluded verdicts put the job, on any rank.
+        settled: Where finished trials and compile errors have put the job, on any rank.
         is_compiled: False on eager, and while the user has compiled nothing.
         failure: The compiler's error, if a rung has just failed and there is one below.
-        failed_parts: Where that was, if it is known.
+        failed_parts: The parts that failed to compile, if they are known.
         idle_steps: For how many steps the rung has compiled nothing, though it should have.
-        graphs: How many have been compiled in this run.
-        parts: Those that can each have a rung of their own.
-        step_time: In this arrangement. No decision reads it.
+        graphs: The number of graphs that have been compiled in this run.
+        parts: The submodules that can each have a rung of their own.
+        step_time: The time of a step in this arrangement. It is only reported, and decides nothing.
     """
 
     arrangement: Arrangement = TOP
@@ -203,7 +212,7 @@ class Diagnosed:
     """The end of a `Diagnose`.
 
     Attributes:
-        findings: Empty if the growth has faded, or is only the first touch of older memory.
+        findings: What grows. There are none if the growth has faded, or is only the first touch of older memory.
         allocated_rate: The gain a step in what was asked for and not freed.
     """
 
@@ -216,17 +225,18 @@ class Observation:
     """A look at the run. Calm steps get none: their samples come with the next one.
 
     Attributes:
-        readings: By resource. Empty if the run is only monitored.
+        readings: The reading of each resource. There are none if the run is only monitored.
         samples: Each resource's level after each step since the last observation.
-        children: The same for the host memory in child processes.
+        children: The host memory in child processes after each of those steps.
         checkpoint_bytes: The size of a checkpoint, which the user's own saves take in host memory.
-        saving: None if this run cannot save.
+        saving: What a checkpoint would gain and cost, or None if this run cannot save.
         diagnosed: The outcome of the running diagnosis, if it has just ended.
         exhausted: At ``"out_of_memory"``, the resource that ran out.
-        can_follow, can_diagnose, can_release: False once that part of the guard has failed. The first is
-            following growths at all; limits, releases and compile errors are seen to without it.
+        can_follow: False once a fault has switched off following growths. Limits, releases and compile errors are
+            seen to without that feature.
+        can_diagnose, can_release: False once a fault has switched that feature off.
         can_recycle: Whether there are DataLoader workers that can be replaced now.
-        seconds_a_step: For the words of a forecast. No decision reads it.
+        seconds_a_step: The time of a step, for the words of a forecast. It decides nothing.
     """
 
     moment: Moment
@@ -263,7 +273,7 @@ class Measured:
 
 @dataclass(frozen=True)
 class Recounted:
-    """What each holder has gained since its diagnosis; None if a census did not get that far."""
+    """What each holder has gained since its diagnosis. A gain is None if the census did not reach that holder."""
 
     resource: str
     reason: RecountReason
@@ -272,7 +282,7 @@ class Recounted:
 
 @dataclass(frozen=True)
 class GarbageCounted:
-    """What a collection freed, and the release that does so again; 0 and None if it was too little."""
+    """What a collection freed, and the release that would do so again. Both are empty if it freed too little."""
 
     freed: float = 0.0
     release: str | None = None
@@ -283,7 +293,7 @@ class Released:
     """The resource after a release.
 
     Attributes:
-        seconds: The CPU time that it took.
+        seconds: The CPU time that the release took.
         seconds_since: The time since the last release of its kind.
     """
 
@@ -296,7 +306,7 @@ class Released:
 
 @dataclass(frozen=True)
 class Recycled:
-    """The host with new workers, and whether they carry on the random streams of the old."""
+    """The host with new workers, and whether they resume the random streams of the old workers."""
 
     reading: Reading
     keeps_streams: bool = False

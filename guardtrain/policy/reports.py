@@ -17,7 +17,7 @@ class Account:
     """One finding, with how far its growth has come and where it is heading.
 
     Attributes:
-        steps_left: Until the limit; infinite if it is cured, or bounded and fits.
+        steps_left: The steps until the limit. It is infinite if the growth is cured, or has a bound that fits.
     """
 
     resource: str
@@ -35,12 +35,14 @@ class Report:
 
 @dataclass(frozen=True)
 class Growing(Report):
+    """A diagnosis has a new finding, which may or may not be a leak."""
+
     account: Account
 
 
 @dataclass(frozen=True)
 class Leaking(Report):
-    """`was_unconfirmed` if an earlier card said so of the same finding."""
+    """A finding has a verdict. It `was_unconfirmed` if an earlier card gave it that verdict."""
 
     account: Account
     verdict: Verdict
@@ -49,6 +51,8 @@ class Leaking(Report):
 
 @dataclass(frozen=True)
 class Withdrawn(Report):
+    """The verdict on a finding no longer holds."""
+
     account: Account
     reason: WithdrawalReason
 
@@ -63,7 +67,7 @@ class KeptInCheck(Report):
 
 @dataclass(frozen=True)
 class WorkersRecycled(Report):
-    """`reading` is the host's with the new ones."""
+    """The DataLoader workers have been replaced. `reading` is the host's with the new workers."""
 
     reading: Reading
     given_back: float
@@ -74,11 +78,15 @@ class WorkersRecycled(Report):
 
 @dataclass(frozen=True)
 class ReleaseLapsed(Report):
+    """A release no longer gives memory back, and is not repeated."""
+
     release: str
 
 
 @dataclass(frozen=True)
 class TryingRung(Report):
+    """A trial goes down from `rung` to `lower_rung`."""
+
     account: Account
     rung: tuple[NamedRung, ...]
     lower_rung: tuple[NamedRung, ...]
@@ -87,7 +95,7 @@ class TryingRung(Report):
 
 @dataclass(frozen=True)
 class TryingFewerParts(Report):
-    """It has ended on `sound_rung`, and a part goes back up, to see whether that one has to be there."""
+    """The growth has ended on `sound_rung`, and a part goes back up, to see whether that part has to be so low."""
 
     account: Account
     sound_rung: tuple[NamedRung, ...]
@@ -108,9 +116,9 @@ class CuredByRung(Report):
     """The job stays where its finding's `cure` says.
 
     Attributes:
-        share_left: How much of the growth goes on there, or None if it has ended.
-        figures: Of each arrangement that was measured, the one in which it grew first.
-        step_time: Where it stays.
+        share_left: How much of the growth continues there, or None if it has ended.
+        figures: The figures of each arrangement that was measured. The arrangement in which it grew comes first.
+        step_time: The time of a step where the job stays.
     """
 
     account: Account
@@ -121,6 +129,8 @@ class CuredByRung(Report):
 
 @dataclass(frozen=True)
 class RungRestored(Report):
+    """A trial has ended with no cure, and the job goes back to `restored_rung`."""
+
     account: Account
     rung: tuple[NamedRung, ...]
     restored_rung: tuple[NamedRung, ...]
@@ -129,6 +139,8 @@ class RungRestored(Report):
 
 @dataclass(frozen=True)
 class CompileFailed(Report):
+    """A rung has failed to compile, and the job goes down to `lower_rung`."""
+
     rung: NamedRung
     lower_rung: tuple[NamedRung, ...]
     error: str
@@ -136,15 +148,19 @@ class CompileFailed(Report):
 
 @dataclass(frozen=True)
 class NothingCompiled(Report):
+    """A rung that should compile has compiled nothing."""
+
     rung: str
 
 
 @dataclass(frozen=True)
 class NoRoomForEager(Report):
-    pass
+    """Compilation is suspected, but the device has no room to try eager."""
 
 
 @dataclass(frozen=True)
 class Fragmented(Report):
+    """Allocations on a device keep failing at first, though much of its cache is free."""
+
     account: Account
     retries: int

@@ -31,11 +31,13 @@ class Settings:
     """The run's options, as far as the decisions need them.
 
     Attributes:
-        may_stop: If not, nothing is saved either, and a limit gets a notice.
+        may_stop: Whether the job may be stopped. If not, nothing is saved either, and a limit gets a notice.
         lag: The steps between asking the other ranks and having their answer, near a limit.
         saves_anyway: Whether the user saves checkpoints too, which Lightning builds in memory.
-        saves_in_validation: Ranks cannot agree on anything there, so of several only the first does, alone.
-        tries_smallest_cure: If not, the user has listed the rungs, and the whole model goes down that list.
+        saves_in_validation: Whether this rank saves within a validation run. Ranks cannot agree on anything there,
+            so only the first rank saves, alone.
+        tries_smallest_cure: Whether a trial may move single parts, and take small steps on a rung. If not, the
+            user has listed the rungs, and the whole model goes down that list.
     """
 
     rungs: tuple[RungTraits, ...]
@@ -52,12 +54,14 @@ class ResourceRules:
     """How one resource is judged, in its own unit.
 
     Attributes:
-        growth: The rise that counts as growth; `least_growth` near a limit.
+        growth: The rise that counts as growth.
+        least_growth: The rise that counts as growth near a limit.
         unit: A change that is only noise.
-        save_needs: Gives the room that a stop needs, from the reading and the host memory that a save takes.
+        save_needs: A function that gives the room that a stop needs, from the reading and `Saving.needs`.
         limit_bounds_peak: Whether the user's limit applies within a step too.
-        sudden_gain: What it may begin to gain on each step, with no sign before.
-        is_diagnosed: If not, it is another count of host memory, and only its limit is checked.
+        sudden_gain: What the resource may begin to gain on each step, with no sign before.
+        is_diagnosed: Whether its growth is diagnosed. If not, it is another count of host memory, and only its
+            limit is checked.
     """
 
     growth: float

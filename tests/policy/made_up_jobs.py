@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from guardtrain.common.sizes import MIB
 from guardtrain.policy import thresholds
+from guardtrain.policy.trend.leaps import LAPSE_FACTOR
 from tests.policy.capped_job import CappedJob, Part
 from tests.policy.simulated_job import BASE
 
@@ -151,7 +152,7 @@ def _gave_a_sign(killed):
     for step, peak, level in (each for each in killed.trail if each[0] < end - 2 - killed.lag):
         if step <= thresholds.FIRST_STEPS:
             warm = max(warm, level)
-        elif peak > highest and thresholds.LAPSE_FACTOR * step > end:
+        elif peak > highest and LAPSE_FACTOR * step > end:
             leap = max(leap, peak - max(level, warm + grown))
         highest, grown = max(highest, peak), max(grown, level - warm)
     return grown >= 64 and last_peak - last_level <= max(2 * leap, grown / 10)

@@ -3,46 +3,67 @@
 import math
 
 from guardtrain.policy.actions import ExplainOutOfMemory
+from guardtrain.policy.checkpoint.risk import sign_of_growth
 from guardtrain.policy.findings import Finding
 from guardtrain.policy.history import ResourceHistory
 from guardtrain.policy.leaks.growth import Growth
 from guardtrain.policy.observations import AllocatorReading, Observation
 from guardtrain.policy.reports import Account, Fragmented
 
-FRAGMENTED_SHARE = 0.15  # of the device's cache, free but stranded, explains a failed allocation
-FRAGMENTED_RETRIES = 5  # a few retries come with any change of shapes
-FILLED_SHARE = 1 / 4  # of the room that was left; a smaller growth did not use it up
-
-
-def _is_fragmented(allocator: AllocatorReading) -> bool:
-    return allocator.stranded > FRAGMENTED_SHARE * allocator.reserved
+_FRAGMENTED_SHARE = 0.15  # of the device's cache, free but stranded, explains a failed allocation
+_FRAGMENTED_RETRIES = 5  # a few retries come with any change of shapes
+_FILLED_SHARE = 1 / 4  # of the room that was left; a smaller growth did not use it up
 
 
 def fragmentation(now: Observation) -> Fragmented | None:
-    """A device on which allocations keep failing at first, though much of its cache is free."""
+    """Report a device on which allocations keep failing at first, though much of its cache is free."""
     allocator = now.allocator
-    if allocator is None or allocator.retries < FRAGMENTED_RETRIES or not _is_fragmented(allocator):
+    if allocator is None or allocator.retries < _FRAGMENTED_RETRIES or not _is_fragmented(allocator):
         return None
-    finding, reading = Finding("allocator", 0.0, {"stranded": allocator.stranded}), now.readings[allocator.resource]
-    return Fragmented(Account(allocator.resource, reading, finding, 0.0, now.step, math.inf, False), allocator.retries)
+    account = Account(
+        allocator.resource,
+        now.readings[allocator.resource],
+        Finding("allocator", 0.0, {"stranded": allocator.stranded}),
+        grown=0.0,
+        first_step=now.step,
+        steps_left=math.inf,
+        is_bounded=False,
+    )
+    return Fragmented(account, allocator.retries)
 
 
 def explain_failure(history: ResourceHistory, growth: Growth | None, now: Observation) -> ExplainOutOfMemory:
-    name, reading, past = history.name, history.reading, tuple(history.detector.history())
-    account = growth.account(growth.findings[0]) if growth and growth.findings else None
+    """Blame a failed allocation on a validation run, a leak, fragmentation or one oversized batch, in that order."""
+    name = history.name
+    reading = history.reading
+    past = tuple(history.detector.history())
+    account = growth.main_account() if growth else None
     rise = growth.rise if growth else history.detector.trend(history.threshold)
+    grown = history.resting - rise.base if rise else history.heights.climbed(history.steps_run)
+    if reading.gathered >= max(sign_of_growth(history), grown):
+        return ExplainOutOfMemory(name, reading, "validation", past, grown=reading.gathered, account=account)
+
+    stranded = _stranded(name, now.allocator)
+    room_left = reading.limit - history.resting - reading.swing
+    is_large = grown >= max(sign_of_growth(history), _FILLED_SHARE * room_left)
     # The limit that an allocation met may be one that is not known here, so a leak is named whatever room seems left.
     is_standing = rise is not None and not (account and account.is_bounded)
-    grown = history.resting - rise.base if rise else history.heights.climbed(history.steps_run)
-    room_left = reading.limit - history.resting - reading.swing
-    is_large = grown >= max(history.sign_of_growth, FILLED_SHARE * room_left)
-    is_fragmented = now.allocator is not None and now.allocator.resource == name and _is_fragmented(now.allocator)
-    if reading.gathered >= max(history.sign_of_growth, grown):
-        return ExplainOutOfMemory(name, reading, "validation", past, grown=reading.gathered, account=account)
-    if is_large or (is_standing and not is_fragmented):
+    if is_large or (is_standing and not stranded):
         rate = rise.rate if rise else grown / history.steps_run
-        return ExplainOutOfMemory(name, reading, "leak", past, rate, grown, grown >= room_left, account=account)
-    if is_fragmented and now.allocator is not None:
-        stranded = now.allocator.stranded
+        return ExplainOutOfMemory(
+            name, reading, "leak", past, rate=rate, grown=grown, has_filled_it=grown >= room_left, account=account
+        )
+    if stranded:
         return ExplainOutOfMemory(name, reading, "fragmentation", past, stranded=stranded, account=account)
     return ExplainOutOfMemory(name, reading, "oversized", past)
+
+
+def _stranded(resource: str, allocator: AllocatorReading | None) -> float:
+    """Return what is stranded in a resource's allocator, or 0 if that is too little to explain a failure."""
+    if allocator is None or allocator.resource != resource or not _is_fragmented(allocator):
+        return 0.0
+    return allocator.stranded
+
+
+def _is_fragmented(allocator: AllocatorReading) -> bool:
+    return allocator.stranded > _FRAGMENTED_SHARE * allocator.reserved

@@ -1,28 +1,31 @@
-"""Whether a resource may reach its limit, on a suspicion. stop.py asks whether it is sure to."""
+"""The dangers that a growing resource may be in. They are suspicions, which safety.py answers with a checkpoint."""
 
 import math
 from dataclasses import dataclass
 
-from guardtrain.policy import thresholds
-from guardtrain.policy.history import ResourceHistory
+from guardtrain.policy.history import CycleEnd, ResourceHistory
 from guardtrain.policy.observations import Observation
 
-LAST_STRETCH_SHARE = 1 / 8  # of what has grown: with less room than this, any surprise ends the job
-TRIED_SHARE = 1 / 4  # of what has grown: had an earlier epoch's end joined that much, it would have shown
-RECENT_JUMP_STEPS = 100  # a jump may be the first of many, but one that has stayed alone this long was not
+COPY_MARGIN = 1.25  # joining what was gathered takes as much again, and using the result takes some more
+STEPS_TO_NEXT_SAVE = 2  # a save that is not asked for now may come only after this many steps, and the ranks' lag
+_SIGN_FACTOR = 4  # times the least growth: a flat run's heap settles by less
+_STAIR_MARGIN = 1.4  # stairs differ more than a step's peaks do
+_LAST_STRETCH_SHARE = 1 / 8  # of what has grown: with less room than this, any surprise ends the job
+_TRIED_SHARE = 1 / 4  # of what has grown: had an earlier cycle's end joined that much, it would have shown
+_RECENT_JUMP_STEPS = 100  # a jump may be the first of many, but one that has stayed alone this long was not
 
 
 @dataclass(frozen=True)
 class Risk:
-    """A resource that has been growing. A *cycle's end* is a validation run, or the end of an epoch.
+    """A resource that has been growing, and the dangers that it is in.
 
     Attributes:
         grown: How far it has come, on all the ranks that share its limit.
         spare: The room beside a peak or a save.
         is_half_gone: Whether it has grown by as much as is spare.
         is_last_stretch: Whether the limit may come in any step.
-        may_end_at_cycle: Whether what a cycle's end has taken before, or the user's own save, may not fit.
-        has_no_room_to_join: Whether a copy of what has grown may not fit. A cycle's end often makes one.
+        may_end_at_cycle: Whether what a `CycleEnd` has taken before, or the user's own save, may not fit.
+        has_no_room_to_join: Whether a copy of what has grown may not fit. A `CycleEnd` often makes one.
     """
 
     history: ResourceHistory
@@ -33,47 +36,79 @@ class Risk:
     may_end_at_cycle: bool
     has_no_room_to_join: bool
 
-    def may_be_joined(self, *, at_epoch_end: bool) -> bool:
-        """Not if such an end has passed with much of it there: then its peak would be known."""
-        passed = self.history.reading.sharers * self.history.grown_at_end[at_epoch_end]
-        return self.has_no_room_to_join and passed < TRIED_SHARE * self.grown
+    def may_be_joined_at(self, kind: CycleEnd) -> bool:
+        """Tell whether such an end may make a copy that does not fit.
+
+        If one has passed with much of the growth there, then its peak is known, and no copy needs to be feared.
+        """
+        passed = self.history.reading.sharers * self.history.grown_at_end[kind]
+        return self.has_no_room_to_join and passed < _TRIED_SHARE * self.grown
 
 
 def assess(history: ResourceHistory, *, save_bytes: float, users_save_bytes: float, lag: int) -> Risk | None:
-    """None if it is flat, or has plenty of room."""
-    reading, heights, rules = history.reading, history.heights, history.rules
+    """Return the dangers that a resource is in, or None if it is flat or has plenty of room.
+
+    Args:
+        save_bytes: The host memory that the guard's save takes.
+        users_save_bytes: The host memory that the user's own saves take.
+        lag: The steps that pass before every rank knows.
+    """
+    reading = history.reading
     if math.isinf(reading.limit) or not _has_been_growing(history):
         return None
-    room, sharers, save = reading.room, reading.sharers, rules.save_needs(reading, save_bytes)
-    grown = sharers * max(heights.above_lowest(reading.level), heights.peaks_climbed(history.steps_run))
-    last_room, spare = room - LAST_STRETCH_SHARE * grown, room - max(history.peaks.largest(), save)
-    gain = sharers * (2 + lag) * history.next_gain  # until a save that is asked for after the next step
-    at_cycle = max(rules.save_needs(reading, users_save_bytes), sharers * history.may_leap(with_validation=True))
-    is_at_top = reading.level > heights.top - history.threshold  # below, it has been before
-    signs = (
-        is_at_top and spare <= grown,
-        max(save, gain, sharers * history.may_leap(with_validation=False)) >= last_room,
-        at_cycle >= last_room,
-        is_at_top and thresholds.COPY_MARGIN * (grown + gain) >= room - gain,
+    heights = history.heights
+    grown = reading.sharers * max(heights.above_lowest(reading.level), heights.peaks_climbed(history.steps_run))
+    gain = reading.sharers * (STEPS_TO_NEXT_SAVE + lag) * history.next_gain
+    save = history.rules.save_needs(reading, save_bytes)
+    users_save = history.rules.save_needs(reading, users_save_bytes)
+    step_needs = max(save, gain, reading.sharers * possible_leap(history, with_validation=False))
+    cycle_end_needs = max(users_save, reading.sharers * possible_leap(history, with_validation=True))
+    spare = reading.room - max(history.peaks.largest(), save)
+    safe_room = reading.room - _LAST_STRETCH_SHARE * grown
+    is_at_top = reading.level > heights.top - history.threshold  # any lower, it has survived before
+    risk = Risk(
+        history,
+        grown=grown,
+        spare=spare,
+        is_half_gone=is_at_top and spare <= grown,
+        is_last_stretch=step_needs >= safe_room,
+        may_end_at_cycle=cycle_end_needs >= safe_room,
+        has_no_room_to_join=is_at_top and COPY_MARGIN * (grown + gain) >= reading.room - gain,
     )
-    return Risk(history, grown, spare, *signs) if any(signs) else None
+    is_in_danger = risk.is_half_gone or risk.is_last_stretch or risk.may_end_at_cycle or risk.has_no_room_to_join
+    return risk if is_in_danger else None
+
+
+def sign_of_growth(history: ResourceHistory) -> float:
+    """Return the least rise, of any shape, after which a run no longer counts as flat."""
+    rules = history.rules
+    return max(history.threshold, min(rules.growth, _SIGN_FACTOR * rules.least_growth))
+
+
+def possible_leap(history: ResourceHistory, *, with_validation: bool) -> float:
+    """Return the most that the next step might add. An old peak may come again, but an old stair was a one-off."""
+    recent_peak = history.peaks.may_take(history.steps_run, with_validation=with_validation)
+    any_peak = history.peaks.largest(with_validation=with_validation)
+    recent_stair = history.stairs.may_take(history.steps_run, with_validation=with_validation)
+    return max(recent_peak, any_peak) + _STAIR_MARGIN * recent_stair
 
 
 def steps_of_room(history: ResourceHistory, now: Observation, rate: float) -> float:
-    """The steps after which a save should still fit, if it gains as fast as it has, or suddenly might."""
-    reading, rules = history.reading, history.rules
+    """Return the steps after which a save should still fit, if the resource gains as it has, or suddenly might."""
+    reading = history.reading
     if math.isinf(reading.limit):
         return math.inf
-    leap = reading.sharers * history.may_leap(with_validation=True)
-    spare = reading.room - max(reading.swing, leap, rules.save_needs(reading, now.saving.needs if now.saving else 0))
-    jump = history.detector.next_high(history.count - RECENT_JUMP_STEPS) - history.detector.highest
-    gain = reading.sharers * max(rate, history.next_gain, jump, rules.sudden_gain)
+    leap = reading.sharers * possible_leap(history, with_validation=True)
+    save = history.rules.save_needs(reading, now.saving.needs if now.saving else 0.0)
+    spare = reading.room - max(reading.swing, leap, save)
+    jump = history.detector.next_high(history.count - _RECENT_JUMP_STEPS) - history.detector.highest
+    gain = reading.sharers * max(rate, history.next_gain, jump, history.rules.sudden_gain)
     return spare / gain if gain else math.inf
 
 
 def _has_been_growing(history: ResourceHistory) -> bool:
-    """The first steps are warm-up, unless they have stairs that come round."""
-    heights, step = history.heights, history.steps_run
-    stairs = (each for each in history.stairs.recurrences(step) if min(each.gaps) > 1)
-    rise = max(heights.climbed(step), heights.peaks_climbed(step), *(each.least_size for each in stairs))
-    return rise >= history.sign_of_growth and history.is_party_to(rise)
+    """Tell whether a resource has risen since its first steps. Those count only if their stairs come round."""
+    step = history.steps_run
+    stairs = (recurrence.least_size for recurrence in history.stairs.recurrences(step) if min(recurrence.gaps) > 1)
+    rise = max(history.heights.climbed(step), history.heights.peaks_climbed(step), *stairs)
+    return rise >= sign_of_growth(history) and history.is_party_to(rise)

@@ -3,56 +3,78 @@
 import math
 from collections import deque
 from itertools import pairwise
+from typing import NamedTuple
 
 from guardtrain.policy import thresholds
+from guardtrain.policy.checkpoint.risk import COPY_MARGIN, sign_of_growth
 from guardtrain.policy.history import ResourceHistory
 from guardtrain.policy.observations import Reading, ValidationProgress
+from guardtrain.policy.trend.still_growing import are_even
 
-VALIDATION_LOOKS = 3  # two gains in a row tell growth from a jump
+_LOOKS = 3  # two gains in a row tell growth from a jump
+
+
+class _Look(NamedTuple):
+    """The level after so many batches."""
+
+    batches_run: int
+    level: float
 
 
 class ValidationWatch:
-    """One resource. It sees only the batches that have used up a part of the room."""
+    """One resource during validation runs. It is shown only the batches that have used up some of the room."""
 
     def __init__(self, history: ResourceHistory) -> None:
         self._history = history
-        self._looks: deque[tuple[int, float]] = deque(maxlen=VALIDATION_LOOKS)
+        self._looks: deque[_Look] = deque(maxlen=_LOOKS)
         self._highest_survived = -math.inf
 
     def look(self, progress: ValidationProgress) -> None:
+        """Take the resource's latest reading as that of this batch."""
         if not self._looks:
-            self._looks.append((0, self._history.resting))
-        self._looks.append((progress.batches_run, self._history.reading.level))
+            self._looks.append(_Look(0, self._history.resting))
+        self._looks.append(_Look(progress.batches_run, self._history.reading.level))
 
     def end(self) -> None:
-        self._highest_survived = max([self._highest_survived, *(level for _, level in self._looks)])
+        """Note that the validation run has ended, and so has fitted."""
+        for look in self._looks:
+            self._highest_survived = max(self._highest_survived, look.level)
         self._looks.clear()
 
     @property
     def rate(self) -> float:
-        """The gain a batch, or 0 if it is not steady: the first batch's jump alone is no growth."""
-        rates = [(high - low) / (last - first) for (first, low), (last, high) in pairwise(self._looks)]
-        is_steady = len(rates) > 1 and min(rates) > thresholds.UNEVEN_GAIN_SHARE * max(rates) > 0
-        return rates[-1] if is_steady and self._gathered >= self._history.rules.least_growth else 0.0
+        """The gain a batch, or 0 if it is not even: the first batch's jump alone is no growth."""
+        if len(self._looks) < _LOOKS or self._gathered < self._history.rules.least_growth:
+            return 0.0
+        earlier, latest = (
+            (after.level - before.level) / (after.batches_run - before.batches_run)
+            for before, after in pairwise(self._looks)
+        )
+        return latest if are_even(earlier, latest) else 0.0
 
     @property
     def is_risky(self) -> bool:
-        """Whether it has grown to a new height, at which there is no room to join what it has gathered."""
+        """True if the run has grown to a new height, at which there is no room to join what it has gathered."""
         history = self._history
-        reading, levels = history.reading, [level for _, level in self._looks]
-        is_new = reading.level > max(self._highest_survived, history.heights.top) + history.rules.least_growth
-        has_grown = reading.level - levels[1] >= history.rules.least_growth and self._gathered >= history.sign_of_growth
-        return is_new and has_grown and thresholds.COPY_MARGIN * reading.sharers * self._gathered >= reading.room
+        reading = history.reading
+        noise = history.rules.least_growth
+        is_new_height = reading.level > max(self._highest_survived, history.heights.top) + noise
+        is_rising = reading.level - self._looks[1].level >= noise
+        is_large = self._gathered >= sign_of_growth(history)
+        has_no_room_to_join = COPY_MARGIN * reading.sharers * self._gathered >= reading.room
+        return is_new_height and is_rising and is_large and has_no_room_to_join
 
     def must_stop(self, reading: Reading, progress: ValidationProgress, save: float) -> bool:
+        """Tell whether the rest of the run will not fit, and this is the last batch that leaves `save` for a stop."""
         gain = thresholds.GAIN_MARGIN * reading.sharers * self.rate
-        swing = reading.peak - reading.level if reading.peak > reading.level else 0.0
-        if not gain or gain * progress.batches_to_go + swing < reading.room or progress.batches_to_go <= 0:
+        if not gain or progress.batches_to_go <= 0:
+            return False
+        swing = max(0.0, reading.peak - reading.level)
+        if gain * progress.batches_to_go + swing < reading.room:
             return False
         return gain + max(swing, save) >= reading.room
 
     @property
     def _gathered(self) -> float:
-        history = self._history
-        gathered = history.reading.level - history.resting
-        return gathered if history.is_party_to(gathered) else 0.0
+        gathered = self._history.reading.level - self._history.resting
+        return gathered if self._history.is_party_to(gathered) else 0.0

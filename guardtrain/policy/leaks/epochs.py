@@ -1,4 +1,4 @@
-"""What the ends of epochs say of a holder: one that each epoch empties is no leak."""
+"""What the ends of epochs say of a holder: a holder that each epoch empties is no leak."""
 
 from collections import deque
 
@@ -8,16 +8,17 @@ from guardtrain.policy.leaks.growth import Growth
 from guardtrain.policy.observations import Observation
 from guardtrain.policy.trend.still_growing import still_growing
 
-EPOCH_ENDS_KEPT = 256  # bounds the state; a holder is judged within a few epochs
-EPOCH_AGE_RATIO = 1.15  # a holder's age is an estimate, so it has to be clearly older than its epoch
-EPOCH_AGE_STEPS = 2  # the same, for epochs of a few steps
+_ENDS_KEPT = 256  # bounds the state; a holder is judged within a few epochs
+_AGE_RATIO = 1.15  # a holder's age is an estimate, so it has to be clearly older than its epoch
+_AGE_MARGIN_STEPS = 2  # the error of a holder's age in epochs of a few steps
+_UNDER_WAY_BLOCKS = 4  # a rise's first blocks may predate it, but by then it was surely under way
 
 
 class Epochs:
     """The steps at which the latest epochs ended."""
 
     def __init__(self) -> None:
-        self._ends: deque[int] = deque(maxlen=EPOCH_ENDS_KEPT)
+        self._ends: deque[int] = deque(maxlen=_ENDS_KEPT)
 
     def end(self, step: int) -> None:
         self._ends.append(step)
@@ -27,17 +28,20 @@ class Epochs:
         return bool(self._ends)
 
     def due_for_recount(self, growth: Growth, now: Observation) -> list[Finding]:
-        """The holders that an epoch's end since their diagnosis may have emptied."""
-        end = self._end_since_diagnosis(growth, now)
-        if growth.survivors is not None:
-            retry_after = growth.retry_after
-            end = None if retry_after is None else next((each for each in self._ends if each >= retry_after), None)
+        """Return the findings whose holders an epoch's end may have emptied since they were last counted."""
+        if growth.survivors is None:
+            end = self._first_end_from(_diagnosed_at(growth, now))
+        elif growth.retry_after is not None:
+            end = self._first_end_from(growth.retry_after)
+        else:
+            return []
         if end is None or now.step - end < growth.blocks(thresholds.LOOK_BLOCKS):
             return []
-        return [each for each in growth.findings if self._may_be_emptied(growth, each, now)]
+        return [finding for finding in growth.findings if self._may_be_emptied(growth, finding, now)]
 
     def outlived(self, growth: Growth, finding: Finding, now: Observation) -> bool:
-        first_end = next((end for end in self._ends if end > growth.first_step + growth.rise.block), None)
+        """Tell whether a finding has kept growing past the end of an epoch."""
+        first_end = self._first_end_from(growth.first_step + growth.rise.block + 1)
         if first_end is None or now.step - first_end < growth.blocks(thresholds.SHORTEST_RATE_BLOCKS):
             return False
         span = min(now.step - first_end, growth.blocks(thresholds.RATE_BLOCKS))
@@ -47,27 +51,33 @@ class Epochs:
         return not self._may_be_emptied(growth, finding, now) or finding.path in (growth.survivors or ())
 
     def awaits_proof(self, growth: Growth, finding: Finding, now: Observation) -> bool:
-        """Whether an epoch's end may have emptied the holder, so that being in the last epoch proves nothing."""
+        """Tell whether an epoch's end may have emptied the holder, so that being in the last epoch proves nothing."""
         if growth.survivors is not None or not self._may_be_emptied(growth, finding, now):
             return False
-        if self._end_since_diagnosis(growth, now) is not None and not now.is_last:
+        diagnosed_at = _diagnosed_at(growth, now)
+        if self._first_end_from(diagnosed_at) is not None and not now.is_last:
             return True
-        # Memory was growing before this holder's oldest entry, or grows in another holder too.
-        end, under_way = self._end_before_diagnosis(growth, now), growth.blocks(thresholds.RECENT_BLOCKS)
-        return end is not None and (len(growth.findings) > 1 or growth.first_step + under_way < end)
+        end = self._last_end_before(diagnosed_at)
+        if end is None:
+            return False
+        grew_before_oldest_entry = growth.first_step + growth.blocks(_UNDER_WAY_BLOCKS) < end
+        return grew_before_oldest_entry or len(growth.findings) > 1
 
     def _may_be_emptied(self, growth: Growth, finding: Finding, now: Observation) -> bool:
-        """Whether it is a holder that, when diagnosed, had no entries from an earlier epoch."""
-        end = self._end_before_diagnosis(growth, now)
-        if not finding.is_recountable or end is None:
-            return finding.is_recountable
-        into_epoch = now.step - growth.since_diagnosis - end
-        return finding.age <= EPOCH_AGE_RATIO * into_epoch + EPOCH_AGE_STEPS
+        """Tell whether a finding has a holder that, when diagnosed, had no entries from an earlier epoch."""
+        if not finding.is_recountable:
+            return False
+        diagnosed_at = _diagnosed_at(growth, now)
+        end = self._last_end_before(diagnosed_at)
+        return end is None or finding.age <= _AGE_RATIO * (diagnosed_at - end) + _AGE_MARGIN_STEPS
 
-    def _end_before_diagnosis(self, growth: Growth, now: Observation) -> int | None:
-        diagnosed = now.step - growth.since_diagnosis
-        return next((end for end in reversed(self._ends) if end < diagnosed), None)
+    def _last_end_before(self, step: int) -> int | None:
+        return next((end for end in reversed(self._ends) if end < step), None)
 
-    def _end_since_diagnosis(self, growth: Growth, now: Observation) -> int | None:
-        diagnosed = now.step - growth.since_diagnosis
-        return next((end for end in self._ends if end >= diagnosed), None)
+    def _first_end_from(self, step: int) -> int | None:
+        return next((end for end in self._ends if end >= step), None)
+
+
+def _diagnosed_at(growth: Growth, now: Observation) -> int:
+    """Return the job's step at which a growth was last diagnosed."""
+    return now.step - growth.since_diagnosis

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 from guardtrain.policy import thresholds
 from guardtrain.policy.findings import Finding, HolderPath
@@ -13,37 +14,64 @@ from guardtrain.policy.reports import Account
 from guardtrain.policy.trend.detector import Rise
 from guardtrain.policy.trend.forecast import Forecast
 
-REVIEWS_A_BLOCK = 2  # more often would see the same windows again
-OUTRUN_RATIO = 1.6  # a rise this much steeper than the known one has a second cause
-RECOUNT_SPACING = 1 / 4  # of the steps since the diagnosis, as a census is dear
+_REVIEWS_A_BLOCK = 2  # more reviews would see the same windows again
+_OUTRUN_RATIO = 1.6  # a rise this much steeper than the known one has a second cause
+_RECOUNT_SPACING = 1 / 4  # of the steps since the diagnosis pass between two recounts, as a census is dear
 
 Key = tuple[str, HolderPath | None, str]
 
 
+class FlatSpell(NamedTuple):
+    """The sample at which a curve was seen to be flat, and what was allocated then."""
+
+    start: int
+    allocated: float
+
+
 class Growth:
-    """Only its own methods change it. Times are counts of samples on its resource's curve, except for `first_step`.
+    """A rise of one resource, with what is known of it. Only its own methods change it.
+
+    Times are counts of samples on the resource's curve, except for `first_step` and `retry_after`.
 
     Attributes:
         rate: The latest measure of the gain a step.
-        allocated_rate: The same by malloc's count, when it was diagnosed.
-        flat_since: When the curve was seen to be flat, and what was allocated then.
-        survivors: The holders that went on growing past an epoch's end, once they have been recounted.
+        allocated_rate: The gain a step by malloc's count, when it was diagnosed.
+        flat_spell: The flat spell that the curve is in, if any.
+        survivors: The holders that kept growing past an epoch's end, once they have been recounted.
         retry_after: The step of that recount, if it did not reach them all.
         was_tried: Whether it has had its one trial of lower rungs.
         is_early: Whether it is not large enough to count yet. Nothing is said of it, and nothing done but a diagnosis.
     """
 
-    def __init__(self, history: ResourceHistory, rise: Rise, first_step: int, findings: Iterable[Finding] = ()) -> None:
-        self.history, self.rise, self.first_step, self.findings = history, rise, first_step, tuple(findings)
+    def __init__(
+        self,
+        history: ResourceHistory,
+        rise: Rise,
+        first_step: int,
+        findings: Iterable[Finding] = (),
+        *,
+        is_early: bool = False,
+    ) -> None:
+        self.history = history
+        self.rise = rise
+        self.first_step = first_step
+        self.findings = tuple(findings)
+        self.is_early = is_early
         self.state = State.RISING
-        self.rate, self.allocated_rate = rise.rate, 0.0
-        self.opened_at, self.diagnosed_at, self.grown_when_diagnosed = history.count, 0, 0.0
-        self.review_at = self.recount_at = 0
-        self.flat_since: tuple[int, float] | None = None
+        self.rate = rise.rate
+        self.allocated_rate = 0.0
+        self.opened_at = history.count
+        self.diagnosed_at = 0
+        self.grown_when_diagnosed = 0.0
+        self.review_at = 0
+        self.recount_at = 0
+        self.flat_spell: FlatSpell | None = None
         self.survivors: frozenset[HolderPath] | None = None
         self.retry_after: int | None = None
-        self.was_tried = self._went_on_in_eager = self.is_early = self._has_full_rise = False
-        self._limit_then = history.reading.limit
+        self.was_tried = False
+        self._grew_in_eager = False
+        self._has_full_rise = False
+        self._limit_when_opened = history.reading.limit
 
     # What it is
 
@@ -74,129 +102,157 @@ class Growth:
 
     @property
     def remaining_bound(self) -> float:
-        """What it can still gain if every holder is bounded. A heap needs more than the bytes that it holds."""
+        """The most that it can still gain. That is infinite unless every holder is bounded."""
         if not self.explained_rate:
             return math.inf
-        overhead = max(1.0, self.rise.rate / self.explained_rate)
+        overhead = max(1.0, self.rise.rate / self.explained_rate)  # a heap needs more than the bytes that it holds
         bound = sum(finding.remaining_bound for finding in self.findings) * overhead
         return bound - (self.grown - self.grown_when_diagnosed)
 
     @property
     def trusted_bound(self) -> float:
-        """`remaining_bound`, unless the growth has passed it."""
+        """The remaining bound, or infinity once the growth has passed that bound."""
         return self.remaining_bound if self.remaining_bound > 0 else math.inf
 
     @property
     def suspects(self) -> list[Finding]:
-        """What compilation may be the cause of; a storm of recompiles first, since it says most."""
-        return sorted((each for each in self.findings if each.may_be_compile), key=lambda each: not each.recompiles)
+        """The findings that compilation may be the cause of. A storm of recompiles is first, since it says most."""
+        suspects = (finding for finding in self.findings if finding.may_be_compile)
+        return sorted(suspects, key=lambda finding: finding.recompiles is None)
 
     @property
-    def counts_now(self) -> bool:
-        """Whether an early growth has come to its threshold, and not by a jump."""
+    def has_reached_threshold(self) -> bool:
+        """True if an early growth has come to its threshold, and not by a jump."""
         steadily = max(self.rate, self.allocated_rate) * (self.history.count - self.rise.start)
         return self._has_full_rise or min(self.grown, steadily) >= self.history.threshold
 
     def blocks(self, count: int) -> int:
-        """That many blocks, in steps."""
+        """Return the number of steps in that many blocks."""
         return count * self.rise.block
 
     def rate_over(self, blocks: int) -> float:
+        """Return the gain a step over the latest blocks."""
         return self.history.detector.rate(self.blocks(blocks))
 
     def is_outrun_by(self, rise: Rise) -> bool:
-        """Whether something new grows. A diagnosis or a change of rung takes memory once, and that is not it."""
+        """Tell whether a rise has a new cause. What a diagnosis or a change of rung takes once does not count."""
         rate = min(rise.rate, self.history.detector.rate(thresholds.SHORTEST_RATE_BLOCKS * rise.block))
-        return rate > OUTRUN_RATIO * self.rise.rate and rise.start > max(self.rise.start, self.diagnosed_at)
+        return rate > _OUTRUN_RATIO * self.rise.rate and rise.start > max(self.rise.start, self.diagnosed_at)
 
     def key(self, finding: Finding) -> Key:
-        """What makes two findings the same, across resources and diagnoses."""
+        """Return what makes two findings the same, across resources and diagnoses."""
         return finding.cause, finding.path, self.history.reading.device
 
     def forecast(self) -> Forecast:
+        """Return where the resource is heading at this growth's rate."""
         reading = self.history.reading
         # Ranks that share the limit and leak alike bring it down to meet this one.
-        falls = (self._limit_then - reading.limit) / max(1, self.age)
+        falls = (self._limit_when_opened - reading.limit) / max(1, self.age)
         rate = self.rate + min(max(0.0, falls), self.rate * (reading.sharers - 1))
         return self.history.forecast(rate, since=self.rise.start, remaining_bound=self.trusted_bound)
 
     def account(self, finding: Finding, *, is_over: bool = False) -> Account:
-        steps_left = math.inf if is_over else self.forecast().steps_left
-        is_bounded = math.isfinite(self.remaining_bound)
+        """Return the account of a finding. One that `is_over` has no forecast."""
         return Account(
-            self.resource, self.history.reading, finding, self.grown, self.first_step, steps_left, is_bounded
+            self.resource,
+            self.history.reading,
+            finding,
+            grown=self.grown,
+            first_step=self.first_step,
+            steps_left=math.inf if is_over else self.forecast().steps_left,
+            is_bounded=math.isfinite(self.remaining_bound),
         )
+
+    def main_account(self) -> Account | None:
+        """Return the account of the largest finding, if there is one."""
+        return self.account(self.findings[0]) if self.findings else None
 
     # What happens to it
 
     def move(self, trigger: Trigger) -> None:
+        """Change state as `TRANSITIONS` says. Raise `RuntimeError` if the table has no such row."""
         if trigger not in TRANSITIONS[self.state]:
             raise RuntimeError(f"{self.state} has no transition for {trigger}")
         self.state = TRANSITIONS[self.state][trigger]
 
-    def begin_early(self) -> None:
-        self.is_early = True
-
     def note_full_rise(self) -> None:
+        """Note that the curve of an early growth has shown a rise of full size."""
         self._has_full_rise = True
 
     def begin_to_count(self) -> None:
-        """From now on it is measured over the spans that a rise of full size would have given it."""
+        """Make an early growth a full one, measured over the spans that a rise of full size would have given it."""
         block = math.ceil(self.history.threshold / self.rise.rate / (thresholds.RATE_BLOCKS - 1))
-        self.is_early, self.rise = False, replace(self.rise, block=max(self.rise.block, block))
+        self.is_early = False
+        self.rise = replace(self.rise, block=max(self.rise.block, block))
 
     def begin_review(self) -> None:
+        """Measure the rate anew, and set the time of the next review."""
         count = self.history.count
-        self.review_at = count + max(1, self.rise.block // REVIEWS_A_BLOCK)
+        self.review_at = count + max(1, self.rise.block // _REVIEWS_A_BLOCK)
         if count - self.rise.start >= self.blocks(thresholds.RATE_BLOCKS):
             self.rate = max(0.0, self.rate_over(thresholds.RATE_BLOCKS))
 
     def end_diagnosis(self, trigger: Trigger, diagnosed: Diagnosed) -> None:
+        """Take in a diagnosis. One that found nothing leaves the earlier findings standing."""
         self.move(trigger)
-        self.diagnosed_at, self.grown_when_diagnosed = self.history.count, self.grown
-        self.allocated_rate, self.review_at, self.survivors = diagnosed.allocated_rate, 0, None
+        self.diagnosed_at = self.history.count
+        self.grown_when_diagnosed = self.grown
+        self.allocated_rate = diagnosed.allocated_rate
+        self.review_at = 0
+        self.survivors = None
         if diagnosed.findings:
             self.findings = tuple(sorted(diagnosed.findings, key=lambda finding: -finding.rate))
         if self.was_tried:
             self._clear_suspects()
 
-    def end_trial(self, trigger: Trigger, *, went_on_in_eager: bool = False) -> None:
+    def end_trial(self, trigger: Trigger, *, grew_in_eager: bool = False) -> None:
+        """End the growth's one trial. From now on, no finding is a suspect."""
         self.move(trigger)
-        self.was_tried, self._went_on_in_eager = True, went_on_in_eager
+        self.was_tried = True
+        self._grew_in_eager = grew_in_eager
         self._clear_suspects()
 
     def drop(self, findings: Iterable[Finding]) -> None:
         dropped = list(findings)
-        self.findings = tuple(each for each in self.findings if each not in dropped)
+        self.findings = tuple(finding for finding in self.findings if finding not in dropped)
 
-    def note_flat(self, allocated: float | None) -> None:
-        """Begin a flat spell, or end it with None."""
-        self.flat_since = None if allocated is None else (self.history.count, allocated)
+    def begin_flat_spell(self, allocated: float) -> None:
+        self.flat_spell = FlatSpell(self.history.count, allocated)
+
+    def end_flat_spell(self) -> None:
+        self.flat_spell = None
 
     def note_recount(self) -> None:
-        self.recount_at = self.history.count + int(RECOUNT_SPACING * self.since_diagnosis)
+        """Put off the next recount for a flat curve."""
+        self.recount_at = self.history.count + int(_RECOUNT_SPACING * self.since_diagnosis)
 
     def note_survivors(self, paths: Iterable[HolderPath], retry_after: int | None) -> None:
-        self.survivors, self.retry_after = frozenset(paths), retry_after
+        self.survivors = frozenset(paths)
+        self.retry_after = retry_after
 
     def restart_from(self, level: float) -> None:
+        """Count what has grown from this level on."""
         self.rise = replace(self.rise, base=level)
 
     def remainder(self, step: int) -> "Growth | None":
-        """What still grows once the cured findings are dropped and the curve is new: a growth of its own."""
-        if not (rate := self.explained_rate):
+        """Return a new growth, on the new curve, for the findings that are left after a cure."""
+        rate = self.explained_rate
+        if not rate:
             return None
-        rise = Rise(0, self.history.reading.level, rate, math.ceil(self.rise.block * self.rise.rate / rate))
+        block = math.ceil(self.rise.block * self.rise.rate / rate)
+        rise = Rise(start=0, base=self.history.reading.level, rate=rate, block=block)
         rest = Growth(self.history, rise, step, self.findings)
-        rest.state, rest.was_tried = State.DIAGNOSED, self.was_tried
-        rest.allocated_rate, rest.grown_when_diagnosed = self.allocated_rate, self.history.threshold
+        rest.state = State.DIAGNOSED
+        rest.was_tried = self.was_tried
+        rest.allocated_rate = self.allocated_rate
+        rest.grown_when_diagnosed = self.history.threshold
         return rest
 
     def _clear_suspects(self) -> None:
         def cleared(finding: Finding) -> Finding:
-            if self._went_on_in_eager and finding.cause_once_cleared:
+            if self._grew_in_eager and finding.cause_once_cleared:
                 finding = replace(finding, cause=finding.cause_once_cleared, cause_once_cleared=None)
-            elif self._went_on_in_eager and finding.may_be_compile and finding.cause == "unknown":
+            elif self._grew_in_eager and finding.may_be_compile and finding.cause == "unknown":
                 return Finding("unknown", finding.rate, {"ruled_out": "compilation"})
             return replace(finding, may_be_compile=False)
 

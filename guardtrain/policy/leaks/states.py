@@ -4,9 +4,11 @@ from enum import Enum
 
 
 class State(Enum):
+    """Where a growth stands."""
+
     RISING = "rising"  # seen on the curve, and waiting for a diagnosis
     DIAGNOSING = "diagnosing"
-    DIAGNOSED = "watching"  # diagnosed; its findings are judged as evidence arrives
+    DIAGNOSED = "diagnosed"  # its findings are judged as evidence arrives
     ON_TRIAL = "on trial"  # the job runs on a lower rung, to see whether it stops
     CURED = "cured"  # a lower rung stopped it, or new workers did for now
     RELEASING = "releasing"  # a release keeps it in check
@@ -14,6 +16,8 @@ class State(Enum):
 
 
 class Trigger(Enum):
+    """What moves a growth to another state. The values are the words of the manual's table."""
+
     DIAGNOSIS_STARTED = "a diagnosis starts"
     DIAGNOSED = "the diagnosis ends"
     OUTRUN = "a steeper rise takes its place"

@@ -1,1 +1,5 @@
-"""The decisions about remedies: repeating a release, replacing workers, and skipping batches."""
+"""The decisions about the remedies that keep a job in its process.
+
+cures.py repeats a release for as long as it works, recycling.py replaces DataLoader workers, and skipping.py limits
+how many batches may be skipped. Lower rungs are a remedy too, and have the package compiling/.
+"""

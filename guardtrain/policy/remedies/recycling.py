@@ -1,71 +1,90 @@
-"""When fresh DataLoader workers are better than a stop."""
+"""When fresh DataLoader workers are better than a stop. New workers lose their caches, so they come near the limit."""
 
 import math
 from collections import deque
 
 from guardtrain.policy import thresholds
 from guardtrain.policy.history import ResourceHistory
-from guardtrain.policy.observations import Observation
+from guardtrain.policy.observations import Observation, Schedule
 from guardtrain.policy.trend.detector import Detector, Rise
 
-RECYCLED_SHARE = 1 / 4  # of what has grown has to be in the workers, or new ones would only put the stop off a little
-RECYCLE_ROOM_SHARE = 1 / 5  # of their gain is left as room, since their readings lag and they load ahead
-LEAST_WORKER_STEPS = 4  # workers that fill the room faster than this are too large for it from their start
+_IN_WORKERS_SHARE = 1 / 4  # of what has grown has to be in the workers, or new ones would hardly put the stop off
+_ROOM_SHARE = 1 / 5  # of the workers' gain is left as room, since their readings lag and they load ahead
+_LEAST_WORKER_STEPS = 4  # workers that fill the room faster than this are too large for it from their start
+_GIVEN_BACK_SHARE = 1 / 5  # of the children's gain: if new workers give back less, other children hold it
 
 
 class Recycling:
-    """Follows what the present workers have gained. New ones lose their caches, so it waits until the limit is near.
+    """What the present workers have gained.
 
     Attributes:
-        count: How often they have been replaced.
+        count: How often the workers have been replaced.
     """
-
-    _curve: Detector
-    _lowest: float
-    _level: float
 
     def __init__(self) -> None:
         self.count = 0
         self._has_failed = False
-        self._begin()
+        self._begin_curve()
 
     def add(self, children: tuple[float, ...]) -> None:
+        """Take the host memory in child processes after each of the latest steps."""
         if children:
             self._curve.add(children)
-            self._lowest, self._level = min(self._lowest, *children), children[-1]
+            self._lowest = min(self._lowest, *children)
+            self._level = children[-1]
             self._latest.extend(children)
 
     def is_due(self, host: ResourceHistory, now: Observation, *, must_stop: bool) -> bool:
-        gain, room, least = self._level - self._lowest, host.reading.room, host.rules.least_growth
-        enough = max(host.threshold, RECYCLED_SHARE * host.heights.above_lowest(host.reading.level))
-        is_young = self.count and self._curve.count < LEAST_WORKER_STEPS
-        if self._has_failed or is_young or not now.can_recycle:
+        """Tell whether to replace the workers now.
+
+        Args:
+            must_stop: Whether the job would otherwise be stopped in this step.
+        """
+        are_new = self.count > 0 and self._curve.count < _LEAST_WORKER_STEPS
+        if self._has_failed or are_new or not now.can_recycle:
             return False
+        reading = host.reading
+        noise = host.rules.least_growth
+        enough = max(host.threshold, _IN_WORKERS_SHARE * host.heights.above_lowest(reading.level))
         # Workers that fill the room in a few steps show no trend, and have loaded much ahead by their first reading.
-        if must_stop and self._level >= enough and self._level - min(self._latest) >= least:
+        if must_stop and self._level >= enough and self._level - min(self._latest) >= noise:
             return True
-        if gain < enough:
+        if self._gain < enough:
             return False
-        if (rise := self._curve.trend(least) or self._curve.surge(least)) is None:
-            return must_stop and host.reading.level > host.reading.explicit
-        to_go, to_epoch = now.schedule.steps_to_go, now.schedule.steps_to_next_epoch
-        may_outlast_epoch = to_epoch is None or not host.may_be_given_back
-        steps = min(math.inf if to_go is None else to_go, math.inf if may_outlast_epoch else to_epoch or 0)
-        rate = host.reading.sharers * rise.rate
-        is_near = room <= host.reading.sharers * RECYCLE_ROOM_SHARE * gain + 2 * rate
-        return must_stop or (is_near and thresholds.GAIN_MARGIN * rate * steps >= room)
+        rise = self._curve.trend(noise) or self._curve.surge(noise)
+        if rise is None:
+            return must_stop and reading.level > reading.explicit
+        rate = reading.sharers * rise.rate
+        is_near = reading.room <= reading.sharers * _ROOM_SHARE * self._gain + 2 * rate
+        will_not_fit = thresholds.GAIN_MARGIN * rate * _steps_to_last(host, now.schedule) >= reading.room
+        return must_stop or (is_near and will_not_fit)
 
     def rise_on(self, host: ResourceHistory) -> Rise:
-        """Their whole gain, as a part of that curve."""
-        gain, steps = self._level - self._lowest, self._curve.count
-        return Rise(max(0, host.count - steps), host.reading.level - gain, gain / steps, 1)
+        """Return the workers' whole gain as a rise on the host's curve."""
+        steps = self._curve.count
+        start = max(0, host.count - steps)
+        return Rise(start=start, base=host.reading.level - self._gain, rate=self._gain / steps, block=1)
 
-    def note(self, given_back: float) -> None:
-        """If that is little, the growth was in other children."""
+    def note_replaced(self, given_back: float) -> None:
+        """Start on the new workers. If replacing the old ones gave little back, it is not done again."""
         self.count += 1
-        self._has_failed = given_back < thresholds.RELEASE_WORKED_SHARE * (self._level - self._lowest)
-        self._begin()
+        self._has_failed = given_back < _GIVEN_BACK_SHARE * self._gain
+        self._begin_curve()
 
-    def _begin(self) -> None:
-        self._curve, self._lowest, self._level = Detector(), math.inf, 0.0
-        self._latest: deque[float] = deque(maxlen=LEAST_WORKER_STEPS)
+    @property
+    def _gain(self) -> float:
+        return self._level - self._lowest
+
+    def _begin_curve(self) -> None:
+        self._curve = Detector()
+        self._lowest: float = math.inf
+        self._level = 0.0
+        self._latest: deque[float] = deque(maxlen=_LEAST_WORKER_STEPS)
+
+
+def _steps_to_last(host: ResourceHistory, schedule: Schedule) -> float:
+    """Return the steps that the room has to last: until the run ends, or an epoch's end may give it back."""
+    to_go = math.inf if schedule.steps_to_go is None else schedule.steps_to_go
+    if schedule.steps_to_next_epoch is None or not host.may_be_given_back:
+        return to_go
+    return min(to_go, schedule.steps_to_next_epoch)

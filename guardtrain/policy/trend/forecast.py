@@ -1,9 +1,9 @@
-"""How long until a limit."""
+"""The number of steps until a limit, and the swing above the resting level that a step needs."""
 
 import math
 from dataclasses import dataclass
 
-SWING_KEPT_SHARE = 0.9  # steps differ, so a large swing is forgotten only by degrees
+_SWING_KEPT_SHARE = 0.9  # steps differ, so a large swing is forgotten only by degrees
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,12 @@ class Forecast:
 
     @property
     def steps_left(self) -> float:
-        """Steps until a step no longer fits under the limit."""
+        """The steps until a step no longer fits under the limit."""
         return self._steps_until(self.limit - self.swing - self.level)
 
     @property
     def steps_to_save(self) -> float:
-        """Steps until either a step or a checkpoint might no longer fit."""
+        """The steps until either a step or a checkpoint might no longer fit."""
         return self._steps_until(self.limit - max(self.swing, self.save) - self.high)
 
     def _steps_until(self, room: float) -> float:
@@ -48,12 +48,16 @@ class Swing:
 
     Attributes:
         highest: The highest level that was seen within a step or a validation run, since its owner last set it to 0.
-        level: The latest. Its owner may just set it, while the counter stands still.
+        level: The latest level. Its owner may just set it, while the counter stands still.
     """
 
     def __init__(self) -> None:
+        self.level = 0.0
+        self.highest = 0.0
         self._peak: float | None = None
-        self._training = self._validation = self._last_validation = self.level = self.highest = 0.0
+        self._training = 0.0
+        self._validation = 0.0
+        self._last_validation = 0.0
 
     def observe(self, level: float, peak: float, above_now: float, validation_gain: float | None = None) -> None:
         """Take a reading of the peak counter.
@@ -63,18 +67,21 @@ class Swing:
             validation_gain: In validation, how far the present level is above the last training step's.
         """
         has_moved = self._peak is not None and peak > self._peak
-        given_back, self._peak, self.level = max(0.0, self.level - level), peak, level
+        given_back = max(0.0, self.level - level)
+        self._peak = peak
+        self.level = level
+        seen_above = above_now if has_moved else 0.0  # a counter that stood still tells of an earlier step
         if has_moved or validation_gain is not None:
-            self.highest = max(self.highest, level + (above_now if has_moved else 0.0))
+            self.highest = max(self.highest, level + seen_above)
         if validation_gain is not None:
-            self._validation = max(self._validation, validation_gain + (above_now if has_moved else 0.0))
+            self._validation = max(self._validation, validation_gain + seen_above)
         elif has_moved:
-            self._training = max(above_now - given_back, SWING_KEPT_SHARE * self._training)
-        elif self._training > above_now:  # the counter stood still: this one was no larger
-            self._training = max(0.0, above_now, SWING_KEPT_SHARE * self._training)
+            self._training = max(above_now - given_back, _SWING_KEPT_SHARE * self._training)
+        elif self._training > above_now:  # the counter stood still, so this step's swing was no larger
+            self._training = max(0.0, above_now, _SWING_KEPT_SHARE * self._training)
 
     def pass_over(self) -> None:
-        """Take the counter's next move for none of the job's."""
+        """Ignore the counter's next move, which is not the job's."""
         self._peak = None
 
     def end_validation(self, kept: float) -> None:
@@ -84,4 +91,5 @@ class Swing:
 
     @property
     def size(self) -> float:
+        """The swing to allow for: that of a step or of a validation run, whichever is larger."""
         return max(self._training, self._validation)

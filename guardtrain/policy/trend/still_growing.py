@@ -1,4 +1,4 @@
-"""The one answer to "is it still growing?"."""
+"""The one answer to "is it still growing?", which compares a gain with the gain that was expected."""
 
 from enum import IntEnum
 
@@ -21,9 +21,17 @@ class Trend(IntEnum):
 
 
 def trend(gain: float, expected: float) -> Trend:
-    shares = (FLAT_SHARE, GROWING_SHARE, STEADY_SHARE)
-    return Trend(sum(gain >= share * expected for share in shares))
+    """Grade a gain against the gain that was expected."""
+    shares_reached = [share for share in (FLAT_SHARE, GROWING_SHARE, STEADY_SHARE) if gain >= share * expected]
+    return Trend(len(shares_reached))
 
 
 def still_growing(gain: float, expected: float) -> bool:
+    """Tell whether a gain is enough of the expected gain to be acted on."""
     return trend(gain, expected) >= Trend.GROWING
+
+
+def are_even(first: float, second: float) -> bool:
+    """Tell whether two gains in a row are growth: neither is a jump that dwarfs the other."""
+    smaller = min(first, second)
+    return smaller > 0 and still_growing(smaller, max(first, second))
