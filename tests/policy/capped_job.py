@@ -46,7 +46,7 @@ class CappedJob(Job):
 
     Attributes:
         validation: The batches of the run at each epoch's end.
-        lag: 1 for a job of several ranks. They meet as seldom as they may, and another always comes first.
+        lag: 1 for a job of several ranks. They poll as seldom as they may, and another always comes first.
         save_mib: What a save takes, as far as is known.
         users_every: The steps between the user's own checkpoints.
     """
@@ -87,7 +87,7 @@ class CappedJob(Job):
             self._decide("step")
         self._swing.highest, self._has_validated = 0.0, False
         if self.lag:
-            self._meet()
+            self._poll()
         ends_epoch = self.epoch and self.steps_run % self.epoch == 0
         if ends_epoch and self.validation:
             self._save_if_due()
@@ -100,7 +100,7 @@ class CappedJob(Job):
             self._save_if_due()
         self.saved = self.steps_run if self.steps_run % self.users_every == 0 else self.saved
 
-    def _meet(self):
+    def _poll(self):
         step, gap = self.steps_run, int(max(1, min(self.controller.steps_between_polls(), LONGEST_GAP)))
         calls = any(asked_at > self._heard_at for asked_at, _ in self._asked.values())
         for post in (Post(), Post(0, 1) if calls else Post(gap=gap)):

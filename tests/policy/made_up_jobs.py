@@ -110,6 +110,9 @@ class Unguarded(CappedJob):
     def _decide(self, moment):
         pass
 
+    def _poll(self):
+        pass
+
     def _reach(self, level):
         self.trail.append((self.steps_run, (level - BASE) / MIB, (self.level - BASE) / MIB))
         super()._reach(level)
@@ -166,8 +169,10 @@ def fault_of_fitting(seed):
 
 def fault_of_doomed(seed):
     job, name, reached, gave_a_sign = doomed_one(seed)
+    if not gave_a_sign:
+        return None
     job.run()
-    is_lost = gave_a_sign and job.saved < 0.7 * reached
+    is_lost = job.saved < 0.7 * reached
     return f"{seed}, {name}: {job.end}, {job.saved} of {reached} saved" if is_lost else None
 
 

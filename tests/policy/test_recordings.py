@@ -7,6 +7,7 @@ import pytest
 
 from guardtrain.diagnosis.advice.cards import diagnosis_of
 from guardtrain.engine import words
+from guardtrain.policy.arrangement import TOP
 from guardtrain.policy.controller import Controller
 from guardtrain.policy.observations import Observation
 from guardtrain.policy.reports import Report
@@ -53,8 +54,18 @@ def test_the_same_observations_give_the_same_actions_and_the_scenarios_verdict(p
     assert top.cause == expected["cause"] and (expected["holder"] or "") in (top.holder or "")
 
 
-@pytest.mark.parametrize("seconds_a_step", [None, 1e-6, 3600.0])
-def test_no_decision_depends_on_how_long_a_step_takes(seconds_a_step):
+@pytest.mark.parametrize("factor", [1e-4, 1e4])
+def test_the_time_of_a_step_changes_the_words_of_a_trial_but_none_of_its_actions(factor):
+    """Times decide only how often a job is saved or a release repeated. checkpoint/ and remedies/ test that."""
+
+    def rescale_from_first_fallback(now):
+        step_time = now.ladder.step_time
+        if now.ladder.arrangement == TOP or step_time is None:
+            return now
+        ladder = replace(now.ladder, step_time=replace(step_time, seconds=factor * step_time.seconds))
+        return replace(now, ladder=ladder, seconds_a_step=factor * now.seconds_a_step)
+
     path = recording.FOLDER / f"leaky-compile_stand_in_kernel_leak{recording.SUFFIX}"
-    _, told = replay(path, lambda now: replace(now, seconds_a_step=seconds_a_step))
-    assert [message.kind for message in told] == ["growth", "fallback", "leak"]
+    _, as_recorded = replay(path)
+    _, rescaled = replay(path, rescale_from_first_fallback)  # this compares every action with the recording
+    assert rescaled[-1].text != as_recorded[-1].text

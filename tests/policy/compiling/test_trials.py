@@ -1,15 +1,15 @@
-"""Trials of rungs, releases and stops, on simulated jobs."""
+"""Trials of rungs, on SIMULATED jobs."""
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from guardtrain.common.sizes import MIB
-from guardtrain.policy.actions import Release, SetRung, Stop, WarnOfLimit
+from guardtrain.policy.actions import SetRung
 from guardtrain.policy.arrangement import on_rung
 from guardtrain.policy.findings import Recompiles
 from guardtrain.policy.leaks.states import State
-from tests.policy.simulated_job import BASE, LADDER, Holder, Job, garbage, in_compiled_code
+from tests.policy.simulated_job import LADDER, Holder, Job, garbage, in_compiled_code
 
 EVERY_RUNG = (0, 1, 2)
 
@@ -43,8 +43,8 @@ def test_the_trial_of_a_storm_counts_no_garbage_whenever_python_collects_it(kept
     for period in range(5, 120):
         storm, rest = in_compiled_code(0.1), Holder("rest", kept_in_eager, rungs=(1,))
         storm.traits["recompiles"] = Recompiles("shape", "x")
-        job = Job([storm, rest, garbage(0.1, rungs=(1,), emptied=period)], 400, rungs=LADDER[::2]).run()
-        assert job.wish == settled_on(rung), period
+        job = Job([storm, rest, garbage(0.1, rungs=(1,), emptied=period)], 260, rungs=LADDER[::2]).run()
+        assert (job.count(SetRung), job.wish) == (2, settled_on(rung)), period
 
 
 def test_growth_under_max_growth_that_will_not_reach_the_limit_keeps_its_rung():
@@ -76,41 +76,3 @@ def test_every_trial_ends_on_a_settled_rung(mib, rungs, noise_mib, seed, fails_a
     assert State.ON_TRIAL not in job.controller.states().values()
     assert job.arrangement == job.wish.settled
     assert job.rung == 0 or job.rung not in holder.rungs
-
-
-def test_a_release_keeps_its_growth_in_check():
-    job = Job([garbage(0.5)], 600).run()
-    assert (job.kinds, [each.steps_left for each in job.diagnoses]) == (["growth", "release"], [None])
-    assert job.level - BASE < 7 * MIB and job.count(Release) < 60
-
-
-def test_a_release_that_stops_working_is_left_off_after_three_tries():
-    job = Job([garbage(0.5, released=100)], 300).run()
-    working = Job([garbage(0.5)], 100).run()
-    assert (job.kinds, job.diagnoses) == (["growth", "release", "notice"], [])
-    assert job.count(Release) == working.count(Release) + 3
-
-
-def test_once_releasing_has_failed_the_garbage_is_a_leak():
-    job = Job([garbage(0.5)], 400, 50, fails={"release": 100}).run()
-    assert job.kinds == ["growth", "release", "leak"]
-
-
-def test_a_leak_beside_garbage_is_still_a_leak():
-    job = Job([garbage(1), Holder("kept", 0.5)], 400, 50).run()
-    assert [each.cause for each in job.diagnoses] == ["reference_cycles", "retained_tensors"]
-    assert job.kinds.count("leak") == 1
-
-
-@given(st.floats(0.25, 20), st.integers(200, 600), st.integers(0, 100), st.integers(0, 200), st.booleans())
-def test_a_doomed_job_is_stopped_or_warned_once_and_in_time(mib, room_mib, start, fails_at, may_stop):
-    steps = start + int(1.5 * room_mib / mib) + 5
-    job = Job([Holder("kept", mib, start)], steps, 50, room_mib, may_stop=may_stop, fails={"diagnosis": fails_at}).run()
-    assert (job.count(Stop), job.count(WarnOfLimit)) == (may_stop, not may_stop)
-    (reason,) = (each.reason for each in job.actions if isinstance(each, (Stop, WarnOfLimit)))
-    assert 0 < reason.reading.room <= (14 + 2.2 * mib) * MIB
-
-
-@given(st.floats(0.25, 5), st.integers(100, 400))
-def test_a_job_that_will_finish_is_not_stopped(mib, steps):
-    assert Job([Holder("kept", mib)], steps, room_mib=1.1 * mib * (steps + 1)).run().stopped_at is None

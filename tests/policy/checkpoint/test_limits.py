@@ -59,6 +59,14 @@ def test_outside_the_last_stretch_they_take_a_twentieth_of_the_time_at_most(seco
     assert job.saves[-1][0] > 0.7 * job.steps_run
 
 
+def test_what_a_save_costs_decides_how_many_there_are_but_not_when_the_job_stops():
+    cheap = CappedJob(steps=1000, room_mib=600, parts=[leak(1)], save_seconds=0.1).run()
+    dear = CappedJob(steps=1000, room_mib=600, parts=[leak(1)], save_seconds=1000).run()
+    assert (cheap.end, cheap.steps_run) == ("stopped", dear.steps_run)
+    assert 0 < len(dear.saves) < len(cheap.saves)
+    assert all(is_needed for _, is_needed in dear.saves)
+
+
 def test_a_sawtooth_that_has_fitted_is_soon_left_alone():
     sawtooth = Part(lambda step: 9.5, emptied="epoch")
     job = CappedJob(steps=3000, epoch=100, room_mib=1000, parts=[sawtooth], save_seconds=0).run()

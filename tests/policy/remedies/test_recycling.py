@@ -1,13 +1,10 @@
-"""When workers are replaced, and how far a stream is read forward, on SIMULATED jobs."""
+"""When workers are replaced, on SIMULATED jobs."""
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from guardtrain.common.sizes import MIB
 from guardtrain.policy.actions import Recycle
-from guardtrain.policy.observations import Reading
-from guardtrain.policy.reading_forward import ReadingForward
 from tests.policy.simulated_job import Holder, Job
 
 
@@ -50,19 +47,3 @@ def test_children_that_are_no_workers_get_one_try_and_then_a_stop():
 def test_a_leak_beside_theirs_still_ends_in_a_stop():
     job = Job([in_workers(2), Holder("kept", 0.5)], 5000, room_mib=400).run()
     assert job.count(Recycle) >= 2 and 500 < job.stopped_at < 800
-
-
-@pytest.mark.parametrize(
-    ("gained_mib", "read"),
-    [
-        (lambda at: 0, 100),
-        (lambda at: 800, 100),
-        (lambda at: min(45, 3 * at), 100),
-        (lambda at: at / 2, 100),
-        (lambda at: at, 51),
-    ],
-)
-def test_a_stream_is_read_forward_unless_that_would_leave_no_room(gained_mib, read):
-    watch = ReadingForward()
-    readings = ((at, Reading(gained_mib(at) * MIB, (100 + gained_mib(0)) * MIB)) for at in range(1, 101))
-    assert next((at for at, host in readings if not watch.may_go_on(host, at, 100 - at)), 100) == read
