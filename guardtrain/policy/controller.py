@@ -144,6 +144,7 @@ class Controller:
 
     def _take_in(self, now: Observation) -> None:
         self._now = now
+        self._tracker.are_reviews_paused = False
         for name, reading in now.readings.items():
             if name not in self._histories:
                 self._histories[name] = ResourceHistory(name, self._rules[name], reading)
@@ -229,6 +230,7 @@ class Controller:
             is_leak = self._tracker.is_leaking(self._diagnosed_as(history.name))
             reason, urgent_rise = self._limits.check(history, growth, now, is_leak=is_leak)
             if history.name == HOST and self._should_recycle(now, must_stop=reason is not None):
+                self._tracker.are_reviews_paused = True
                 yield Recycle()  # the limits are checked again with its result
                 return
             if urgent_rise is not None and self._follows_growths:

@@ -51,10 +51,15 @@ class GrowthTracker:
 
     Args:
         children: The curve of the host memory in child processes.
+
+    Attributes:
+        are_reviews_paused: Whether the workers are replaced in this step. That closes the host's growth, so a recount,
+            a trial or a diagnosis that began beside it would be left with no growth.
     """
 
     def __init__(self, ignore: tuple[str, ...], epochs: Epochs, rungs: RungChoice, cures: Cures, children: Detector):
         self.open: dict[str, Growth] = {}
+        self.are_reviews_paused = False
         self._epochs = epochs
         self._rungs = rungs
         self._cures = cures
@@ -128,11 +133,13 @@ class GrowthTracker:
                 yield from self._in_trial(growth.resource, self._trials.advance(now), now)
             elif now.is_last:
                 yield from self._judge(growth, now)
-            elif growth.state is not State.DIAGNOSING and growth.history.count >= growth.review_at:
+            elif self._is_review_due(growth):
                 yield from self._review(growth, now)
 
     def measured(self, result: Measured, now: Observation) -> Actions:
         """Continue the trial or the review that asked for a `Measure`."""
+        if self.are_reviews_paused:  # no trial is under way then
+            return
         growth = self.open[result.resource]
         if growth.state is State.ON_TRIAL:
             yield from self._in_trial(growth.resource, self._trials.measured(result, now), now)
@@ -144,6 +151,8 @@ class GrowthTracker:
 
     def recounted(self, result: Recounted, now: Observation) -> Actions:
         """Continue the review that asked for a `Recount`, without the holders that have been emptied."""
+        if self.are_reviews_paused:
+            return
         growth = self.open[result.resource]
         gains = dict(result.gains)
         survivors = []
@@ -198,6 +207,11 @@ class GrowthTracker:
         return account, leaks
 
     # RISING and DIAGNOSED
+
+    def _is_review_due(self, growth: Growth) -> bool:
+        if self.are_reviews_paused or growth.state is State.DIAGNOSING:
+            return False
+        return growth.history.count >= growth.review_at
 
     def _review(self, growth: Growth, now: Observation) -> Actions:
         """Ask whether a growth is over, and pursue it if it is not."""

@@ -21,6 +21,12 @@ class Recycling:
         count: How often the workers have been replaced.
     """
 
+    # These describe the present workers, and `_begin_curve` sets them.
+    _curve: Detector
+    _lowest: float
+    _level: float
+    _latest: deque[float]
+
     def __init__(self) -> None:
         self.count = 0
         self._has_failed = False
@@ -77,9 +83,9 @@ class Recycling:
 
     def _begin_curve(self) -> None:
         self._curve = Detector()
-        self._lowest: float = math.inf
+        self._lowest = math.inf
         self._level = 0.0
-        self._latest: deque[float] = deque(maxlen=_LEAST_WORKER_STEPS)
+        self._latest = deque(maxlen=_LEAST_WORKER_STEPS)
 
 
 def _steps_to_last(host: ResourceHistory, schedule: Schedule) -> float:

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from guardtrain.policy.actions import Recycle
-from tests.policy.simulated_job import Holder, Job
+from tests.policy.simulated_job import LADDER, Holder, Job, in_compiled_code
 
 
 def in_workers(mib, **options):
@@ -47,3 +47,22 @@ def test_children_that_are_no_workers_get_one_try_and_then_a_stop():
 def test_a_leak_beside_theirs_still_ends_in_a_stop():
     job = Job([in_workers(2), Holder("kept", 0.5)], 5000, room_mib=400).run()
     assert job.count(Recycle) >= 2 and 500 < job.stopped_at < 800
+
+
+def beside_a_recount(epoch):
+    return Job([in_workers(2), Holder("kept", 0.5, emptied="epoch")], 250, epoch, room_mib=200)
+
+
+def beside_a_flat_spell(step):
+    return Job([in_workers(2)], 150, room_mib=200, holes=(60 + step, 30))
+
+
+def beside_a_trial(step):
+    return Job([in_workers(3), in_compiled_code(3, start=step)], 100, room_mib=120, rungs=LADDER)
+
+
+@pytest.mark.parametrize("make_job", [beside_a_recount, beside_a_flat_spell, beside_a_trial])
+def test_workers_can_be_replaced_in_the_step_of_a_review(make_job):
+    jobs = [make_job(timing).run() for timing in range(15, 29)]  # in some of these, the two coincide
+    assert all(job.count(Recycle) == job.kinds.count("release") for job in jobs)
+    assert any(job.count(Recycle) for job in jobs)
