@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from guardtrain.common.sizes import MIB
 from guardtrain.policy import thresholds
+from guardtrain.policy.trend.leaps import LAPSE_FACTOR
 from tests.policy.capped_job import CappedJob, Part
 from tests.policy.simulated_job import BASE
 
@@ -109,6 +110,9 @@ class Unguarded(CappedJob):
     def _decide(self, moment):
         pass
 
+    def _poll(self):
+        pass
+
     def _reach(self, level):
         self.trail.append((self.steps_run, (level - BASE) / MIB, (self.level - BASE) / MIB))
         super()._reach(level)
@@ -151,7 +155,7 @@ def _gave_a_sign(killed):
     for step, peak, level in (each for each in killed.trail if each[0] < end - 2 - killed.lag):
         if step <= thresholds.FIRST_STEPS:
             warm = max(warm, level)
-        elif peak > highest and thresholds.LAPSE_FACTOR * step > end:
+        elif peak > highest and LAPSE_FACTOR * step > end:
             leap = max(leap, peak - max(level, warm + grown))
         highest, grown = max(highest, peak), max(grown, level - warm)
     return grown >= 64 and last_peak - last_level <= max(2 * leap, grown / 10)
@@ -165,8 +169,10 @@ def fault_of_fitting(seed):
 
 def fault_of_doomed(seed):
     job, name, reached, gave_a_sign = doomed_one(seed)
+    if not gave_a_sign:
+        return None
     job.run()
-    is_lost = gave_a_sign and job.saved < 0.7 * reached
+    is_lost = job.saved < 0.7 * reached
     return f"{seed}, {name}: {job.end}, {job.saved} of {reached} saved" if is_lost else None
 
 

@@ -1,14 +1,11 @@
-"""When workers are replaced, and how far a stream is read forward, on SIMULATED jobs."""
+"""When workers are replaced, on SIMULATED jobs."""
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from guardtrain.common.sizes import MIB
 from guardtrain.policy.actions import Recycle
-from guardtrain.policy.observations import Reading
-from guardtrain.policy.reading_forward import ReadingForward
-from tests.policy.simulated_job import Holder, Job
+from tests.policy.simulated_job import LADDER, Holder, Job, in_compiled_code
 
 
 def in_workers(mib, **options):
@@ -52,17 +49,20 @@ def test_a_leak_beside_theirs_still_ends_in_a_stop():
     assert job.count(Recycle) >= 2 and 500 < job.stopped_at < 800
 
 
-@pytest.mark.parametrize(
-    ("gained_mib", "read"),
-    [
-        (lambda at: 0, 100),
-        (lambda at: 800, 100),
-        (lambda at: min(45, 3 * at), 100),
-        (lambda at: at / 2, 100),
-        (lambda at: at, 51),
-    ],
-)
-def test_a_stream_is_read_forward_unless_that_would_leave_no_room(gained_mib, read):
-    watch = ReadingForward()
-    readings = ((at, Reading(gained_mib(at) * MIB, (100 + gained_mib(0)) * MIB)) for at in range(1, 101))
-    assert next((at for at, host in readings if not watch.may_go_on(host, at, 100 - at)), 100) == read
+def beside_a_recount(epoch):
+    return Job([in_workers(2), Holder("kept", 0.5, emptied="epoch")], 250, epoch, room_mib=200)
+
+
+def beside_a_flat_spell(step):
+    return Job([in_workers(2)], 150, room_mib=200, holes=(60 + step, 30))
+
+
+def beside_a_trial(step):
+    return Job([in_workers(3), in_compiled_code(3, start=step)], 100, room_mib=120, rungs=LADDER)
+
+
+@pytest.mark.parametrize("make_job", [beside_a_recount, beside_a_flat_spell, beside_a_trial])
+def test_workers_can_be_replaced_in_the_step_of_a_review(make_job):
+    jobs = [make_job(timing).run() for timing in range(15, 29)]  # in some of these, the two coincide
+    assert all(job.count(Recycle) == job.kinds.count("release") for job in jobs)
+    assert any(job.count(Recycle) for job in jobs)
