@@ -23,18 +23,22 @@ from guardtrain.ranks.store import JobStore
 from tests.launchers import ENV, free_port
 from tests.ranks.simulated_ranks import SimulatedRanks
 
-WARM_UP, STEPS, LARGE_JOB = 500, 2000, 1000
+WARM_UP = 500
+STEPS = 2000
+LARGE_JOB = 1000
 
 
 def other_threads_seconds():
-    """The CPU time of the guard's threads, and of the store's server."""
-    own = {each.native_id for each in threading.enumerate() if each.name.startswith("guardtrain")}
+    """Return the CPU time of the guard's threads, and of the store's server."""
+    own = {thread.native_id for thread in threading.enumerate() if thread.name.startswith("guardtrain")}
     tasks = Path("/proc/self/task").iterdir()
-    counted = (each for each in tasks if int(each.name) in own or "tcpstore" in (each / "comm").read_text())
-    return sum(int((each / "schedstat").read_text().split()[0]) for each in counted) / 1e9
+    counted = (task for task in tasks if int(task.name) in own or "tcpstore" in (task / "comm").read_text())
+    return sum(int((task / "schedstat").read_text().split()[0]) for task in counted) / 1e9
 
 
 class TimedGuard(MemoryGuard):
+    """A guard that adds up the time of its hooks around each batch."""
+
     seconds = 0.0
 
     def on_train_batch_start(self, *arguments):
@@ -50,6 +54,8 @@ class TimedGuard(MemoryGuard):
 
 
 class Model(L.LightningModule):
+    """A small network that calls `after_step` with the index of each batch."""
+
     def __init__(self, after_step):
         super().__init__()
         nn = torch.nn
@@ -91,22 +97,24 @@ def as_rank(rank, ranks, port, results, work, *arguments):
 
 
 def on_ranks(ranks, work, *arguments):
-    """Gives what they have put in their queue."""
-    context, port = multiprocessing.get_context("fork"), free_port()
+    """Run `work` on each rank, and return what the ranks have put in their queue."""
+    context = multiprocessing.get_context("fork")
+    port = free_port()
     results = context.SimpleQueue()
     processes = [
         context.Process(target=as_rank, args=(n, ranks, port, results, work, *arguments)) for n in range(ranks)
     ]
-    for each in processes:
-        each.start()
-    for each in processes:
-        each.join()
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join()
     return [results.get() for _ in iter(results.empty, True)]
 
 
 def time_the_guard(rank, results, pause):
-    """Puts the guard's seconds and all seconds, for a step."""
-    guard, marks = TimedGuard(), []
+    """Put in the queue the seconds that the guard takes of a step, and those of the whole step."""
+    guard = TimedGuard()
+    marks = []
 
     def after_step(step):
         if pause:
@@ -139,7 +147,7 @@ def lose_a_rank(rank, results, is_guarded):
             os.kill(os.getpid(), signal.SIGKILL)
 
     with contextlib.suppress(RuntimeError):
-        fit([MemoryGuard()] * is_guarded, after_step)
+        fit([MemoryGuard()] if is_guarded else [], after_step)
     results.put(time.monotonic())
 
 
@@ -153,15 +161,18 @@ def killed(rounds):
 def time_requests(rank, results):
     """Rank 1 asks, with as many other connections open as a large job has. Rank 0 only hosts the store."""
     dist.init_process_group("gloo")
-    port, value, count = int(os.environ["MASTER_PORT"]), "x" * 80, 20_000
+    port = int(os.environ["MASTER_PORT"])
+    value = "x" * 80
+    count = 20_000
     others = [socket.create_connection(("127.0.0.1", port)) for _ in range(rank * (LARGE_JOB - 2))]
     if others:  # the server looks up each one's name, which can be slow, and has done so once it answers this one
         others.append(dist.TCPStore("127.0.0.1", port, wait_for_workers=False))
     dist.barrier()
-    served, began = other_threads_seconds(), time.perf_counter()
+    served = other_threads_seconds()
+    began = time.perf_counter()
     with contextlib.closing(JobStore()) as store:
         for _ in range(rank * count):
-            store.ask("compare_set", "agenda", value, value)
+            store.ask("compare_set", "schedule", value, value)
     asked = time.perf_counter() - began
     dist.barrier()
     results.put((rank, (asked if rank else other_threads_seconds() - served) / count, len(others)))
@@ -181,12 +192,13 @@ def store(rounds):
 
 
 def main():
-    cases = {each.__name__: each for each in (overhead, killed, store)}
+    cases = {case.__name__: case for case in (overhead, killed, store)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("case", nargs="?", choices=cases)
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    for name in [arguments.case] if arguments.case else cases:
+    names = [arguments.case] if arguments.case else list(cases)
+    for name in names:
         cases[name](arguments.rounds)
 
 

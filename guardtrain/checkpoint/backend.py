@@ -13,14 +13,14 @@ class CheckpointWriter:
 
     Attributes:
         write: Writes a checkpoint to a path. Every rank calls it.
-        write_alone: The same on one rank of several. None unless each has the whole checkpoint.
-        obstacle: Gives why the weights must not be saved now, if so, from the error that is ending the fit, if any.
-        streams: Whether it is known to need no copy of the checkpoint in memory.
+        write_alone: Writes a checkpoint on one rank of several. It is None unless each rank has the whole checkpoint.
+        obstacle: Gets the error that is ending the fit, if any. Returns why the weights must not be saved, or None.
+        streams: Whether `write` is known to need no copy of the checkpoint in memory.
         may_have_collectives: Whether a rank on which `write` fails may leave the others waiting in it.
         is_sharded: Whether each rank writes its own share. If not, rank 0 writes all of it.
         size_factor: What a rank writes, as a multiple of its own share of the weights and the optimizers.
-        last_bytes: The size of the largest checkpoint that the job is known to have written.
-        steps_since_users: The steps since the user's own latest checkpoint.
+        last_bytes: Returns the size of the largest checkpoint that the job is known to have written.
+        steps_since_users: Returns the steps since the user's own latest checkpoint.
     """
 
     write: Callable[[str], object]
@@ -40,10 +40,10 @@ class CheckpointBackend:
 
     Attributes:
         folder: Where checkpoints and snapshots go.
-        writer: None if it cannot be saved, for the reason `why_no_writer`.
+        writer: How the loop is saved. It is None if the loop cannot be, for the reason `why_no_writer`.
         saves_anyway: Whether the user saves checkpoints too, which Lightning builds in memory.
-        resume_hint: How to resume, given the folder.
-        resume_caveat: What a resume from here would not restore.
+        resume_hint: The text that tells the user how to resume, with a field for the folder.
+        resume_caveat: Returns what a resume from here would not restore, or None.
         pointer: Where the job's other checkpoints are.
         note_saved: Called with each checkpoint that this rank has finished. If it raises, the save has failed.
     """

@@ -1,4 +1,4 @@
-"""Whether an error has left the weights between two steps, where they must not be saved."""
+"""Telling whether an error has left the weights between two steps, where they must not be saved."""
 
 import traceback
 
@@ -10,10 +10,14 @@ MID_UPDATE = "the optimizer may have updated only a part of the weights"
 
 
 def is_from_an_optimizer(error: BaseException) -> bool:
-    """Whether it passed through an optimizer's method. That includes a closure, which LBFGS calls between updates."""
+    """Tell whether an error has passed through an optimizer's method.
+
+    That includes an error in a closure, which LBFGS calls between updates.
+    """
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     return any(isinstance(frame.f_locals.get("self"), torch.optim.Optimizer) for frame in frames)
 
 
 def updates_in_backward(model: torch.nn.Module) -> bool:
+    """Tell whether the model has hooks that may update its weights within the backward pass."""
     return any(map(internals.has_gradient_hooks, model.parameters()))

@@ -1,4 +1,9 @@
-"""A run's saves: safety checkpoints, after which it goes on, and the last one, at a stop or a failed allocation."""
+"""Who saves, and what the user is told: safety checkpoints, after which the job continues, and the last save of a run.
+
+Ranks save together wherever they can, since a checkpoint may need all of them. One rank saves alone where the others
+cannot be waited for: in a validation run, after a failed allocation, when a sudden leak leaves no time for the next
+poll, and once the agreement has ended. That works only if the rank has the whole checkpoint.
+"""
 
 import contextlib
 import logging
@@ -33,7 +38,11 @@ class SaveMeter(Protocol):
 
 
 class ResumePoint(NamedTuple):
-    """The checkpoint to resume from, if there is one, and the rows that a card has on it."""
+    """The checkpoint to resume from, if there is one, and the rows that a card has on it.
+
+    Attributes:
+        is_new: Whether the checkpoint has every step that has run.
+    """
 
     path: str | None
     rows: Rows
@@ -49,7 +58,11 @@ class _SaveRequest(NamedTuple):
 
 
 class SaveCoordinator:
-    """Every rank has one."""
+    """Carries out one rank's side of each save of a run, and records the events for them.
+
+    Args:
+        keeps_files: Whether this rank marks and prunes the checkpoints that all ranks save together.
+    """
 
     def __init__(
         self,
@@ -74,174 +87,219 @@ class SaveCoordinator:
             events.faults,
             rank=ranks.rank if ranks.world_size > 1 else None,
             keeps_files=keeps_files,
-            first=ranks.first_not_none,
+            first_not_none=ranks.first_not_none,
             note_saved=backend.note_saved,
         )
         self._wanted: Checkpoint | None = None
         self._request_of_another: _SaveRequest | None = None
-        self._has_voted = self._cannot_wait = False
-        self._for_safety: list[str] = []
-        self._saved_at = -1
-        self._has_warned = self._has_failed = False
+        self._has_voted = False
+        self._cannot_wait = False
+        self._safety_checkpoints: list[str] = []  # the last two
+        self._saved_at = -1  # how many steps had run at the last save that worked
+        self._has_warned = False
+        self._has_told_of_failure = False
+
+    # Safety checkpoints
 
     def ask_for(self, checkpoint: Checkpoint) -> None:
-        self._wanted, self._has_voted = checkpoint, False
+        """Note that this rank's policy wants a safety checkpoint."""
+        self._wanted = checkpoint
+        self._has_voted = False
 
     def take_vote(self) -> bool:
-        """True once for each `ask_for`."""
-        is_new, self._has_voted = self._wanted is not None and not self._has_voted, True
+        """Tell whether this rank votes for a checkpoint, which it does once for each `ask_for`."""
+        is_new = self._wanted is not None and not self._has_voted
+        self._has_voted = True
         return is_new
 
     def has_request_of_another(self) -> bool:
-        """Whether rank 0 has to `save_for_safety` for a rank from which it has parted."""
-        if self._ranks.rank == 0 and not self._ranks.are_together and (inbox := self._ranks.inbox):
-            with contextlib.suppress(RanksApart):
-                if wish := inbox.take_save_request():
-                    self._request_of_another = _SaveRequest(*wish)
-                    return True
+        """Tell whether this is rank 0, and has to `save_for_safety` for a rank with which it can no longer agree."""
+        inbox = self._ranks.inbox
+        if self._ranks.rank != 0 or self._ranks.are_together or inbox is None:
+            return False
+        with contextlib.suppress(RanksApart):
+            if request := inbox.take_save_request():
+                self._request_of_another = _SaveRequest(*request)
+                return True
         return False
 
     def stop_waiting(self) -> bool:
-        """The ranks meet too late, after a sudden leak. Returns whether this one has to `save_for_safety` alone."""
+        """Give up on a poll that comes too late. Return whether this rank has to `save_for_safety` now, alone."""
         self._cannot_wait = self._wanted is not None
         return self._cannot_wait
 
     def save_for_safety(self) -> None:
-        """Every rank calls it at the same step. If they cannot agree, rank 0 saves alone, for any of them."""
-        writer, cannot_wait, self._cannot_wait = self._backend.writer, self._cannot_wait, False
+        """Save a safety checkpoint. Every rank calls it at the same step, except after `stop_waiting`.
+
+        If the ranks can no longer agree, rank 0 saves alone, for any of them.
+        """
+        cannot_wait = self._cannot_wait
+        self._cannot_wait = False
+        writer = self._backend.writer
         if writer is None:
             return
-        # The user's own callback may have saved this step since the wish was made.
-        is_possible = writer.steps_since_users() > 0 and self._meter.has_room_to_save()
+        # The user's own callback may have saved this step since the request was made.
+        can_save = writer.steps_since_users() > 0 and self._meter.has_room_to_save()
         if not cannot_wait:
-            self._save_together(writer, is_possible=is_possible)
-        elif is_possible and writer.write_alone is not None:
+            self._save_together(writer, can_save=can_save)
+        elif can_save and writer.write_alone is not None:
             self._save_alone_for(self._take_request())
 
     def save_in_validation(self) -> None:
-        """The same on this rank alone."""
+        """Save a safety checkpoint on this rank alone, since ranks run different numbers of validation batches."""
         self._save_alone_for(self._take_request())
 
+    def remove_safety_checkpoints(self) -> None:
+        """Delete this run's safety checkpoints, once the fit has finished."""
+        self.saver.remove(self._safety_checkpoints)
+
+    def _take_request(self) -> _SaveRequest | None:
+        wanted = self._wanted
+        self._wanted = None
+        if wanted is None:
+            return None
+        return _SaveRequest(self._ranks.rank, _describe_risk(wanted), wanted.is_needed)
+
+    def _save_together(self, writer: CheckpointWriter, *, can_save: bool) -> None:
+        own_request = self._take_request()
+        request_of_another = self._request_of_another
+        self._request_of_another = None
+        try:
+            all_can_save = self._ranks.all("can_save", can_save)
+            request = self._ranks.first_not_none("request", own_request)
+        except RanksApart:
+            if self._ranks.rank != 0:
+                self._leave_for_rank_zero(own_request)
+            elif can_save:
+                self._save_alone_for(own_request or request_of_another)
+            return
+        if request and all_can_save:
+            result = self._save(writer, alone=False)
+            self._tell(result, _SaveRequest(*request), on_all_ranks=True)
+
+    def _leave_for_rank_zero(self, request: _SaveRequest | None) -> None:
+        inbox = self._ranks.inbox
+        if request is not None and inbox is not None:
+            with contextlib.suppress(RanksApart):
+                inbox.leave_save_request(request)
+
+    def _save_alone_for(self, request: _SaveRequest | None) -> None:
+        writer = self._backend.writer
+        if request is not None and writer is not None and self._obstacle_to_saving_alone(writer, error=None) is None:
+            result = self._save(writer, alone=True)
+            self._tell(result, request, on_all_ranks=False)
+
+    def _tell(self, result: SaveResult, request: _SaveRequest, *, on_all_ranks: bool) -> None:
+        if result.path is not None:
+            self._note_safety_checkpoint(result.path, request, on_all_ranks=on_all_ranks)
+        elif not self._has_told_of_failure:
+            self._has_told_of_failure = True
+            failure = result.failure
+            text = f"a safety checkpoint failed ({failure}). Any earlier one is intact. The guard will try again."
+            self._events.emit(notice(text, on_all_ranks=on_all_ranks))
+
+    def _note_safety_checkpoint(self, path: str, request: _SaveRequest, *, on_all_ranks: bool) -> None:
+        if request.is_needed and not self._has_warned:
+            self._has_warned = True
+            level = logging.WARNING
+        elif self._safety_checkpoints:
+            level = logging.DEBUG  # they come ever closer, and are all alike
+        else:
+            level = logging.INFO
+        self._safety_checkpoints = [*self._safety_checkpoints[-1:], path]
+        where = f"on rank {request.rank} " if self._ranks.world_size > 1 else ""
+        card = Card.of(f"saved a checkpoint, and the job goes on: {where}{request.why}", [("Saved", path)])
+        self._events.emit(Message("checkpoint", card, level=level, checkpoint=path, on_all_ranks=on_all_ranks))
+
+    # The last save of a run
+
     def save_at_stop(self, *, fits: bool) -> ResumePoint:
-        """Every rank calls it at the same step."""
+        """Save before a stop, if a checkpoint still `fits` in memory. Every rank calls it at the same step."""
         writer = self._backend.writer
         if writer is None:
             return self.without_saving(self._backend.why_no_writer)
-        return self._last(self._save(writer, alone=False)) if fits else self.without_saving(_NO_ROOM)
+        if not fits:
+            return self.without_saving(_NO_ROOM)
+        return self._resume_point(self._save(writer, alone=False))
 
     def save_at_once(self, error: BaseException | None = None, *, fits: bool = True) -> ResumePoint:
-        """Where no other rank can be waited for: in a validation run, after a failed allocation, or when apart."""
+        """Save on this rank alone, where no other can be waited for. `error` is what ends the fit, if anything does."""
         writer = self._backend.writer
         if writer is None:
             return self.without_saving(self._backend.why_no_writer)
         if self._saved_at == self._meter.steps_run:
-            return self._last(SaveResult(self.saver.saved[-1]))
-        if obstacle := self._obstacle(writer, error) or (None if fits else _NO_ROOM):
+            return self._resume_point(SaveResult(self.saver.saved[-1]))
+        if obstacle := self._obstacle_to_saving_alone(writer, error):
             return self.without_saving(obstacle)
-        return self._last(self._save(writer, alone=True))
+        if not fits:
+            return self.without_saving(_NO_ROOM)
+        return self._resume_point(self._save(writer, alone=True))
 
     def save_for_signal(self, name: str) -> None:
-        """Every rank calls it at the same step. If they cannot agree, rank 0 saves alone."""
-        saved = self.save_at_stop(fits=True) if self._ranks.are_together else None
-        if self._ranks.rank == 0 and not self._ranks.are_together and not (saved and saved.is_new):
-            saved = self.save_at_once()
-        if saved is not None:
-            self.tell_of_signal(name, saved)
+        """Save at a signal. Every rank calls it at the same step. If they can no longer agree, rank 0 saves alone."""
+        point = None
+        if self._ranks.are_together:
+            point = self.save_at_stop(fits=True)
+        has_saved = point is not None and point.is_new
+        if not has_saved and not self._ranks.are_together and self._ranks.rank == 0:  # it may have ended in that save
+            point = self.save_at_once()
+        if point is not None:
+            self.tell_of_signal(name, point)
 
     def tell_of_signal(self, name: str, saved: ResumePoint) -> None:
+        """Record that a signal has come, and what the job can resume from."""
         card = Card.of(f"{name} has come, after step {self._events.step:,}.", saved.rows)
         kind: Kind = "checkpoint" if saved.is_new else "notice"
         self._events.emit(Message(kind, card, checkpoint=saved.path, on_all_ranks=self._ranks.are_together))
 
-    def remove_safety_checkpoints(self) -> None:
-        self.saver.remove(self._for_safety)
+    def without_saving(self, reason: str) -> ResumePoint:
+        """Return the last safety checkpoint, if there is one, with the reason why nothing newer was saved."""
+        if not self._safety_checkpoints:
+            text = f"nothing, since {reason}. Resume from your last checkpoint, if you have one"
+            return ResumePoint(None, [("Saved", text)])
+        path = self._safety_checkpoints[-1]
+        age = format_count(self._meter.steps_run - self._saved_at, "step")
+        text = f"{path}\nis {age} old. There is no newer one, since {reason}"
+        return ResumePoint(path, [("Saved", text), self._resume_row()])
 
-    def _take_request(self) -> _SaveRequest | None:
-        wanted, self._wanted = self._wanted, None
-        return _SaveRequest(self._ranks.rank, _describe_risk(wanted), wanted.is_needed) if wanted else None
+    def _resume_point(self, result: SaveResult) -> ResumePoint:
+        if result.path is None:
+            return self.without_saving(f"the save failed ({result.failure})")
+        rows = [("Saved", result.path), self._resume_row(), ("But", self._backend.resume_caveat())]
+        return ResumePoint(result.path, rows, is_new=True)
 
-    def _save_together(self, writer: CheckpointWriter, *, is_possible: bool) -> None:
-        own, of_another, self._request_of_another = self._take_request(), self._request_of_another, None
-        try:
-            veto, wish = (
-                self._ranks.first_not_none("veto", not is_possible or None),
-                self._ranks.first_not_none("wish", own),
-            )
-        except RanksApart:
-            if self._ranks.rank:
-                self._leave_for_rank_zero(own)
-            elif is_possible:
-                self._save_alone_for(own or of_another)
-            return
-        if wish and not veto:
-            self._tell(self._save(writer, alone=False), _SaveRequest(*wish), on_all_ranks=True)
+    def _resume_row(self) -> tuple[str, str]:
+        return "Resume", self._backend.resume_hint.format(folder=self._backend.folder)
 
-    def _leave_for_rank_zero(self, wish: _SaveRequest | None) -> None:
-        if wish and (inbox := self._ranks.inbox):
-            with contextlib.suppress(RanksApart):
-                inbox.leave_save_request(wish)
+    # Any save
 
-    def _save_alone_for(self, wish: _SaveRequest | None) -> None:
-        writer = self._backend.writer
-        if wish is not None and writer is not None and self._obstacle(writer, None) is None:
-            self._tell(self._save(writer, alone=True), wish, on_all_ranks=False)
-
-    def _obstacle(self, writer: CheckpointWriter, error: BaseException | None) -> str | None:
+    def _obstacle_to_saving_alone(self, writer: CheckpointWriter, error: BaseException | None) -> str | None:
         if not self._meter.steps_run:
             return "no step has finished yet"
         if self._ranks.world_size > 1 and writer.write_alone is None:
             return "this rank may not have all of the weights and the optimizer's state"
         obstacle = self._faults.isolate(Feature.WEIGHTS, writer.obstacle, error)
-        return "the guard cannot tell whose weights these are" if self._faults.is_off(Feature.WEIGHTS) else obstacle
-
-    def _tell(self, saved: SaveResult, wish: _SaveRequest, *, on_all_ranks: bool) -> None:
-        if saved.path is not None:
-            level = logging.DEBUG if self._for_safety else logging.INFO  # they come ever closer, and are all alike
-            self._for_safety = [*self._for_safety[-1:], saved.path]
-            where = f"on rank {wish.rank} " if self._ranks.world_size > 1 else ""
-            card = Card.of(f"saved a checkpoint, and the job goes on: {where}{wish.why}", [("Saved", saved.path)])
-            level = logging.WARNING if wish.is_needed and not self._has_warned else level
-            self._has_warned |= wish.is_needed
-            message = Message("checkpoint", card, level=level, checkpoint=saved.path, on_all_ranks=on_all_ranks)
-            self._events.emit(message)
-        elif not self._has_failed:
-            self._has_failed = True
-            text = f"a safety checkpoint failed ({saved.failure}). Any earlier one is intact. The guard will try again."
-            self._events.emit(notice(text, on_all_ranks=on_all_ranks))
+        if self._faults.is_off(Feature.WEIGHTS):
+            return "the guard cannot tell whose weights these are"
+        return obstacle
 
     def _save(self, writer: CheckpointWriter, *, alone: bool) -> SaveResult:
-        saver, step = self.saver, self._events.step
+        step = self._events.step
         with self._meter.saving() as note_success:
             if alone and self._ranks.world_size > 1 and writer.write_alone is not None:
-                saved = saver.save_alone(writer.write_alone, step)
+                result = self.saver.save_alone(writer.write_alone, step)
             else:
-                may_wait = writer.may_have_collectives and self._ranks.lag > 0
-                saved = saver.save(writer.write, step, may_have_collectives=may_wait)
-            if saved.path is not None:
+                has_other_ranks = self._ranks.lag > 0
+                may_have_collectives = writer.may_have_collectives and has_other_ranks
+                result = self.saver.save(writer.write, step, may_have_collectives=may_have_collectives)
+            if result.path is not None:
                 self._saved_at = self._meter.steps_run
                 note_success()
-        return saved
-
-    def _last(self, saved: SaveResult) -> ResumePoint:
-        if saved.path is None:
-            return self.without_saving(f"the save failed ({saved.failure})")
-        rows = [("Saved", saved.path), self._resume_row(), ("But", self._backend.resume_caveat())]
-        return ResumePoint(saved.path, rows, is_new=True)
-
-    def without_saving(self, reason: str) -> ResumePoint:
-        if not self._for_safety:
-            return ResumePoint(
-                None, [("Saved", f"nothing, since {reason}. Resume from your last checkpoint, if you have one")]
-            )
-        ago, path = self._meter.steps_run - self._saved_at, self._for_safety[-1]
-        saved = f"{path}\nis {format_count(ago, 'step')} old. There is no newer one, since {reason}"
-        return ResumePoint(path, [("Saved", saved), self._resume_row()])
-
-    def _resume_row(self) -> tuple[str, str]:
-        return "Resume", self._backend.resume_hint.format(folder=self._backend.folder)
+        return result
 
 
 def _describe_risk(checkpoint: Checkpoint) -> str:
-    spec, reading = resources.BY_NAME[checkpoint.resource], checkpoint.reading
+    spec = resources.BY_NAME[checkpoint.resource]
+    reading = checkpoint.reading
     left = f"{spec.format(max(0, reading.room))} is left under {spec.describe_limit(reading)}"
     return f"{spec.describe(reading)} is at {spec.format(reading.level)}, and {left}."

@@ -2,13 +2,15 @@
 
 import contextlib
 import posixpath
+from typing import Any
 
-from guardtrain.checkpoint import formats
+from guardtrain.checkpoint import archive, formats
 from guardtrain.checkpoint.formats import OWN_NAME, UNFINISHED
 from guardtrain.common.file_tree import is_local, list_folder, locate
 
 
 def checkpoint_path(folder: str, step: int, token: str) -> str:
+    """Return the path for a checkpoint of the guard's. `token` is eight random hex digits."""
     return posixpath.join(folder, f"guard-step={step:08d}-{token}.ckpt")
 
 
@@ -38,11 +40,12 @@ def left_unfinished(folder: str, job: str) -> list[str]:
 
 
 def check_written(path: str) -> None:
-    """Raise `FileNotFoundError` if a save has left nothing there, or only a part of its shards."""
+    """Raise `FileNotFoundError` if a save has left nothing there, or only some of its shards."""
     system, inner = locate(path)
     if not system.exists(inner):
         raise FileNotFoundError(f"nothing was written to {path}")
-    if system.isdir(inner) and (missing := formats.missing_part(system, inner)):
+    missing = formats.missing_file(system, inner) if system.isdir(inner) else None
+    if missing:
         raise FileNotFoundError(f"{path} lacks all or part of {missing}. Do all nodes share that folder?")
 
 
@@ -53,7 +56,8 @@ def unmark(path: str) -> None:
 
 
 def is_whole_archive(path: str) -> bool:
-    return formats.is_whole_archive(*locate(path))
+    """Tell whether a checkpoint is one file in torch's format, with its end."""
+    return archive.is_whole(*locate(path))
 
 
 def remove(path: str) -> None:
@@ -63,16 +67,20 @@ def remove(path: str) -> None:
     system, inner = locate(path)
     with contextlib.suppress(OSError):
         if system.isdir(inner):
-            # rm() would read brackets in the folder's name as a pattern.
-            for folder, _, names in list(system.walk(inner, topdown=False)):
-                for name in names:
-                    system.rm_file(posixpath.join(folder, name))
-                if is_local(system):  # a bucket has no folders
-                    system.rmdir(folder)
+            _remove_folder(system, inner)
         else:
             system.rm_file(inner)
     with contextlib.suppress(OSError):
         system.rm_file(inner + UNFINISHED)
+
+
+def _remove_folder(system: Any, root: str) -> None:
+    # The system's own rm() would read brackets in the folder's name as a pattern.
+    for folder, _, names in list(system.walk(root, topdown=False)):
+        for name in names:
+            system.rm_file(posixpath.join(folder, name))
+        if is_local(system):  # a bucket has no folders
+            system.rmdir(folder)
 
 
 def _names_in(folder: str) -> list[str]:

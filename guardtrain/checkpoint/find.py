@@ -1,28 +1,31 @@
-"""Finding the checkpoint that has come furthest, in a job's folder and in those that it points to."""
+"""Finding the checkpoint that has come furthest, in a job's folder and in those that it points to.
+
+The user's own checkpoints may lie elsewhere, and be newer than the guard's. So the guard leaves a *pointer* in its
+folder: a small file that lists the other folders of the job.
+"""
 
 import contextlib
 import json
 import posixpath
 import re
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from guardtrain.checkpoint import formats
-from guardtrain.checkpoint.formats import Checkpoint, checkpoints_among
+from guardtrain.checkpoint.formats import StoredCheckpoint, checkpoints_among
 from guardtrain.checkpoint.seal import is_undamaged
 from guardtrain.common.file_tree import is_local, list_files, list_folder, locate, remove_file
 
 HPC_NAME = re.compile(r"hpc_ckpt_\d+\.ckpt")  # what Lightning saves when Slurm gives notice
-_POINTER = re.compile(r"guard-([0-9a-f]{8})\.json")
-POINTER_FORMAT = 1
+_POINTER_NAME = re.compile(r"guard-(?P<job>[0-9a-f]{8})\.json")
+_POINTER_FORMAT = 1
 
 
 class Pointer(NamedTuple):
-    """Where a job's other checkpoints are. Its fields are the file's keys.
+    """Where a job's other checkpoints are. Its fields are the keys of the pointer's file.
 
     Attributes:
-        hpc_folders: Only `HPC_NAME` is looked for in these, since they may have other jobs below them.
+        folders: The folders that are searched whole.
+        hpc_folders: The folders in which only `HPC_NAME` is looked for, since they may have other jobs below them.
     """
 
     folders: Sequence[str] = ()
@@ -30,40 +33,59 @@ class Pointer(NamedTuple):
 
 
 class _Found(NamedTuple):
+    """A checkpoint that can be resumed from. `address` is its path or its URL, as the user would give it."""
+
     step: int
     modified: float
     address: str
     is_global: bool
-    checkpoint: Checkpoint
+    checkpoint: StoredCheckpoint
+
+    def by_step(self) -> tuple[int, float, str]:
+        """Return the key that sorts the checkpoint that has come furthest last."""
+        return self.step, self.modified, self.address
+
+    def by_time(self) -> tuple[float, str]:
+        """Return the key that sorts the newest checkpoint last."""
+        return self.modified, self.address
 
 
 def latest_in(folders: list[str], *, without: Collection[str] = ()) -> str | None:
     """Return the complete checkpoint that has come furthest, as `latest_checkpoint` describes it."""
-    found = [each for each in _search(folders) if each.address not in without]
-    best = _first_whole(sorted((each for each in found if each.is_global), key=lambda each: each[:3], reverse=True))
+    candidates = [found for found in _resumable(_checkpoints_in(folders)) if found.address not in without]
+    counted = [found for found in candidates if found.is_global]
+    uncounted = [found for found in candidates if not found.is_global]
+    furthest = _first_whole(sorted(counted, key=_Found.by_step, reverse=True))
     # A plain loop counts from 0 in each process, so among its checkpoints the newest has come furthest.
-    uncounted = sorted((each for each in found if not each.is_global), key=lambda each: each[1:3], reverse=True)
-    newest = _first_whole(uncounted)
-    if newest and not (best and best[:3] > (max(each.step for each in uncounted), *newest[1:3])):
-        return newest.address
-    return best.address if best else None
+    newest = _first_whole(sorted(uncounted, key=_Found.by_time, reverse=True))
+    if newest is not None:
+        # For the same reason, it has come at least as far as any other of them.
+        newest = newest._replace(step=max(found.step for found in uncounted))
+    finalists = [found for found in (newest, furthest) if found is not None]
+    return max(finalists, key=_Found.by_step).address if finalists else None
 
 
 def later_of_the_same_job(path: str, folder: str) -> str | None:
-    """The latest checkpoint in `folder` that has come further than the one at `path`, and carries on its job."""
+    """Return the latest checkpoint in `folder` that is of the same job as the one at `path`, and has come further."""
     earlier = _at(path)
-    if earlier is None or (progress := earlier.progress()) is None or (job := earlier.job()) is None:
+    if earlier is None:
         return None
-    found = sorted(_search([folder]), key=lambda each: each[:3], reverse=True)
-    later = _first_whole([each for each in found if each.step > progress.step and each.checkpoint.job() == job])
+    saved = earlier.saved_step()
+    job = earlier.job()
+    if saved is None or job is None:
+        return None
+    candidates = sorted(_resumable(_checkpoints_in([folder])), key=_Found.by_step, reverse=True)
+    later = _first_whole(found for found in candidates if found.step > saved.step and found.checkpoint.job() == job)
     return later.address if later else None
 
 
 def checkpoints_of_fit(name: str, folders: Sequence[str], hpc_folders: Sequence[str]) -> list[tuple[str, int]]:
     """List the path and the step of each checkpoint that claims to be of that fit. The last has come furthest."""
-    hpc = (each for folder in hpc_folders for each in _hpc_checkpoints(folder))
-    found = sorted(_with_progress([*_checkpoints_in(list(folders)), *hpc]), key=lambda each: each[:3])
-    return [(each.address, each.step) for each in found if each.checkpoint.guard_state().get("fit") == name]
+    checkpoints = list(_checkpoints_in(folders))
+    for folder in hpc_folders:
+        checkpoints += _hpc_checkpoints(folder)
+    candidates = sorted(_resumable(checkpoints), key=_Found.by_step)
+    return [(found.address, found.step) for found in candidates if found.checkpoint.guard_state().get("fit") == name]
 
 
 def guard_state_of(path: str) -> dict[str, Any]:
@@ -75,51 +97,51 @@ def guard_state_of(path: str) -> dict[str, Any]:
 def step_of(path: str) -> int | None:
     """Return a checkpoint's `global_step`, or None if it has none or cannot be resumed from."""
     checkpoint = _at(path)
-    progress = checkpoint.progress() if checkpoint else None
-    return progress.step if progress and progress.is_global else None
+    saved = checkpoint.saved_step() if checkpoint else None
+    return saved.step if saved and saved.is_global else None
 
 
 def point_to(folder: str, job: str, pointer: Pointer) -> None:
     """Note in `folder` where the job's other checkpoints are, so that `latest_checkpoint` sees newer ones there."""
     system, root = locate(folder)
-    path = posixpath.join(root, f"guard-{job}.json")
+    path = _pointer_path(root, job)
     known = _read_pointer(system, path)
-    if any(set(new) - set(old) for new, old in zip(pointer, known, strict=True)):
-        lists = {key: sorted({*new, *old}) for key, new, old in zip(Pointer._fields, pointer, known, strict=True)}
-        kept = {key: each for key, each in lists.items() if each or key == "folders"}
-        system.makedirs(root, exist_ok=True)
-        system.pipe_file(path, json.dumps({"format": POINTER_FORMAT, **kept}).encode())
+    if set(pointer.folders) <= set(known.folders) and set(pointer.hpc_folders) <= set(known.hpc_folders):
+        return
+    contents = {"format": _POINTER_FORMAT, "folders": sorted({*pointer.folders, *known.folders})}
+    if hpc_folders := sorted({*pointer.hpc_folders, *known.hpc_folders}):
+        contents["hpc_folders"] = hpc_folders
+    system.makedirs(root, exist_ok=True)
+    system.pipe_file(path, json.dumps(contents).encode())
 
 
 def remove_pointer(folder: str, job: str) -> None:
-    remove_file(posixpath.join(folder, f"guard-{job}.json"))
+    """Delete the job's pointer in `folder`."""
+    remove_file(_pointer_path(folder, job))
+
+
+def _pointer_path(folder: str, job: str) -> str:
+    return posixpath.join(folder, f"guard-{job}.json")
 
 
 def _read_pointer(system: Any, path: str) -> Pointer:
+    """Read what is usable in a pointer's file. A file that is missing or malformed points nowhere."""
     try:
         with system.open(path) as file:
-            lists = json.load(file)
-        return Pointer(*([each for each in lists.get(key, ()) if isinstance(each, str)] for key in Pointer._fields))
+            contents = json.load(file)
+        return Pointer(
+            folders=[folder for folder in contents.get("folders", ()) if isinstance(folder, str)],
+            hpc_folders=[folder for folder in contents.get("hpc_folders", ()) if isinstance(folder, str)],
+        )
     except (OSError, ValueError, AttributeError, TypeError):
         return Pointer()
 
 
-def _search(folders: list[str]) -> list[_Found]:
-    return _with_progress(_checkpoints_in(folders))
-
-
-def _with_progress(candidates: Iterable[Checkpoint]) -> list[_Found]:
-    found = []
-    for checkpoint in candidates:
-        if (progress := checkpoint.progress()) is not None:
-            system, path, (record, *_) = checkpoint
-            address = path if is_local(system) else system.unstrip_protocol(path)
-            found.append(_Found(progress.step, _modified(system, record), address, progress.is_global, checkpoint))
-    return found
-
-
-def _checkpoints_in(folders: list[str]) -> Iterator[Checkpoint]:
-    pending, seen, hpc_folders = list(folders), set(), defaultdict[str, set[str | None]](lambda: {None})
+def _checkpoints_in(folders: Sequence[str]) -> Iterator[StoredCheckpoint]:
+    """Yield the checkpoints in these folders, and in all that their pointers lead to."""
+    pending = list(folders)
+    seen = set()
+    jobs_by_hpc_folder: dict[str, set[str]] = {}
     while pending:
         system, root = locate(pending.pop())
         if (system.protocol, root) in seen or not system.exists(root):
@@ -127,38 +149,57 @@ def _checkpoints_in(folders: list[str]) -> Iterator[Checkpoint]:
         seen.add((system.protocol, root))
         files = list_files(system, root)
         for path in files:
-            if named := _POINTER.fullmatch(posixpath.basename(path)):
+            if named := _POINTER_NAME.fullmatch(posixpath.basename(path)):
                 pointer = _read_pointer(system, path)
                 pending += pointer.folders
                 for folder in pointer.hpc_folders:
-                    hpc_folders[folder].add(named[1])
+                    jobs_by_hpc_folder.setdefault(folder, set()).add(named["job"])
         yield from checkpoints_among(system, files)
-    for folder, jobs in hpc_folders.items():
-        # The tasks of an array often share the working folder.
-        yield from (each for each in _hpc_checkpoints(folder) if each.job() in jobs)
+    for folder, jobs in jobs_by_hpc_folder.items():
+        for checkpoint in _hpc_checkpoints(folder):
+            job = checkpoint.job()
+            if job is None or job in jobs:  # the tasks of an array often share the working folder
+                yield checkpoint
 
 
-def _hpc_checkpoints(folder: str) -> Iterator[Checkpoint]:
+def _hpc_checkpoints(folder: str) -> Iterator[StoredCheckpoint]:
     system, root = locate(folder)
-    for path in (each for each in list_folder(system, root) if HPC_NAME.fullmatch(posixpath.basename(each))):
-        yield from checkpoints_among(system, list_files(system, path))
+    for path in list_folder(system, root):
+        if HPC_NAME.fullmatch(posixpath.basename(path)):
+            yield from checkpoints_among(system, list_files(system, path))
 
 
-def _first_whole(found: Iterable[_Found]) -> _Found | None:
-    for each in found:
+def _resumable(checkpoints: Iterable[StoredCheckpoint]) -> Iterator[_Found]:
+    """Read each checkpoint's step, and leave out those that have none."""
+    for checkpoint in checkpoints:
+        saved = checkpoint.saved_step()
+        if saved is None:
+            continue
+        system = checkpoint.system
+        yield _Found(
+            step=saved.step,
+            modified=_modified(system, checkpoint.state_files[0]),
+            address=checkpoint.path if is_local(system) else system.unstrip_protocol(checkpoint.path),
+            is_global=saved.is_global,
+            checkpoint=checkpoint,
+        )
+
+
+def _first_whole(candidates: Iterable[_Found]) -> _Found | None:
+    for found in candidates:
         with contextlib.suppress(OSError):  # it has been pruned since
-            system, path, records = each.checkpoint
-            has_all_parts = records == (path,) or formats.missing_part(system, path) is None
-            if has_all_parts and is_undamaged(each.address):
-                return each
+            if found.checkpoint.has_all_files() and is_undamaged(found.address):
+                return found
     return None
 
 
-def _at(path: str) -> Checkpoint | None:
+def _at(path: str) -> StoredCheckpoint | None:
+    """Return the checkpoint at exactly this path. Any one file counts as a checkpoint."""
     system, inner = locate(path)
     if system.isfile(inner):
-        return Checkpoint(system, inner, (inner,))
-    return next((each for each in checkpoints_among(system, list_files(system, inner)) if each.path == inner), None)
+        return StoredCheckpoint(system, inner, state_files=(inner,))
+    checkpoints = checkpoints_among(system, list_files(system, inner))
+    return next((checkpoint for checkpoint in checkpoints if checkpoint.path == inner), None)
 
 
 def _modified(system: Any, path: str) -> float:

@@ -1,133 +1,155 @@
-"""Telling from a checkpoint's files how far it has come and whether it is whole. Nothing in them is executed."""
+"""Telling from a checkpoint's files how far it has come and whether it is whole. Nothing in them is executed.
+
+Four layouts are read:
+
+- one file that ends in ``.ckpt``;
+- a folder of torch.distributed.checkpoint, with shards, their index, and Lightning's state beside them;
+- a folder of DeepSpeed's, whose tag names a subfolder and is written last;
+- a folder that the guard has named, with whatever a plain loop has saved in it.
+"""
 
 import contextlib
 import pickle
 import posixpath
 import re
-import zipfile
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from guardtrain.checkpoint import archive
-from guardtrain.checkpoint.inert import is_cut, load_inert
+from guardtrain.checkpoint.state import COMPILE_STATE_KEY
 from guardtrain.common.file_tree import list_files
 
 OWN_NAME = re.compile(r"guard-step=(\d+)-[0-9a-f]{8}\.ckpt")
-UNFINISHED = ".unfinished"
-_SHARD_INDEX, _BESIDE_SHARDS, _SHARD = ".metadata", "meta.pt", ".distcp"
-_DEEPSPEED_TAG, _DEEPSPEED_STATE = "latest", "model_states.pt"  # the tag names a subfolder, and is written last
+UNFINISHED = ".unfinished"  # a checkpoint is being written while a file has its name and this suffix
+SHARD = ".distcp"
+_SHARD_INDEX = ".metadata"
+_BESIDE_SHARDS = "meta.pt"
+_DEEPSPEED_TAG = "latest"
+_DEEPSPEED_MODEL = "model_states.pt"
+_DEEPSPEED_OPTIMIZER = "optim_states.pt"
 
 
-class Progress(NamedTuple):
-    """`is_global` if the step is the checkpoint's own `global_step`, and not just in the guard's name for it."""
+class SavedStep(NamedTuple):
+    """How far a checkpoint has come.
+
+    Attributes:
+        is_global: Whether the step is the checkpoint's own `global_step`, and not just in the guard's name for it.
+    """
 
     step: int
     is_global: bool
 
 
-class Checkpoint(NamedTuple):
-    """A file or a folder on an fsspec file system. `records` are the files that may have its step."""
+class StoredCheckpoint(NamedTuple):
+    """A checkpoint on an fsspec file system, which is a file or a folder.
+
+    Attributes:
+        state_files: The files that may have the checkpoint's step and the guard's state.
+    """
 
     system: Any
     path: str
-    records: tuple[str, ...]
+    state_files: tuple[str, ...]
 
-    def progress(self) -> Progress | None:
-        """None if it cannot be resumed from."""
-        own, by_name = OWN_NAME.fullmatch(posixpath.basename(self.path)), None
-        for record in self.records:
+    def saved_step(self) -> SavedStep | None:
+        """Read how far the checkpoint has come. Return None if it cannot be resumed from."""
+        is_readable = False
+        for file in self.state_files:
             with contextlib.suppress(*archive.DAMAGE):
-                if (step := _step_in(self.system, record)) is not None:
-                    return Progress(step, True)
-                by_name = Progress(int(own[1]), False) if own else None
-        return by_name
+                step = _global_step_in(archive.read_contents(self.system, file))
+                if step is not None:
+                    return SavedStep(step, is_global=True)
+                is_readable = True
+        own_name = OWN_NAME.fullmatch(posixpath.basename(self.path))
+        if is_readable and own_name:
+            return SavedStep(int(own_name[1]), is_global=False)
+        return None
 
     def job(self) -> str | None:
-        """The name that the guard's state in it has."""
+        """Read the name of the job that wrote the checkpoint, if that job had a guard."""
         return self.guard_state().get("job")
 
     def guard_state(self) -> dict[str, Any]:
-        """Empty if it has none."""
+        """Read the guard's state in the checkpoint, which is empty if it has none."""
         with contextlib.suppress(*archive.DAMAGE):
-            match load_inert(_read_pickle(self.system, self.records[0])):
+            match archive.read_contents(self.system, self.state_files[0]):
                 case {"callbacks": dict(states)}:
-                    guards = (each for each in states.values() if isinstance(each, dict) and "verdict" in each)
-                    return next(guards, {})
+                    for state in states.values():
+                        if isinstance(state, dict) and COMPILE_STATE_KEY in state:
+                            return state
         return {}
 
-
-def missing_part(system: Any, path: str) -> str | None:
-    """The name of a file that a sharded checkpoint lacks, or has cut short. It is slow with many shards."""
-    sizes = list_files(system, path)
-    indexes = [each for each in sizes if each.endswith(_SHARD_INDEX)]  # one a rank, if torch used no collectives
-    if {posixpath.dirname(each) for each in sizes if each.endswith(_SHARD)} - set(map(posixpath.dirname, indexes)):
-        return _SHARD_INDEX
-    for index in indexes:
-        pickled, folder = system.cat_file(index), posixpath.dirname(index)
-        contents = load_inert(pickled)
-        if contents is None and pickled.startswith(pickle.PROTO) and is_cut(pickled):
-            return posixpath.basename(index)
-        for name, end in _shard_ends(contents):
-            if sizes.get(f"{folder}/{name}", -1) < end:
-                return name
-    if f"{path}/{_DEEPSPEED_TAG}" not in sizes:
-        return None
-    of_deepspeed = (each for each in sizes if each.endswith((_DEEPSPEED_STATE, "optim_states.pt")))
-    return next((posixpath.basename(each) for each in of_deepspeed if not is_whole_archive(system, each)), None)
+    def has_all_files(self) -> bool:
+        """Tell whether no file of a sharded checkpoint is missing or cut short."""
+        is_one_file = self.state_files == (self.path,)
+        return is_one_file or missing_file(self.system, self.path) is None
 
 
-def is_whole_archive(system: Any, path: str) -> bool:
-    """Whether it is one file in torch's format, with its end."""
-    if not system.isfile(path):
-        return False
-    with system.open(path) as file:
-        return zipfile.is_zipfile(file)
-
-
-def checkpoints_among(system: Any, files: Collection[str]) -> Iterator[Checkpoint]:
-    """Those that are not marked unfinished."""
-    known: dict[str, list[str]] = {}  # of layouts that are known
-    others: dict[str, list[str]] = {}
+def checkpoints_among(system: Any, files: Collection[str]) -> Iterator[StoredCheckpoint]:
+    """Yield the checkpoints that these files make up, except those that are marked as unfinished."""
+    known: dict[str, list[str]] = {}  # the state files of each checkpoint whose layout is known
+    others: dict[str, list[str]] = {}  # the files of each other folder that the guard has named
     for file in sorted(files):
         folder, name = posixpath.split(file)
         above, subfolder = posixpath.split(folder)
         if name == _BESIDE_SHARDS and f"{folder}/{_SHARD_INDEX}" in files:
             known[folder] = [file]
-        elif name.endswith(_DEEPSPEED_STATE) and subfolder == "checkpoint" and f"{above}/{_DEEPSPEED_TAG}" in files:
+        elif name.endswith(_DEEPSPEED_MODEL) and subfolder == "checkpoint" and f"{above}/{_DEEPSPEED_TAG}" in files:
             known.setdefault(above, [file])
         elif OWN_NAME.fullmatch(subfolder):
-            others.setdefault(folder, []).extend([] if name.endswith(_SHARD) else [file])
+            if not name.endswith(SHARD):
+                others.setdefault(folder, []).append(file)
         elif file.endswith(".ckpt"):
             known[file] = [file]
-    for path, records in (others | known).items():
-        if records and path + UNFINISHED not in files:
-            yield Checkpoint(system, path, tuple(records))
+    for path, state_files in (others | known).items():
+        if path + UNFINISHED not in files:
+            yield StoredCheckpoint(system, path, tuple(state_files))
+
+
+def missing_file(system: Any, path: str) -> str | None:
+    """Return the name of a file that a sharded checkpoint lacks, or has cut short. It is slow with many shards."""
+    sizes = list_files(system, path)
+    missing = _missing_shard(system, sizes)
+    if missing is None and f"{path}/{_DEEPSPEED_TAG}" in sizes:
+        return _cut_deepspeed_file(system, sizes)
+    return missing
+
+
+def _missing_shard(system: Any, sizes: dict[str, int]) -> str | None:
+    indexes = [file for file in sizes if file.endswith(_SHARD_INDEX)]  # one a rank, if torch used no collectives
+    folders_with_shards = {posixpath.dirname(file) for file in sizes if file.endswith(SHARD)}
+    if folders_with_shards - set(map(posixpath.dirname, indexes)):
+        return _SHARD_INDEX
+    for index in indexes:
+        folder, index_name = posixpath.split(index)
+        pickled = system.cat_file(index)
+        contents = archive.load_inert(pickled)
+        if contents is None and pickled.startswith(pickle.PROTO) and archive.is_cut(pickled):
+            return index_name
+        for name, end in _shard_ends(contents):
+            if sizes.get(f"{folder}/{name}", -1) < end:
+                return name
+    return None
 
 
 def _shard_ends(index: Any) -> list[tuple[str, int]]:
-    """Empty for an index of a shape that is not known."""
+    """List each tensor's file, and where in it the tensor ends. An index of an unknown shape gives nothing."""
     try:
-        parts = (each.state for each in index.state["storage_data"].values())
-        return [(each["relative_path"], each["offset"] + each["length"]) for each in parts]
+        places = (place.state for place in index.state["storage_data"].values())
+        return [(place["relative_path"], place["offset"] + place["length"]) for place in places]
     except (AttributeError, KeyError, TypeError):
         return []
 
 
-def _read_pickle(system: Any, path: str) -> bytes:
-    """Read the pickle of a file in torch's format. A plain loop may save in any other, which gives that of None."""
-    with system.open(path) as file:
-        if not file.read(1):
-            raise EOFError
-        pickled = archive.pickle_in(archive.open_archive(file)) if archive.begins_like_one(file) else None
-    return pickle.dumps(None) if pickled is None else pickled
+def _cut_deepspeed_file(system: Any, files: Collection[str]) -> str | None:
+    for file in files:
+        if file.endswith((_DEEPSPEED_MODEL, _DEEPSPEED_OPTIMIZER)) and not archive.is_whole(system, file):
+            return posixpath.basename(file)
+    return None
 
 
-def _step_in(system: Any, path: str) -> int | None:
-    """Read the `global_step` at the top of a checkpoint. Return None if it has none, or has only weights."""
-    pickled = _read_pickle(system, path)
-    contents = load_inert(pickled)
-    if contents is None and is_cut(pickled):
-        raise EOFError
+def _global_step_in(contents: object) -> int | None:
+    """Return the `global_step` at the top of a checkpoint, or None if it has none, or has only weights."""
     if not isinstance(contents, dict):
         return None
     has_weights_only = "pytorch-lightning_version" in contents and "lr_schedulers" not in contents

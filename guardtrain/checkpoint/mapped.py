@@ -9,7 +9,7 @@ import torch
 
 
 def can_be_mapped(path: str) -> bool:
-    """Tell whether it is a local archive. Windows could not prune a file that is still mapped."""
+    """Tell whether a checkpoint is a local archive. Windows could not prune a file that is still mapped."""
     return sys.platform != "win32" and os.path.isfile(path) and zipfile.is_zipfile(path)
 
 
@@ -20,12 +20,16 @@ def load(path: str, *, optimizes_on_the_host: bool, **options: Any) -> Any:
     All else is copied here, since its owner would keep it, and the file may be pruned or overwritten.
 
     Args:
-        options: Those of `torch.load`.
+        optimizes_on_the_host: Whether the optimizers' state stays on the host, so that they would keep the mapping.
+        options: The other arguments of `torch.load`.
     """
     checkpoint = torch.load(path, mmap=True, **options)
-    for key, part in checkpoint.items() if isinstance(checkpoint, dict) else ():
+    if not isinstance(checkpoint, dict):
+        return checkpoint
+    for key, value in checkpoint.items():
         if key != "state_dict":
-            _unmap(part, set(), only_scalars=key == "optimizer_states" and not optimizes_on_the_host)
+            goes_to_a_device = key == "optimizer_states" and not optimizes_on_the_host
+            _unmap(value, set(), only_scalars=goes_to_a_device)
     return checkpoint
 
 
@@ -34,9 +38,10 @@ def _unmap(value: Any, seen: set[int], *, only_scalars: bool) -> None:
     if id(value) in seen:
         return
     if isinstance(value, torch.Tensor):
-        if not (only_scalars and value.ndim):
+        if value.ndim == 0 or not only_scalars:
             value.data = value.detach().clone()
     elif isinstance(value, dict | list | tuple):
         seen.add(id(value))
-        for part in value.values() if isinstance(value, dict) else value:
-            _unmap(part, seen, only_scalars=only_scalars)
+        members = value.values() if isinstance(value, dict) else value
+        for member in members:
+            _unmap(member, seen, only_scalars=only_scalars)

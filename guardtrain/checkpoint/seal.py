@@ -9,10 +9,11 @@ import hashlib
 from typing import IO, Any
 
 from guardtrain.checkpoint import archive
+from guardtrain.checkpoint.formats import SHARD
 from guardtrain.common.file_tree import list_files, locate
 from guardtrain.common.sizes import MIB
 
-_SAMPLED_BYTES = 32 * MIB  # at each end of a file in another format
+_SAMPLED_BYTES = 32 * MIB  # a seal covers this much at each end of a file that is no archive
 
 
 def seal_of(path: str) -> str:
@@ -34,6 +35,7 @@ def seal_of(path: str) -> str:
 
 
 def has_seal(path: str, seal: str) -> bool:
+    """Tell whether a checkpoint is there, and still has this seal."""
     try:
         return seal_of(path) == seal
     except archive.DAMAGE:
@@ -41,7 +43,7 @@ def has_seal(path: str, seal: str) -> bool:
 
 
 def is_undamaged(path: str) -> bool:
-    """Read each archive in the checkpoint against its checksums."""
+    """Tell whether each archive in a checkpoint matches its checksums. This reads all of it."""
     try:
         system, files = _files_of(path)
         for name in files:
@@ -63,7 +65,7 @@ def _files_of(path: str) -> tuple[Any, dict[str, int]]:
 
 def _is_one_archive(name: str, file: IO[bytes]) -> bool:
     # A shard of torch.distributed.checkpoint is many archives, one after the other.
-    return not name.endswith(".distcp") and archive.begins_like_one(file)
+    return not name.endswith(SHARD) and archive.begins_like_one(file)
 
 
 def _add_archive(seal: "hashlib._Hash", file: IO[bytes]) -> None:

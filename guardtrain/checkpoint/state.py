@@ -7,6 +7,7 @@ from guardtrain.common.job_names import new_name
 from guardtrain.policy.arrangement import Arrangement
 
 STATE_FORMAT = 1
+COMPILE_STATE_KEY = "verdict"  # under which `compile_state` is stored. No other callback's state has this key
 
 
 @dataclass(frozen=True)
@@ -14,9 +15,9 @@ class GuardState:
     """What a job carries across its restarts.
 
     Attributes:
-        job: Its name.
-        saved: The checkpoints that the guard wrote for it.
-        compile_state: The rungs that it settled on, with what that depends on.
+        job: The job's name.
+        saved: The checkpoints that the guard wrote for the job.
+        compile_state: The rungs that the job has settled on, with the versions that they depend on.
     """
 
     job: str = field(default_factory=new_name)
@@ -24,38 +25,51 @@ class GuardState:
     compile_state: dict[str, Any] | None = None
 
     def as_plain_data(self) -> dict[str, Any]:
-        return {"format": STATE_FORMAT, "job": self.job, "saved": list(self.saved), "verdict": self.compile_state}
+        """Return the state as a checkpoint keeps it."""
+        return {
+            "format": STATE_FORMAT,
+            "job": self.job,
+            "saved": list(self.saved),
+            COMPILE_STATE_KEY: self.compile_state,
+        }
 
 
 def read_state(stored: object) -> GuardState:
-    """Check what a checkpoint had.
+    """Check the guard's state as a checkpoint had it, and return it.
 
     Raises:
-        ValueError: Saying what it is or has that cannot be used.
+        ValueError: If it cannot be used. The message follows the words "the checkpoint's guard state".
     """
     if not isinstance(stored, dict):
         raise ValueError(f"is a {type(stored).__name__} and no dict")
     if stored.get("format") != STATE_FORMAT:
         raise ValueError(f"has the unknown format {stored.get('format')!r:.40}")
-    job, saved, compile_state = stored.get("job") or GuardState().job, stored.get("saved", []), stored.get("verdict")
-    is_valid = {
-        "job": isinstance(job, str) and job.isalnum(),
-        "saved": isinstance(saved, (list, tuple)) and all(isinstance(each, str) for each in saved),
-        "verdict": compile_state is None or (isinstance(compile_state, dict) and _has_a_rung(compile_state)),
-    }
-    for key in (key for key in is_valid if not is_valid[key]):
-        raise ValueError(f"has the malformed {key}={stored[key]!r:.80}")
+    job = stored.get("job") or new_name()
+    if not (isinstance(job, str) and job.isalnum()):
+        raise _malformed("job", job)
+    saved = stored.get("saved", [])
+    if not (isinstance(saved, (list, tuple)) and all(isinstance(path, str) for path in saved)):
+        raise _malformed("saved", saved)
+    compile_state = stored.get(COMPILE_STATE_KEY)
+    if compile_state is not None and not _is_compile_state(compile_state):
+        raise _malformed(COMPILE_STATE_KEY, compile_state)
     return GuardState(job, tuple(saved), compile_state)
 
 
-def _has_a_rung(compile_state: dict[str, Any]) -> bool:
-    rung, ladder = compile_state.get("rung"), compile_state.get("ladder")
+def _malformed(key: str, value: object) -> ValueError:
+    return ValueError(f"has the malformed {key}={value!r:.80}")
+
+
+def _is_compile_state(stored: object) -> bool:
+    """Tell whether a stored value names a rung of its own ladder, which is the lowest of any arrangement in it."""
+    match stored:
+        case {"rung": int(rung), "ladder": [*ladder], **others} if 0 <= rung < len(ladder):
+            return "arrangement" not in others or _lowest_rung(others["arrangement"]) == rung
+    return False
+
+
+def _lowest_rung(arrangement: object) -> int | None:
     try:
-        lowest = (
-            Arrangement.from_plain_data(compile_state["arrangement"]).lowest.index
-            if "arrangement" in compile_state
-            else rung
-        )
+        return Arrangement.from_plain_data(arrangement).lowest.index
     except (KeyError, TypeError, AttributeError):
-        return False
-    return isinstance(rung, int) and isinstance(ladder, (list, tuple)) and 0 <= rung < len(ladder) and lowest == rung
+        return None

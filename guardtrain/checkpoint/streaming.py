@@ -10,15 +10,16 @@ import torch
 
 from guardtrain.common.sizes import MIB
 
-_BLOCK = 5 * MIB  # the least part that S3 takes
-_MOST_BLOCKS = 8_000  # it takes 10,000, and the size is an estimate
-_CHUNK = MIB
+_LEAST_BLOCK_BYTES = 5 * MIB  # S3 takes no smaller block of an upload
+_MOST_BLOCKS = 8_000  # S3 takes 10,000 blocks, and a checkpoint's size is only an estimate
+_CHUNK_BYTES = MIB  # the most that a file is handed at once
 
 
 def stream(checkpoint: object, path: str, size: float) -> None:
-    """`torch.save` to a path or a URL, of something of about `size` bytes."""
+    """Write a checkpoint of about `size` bytes to a path or a URL, with `torch.save`."""
     system, inner = fsspec.core.url_to_fs(path)
-    with system.open(inner, "wb", block_size=max(_BLOCK, int(size / _MOST_BLOCKS))) as file:
+    block_size = max(_LEAST_BLOCK_BYTES, int(size / _MOST_BLOCKS))
+    with system.open(inner, "wb", block_size=block_size) as file:
         chunks = _InChunks(file)
         try:
             torch.save(checkpoint, chunks)  # type: ignore[arg-type]
@@ -31,17 +32,19 @@ def stream(checkpoint: object, path: str, size: float) -> None:
 
 
 def buffer_bytes(folder: str) -> int:
-    """What `stream` holds of a file there at once: a block of an upload, and a copy of it on its way."""
-    return 0 if _is_local(folder) else 2 * _BLOCK
+    """Return what `stream` holds of a file in this folder: a block of an upload, and a copy of it on its way."""
+    return 0 if _is_local(folder) else 2 * _LEAST_BLOCK_BYTES
 
 
 def is_in_memory(folder: str) -> bool:
-    """Whether its files take host memory, as those in a tmpfs do."""
+    """Tell whether a folder's files take host memory, as those in a tmpfs do."""
     if not _is_local(folder):
         return False
     path = Path(os.path.realpath(fsspec.core.strip_protocol(folder)))
-    mounts = [each for each in psutil.disk_partitions(all=True) if path.is_relative_to(each.mountpoint)]
-    return bool(mounts) and max(reversed(mounts), key=lambda each: len(each.mountpoint)).fstype in ("tmpfs", "ramfs")
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.is_relative_to(mount.mountpoint)]
+    # Of two mounts at the same place, the later one is in force.
+    innermost = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    return innermost is not None and innermost.fstype in ("tmpfs", "ramfs")
 
 
 def _is_local(folder: str) -> bool:
@@ -49,17 +52,22 @@ def _is_local(folder: str) -> bool:
 
 
 class _InChunks:
-    """A remote file copies whatever it is given at once, and torch gives it whole tensors."""
+    """Hands a file small chunks. A remote file copies whatever it is given at once, and torch gives it whole tensors.
+
+    Attributes:
+        error: The file's first error, which torch would hide behind one of its own.
+    """
 
     def __init__(self, file: Any) -> None:
-        self._file, self.flush = file, file.flush
+        self._file = file
+        self.flush = file.flush
         self.error: Exception | None = None
 
     def write(self, data: bytes) -> int:
         view = memoryview(data)
         try:
-            for start in range(0, len(view), _CHUNK):
-                self._file.write(view[start : start + _CHUNK])
+            for start in range(0, len(view), _CHUNK_BYTES):
+                self._file.write(view[start : start + _CHUNK_BYTES])
         except Exception as error:
             self.error = self.error or error
             raise

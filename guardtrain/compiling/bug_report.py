@@ -8,7 +8,8 @@ from guardtrain import __version__
 from guardtrain import torch_internals as internals
 from guardtrain.common.cards import Card
 from guardtrain.common.text import terminal_text
-from guardtrain.compiling.ladder import Ladder, fingerprint
+from guardtrain.compiling.ladder import Ladder
+from guardtrain.compiling.rungs import Rung, triton_version
 from guardtrain.compiling.words import describe_rungs, describe_step_time
 from guardtrain.policy.reports import CuredByRung, RungFigures
 from guardtrain.sensing.resources import BY_NAME
@@ -18,35 +19,58 @@ def bug_report(
     report: CuredByRung, explanation: str, ladder: Ladder, model: torch.nn.Module, device: torch.device | None
 ) -> str:
     """Return the text of the report. `explanation` is what the diagnosis says of the cause."""
-    account, cure, spec = report.account, report.account.finding.cure, BY_NAME[report.account.resource]
+    account = report.account
+    spec = BY_NAME[account.resource]
+    cure = account.finding.cure
     assert cure is not None
-    modules, is_on_cuda = dict(model.named_modules()), device and device.type == "cuda"
-    rung = ladder.rung_at(cure.leaky.placement)
-    names = [name for each in cure.sound for name in each.parts] or ladder.parts.names or [""]
-    kinds = {name: type(internals.uncompiled(modules[name])) for name in names if name in modules}
-    versions = {
-        "torch": torch.__version__,
-        "Triton": fingerprint([])["triton"],
-        "CUDA": torch.version.cuda,
-        "Python": platform.python_version(),
-        "guardtrain": __version__,
-    }
-
-    def describe(figures: RungFigures) -> str:
-        time = f", which takes {describe_step_time(figures.step_time)}" if figures.step_time else ""
-        return f"{describe_rungs(figures.rung)}: {spec.format(max(0.0, figures.rate))} a step{time}"
-
+    cured_parts = [name for rung in cure.sound for name in rung.parts]
     card = Card.of(
         f"torch.compile: {spec.describe(account.reading)} grows by {spec.format(account.finding.rate)} a step",
         [
             ("Finding", explanation),
-            ("Rung", ", ".join([rung.label, *(f"{key}={value!r}" for key, value in rung.settings.items())])),
-            ("Part", "\n".join(f"{name or 'the model'} ({kind.__qualname__})" for name, kind in kinds.items())),
-            ("Growth", "\n".join(map(describe, report.figures))),
+            ("Rung", _describe_settings(ladder.rung_at(cure.leaky.placement))),
+            ("Part", _describe_classes(model, cured_parts or list(ladder.parts.names) or [""])),
+            ("Growth", "\n".join(_describe_growth(account.resource, figures) for figures in report.figures)),
             ("Method", "one training run, moved from rung to rung between steps, with its weights and data"),
-            ("Versions", ", ".join(f"{name} {version}" for name, version in versions.items() if version)),
+            ("Versions", _describe_versions()),
             ("System", f"{platform.system()} {platform.machine()}, {' '.join(platform.libc_ver())}".rstrip(", ")),
-            ("Device", torch.cuda.get_device_name(device) if is_on_cuda else str(device or "cpu")),
+            ("Device", _describe_device(device)),
         ],
     )
     return terminal_text(card.text) + "\n"
+
+
+def _describe_settings(rung: Rung) -> str:
+    settings = [f"{key}={value!r}" for key, value in rung.settings.items()]
+    return ", ".join([rung.label, *settings])
+
+
+def _describe_classes(model: torch.nn.Module, parts: list[str]) -> str:
+    modules = dict(model.named_modules())
+    classes = {name: type(internals.uncompiled(modules[name])) for name in parts if name in modules}
+    return "\n".join(f"{name or 'the model'} ({kind.__qualname__})" for name, kind in classes.items())
+
+
+def _describe_growth(resource: str, figures: RungFigures) -> str:
+    rate = BY_NAME[resource].format(max(0.0, figures.rate))
+    text = f"{describe_rungs(figures.rung)}: {rate} a step"
+    if figures.step_time:
+        text += f", which takes {describe_step_time(figures.step_time)}"
+    return text
+
+
+def _describe_versions() -> str:
+    versions = {
+        "torch": torch.__version__,
+        "Triton": triton_version(),
+        "CUDA": torch.version.cuda,
+        "Python": platform.python_version(),
+        "guardtrain": __version__,
+    }
+    return ", ".join(f"{name} {version}" for name, version in versions.items() if version)
+
+
+def _describe_device(device: torch.device | None) -> str:
+    if device is not None and device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return str(device or "cpu")

@@ -1,4 +1,8 @@
-"""CUDA graphs write each batch's results over the last one's, in pools of their own. What that asks of a run."""
+"""Keeping gradients safe from CUDA graphs, and freeing the graphs' pools.
+
+CUDA graphs write each batch's results over the last one's, in pools of their own. A gradient that outlives its batch,
+as under accumulation, has to be copied out of the pool before the next batch begins.
+"""
 
 import gc
 
@@ -15,13 +19,13 @@ class BatchMarker:
 
     def __init__(self, model: nn.Module) -> None:
         self._parameters = list(model.parameters())
-        # For each parameter's id, the gradient that needs no copy: it is one, or an optimizer has spent it.
+        # For each parameter's id, the gradient that needs no copy: it is a copy, or an optimizer has spent it.
         self._settled: dict[int, TensorWeakRef] = {}
-        self._hook = register_optimizer_step_post_hook(self._note_step)
         self._was_marked = internals.cuda_graph_marks().mark_step_counter != 0
+        self._hook = register_optimizer_step_post_hook(self._note_step)
 
     def begin_batch(self) -> bool:
-        """Returns whether there was room for every copy."""
+        """Copy the gradients out, and mark the new batch. Return whether there was room for every copy."""
         had_room = True
         for parameter in self._parameters:
             settled = self._settled.get(id(parameter))
@@ -32,6 +36,7 @@ class BatchMarker:
         return had_room
 
     def remove(self) -> None:
+        """Stop marking batches."""
         self._hook.remove()
         if not self._was_marked:  # once it has seen a mark, torch stops finding where batches begin by itself
             internals.cuda_graph_marks().mark_step_counter = 0
@@ -39,12 +44,13 @@ class BatchMarker:
     def _note_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         for group in optimizer.param_groups:
             for parameter in group["params"]:
-                # A first gradient is copied even when spent, since `set_to_none=False` would go on using it.
+                # A first gradient is copied even when spent, since `set_to_none=False` would keep using it.
                 if id(parameter) in self._settled and parameter.grad is not None:
                     self._settled[id(parameter)] = TensorWeakRef(parameter.grad)
 
 
 def release_pools(model: nn.Module) -> None:
+    """Free the pools of all CUDA graphs in the process, having copied the model's gradients out of them."""
     for parameter in model.parameters():
         _copy_out_gradient(parameter)
     # The pools outlive a stance. Only a reset frees them, at the price of recompiling other models.
@@ -54,7 +60,10 @@ def release_pools(model: nn.Module) -> None:
 
 
 def _copy_out_gradient(parameter: nn.Parameter) -> bool:
-    """Returns whether there was room. A lack of it is not raised, since the gradient may never be needed."""
+    """Replace a gradient with a copy, and return whether there was room.
+
+    A lack of room is not raised, since the gradient may never be needed.
+    """
     gradient = parameter.grad
     # Shards, and views of DDP's buckets, are in no pool.
     if type(gradient) is torch.Tensor and internals.view_base(gradient) is None:

@@ -1,4 +1,4 @@
-"""Putting the job on the rung that the ranks have agreed on."""
+"""Putting the job on the rung that the ranks have agreed on, and keeping that rung across restarts."""
 
 import logging
 from collections.abc import Callable
@@ -9,8 +9,8 @@ from torch import nn
 
 from guardtrain.common.faults import Faults, Feature
 from guardtrain.common.message import Message, notice
-from guardtrain.compiling.ladder import Ladder, fingerprint
-from guardtrain.compiling.rungs import EAGER, Rung
+from guardtrain.compiling.ladder import Ladder, UnusedLadder
+from guardtrain.compiling.rungs import EAGER, Rung, fingerprint
 from guardtrain.compiling.step_times import StepTimes
 from guardtrain.compiling.words import describe_rungs
 from guardtrain.policy import thresholds
@@ -19,7 +19,7 @@ from guardtrain.policy.arrangement import TOP, Arrangement, named_rungs, on_rung
 from guardtrain.policy.observations import LadderReading
 from guardtrain.policy.settings import RungTraits
 
-MOST_SHARE = 1 / 2  # for one holder, kind of bytes or line to stand for the whole
+_STUCK_POOL_SHARE = 1 / 2  # if more of the pools of CUDA graphs is left after a move, they were not freed
 
 
 @dataclass(frozen=True)
@@ -39,29 +39,31 @@ class CompileOptions:
 
 
 def traits_of(rungs: list[Rung]) -> tuple[RungTraits, ...]:
+    """Describe the rungs as plain data, for the policy."""
     return tuple(
         RungTraits(
-            each.label,
-            is_eager=each == EAGER,
-            is_unfused=each.is_unfused,
-            is_users=each.is_users,
-            is_dynamic=each.is_dynamic,
-            can_drop_cuda_graphs=each.is_users or each.without_cuda_graphs() not in rungs,
+            rung.label,
+            is_eager=rung == EAGER,
+            is_unfused=rung.is_unfused,
+            is_users=rung.is_users,
+            is_dynamic=rung.is_dynamic,
+            can_drop_cuda_graphs=rung.is_users or rung.without_cuda_graphs() not in rungs,
         )
-        for each in rungs
+        for rung in rungs
     )
 
 
 class Fallback:
-    """Owns the ladder for one run.
+    """Owns the ladder for one run. A fault in it switches compiling off, and the job stays on the rung that it has.
 
     Args:
         read_pools: Gives what is free in the device's private pools, and the room beside them.
+        may_change: Whether the run may move to another rung.
 
     Attributes:
         wanted: The arrangement that this rank asks for.
-        settled: The one that concluded verdicts put the job on.
-        times: Of the steps in the present one, once something is compiled that may have to step down.
+        settled: The arrangement that finished trials have put the job on. A checkpoint keeps it.
+        times: The times of the steps in the present arrangement, once something is compiled that may have to step down.
     """
 
     def __init__(
@@ -74,37 +76,47 @@ class Fallback:
         *,
         may_change: bool,
     ) -> None:
-        self.ladder = Ladder(model, options.rungs)
-        self.wanted = self.settled = TOP
+        self.ladder = faults.isolate(Feature.COMPILING, Ladder, model, options.rungs) or UnusedLadder(model)
+        self.wanted = TOP
+        self.settled = TOP
         self.times: StepTimes | None = None
-        self._options, self._faults, self._emit, self._read_pools = options, faults, emit, read_pools
+        self._options = options
+        self._faults = faults
+        self._emit = emit
+        self._read_pools = read_pools
         self._may_change = may_change and len(options.rungs) > 1
-        self._entered_at, self._has_told_of_gradients, self._is_stuck = 0, False, False
+        self._first_step_on_rung = 0
+        self._has_told_of_gradients = False
+        self._is_stuck = False  # whether pools that could not be freed keep the job on its rung
 
     @property
     def is_settled(self) -> bool:
-        """Whether no change of rung is under way, and dynamo has not been at work since the last reading."""
+        """Tell whether no change of rung is under way, and dynamo has not been at work since the last reading."""
         return self._is_stuck or (self.wanted is self.ladder.arrangement and self.ladder.is_unchanged)
 
     def prepare(self) -> None:
+        """Make the model safe to run compiled, before anything calls it."""
         if self._options.compiles:
             self._faults.isolate(Feature.COMPILING, self.ladder.prepare)
 
     def start(self, compile_state: dict[str, Any] | None, step: int) -> None:
-        """Compile, on the rungs that an earlier run of this job concluded on."""
-        self._entered_at = step
+        """Compile the model, on the rungs that an earlier run of this job settled on if there is a `compile_state`."""
+        self._first_step_on_rung = step
         if self._options.compiles:
             self._faults.isolate(Feature.COMPILING, self._start, compile_state)
 
     def compile_state(self) -> dict[str, Any] | None:
+        """Return the settled rungs as a checkpoint keeps them, or None if the job has never stepped down."""
         if self.settled == TOP:
             return None
-        compile_state = {**fingerprint(self.ladder.rungs), "rung": self.settled.lowest.index}
-        is_plain = self.settled == on_rung(compile_state["rung"])
-        return compile_state if is_plain else {**compile_state, "arrangement": self.settled.as_plain_data()}
+        lowest = self.settled.lowest.index
+        state = {**fingerprint(self._options.rungs), "rung": lowest}
+        if self.settled != on_rung(lowest):
+            state["arrangement"] = self.settled.as_plain_data()
+        return state
 
     def begin_batch(self) -> None:
-        # Never switched off by a fault: without its marks, CUDA graphs would overwrite live outputs.
+        """Tell any CUDA graphs that a batch begins. No fault switches this off: they would overwrite live outputs."""
         if not self.ladder.begin_batch() and not self._has_told_of_gradients:
             self._has_told_of_gradients = True
             text = (
@@ -114,16 +126,18 @@ class Fallback:
             self._emit(notice(text))
 
     def read(self, step: int) -> LadderReading:
-        """The position, and what dynamo has done since the last reading."""
+        """Return the `position`, with what dynamo has done since the last reading."""
         return self._faults.isolate(Feature.COMPILING, self._read, step) or self.position()
 
     def position(self) -> LadderReading:
-        ladder, can_change = self.ladder, self._may_change and not self._faults.is_off(Feature.COMPILING)
+        """Return where on the ladder the job is, and whether it can move."""
+        ladder = self.ladder
+        can_change = self._may_change and not self._is_stuck and not self._faults.is_off(Feature.COMPILING)
         return LadderReading(
             ladder.arrangement,
             self.settled,
             ladder.is_compiled,
-            can_change and not self._is_stuck,
+            can_change,
             graphs=ladder.graphs,
             parts=ladder.parts.names,
             has_cuda_graphs=ladder.has_cuda_graphs,
@@ -131,53 +145,73 @@ class Fallback:
         )
 
     def ask_for(self, action: SetRung) -> None:
-        self.wanted, self.settled = action.wanted, action.settled
+        """Note the rungs that this rank's policy wants. Nothing moves until `follow`."""
+        self.wanted = action.wanted
+        self.settled = action.settled
 
     def follow(self, arrangement: Arrangement, settled: Arrangement, step: int) -> None:
-        """Do as the ranks have agreed, after `step`."""
+        """Move to the arrangement that the ranks have agreed on, after `step`."""
         self.settled = self.settled.join(settled)
         self.wanted = self.wanted.join(self.settled)
         if arrangement != self.ladder.arrangement and not self._is_stuck:
-            self._faults.isolate(Feature.COMPILING, self._go_to, arrangement, step)
+            self._faults.isolate(Feature.COMPILING, self._move_to, arrangement, step)
         if self.wanted == self.ladder.arrangement:
             self.wanted = self.ladder.arrangement  # so that a calm step can compare them by identity
 
     def _start(self, compile_state: dict[str, Any] | None) -> None:
-        if compile_state and (stored := self._stored_arrangement(compile_state)) != TOP:
-            now = fingerprint(self.ladder.rungs)
-            if changed := [name for name in now if compile_state.get(name) != now[name]]:
-                text = f"the checkpoint's verdict on compilation is dropped, since {' and '.join(changed)} changed."
-            else:
-                self.wanted = self.settled = stored
-                rungs = named_rungs([each.label for each in self.ladder.rungs], stored, TOP)
-                text = f"starting on {describe_rungs(rungs)}, where this job fell back to before."
-            self._emit(notice(text, level=logging.INFO, on_all_ranks=True))
+        if compile_state:
+            self._restore(compile_state)
         self.ladder.install(self.wanted)
 
-    def _stored_arrangement(self, compile_state: dict[str, Any]) -> Arrangement:
+    def _restore(self, compile_state: dict[str, Any]) -> None:
+        """Take over a checkpoint's rungs, unless the ladder or the compiler has changed since."""
         if self._options.tries_smallest_cure and "arrangement" in compile_state:
-            return Arrangement.from_plain_data(compile_state["arrangement"])
-        return on_rung(compile_state["rung"])
+            stored = Arrangement.from_plain_data(compile_state["arrangement"])
+        else:
+            stored = on_rung(compile_state["rung"])
+        if stored == TOP:
+            return
+        rungs = self._options.rungs
+        changed = [name for name, value in fingerprint(rungs).items() if compile_state.get(name) != value]
+        if changed:
+            text = f"the checkpoint's verdict on compilation is dropped, since {' and '.join(changed)} changed."
+        else:
+            self.wanted = stored
+            self.settled = stored
+            named = named_rungs([rung.label for rung in rungs], stored, TOP)
+            text = f"starting on {describe_rungs(named)}, where this job fell back to before."
+        self._emit(notice(text, level=logging.INFO, on_all_ranks=True))
 
     def _read(self, step: int) -> LadderReading:
         ladder = self.ladder
         ladder.note_graphs(step)
         if self.times is None and ladder.is_in_use and self._may_change and self._options.intervenes:
             self.times = StepTimes()
-        may_fail = ladder.arrangement.includes(self.wanted) and not self._is_stuck
-        failure, parts = ladder.failure() if may_fail else (None, ())
-        idle_steps = step + 1 - self._entered_at if ladder.is_idle else 0
+        is_moving_down = not ladder.arrangement.includes(self.wanted)
+        failure, parts = (None, ()) if is_moving_down or self._is_stuck else ladder.failure()
+        idle_steps = step + 1 - self._first_step_on_rung if ladder.is_idle else 0
         return replace(self.position(), failure=failure, failed_parts=parts, idle_steps=idle_steps)
 
-    def _go_to(self, arrangement: Arrangement, step: int) -> None:
-        ladder, before = self.ladder, self.ladder.arrangement
-        pooled = self._read_pools()[0] if ladder.has_cuda_graphs and ladder.frees_pools_for(arrangement) else 0.0
+    def _move_to(self, arrangement: Arrangement, step: int) -> None:
+        ladder = self.ladder
+        before = ladder.arrangement
+        pooled = 0.0
+        if ladder.has_cuda_graphs and ladder.frees_pools_for(arrangement):
+            pooled, _ = self._read_pools()
         ladder.install(arrangement)
-        self._entered_at, self.times = step + 1, self.times and StepTimes()
-        # The next step needs anew what the pools held, and would fail if they have stayed.
-        left, room = self._read_pools() if pooled else (0.0, 0.0)
-        if left > MOST_SHARE * pooled and room < (1 + thresholds.EAGER_SWING_SHARE) * pooled:
+        self._first_step_on_rung = step + 1
+        if self.times is not None:
+            self.times = StepTimes()
+        if pooled and self._are_pools_in_the_way(pooled):
             ladder.install(before)
             self._is_stuck = True
-            text = "the pools of the CUDA graphs could not be freed, and no other rung fits beside them. The job"
-            self._emit(notice(f"{text} stays on {ladder.rung.label!r}."))
+            text = (
+                "the pools of the CUDA graphs could not be freed, and no other rung fits beside them. "
+                f"The job stays on {ladder.rung.label!r}."
+            )
+            self._emit(notice(text))
+
+    def _are_pools_in_the_way(self, pooled: float) -> bool:
+        """Tell whether the pools have stayed, and leave no room for the next step, which needs anew what they held."""
+        left, room = self._read_pools()
+        return left > _STUCK_POOL_SHARE * pooled and room < (1 + thresholds.EAGER_SWING_SHARE) * pooled

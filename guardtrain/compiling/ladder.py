@@ -1,17 +1,17 @@
 """The rungs that a running job is on, and moving it to others."""
 
 import contextlib
-import importlib.metadata
 import time
 from collections import deque
-from typing import Any
 
 import torch
 from torch import nn
 
 from guardtrain import torch_internals as internals
+from guardtrain.common.faults import Feature
+from guardtrain.compiling.compiled_model import CompiledModel, override_method
 from guardtrain.compiling.cuda_graphs import BatchMarker, release_pools
-from guardtrain.compiling.parts import CompiledModel, Override, Parts
+from guardtrain.compiling.parts import Parts
 from guardtrain.compiling.rungs import EAGER, USER, Rung
 from guardtrain.compiling.user_compiled import (
     UserCompiled,
@@ -19,116 +19,137 @@ from guardtrain.compiling.user_compiled import (
     has_compiled_neighbour,
     users_rung_with_cuda_graphs,
 )
+from guardtrain.patching import lookup
+from guardtrain.patching.patches import Patches
 from guardtrain.policy.arrangement import TOP, Arrangement, Placement
+
+_GRAPH_COUNTS_KEPT = 16  # the latest changes of dynamo's count, through which a diagnosis looks back
 
 
 def refuse_compiling_twice(model: nn.Module, rungs: list[Rung]) -> None:
-    if rungs[0] != USER and (part := find_user_compiled(model)):
+    """Raise `ValueError` if the guard is to compile a model of which the user has compiled something."""
+    if rungs[0] == USER or lookup.missing_names(Feature.COMPILING):
+        return
+    if compiled := find_user_compiled(model):
         raise ValueError(
-            f"compile={rungs[0].label!r} was given, but {part} is compiled already. "
+            f"compile={rungs[0].label!r} was given, but {compiled} is compiled already. "
             "Remove your torch.compile call, or leave compile= out: your own compilation is guarded too."
         )
-
-
-def fingerprint(rungs: list[Rung]) -> dict[str, Any]:
-    """What a verdict on the ladder depends on."""
-    try:
-        triton = importlib.metadata.version("triton")
-    except importlib.metadata.PackageNotFoundError:
-        triton = None
-    return {"ladder": [rung.signature for rung in rungs], "torch": str(torch.__version__), "triton": triton}
 
 
 class Ladder:
     """Runs each part of a model on one of `rungs`, between `install` and `remove`.
 
     Attributes:
-        parts: Those that the guard compiles, or that the user has.
+        arrangement: Where on the ladder the model and its parts are.
+        parts: The parts that the guard compiles, or that the user has compiled.
     """
 
     def __init__(self, model: nn.Module, rungs: list[Rung]) -> None:
-        self.rungs, self.arrangement, self._model = rungs, TOP, model
+        self.rungs = rungs
+        self.arrangement = TOP
+        self._model = model
         self._is_users = rungs[0] == USER
-        self.parts: Parts = UserCompiled(model) if self._is_users else CompiledModel(model, has_fallback=len(rungs) > 1)
+        self.parts: Parts
+        if self._is_users:
+            self.parts = UserCompiled(model)
+        else:
+            self.parts = CompiledModel(model, has_fallback=len(rungs) > 1)
         self._for_the_run = contextlib.ExitStack()
         self._for_the_rung = contextlib.ExitStack()
-        self._graphs_before = internals.graphs_compiled()
-        self._frames_seen = -1
-        self._counts = deque([(0, self._graphs_before)], maxlen=16)
-        self._failures_seen = internals.frames_failed()
-        self._entered_at = time.time()
-        self._user_compiled = self._is_shielded = self._is_installed = False
+        self._is_prepared = False
+        self._is_installed = False
+        self._installed_at = time.time()
+        self._has_found_users_code = False
         self._has_intervened = not self._is_users  # whether the guard has caused any compilation
         self._users_graph_rung: Rung | None = None
         self._marker: BatchMarker | None = None
+        self._frames_seen = -1
+        self._graphs_before, self._failures_seen = self._dynamo_counts()
+        self._graph_counts = deque([(0, self._graphs_before)], maxlen=_GRAPH_COUNTS_KEPT)  # as (step, count)
 
     @property
     def rung(self) -> Rung:
-        """The lowest in force."""
+        """The lowest rung that is in force."""
+        if not self.is_in_use:
+            return EAGER
         placements = [self.arrangement.whole, *map(self.arrangement.placement, self.parts.names)]
-        return self.rung_at(max(placements)) if self.is_in_use else EAGER
+        return self.rung_at(max(placements))
 
     @property
     def labels(self) -> tuple[tuple[str, str], ...]:
-        """Of each part's rung. Where no part is known, the model is the one."""
-        names = self.parts.names or (("",) if self.is_in_use and self.rungs[0] != EAGER else ())
+        """The parts' names with their rungs' labels. A compiled model with no known part counts as the part ""."""
+        names = self.parts.names
+        if not names and self.is_in_use and self.rungs[0] != EAGER:
+            names = ("",)
         return tuple((name, self.rung_at(self.arrangement.placement(name)).label) for name in names)
 
     @property
     def is_in_use(self) -> bool:
-        """Whether anything is compiled on the top rung. The user's own compilation may show only once it runs."""
-        return not self._is_users or self._user_compiled or self.graphs > 0
+        """Tell whether anything is compiled on the top rung. The user's own compilation may show only once it runs."""
+        return not self._is_users or self._has_found_users_code or self.graphs > 0
 
     @property
     def is_compiled(self) -> bool:
+        """Tell whether the model as a whole is on a rung that compiles."""
         return self.is_in_use and self.rungs[self.arrangement.whole.index] != EAGER
 
     @property
     def has_cuda_graphs(self) -> bool:
+        """Tell whether the model as a whole is on a rung with CUDA graphs."""
         return self._uses_cuda_graphs(self.arrangement.whole)
 
     @property
     def graphs(self) -> int:
+        """The number of graphs that dynamo has built during this run."""
         return max(0, internals.graphs_compiled() - self._graphs_before)
 
     @property
     def is_unchanged(self) -> bool:
-        """Whether dynamo has left it as `note_graphs` last found it."""
+        """Tell whether dynamo has done nothing since the last `note_graphs`, and no part has failed."""
         return internals.frames_seen() == self._frames_seen and not self.parts.failures
 
     @property
     def is_idle(self) -> bool:
-        """Whether the guard should have compiled something by now, and has not."""
+        """Tell whether the guard should have compiled something by now, and has not."""
         should_compile = self._is_installed and not self._is_users and self.is_compiled and not self.arrangement.parts
         return should_compile and not (self.parts.names and self.graphs)
 
     def rung_at(self, placement: Placement) -> Rung:
+        """Return the rung that a placement stands for, with the smaller steps that have been taken on it."""
         rung = self.rungs[placement.index]
         if placement.lacks_cuda_graphs:
-            rung = ((self._users_graph_rung if rung.is_users else None) or rung).without_cuda_graphs()
-        return rung.with_dynamic_shapes() if placement.is_dynamic else rung
+            if rung.is_users and self._users_graph_rung is not None:
+                rung = self._users_graph_rung
+            rung = rung.without_cuda_graphs()
+        if placement.is_dynamic:
+            rung = rung.with_dynamic_shapes()
+        return rung
 
     def graphs_at(self, step: int) -> int:
-        """Dynamo's count of graphs as it stood at a recent step."""
-        return next((count for at, count in reversed(self._counts) if at <= step), self._counts[0][1])
+        """Return dynamo's count of graphs as it stood at a recent step."""
+        for changed_at, count in reversed(self._graph_counts):
+            if changed_at <= step:
+                return count
+        return self._graph_counts[0][1]
 
     def note_graphs(self, step: int) -> None:
+        """Take in what dynamo has done up to this step."""
         self._frames_seen = internals.frames_seen()
-        if (count := internals.graphs_compiled()) != self._counts[-1][1]:
-            self._counts.append((step, count))
-            self._find_users_code()
+        count = internals.graphs_compiled()
+        if count != self._graph_counts[-1][1]:
+            self._graph_counts.append((step, count))
+            self._find_users_parts()
 
     def prepare(self) -> None:
         """Make the model safe to run compiled. It may be called again once the model has more parts."""
-        if self._is_users and not self._user_compiled:
-            self._user_compiled = find_user_compiled(self._model) is not None or has_compiled_neighbour(self._model)
-        if self._is_shielded or not self.is_in_use or self.rungs[0] == EAGER:
+        if self._is_users and not self._has_found_users_code:
+            model = self._model
+            self._has_found_users_code = find_user_compiled(model) is not None or has_compiled_neighbour(model)
+        if self._is_prepared or not self.is_in_use or self.rungs[0] == EAGER:
             return
-        self._is_shielded = True
-        for name in ("log", "log_dict"):  # dynamo crashes when it traces Lightning's logging
-            method = getattr(self._model, name, None)
-            if callable(method) and not isinstance(method, nn.Module):
-                self._for_the_run.callback(Override(self._model, name, torch.compiler.disable(method)).remove)
+        self._is_prepared = True
+        self._keep_dynamo_out_of_logging()
         if len(self.rungs) > 1:
             survivable = internals.compile_errors_survivable(
                 backward_too=not self._is_users, has_intervened=lambda: self._has_intervened
@@ -136,61 +157,107 @@ class Ladder:
             self._for_the_run.enter_context(survivable)
 
     def frees_pools_for(self, arrangement: Arrangement) -> bool:
-        """Whether going there leaves CUDA graphs. The user's own may have been turned on in ways that do not show."""
-        now, names = self.arrangement, (None, *self.parts.names)
-        moved = [now.placement(name) for name in names if now.placement(name) != arrangement.placement(name)]
-        leaves_users = self._is_users and now.whole.index == 0 < arrangement.whole.index
-        return self._is_installed and (leaves_users or any(map(self._uses_cuda_graphs, moved)))
+        """Tell whether the move to an arrangement leaves CUDA graphs behind, so that their pools are freed."""
+        if not self._is_installed:
+            return False
+        now = self.arrangement
+        if self._is_users and now.whole.index == 0 and arrangement.whole.index > 0:
+            return True  # the user may have turned CUDA graphs on in a way that does not show
+        moved = (name for name in (None, *self.parts.names) if now.placement(name) != arrangement.placement(name))
+        return any(self._uses_cuda_graphs(now.placement(name)) for name in moved)
 
     def install(self, arrangement: Arrangement = TOP) -> None:
-        """Call it between batches only. A part that stays where it is keeps its graphs, unless pools are freed."""
+        """Move the model to an arrangement. Call it between batches only.
+
+        A part that stays where it is keeps its graphs, unless the pools of CUDA graphs are freed.
+        """
         self.prepare()
-        self._user_compiled |= self._is_users and arrangement != TOP
-        self._has_intervened |= arrangement != TOP
-        self._find_users_code()
+        if arrangement != TOP:
+            self._has_intervened = True
+            self._has_found_users_code = self._is_users
+        self._find_users_parts()
         frees_pools = self.frees_pools_for(arrangement)
         self._leave_rung()
-        self.arrangement, self._entered_at, self._is_installed = arrangement, time.time(), True
-        whole, lower = self.rung_at(arrangement.whole), {name: self.rung_at(each) for name, each in arrangement.parts}
+        self.arrangement = arrangement
+        self._installed_at = time.time()
+        self._is_installed = True
         if frees_pools and torch.cuda.is_initialized():
             self.parts.remove()
             release_pools(self._model)
-        self.parts.arrange(whole, lower, last=self.rungs[-1])
-        if whole.uses_cuda_graphs:
-            self._marker = BatchMarker(self._model)
-            self._for_the_rung.callback(self._marker.remove)
-        if self._is_users and any(each.is_dynamic for each in arrangement.placements):
-            self._for_the_rung.enter_context(internals.changing_shapes_made_dynamic())
+        self._enter_rung()
 
     def begin_batch(self) -> bool:
-        """Returns whether there was room to copy gradients out of CUDA graphs."""
+        """Tell any CUDA graphs that a batch begins. Return whether there was room to copy gradients out of them."""
         return self._marker is None or self._marker.begin_batch()
 
     def failure(self) -> tuple[str | None, tuple[str, ...]]:
-        """Why a rung failed to compile, if it did and there is one below; and the parts, if they are known."""
+        """Return why a rung failed to compile, if it did and there is one below, and the parts if they are known."""
         if failures := self.parts.failures:
-            parts = () if None in failures else tuple(name for name in failures if name is not None)
-            return next(iter(failures.values())), parts
-        if not self._is_shielded or (count := internals.frames_failed()) == self._failures_seen:
+            reason = next(iter(failures.values()))
+            if None in failures:
+                return reason, ()
+            return reason, tuple(name for name in failures if name is not None)
+        if not self._is_prepared:
             return None, ()
+        count = internals.frames_failed()
+        has_failed = count != self._failures_seen
         self._failures_seen = count
-        is_last = self.arrangement.whole.index + 1 == len(self.rungs)
-        return None if is_last else internals.compiler_fault_since(self._entered_at), ()
+        if not has_failed or self.arrangement.whole.index + 1 == len(self.rungs):
+            return None, ()
+        return internals.compiler_fault_since(self._installed_at), ()
 
     def remove(self) -> None:
+        """Leave the model and dynamo as they were before the run."""
         self._leave_rung()
         self.parts.remove()
         self._for_the_run.close()
 
+    def _dynamo_counts(self) -> tuple[int, int]:
+        """Return how many graphs dynamo has built so far, and how many frames it has failed on."""
+        return internals.graphs_compiled(), internals.frames_failed()
+
+    def _keep_dynamo_out_of_logging(self) -> None:
+        """Hide Lightning's logging methods from dynamo, which crashes when it traces them."""
+        patches = self._for_the_run.enter_context(Patches())
+        for name in ("log", "log_dict"):
+            method = getattr(self._model, name, None)
+            if callable(method) and not isinstance(method, nn.Module):
+                override_method(patches, self._model, name, torch.compiler.disable(method))
+
     def _uses_cuda_graphs(self, placement: Placement) -> bool:
         rung = self.rung_at(placement)
-        return self._users_graph_rung is not None if rung.is_users else rung.uses_cuda_graphs
+        if rung.is_users:
+            return self._users_graph_rung is not None
+        return rung.uses_cuda_graphs
 
-    def _find_users_code(self) -> None:
+    def _find_users_parts(self) -> None:
         if isinstance(self.parts, UserCompiled) and self.is_in_use:
             self.parts.find_parts()
             self._users_graph_rung = self._users_graph_rung or users_rung_with_cuda_graphs()
 
+    def _enter_rung(self) -> None:
+        whole = self.rung_at(self.arrangement.whole)
+        lower = {name: self.rung_at(placement) for name, placement in self.arrangement.parts}
+        if whole.uses_cuda_graphs:  # first, since the graphs must not run if their batches cannot be marked
+            self._marker = BatchMarker(self._model)
+            self._for_the_rung.callback(self._marker.remove)
+        self.parts.arrange(whole, lower, last=self.rungs[-1])
+        if self._is_users and any(placement.is_dynamic for placement in self.arrangement.placements):
+            self._for_the_rung.enter_context(internals.changing_shapes_made_dynamic())
+
     def _leave_rung(self) -> None:
         self._for_the_rung.close()
         self._marker = None
+
+
+class UnusedLadder(Ladder):
+    """The ladder of a run in which compiling is off from the start. It is never installed, and never asks dynamo."""
+
+    graphs = 0
+    is_unchanged = True
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__(model, [USER])
+
+    def _dynamo_counts(self) -> tuple[int, int]:
+        return 0, 0

@@ -1,6 +1,7 @@
 """Reading `compile=` and `fallback=` into a ladder of rungs."""
 
 import difflib
+import importlib.metadata
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -9,11 +10,13 @@ from typing import Any
 import torch
 
 from guardtrain import torch_internals as internals
+from guardtrain.patching import lookup
 
 RungSpec = str | dict[str, Any]
 
-_REMOVED = ("aot_ts_nvfuser", "nvprims_nvfuser", "nvprims_aten", "ts_nvfuser", "aot_nvfuser", "nvfuser", "ofi")
-_GRAPH_MODES = {"reduce-overhead": None, "max-autotune": "max-autotune-no-cudagraphs"}  # and each without them
+_REMOVED_BACKENDS = ("aot_ts_nvfuser", "nvprims_nvfuser", "nvprims_aten", "ts_nvfuser", "aot_nvfuser", "nvfuser", "ofi")
+# The modes that use CUDA graphs, each with the mode that is the same without them.
+_GRAPH_MODES = {"reduce-overhead": None, "max-autotune": "max-autotune-no-cudagraphs"}
 _GRAPH_OPTION = "triton.cudagraphs"
 
 
@@ -39,6 +42,7 @@ class Rung:
 
     @property
     def is_users(self) -> bool:
+        """Tell whether this rung stands for the user's own calls of ``torch.compile``."""
         return self.backend is None and self.label == USER.label
 
     @property
@@ -47,7 +51,7 @@ class Rung:
 
     @property
     def is_unfused(self) -> bool:
-        """Whether it keeps every activation, as eager does."""
+        """Tell whether this rung keeps every activation, as eager does."""
         return self == EAGER or self.backend in ("aot_eager", "eager")
 
     @property
@@ -62,16 +66,21 @@ class Rung:
         return f"{self.label} {sorted(self.settings.items())}" if self.settings else self.label
 
     def with_dynamic_shapes(self) -> "Rung":
+        """Return this rung with ``dynamic=True``."""
         return replace(self, keywords={**self.keywords, "dynamic": True})
 
     def without_cuda_graphs(self) -> "Rung":
-        """Itself, if it has none, or is nothing but them."""
+        """Return this rung without CUDA graphs. A rung that has none, or is nothing but them, returns itself."""
         mode = _GRAPH_MODES.get(self.mode or "", self.mode)
-        options = self.options and {key: key != _GRAPH_OPTION and each for key, each in self.options.items()}
-        is_same = (mode, options) == (self.mode, self.options)
-        return self if is_same else Rung(_label(self.backend, mode), self.backend, mode, options, self.keywords)
+        options = self.options
+        if options and _GRAPH_OPTION in options:
+            options = {**options, _GRAPH_OPTION: False}
+        if mode == self.mode and options == self.options:
+            return self
+        return Rung(_label(self.backend, mode), self.backend, mode, options, self.keywords)
 
     def make_backend(self) -> Any:
+        """Return the callable that ``torch.compile`` would hand to dynamo for this rung."""
         options = dict(self.options) if self.options else None
         return internals.make_backend(self.backend, self.mode, options, self.keywords.get("dynamic"))
 
@@ -97,41 +106,62 @@ def parse_rung(value: object, option: str = "compile") -> Rung:
         return _from_keywords({"backend": value}, given)
     if not isinstance(value, str) or not value.strip():
         raise ValueError(f"{given} is not a rung. {_choices()}")
-    name, _, mode = (part.strip() for part in value.partition(":"))
+    name, _, mode = map(str.strip, value.partition(":"))
     if mode:
         return _from_keywords({"backend": name, "mode": mode}, given)
     if name.lower() == "eager":
         return EAGER
-    is_mode = name.lower() in internals.inductor_modes()
-    return _from_keywords({"mode" if is_mode else "backend": name}, given)
+    if name.lower() in internals.inductor_modes():
+        return _from_keywords({"mode": name}, given)
+    return _from_keywords({"backend": name}, given)
 
 
 def rung_of_backend(backend: Any, mode: str | None, options: dict[str, Any] | None) -> Rung:
-    """From what dynamo keeps of a call of ``torch.compile``. Inductor's mode has become options there."""
-    if backend == "inductor":
-        mode = next((name for name, each in internals.inductor_modes().items() if each and each == options), None)
-        options = None if mode else options
+    """Return the rung for what dynamo keeps of a call of ``torch.compile``."""
+    if backend == "inductor" and options:  # inductor keeps a mode as the options that it stands for
+        for name, options_of_mode in internals.inductor_modes().items():
+            if options == options_of_mode:
+                return Rung(_label(backend, name), backend, name)
     return Rung(_label(backend, mode), backend, mode, options or None)
 
 
 def build_ladder(compile: object, fallback: object) -> list[Rung]:
-    """The rungs from the top down. The top is `USER` when the guard compiles nothing itself."""
+    """List the rungs from the top down. The top is `USER` when the guard compiles nothing itself.
+
+    Raises:
+        ValueError: If either option has something that is no rung, or a rung below eager.
+    """
     top = USER if compile is None or compile is False else parse_rung(compile)
-    if fallback is None:
-        below = _default_below(top)
-    elif isinstance(fallback, Sequence) and not isinstance(fallback, str):
-        below = [parse_rung(each, "fallback") for each in fallback]
-    elif isinstance(fallback, bool):
-        raise ValueError(f"fallback={fallback!r} is not a rung. Use None for the usual ladder, or [] for none.")
-    else:
-        below = [parse_rung(fallback, "fallback")]
+    below = _default_below(top) if fallback is None else _parse_fallback(fallback)
     ladder = [top]
     for rung in below:
-        if rung not in ladder:
-            if EAGER in ladder:
-                raise ValueError(f"fallback={fallback!r} has {rung.label!r} below 'eager'. Put 'eager' last.")
-            ladder.append(rung)
+        if rung in ladder:
+            continue
+        if EAGER in ladder:
+            raise ValueError(f"fallback={fallback!r} has {rung.label!r} below 'eager'. Put 'eager' last.")
+        ladder.append(rung)
     return ladder
+
+
+def fingerprint(rungs: list[Rung]) -> dict[str, Any]:
+    """Return what a checkpoint's `compile_state` depends on. If any of it changes, the job starts from the top."""
+    return {"ladder": [rung.signature for rung in rungs], "torch": str(torch.__version__), "triton": triton_version()}
+
+
+def triton_version() -> str | None:
+    """Return the version of Triton, or None if it is not installed."""
+    try:
+        return importlib.metadata.version("triton")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _parse_fallback(fallback: object) -> list[Rung]:
+    if isinstance(fallback, bool):
+        raise ValueError(f"fallback={fallback!r} is not a rung. Use None for the usual ladder, or [] for none.")
+    if isinstance(fallback, Sequence) and not isinstance(fallback, str):
+        return [parse_rung(value, "fallback") for value in fallback]
+    return [parse_rung(fallback, "fallback")]
 
 
 def _label(backend: Any, mode: str | None) -> str:
@@ -145,10 +175,13 @@ def _default_below(top: Rung) -> list[Rung]:
     if top.is_unfused:
         return [EAGER]
     is_plain_inductor = top.label == "inductor" and not top.options and not top.keywords.get("fullgraph")
-    return [_AOT_EAGER, EAGER] if top == USER or is_plain_inductor else [_INDUCTOR, _AOT_EAGER, EAGER]
+    if top == USER or is_plain_inductor:
+        return [_AOT_EAGER, EAGER]
+    return [_INDUCTOR, _AOT_EAGER, EAGER]
 
 
 def _from_keywords(keywords: dict[str, Any], given: str) -> Rung:
+    """Check the arguments of ``torch.compile``, and return their rung. An error quotes the option as `given`."""
     allowed = [name for name in inspect.signature(torch.compile).parameters if name != "model"]
     for key, value in keywords.items():
         if key not in allowed:
@@ -162,12 +195,18 @@ def _from_keywords(keywords: dict[str, Any], given: str) -> Rung:
         raise ValueError(f"{given} has options={options!r}. Use a dict.")
     rung = Rung(_label(backend, mode), backend, mode, options, keywords)
     if options:
-        try:
-            rung.make_backend()
-        except (RuntimeError, TypeError) as error:
-            reason = str(error).partition(", known options")[0]
-            raise ValueError(f"{given}: {reason}. torch._inductor.list_options() lists the options.") from None
+        _check_options(rung, given)
     return rung
+
+
+def _check_options(rung: Rung, given: str) -> None:
+    try:
+        rung.make_backend()
+    except lookup.MissingNames:
+        pass  # compiling will be off, with a notice, when a run starts
+    except (RuntimeError, TypeError) as error:
+        reason = str(error).partition(", known options")[0]
+        raise ValueError(f"{given}: {reason}. torch._inductor.list_options() lists the options.") from None
 
 
 def _check_backend(backend: object, given: str) -> Any:
@@ -177,14 +216,15 @@ def _check_backend(backend: object, given: str) -> Any:
     name = backend if backend in known else str(backend).lower()
     if name in known:
         return name
-    if name in _REMOVED:
+    if name in _REMOVED_BACKENDS:
         raise ValueError(f"{given}: torch has removed the {name!r} backend. Use 'inductor', or 'aot_eager' to debug.")
     nearest = _nearest(str(name), [*internals.inductor_modes(), *known])
     raise ValueError(f"{given}: {backend!r} is neither a mode nor a backend.{nearest} {_choices()}")
 
 
 def _check_mode(mode: object, backend: object, given: str) -> str | None:
-    name, modes = str(mode).strip().lower(), list(internals.inductor_modes())
+    name = str(mode).strip().lower()
+    modes = list(internals.inductor_modes())
     if mode is None or name == "default":
         return None
     if name in modes:

@@ -9,21 +9,31 @@ _PARTS_LISTED = 4
 
 
 def describe_step_time(time: StepTime) -> str:
+    """Return text such as "1.25 s" or "at most 40 ms"."""
     text = f"{time.seconds:,.2f} s" if time.seconds >= 1 else f"{round(time.seconds * 1e3, 2):g} ms"
-    return "at most " * time.is_upper_bound + text
+    return f"at most {text}" if time.is_upper_bound else text
 
 
 def describe_rungs(rungs: Iterable[NamedRung]) -> str:
+    """Return text such as "'inductor' with dynamic shapes and 'eager' for model.decoder"."""
     return " and ".join(map(_describe_rung, rungs))
 
 
 def describe_parts(names: Iterable[str]) -> str:
-    paths = [f"model.{name}" if name else "model.forward" for name in names]
-    more = f" and {len(paths) - _PARTS_LISTED} more" * (len(paths) > _PARTS_LISTED)
-    return ", ".join(paths[:_PARTS_LISTED]) + more
+    """Name the first few parts by their paths, and count the rest."""
+    paths = [f"model.{name or 'forward'}" for name in names]
+    text = ", ".join(paths[:_PARTS_LISTED])
+    if len(paths) > _PARTS_LISTED:
+        text += f" and {len(paths) - _PARTS_LISTED} more"
+    return text
 
 
 def _describe_rung(rung: NamedRung) -> str:
-    text = repr(rung.label) + " with dynamic shapes" * rung.placement.is_dynamic
-    text += " without CUDA graphs" * rung.placement.lacks_cuda_graphs
-    return f"{text} for {describe_parts(rung.parts)}" if rung.parts else text
+    text = repr(rung.label)
+    if rung.placement.is_dynamic:
+        text += " with dynamic shapes"
+    if rung.placement.lacks_cuda_graphs:
+        text += " without CUDA graphs"
+    if rung.parts:
+        text += f" for {describe_parts(rung.parts)}"
+    return text

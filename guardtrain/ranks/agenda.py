@@ -1,45 +1,51 @@
-"""The one value that the ranks share, and the ways in which it may change. A step here is a count of steps run."""
+"""The schedule of polls, which is the one value that the ranks share, and the ways in which it may change.
+
+`polls.py` has the rules. A step here is a count of steps run.
+"""
 
 import json
 from collections.abc import Callable
 from typing import NamedTuple
 
+import msgspec
+
 from guardtrain.ranks.store import RanksApart, Store, read
 
-LONGEST_GAP = 4096
+LONGEST_GAP = 4096  # the most steps between two polls
+_MOST_MISSES = 2  # this many missed requests in a row end the agreement. A slow hook may make a rank miss one
 _DELETED = "the guard's keys were deleted from the job's store"
-_MOST_MISSES = 2  # a slow hook on one rank may make it miss one call
 
 
 class Post(NamedTuple):
-    """What a rank brings to a meeting.
+    """The status that a rank reports at a poll.
 
     Attributes:
-        caller: Its rank, if it wants all ranks to wait for each other at the next one.
-        gap: The most steps that it can afford between meetings.
-        levels: Its memory, in MiB: on the host, and on its device.
+        requester: The rank's own number if it requests an all-reduce, and otherwise None.
+        gap: The most steps that the rank can afford between polls.
+        levels: The rank's memory, in MiB: on the host, and on its device.
     """
 
-    caller: int | None = None
+    requester: int | None = None
     gap: int = LONGEST_GAP
     levels: tuple[int, ...] = (0, 0)
 
 
 class Agenda(NamedTuple):
-    """No rank passes `step` without reading this, so a call for that step reaches all of them in time.
+    """The schedule of polls. No rank passes `step` without reading it, so a request reaches all of them in time.
 
     Attributes:
-        step: The next meeting. The first rank to come moves it on, unless it `is_called`.
-        caller: The first rank that has asked all to wait there.
-        gap, levels: The least and the highest that have been posted since it last moved.
-        worst_levels: `levels`, as it was then.
-        misses: The calls in a row that some rank did not come to.
-        concluded: The latest round that all ranks came to.
-        end: Why nothing more can be agreed.
+        step: The step of the next poll. The first rank to reach it moves it on, unless a request is pending.
+        requester: The first rank that has requested an all-reduce at `step`.
+        gap: The least gap that has been reported since `step` last moved.
+        levels: The highest levels that have been reported since `step` last moved.
+        worst_levels: What `levels` had come to when `step` last moved.
+        misses: How many requested all-reduces in a row some rank did not come to.
+        concluded: The name of the latest all-reduce that all ranks came to.
+        end: Why the agreement has ended, if it has.
     """
 
     step: int = 1
-    caller: int | None = None
+    requester: int | None = None
     gap: int = 1
     levels: tuple[int, ...] = (0, 0)
     worst_levels: tuple[int, ...] = (0, 0)
@@ -49,66 +55,84 @@ class Agenda(NamedTuple):
 
     @property
     def is_called(self) -> bool:
-        return self.caller is not None
+        """Tell whether a request is pending, so that all ranks have to all-reduce at `step`."""
+        return self.requester is not None
 
-    def met(self, step: int, post: Post, usual_gap: int) -> "Agenda":
-        """With what a rank has to post after `step`."""
-        agenda = self
+    def met(self, step: int, status: Post, usual_gap: int) -> "Agenda":
+        """Return the schedule after a rank has polled at `step`, and reported its status."""
+        if self.end:
+            return self
+        schedule = self
         if self.step <= step and not self.is_called:
-            next_step = step + min(self.gap, post.gap, usual_gap)
-            agenda = self._replace(step=next_step, gap=LONGEST_GAP, levels=(0, 0), worst_levels=self.levels)
-        return agenda._replace(
-            caller=agenda.caller if agenda.is_called else post.caller,
-            gap=min(agenda.gap, post.gap),
-            levels=tuple(map(max, agenda.levels, post.levels)),
+            next_step = step + min(self.gap, status.gap, usual_gap)
+            schedule = self._replace(step=next_step, gap=LONGEST_GAP, levels=(0, 0), worst_levels=self.levels)
+        return schedule._replace(
+            requester=schedule.requester if schedule.is_called else status.requester,
+            gap=min(schedule.gap, status.gap),
+            levels=tuple(map(max, schedule.levels, status.levels)),
         )
 
-    def awaits(self, call: int | None) -> bool:
-        """Whether a round can still be concluded: that of the `call` for a step, or one that follows a call."""
-        return self.end is None and call in (None, self.step)
+    def can_conclude(self, requested_step: int | None) -> bool:
+        """Tell whether an all-reduce is still open. `requested_step` is None unless a request has scheduled it."""
+        return self.end is None and requested_step in (None, self.step)
 
-    def after_round(self, name: str, call: int | None) -> "Agenda":
-        if not self.awaits(call):
+    def after_round(self, name: str, requested_step: int | None) -> "Agenda":
+        """Return the schedule after the last rank has come to an all-reduce. It is too late if a rank has given up."""
+        if not self.can_conclude(requested_step):
             return self
         concluded = self._replace(concluded=name, misses=0)
-        return concluded if call is None else concluded._replace(step=call + 1, caller=None)
+        if requested_step is None:
+            return concluded
+        return concluded._replace(step=requested_step + 1, requester=None)
 
-    def after_miss(self, name: str, call: int | None, why: str) -> "Agenda":
-        if not self.awaits(call) or self.concluded == name:
+    def after_miss(self, name: str, requested_step: int | None, why: str) -> "Agenda":
+        """Return the schedule after a rank has given up on an all-reduce. It is too late if the last rank has come."""
+        if not self.can_conclude(requested_step) or self.concluded == name:
             return self
-        if call is not None and self.misses + 1 < _MOST_MISSES:
-            return self._replace(step=call + 1, misses=self.misses + 1)
+        if requested_step is not None and self.misses + 1 < _MOST_MISSES:
+            return self._replace(step=requested_step + 1, misses=self.misses + 1)
         return self.ended(why)
 
     def ended(self, why: str) -> "Agenda":
+        """Return the schedule with the agreement ended. The first reason stays."""
         return self._replace(end=self.end or why)
 
 
-class SharedAgenda:
-    """Keeps an `Agenda` under one key. Each change is one `compare_set`, so all ranks see the same history."""
+class SharedSchedule:
+    """Keeps the schedule under one key. Each change is one `compare_set`, so all ranks see the same history.
+
+    Attributes:
+        latest: The schedule as this rank has last seen it.
+    """
 
     def __init__(self, store: Store, key: str) -> None:
-        self._store, self._key = store, key
-        self._stored = b""
+        self.key = key
         self.latest = Agenda()
+        self._store = store
+        self._stored = b""
 
     def read(self) -> Agenda:
-        return self._take(read(self._store, self._key))
+        """Fetch the schedule from the store."""
+        return self._take(read(self._store, self.key))
 
     def change(self, change: Callable[[Agenda], Agenda]) -> Agenda:
-        """Takes one request, unless another rank has changed it and this change is still needed."""
+        """Apply a change to the stored schedule, and return the result.
+
+        This is one round trip, unless another rank has changed the schedule and this change is still needed.
+        """
         while True:
-            before, wanted = self._stored, json.dumps(change(self.latest)).encode()
-            agenda = self._take(bytes(self._store.ask("compare_set", self._key, before, wanted)))
-            if self._stored == wanted or change(agenda) == agenda:
-                return agenda
-            if self._stored == before:  # which is the answer for a key that is gone
+            before = self._stored
+            wanted = json.dumps(change(self.latest)).encode()
+            schedule = self._take(bytes(self._store.ask("compare_set", self.key, before, wanted)))
+            if self._stored == wanted or change(schedule) == schedule:
+                return schedule
+            if self._stored == before:  # which is the store's answer for a key that is gone
                 raise RanksApart(_DELETED)
 
     def _take(self, stored: bytes) -> Agenda:
         if self._stored and not stored:
             raise RanksApart(_DELETED)
         if stored != self._stored:
-            fields = (tuple(each) if isinstance(each, list) else each for each in json.loads(stored))
-            self._stored, self.latest = stored, Agenda(*fields)  # type: ignore[arg-type]
+            self.latest = msgspec.convert(json.loads(stored), Agenda)
+            self._stored = stored
         return self.latest

@@ -1,34 +1,62 @@
-"""Meetings, at which no rank waits, and rounds, in which each waits for all the others or all give up."""
+"""The rules by which ranks agree to act after the same step, without waiting for each other on healthy steps.
+
+**Polls.** The ranks share one small value in the job's store, the schedule, and change it only with `compare_set`. It
+names the step of the next poll, and no rank passes that step without reading it. The first rank to get there moves it
+on, by the smallest gap that any rank has reported: about a second's steps, or a single step near a limit. Nobody waits.
+
+**Requests.** A rank that wants to save, to stop or to change rung writes a request into the schedule. A poll with a
+request is not moved on. So every rank, however far ahead or behind, learns of the request by that step.
+
+**All-reduce.** At that step each rank adds its vote to a key, and waits. The last to come combines the votes, and marks
+the all-reduce as concluded. A rank that tires of waiting marks it as missed. Both marks change the schedule, so only
+one can succeed: all ranks act, or none does. After one miss, the ranks try again a step later.
+
+**Heartbeats.** A save or a stop takes more all-reduces and barriers, with no step between them. A rank may be slow to
+reach the next, so a thread of its own sends heartbeats meanwhile. The others wait for as long as those come.
+
+**The end of agreement.** A second miss in a row, a rank with no heartbeat or a failed store ends the agreement for
+good. Each rank then gets `RanksApart`, and is watched alone from there on.
+
+A store outlives a fit, so each run has keys of its own, which rank 0 deletes at the end. One key for each rank stays,
+and a few more if the agreement has ended early.
+
+Whatever waits is a generator of pauses, which `wait_for` sleeps through. So a test can run many ranks on one thread.
+"""
 
 import json
 import time
 import uuid
 from collections.abc import Callable, Generator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from guardtrain.ranks.agenda import LONGEST_GAP, Post, SharedAgenda
+from guardtrain.ranks.agenda import LONGEST_GAP, Post, SharedSchedule
 from guardtrain.ranks.store import HEARTBEAT_SECONDS, RanksApart, Store, append_line, read, read_lines
 
 T = TypeVar("T")
-Pauses = Generator[float, None, T]  # gives the seconds to sleep before each next try, and then its result
+Pauses = Generator[float, None, T]  # yields the seconds to sleep before each next try, and returns the result
 Combine = Callable[[list[Any]], Any]
 
-LEFT = "a rank has ended its run"  # which needs no notice
-POLL_SECONDS = 1.0
-PATIENCE_SECONDS = 5.0
-_PATIENCE_STEPS = 2  # on a GPU, the host may be a step ahead
-_MOST_PATIENCE_SECONDS = 120.0
+LEFT = "a rank has ended its run"  # the one end of agreement that needs no notice
+_MISSED_REQUEST = "a rank did not come to the step at which all were to meet, as happens with uneven inputs"
+_NO_HEARTBEAT = "a rank gave no sign of life while the others waited for it"
+
+PATIENCE_SECONDS = 5.0  # how long the ranks wait for one that sends no heartbeat
+_POLL_SECONDS = 1.0  # the time between polls, far from any limit
+_PATIENCE_STEPS = 2  # slow steps lengthen the wait at a request, since on a GPU the host may be a step ahead
+_MOST_PATIENCE_SECONDS = 120.0  # the longest wait at a request, however slow the steps are
+_LONGEST_WAIT_SECONDS = 1800.0  # even heartbeats hold a rank no longer than torch's timeout for a collective
 _SHORTEST_PAUSE_A_RANK = 50e-6  # so that all ranks together do not ask faster than a store answers
-_PAUSE_SHARE = 0.1  # of the time waited
-_LONGEST_PAUSE = HEARTBEAT_SECONDS / 4  # a rank that waits must give no sign that it is still to come
-_LONGEST_WAIT_SECONDS = 1800.0  # torch's own for a collective
+_PAUSE_SHARE = 0.1  # a pause grows by this share of the time waited
+_LONGEST_PAUSE = HEARTBEAT_SECONDS / 4  # a longer one would let a waiting rank's own thread send a heartbeat
 
 
 def first_of(values: list[Any]) -> Any:
+    """Combine the values of an all-reduce into that of the lowest rank, or None if no rank gave one."""
     return values[0] if values else None
 
 
 def wait_for(pauses: Pauses[T]) -> T:
+    """Sleep through a generator's pauses, and return its result."""
     while True:
         try:
             time.sleep(next(pauses))
@@ -36,15 +64,32 @@ def wait_for(pauses: Pauses[T]) -> T:
             return end.value  # type: ignore[no-any-return]
 
 
+class _AllReduce(NamedTuple):
+    """The terms of one all-reduce.
+
+    Attributes:
+        name: A name that is the same on all ranks, and that no other all-reduce of the run has.
+        patience: The seconds for which a rank waits without a heartbeat.
+        why_missed: The reason that ends the agreement if a rank does not come.
+        requested_step: The step for which a request has scheduled it, if one has.
+    """
+
+    name: str
+    patience: float
+    why_missed: str
+    requested_step: int | None = None
+
+
 class Polls:
-    """One rank's part, for one run. Any method raises `RanksApart` once agreement is impossible.
+    """One rank's side of the agreement, for one run. Any method raises `RanksApart` once the agreement has ended.
 
     Args:
-        has_lost_a_rank: Gives whether a process of the job is known to have ended, so that waiting is in vain.
+        has_lost_a_rank: Tells whether a process of the job is known to have ended, so that waiting is in vain.
 
     Attributes:
         name: What this run's keys begin with. It is the same on all ranks.
-        due_at: The step after which this rank has to `attend` at the latest.
+        heartbeat: The key of the counter to which a rank adds while others may be waiting for it.
+        due_at: The step after which this rank has to `poll` at the latest.
     """
 
     def __init__(
@@ -55,137 +100,201 @@ class Polls:
         has_lost_a_rank: Callable[[], bool] = lambda: False,
         now: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._store, self._rank, self._world_size = store, rank, world_size
-        self._has_lost_a_rank, self._now = has_lost_a_rank, now
+        self._store = store
+        self._rank = rank
+        self._world_size = world_size
+        self._has_lost_a_rank = has_lost_a_rank
+        self._now = now
         self.name = _name_this_run(store, rank, world_size)
-        self.agenda = SharedAgenda(store, f"{self.name}/agenda")
-        self.heartbeat = f"{self.name}/on_the_way"
-        self.due_at = self._usual_gap = self._posted_gap = 1
-        self._rounds = self._paced_step = 0
-        self._began = self._paced_at = now()
-        self._seconds_a_step = (0.0, 0.0)  # the last two: one may have a validation in it
+        self.schedule = SharedSchedule(store, f"{self.name}/schedule")
+        self.heartbeat = f"{self.name}/heartbeat"
+        # One key serves all results, since each rank has read the last one before it comes to the next all-reduce.
+        self._result_key = f"{self.name}/result"
+        self.due_at = 1
+        self._usual_gap = 1
+        self._reported_gap = 1
+        self._concluded_count = 0
+        self._began = now()
+        self._paced_at = self._began
+        self._paced_step = 0
+        self._seconds_a_step = (0.0, 0.0)  # between the last polls, twice: one may have a validation run in it
 
-    def attend(self, step: int, post: Post) -> bool:
-        """It asks the store only if a meeting is due, or `post` cannot wait. Returns whether to `answer_call` now."""
+    def poll(self, step: int, status: Post) -> bool:
+        """Report this rank's status after a step. Return whether all ranks have to `answer_request` now.
+
+        The store is asked only if a poll is due, or the status cannot wait for it.
+        """
         if step >= self.due_at:
             self._note_pace(step)
-        elif post.gap >= self._posted_gap and (self.agenda.latest.is_called or post.caller is None):
+        elif not self._is_urgent(status):
             return False
-        self._posted_gap = _rounded(post.gap) if post.caller is None else 1
-        post = post._replace(gap=self._posted_gap)
-        agenda = self.agenda.change(lambda agenda: agenda if agenda.end else agenda.met(step, post, self._usual_gap))
-        if agenda.end:
-            raise RanksApart(agenda.end)
-        # A rank that is far behind the others looks in between, to hear of an end.
-        self.due_at = max(step + 1, min(agenda.step, step + 2 * self._usual_gap))
-        return agenda.is_called and agenda.step == step
+        self._reported_gap = _power_of_two_within(status.gap) if status.requester is None else 1
+        status = status._replace(gap=self._reported_gap)
+        schedule = self.schedule.change(lambda schedule: schedule.met(step, status, self._usual_gap))
+        if schedule.end:
+            raise RanksApart(schedule.end)
+        # A rank that is far behind the others polls in between, to hear of an end.
+        self.due_at = max(step + 1, min(schedule.step, step + 2 * self._usual_gap))
+        return schedule.is_called and schedule.step == step
 
-    def answer_call(self, step: int, own: object, combine: Combine) -> Pauses[Any]:
-        """As `all_reduce`, but it gives None if a rank does not come, and then all are called a step later."""
-        patience = min(_MOST_PATIENCE_SECONDS, max(PATIENCE_SECONDS, _PATIENCE_STEPS * min(self._seconds_a_step)))
-        why = "a rank did not come to the step at which all were to meet, as happens with uneven inputs"
-        return self._round(f"call_{step}", own, combine, patience, why, call=step)
+    def answer_request(self, step: int, own: object, combine: Combine) -> Pauses[Any]:
+        """Do the all-reduce that was requested for this step. Return None if a rank is late, and all try again."""
+        patience = max(PATIENCE_SECONDS, _PATIENCE_STEPS * min(self._seconds_a_step))
+        terms = _AllReduce(
+            name=f"{self._concluded_count}_request_{step}",
+            patience=min(patience, _MOST_PATIENCE_SECONDS),
+            why_missed=_MISSED_REQUEST,
+            requested_step=step,
+        )
+        return self._all_reduce(terms, own, combine)
 
-    def all_reduce(self, topic: str, own: object, combine: Combine, why: str | None = None) -> Pauses[Any]:
-        """Gives `combine` of the values that are not None, in the order of the ranks. They travel as JSON.
+    def all_reduce(self, topic: str, own: object, combine: Combine, *, is_last: bool = False) -> Pauses[Any]:
+        """Give every rank the same combination of all ranks' values. Every rank has to call it.
 
-        It waits as long as a missing rank gives signs of life. Otherwise agreement ends, for the reason `why`.
+        It waits for a missing rank as long as heartbeats come. Without them, the agreement ends.
+
+        Args:
+            own: This rank's value, which travels as JSON, or None to give none.
+            combine: Gets the values that are not None, in the order of the ranks. It runs on one rank only.
+            is_last: Whether the run is over, so that a rank that does not come needs no notice.
         """
-        why = why or "a rank gave no sign of life while the others waited for it"
-        return self._round(topic, own, combine, PATIENCE_SECONDS, why, call=None)
+        terms = _AllReduce(
+            name=f"{self._concluded_count}_{topic}",
+            patience=PATIENCE_SECONDS,
+            why_missed=LEFT if is_last else _NO_HEARTBEAT,
+        )
+        return self._all_reduce(terms, own, combine)
+
+    def last_barrier(self) -> Pauses[Any]:
+        """Wait until every rank has ended its run."""
+        return self.all_reduce("closed", None, first_of, is_last=True)
 
     def is_outdated(self) -> bool:
-        """Whether this rank has joined a run that an earlier attempt had only begun, and the others have not."""
-        return read(self._store, _latest_run(self._world_size)).decode() != self.name
+        """Tell whether this rank has joined a run that an earlier attempt had only begun, and the others have not."""
+        return read(self._store, _latest_run_key(self._world_size)).decode() != self.name
 
     def are_all_overdue(self) -> bool:
-        """Whether any rank with a guard should have started by now. The job's own steps keep them within one."""
+        """Tell whether every rank with a guard should have joined by now. The job keeps its ranks within a step."""
         return self._paced_step > 1 and self._now() - self._began > PATIENCE_SECONDS
 
     def end(self, why: str) -> None:
-        """No rank waits for this one any more."""
-        self.agenda.change(lambda agenda: agenda.ended(why))
+        """End the agreement, so that no rank waits for this one any more."""
+        self.schedule.change(lambda schedule: schedule.ended(why))
 
     def leave(self) -> Pauses[None]:
-        """After the last round. Rank 0, which may host the store, stays until all have left, and deletes the keys."""
-        left, began = f"{self.name}/left", self._now()
-        count = self._store.ask("add", left, 1)
-        while self._rank == 0 and count < self._world_size and self._now() - began < PATIENCE_SECONDS:
+        """Leave after the last all-reduce. Rank 0, which may host the store, stays to the end and deletes the keys."""
+        left_key = f"{self.name}/left"
+        began = self._now()
+        count = self._store.ask("add", left_key, 1)
+        if self._rank != 0:
+            return
+        while count < self._world_size and self._now() - began < PATIENCE_SECONDS:
             yield self._pause(began)
-            count = self._store.ask("add", left, 0)
-        if self._rank == 0 and count == self._world_size:
-            for key in (left, self.heartbeat, f"{self.name}/agenda", f"{self.name}/result"):
+            count = self._store.ask("add", left_key, 0)
+        if count == self._world_size:
+            for key in (left_key, self.heartbeat, self.schedule.key, self._result_key):
                 self._store.ask("delete_key", key)
+
+    def _is_urgent(self, status: Post) -> bool:
+        needs_earlier_poll = status.gap < self._reported_gap
+        has_new_request = status.requester is not None and not self.schedule.latest.is_called
+        return needs_earlier_poll or has_new_request
 
     def _note_pace(self, step: int) -> None:
         now = self._now()
         seconds = (now - self._paced_at) / (step - self._paced_step)
         self._seconds_a_step = (self._seconds_a_step[1], seconds)
-        in_a_second = int(POLL_SECONDS / seconds) if seconds else LONGEST_GAP
-        # Slowly at first, since the first steps say little of a job.
-        self._usual_gap = max(1, min(in_a_second, step // 2, LONGEST_GAP))
-        self._paced_step, self._paced_at = step, now
+        gap = int(_POLL_SECONDS / seconds) if seconds else LONGEST_GAP
+        # The gap grows slowly at first, since the first steps say little of a job.
+        self._usual_gap = max(1, min(gap, step // 2, LONGEST_GAP))
+        self._paced_step = step
+        self._paced_at = now
 
-    def _round(
-        self, topic: str, own: object, combine: Combine, patience: float, why: str, call: int | None
-    ) -> Pauses[Any]:
-        store, name = self._store, f"{self._rounds}_{topic}"
-        values, count, result = f"{self.name}/{name}/values", f"{self.name}/{name}/count", f"{self.name}/result"
+    def _all_reduce(self, terms: _AllReduce, own: object, combine: Combine) -> Pauses[Any]:
+        values_key = f"{self.name}/{terms.name}/values"
+        count_key = f"{self.name}/{terms.name}/count"
         if own is not None:
-            append_line(store, values, [self._rank, own])
-        if is_last := store.ask("add", count, 1) == self._world_size:
-            posted = sorted(read_lines(store, values), key=lambda each: each[0])
-            # One key serves all rounds, since each rank has read the last result before it comes to the next.
-            store.ask("set", result, json.dumps(combine([value for _, value in posted])))
-            self.agenda.change(lambda agenda: agenda.after_round(name, call))
+            append_line(self._store, values_key, [self._rank, own])
+        came_last = self._store.ask("add", count_key, 1) == self._world_size
+        if came_last:
+            self._conclude(terms, values_key, combine)
         else:
-            yield from self._wait(name, call, patience, why)
-        agenda = self.agenda.latest
-        if is_last or agenda.concluded != name:
-            store.ask("delete_key", values)
-            store.ask("delete_key", count)
-        if agenda.concluded == name:
-            self._rounds += 1
-            return json.loads(read(store, result))
-        if agenda.end:
-            raise RanksApart(agenda.end)
+            yield from self._wait_for_conclusion(terms)
+
+        schedule = self.schedule.latest
+        is_concluded = schedule.concluded == terms.name
+        if came_last or not is_concluded:
+            self._store.ask("delete_key", values_key)
+            self._store.ask("delete_key", count_key)
+        if is_concluded:
+            self._concluded_count += 1
+            return json.loads(read(self._store, self._result_key))
+        if schedule.end:
+            raise RanksApart(schedule.end)
         return None
 
-    def _wait(self, name: str, call: int | None, patience: float, why: str) -> Pauses[None]:
-        began = heard_at = self._now()
-        signs = None if call is not None else self._store.ask("add", self.heartbeat, 0)
-        while (agenda := self.agenda.read()).awaits(call) and agenda.concluded != name:
+    def _conclude(self, terms: _AllReduce, values_key: str, combine: Combine) -> None:
+        """Store the result, and mark the all-reduce as concluded unless a rank has just given up on it."""
+        by_rank = sorted(read_lines(self._store, values_key), key=lambda line: line[0])
+        result = combine([value for _, value in by_rank])
+        self._store.ask("set", self._result_key, json.dumps(result))
+        self.schedule.change(lambda schedule: schedule.after_round(terms.name, terms.requested_step))
+
+    def _wait_for_conclusion(self, terms: _AllReduce) -> Pauses[None]:
+        """Wait until the all-reduce is marked as concluded or as missed. Mark it as missed if patience runs out."""
+        began = self._now()
+        heard_at = began
+        heartbeats = self._count_heartbeats(terms)
+        while self._is_open(terms):
             if self._has_lost_a_rank():
                 self.end(LEFT)
                 return
-            if (now := self._now()) - heard_at < patience:
+            now = self._now()
+            if now - heard_at < terms.patience:
                 yield self._pause(began)
                 continue
-            before, signs = signs, None if call is not None else self._store.ask("add", self.heartbeat, 0)
-            if signs == before or now - began > _LONGEST_WAIT_SECONDS:
-                self.agenda.change(lambda agenda: agenda.after_miss(name, call, why))
+            latest_heartbeats = self._count_heartbeats(terms)
+            if latest_heartbeats == heartbeats or now - began > _LONGEST_WAIT_SECONDS:
+                self._give_up(terms)
                 return
+            heartbeats = latest_heartbeats
             heard_at = now
+
+    def _is_open(self, terms: _AllReduce) -> bool:
+        schedule = self.schedule.read()
+        return schedule.can_conclude(terms.requested_step) and schedule.concluded != terms.name
+
+    def _give_up(self, terms: _AllReduce) -> None:
+        self.schedule.change(lambda schedule: schedule.after_miss(terms.name, terms.requested_step, terms.why_missed))
+
+    def _count_heartbeats(self, terms: _AllReduce) -> int:
+        if terms.requested_step is not None:
+            return 0  # a rank that is late for a request is still in its step, where it sends none
+        return int(self._store.ask("add", self.heartbeat, 0))
 
     def _pause(self, began: float) -> float:
         return min(_LONGEST_PAUSE, _SHORTEST_PAUSE_A_RANK * self._world_size + _PAUSE_SHARE * (self._now() - began))
 
 
-def _rounded(gap: int) -> int:
-    """Down to a power of two, so that ranks with much the same need do not each write it."""
-    return 1 << gap.bit_length() - 1
+def _power_of_two_within(gap: int) -> int:
+    """Round a gap down, so that ranks with much the same need do not each write to the schedule."""
+    return 1 << (gap.bit_length() - 1)
 
 
-def _latest_run(world_size: int) -> str:
+def _latest_run_key(world_size: int) -> str:
     return f"run/of_{world_size}"
 
 
 def _name_this_run(store: Store, rank: int, world_size: int) -> str:
-    """The first rank to come names it. A store outlives a fit, and torchrun's outlives a restart."""
-    current, new = _latest_run(world_size), uuid.uuid4().hex[:12]
-    last = f"{current}/last_of_{rank}"
-    name = store.ask("compare_set", current, "", new)
-    if name == read(store, last):
-        name = store.ask("compare_set", current, name, new)
-    store.ask("set", last, name)
+    """Return the run's name, which the first rank to come has chosen.
+
+    A store outlives a fit, and torchrun's outlives a restart. A rank knows an old name by having used it before.
+    """
+    latest_key = _latest_run_key(world_size)
+    own_last_key = f"{latest_key}/last_of_{rank}"
+    new_name = uuid.uuid4().hex[:12]
+    name = store.ask("compare_set", latest_key, "", new_name)
+    if name == read(store, own_last_key):
+        name = store.ask("compare_set", latest_key, name, new_name)
+    store.ask("set", own_last_key, name)
     return bytes(name).decode()

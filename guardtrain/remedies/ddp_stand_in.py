@@ -1,4 +1,9 @@
-"""Doing a rank's part in DDP's collectives for a batch that it has lost, so that no other rank waits."""
+"""Doing a rank's share of DDP's collectives for a batch that it has lost, so that no other rank waits.
+
+DDP all-reduces a bucket once each of its parameters has had a gradient. A rank whose batch has failed sends zeros for
+the parameters that have had none. That cannot replace a collective of the user's own, such as a synchronised metric.
+So the collectives of healthy batches are counted, and a job that has any besides DDP's is not stood in for.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -8,12 +13,12 @@ from typing import Any
 
 import torch
 
-from guardtrain.patching.wrapping import wrap
+from guardtrain.patching.patches import Patches
 from guardtrain.torch_internals import ddp as internals
 
 
 class Phase(Enum):
-    """Where in a batch its allocation has failed."""
+    """Where in a batch an allocation has failed."""
 
     FORWARD = "forward"
     BACKWARD = "backward"
@@ -21,66 +26,73 @@ class Phase(Enum):
 
 
 class DdpStandIn:
-    """It counts the collectives that a batch makes besides DDP's own, since it cannot stand in for those."""
+    """Follows each batch of a DistributedDataParallel model, and finishes the collectives of one that has failed."""
 
     def __init__(self, ddp: Any, device: torch.device) -> None:
-        self._ddp, self._device, self._parameters = ddp, device, internals.reduced_parameters(ddp)
-        self._arrived: set[int] = set()  # the parameters whose gradients DDP has had in this batch
-        self._handles = [
-            internals.on_gradient(each, partial(_note, self._arrived, at)) for at, each in enumerate(self._parameters)
-        ]
-        self._unwrap = wrap(ddp, internals.FORWARD, self._forward)
-        self._counted_from: int | None = None
-        self._has_own_collectives: bool | None = None
+        self._ddp = ddp
+        self._device = device
+        self._parameters = internals.reduced_parameters(ddp)
+        self._arrived: set[int] = set()  # the indices of the parameters whose gradients DDP has had in this batch
+        # The count of collectives that this batch would end with if it had only DDP's. None before its forward.
+        self._expected_collectives: int | None = None
+        self._has_own_collectives: bool | None = None  # None until a batch has shown it
+        self._patches = Patches()
+        for index, parameter in enumerate(self._parameters):
+            handle = internals.on_gradient(parameter, partial(_note_arrival, self._arrived, index))
+            self._patches.on_removal(handle.remove)
+        self._patches.wrap(ddp, internals.FORWARD, self._forward)
 
     def remove(self) -> None:
-        self._unwrap()
-        for handle in self._handles:
-            handle.remove()
+        """Take the hooks off the model."""
+        self._patches.remove()
 
     def begin_batch(self) -> None:
+        """Forget the last batch."""
         self._arrived.clear()
-        self._counted_from = None
+        self._expected_collectives = None
 
     @contextlib.contextmanager
     def in_backward(self) -> Iterator[None]:
+        """Count the collectives within the context as DDP's own, if this batch synchronises its gradients."""
         before = internals.collectives_so_far()
         yield
-        if self._counted_from is not None and self._ddp.require_backward_grad_sync:
-            self._counted_from += internals.collectives_so_far() - before
+        if self._expected_collectives is not None and self._ddp.require_backward_grad_sync:
+            self._expected_collectives += internals.collectives_so_far() - before
 
     @property
     def obstacle(self) -> str | None:
-        """Why it cannot stand in for the batch that has just failed."""
+        """The reason why this rank cannot stand in for the batch that has just failed, or None if it can."""
         if self._has_own_collectives is None:
             return "no batch has shown yet whether the other ranks would wait for this one"
         if self._has_own_collectives:
             return "other ranks would wait in the step's own collectives, such as self.log(sync_dist=True)"
-        if self._counted_from is None:
+        if self._expected_collectives is None:
             return "it failed within DDP's own exchange of buffers"
-        return "the ranks are within a join()" if internals.is_joining(self._ddp) else None
+        if internals.is_joining(self._ddp):
+            return "the ranks are within a join()"
+        return None
 
     def stand_in(self, phase: Phase, loss: Any) -> bool:
-        """Returns whether DDP is ready for another batch."""
+        """Send what the failed batch has not. Return whether DDP is ready for another batch."""
         if phase is Phase.FORWARD:
             internals.end_forward(self._ddp)
         elif phase is Phase.BACKWARD and self._ddp.require_backward_grad_sync:
-            missing = [each for at, each in enumerate(self._parameters) if at not in self._arrived]
+            missing = [parameter for index, parameter in enumerate(self._parameters) if index not in self._arrived]
             return internals.end_backward(self._ddp, loss, missing)
         return True
 
     def end_batch(self, *, has_failed: bool, is_spoilt: bool) -> bool:
-        """Every rank calls it. Returns whether a part of some rank's gradient has got into this step's."""
-        if not has_failed and self._counted_from is not None:
-            self._has_own_collectives = self._has_own_collectives or internals.collectives_so_far() > self._counted_from
+        """Tell whether an unfinished gradient of any rank has got into this step's. Every rank has to call it."""
+        if not has_failed and self._expected_collectives is not None and not self._has_own_collectives:
+            self._has_own_collectives = internals.collectives_so_far() > self._expected_collectives
         if not self._ddp.require_backward_grad_sync or internals.is_joining(self._ddp):
             return False
-        return internals.is_so_on_any_rank(self._ddp, is_spoilt, self._device)
+        return internals.is_true_on_any_rank(self._ddp, is_spoilt, self._device)
 
     def _forward(self, usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._counted_from = internals.collectives_so_far()
+        self._expected_collectives = internals.collectives_so_far()
         return usual(*args, **kwargs)
 
 
-def _note(arrived: set[int], parameter: int, *_: object) -> None:
-    arrived.add(parameter)
+def _note_arrival(arrived: set[int], index: int, *_: object) -> None:
+    arrived.add(index)

@@ -5,13 +5,20 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-_BARRIER, _BETWEEN_TWO_RANKS = "c10d::barrier", ("c10d::send", "c10d::recv")
+from guardtrain.patching import lookup
+from guardtrain.torch_internals.execution import TorchDispatchMode
+
+_BARRIER = "c10d::barrier"
+_BETWEEN_TWO_RANKS = ("c10d::send", "c10d::recv")
 
 
 class CollectivesRefused(TorchDispatchMode):
-    """Within it, a collective raises where it would wait for ranks that may never come."""
+    """A context in which a collective raises, where it would wait for ranks that may never come.
+
+    Attributes:
+        was_a_barrier: Whether the latest collective that was refused was a barrier.
+    """
 
     def __init__(self) -> None:
         TorchDispatchMode.__init__(self)
@@ -25,31 +32,38 @@ class CollectivesRefused(TorchDispatchMode):
 
 
 class BeforeCollectives(TorchDispatchMode):
-    """Within it, `action` runs before each collective of all the job's ranks, and is told whether that is a barrier."""
+    """A context in which `action` runs before each collective of all ranks, and is told whether that is a barrier."""
 
     def __init__(self, action: Callable[[bool], None]) -> None:
         TorchDispatchMode.__init__(self)
         self._action = action
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.namespace == "c10d" and not func.name().startswith(_BETWEEN_TWO_RANKS):
-            boxed = next((each for each in args if isinstance(each, torch.ScriptObject)), None)
-            if boxed is not None and _group_size(boxed) == torch.distributed.get_world_size():
-                self._action(func.name() == _BARRIER)
+        if _is_collective_of_all_ranks(func, args):
+            self._action(func.name() == _BARRIER)
         return func(*args, **(kwargs or {}))
 
 
-def _group_size(boxed: torch.ScriptObject) -> int:
-    return torch.distributed.ProcessGroup.unbox(boxed).size()
+def _is_collective_of_all_ranks(func: Any, args: Any) -> bool:
+    if func.namespace != "c10d" or func.name().startswith(_BETWEEN_TWO_RANKS):
+        return False
+    group = next((argument for argument in args if isinstance(argument, torch.ScriptObject)), None)
+    if group is None:
+        return False
+    return torch.distributed.ProcessGroup.unbox(group).size() == torch.distributed.get_world_size()
 
 
 def sharded_save_error() -> type[BaseException]:
-    """It is no `Exception`. A job that has not loaded it cannot raise it."""
+    """Return the class that a failed sharded save raises, which is no `Exception`.
+
+    A job that has not imported the class cannot raise it, and gets `Exception` instead.
+    """
     return getattr(sys.modules.get("torch.distributed.checkpoint.api"), "CheckpointException", Exception)
 
 
 def default_store() -> Any:
-    return torch.distributed.distributed_c10d._get_default_store()
+    """Return the store of the default process group, or raise `MissingNames`."""
+    return lookup.find("torch.distributed.distributed_c10d:_get_default_store")()
 
 
 def is_address_key(key: str) -> bool:
@@ -58,5 +72,5 @@ def is_address_key(key: str) -> bool:
     Torch gives each backend the prefix ``DEVICE//``. A group other than the default one has ``NAME//`` before that.
     """
     devices = {device for devices in torch.distributed.Backend.backend_capability.values() for device in devices}
-    *prefixes, _ = key.split("//")
+    prefixes = key.split("//")[:-1]
     return not devices.isdisjoint(prefixes)

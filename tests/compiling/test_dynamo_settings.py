@@ -1,12 +1,14 @@
 """No setting of dynamo's makes the guard end a fit, and the guard hides no error that the user has asked for."""
 
 import contextlib
+import logging
 
 import pytest
 import torch
-from torch._dynamo import config, exc
+from torch._dynamo import config, convert_frame, exc
 
 from guardtrain import MemoryGuard
+from guardtrain.torch_internals import compile_errors_survivable
 from tests.training import Model, assert_same_weights, fit, leaking_backend
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
@@ -93,3 +95,17 @@ def test_a_step_down_works_under_a_stance_that_is_set_after_the_warm_up(stance):
     with contextlib.ExitStack() as stances:
         fit(model, guard, steps=130)
     assert (model.batches_run, guard.rung) == (130, "aot_eager")
+
+
+def test_overlapping_runs_keep_dynamo_patched_until_the_last_has_ended():
+    def patches():
+        return convert_frame.ConvertFrame.__call__, list(logging.getLogger(convert_frame.__name__).filters)
+
+    before = patches()
+    with contextlib.ExitStack() as first, contextlib.ExitStack() as second:
+        for run in (first, second):
+            run.enter_context(compile_errors_survivable(backward_too=False, has_intervened=lambda: False))
+        during = patches()
+        first.close()
+        assert patches() == during != before
+    assert patches() == before

@@ -191,7 +191,7 @@ fit(model, MemoryGuard(compile="aot_eager"), steps=1)
     assert "RuntimeError" in "".join(errors.splitlines()[-2:])  # pretty-errors gives the type a line of its own
 
 
-def test_a_resumed_job_keeps_its_verdict_unless_the_ladder_changed():
+def test_a_resumed_job_keeps_its_compile_state_unless_the_ladder_changed():
     calls = []
     backend = leaking_backend(leak=lambda: calls.append(leak_natively(0.5)))
     fit(Model(), MemoryGuard(compile={"backend": backend}, **LADDER), steps=150).save_checkpoint("saved.ckpt")
@@ -209,11 +209,11 @@ def test_a_trial_that_is_under_way_is_not_saved():
     class SaveInTrial(L.Callback):
         def on_train_batch_end(self, trainer, *args):
             if guard.rung == "eager":
-                verdicts.append(guard.state_dict()["verdict"])
+                compile_states.append(guard.state_dict()["verdict"])
 
-    verdicts, guard = [], MemoryGuard(compile="aot_eager", max_growth="12MiB")
+    compile_states, guard = [], MemoryGuard(compile="aot_eager", max_growth="12MiB")
     fit(Model(lambda model, output: leak_natively(0.5)), guard, SaveInTrial(), steps=200)
-    assert verdicts and not any(verdicts)
+    assert compile_states and not any(compile_states)
 
 
 class Growing(Model):

@@ -64,7 +64,7 @@ def run_to_the_end(guard, model, each_step, steps=400):
 
 
 def healthy():
-    """Twice, as a sweep would. The meetings' clock stands still, so only the room sets their pace."""
+    """Twice, as a sweep would. The polls' clock stands still, so only the room sets their pace."""
     requests, ask, model, keys = [], JobStore.ask, make_model(), []
     JobStore.ask = lambda *request: requests.append(request) or ask(*request)
     polls.Polls.__init__.__defaults__ = (lambda: False, lambda: 0.0)
@@ -134,7 +134,7 @@ def uneven_epochs_and_a_save_on_rank_0():
 
 
 def sudden_leak():
-    """It starts just after a meeting, far faster than the ranks allow for, and ends before the limit."""
+    """It starts just after a poll, far faster than the ranks allow for, and ends before the limit."""
     model = make_model()
     polls.Polls.__init__.__defaults__ = (lambda: False, lambda: 0.0)
     thresholds.GAPS_OF_ROOM = 0.1

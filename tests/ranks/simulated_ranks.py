@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from torch.distributed import HashStore
 
 from guardtrain.ranks.agenda import LONGEST_GAP, Post
-from guardtrain.ranks.polls import LEFT, Polls, first_of
+from guardtrain.ranks.polls import Polls, first_of
 from guardtrain.ranks.store import RanksApart
 
 MOST_NESTED = 8
@@ -26,7 +26,7 @@ class SimulatedRanks:
 
     Attributes:
         sync_every: The steps between the job's own collectives.
-        wishes: After which step each rank first wants all to act, as (rank, step).
+        requesters: After which step each rank first wants all to act, as (rank, step).
         stalls: How many times some rank stands still for `stall_seconds`, besides those in `stalled`.
         acted: For each rank, each step at which it acted, with what it was told there.
     """
@@ -37,7 +37,7 @@ class SimulatedRanks:
     seconds_a_step: float = 0.1
     sync_every: int = 1
     gap: int = LONGEST_GAP
-    wishes: frozenset = frozenset()
+    requesters: frozenset = frozenset()
     stalls: int = 0
     stalled: frozenset = frozenset()
     stall_seconds: float = 7.0
@@ -100,18 +100,18 @@ class SimulatedRanks:
                     yield AT_COLLECTIVE
                 if (rank, step) in self.stalled:
                     yield self.stall_seconds
-                wants |= (rank, step) in self.wishes
+                wants |= (rank, step) in self.requesters
                 if rank not in self.ends:
                     wants = yield from self._after_step(polls, rank, step, wants)
             with contextlib.suppress(RanksApart):
                 if rank not in self.ends:
-                    yield from polls.all_reduce("closed", None, first_of, LEFT)
+                    yield from polls.last_barrier()
                     yield from polls.leave()
 
     def _after_step(self, polls, rank, step, wants):
         try:
-            post = Post(rank if wants else None, self.gap, (1000 + self._dice.randrange(200), 0))
-            if polls.attend(step, post) and (yield from polls.answer_call(step, wants, any)):
+            status = Post(rank if wants else None, self.gap, (1000 + self._dice.randrange(200), 0))
+            if polls.poll(step, status) and (yield from polls.answer_request(step, wants, any)):
                 self.acted[rank].append((step, None))
                 yield self._dice.random()  # the step's hooks
                 who = yield from polls.all_reduce("who", [rank] if wants else None, first_of)

@@ -59,13 +59,13 @@ def test_a_job_with_no_process_group_has_no_store():
         read(JobStore(), "a")
 
 
-def test_signs_of_life_come_while_the_rank_is_busy(open_store, monkeypatch):
-    signs = threading.Semaphore(0)
+def test_heartbeats_come_while_the_rank_is_busy(open_store, monkeypatch):
+    heartbeats = threading.Semaphore(0)
     monkeypatch.setattr(module, "HEARTBEAT_SECONDS", 0.001)
-    store = open_store(SimpleNamespace(add=lambda key, count: count and signs.release()))
+    store = open_store(SimpleNamespace(add=lambda key, count: count and heartbeats.release()))
     store.heartbeat = "alive"
     store.ask("add", "other", 0)
-    assert all(signs.acquire(timeout=600) for _ in range(3))
+    assert all(heartbeats.acquire(timeout=600) for _ in range(3))
 
 
 def test_each_item_goes_either_to_rank_0_or_back_to_its_sender(open_store):

@@ -1,0 +1,84 @@
+"""Where torch keeps bytes: modules' tables, tensors, their storages, and the CUDA allocator."""
+
+import sys
+from typing import Any
+
+import torch
+
+# The dicts in which a module keeps what looks like its attributes.
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+# From this version on, `gc.get_referrers` is known to find a tensor that only C++ holds. It does not in 2.6.
+HAS_REFERRERS_HELD_BY_CPP = torch.__version__ >= "2.13"
+
+
+def storage_id(storage: torch.UntypedStorage) -> int:
+    """Return a number that identifies a storage for as long as it lives."""
+    return int(storage._cdata)
+
+
+def storage_users(tensor: torch.Tensor, storage: torch.UntypedStorage) -> int | None:
+    """Count the tensors that share a tensor's storage. Return None in the older builds that do not tell."""
+    use_count = getattr(torch._C, "_storage_Use_Count", None)
+    if use_count is None:
+        return None
+    users = int(use_count(storage._cdata)) - 1  # the storage's Python object is no tensor
+    if tensor._is_view():
+        users -= 1  # the view's base is kept only for the view
+    return max(1, users)
+
+
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    """List the tensors in lists, tuples, dicts and the classes that torch knows, such as a Hugging Face output."""
+    return [leaf for leaf in torch.utils._pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return the tensor of which this one is a view, or None if it is no view."""
+    return tensor._base
+
+
+def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """List the plain tensors that hold the bytes of a tensor, be it sparse, sharded or another wrapper."""
+    kind = type(tensor)
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        if not hasattr(kind, "__tensor_flatten__"):
+            return []
+        members = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])  # type: ignore[attr-defined]
+        return [dense for member in members if isinstance(member, torch.Tensor) for dense in dense_parts(member)]
+    layout = tensor.layout
+    if layout is torch.strided:
+        return [tensor] if torch._C._has_storage(tensor) and not tensor.is_meta else []
+    if layout is torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()]
+    if layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()]
+    return []
+
+
+def may_have_cuda_graphs() -> bool:
+    """Tell whether inductor or `torch.cuda.graph`, on its own stream, may have recorded a CUDA graph."""
+    return "torch._inductor.cudagraph_trees" in sys.modules or torch.cuda.graph.default_capture_stream is not None
+
+
+def allocator_snapshot() -> dict[str, Any]:
+    """Return the CUDA allocator's segments and blocks."""
+    return dict(torch.cuda.memory._snapshot())
+
+
+def is_recording_allocations() -> bool:
+    """Tell whether the CUDA allocator records its history. Where torch does not tell, a recording is assumed.
+
+    That is the safe answer, since a recording of the user's must not be ended.
+    """
+    is_enabled = getattr(torch._C, "_cuda_isHistoryEnabled", None)
+    return is_enabled is None or bool(is_enabled())
+
+
+def record_allocations(max_entries: int | None) -> None:
+    """Have the CUDA allocator note the Python stack of each block that it hands out. None ends the recording."""
+    if max_entries is None:
+        torch.cuda.memory._record_memory_history(enabled=None)
+    else:
+        torch.cuda.memory._record_memory_history("state", context="state", stacks="python", max_entries=max_entries)
