@@ -18,6 +18,7 @@ import torch._dynamo
 import torch._inductor
 import torch.utils._python_dispatch
 
+torch.compiler.list_backends()  # it imports modules of torch that use these names too
 assert "guardtrain.torch_internals" not in sys.modules
 del torch._C._current_graph_task_id, torch._C._current_autograd_node, torch._C._functions.AccumulateGrad
 del torch._C._dynamo.eval_frame.get_eval_frame_callback
