@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
-_SAMPLED = 64
+_SAMPLED = 64  # About so many members of a container are read. Stored digests depend on it.
 
 
 def members(value: Any) -> list[Any]:
@@ -20,8 +20,10 @@ def members(value: Any) -> list[Any]:
     if issubclass(kind, tuple):
         return list(tuple.__getitem__(value, evenly_spread(tuple.__len__(value))))
     try:
-        attributes = object.__getattribute__(value, "__dict__") if issubclass(kind, Mapping) else {}
-    except Exception:  # it has slots alone, or a metaclass that `issubclass` cannot work with
+        if not issubclass(kind, Mapping):
+            return []
+        attributes = object.__getattribute__(value, "__dict__")
+    except Exception:  # It has slots alone, or a metaclass that `issubclass` cannot work with.
         return []
     dicts = [attribute for attribute in members(attributes) if issubclass(type(attribute), dict)]
     return [member for items in dicts for member in members(items)][: 2 * _SAMPLED]

@@ -1,4 +1,4 @@
-"""Telling whether two batches, or two lists of indices, are the same, from a small part of each.
+"""Telling whether two batches, or two lists of indices, are the same, from a small sample of each.
 
 Checkpoints store these digests, so the digest of a value must never change. None of the user's code is run, and no
 value makes a digest fail. What is of an unknown kind, or cannot be read, counts as equal.
@@ -14,8 +14,8 @@ import torch
 
 from guardtrain.resume.position.containers import evenly_spread, members
 
-_MOST_VALUES = 256
-_DEPTH = 3
+_MOST_VALUES = 256  # in one digest, and also the characters that count of one text
+_DEPTH = 3  # of containers within containers
 _TOO_LONG_TO_PRINT = 10**4300  # Python refuses to write an integer of more digits
 _LARGE_PRIME = 2**61 - 1
 _SEPARATOR = "+"
@@ -34,11 +34,11 @@ def batch_digest(batch: object) -> str:
 
 
 def differ(now: str | None, stored: str | None) -> bool:
-    """Tell whether two digests are known to be of different batches. Only the parts that both have are compared."""
+    """Tell whether two digests are known to be of different batches. A second digest counts only if both have one."""
     if now is None or stored is None:
         return False
-    parts = zip(now.split(_SEPARATOR), stored.split(_SEPARATOR), strict=False)
-    return any(one != other for one, other in parts)
+    pairs = zip(now.split(_SEPARATOR), stored.split(_SEPARATOR), strict=False)
+    return any(one != other for one, other in pairs)
 
 
 def _hash(texts: Iterator[str]) -> str:
@@ -79,7 +79,7 @@ def _text_of(value: object) -> str | None:
 
 
 def _sample_of(value: Any) -> object:
-    """Return a small part of the value as plain data, or None if it is of an unknown kind."""
+    """Return a small sample of the value as plain data, or None if it is of an unknown kind."""
     kind = type(value)
     if kind is torch.Tensor:
         is_dense = value.layout is torch.strided and not value.is_nested and not value.is_quantized

@@ -21,30 +21,35 @@ from torch.utils.data import Dataset, Sampler
 from guardtrain.resume.attempt import current
 
 States = dict[str, Any]  # by the generator's name
-Encoded = dict[str, str]
+Encoded = dict[str, str]  # the same states as compressed text, which `weights_only` can load
 
 GLOBAL_GENERATORS = ("entropy", "python", "numpy", "torch")
 
-_PARTS = ("sampler", "_sampler", "batch_sampler", "dataset", "collate_fn", "transform")
-_COLLECTIONS = tuple(f"{name}s" for name in _PARTS)  # such as the `datasets` of a ConcatDataset
+# The attributes in which a loader, a dataset or a model has its components.
+_COMPONENTS = ("sampler", "_sampler", "batch_sampler", "dataset", "collate_fn", "transform")
+_COLLECTIONS = tuple(f"{name}s" for name in _COMPONENTS)  # such as the `datasets` of a ConcatDataset
 _COUNTER = re.compile(r"_?(epoch|current_epoch|seed)")  # as `set_epoch` leaves on a sampler
-_MOST_ATTRIBUTES = 200
+_MOST_ATTRIBUTES = 200  # An object with more of them is a table of data.
 _MT19937_BYTES = 4 * (624 + 1)  # its words, and its place among them
 
 
 class _Generator(NamedTuple):
+    """The functions that read and set the state of one generator."""
+
     read: Callable[[], Any]
     write: Callable[[Any], object]
 
 
 class Generators:
-    """The generators of Python, NumPy and torch, and any that an owner or one of its parts has as an attribute.
+    """The generators of Python, NumPy and torch, and any that an owner or its components have as an attribute.
 
-    The parts of a loader or a model are its samplers, datasets and transforms, and theirs in turn.
+    The components of a loader or a model are its samplers, datasets and transforms, and theirs in turn. A generator is
+    named by its path, such as ``loader0.dataset.rng``. An epoch or a seed among those attributes counts as a generator.
 
     Args:
-        owners: By the names that their generators' names begin with.
-        with_numbers: Whether every number among those attributes counts as one, since nothing else would keep it.
+        owners: The loaders and models to look in, by the names with which their paths begin.
+        device: The device whose default generator is included.
+        with_numbers: Whether every number among the attributes counts too. In a worker, nothing else would keep it.
     """
 
     def __init__(
@@ -58,7 +63,8 @@ class Generators:
         }
         module = getattr(torch, device.type, None) if device else None
         if module is not None and hasattr(module, "get_rng_state"):
-            read, write = partial(module.get_rng_state, device), partial(module.set_rng_state, device=device)
+            read = partial(module.get_rng_state, device)
+            write = partial(module.set_rng_state, device=device)
             self._all["device"] = _of_torch(read, write)
         self._with_numbers = with_numbers
         self.look_in(owners)
@@ -66,19 +72,20 @@ class Generators:
     def look_in(self, owners: Mapping[str, object]) -> None:
         """Take the generators that the owners have now, in place of any earlier ones of those names."""
         for name, owner in owners.items():
-            self._all.update(_own_generators(name, owner, self._with_numbers))
+            self._all.update(_own_generators(name, owner, with_numbers=self._with_numbers))
 
     def read(self) -> States:
-        return {name: each.read() for name, each in self._all.items()}
+        """Return the state of each generator."""
+        return {name: generator.read() for name, generator in self._all.items()}
 
     def write(self, states: States) -> None:
-        """A generator that is not among `states` is left as it is."""
+        """Set the generators that `states` names, and leave the others as they are."""
         for name in states.keys() & self._all.keys():
             self._all[name].write(states[name])
 
     @contextlib.contextmanager
     def kept(self, names: Collection[str] | None = None) -> Iterator[None]:
-        """Undo what is drawn or set within. If `names` are given, only those generators are put back."""
+        """Undo what is drawn or set within this context. If `names` are given, put back only those generators."""
         states = {name: state for name, state in self.read().items() if names is None or name in names}
         try:
             yield
@@ -86,17 +93,18 @@ class Generators:
             self.write({name: state for name, state in states.items() if not self._is_unchanged(name, state)})
 
     def _is_unchanged(self, name: str, state: Any) -> bool:
-        """Tell this of torch's generators, since any write to CUDA's makes cuDNN seed its RNN dropout anew."""
+        """Tell whether a generator of torch's still has this state. A write to CUDA's reseeds cuDNN's RNN dropout."""
         return isinstance(state, bytes) and self._all[name].read() == state
 
 
 def encode(states: States) -> Encoded:
-    """Equal states give one object, which a checkpoint then has once."""
+    """Turn each state into compressed text. Equal states give one object, which a checkpoint then stores once."""
     texts = {name: json.dumps(state, default=_as_list).encode() for name, state in states.items()}
     return {name: sys.intern(base64.b64encode(zlib.compress(text)).decode()) for name, text in texts.items()}
 
 
 def decode(encoded: Encoded) -> States:
+    """Turn the result of `encode` into states that `Generators.write` takes."""
     return {name: json.loads(zlib.decompress(base64.b64decode(text))) for name, text in encoded.items()}
 
 
@@ -104,42 +112,46 @@ def _as_list(value: Any) -> Any:
     return list(value) if isinstance(value, bytes) else value.tolist()
 
 
-def _own_generators(root: str, owner: object, with_numbers: bool) -> Iterator[tuple[str, _Generator]]:
-    """Yield each generator of the owner and its parts once, with the path of attributes that leads to it."""
+def _own_generators(root: str, owner: object, *, with_numbers: bool) -> Iterator[tuple[str, _Generator]]:
+    """Yield each generator of the owner and its components once, with the path of attributes that leads to it."""
     seen = set[int]()
-    for path, part in _parts(root, owner):
-        is_module = issubclass(type(part), torch.nn.Module)
-        for name, value in _attributes(part):
-            is_counter = (
-                type(value) in (int, float) if with_numbers else type(value) is int and _COUNTER.fullmatch(name)
-            )
-            if is_counter and not is_module:
-                yield f"{path}.{name}", _of_attribute(part, name)
+    for path, component in _components(root, owner):
+        is_module = issubclass(type(component), torch.nn.Module)
+        for name, value in _attributes(component):
+            if not is_module and _is_counter(name, value, with_numbers=with_numbers):
+                yield f"{path}.{name}", _of_attribute(component, name)
             elif id(value) not in seen and (generator := _as_generator(value)):
                 seen.add(id(value))
                 yield f"{path}.{name}", generator
 
 
-def _parts(root: str, owner: object) -> Iterator[tuple[str, object]]:
-    """Yield the owner and each of its parts once, with its path.
+def _is_counter(name: str, value: object, *, with_numbers: bool) -> bool:
+    if with_numbers:
+        return type(value) in (int, float)
+    return type(value) is int and _COUNTER.fullmatch(name) is not None
 
-    A checkpoint knows a generator by its path. So a part that can be reached in several ways always gets the same one:
-    the shortest along the attributes of `_PARTS`, if there is such a path.
+
+def _components(root: str, owner: object) -> Iterator[tuple[str, object]]:
+    """Yield the owner and each of its components once, with its path.
+
+    A checkpoint knows a generator by its path. So a component that can be reached in several ways always gets the same
+    path: the shortest along the attributes of `_COMPONENTS`, if there is such a path.
     """
-    named, others = deque([(root, owner)]), deque[tuple[str, object]]()
+    named = deque([(root, owner)])
+    others = deque[tuple[str, object]]()
     seen = set[int]()
     while named or others:
-        path, part = (named or others).popleft()
-        if id(part) in seen:
+        path, component = named.popleft() if named else others.popleft()
+        if id(component) in seen:
             continue
-        seen.add(id(part))
-        yield path, part
-        for name, value in _attributes(part):
-            if name in _PARTS:
+        seen.add(id(component))
+        yield path, component
+        for name, value in _attributes(component):
+            if name in _COMPONENTS:
                 named.append((f"{path}.{name}", value))
             elif name in _COLLECTIONS:
                 others.extend(_members(f"{path}.{name}", value))
-            elif not issubclass(type(part), torch.nn.Module):  # a model may replace its data, which this would keep
+            elif not issubclass(type(component), torch.nn.Module):  # This would keep data that a model replaces.
                 others.extend(_datasets_and_samplers(f"{path}.{name}", value))
 
 
@@ -156,8 +168,9 @@ def _datasets_and_samplers(path: str, value: object) -> Iterator[tuple[str, obje
 def _members(path: str, value: Any) -> Iterator[tuple[str, object]]:
     """Yield the members of a list, a tuple or a dict. Any other iterable might be used up by that."""
     if type(value) in (list, tuple, dict):
-        for at, member in enumerate(value.values() if type(value) is dict else value):
-            yield f"{path}.{at}", member
+        members = value.values() if type(value) is dict else value
+        for index, member in enumerate(members):
+            yield f"{path}.{index}", member
 
 
 def _attributes(owner: object) -> list[tuple[str, Any]]:
@@ -172,22 +185,22 @@ def _as_generator(value: Any) -> _Generator | None:
     if kind is random.Random:
         return _of_python(value)
     if kind is np.random.RandomState:
-        return _of_numpy(value)
+        return _Generator(partial(value.get_state, legacy=False), value.set_state)
     if kind is np.random.Generator:
         return _of_attribute(value.bit_generator, "state")
     return None
 
 
 def _of_python(source: Any) -> _Generator:
-    return _Generator(source.getstate, lambda state: source.setstate((state[0], tuple(state[1]), state[2])))
+    def write(state: Any) -> None:
+        version, words, spare_normal = state
+        source.setstate((version, tuple(words), spare_normal))  # JSON has made a list of the words.
 
-
-def _of_numpy(source: Any) -> _Generator:
-    return _Generator(partial(source.get_state, legacy=False), source.set_state)
+    return _Generator(source.getstate, write)
 
 
 class _NumpyReader:
-    """Of the global generator. Its `get_state` is slow, so is not called again while nothing has been drawn."""
+    """Reads NumPy's global generator. `get_state` is slow, so its result is used again until something is drawn."""
 
     def __init__(self) -> None:
         self._words: bytes | None = None
@@ -197,14 +210,17 @@ class _NumpyReader:
         source = np.random.get_bit_generator()  # type: ignore[attr-defined]
         is_usual = type(source) is np.random.MT19937
         words = ctypes.string_at(source.ctypes.state_address, _MT19937_BYTES) if is_usual else None
-        if words is None or words != self._words or self._state["has_gauss"]:  # a spare normal goes with no trace
-            self._words, self._state = words, np.random.get_state(legacy=False)
+        # Drawing a spare normal number changes none of the words.
+        if words is None or words != self._words or self._state["has_gauss"]:
+            self._state = np.random.get_state(legacy=False)
+            self._words = words
         return self._state
 
 
 def _of_torch(read: Callable[[], torch.Tensor], write: Callable[[torch.Tensor], object]) -> _Generator:
     return _Generator(
-        lambda: read().numpy().tobytes(), lambda state: write(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        read=lambda: read().numpy().tobytes(),
+        write=lambda state: write(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
     )
 
 

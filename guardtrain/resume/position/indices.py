@@ -1,4 +1,4 @@
-"""Standing between a DataLoader's iterator and its sampler."""
+"""A stand-in for a DataLoader's sampler, with which an iterator can start in the middle of a pass."""
 
 import contextlib
 import operator
@@ -9,29 +9,37 @@ from typing import Any
 
 from guardtrain.resume.position.digests import digest
 
-KEPT_BEHIND = 16  # batches, since an unfinished step is run again
+KEPT_BEHIND = 16  # A save may go back by some batches that have been given, since an unfinished step is run again.
+
+_END = object()
 
 
 class Indices:
-    """Passes a sampler's batches of indices on, and keeps those that workers may still be loading.
+    """Passes a sampler's batches of indices on, and keeps the latest, which workers may still be loading.
+
+    Args:
+        most_ahead: How many batches the workers load ahead at most.
 
     Attributes:
         first: A digest of the pass's first batch of indices.
     """
 
     def __init__(self, sampler: Iterable[Any], most_ahead: int) -> None:
-        self._sampler, self._rest, self._drawn = sampler, iter(()), 0
-        self._latest: deque[Any] = deque(maxlen=most_ahead + KEPT_BEHIND)
         self.first: str | None = None
-        self._is_held = self._keeps_pass = False
+        self._sampler = sampler
+        self._rest: Iterator[Any] = iter(())
+        self._drawn = 0
+        self._latest: deque[Any] = deque(maxlen=most_ahead + KEPT_BEHIND)
+        self._is_held = False
+        self._keeps_pass = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """The loader may be pickled for a spawned worker while this is on it."""
+        """Pickle as the sampler itself, since the loader may be pickled for a spawned worker while this is on it."""
         return operator.getitem, ((self._sampler,), 0)
 
     @property
     def stands_for(self) -> object:
-        """For a census, since a sampler's iterator may be what leaks."""
+        """Show the sampler's iterator to a census, since that may be what leaks."""
         return self._rest
 
     def __len__(self) -> int:
@@ -39,32 +47,48 @@ class Indices:
 
     def __iter__(self) -> Iterator[Any]:
         if not self._keeps_pass:
-            self._rest, self._drawn, self.first = iter(self._sampler), 0, None
+            self._rest = iter(self._sampler)
+            self._drawn = 0
+            self.first = None
         return iter(()) if self._is_held else self._draw()
 
     @contextlib.contextmanager
     def held(self, *, keeps_pass: bool) -> Iterator[None]:
-        """An iterator that is made within gets no indices. It begins a new pass of the sampler, unless `keeps_pass`."""
-        self._is_held, self._keeps_pass = True, keeps_pass
+        """Give no indices to an iterator that is made within this context.
+
+        Args:
+            keeps_pass: Whether the sampler stays where it is. Otherwise that iterator begins a new pass, as usual.
+        """
+        self._is_held = True
+        self._keeps_pass = keeps_pass
         try:
             yield
         finally:
-            self._is_held = self._keeps_pass = False
+            self._is_held = False
+            self._keeps_pass = False
 
     def after(self, batches: int) -> Iterator[Any]:
-        """The pass from that many batches on. They may have been drawn already, or are drawn now and dropped."""
-        deque(islice(self._draw(), max(0, batches - self._drawn)), maxlen=0)
+        """Return the indices that follow the first `batches` batches of the pass.
+
+        If the sampler has not come so far, its indices are drawn and dropped. If it is further, the latest come again.
+        """
+        for _ in islice(self._draw(), max(0, batches - self._drawn)):
+            pass
         ahead = self._drawn - batches
-        return self._draw(list(self._latest)[-ahead:] if ahead > 0 else ())
+        if ahead > 0:
+            return self._draw(again=list(self._latest)[-ahead:])
+        return self._draw()
 
     def digest_of(self, batch: int) -> str | None:
-        """Of the pass's batch with that number, if it is one of the latest."""
+        """Return a digest of the indices of the batch with that number, or None unless it is one of the latest."""
         ago = self._drawn - batch
-        return digest(self._latest[-ago]) if 0 < ago <= min(self._drawn, len(self._latest)) else None
+        is_kept = 0 < ago <= min(self._drawn, len(self._latest))
+        return digest(self._latest[-ago]) if is_kept else None
 
     def _draw(self, again: Sequence[Any] = ()) -> Iterator[Any]:
         yield from again
-        while (indices := next(self._rest, self)) is not self:  # not `for`, which would call the sampler's `__iter__`
+        # A `for` would call `__iter__` once more, which rewinds a sampler that is its own iterator.
+        while (indices := next(self._rest, _END)) is not _END:
             if not self._drawn:
                 self.first = digest(indices)
             self._drawn += 1

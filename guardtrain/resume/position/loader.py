@@ -1,89 +1,145 @@
-"""Following a loader through its data, and taking it back to where it was."""
+"""Following a loader through its data, and taking it back to where it was.
 
-import contextlib
+A *pass* is one `iter` of a loader, with the batches that it gives. An epoch has one pass of each loader, or several of
+a loader that runs out before the others. A *stream* is a loader whose batches cannot be skipped without loading them:
+a DataLoader of an `IterableDataset`, or any iterable that is no ordinary DataLoader.
+
+Following
+    The training loop iterates over a `TrackedLoader` in place of the loader. The order of a pass follows from the
+    generators' states at two moments: as the pass begins, and just before its first batch, since a sampler may draw
+    at either. Both are noted, and the batches are counted. The last two passes are kept, because the loop may have
+    fetched ahead into the next one.
+
+What is stored
+    A `StoredPass` has those states, the count, and digests of the first and the last batch, or of their indices.
+
+Replaying
+    `go_to` sets the generators as they were, and begins the pass again.
+
+    - With a sampler, the indices of the batches that were given are drawn and dropped. Nothing is loaded.
+    - A stream is read forward, batch by batch.
+
+    The digests then show whether the data has come as it did. The caller sets the generators to their saved states.
+
+Workers
+    A worker has generators of its own. It seeds them with a number that the loader draws as it starts the worker.
+
+    - A replayed pass draws that number again. But persistent workers may date from an earlier pass, so the states at
+      their start are stored too, and new workers are started under those.
+    - A thorough tracker has each worker send its states with each batch. New workers get the states that followed
+      the last batch that was used, and so load what the old ones would have. The workers of a stream read the whole
+      pass again, so they get the states from its start.
+    - Without those states, new workers would repeat the random numbers of the old. They are seeded anew, with a *salt*.
+
+`recycle` replaces the workers of a running pass by the same means.
+"""
+
 import operator
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from guardtrain.resume.position.digests import batch_digest, differ
+from guardtrain.resume.position.driver import LoaderDriver
 from guardtrain.resume.position.generators import GLOBAL_GENERATORS, Generators, States, decode, encode
-from guardtrain.resume.position.indices import KEPT_BEHIND, Indices
+from guardtrain.resume.position.indices import KEPT_BEHIND
 from guardtrain.resume.position.stored import StoredPass
-from guardtrain.resume.position.workers import WorkerReports, WorkerStates, WorkerStreams, pickled, unpickled
-from guardtrain.torch_internals import dataloader as internals
+from guardtrain.resume.position.workers import NO_SALT, WorkerStates, unpickle_states
+from guardtrain.torch_internals import dataloader
 
-Outcome = Literal["same", "differs", "drifts", "ends", "given up"]
+Outcome = Literal[
+    "same",  # The replay has reached the position, and nothing shows that the data is different.
+    "differs",  # The first batch is another, or the sampler's last indices are.
+    "drifts",  # A stream began as it did, but later drew other random numbers or gave another batch.
+    "ends",  # A stream ran out before the position.
+    "given up",  # The caller did not let a stream be read any further.
+]
 
 
 @dataclass
 class _Pass:
-    began_after: int  # so many of the epoch's batches
+    """What is known of one pass while it runs.
+
+    Attributes:
+        began_after: How many batches the epoch had taken from earlier passes.
+        at_start: The generators' states as it began.
+        at_workers: Their states as its workers were started, if those are an earlier pass's. Otherwise it is empty.
+        workers: The states of the workers' own generators as it began.
+        at_first: The generators' states just before its first batch, unless it has workers.
+        first: A digest of its first batch, or of that batch's indices.
+        latest: Digests of a stream's latest batches, by their number in the pass.
+        given: How many batches it has given.
+        has_drawn: Whether making its iterator drew from a global generator.
+    """
+
+    began_after: int
     at_start: States
     at_workers: States
     workers: WorkerStates
     at_first: States = field(default_factory=dict)
     first: str | None = None
-    latest: dict[int, str] = field(default_factory=dict)  # digests, by the batch's number
+    latest: dict[int, str] = field(default_factory=dict)
     given: int = 0
-    has_drawn: bool = False  # from a global generator, as its iterator was made
+    has_drawn: bool = False
 
 
 class TrackedLoader:
-    """Stands in for a loader. The loader gives and draws exactly what it would have.
-
-    A *stream* is any whose batches cannot be passed over without loading them.
+    """A stand-in for a loader, which follows its passes. The loader gives and draws exactly what it would have.
 
     Args:
-        is_thorough: Whether it also keeps the workers' generators, or a digest of each batch of a stream with none.
+        is_thorough: Whether to keep the states of the workers' generators too. Of a stream without workers, a digest
+            of each batch is kept instead.
 
     Attributes:
-        taken: The batches that this epoch has taken.
-        is_epoch_start: Set while the next pass is an epoch's first, and not that of a loader that has run out.
-        before_fetch: Called with `taken`.
-        before_pass: Called with this, and with whether the pass is about to start workers.
-        if_nothing_drawn: Called with this, if a pass has given its first batch with no draw from a global generator.
+        taken: How many batches this epoch has taken.
+        is_epoch_start: Whether the next pass is the first of an epoch. The caller sets it.
+        before_fetch: Is called with `taken` before each batch is fetched.
+        before_pass: Is called before each pass, with this tracker and with whether the pass will start workers.
+        if_nothing_drawn: Is called with this tracker if a pass gives its first batch without having drawn from a
+            global generator.
     """
 
     def __init__(self, loader: Any, generators: Generators, *, is_thorough: bool) -> None:
-        self.loader, self.generators = loader, generators
-        self._is_ordinary = internals.is_ordinary(loader)
-        self.is_stream = not self._is_ordinary or issubclass(type(loader.dataset), IterableDataset)
-        self.worker_count: int = loader.num_workers if self._is_ordinary else 0
-        self._keeps_workers = is_thorough and self.worker_count > 0
-        self._keeps_digests = is_thorough and self.is_stream and not self.worker_count
-        self.taken, self.is_epoch_start = 0, True
+        self.loader = loader
+        self.generators = generators
+        self._driver = LoaderDriver(loader, generators, is_thorough=is_thorough)
+        self.is_stream = self._driver.is_stream
+        self.worker_count = self._driver.worker_count
+        self.taken = 0
+        self.is_epoch_start = True
         self.before_fetch: Callable[[int], None] | None = None
         self.before_pass: Callable[[TrackedLoader, bool], None] | None = None
         self.if_nothing_drawn: Callable[[TrackedLoader], None] | None = None
-        self._reports = WorkerReports()
+        self._keeps_digests = is_thorough and self.is_stream and not self.worker_count
         self._passes: deque[_Pass] = deque(maxlen=2)
-        self._at_workers: States = {}
-        self._iterator: Any = None
-        self._indices: Indices | None = None
-        self._salt_of_successors: int | None = None  # if a stream's next workers stand for earlier, persistent ones
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A `CombinedLoader` that is pickled in mid-run has this within it."""
+        """Pickle as the loader itself, since a `CombinedLoader` that is pickled in mid-run holds this tracker."""
         return operator.getitem, ((self.loader,), 0)
 
     def __len__(self) -> int:
         return len(self.loader)
 
+    # Following
+
     def __iter__(self) -> "_Batches":
+        driver = self._driver
         if self.is_epoch_start:
             self.taken = 0
             self._passes.clear()
         if self.before_pass is not None:
-            self.before_pass(self, self.worker_count > 0 and not self._reuses_workers)
-        self._begin_pass(self.generators.read())
-        self._iterator = self._iterate_anew()
-        # A DataLoader draws its workers' seed as it makes its iterator, whether or not it has any.
+            starts_workers = self.worker_count > 0 and not driver.reuses_workers
+            self.before_pass(self, starts_workers)
+        if not driver.reuses_workers:
+            driver.reports.states = {}
+        current = self._add_pass(self.generators.read(), began_after=self.taken)
+        driver.start()
+        # A DataLoader always draws its workers' seed here, even if it has no workers. That does not count.
         if self.if_nothing_drawn is not None and not isinstance(self.loader, DataLoader):
-            self._passes[-1].has_drawn = self._has_drawn_since(self._passes[-1].at_start)
+            current.has_drawn = self._has_drawn_since(current.at_start)
         return _Batches(self)
 
     def __next__(self) -> Any:
@@ -92,11 +148,9 @@ class TrackedLoader:
             self.before_fetch(self.taken)
         if not current.given and not self.worker_count:
             current.at_first = self.generators.read()
-        batch = next(self._iterator)
+        batch = next(self._driver.iterator)
         if not current.given:
-            current.first = batch_digest(batch) if self.is_stream or self._indices is None else self._indices.first
-            if self.if_nothing_drawn is not None and not (current.has_drawn or self._has_drawn_since(current.at_first)):
-                self.if_nothing_drawn(self)
+            self._note_first_batch(current, batch)
         if self._keeps_digests:
             current.latest[current.given] = batch_digest(batch)
             current.latest.pop(current.given - KEPT_BEHIND, None)
@@ -104,53 +158,119 @@ class TrackedLoader:
         self.taken += 1
         return batch
 
+    def _add_pass(self, at_start: States, *, began_after: int) -> _Pass:
+        driver = self._driver
+        if driver.reuses_workers:
+            at_workers = driver.at_workers
+        else:
+            at_workers = {}
+            driver.at_workers = at_start
+        self._passes.append(_Pass(began_after, at_start, at_workers=at_workers, workers=driver.reports.states))
+        return self._passes[-1]
+
+    def _note_first_batch(self, current: _Pass, batch: object) -> None:
+        indices = self._driver.indices
+        if self.is_stream or indices is None:
+            current.first = batch_digest(batch)
+        else:
+            current.first = indices.first
+        if self.if_nothing_drawn is not None and not (current.has_drawn or self._has_drawn_since(current.at_first)):
+            self.if_nothing_drawn(self)
+
     def _has_drawn_since(self, states: States) -> bool:
         before = encode(states)
         now = encode(self.generators.read())
         return any(now[name] != before[name] for name in GLOBAL_GENERATORS)
 
     def stop_following(self) -> None:
-        """From now on, only pass the batches on."""
-        self.before_fetch = self.before_pass = self.if_nothing_drawn = None
+        """Call no callback and make no digests from now on, and only pass the batches on."""
+        self.before_fetch = None
+        self.before_pass = None
+        self.if_nothing_drawn = None
         self._keeps_digests = False
+
+    def close(self) -> None:
+        """Let go of the iterator, so that its workers end even while a traceback holds this tracker."""
+        self.stop_following()
+        self._driver.iterator = iter(())
+
+    def stop(self) -> None:
+        """End the pass and any persistent workers, and forget the workers' states."""
+        self._driver.stop_workers()
+        self._driver.reports.states = {}
+        self._passes[-1].workers = {}
+
+    def begin_again(self) -> None:
+        """Start the epoch's data again from its first batch, with new workers."""
+        self._driver.stop_workers()
+        self.is_epoch_start = True
+        iter(self)
+        self.is_epoch_start = False
+
+    # Storing
 
     @property
     def is_in_order(self) -> bool:
+        """Tell whether the batches come in the sampler's order, and not as the workers finish them."""
         return not self.worker_count or getattr(self.loader, "in_order", True)
 
     @property
-    def size(self) -> list[int | None]:
-        """What a pass has to have in common with the one that it replays."""
-        if not self._is_ordinary:
-            return [_length(self.loader)]
-        return [*map(_length, (self.loader.dataset, self.loader)), self.worker_count * self.is_stream]
+    def is_replayable(self) -> bool:
+        """Tell whether its passes can be replayed. They cannot if other code has started its persistent workers."""
+        return self._driver.indices is not None or not self._driver.is_ordinary
 
     @property
-    def is_replayable(self) -> bool:
-        """Not if its persistent workers were started by other code."""
-        return self._indices is not None or not self._is_ordinary
+    def size(self) -> list[int | None]:
+        """Return the numbers that a loader must have in common with this one to replay its pass."""
+        if not self._driver.is_ordinary:
+            return [_length(self.loader)]
+        stream_workers = self.worker_count if self.is_stream else 0  # Each of them reads a copy of the stream.
+        return [_length(self.loader.dataset), _length(self.loader), stream_workers]
 
-    def stored(self, taken: int, worker_states: WorkerStates) -> StoredPass | None:
-        """The pass as it was when the epoch had taken that many batches, if that is still known."""
-        then = next((each for each in reversed(self._passes) if each.began_after < max(1, taken)), None)
-        if then is None or not self.is_replayable:
-            return None
-        workers = [encode(unpickled(worker_states.get(each, {}))) for each in range(self.worker_count)]
-        given = min(taken - then.began_after, then.given)
-        return StoredPass(
-            given,
-            then.first,
-            self._digest_of(then, given - 1),
-            then.began_after > 0,
-            encode(then.at_start),
-            encode(then.at_first),
-            encode(then.at_workers),
-            workers=workers if self._keeps_workers else None,
-        )
+    @property
+    def own_iterator(self) -> object:
+        """Return the iterator of a stream that is read in this process, or None for any other loader."""
+        return self._driver.iterator if self.is_stream and not self.worker_count else None
 
     def worker_states(self, *, is_over: bool = False) -> WorkerStates:
-        """Those for new workers. A stream's go through the whole pass again, unless it `is_over`."""
-        return self._passes[-1].workers if self.is_stream and self._passes and not is_over else self._reports.states
+        """Return the states from which new workers have to start.
+
+        Args:
+            is_over: Whether the pass will not be replayed. Until then, a stream's workers have to start from its start.
+        """
+        if self.is_stream and self._passes and not is_over:
+            return self._passes[-1].workers
+        return self._driver.reports.states
+
+    def stored(self, taken: int, worker_states: WorkerStates) -> StoredPass | None:
+        """Return the pass as it was when the epoch had taken `taken` batches, or None if that is no longer known."""
+        begun = [known for known in self._passes if known.began_after < max(1, taken)]
+        if not begun or not self.is_replayable:
+            return None
+        then = begun[-1]
+        given = min(taken - then.began_after, then.given)
+        workers = None
+        if self._driver.keeps_worker_states:
+            workers = [encode(unpickle_states(worker_states.get(worker, {}))) for worker in range(self.worker_count)]
+        return StoredPass(
+            given=given,
+            first=then.first,
+            last=self._digest_of(then, given - 1),
+            is_repeat=then.began_after > 0,
+            at_start=encode(then.at_start),
+            at_first=encode(then.at_first),
+            at_workers=encode(then.at_workers),
+            workers=workers,
+        )
+
+    def _digest_of(self, of_pass: _Pass, batch: int) -> str | None:
+        """Return the digest of the batch with that number in a pass, if it is still known."""
+        indices = self._driver.indices
+        if self.is_stream or indices is None:
+            return of_pass.latest.get(batch)
+        return indices.digest_of(batch) if of_pass is self._passes[-1] else None
+
+    # Replaying
 
     def go_to(
         self,
@@ -160,176 +280,103 @@ class TrackedLoader:
         may_read_on: Callable[[int, int], bool],
         at_last: States | None = None,
     ) -> Outcome:
-        """Replay a pass, and leave the generators anywhere.
-
-        A stream "drifts" if it begins as it did, but later draws other random numbers or gives another batch.
+        """Replay a stored pass up to its position. This moves the generators, so the caller has to set them afterwards.
 
         Args:
-            may_read_on: Asked after each batch of a stream, with those that have been read and those to go.
-            at_last: The generators' states before a stream's last batch. With them, even if there are none, the
-                replay has to be exact. It then ends at once if the first batch differs.
+            taken: How many batches the epoch had taken, those of earlier passes included.
+            salt: Seeds new workers, if the states of the old ones were not stored.
+            may_read_on: Is asked between two batches of a stream, with how many have been read and how many are left.
+            at_last: The generators' states before a stream's last batch. Unless it is None, the replay has to be
+                exact, and ends at once if the first batch differs. It is empty if the states are not known.
         """
-        at_start, before_fetch, self.before_fetch = decode(stored.at_start), self.before_fetch, None
+        at_start = decode(stored.at_start)
+        before_fetch = self.before_fetch
+        self.before_fetch = None
         self._passes.clear()
-        self._take_over_workers(stored, salt, is_needed=bool(stored.at_workers))
+        self._driver.load_worker_states(stored)
+        if stored.at_workers and self._driver.has_persistent_workers:
+            self._driver.restart_persistent_workers(stored, salt)
         self.generators.write(at_start)
-        current = self._begin_pass(at_start, taken - stored.given if stored.is_repeat else 0)
-        outcome: Outcome | None = None
+        began_after = taken - stored.given if stored.is_repeat else 0
+        current = self._add_pass(at_start, began_after=began_after)
+        failure = None
         if self.is_stream:
-            self._iterator = self._iterate_anew()
-            self.generators.write(decode(stored.at_first))
-            outcome = self._read_forward(stored, may_read_on, at_last)
+            failure = self._read_forward(current, stored, may_read_on, at_last)
         else:
-            self._iterator = self._iterate(is_held=True, salt=salt * (stored.workers is None and stored.given > 0))
-            current.at_first, current.given = decode(stored.at_first), stored.given
-            self.generators.write(current.at_first)
-            self._carry_on()
-            current.first = None if self._indices is None else self._indices.first
-        self.taken, self.before_fetch = taken, before_fetch
-        if outcome is not None or not stored.given:
-            return outcome or "same"
-        if differ(current.first, stored.first):
-            return "differs"
-        if differ(self._digest_of(current, stored.given - 1), stored.last):
-            return "drifts" if self.is_stream else "differs"
-        return "same"
+            self._skip_forward(current, stored, salt)
+        self.taken = taken
+        self.before_fetch = before_fetch
+        return failure or self._compare_digests(current, stored)
+
+    def go_past(self, stored: StoredPass, salt: int) -> None:
+        """Restore what is left of a stored pass that was over, which is its persistent workers, if it had any."""
+        if self._driver.has_persistent_workers:
+            self._driver.load_worker_states(stored)
+            self._driver.restart_persistent_workers(stored, salt)
+            self._passes[-1].at_workers = self._driver.at_workers
+
+    def _skip_forward(self, current: _Pass, stored: StoredPass, salt: int) -> None:
+        """Begin the pass, and drop the indices of the batches that it had given."""
+        driver = self._driver
+        would_workers_repeat = stored.workers is None and stored.given > 0
+        driver.start_held(salt if would_workers_repeat else NO_SALT)
+        current.at_first = decode(stored.at_first)
+        current.given = stored.given
+        self.generators.write(current.at_first)
+        driver.release_after(stored.given)
+        current.first = None if driver.indices is None else driver.indices.first
 
     def _read_forward(
-        self, stored: StoredPass, may_read_on: Callable[[int, int], bool], at_last: States | None
+        self, current: _Pass, stored: StoredPass, may_read_on: Callable[[int, int], bool], at_last: States | None
     ) -> Outcome | None:
-        current = self._passes[-1]
+        """Begin a stream's pass, and read the batches that it had given. Return what went wrong, if anything did."""
+        self._driver.start()
+        self.generators.write(decode(stored.at_first))
         has_drifted = False
         while current.given < stored.given:
-            if at_last and not self.worker_count and current.given == stored.given - 1:
-                now = encode(self.generators.read())
-                then = encode(at_last)
-                has_drifted = any(now[name] not in (state, stored.at_first.get(name)) for name, state in then.items())
+            is_last = current.given == stored.given - 1
+            if is_last and at_last and not self.worker_count:
+                has_drifted = self._has_drifted(stored, at_last)
                 self.generators.write(at_last)
             try:
                 next(self)
             except StopIteration:
                 return "ends"
             if at_last is not None and current.given == 1 and differ(current.first, stored.first):
-                return "differs"  # reading on might use the data up
-            if current.given < stored.given and not may_read_on(current.given, stored.given - current.given):
+                return "differs"  # Reading on might use the data up.
+            if not is_last and not may_read_on(current.given, stored.given - current.given):
                 return "given up"
         return "drifts" if has_drifted else None
 
-    @property
-    def own_iterator(self) -> object:
-        """That of a stream which is read in this process, and None for any other loader."""
-        return self._iterator if self.is_stream and not self.worker_count else None
+    def _has_drifted(self, stored: StoredPass, at_last: States) -> bool:
+        """Tell whether the stream has drawn from a generator, and has not brought it to where it first was by now."""
+        now = encode(self.generators.read())
+        return any(now[name] not in (state, stored.at_first.get(name)) for name, state in encode(at_last).items())
 
-    def go_past(self, stored: StoredPass, salt: int) -> None:
-        """For a pass that was over. Only persistent workers have something of it left."""
-        if self.worker_count and self.loader.persistent_workers:
-            self._take_over_workers(stored, salt, is_needed=True)
-            self._passes[-1].at_workers = self._at_workers
+    def _compare_digests(self, current: _Pass, stored: StoredPass) -> Outcome:
+        if not stored.given:
+            return "same"
+        if differ(current.first, stored.first):
+            return "differs"
+        if differ(self._digest_of(current, stored.given - 1), stored.last):
+            return "drifts" if self.is_stream else "differs"
+        return "same"
 
-    def close(self) -> None:
-        """Let go of the iterator, so that its workers end even while a traceback has this."""
-        self.stop_following()
-        self._iterator = iter(())
-
-    def stop(self) -> None:
-        """End the pass, and any persistent workers."""
-        self._stop_workers()
-        self._passes[-1].workers = self._reports.states = {}
-
-    def begin_again(self) -> None:
-        self._stop_workers()
-        self.is_epoch_start = True
-        iter(self)
-        self.is_epoch_start = False
+    # Recycling
 
     @property
     def can_recycle(self) -> bool:
-        is_plain = not self.is_stream and self.is_in_order and self.is_replayable
-        return is_plain and internals.has_workers(self._iterator)
+        """Tell whether the running pass has workers that `recycle` can replace."""
+        can_skip_forward = not self.is_stream and self.is_in_order and self.is_replayable
+        return can_skip_forward and dataloader.has_workers(self._driver.iterator)
 
     def recycle(self, salt: int) -> None:
-        """Replace the workers. New ones load what the old had been loading ahead."""
-        indices = self._indices
-        assert indices is not None
-        self._stop_workers()
-        with self.generators.kept():
-            self.generators.write(_of_the_host(self._at_workers))
-            self._iterator = self._iterate(indices, is_held=True, salt=salt * (not self._keeps_workers))
-            self._carry_on()
-
-    def _digest_of(self, of_pass: _Pass, batch: int) -> str | None:
-        if self.is_stream or self._indices is None:
-            return of_pass.latest.get(batch)
-        return self._indices.digest_of(batch) if of_pass is self._passes[-1] else None
-
-    @property
-    def _reuses_workers(self) -> bool:
-        return internals.has_waiting_workers(self.loader) or self._salt_of_successors is not None
-
-    def _begin_pass(self, states: States, began_after: int | None = None) -> _Pass:
-        is_reuse = self._reuses_workers
-        if not is_reuse:
-            self._at_workers = states
-            self._reports.states = self._reports.states if began_after is not None else {}
-        after = self.taken if began_after is None else began_after
-        self._passes.append(_Pass(after, states, self._at_workers if is_reuse else {}, self._reports.states))
-        return self._passes[-1]
-
-    def _take_over_workers(self, stored: StoredPass, salt: int, *, is_needed: bool) -> None:
-        self._stop_workers()
-        self._reports.states = {at: pickled(decode(each)) for at, each in enumerate(stored.workers or ())}
-        if is_needed and self.worker_count and self.loader.persistent_workers:
-            self._at_workers = decode(stored.at_workers or stored.at_start)
-            salt *= stored.workers is None
-            if self.is_stream:  # not yet, since a worker calls the dataset's `__iter__` as it starts
-                self._salt_of_successors = salt
-            else:
-                self.generators.write(self._at_workers)
-                self._iterator = self._iterate(is_held=True, salt=salt)
-
-    def _iterate_anew(self) -> Iterator[Any]:
-        salt, self._salt_of_successors = self._salt_of_successors, None
-        if salt is None:
-            return self._iterate()
-        with self.generators.kept():
-            self.generators.write(_of_the_host(self._at_workers))
-            return self._iterate(salt=salt)
-
-    def _iterate(self, indices: Indices | None = None, *, is_held: bool = False, salt: int = 0) -> Iterator[Any]:
-        loader, attributes = self.loader, dict[str, object]()
-        if self._is_ordinary and not internals.has_waiting_workers(loader):
-            name, ahead = internals.sampler_attribute(loader), loader.num_workers * (loader.prefetch_factor or 0)
-            attributes[name] = self._indices = indices if indices is not None else Indices(vars(loader)[name], ahead)
-            if self._keeps_workers or salt or self._reports.states:
-                streams = WorkerStreams(loader, self._reports.states, salt)
-                attributes["worker_init_fn"] = streams.start
-                if self._keeps_workers and loader.num_workers:
-                    attributes["collate_fn"] = streams
-                else:
-                    self._reports.states = {}
-        with contextlib.ExitStack() as meanwhile:
-            if attributes:
-                meanwhile.enter_context(internals.with_attributes(loader, attributes))
-            if is_held and self._indices is not None:
-                meanwhile.enter_context(self._indices.held(keeps_pass=indices is not None))
-            iterator: Iterator[Any] = iter(loader)
-        if "collate_fn" in attributes:
-            internals.filter_batches(iterator, self._reports.take)
-        return iterator
-
-    def _carry_on(self) -> None:
-        assert self._indices is not None
-        given = self._passes[-1].given
-        internals.carry_on(self._iterator, self._indices.after(given), given)
-
-    def _stop_workers(self) -> None:
-        if self._is_ordinary:
-            internals.stop_workers(self.loader, self._iterator)
-        self._iterator = None
+        """Replace the workers. The new ones load again what the old ones had been loading ahead."""
+        self._driver.replace_workers(batches=self._passes[-1].given, salt=salt)
 
 
 class _Batches:
-    """Stands in for the loader's iterator, of which there is a new one after a replay, or with new workers."""
+    """The iterator that the training loop holds. It stays valid when a replay or a recycling replaces the real one."""
 
     def __init__(self, tracked: TrackedLoader) -> None:
         self._tracked = tracked
@@ -338,17 +385,13 @@ class _Batches:
         return next(self._tracked)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(None), ()  # as Lightning pickles a DataLoader's
+        """Pickle as None, as Lightning does with a DataLoader's iterator."""
+        return type(None), ()
 
     @property
     def stands_for(self) -> object:
-        """For a census, since a stream's iterator may be what leaks."""
-        return self._tracked._iterator
-
-
-def _of_the_host(states: States) -> States:
-    """Leave out the device's, which no worker's seed comes from. A write to it would seed cuDNN's dropout anew."""
-    return {name: state for name, state in states.items() if name != "device"}
+        """Show the real iterator to a census, since a stream's iterator may be what leaks."""
+        return self._tracked._driver.iterator
 
 
 def _length(value: Any) -> int | None:

@@ -1,7 +1,12 @@
-"""A fit's position as a checkpoint has it. docs/reference/formats.md describes the format."""
+"""A fit's position as a checkpoint has it. docs/reference/formats.md describes the format.
 
-from dataclasses import dataclass, field, fields
+The names of the fields are the stored keys.
+"""
+
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
+
+import msgspec
 
 from guardtrain.resume.position.generators import Encoded
 
@@ -13,13 +18,15 @@ Next = Literal["batch", "validation", "step_end", "epoch_end", "epoch"]
 
 @dataclass(frozen=True)
 class Place:
-    """Where a resume takes up the loop. It is the same on every rank.
+    """The point of the training loop at which a fit resumes. It is the same on every rank.
 
     Attributes:
-        next: ``"validation"`` is one that may be due, and then the step's end. At ``"epoch_end"``, its hooks have run.
-        epoch: The epochs that are over.
-        batches, total_batches: Those that are done: of this epoch, and of all.
-        steps: On the loggers' x-axis.
+        next: What the loop does next. ``"validation"`` means a validation run if one is due, and then the step's end.
+            At ``"epoch_end"``, the hooks of the epoch's end have run already.
+        epoch: How many epochs are over.
+        batches: How many batches of this epoch are done.
+        total_batches: How many batches of all epochs are done.
+        steps: The value on the loggers' x-axis.
         is_last: Whether the epoch has no further batch.
         loaded_at: The epoch in which the loaders were made.
         monitored: The metrics that a scheduler is waiting for.
@@ -41,15 +48,17 @@ class Place:
 
 @dataclass(frozen=True)
 class StoredPass:
-    """One loader's pass through its data, which is replayed from the generators' states as it began.
+    """What it takes to replay one loader's pass through its data.
 
     Attributes:
-        given: The batches that it had given.
-        first, last: Digests of two of them, or of their indices. None if not known. Compare them with `differ`.
+        given: How many batches the pass had given.
+        first: A digest of its first batch or of that batch's indices, if it is known. Compare it with `differ`.
+        last: Such a digest of the last batch that it had given.
         is_repeat: Whether the loader had run out in this epoch, and begun again.
-        at_workers: The states as its persistent workers were started, if that was for an earlier pass.
-        at_first: Those at its first batch, before which a sampler may draw.
-        workers: Each worker's own, or None if they were not kept.
+        at_start: The generators' states as the pass began.
+        at_first: Their states just before its first batch. It is empty if the loader has workers.
+        at_workers: Their states as its persistent workers were started. It is empty unless an earlier pass did that.
+        workers: The states of each worker's own generators, or None if they were not kept.
     """
 
     given: int
@@ -57,24 +66,25 @@ class StoredPass:
     last: str | None
     is_repeat: bool
     at_start: Encoded
-    at_first: Encoded = field(default_factory=dict)
-    at_workers: Encoded = field(default_factory=dict)
-    workers: list[Encoded] | None = None
+    at_first: Encoded
+    at_workers: Encoded
+    workers: list[Encoded] | None
 
 
 @dataclass(frozen=True)
 class RankPosition:
-    """One rank's data and generators.
+    """Where one rank is in its data and its generators.
 
     Attributes:
-        sizes: What each loader's passes depend on, or None for one that keeps its own state.
-        passes: Each loader's, or None where there is none to replay.
-        selection: A digest of the indices of their `Subset`s.
-        taken: The batches that the epoch has taken from them.
-        at_loading: The generators' states as the loaders were made.
-        at_prefetch: Those as Lightning fetched a stream's next batch ahead.
+        sizes: Each loader's `TrackedLoader.size`, or None for a loader that keeps its own state.
+        passes: Each loader's pass, or None where there is none to replay.
+        selection: A digest of the indices that pick the loaders' samples, as those of a `Subset` do.
+        taken: How many batches the epoch has taken from the loaders.
+        states: The generators' states with which the fit resumes.
+        at_loading: Their states as the loaders were made.
+        at_prefetch: Their states as Lightning fetched a stream's next batch ahead. It is empty if it did not.
         is_exact: Whether `states` are those of the place, and not of a later moment in an unfinished step.
-        waiting_validators: Which validation loaders have persistent workers.
+        waiting_validators: The indices of the validation loaders whose persistent workers are running.
     """
 
     sizes: list[list[int | None] | None]
@@ -91,45 +101,43 @@ class RankPosition:
 
 @dataclass(frozen=True)
 class Position:
-    """`ranks` has None for each that took no part in the save."""
+    """Where a whole fit is.
+
+    Attributes:
+        ranks: Each rank's position, or None for a rank that took no part in the save.
+        is_guards: Whether the checkpoint is the guard's own, and not the user's.
+    """
 
     place: Place
     ranks: list[RankPosition | None]
     is_guards: bool
 
 
-def as_plain_data(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(as_plain_data, value))
-    if not hasattr(value, "__dataclass_fields__"):
-        return value
-    version = {"format": POSITION_FORMAT} if isinstance(value, Position) else {}
-    return version | {each.name: as_plain_data(getattr(value, each.name)) for each in fields(value)}
+def as_plain_data(position: Position | RankPosition) -> dict[str, Any]:
+    """Return what `read_position` or `read_rank` takes."""
+    if isinstance(position, Position):
+        return {"format": POSITION_FORMAT, **asdict(position)}
+    return asdict(position)
 
 
 def read_position(stored: Any) -> Position:
-    """Raises:
-    ValueError: Saying what it has that cannot be used.
+    """Rebuild a position from plain data. Unknown keys are ignored.
+
+    Raises:
+        ValueError: If it cannot be used. The text continues "the checkpoint's position".
     """
     version = stored.get("format") if isinstance(stored, dict) else None
     if version != POSITION_FORMAT:
         raise ValueError(f"has the unknown format {version!r:.40}")
     try:
-        ranks = [each and read_rank(each) for each in stored["ranks"]]
-        place = _built(Place, stored["place"])
-        counts = (place.epoch, place.batches, place.total_batches, place.steps, place.loaded_at)
-        if not any(ranks) or not all(type(each) is int for each in counts):
-            raise TypeError("it has no rank, or a count that is no integer")
-        return Position(place, ranks, stored["is_guards"])
-    except (KeyError, TypeError) as error:
-        raise ValueError(f"is malformed ({error!r:.80})") from None
-
-
-def read_rank(stored: Any) -> RankPosition:
-    passes = [each and _built(StoredPass, each) for each in stored["passes"]]
-    position: RankPosition = _built(RankPosition, {**stored, "passes": passes})
+        position = msgspec.convert(stored, Position)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"is malformed ({error!s:.80})") from None
+    if not any(position.ranks):
+        raise ValueError("is malformed (it has no rank)")
     return position
 
 
-def _built(kind: Any, stored: Any) -> Any:
-    return kind(**{each.name: stored[each.name] for each in fields(kind)})
+def read_rank(stored: Any) -> RankPosition:
+    """Rebuild the position that another rank has sent as plain data."""
+    return msgspec.convert(stored, RankPosition)

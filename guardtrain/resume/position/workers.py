@@ -1,4 +1,8 @@
-"""Carrying the random streams of DataLoader workers over to new workers."""
+"""Passing the generators of DataLoader workers on to the workers that replace them.
+
+Each worker sends its generators' states along with each batch. The main process takes them off as it uses the batch.
+So it has the states that follow the batches that were used, however far the workers have loaded ahead.
+"""
 
 import pickle
 import random
@@ -11,54 +15,73 @@ from torch.utils.data import get_worker_info
 
 from guardtrain.resume.position.generators import Generators, States
 
-Pickled = dict[str, bytes]
-WorkerStates = Mapping[int, Pickled]  # by worker, of the generators that it has drawn from
+PickledStates = dict[str, bytes]  # by the generator's name
+WorkerStates = Mapping[int, PickledStates]  # by the worker's id, and only of the generators that it has drawn from
+
+NO_SALT = 0
 
 
 class WorkerStreams:
-    """Runs in each worker: as its `worker_init_fn`, and as a `collate_fn` that sends the states with each batch.
+    """The workers' side. `start` serves as the loader's `worker_init_fn`, and the object itself as its `collate_fn`.
 
     Args:
-        salt: If not 0, the workers are seeded anew with it, so that they do not repeat what earlier ones drew.
+        states: The states from which the workers start.
+        salt: Unless it is `NO_SALT`, the workers are seeded anew with it, so as not to repeat what earlier ones drew.
+
+    Attributes:
+        collate_fn: The loader's own.
     """
 
     def __init__(self, loader: Any, states: WorkerStates, salt: int) -> None:
-        self._start: Callable[[int], object] | None = loader.worker_init_fn
         self.collate_fn: Callable[[Any], Any] = loader.collate_fn
-        self._states, self._salt = states, salt
+        self._worker_init_fn: Callable[[int], object] | None = loader.worker_init_fn
+        self._states = states
+        self._salt = salt
 
     def start(self, worker: int) -> None:
-        if self._salt:
+        """Run the loader's own `worker_init_fn`, and then set this worker's generators."""
+        if self._salt != NO_SALT:
             seed = int(np.random.SeedSequence([torch.initial_seed(), self._salt]).generate_state(1)[0])
-            for reseed in (random.seed, np.random.seed, torch.manual_seed):
-                reseed(seed)
-        if self._start is not None:
-            self._start(worker)
+            random.seed(seed)
+            np.random.seed(seed)
+            torch.manual_seed(seed)
+        if self._worker_init_fn is not None:
+            self._worker_init_fn(worker)
         self._worker = worker
-        self._generators = Generators({"dataset": getattr(get_worker_info(), "dataset", None)}, with_numbers=True)
-        self._unused = pickled(self._generators.read())
-        self._generators.write(unpickled(self._states.get(worker, {})))
+        dataset = getattr(get_worker_info(), "dataset", None)
+        self._generators = Generators({"dataset": dataset}, with_numbers=True)
+        self._as_seeded = pickle_states(self._generators.read())
+        self._generators.write(unpickle_states(self._states.get(worker, {})))
 
-    def __call__(self, samples: Any) -> tuple[Any, int, Pickled]:
-        batch, states = self.collate_fn(samples), pickled(self._generators.read())
-        return batch, self._worker, {name: each for name, each in states.items() if each != self._unused[name]}
+    def __call__(self, samples: Any) -> tuple[Any, int, PickledStates]:
+        """Return the batch, the worker's id, and the states of the generators that the worker has drawn from."""
+        batch = self.collate_fn(samples)
+        states = pickle_states(self._generators.read())
+        moved = {name: state for name, state in states.items() if state != self._as_seeded[name]}
+        return batch, self._worker, moved
 
 
 class WorkerReports:
-    """The other end. Its `states` are those after each worker's last batch that has been used."""
+    """The main process's side, which receives what `WorkerStreams` sends.
+
+    Attributes:
+        states: The states after each worker's last batch that has been used. The mapping is replaced, and never
+            changed, so a reference to it keeps the states of one moment.
+    """
 
     def __init__(self) -> None:
         self.states: WorkerStates = {}
 
     def take(self, sent: Any) -> Any:
+        """Note the states that a worker has sent, and return the batch alone."""
         batch, worker, states = sent
         self.states = {**self.states, worker: states}
         return batch
 
 
-def pickled(states: States) -> Pickled:
+def pickle_states(states: States) -> PickledStates:
     return {name: pickle.dumps(state) for name, state in states.items()}
 
 
-def unpickled(states: Pickled) -> States:
+def unpickle_states(states: PickledStates) -> States:
     return {name: pickle.loads(state) for name, state in states.items()}
