@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +19,7 @@ StartTokens = dict[str, dict[str, str]]  # by path, and then by label
 
 
 class Change(NamedTuple):
-    """Fields to write into a node."""
+    """Some fields that are to be written into a node."""
 
     node: Any
     fields: Fields
@@ -29,6 +29,7 @@ class Changes(NamedTuple):
     """How the program differs from its start.
 
     Attributes:
+        changed: The fields that have changed, by their nodes.
         unchanged: The tokens of all other fields, which a new process has to make by itself.
     """
 
@@ -37,7 +38,12 @@ class Changes(NamedTuple):
 
 
 class Difference(NamedTuple):
-    """A field that two starts have made differently. `now` is None if this start lacks it."""
+    """A field that two starts have made differently.
+
+    Attributes:
+        before: Its token in the earlier start.
+        now: Its token in this start, or None if this start lacks the field.
+    """
 
     visit: Visit
     label: str
@@ -46,26 +52,31 @@ class Difference(NamedTuple):
 
 
 class _Entry(NamedTuple):
+    """What the baseline knows of one node."""
+
     path: str
     is_same_node: Callable[[object], bool]
     tokens: dict[str, str]
 
 
 class Baseline:
-    """The path and the tokens of each node of a walk. It keeps none of them alive."""
+    """The path and the tokens of each node as training starts. It keeps none of the nodes alive."""
 
     def __init__(self, walk: Walk, nodes: Nodes) -> None:
         self._nodes = nodes
         self._entries: dict[int, _Entry] = {}
-        maker = Tokens(nodes, _paths_in(walk.visits))
+        paths = {key: visit.path for key, visit in walk.visits.items()}
+        maker = Tokens(nodes, paths.get)
         trained = set(map(id, _storages_of_trained(walk)))
         for key, visit in walk.visits.items():
-            # These are about to change, and reading a large model's weights takes long.
+            # A field with no token is always saved. Trained weights are about to change, and
+            # reading a large model's weights takes long.
             made = {} if key in trained else maker.of_fields(visit.fields, is_entered=visit.is_entered)
             made.pop(RANDOM_STATE, None)
             self._entries[key] = _Entry(visit.path, _recogniser(visit.node), made)
 
     def has(self, value: object) -> bool:
+        """Tell whether the value is a node that was there at the start."""
         entry = self._entries.get(id(value))
         return entry is not None and entry.is_same_node(value)
 
@@ -84,13 +95,14 @@ class Baseline:
         changes = Changes([], {})
         for key, visit in walk.visits.items():
             if key not in paths:
+                # A new node is saved with the field that leads to it. But no field leads to a global variable.
                 if type(visit.node) is Variable:
                     changes.changed.append(Change(visit.node, visit.fields))
                 continue
             before = {} if key in always else self._entries[key].tokens
             compared = {label: value for label, value in visit.fields.items() if label in before}
             now = maker.of_fields(compared, is_entered=visit.is_entered)
-            same = {label: token for label, token in now.items() if token == before[label] != NEW}
+            same = {label: token for label, token in now.items() if token != NEW and token == before[label]}
             fields = {label: value for label, value in visit.fields.items() if label not in same}
             fields.update({label: Removed for label in before if label not in visit.fields})
             if fields:
@@ -100,18 +112,20 @@ class Baseline:
         return changes
 
     def differences(self, walk: Walk, earlier: StartTokens) -> Iterator[Difference]:
-        """Give each field in which this start, whose walk it is, differs from an earlier one."""
+        """Yield each field in which this start differs from an earlier one.
+
+        Args:
+            walk: The walk from which this baseline was made.
+            earlier: The tokens of the fields that the earlier fit had not changed.
+        """
         for key, visit in walk.visits.items():
             own = self._entries[key].tokens
             for label, before in earlier.get(visit.path, {}).items():
                 now = own.get(label)
-                is_unread = now is None and label == tensors.BYTES
-                if not is_unread and (now is None or not tokens.is_same(before, now)):
+                if now is None and label == tensors.BYTES:
+                    continue  # This start trains these weights, so it has not read them.
+                if now is None or not tokens.is_same(before, now):
                     yield Difference(visit, label, before, now)
-
-
-def _paths_in(visits: Mapping[int, Visit]) -> tokens.PathOf:
-    return {key: visit.path for key, visit in visits.items()}.get
 
 
 def _recogniser(node: object) -> Callable[[object], bool]:
@@ -130,5 +144,5 @@ def _recogniser(node: object) -> Callable[[object], bool]:
 def _storages_of_trained(walk: Walk) -> Iterator[object]:
     for visit in walk:
         is_trained = visit.fields.get(CLASS) is torch.nn.Parameter and visit.fields[tensors.REQUIRES_GRAD]
-        if is_trained and type(data := visit.fields.get(tensors.DATA)) is tuple:
-            yield data[0]
+        if is_trained and (storage := tensors.storage_in(visit.fields)) is not None:
+            yield storage

@@ -13,10 +13,12 @@ import torch
 
 from guardtrain.common.sizes import MIB
 
-_CHUNK = 4 * MIB
-_LEAST_SAMPLED = 64 * MIB
+_CHUNK = 4 * MIB  # No more is copied at once, since a save may come when memory is nearly full.
+_LEAST_SAMPLED = 64 * MIB  # A smaller buffer is always read whole.
 _SAMPLES = 64
 _SAMPLE_BYTES = 4096
+
+AFTER_SAMPLE = "+"  # ends the checksum of a sample, in a digest
 
 
 class Buffer:
@@ -32,25 +34,33 @@ class Buffer:
         return self.owner.nbytes() if type(self.owner) is torch.UntypedStorage else len(self._view())
 
     def chunks(self) -> Iterator[np.ndarray]:
-        """Give the bytes piece by piece, in host memory."""
+        """Yield the bytes piece by piece, in host memory."""
         view = self._view()
         for start in range(0, len(view), _CHUNK):
             chunk = view[start : start + _CHUNK]
             yield chunk.cpu().numpy() if isinstance(chunk, torch.Tensor) else chunk
 
     def digest(self) -> str:
-        """Return a checksum. A large one has that of a sample first, which is all for a file that is only read."""
+        """Return the size and a checksum.
+
+        For a large buffer, the checksum of a sample comes first. Nothing follows it if the buffer is a mapped file that
+        is only read.
+        """
         view = self._view()
         if len(view) < _LEAST_SAMPLED or isinstance(view, torch.Tensor):
             return f"{len(view)}:{_checksum(self.chunks())}"
         starts = range(0, len(view), len(view) // _SAMPLES)
-        sampled = f"{len(view)}:{_checksum(view[start : start + _SAMPLE_BYTES] for start in starts)}+"
-        return sampled if _is_an_input_file(view.ctypes.data) else sampled + _checksum(self.chunks())
+        samples = (view[start : start + _SAMPLE_BYTES] for start in starts)
+        sampled = f"{len(view)}:{_checksum(samples)}{AFTER_SAMPLE}"
+        if _is_an_input_file(view.ctypes.data):
+            return sampled
+        return sampled + _checksum(self.chunks())
 
     def copy(self) -> "Buffer":
         return Buffer(self.owner.clone() if type(self.owner) is torch.UntypedStorage else self._view().copy())
 
     def copy_into(self, owner: Any) -> None:
+        """Overwrite the bytes of another owner with these. A storage is resized to fit."""
         if type(owner) is torch.UntypedStorage and owner.nbytes() != self.size:
             owner.resize_(self.size)
         target = Buffer(owner)._view()
@@ -61,7 +71,7 @@ class Buffer:
             start = place.stop
 
     def _view(self) -> Any:
-        """Return them as an array of bytes, or as a tensor of bytes if they are on a device."""
+        """Return the bytes as a flat array, or as a flat tensor if they are on a device."""
         owner = self.owner
         if issubclass(type(owner), np.ndarray):
             return np.asarray(owner).ravel(order="K").view(np.uint8)
@@ -69,7 +79,7 @@ class Buffer:
             return np.frombuffer(owner, np.uint8)
         if owner.device.type != "cpu":
             return torch.empty(0, dtype=torch.uint8, device=owner.device).set_(owner)
-        # Not `Tensor.numpy`, after which the storage could never be resized.
+        # `Tensor.numpy` is avoided, since the storage could never be resized after it.
         return np.asarray(_Memory(owner)) if owner.nbytes() else np.empty(0, np.uint8)
 
 
@@ -90,7 +100,7 @@ def _checksum(chunks: Iterable[Any]) -> str:
 
 
 def _is_an_input_file(address: int) -> bool:
-    """Tell whether a file is mapped there that this process does not write. It may be far larger than memory."""
+    """Tell whether a file is mapped at the address that this process does not write. It may outsize the memory."""
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
             span, access, _, _, _, *path = line.split(maxsplit=5)

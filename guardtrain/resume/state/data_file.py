@@ -1,7 +1,9 @@
-"""The part of a state file that has bytes. Each record is found by its offset.
+"""The section of a state file that has the bytes of tensors and arrays. Each record is found by its offset.
 
 A pickler keeps all that it is given, in case it comes again, and that takes over 500 bytes for a tensor. A replay
 buffer may have a million of them. So a tensor or an array that is no more than its bytes is a record by itself.
+
+A record has two lengths, a pickled description, and the bytes. Without a description, it is only a `Buffer`.
 """
 
 import functools
@@ -9,16 +11,27 @@ import gc
 import pickle
 import struct
 from collections.abc import Callable
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import torch
 
-from guardtrain import torch_internals as internals
+from guardtrain import torch_internals
 from guardtrain.resume.state import tensors
 from guardtrain.resume.state.buffers import Buffer
 
 _LENGTHS = struct.Struct("<IQ")  # of a record's description, and of its bytes
+
+
+class _Plain(NamedTuple):
+    """A tensor or an array that is no more than its bytes.
+
+    Attributes:
+        description: Its dtype, its shape, and its device, which is None for an array.
+    """
+
+    buffer: Buffer
+    description: tuple[Any, ...]
 
 
 class DataWriter:
@@ -35,6 +48,7 @@ class DataWriter:
         self._written: list[Any] = []  # so that no other value gets the id of one
 
     def add_bytes(self, buffer: Buffer, description: bytes = b"") -> int:
+        """Write a record, and return its offset."""
         offset = self._file.tell()
         self._file.write(_LENGTHS.pack(len(description), buffer.size) + description)
         for chunk in buffer.chunks():
@@ -42,24 +56,25 @@ class DataWriter:
         return offset
 
     def add_plain(self, value: Any) -> int | None:
-        """Write a tensor or an array once. Return None if it is more than its own bytes."""
+        """Write a tensor or an array once, and return its offset. Return None if it is more than its own bytes."""
         if id(value) not in self._offsets:
-            plain = _as_plain(value)
-            if plain is None or self._is_elsewhere(id(plain[0].owner)):
+            plain = _plain_array(value) if type(value) is np.ndarray else _plain_tensor(value)
+            if plain is None or self._is_elsewhere(id(plain.buffer.owner)):
                 return None
-            self._offsets[id(value)] = self.add_bytes(plain[0], _pickled(plain[1]))
+            self._offsets[id(value)] = self.add_bytes(plain.buffer, _pickled(plain.description))
             self._written.append(value)
         return self._offsets[id(value)]
 
 
 class DataReader:
-    """Reads records from all the bytes of such a file."""
+    """Reads records from the bytes of a file that a `DataWriter` wrote."""
 
     def __init__(self, data: np.ndarray) -> None:
         self._data = data
         self._made: dict[int, Any] = {}
 
     def read(self, offset: int) -> Any:
+        """Return a record's tensor or array, which is made only once, or else a `Buffer` of its bytes."""
         if offset in self._made:
             return self._made[offset]
         described, size = _LENGTHS.unpack_from(self._data.data, offset)
@@ -68,29 +83,36 @@ class DataReader:
         if not described:
             return buffer
         dtype, shape, device = _unpickled(self._data[start - described : start].tobytes())
-        made: Any = np.empty(shape, dtype) if device is None else torch.empty(shape, dtype=dtype, device=device)
-        buffer.copy_into(made if device is None else made.untyped_storage())
+        made: Any
+        if device is None:
+            made = np.empty(shape, dtype)
+            buffer.copy_into(made)
+        else:
+            made = torch.empty(shape, dtype=dtype, device=device)
+            buffer.copy_into(made.untyped_storage())
         self._made[offset] = made
         return made
 
 
-def _as_plain(value: Any) -> tuple[Buffer, tuple[Any, ...]] | None:
-    if type(value) is np.ndarray:
-        is_plain = value.base is None and value.flags.c_contiguous and not value.dtype.hasobject
-        return (Buffer(value), (value.dtype, value.shape, None)) if is_plain else None
-    has_attributes = any(type(part) is dict and part for part in gc.get_referents(value))  # `vars` would make a dict
-    data = None if value.requires_grad or has_attributes else tensors.data_of(value)
-    if data is None or value.grad is not None:
+def _plain_array(array: np.ndarray) -> _Plain | None:
+    if array.base is not None or not array.flags.c_contiguous or array.dtype.hasobject:
+        return None
+    return _Plain(Buffer(array), (array.dtype, array.shape, None))
+
+
+def _plain_tensor(tensor: torch.Tensor) -> _Plain | None:
+    has_attributes = any(type(held) is dict and held for held in gc.get_referents(tensor))  # `vars` would make a dict.
+    if tensor.requires_grad or has_attributes:
+        return None
+    data = tensors.data_of(tensor)
+    if data is None or tensor.grad is not None:
         return None
     storage, layout = data
-    if (
-        not value.is_contiguous()
-        or layout.size != storage.nbytes()
-        or value._is_view()
-        or internals.storage_users(value, storage) != 1
-    ):
+    if not tensor.is_contiguous() or layout.size != storage.nbytes():
         return None
-    return Buffer(storage), (layout.dtype, layout.shape, str(storage.device))
+    if tensor._is_view() or torch_internals.storage_users(tensor, storage) != 1:
+        return None
+    return _Plain(Buffer(storage), (layout.dtype, layout.shape, str(storage.device)))
 
 
 @functools.lru_cache(maxsize=256)

@@ -11,10 +11,11 @@ from guardtrain.resume.state.walk import Walk
 
 
 def set_variables(frame: types.FrameType, variables: Mapping[str, Any]) -> None:
+    """Set local variables of a running function or of a suspended generator."""
     frame.f_locals.update(variables)
-    if sys.version_info < (3, 13):  # until then, `f_locals` was only a copy
+    if sys.version_info < (3, 13):  # Until then, `f_locals` is only a copy.
         ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
-        frame_variables(frame)  # which empties that copy
+        frame_variables(frame)  # This empties that copy, which would keep the values alive.
 
 
 def suspended_frames(walk: Walk) -> list[types.FrameType]:
@@ -24,4 +25,5 @@ def suspended_frames(walk: Walk) -> list[types.FrameType]:
 
 
 def variables_of(frame: types.FrameType) -> dict[str, Any]:
+    """Return a frame's local variables, by name."""
     return dict(frame_variables(frame))

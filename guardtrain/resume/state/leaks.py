@@ -18,17 +18,18 @@ from guardtrain.resume.state.walk import Visit, Walk, readable
 
 HOST = "cpu"
 
-_MOST_RESTORED = 0.5  # of the room, for all growing containers together
-_NEWEST_RESTORED = 0.02  # of the room, for each that is left behind
-_LEAST_BYTES = 8 * MIB
-_SAMPLED = 16
-_MOST_DEPTH = 6
+_MOST_RESTORED = 0.5  # All growing containers together may take this share of the room after a restart.
+_NEWEST_RESTORED = 0.02  # A container that is left behind keeps its newest members, up to this share of the room.
+_LEAST_BYTES = 8 * MIB  # So much is restored however little room there is.
+_MOST_PAUSE = 2  # A container has stopped growing once it has paused this many times as long as it usually does.
+_SAMPLED = 16  # So many members of a container are weighed, and half as many at each level within them.
+_MOST_DEPTH = 6  # of the objects within a member that are weighed
 
 Weights = Counter[str]  # bytes, by the type of device
 
 
 class Leak(NamedTuple):
-    """A container whose first `left` members stay behind."""
+    """A container whose first `left` members are left behind. `reason` is the refusal if one of them is used."""
 
     container: Any
     left: int
@@ -36,6 +37,8 @@ class Leak(NamedTuple):
 
 
 class _History(NamedTuple):
+    """What has been seen of one container's length."""
+
     length: int
     since: int  # the batch at which it was first seen with that length
     has_shrunk: bool
@@ -49,18 +52,22 @@ class Leaks:
         self._histories: dict[str, _History] = {}
 
     def note(self, walk: Walk, batches: int) -> None:
-        """Call with each walk of the whole program, and the number of batches that the fit has run."""
+        """Note the lengths in a walk of the whole program, made after the fit has run so many batches."""
         histories = {}
         for visit in filter(_is_unbounded, walk):
             length = len(Items(visit.node))
             before = self._histories.get(visit.path, _History(0, batches, has_shrunk=False))
             since = before.since if length == before.length else batches
             if length or before.length or before.has_shrunk:
-                histories[visit.path] = _History(length, since, before.has_shrunk or length < before.length)
+                histories[visit.path] = _History(length, since, has_shrunk=before.has_shrunk or length < before.length)
         self._histories = histories
 
     def choose(self, walk: Walk, batches: int, rooms: Mapping[str, float]) -> list[Leak]:
-        """Pick the heaviest growing containers, until the others fit well into the room that the fit began with."""
+        """Pick the heaviest growing containers, until the others fit well into the room.
+
+        Args:
+            rooms: The memory that the fit had to spare as it began, by the type of device.
+        """
         growing = [visit for visit in walk if self._is_growing(visit, batches)]
         weighed = [(visit, self._weigh_members(Items(visit.node), _MOST_DEPTH)) for visit in growing]
         leaks: dict[int, Leak] = {}
@@ -82,15 +89,18 @@ class Leaks:
         if history is None or history.has_shrunk or not _is_unbounded(visit):
             return False
         usual_pause = batches / history.length
-        return batches - history.since <= 2 * usual_pause
+        return batches - history.since <= _MOST_PAUSE * usual_pause
 
     def _weigh(self, value: Any, depth: int) -> Weights:
         kind = type(value)
         if issubclass(kind, torch.nn.Module | torch.nn.Parameter | type) or self._nodes.is_machinery(value):
-            return Weights()  # these are there anyway
+            return Weights()  # These are there anyway.
         if issubclass(kind, torch.Tensor):
             data = tensors.data_of(value)
-            return Weights({data[0].device.type: data[1].size} if data else {})
+            if data is None:
+                return Weights()
+            storage, layout = data
+            return Weights({storage.device.type: layout.size})
         if issubclass(kind, np.ndarray):
             return Weights({HOST: value.nbytes})
         is_plain = kind.__module__ == "builtins"
@@ -101,10 +111,13 @@ class Leaks:
         return weights
 
     def _weigh_members(self, items: Items, depth: int) -> Weights:
-        """Estimate from a sample, which is the smaller the deeper it lies."""
+        """Estimate what a container's members weigh, from a sample that is the smaller the deeper it lies."""
         count = len(items)
+        if not count:
+            return Weights()
         most = max(2, _SAMPLED >> (_MOST_DEPTH - depth))
-        sample = list(islice(_values(items), 0, None, max(1, count // most))) if count else []
+        stride = max(1, count // most)
+        sample = list(islice(_values(items), 0, None, stride))
         weights = Weights()
         for member in sample:
             weights.update(self._weigh(member, depth))
@@ -116,15 +129,16 @@ def _values(items: Items) -> Iterator[Any]:
 
 
 def _is_unbounded(visit: Visit) -> bool:
-    """Tell whether it may grow, and has members that others could stand in for. A set's are all keys."""
+    """Tell whether the node may grow, and has members that a stand-in could replace. A set's are all keys."""
     base = containers.base_of(type(visit.node))
     is_bounded = base is deque and visit.node.maxlen is not None
-    return base not in (None, set) and not is_bounded and not Items(visit.node).holds_parts
+    return base not in (None, set) and not is_bounded and not Items(visit.node).is_structure
 
 
 def _leak(visit: Visit, weight: float, room: float) -> Leak:
     length = len(Items(visit.node))
-    newest = int(length * min(1, _NEWEST_RESTORED * max(0, room) / weight))
+    restored_share = min(1, _NEWEST_RESTORED * max(0, room) / weight)
+    newest = int(length * restored_share)
     reason = (
         f"{readable(visit.path)} is read, but the restart left {format_size(weight)} of it behind, since it kept "
         "growing and would have filled the memory again. Keep less in it, or give the job more memory."

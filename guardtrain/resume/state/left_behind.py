@@ -10,11 +10,11 @@ _SPECIAL_METHODS = """
 """
 _OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and xor or"
 
-Refuse = Callable[[str], NoReturn]
+Refuse = Callable[[str], NoReturn]  # ends the job, with the reason that it is given
 
 
 class LeftBehind:
-    """Stands in for one value, or for many members of one container.
+    """A stand-in for one value, or for many members of one container. Any use of it ends the job.
 
     Args:
         reason: What it stands for, and what to do about it.
@@ -35,13 +35,18 @@ class LeftBehind:
 
     @classmethod
     def __torch_function__(cls, function: object, kinds: object, arguments: Any = (), options: Any = None) -> NoReturn:
+        """Refuse for the stand-in that is among the arguments of a torch function, or in a list among them."""
         pending = [*arguments, *(options or {}).values()]
-        while type(found := pending.pop()) is not cls:
-            pending.extend(found if isinstance(found, list | tuple) else ())
-        _refuse(found)
+        while True:
+            found = pending.pop()
+            if type(found) is cls:
+                _refuse(found)
+            if isinstance(found, list | tuple):
+                pending.extend(found)
 
 
 def reason_of(stand_in: LeftBehind) -> str:
+    """Return the text with which a use of the stand-in would be refused."""
     return str(object.__getattribute__(stand_in, "_reason"))
 
 
@@ -59,5 +64,9 @@ def _refuse(stand_in: LeftBehind, *arguments: object, **options: object) -> NoRe
     refuse(reason_of(stand_in))
 
 
-for _name in (*_SPECIAL_METHODS.split(), *(side + operator for operator in _OPERATORS.split() for side in ("", "r"))):
+# Python looks these up on the class, past `__getattribute__`.
+for _name in _SPECIAL_METHODS.split():
     setattr(LeftBehind, f"__{_name}__", _refuse)
+for _name in _OPERATORS.split():
+    setattr(LeftBehind, f"__{_name}__", _refuse)
+    setattr(LeftBehind, f"__r{_name}__", _refuse)

@@ -27,23 +27,37 @@ class LoadTraces:
 
     @contextlib.contextmanager
     def loading(self, loaders: Walk, earlier: list[Trace]) -> Iterator[None]:
-        """Enclose the load. `earlier` is what was `pending` from an earlier load in the same pass."""
+        """Note which attributes of the loaders are set within this context.
+
+        Args:
+            earlier: What was `pending` from an earlier load in the same pass.
+        """
         before = Memento(loaders, self._nodes)
         yield
-        changed = ((node, label, value) for node, fields in before.changes() for label, value in fields.items())
-        traces = {(id(node), label): (node, label, value) for node, label, value in (*changed, *earlier)}
-        loaded = ((trace, self._digest_now(trace)) for trace in traces.values() if trace[1].startswith("."))
-        self._traces = [(trace, digest) for trace, digest in loaded if digest != self._content_of(trace[2])]
+        changed = [(node, label, value) for node, fields in before.changes() for label, value in fields.items()]
+        # The earlier traces come last, since they have the values from before any load.
+        traces = {(id(node), label): (node, label, value) for node, label, value in changed + earlier}
+        self._traces = []
+        for node, label, value in traces.values():
+            if not label.startswith("."):
+                continue
+            loaded = self._digest_now(node, label)
+            if loaded != self._content_of(value):
+                self._traces.append(((node, label, value), loaded))
 
     def pending(self) -> list[Trace]:
-        """List those that the loader has not changed since."""
-        return [trace for trace, digest in self._traces if self._digest_now(trace) == digest]
+        """List the attributes that still have the value which the load gave them."""
+        return [
+            (node, label, value)
+            for (node, label, value), loaded in self._traces
+            if self._digest_now(node, label) == loaded
+        ]
 
     def undo(self) -> None:
+        """Give each pending attribute the value that it had before the load."""
         for node, label, value in self.pending():
             self._nodes.write(node, {label: value})
         self._traces = []
 
-    def _digest_now(self, trace: Trace) -> str:
-        node, label, _ = trace
+    def _digest_now(self, node: object, label: str) -> str:
         return self._content_of(self._nodes.read(node).get(label, Removed))

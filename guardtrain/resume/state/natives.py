@@ -20,25 +20,31 @@ from guardtrain.resume.state.containers import Fields
 from guardtrain.resume.state.tensors import BYTES
 
 RANDOM_STATE = "<random state>"
-POSITION = "<position>"
-MARK = "<mark>"
-_TEXT = "<text>"
+POSITION = "<position>"  # in a file
+UNSAVABLE = "<unsavable>"
+_TEXT = "<text>"  # of a file in memory
 
 GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator, np.random.BitGenerator)
 CTYPES = (ctypes._SimpleCData, ctypes.Array, ctypes.Structure)
-LABELS = (RANDOM_STATE, POSITION, MARK, _TEXT, BYTES)
-_POINTER_CODES = frozenset("PXOzZ&")
+LABELS = (RANDOM_STATE, POSITION, UNSAVABLE, _TEXT, BYTES)
+_POINTER_CODES = frozenset("PXOzZ&")  # in a buffer's format. An address means nothing in another process.
+# A function that names one of these is taken to draw random numbers.
 _DRAWS = re.compile("^(rand|default_rng$|rng$|(normal|uniform|shuffle|choice|permutation|multinomial|bernoulli)_?$)")
 _HASHES = ("_hashlib", "_blake2", "_sha1", "_sha2", "_sha256", "_sha512", "_sha3", "_md5", "xxhash")
 
 
-class Mark(NamedTuple):
-    """Shows whether an object has changed, although its state cannot be saved. None if it always may have."""
+class Unsavable(NamedTuple):
+    """The field of an object whose state cannot be saved. A save is refused if that state has changed.
 
-    value: object
+    Attributes:
+        sign: A value that changes with the state. With None, the state always counts as changed.
+    """
+
+    sign: object
 
 
 def read(node: Any) -> Fields:
+    """Return the fields of a native object. One of an unknown kind has none."""
     kind = type(node)
     if issubclass(kind, GENERATORS) and not issubclass(kind, random.SystemRandom):
         return {RANDOM_STATE: pickle.dumps(_random_state(node))}
@@ -51,17 +57,18 @@ def read(node: Any) -> Fields:
     if io.IOBase in kind.__mro__ or kind.__module__ == "_io":
         return _read_file(node)
     if kind.__module__ in _HASHES and hasattr(node, "hexdigest") and node.digest_size:
-        return {MARK: Mark(node.hexdigest())}
+        return {UNSAVABLE: Unsavable(node.hexdigest())}
     if kind is threading.Event:
         return {"._flag": node.is_set()}
     if kind is functools._lru_cache_wrapper and _draws_at_random(node.__wrapped__):
-        return {MARK: Mark(node.cache_info().misses)}
+        return {UNSAVABLE: Unsavable(node.cache_info().misses)}
     if kind.__module__ == "sqlite3" and kind.__name__ == "Connection":
         return _read_database(node)
     return {}
 
 
 def write(node: Any, label: str, value: Any) -> None:
+    """Set one of the fields that `read` gives."""
     if label == RANDOM_STATE:
         _set_random_state(node, pickle.loads(value))
     elif label == POSITION and type(value) is int:
@@ -83,24 +90,25 @@ def _draws_at_random(function: Any) -> bool:
 
 
 def _read_file(file: Any) -> Fields:
-    """Only one that is read has a state here. What is written belongs to the script's files."""
+    """Return the position in a file that is only read. One that is written is left to the file journal."""
     try:
-        if not file.readable() or file.writable() or not file.seekable() or getattr(file, "name", "") == "<stdin>":
+        is_only_read = file.readable() and not file.writable()
+        if not is_only_read or not file.seekable() or getattr(file, "name", "") == "<stdin>":
             return {}
-    except (OSError, ValueError, AttributeError):  # it is closed, or is no file after all
+    except (OSError, ValueError, AttributeError):  # It is closed, or is no file after all.
         return {}
     try:
         return {POSITION: file.tell()}
-    except OSError:  # as for text that is read with `next`
-        return {MARK: Mark(None)}
+    except OSError:  # Text that is read with `next` has no position.
+        return {UNSAVABLE: Unsavable(None)}
 
 
 def _read_database(connection: Any) -> Fields:
-    """Only one in memory has a state here. One on a disk belongs to the script's files."""
+    """Return the count of changes to a database in memory. One on a disk is left to the file journal."""
     try:
         is_in_memory = not connection.execute("pragma database_list").fetchone()[2]
-        return {MARK: Mark(connection.total_changes)} if is_in_memory else {}
-    except Exception:  # it is closed, or is another thread's
+        return {UNSAVABLE: Unsavable(connection.total_changes)} if is_in_memory else {}
+    except Exception:  # It is closed, or is another thread's.
         return {}
 
 

@@ -3,7 +3,7 @@
 import pickle
 import types
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,27 +12,33 @@ from torch.utils.data import Dataset
 
 from guardtrain.resume.state import containers, kinds, natives, tensors
 from guardtrain.resume.state.buffers import Buffer
-from guardtrain.resume.state.containers import ITEMS, KEYS, Fields, Removed
+from guardtrain.resume.state.containers import KEYS, Fields, Removed
 from guardtrain.resume.state.left_behind import LeftBehind
 from guardtrain.resume.state.tensors import BYTES
 from guardtrain.resume.state.variables import Variable
 from guardtrain.torch_internals import COMPILED_CALL
 
 CLASS = "<class>"
-VALUE = "<value>"
-_PICKLE = "<pickle>"
+VALUE = "<value>"  # of a global variable or of a closure's cell
+_PICKLE = "<pickle>"  # the only field of an object that is saved through its own `__setstate__`
+_BASES = "<bases>"
+_CLOSURE = "<closure>"
 
-# The next `iter` makes a loader's iterator, and Python keeps the others for itself.
-_LIVE_ITERATOR = "_iterator"
+_LIVE_ITERATOR = "_iterator"  # A loader's next `iter` makes it again.
+# Python and torch keep these attributes for themselves.
 _UNSAVED = {COMPILED_CALL, "__dict__", "__weakref__", "__slotnames__", "__annotations__", "__doc__", "_abc_impl"}
+# These have native state, but their fields show all of it.
+_UNDERSTOOD = (torch.Tensor, np.ndarray, *natives.GENERATORS)
+# These are read field by field, even if they have a `__setstate__`.
+_NEVER_PICKLED = (torch.nn.Module, torch.Tensor, torch.optim.Optimizer, Dataset, *natives.GENERATORS, *natives.CTYPES)
 
 
 class Rules(NamedTuple):
     """What a framework knows about its own objects.
 
     Attributes:
-        attributes: Gives the only attributes of such an object that are state, or None if all are.
-        is_loader: Tells whether such an object keeps a live iterator, which is not state.
+        attributes: Gives, for a class, the only attributes of its objects that are state, or None if all are.
+        is_loader: Tells whether an object of a class keeps a live iterator, which is not state.
         momentary: The names of attributes that only say what the framework is doing just now.
         leaves_weights: Whether the values of parameters are the framework's to save, as those of a sharded model are.
     """
@@ -44,7 +50,12 @@ class Rules(NamedTuple):
 
 
 class _Kind(NamedTuple):
-    """What is worked out once for each class."""
+    """What is worked out once for each class.
+
+    Attributes:
+        only: For machinery and the framework's objects, the only attributes that are state. For any other it is None.
+        slots: The descriptor of each name in the `__slots__` of the class and its ancestors.
+    """
 
     is_scalar: bool
     is_composite: bool
@@ -56,14 +67,14 @@ class _Kind(NamedTuple):
 
 
 class Nodes:
-    """Reads and writes fields by a framework's rules."""
+    """Reads and writes the fields of nodes, by a framework's rules."""
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
         self._kinds: dict[type, _Kind] = {}
 
     def is_constant(self, value: object) -> bool:
-        """Tell whether it is a scalar, or a library's class or function."""
+        """Tell whether the value is a scalar, or a library's class or function. Neither is a node."""
         kind = type(value)
         if kind is types.FunctionType or issubclass(kind, type):
             # A library's decorator gives its wrapper the module of the user's function.
@@ -72,34 +83,33 @@ class Nodes:
         return self._kind(kind).is_scalar
 
     def is_composite(self, value: object) -> bool:
+        """Tell whether the value is no more than its `kinds.components_of`."""
         return self._kind(type(value)).is_composite
 
     def is_machinery(self, value: object) -> bool:
-        """Tell whether it belongs to the process, and cannot be taken to another."""
+        """Tell whether the value belongs to the process, and cannot be taken to another."""
         return self._kind(type(value)).only is not None
 
     def is_frameworks(self, value: object) -> bool:
-        """Tell whether it is one of the framework's own objects that have state, such as a Trainer."""
+        """Tell whether the value is one of the framework's own objects that have state, such as a Trainer."""
         return bool(self._kind(type(value)).only)
 
-    def is_native(self, value: object) -> bool:
-        """Tell whether it has state that none of its fields shows."""
-        return self._kind(type(value)).is_native
-
     def is_opaque(self, value: object) -> bool:
-        """Tell whether it is a node with state that none of its fields shows."""
-        return self.is_native(value) and not (self.is_constant(value) or self.is_composite(value))
+        """Tell whether the value is a node with state that none of its fields shows."""
+        return self._kind(type(value)).is_native and not (self.is_constant(value) or self.is_composite(value))
 
     def read(self, node: Any) -> Fields:
+        """Return the node's fields. Those with bytes or members are views of the node, and not copies."""
         kind = type(node)
         if kind is Variable:
             return {VALUE: node.namespace[node.name]} if node.name in node.namespace else {}
-        if (only := self._kind(kind).only) is not None:
-            only = (*only, *self._added_attributes(node))
-            return {f".{name}": getattr(node, name) for name in only if hasattr(node, name)} or natives.read(node)
+        only = self._kind(kind).only
+        if only is not None:
+            names = [*only, *self._added_attributes(node)]
+            fields = {f".{name}": getattr(node, name) for name in names if hasattr(node, name)}
+            return fields or natives.read(node)
         if issubclass(kind, type):
-            is_users = kinds.is_users(node)
-            return {**self._attributes(node), "<bases>": node.__bases__} if is_users else {}
+            return {**self._attributes(node), _BASES: node.__bases__} if kinds.is_users(node) else {}
         if kind is torch.UntypedStorage:
             return {BYTES: Buffer(node)}
         if issubclass(kind, np.ndarray):
@@ -112,7 +122,7 @@ class Nodes:
         return {CLASS: kind, **attributes, **self._contents(node)}
 
     def write(self, node: Any, fields: Fields) -> None:
-        """Set these fields, and leave the others."""
+        """Set these fields of the node, and leave its others. A field whose value is `Removed` is deleted."""
         for label, value in sorted(fields.items(), key=_place_in_writing):
             if label.startswith("."):
                 self._write_attribute(node, label[1:], value)
@@ -123,23 +133,30 @@ class Nodes:
                 _write_content(node, label, value)
 
     def _kind(self, kind: type) -> _Kind:
-        if (known := self._kinds.get(kind)) is None:
-            only = self._rules.attributes(kind)
-            is_container = containers.base_of(kind) is not None
-            is_understood = is_container or issubclass(kind, (torch.Tensor, np.ndarray, *natives.GENERATORS))
-            known = self._kinds[kind] = _Kind(
-                is_scalar=kind is LeftBehind or kinds.is_scalar(kind),
-                is_composite=kind is not LeftBehind and kinds.is_composite(kind),
-                only=() if only is None and kinds.is_machinery(kind) else only,
-                slots=dict(_slots(kind)),
-                is_native=kinds.is_native(kind) and not is_understood and kind.__module__ not in ("builtins", "types"),
-                is_container=is_container,
-                is_loader=self._rules.is_loader(kind),
-            )
+        known = self._kinds.get(kind)
+        if known is None:
+            known = self._classify(kind)
+            self._kinds[kind] = known
         return known
 
+    def _classify(self, kind: type) -> _Kind:
+        only = self._rules.attributes(kind)
+        if only is None and kinds.is_machinery(kind):
+            only = ()
+        is_container = containers.base_of(kind) is not None
+        is_understood = is_container or issubclass(kind, _UNDERSTOOD)
+        return _Kind(
+            is_scalar=kind is LeftBehind or kinds.is_scalar(kind),
+            is_composite=kind is not LeftBehind and kinds.is_composite(kind),
+            only=only,
+            slots=_slots(kind),
+            is_native=kinds.is_native(kind) and not is_understood and kind.__module__ not in ("builtins", "types"),
+            is_container=is_container,
+            is_loader=self._rules.is_loader(kind),
+        )
+
     def _added_attributes(self, node: Any) -> list[str]:
-        """Name what the user's code has put on a framework's object, or on machinery of a class of its own."""
+        """List the attributes that the user's code has put on a framework's object, or on machinery of its own."""
         kind: Any = type(node)
         if not (self._kind(kind).only or kinds.is_users(kind)):
             return []
@@ -152,14 +169,14 @@ class Nodes:
         for name, slot in kind.slots.items():
             try:
                 attributes[name] = slot.__get__(node)
-            except AttributeError:
+            except AttributeError:  # The slot is empty.
                 continue
         if kind.is_loader and _LIVE_ITERATOR in attributes:
             attributes[_LIVE_ITERATOR] = None
         fields = {}
         for name, value in attributes.items():
             if not self._kind(type(value)).is_scalar and kinds.is_guards(value):
-                value = _vars(value).get("_shadowed")
+                value = _vars(value).get("_shadowed")  # what the guard's stand-in has taken the place of
                 if value is None:
                     continue
             if name not in _UNSAVED and name not in self._rules.momentary:
@@ -169,42 +186,42 @@ class Nodes:
     def _write_attribute(self, node: Any, name: str, value: Any) -> None:
         kind = self._kind(type(node))
         if kind.only is not None or issubclass(type(node), type):
-            delattr(node, name) if value is Removed else setattr(node, name, value)
-        elif name in kind.slots:
-            kind.slots[name].__delete__(node) if value is Removed else kind.slots[name].__set__(node, value)
+            _set_or_delete(node, name, value)
+        elif name not in kind.slots:
+            _set_or_pop(_vars(node), name, value)
         elif value is Removed:
-            _vars(node).pop(name, None)
+            kind.slots[name].__delete__(node)
         else:
-            _vars(node)[name] = value
+            kind.slots[name].__set__(node, value)
 
     def _contents(self, node: Any) -> Fields:
+        """Return the fields of an ordinary node that are not its attributes."""
         kind = type(node)
         if self._kind(kind).is_container:
             factory = {"<default_factory>": node.default_factory} if issubclass(kind, defaultdict) else {}
             return {**factory, **containers.read(node)}
         if issubclass(kind, torch.Tensor):
-            is_left = self._rules.leaves_weights and (issubclass(kind, torch.nn.Parameter) or _is_a_shard(node))
-            return tensors.read_tensor(node, with_values=not is_left)
+            is_frameworks = self._rules.leaves_weights and (issubclass(kind, torch.nn.Parameter) or _is_a_shard(node))
+            return tensors.read_tensor(node, with_values=not is_frameworks)
         if kind is types.FunctionType:
             defaults = {"<__defaults__>": node.__defaults__, "<__kwdefaults__>": node.__kwdefaults__}
-            return {**defaults, "<closure>": node.__closure__}
+            return {**defaults, _CLOSURE: node.__closure__}
         return natives.read(node)
 
     def _is_known_by_its_pickle(self, node: Any, attributes: Fields) -> bool:
-        """Tell whether it is a library's object with native parts, such as a DataFrame, that can give its state."""
+        """Tell whether the node is a library's object that holds native state and can give it, as a DataFrame can."""
         kind = type(node)
         if not any("__setstate__" in vars(base) for base in kind.__mro__):
             return False
-        if issubclass(
-            kind, (torch.nn.Module, torch.Tensor, torch.optim.Optimizer, Dataset, *natives.GENERATORS, *natives.CTYPES)
-        ):
+        if issubclass(kind, _NEVER_PICKLED):
             return False
-        parts = (part for part in (node, *attributes.values()) if not self.is_machinery(part))
-        return any(map(self.is_opaque, parts)) and not kinds.is_users(kind)
+        values = [node, *attributes.values()]
+        has_native_state = any(not self.is_machinery(value) and self.is_opaque(value) for value in values)
+        return has_native_state and not kinds.is_users(kind)
 
 
 class PickledState:
-    """What a node's own `__setstate__` takes. It is asked for when it is needed, unless it has been loaded."""
+    """The state that a node's own `__setstate__` takes. `get` returns it, and asks the node for it only then."""
 
     def __init__(self, get: Callable[[], Any]) -> None:
         self.get = get
@@ -219,6 +236,7 @@ def _pickled_state(node: Any) -> PickledState:
 
 
 def _place_in_writing(field: tuple[str, Any]) -> int:
+    """Rank a field. A class, a tensor's data and removals go first, and a dict's order once it has its entries."""
     label, value = field
     if label in (CLASS, tensors.DATA) or value is Removed:
         return 0
@@ -228,43 +246,61 @@ def _place_in_writing(field: tuple[str, Any]) -> int:
 def _write_content(node: Any, label: str, value: Any) -> None:
     kind = type(node)
     if kind is Variable:
-        node.namespace.pop(node.name, None) if value is Removed else node.namespace.update({node.name: value})
+        _set_or_pop(node.namespace, node.name, value)
     elif kind is types.CellType:
-        delattr(node, "cell_contents") if value is Removed else setattr(node, "cell_contents", value)
+        _set_or_delete(node, "cell_contents", value)
     elif issubclass(kind, np.ndarray):
         tensors.write_array(node, label, value)
     elif issubclass(kind, torch.Tensor):
         tensors.write_tensor(node, label, value)
-    elif label in (ITEMS, KEYS) or label.startswith("["):
+    elif containers.is_content(label):
         containers.write(node, label, value)
     elif label in natives.LABELS:
         natives.write(node, label, value)
     elif label == _PICKLE:
         node.__setstate__(value.get())
-    elif label not in ("<closure>", "<bases>"):  # which cannot have changed
+    elif label not in (_CLOSURE, _BASES):  # Those cannot have changed.
         setattr(node, label.strip("<>"), value)
+
+
+def _set_or_delete(owner: object, name: str, value: object) -> None:
+    if value is Removed:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, value)
+
+
+def _set_or_pop(namespace: dict[str, Any], name: str, value: object) -> None:
+    if value is Removed:
+        namespace.pop(name, None)
+    else:
+        namespace[name] = value
 
 
 def _read_cell(cell: types.CellType) -> Fields:
     try:
         return {VALUE: cell.cell_contents}
-    except ValueError:
+    except ValueError:  # The cell is empty.
         return {}
 
 
 def _is_a_shard(tensor: torch.Tensor) -> bool:
-    """Tell whether a sharding wrapper has made it, and may have freed its storage."""
+    """Tell whether a sharding wrapper has made the tensor, and may have freed its storage."""
     data = tensors.data_of(tensor)
     return data is None or tensor.grad_fn is not None or tensors.is_freed(*data)
 
 
 def _vars(node: object) -> Any:
+    """Return the node's `__dict__`, without running any `__getattribute__` of its class."""
     try:
         return vars(node) if issubclass(type(node), type) else object.__getattribute__(node, "__dict__")
-    except Exception:  # it has none, or its class makes one up
+    except Exception:  # It has none, or its class makes one up.
         return {}
 
 
-def _slots(kind: type) -> Iterator[tuple[str, Any]]:
-    for base in (base for base in kind.__mro__ if "__slots__" in vars(base)):
-        yield from ((name, slot) for name, slot in vars(base).items() if type(slot) is types.MemberDescriptorType)
+def _slots(kind: type) -> dict[str, Any]:
+    slots = {}
+    for base in kind.__mro__:
+        if "__slots__" in vars(base):
+            slots.update({name: slot for name, slot in vars(base).items() if type(slot) is types.MemberDescriptorType})
+    return slots

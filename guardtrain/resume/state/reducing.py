@@ -1,4 +1,7 @@
-"""Making objects again that the fit has made, where pickle would fail or would not make them as they are."""
+"""Rebuilding objects that the fit has made, where pickle would fail or would not make them as they are.
+
+Each `reduce_` function returns what `__reduce__` would: a function and its arguments. State files name those functions.
+"""
 
 import importlib
 import io
@@ -14,27 +17,31 @@ import torch
 
 from guardtrain.resume.state import kinds, tensors
 from guardtrain.resume.state.buffers import Buffer
-from guardtrain.resume.state.containers import Fields
 
 Reduced = tuple[Any, ...]
 
-_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
+_LOCK = type(threading.Lock())
+_REENTRANT_LOCK = type(threading.RLock())
 _FILES = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom)
 
 
 def reduce_storage(storage: torch.UntypedStorage) -> Reduced:
+    """Reduce a storage to its bytes and its device."""
     return _storage, (Buffer(storage), str(storage.device))
 
 
 def reduce_array(array: np.ndarray) -> Reduced:
+    """Reduce an array of numbers. A mapped file is mapped again, and a view stays a view of its base."""
     if type(array) is np.memmap and isinstance(cast("object", array.base), mmap.mmap):
         mode = "r+" if array.mode == "w+" else array.mode
         order = "C" if array.flags.c_contiguous else "F"
         return np.memmap, (array.filename, array.dtype, mode, array.offset, array.shape, order)
-    if (base := tensors.base_of(array)) is not None:
+    base = tensors.base_of(array)
+    if base is not None:
         return _array_view, (base, array.dtype, array.shape, tensors.offset_in(base, array), array.strides)
     is_fortran = array.flags.f_contiguous and not array.flags.c_contiguous
-    return _array, (tensors.read_array(array)[tensors.BYTES], array.dtype, array.shape, "F" if is_fortran else "C")
+    content = tensors.read_array(array)[tensors.BYTES]
+    return _array, (content, array.dtype, array.shape, "F" if is_fortran else "C")
 
 
 def reduce_function(function: types.FunctionType) -> Reduced:
@@ -53,25 +60,28 @@ def reduce_other(value: Any) -> Reduced | None:
     """Reduce a value of the standard library's that pickle refuses. Return None for any other."""
     kind = type(value)
     if kind is types.MethodType:
-        return _method, kinds.parts_of(value)
+        return _method, kinds.components_of(value)
     if kind in (property, staticmethod, classmethod):
-        return kind, kinds.parts_of(value)
+        return kind, kinds.components_of(value)
     if issubclass(kind, weakref.ref):
-        return _weak_reference, (*kinds.parts_of(value), False)
+        return _weak_reference, kinds.components_of(value)
     if kind in weakref.ProxyTypes:
-        return _weak_reference, (*kinds.parts_of(value), True)
+        return _weak_proxy, kinds.components_of(value)
     if kind is types.ModuleType:
         return importlib.import_module, (value.__name__,)
     if kind is types.GeneratorType and value.gi_frame is None:
         return iter, ((),)
-    if kind in _LOCKS:
-        return _lock, (_LOCKS[kind] is threading.RLock,)
+    if kind is _LOCK:
+        return _lock, ()
+    if kind is _REENTRANT_LOCK:
+        return threading.RLock, ()
     if kind in _FILES and type(getattr(value, "name", None)) is str and not value.name.startswith("<"):
         return _reduce_file(value)
     return None
 
 
 def make_tensor(data: Any, kind: type[torch.Tensor] = torch.Tensor) -> torch.Tensor:
+    """Make a tensor of that class from a `DATA` field, without running any code of the class."""
     tensor = tensors.with_data(data)
     return tensor if isinstance(tensor, kind) else torch.Tensor._make_subclass(kind, tensor)
 
@@ -81,7 +91,7 @@ def make_cell() -> types.CellType:
 
 
 def make_instance(kind: type, base: Any) -> Any:
-    """Make an empty one, without any code of its class."""
+    """Make an empty object of a class, through the `__new__` of its native base and no code of its own."""
     return base.__new__(kind)
 
 
@@ -91,13 +101,9 @@ def without_graph(tensor: torch.Tensor, stand_in: Any) -> torch.Tensor:
         return _Cut.apply(torch.zeros((), requires_grad=True), [tensor], [stand_in])  # type: ignore[no-any-return,no-untyped-call]
 
 
-def has_plain_fields(fields: Fields) -> bool:
-    """Tell whether a tensor is no more than its values."""
-    is_bare = fields.keys() == {"<class>", tensors.DATA, tensors.REQUIRES_GRAD, tensors.GRADIENT}
-    return is_bare and fields["<class>"] is torch.Tensor and not fields[tensors.REQUIRES_GRAD]
-
-
 class _Cut(torch.autograd.Function):
+    """The end of a graph that was not saved. Its arguments come in lists, which autograd does not look into."""
+
     @staticmethod
     def forward(context: Any, anchor: torch.Tensor, tensor: list[torch.Tensor], stand_in: list[Any]) -> torch.Tensor:
         context.stand_in = stand_in
@@ -134,13 +140,21 @@ def _method(function: Any, owner: object) -> types.MethodType:
     return types.MethodType(function, owner)
 
 
-def _weak_reference(referent: Any, is_proxy: bool) -> Any:
-    make = weakref.proxy if is_proxy else weakref.ref
-    return make(set() if referent is None else referent)
+def _weak_reference(referent: Any) -> Any:
+    return weakref.ref(_or_short_lived(referent))
 
 
-def _lock(is_reentrant: bool) -> Any:
-    return threading.RLock() if is_reentrant else threading.Lock()
+def _weak_proxy(referent: Any) -> Any:
+    return weakref.proxy(_or_short_lived(referent))
+
+
+def _or_short_lived(referent: Any) -> Any:
+    """Return the referent, or for a dead one an object that goes at once, and so leaves a dead reference again."""
+    return set() if referent is None else referent
+
+
+def _lock() -> Any:
+    return threading.Lock()
 
 
 def _reduce_file(file: Any) -> Reduced:
@@ -151,7 +165,7 @@ def _reduce_file(file: Any) -> Reduced:
 
 
 def _file(name: str, mode: str, encoding: str | None, position: int | None) -> Any:
-    """Open a file again where it was, without truncating it."""
+    """Open a file again at its position, without truncating it. With no position, return a closed file."""
     if position is None:
         closed = io.StringIO()
         closed.close()

@@ -7,7 +7,7 @@ from torch.utils.hooks import RemovableHandle
 
 
 class TorchSettings:
-    """A node whose attributes read and write those settings."""
+    """A node whose attributes read and write torch's global settings, so that they are saved like any others."""
 
     NAMES = ("matmul_precision", "default_dtype", "is_deterministic", "cudnn_benchmark", "next_hook_id")
 
@@ -15,7 +15,7 @@ class TorchSettings:
     def matmul_precision(self) -> str | None:
         try:
             return torch.get_float32_matmul_precision()
-        except RuntimeError:  # the script has used the newer settings, one for each backend
+        except RuntimeError:  # The script has used the newer settings, one for each backend.
             return None
 
     @matmul_precision.setter
@@ -49,7 +49,7 @@ class TorchSettings:
 
     @property
     def next_hook_id(self) -> int:
-        """A hook that is registered after a resume must not take the key of one that was restored."""
+        """Return the next hook's key. A hook that is registered after a resume must not take a restored one's."""
         return RemovableHandle.next_id
 
     @next_hook_id.setter

@@ -10,15 +10,15 @@ import torch
 from guardtrain.resume.state.buffers import Buffer
 from guardtrain.resume.state.containers import ITEMS, Fields, Items, Removed
 
-BYTES = "<bytes>"
-DATA = "<data>"
+BYTES = "<bytes>"  # of a storage, or of an array that is no view
+DATA = "<data>"  # a tensor's storage and its `TensorLayout`, or else its `OpaqueValues`
 GRADIENT = "<grad>"
 REQUIRES_GRAD = "<requires_grad>"
-VIEW = "<view>"
+VIEW = "<view>"  # an array's base, and where in that its values are
 _HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
     """Where in its storage a tensor's values are."""
 
     dtype: torch.dtype
@@ -28,33 +28,40 @@ class Layout(NamedTuple):
 
     @property
     def size(self) -> int:
-        """The bytes that those values take."""
+        """Return the bytes that the tensor's values take."""
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def data_of(tensor: torch.Tensor) -> tuple[torch.UntypedStorage, Layout] | None:
-    """Return None for a tensor that is not simply a view of a storage, such as a sparse or a sharded one."""
+def data_of(tensor: torch.Tensor) -> tuple[torch.UntypedStorage, TensorLayout] | None:
+    """Return a tensor's storage and layout, or None if it is more than that, as a sparse or a sharded one is."""
     with torch._C.DisableTorchFunctionSubclass():
         is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
         is_odd = tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.is_conj() or tensor.is_neg()
         if is_wrapper or is_odd or tensor.layout is not torch.strided:
             return None
-        layout = Layout(tensor.dtype, int(tensor.storage_offset()), tuple(tensor.size()), tensor.stride())
+        layout = TensorLayout(tensor.dtype, int(tensor.storage_offset()), tuple(tensor.size()), tensor.stride())
         return tensor.untyped_storage(), layout
 
 
-def is_freed(storage: torch.UntypedStorage, layout: Layout) -> bool:
+def storage_in(fields: Fields) -> torch.UntypedStorage | None:
+    """Return the storage that a tensor's fields name, if they name one."""
+    data = fields.get(DATA)
+    return data[0] if type(data) is tuple else None
+
+
+def is_freed(storage: torch.UntypedStorage, layout: TensorLayout) -> bool:
     """Tell whether the storage has been taken from under a tensor, as FSDP does."""
     return not storage.nbytes() and all(layout.shape)
 
 
-def view_of(storage: torch.UntypedStorage, layout: Layout) -> torch.Tensor:
+def view_of(storage: torch.UntypedStorage, layout: TensorLayout) -> torch.Tensor:
+    """Make a tensor with this layout that shares the storage."""
     tensor = torch.empty(0, dtype=layout.dtype, device=storage.device)
     return tensor.set_(storage, layout.offset, layout.shape, layout.stride)
 
 
-class Whole:
-    """The values of a tensor that has no `data_of` it. They are read only when they are needed."""
+class OpaqueValues:
+    """The values of a tensor for which `data_of` gives None. They go through `torch.save` when they are needed."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._tensor = tensor
@@ -70,21 +77,29 @@ class Whole:
 
 
 def with_data(data: Any) -> torch.Tensor:
-    """Make a tensor from a `DATA` field, as that is loaded."""
-    return torch.load(io.BytesIO(data), weights_only=False) if type(data) is bytes else view_of(*data)
+    """Make a tensor from a `DATA` field that has been loaded."""
+    if type(data) is bytes:  # as `OpaqueValues` are pickled
+        return torch.load(io.BytesIO(data), weights_only=False)  # type: ignore[no-any-return]
+    return view_of(*data)
 
 
 def read_tensor(tensor: torch.Tensor, *, with_values: bool) -> Fields:
+    """Return a tensor's fields, other than its attributes. Its data and its gradient come only `with_values`."""
+    fields: Fields = {}
     with torch._C.DisableTorchFunctionSubclass():
-        fields: Fields = {DATA: data_of(tensor) or Whole(tensor)} if with_values else {}
+        if with_values:
+            fields[DATA] = data_of(tensor) or OpaqueValues(tensor)
         fields[REQUIRES_GRAD] = tensor.requires_grad
         if with_values and tensor.is_leaf:
             fields[GRADIENT] = tensor.grad
-        fields.update({f"<{name}>": hooks for name in _HOOKS if (hooks := getattr(tensor, name, None))})
+        for name in _HOOKS:
+            if hooks := getattr(tensor, name, None):
+                fields[f"<{name}>"] = hooks
     return fields
 
 
 def write_tensor(tensor: torch.Tensor, label: str, value: Any) -> None:
+    """Set one of the fields that `read_tensor` gives."""
     with torch._C.DisableTorchFunctionSubclass():
         if label == DATA:
             tensor.data = with_data(value)
@@ -103,19 +118,24 @@ def base_of(array: np.ndarray) -> np.ndarray | None:
 
 
 def offset_in(base: np.ndarray, array: np.ndarray) -> int:
+    """Return how many bytes after the start of its base an array begins."""
     return int(array.__array_interface__["data"][0] - base.__array_interface__["data"][0])
 
 
 def read_array(array: np.ndarray) -> Fields:
-    array = np.asarray(array) if type(array) is not np.memmap and base_of(array) is None else array
+    """Return an array's one field: its objects, its place in its base, or its bytes."""
+    if type(array) is not np.memmap and base_of(array) is None:
+        array = np.asarray(array)  # so that no code of a subclass runs
     if array.dtype.hasobject:
         return {ITEMS: Items(array)}
-    if (base := base_of(array)) is not None:
+    base = base_of(array)
+    if base is not None:
         return {VIEW: (base, offset_in(base, array), array.shape, array.strides)}
     return {BYTES: Buffer(array if is_contiguous(array) else array.copy())}
 
 
 def write_array(array: np.ndarray, label: str, value: Any) -> None:
+    """Set an array's objects or its bytes. A view needs nothing, since its base has its bytes."""
     if label == ITEMS:
         for index, member in enumerate(value):
             array.flat[index] = member

@@ -11,12 +11,13 @@ from guardtrain.resume.state import kinds
 from guardtrain.resume.state.buffers import Buffer
 from guardtrain.resume.state.containers import MOST_ENTERED, Fields, Items
 from guardtrain.resume.state.nodes import VALUE, Nodes, PickledState
-from guardtrain.resume.state.tensors import Whole
-from guardtrain.resume.state.variables import Variables
+from guardtrain.resume.state.tensors import OpaqueValues
+from guardtrain.resume.state.variables import Variable, Variables
 
-_MOST_NODES = 200_000  # from there on, every container of data is taken as one value
+_MOST_NODES = 200_000  # From there on, every container of data is taken as one value, which keeps a walk fast.
 _MODULE_TABLE = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")
 _INTERNAL_STEPS = re.compile(r"<(data|value|bytes|class|view|random state|pickle|items|keys)>(#\d+)?|#\d+$")
+_NOT_WALKED = (Buffer, PickledState, OpaqueValues)  # These fields hold no node.
 
 
 class Visit(NamedTuple):
@@ -35,15 +36,18 @@ class Visit(NamedTuple):
 
 
 class Walk:
-    """One walk through the graph. It keeps all that it has found alive, so it should not be kept itself.
+    """One walk through the graph, which is made as this object is. Drop it soon: it keeps all that it found alive.
+
+    The walk is breadth-first, and finishes each root before it begins the next. Global variables come last. So a node
+    that can be reached in several ways gets its shortest path from the first root that leads to it.
 
     Args:
-        roots: By their paths. Each is exhausted before the next, so that the first has the plainest paths.
+        roots: The nodes to start from, by their paths.
+        variables: Finds the global variables that a node leads to. Without it, none is visited.
         may_enter: Tells whether to visit a node that is not a root.
-        variables: Without it, global variables are not visited.
 
     Attributes:
-        visits: By the node's id.
+        visits: Each node that was found, by its id.
         iterators: Each native iterator and its path, by its id.
     """
 
@@ -60,18 +64,19 @@ class Walk:
         self._nodes = nodes
         self._variables = variables
         self._may_enter = may_enter
-        self._pending: deque[tuple[Any, str, bool]] = deque()
-        self._later: deque[tuple[Any, str, bool]] = deque()
+        self._pending: deque[tuple[Any, str, bool]] = deque()  # the arguments of `_visit`
+        self._pending_variables: deque[Variable] = deque()
         self._paths: set[str] = set()
-        self._opened: dict[int, object] = {}
+        self._opened: dict[int, object] = {}  # the composites, which are kept so that no other value gets their ids
         self._seen = {id(root) for root in roots.values()}
         for path, root in roots.items():
             if id(root) not in self.visits:
                 self._seen.discard(id(root))
                 self._find(root, path, is_data=False, is_root=True)
                 self._exhaust()
-        while self._later:
-            self._pending.append(self._later.popleft())
+        while self._pending_variables:
+            variable = self._pending_variables.popleft()
+            self._visit(variable, variable.path, is_data=False)
             self._exhaust()
 
     def __iter__(self) -> Iterator[Visit]:
@@ -90,18 +95,25 @@ class Walk:
         is_entered = True
         for label, value in fields.items():
             if type(value) is Items:
-                is_entered = value.holds_parts or not (value.is_bulk or len(self.visits) > _MOST_NODES)
-                for index, member in enumerate(value if is_entered else ()):
-                    self._find(member, f"{path}[{index}]", is_data)
-            elif type(value) not in (Buffer, PickledState, Whole):
-                self._find(value, path + step_of(label), is_data)
-        self.visits[id(node)] = Visit(node, path, fields, is_data, is_entered)
-        for variable in self._variables.reached_from(node) if self._variables else ():
+                is_entered = value.is_structure or not (value.is_bulk or len(self.visits) > _MOST_NODES)
+                if is_entered:
+                    for index, member in enumerate(value):
+                        self._find(member, f"{path}[{index}]", is_data=is_data)
+            elif type(value) not in _NOT_WALKED:
+                self._find(value, path + step_of(label), is_data=is_data)
+        self.visits[id(node)] = Visit(node, path, fields, is_data=is_data, is_entered=is_entered)
+        self._find_variables(node)
+
+    def _find_variables(self, node: object) -> None:
+        if self._variables is None:
+            return
+        for variable in self._variables.reached_from(node):
             if id(variable) not in self._seen:
                 self._seen.add(id(variable))
-                self._later.append((variable, variable.path, False))
+                self._pending_variables.append(variable)
 
-    def _find(self, value: Any, path: str, is_data: bool, is_root: bool = False) -> None:
+    def _find(self, value: Any, path: str, *, is_data: bool, is_root: bool = False) -> None:
+        """Queue the value if it is a new node. If it is a composite, queue the nodes within it."""
         if id(value) in self._seen or self._nodes.is_constant(value):
             return
         if not self._nodes.is_composite(value):
@@ -111,13 +123,13 @@ class Walk:
             return
         if id(value) in self._opened:
             return
-        self._opened[id(value)] = value  # so that no other value gets its id meanwhile
+        self._opened[id(value)] = value
         if kinds.is_iterator(type(value)):
             self.iterators[id(value)] = (value, path)
-        parts = kinds.parts_of(value)
-        if len(parts) <= MOST_ENTERED:
-            for index, part in enumerate(parts):
-                self._find(part, f"{path}#{index}", is_data)
+        components = kinds.components_of(value)
+        if len(components) <= MOST_ENTERED:
+            for index, component in enumerate(components):
+                self._find(component, f"{path}#{index}", is_data=is_data)
 
 
 def step_of(label: str) -> str:
@@ -129,5 +141,7 @@ def step_of(label: str) -> str:
 
 def readable(path: str) -> str:
     """Return a path as the user would type it, as far as that is possible."""
-    plain = _INTERNAL_STEPS.sub("", _MODULE_TABLE.sub(r".\1", path)).rstrip("'")
-    return re.sub(r"#(\d+)", r"[\1]", re.sub(r"<(\w+)>", r".\1", plain))
+    path = _MODULE_TABLE.sub(r".\1", path)
+    path = _INTERNAL_STEPS.sub("", path).rstrip("'")
+    path = re.sub(r"<(\w+)>", r".\1", path)
+    return re.sub(r"#(\d+)", r"[\1]", path)
