@@ -35,14 +35,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    command = arguments.words[1:] if arguments.words[:1] == ["--"] else arguments.words
+    """Run the command under supervision, and return the exit status."""
+    command = arguments.words
+    if command[:1] == ["--"]:  # argparse leaves it in a remainder.
+        command = command[1:]
     if not command:
         raise CommandError("COMMAND is missing. Give it after --, as in: guardtrain run -- python train.py")
     if arguments.max_restarts < 0:
         raise CommandError(f"--max-restarts {arguments.max_restarts} is negative. Use 0 or more.")
     if sys.platform != "linux":
         raise CommandError("it needs Linux. Elsewhere, use MemoryGuard(resume='NAME') and a loop of your own.")
-    # Loaded here, so that the other commands do not wait for them.
+    # These need Linux, and the other commands should not wait for them.
     from guardtrain.supervisor import slurm
     from guardtrain.supervisor.process_tree import ProcessTree
     from guardtrain.supervisor.protocol import Supervision
@@ -64,14 +67,16 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _checked_name(given: str | None) -> str | None:
+    if given is None:
+        return None
     try:
-        return None if given is None else check_name(given, "--name ")
+        return check_name(given, "--name ")
     except ValueError as error:
         raise CommandError(str(error)) from None
 
 
 def _checked_config(given: str | None) -> str | None:
-    """The file to use, which may be the one that GUARDTRAIN names."""
+    """Return the absolute path of the config file to use, which by default is the one that GUARDTRAIN names."""
     from guardtrain.autoload.config_file import read_config
 
     path = named_file() if given is None else given
@@ -89,9 +94,10 @@ def _checked_config(given: str | None) -> str | None:
 
 
 def _checked_limit(given: str | None) -> str | None:
+    if given is None:
+        return None
     try:
-        if given is not None:
-            parse_size(given, "--host-limit")
+        parse_size(given, "--host-limit")
     except ValueError as error:
         raise CommandError(str(error)) from None
     return given

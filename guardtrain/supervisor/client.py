@@ -11,7 +11,7 @@ from guardtrain.supervisor.protocol import StageReporter
 
 
 class SupervisorClient:
-    """Reports one stage of one rank.
+    """Reports one stage of one rank to `guardtrain run`. A fault in that costs only the reports.
 
     Args:
         about: The fields of its `StageReport` that are known as it starts.
@@ -20,38 +20,43 @@ class SupervisorClient:
     def __init__(self, folder: Path, results: Results, faults: Faults, **about: object) -> None:
         self._results = results
         self._faults = faults
-        self._diagnoses: list[Any] = []
+        self._diagnoses: list[Any] = []  # what identifies those that have been told
         self._signal: int | None = None
         self._reporter = faults.isolate(Feature.SUPERVISOR, StageReporter, folder, **about)
 
     def note_step(self, step: int, *, is_growing: bool) -> None:
+        """Report that a step is done, along with any new diagnosis."""
         if self._reporter is not None:
             self._faults.isolate(Feature.SUPERVISOR, self._reporter.note_step, step + 1, is_growing=is_growing)
             self._tell_of_diagnoses()
 
     def note_event(self, event: Event) -> None:
+        """Report what an event says of checkpoints, of leaks and of the stage's end."""
         if event.checkpoint and event.kind != "resume":
             self._tell(checkpoint=event.checkpoint)
         if event.kind == "checkpoint" and self._signal is None:
             self._tell(has_saved_for_safety=True)
         if event.kind == "leak":
             self._tell(has_leaked=True)
-        if event.kind in ("stop", "oom"):  # at once, since another rank's end may kill this one
+        if event.kind in ("stop", "oom"):  # This cannot wait for `close`: another rank's end may kill this one.
             self._tell(ending=Ending(event.kind))
 
     def note_hopeless(self) -> None:
+        """Report that the first step has passed a limit already, so that a restart would not help."""
         self._tell(is_hopeless=True)
 
     def note_signal(self, number: int | None) -> None:
-        """Note the signal that is about to end the stage, or None once the stage goes on after all."""
+        """Report the signal that is about to end the stage, or None if the stage continues after all."""
         self._signal = number
         self._tell(signal=number)
 
     def close(self, error: BaseException | None, *, is_out_of_memory: bool) -> None:
+        """Report how the stage has ended, and close its file."""
         self._tell_of_diagnoses()
         ending = Ending.OUT_OF_MEMORY if is_out_of_memory else ending_of(error)
         self._tell(ending=ending, signal=signal_of(error) or self._signal)
-        reporter, self._reporter = self._reporter, None
+        reporter = self._reporter
+        self._reporter = None
         if reporter is not None:
             reporter.close()
 

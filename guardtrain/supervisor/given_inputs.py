@@ -7,18 +7,18 @@ import os
 import stat
 import termios
 
-from guardtrain.resume.attempt.inputs import file_id
+from guardtrain.resume.attempt.paths import file_id
 
 
 class GivenInputs:
     """The descriptors that the command inherits for reading.
 
     Attributes:
-        ids: The `file_id` of each that cannot be rewound.
+        ids: The `file_id` of each one that cannot be rewound, which is a pipe, a socket or a terminal.
     """
 
     def __init__(self) -> None:
-        self._offsets: dict[int, int] = {}
+        self._offsets: dict[int, int] = {}  # of each regular file, by its descriptor
         self._waiting: dict[int, int] = {}  # the bytes in each pipe
         ids = []
         for descriptor in map(int, os.listdir("/proc/self/fd")):
@@ -35,6 +35,7 @@ class GivenInputs:
         self.ids = tuple(ids)
 
     def rewind(self) -> None:
+        """Put each regular file back to where it was as the run began."""
         for descriptor, offset in self._offsets.items():
             os.lseek(descriptor, offset, os.SEEK_SET)
 

@@ -1,4 +1,7 @@
-"""The run's side of guardtrain/attempt: giving each attempt the job's seed and file journal, and clearing up."""
+"""Giving each attempt the job's seed and file journal, and putting the journal away afterwards.
+
+This is the run's side of `guardtrain.resume.attempt`, which describes how an attempt uses them.
+"""
 
 import contextlib
 import os
@@ -7,13 +10,13 @@ import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from guardtrain.resume.attempt import boot, obstacles, process_name, setting
+from guardtrain.resume.attempt import boot, obstacles, setting
 from guardtrain.resume.attempt.entries import Mark, Moment, Note, Topic
-from guardtrain.resume.attempt.errors import FilesDiffer
-from guardtrain.resume.attempt.journal import Journal
+from guardtrain.resume.attempt.journal import FileJournal
+from guardtrain.resume.attempt.obstacles import FilesDiffer
 from guardtrain.resume.attempt.paths import JOURNAL_NAME
-from guardtrain.resume.attempt.setting import Setting, digest
-from guardtrain.resume.attempt.undo import Undo, without_notes
+from guardtrain.resume.attempt.setting import Setting, digest, short_digest
+from guardtrain.resume.attempt.undo import Undo
 from guardtrain.resume.claim import PATIENCE_SECONDS, PULSE_SECONDS, Claim
 from guardtrain.resume.records import records_in
 from guardtrain.supervisor import stored_start
@@ -22,37 +25,43 @@ from guardtrain.supervisor.protocol import Supervision
 from guardtrain.supervisor.stored_start import StoredStart
 from guardtrain.supervisor.summary import say
 
-_HASH_SEEDS = 2**32 - 1
-_LATE_WRITE_SECONDS = 2 * PULSE_SECONDS  # how long after its last sign of life a killed job may have written
+_HASH_SEEDS = 2**32 - 1  # PYTHONHASHSEED may be any number from 1 up to this.
+_LATE_WRITE_SECONDS = 2 * PULSE_SECONDS  # A killed job may have written so long after its last heartbeat.
 
 
-class SameStart:
-    """Serves one run of a job.
+class JobStart:
+    """The seed and the file journal of one run's job. They are an earlier run's, if this one resumes its job.
 
     Attributes:
         claim: The claim on the job's name under which it has taken over an earlier run's journal, if it has.
-        has_replay_ended: Whether the last attempt came as far as to train, if it had to repeat an earlier one.
     """
 
     def __init__(self, run: Supervision, command: Sequence[str]) -> None:
         self.claim: Claim | None = None
-        self.has_replay_ended = True
-        self._command = digest(list(command))[:16]
-        self._journal = Journal(run.root)
+        self._command = short_digest(list(command))
+        self._journal = FileJournal(run.root)
         self._inputs = GivenInputs()
         self._setting: Setting | None = None
         self._fault: str | None = None
         name = JOURNAL_NAME.format(run.run)
         home = os.path.join(stored_start.places(run)[0], name)
-        self._start = StoredStart(run.name or run.run, os.urandom(16).hex(), self._command, home)
+        self._start = StoredStart(
+            job=run.name or run.run, seed=os.urandom(16).hex(), command=self._command, home=home, fit_folders=()
+        )
         if not self._take_over(run):
             self._journal.open_at(os.path.join(run.root, name))
         self._start.write(self._journal.folder)
 
     def before_attempt(self, folder: str) -> dict[str, str]:
-        """Return the environment variables for the attempt with that folder."""
+        """Prepare the attempt with that folder, and return the environment variables that it needs."""
         start = self._start
-        self._setting = Setting(folder, start.seed, start.home, start.command == self._command, self._inputs.ids)
+        self._setting = Setting(
+            folder,
+            seed=start.seed,
+            home=start.home,
+            pairs_names=start.command == self._command,
+            inputs=self._inputs.ids,
+        )
         self._setting.write()
         self._inputs.rewind()
         self._journal.append(Mark(Moment.START))
@@ -60,31 +69,43 @@ class SameStart:
         hash_seed = int(digest(start.seed, "hash"), 16) % _HASH_SEEDS + 1
         return {
             setting.VARIABLE: folder,
-            process_name.PARENT_VARIABLE: "",
+            setting.PARENT_VARIABLE: "",
             "PYTHONPATH": os.pathsep.join(filter(None, search_path)),
             "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED") or str(hash_seed),
         }
 
-    def after_attempt(self) -> str | None:
-        """Put the files back if the attempt has ended in its prelude. Return why it was refused there, if it was."""
+    def refusal(self) -> str | None:
+        """Say why the latest attempt was refused for the sake of its files, if it was. Ask before `after_attempt`."""
+        with contextlib.suppress(OSError, ValueError):  # `after_attempt` notes the fault.
+            return next((note.text for note in self._journal.summary().notes(Topic.REFUSAL)), None)
+        return None
+
+    def is_in_prelude(self) -> bool:
+        """Tell whether the latest attempt was repeating an earlier one, and has not come as far as to train."""
+        with contextlib.suppress(OSError, ValueError):
+            return self._journal.summary().is_replaying
+        return False
+
+    def after_attempt(self) -> None:
+        """Put the files back if the latest attempt has ended in its prelude."""
         try:
             with self._journal.locked():
-                summary = self._journal.summary()
-                self.has_replay_ended = not summary.is_replaying
                 self._recover()
         except (OSError, ValueError, FilesDiffer) as error:
             self._fault = obstacles.cannot_keep_track(error)
-            return None
-        return next((note.text for note in summary.notes(Topic.REFUSAL)), None)
 
     def obstacle(self) -> str | None:
         """Say why the script cannot be run from its top again, and what to change."""
-        fault = self._fault or (self._setting.fault() if self._setting else None)
-        found = fault or obstacles.first_obstacle(self._journal.summary())
-        return found or (obstacles.used_up_input(None) if self._inputs.has_shrunk() else None)
+        if self._fault:
+            return self._fault
+        if self._setting is not None and (fault := self._setting.fault()):
+            return fault
+        if obstacle := obstacles.first_obstacle(self._journal.summary()):
+            return obstacle
+        return obstacles.used_up_input(line=None) if self._inputs.has_shrunk() else None
 
     def lasting_obstacle(self) -> str | None:
-        """Say what would keep a later run under the job's name from going on too."""
+        """Say what would keep a later run under the job's name from resuming it too."""
         with contextlib.suppress(OSError, ValueError):
             return obstacles.lasting_obstacle(self._journal.summary())
         return None
@@ -99,7 +120,7 @@ class SameStart:
             os.utime(self._journal.folder)
 
     def close(self, fit_folders: Collection[str], *, has_finished: bool) -> None:
-        """Remove the journal and the guard's links, unless a later run can carry the job on."""
+        """Remove the journal and the guard's links, unless a later run can resume the job."""
         try:
             self.note_alive(fit_folders)
             if has_finished or not self._has_checkpoints():
@@ -125,14 +146,15 @@ class SameStart:
                 os.rmdir(place)
 
     def _recover(self) -> None:
+        """Undo an unfinished prelude, and drop the notes that held only for its attempt. The caller has the lock."""
         if self._journal.summary().is_replaying:
             Undo(self._journal).to_start()
-        self._journal.replace(without_notes(self._journal.entries(), Topic.WISH, Topic.REFUSAL))
+        self._journal.drop_notes(Topic.REQUEST, Topic.REFUSAL)
 
-    # An earlier run's start
+    # Taking over from an earlier run
 
     def _take_over(self, run: Supervision) -> bool:
-        """Go on with the journal of the job's earlier run, if there is one. A folder that has moved gives the seed."""
+        """Take over the seed and the journal of the job's earlier run, and tell whether there was one."""
         if run.name is None and run.slurm_job is None:
             return False
         with contextlib.suppress(OSError):  # The fit says so, if its folder cannot be used.
@@ -144,12 +166,14 @@ class SameStart:
         return False
 
     def _claim_job(self, run: Supervision, folder: str, start: StoredStart) -> bool:
+        """Claim the name of the job with that start, if this run resumes it. Tell whether that has succeeded."""
         fit_folder = stored_start.folder_with_its_record(run, self._command, start)
         if fit_folder is None:
             self._remove_if_given_up(run, folder, start)
             return False
         claim = Claim(fit_folder, start.job, run.run)
-        self.claim = claim if claim.take([run.process]) else None
+        if claim.take([run.process]):
+            self.claim = claim
         return self.claim is not None
 
     def _remove_if_given_up(self, run: Supervision, folder: str, start: StoredStart) -> None:
@@ -165,14 +189,17 @@ class SameStart:
         try:
             self._journal.open_at(folder)
             with self._journal.locked():
-                entries = self._journal.entries() if start.home == folder else []
-                self._journal.replace(without_notes(entries, Topic.INPUT))
+                if start.home == folder:
+                    self._journal.drop_notes(Topic.INPUT)
+                else:
+                    self._journal.replace([])  # The folder has moved, so its paths are not trusted.
                 self._note_shared_files(last_alive + _LATE_WRITE_SECONDS)
                 self._recover()
         except (OSError, ValueError, FilesDiffer) as error:
             self._fault = obstacles.cannot_keep_track(error)
 
     def _note_shared_files(self, since: float) -> None:
+        """Note which of the job's files have changed since that time, and so have another writer too."""
         for path in list(self._journal.summary().paths):
             if os.path.isfile(path) and os.path.getmtime(path) > since:
                 self._journal.append(Note(Topic.SHARED, path=path))

@@ -9,7 +9,7 @@ import contextlib
 import json
 import os
 import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from guardtrain.common.endings import Ending
@@ -18,7 +18,7 @@ from guardtrain.events import Diagnosis, diagnosis_from
 from guardtrain.resume.ledger import FitReport, SharedLedger, json_lines
 
 VARIABLE = "GUARDTRAIN_RUN"
-_FIRST_LINE = "{:20d} {:d}\n"
+_FIRST_LINE = "{:20d} {:d}\n"  # has `next_step` and `is_growing`, and a fixed length so that it can be overwritten
 _STAGE_SUFFIX = ".stage"
 
 
@@ -29,9 +29,10 @@ class Supervision:
     Attributes:
         run: A name for this one run of the command.
         root: The run's temporary folder, which has a folder for each attempt.
-        attempt: Counts from 0.
+        attempt: The attempt's number, from 0.
         name, dirpath, config, host_limit: The run's flags.
         slurm_job: A digest of the Slurm job and the command, if it runs in one.
+        process: The process of the run itself.
     """
 
     run: str
@@ -46,26 +47,32 @@ class Supervision:
 
     @property
     def folder(self) -> Path:
+        """Return this attempt's temporary folder."""
         return Path(self.root, str(self.attempt))
 
     def ledger_path(self, attempt: int) -> Path:
+        """Return the file in which an attempt's fits report."""
         return Path(self.root, str(attempt), "fits")
 
     def fits_of(self, attempt: int) -> list[FitReport]:
+        """List an attempt's fits, in the order in which they began."""
         return SharedLedger(self.ledger_path(attempt)).reports()
 
     def earlier_fits(self) -> list[FitReport]:
+        """List the fits of all earlier attempts, oldest first."""
         return [fit for attempt in range(self.attempt) for fit in self.fits_of(attempt)]
 
     def as_variable(self) -> str:
+        """Return the value of the environment variable from which `supervision` reads this."""
         return json.dumps(asdict(self))
 
 
 def supervision() -> Supervision | None:
-    """Return this process's, unless it is under no `guardtrain run`, or has outlived that."""
+    """Return what this process knows of its `guardtrain run`, or None if it is under none, or has outlived it."""
     with contextlib.suppress(KeyError, ValueError, TypeError):
         fields = json.loads(os.environ[VARIABLE])
-        found = Supervision(**{**fields, "process": ProcessIdentity(**fields["process"])})
+        fields["process"] = ProcessIdentity(**fields["process"])
+        found = Supervision(**fields)
         return found if found.folder.is_dir() else None
     return None
 
@@ -77,10 +84,12 @@ class StageReport:
     Attributes:
         fit: The name of its `FitReport`, if it is a fit.
         is_growing: Whether something grew at its last step, or it had needed a safety checkpoint.
-        checkpoint: The last that the guard saved. Only rank 0 of a plain loop has a `fit`, which lists its own.
+        checkpoint: The last checkpoint that the guard saved. It counts only if there is no `fit`, whose record would
+            list it. That is so on each rank of a plain loop but rank 0.
         is_hopeless: Whether its first step had passed a limit already.
-        ending: None if it still runs, or was killed.
+        ending: How it ended, or None if it still runs or was killed.
         signal: The number of the signal that ended it, or that came too late to keep it from finishing.
+        process_started: The `ProcessIdentity.started` of its process.
     """
 
     pid: int = 0
@@ -96,6 +105,16 @@ class StageReport:
     ending: Ending | None = None
     signal: int | None = None
     diagnoses: list[Diagnosis] = field(default_factory=list)
+    process_started: float = 0.0
+
+    @property
+    def is_running(self) -> bool:
+        """Tell whether the stage has not ended, and its process is alive."""
+        if self.ending is not None:
+            return False
+        # It descends from the run, so it is on this machine, even if a container gives it another user or host name.
+        process = replace(ProcessIdentity.this_process(pulses=False), pid=self.pid, started=self.process_started)
+        return bool(process.is_alive(last_time=0.0))
 
 
 class StageReporter:
@@ -105,13 +124,15 @@ class StageReporter:
         path = folder / f"{time.time_ns():020d}-{os.getpid()}{_STAGE_SUFFIX}"
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
         os.write(self._file, _FIRST_LINE.format(0, False).encode())
-        self.tell(pid=os.getpid(), **fields)
+        process = ProcessIdentity.this_process(pulses=False)
+        self.tell(pid=process.pid, process_started=process.started, **fields)
 
     def tell(self, **fields: object) -> None:
         """Set fields of the `StageReport`."""
         os.write(self._file, json.dumps(fields).encode() + b"\n")
 
     def note_step(self, next_step: int, *, is_growing: bool) -> None:
+        """Overwrite the first line, so that the file does not grow with the steps."""
         os.pwrite(self._file, _FIRST_LINE.format(next_step, is_growing).encode(), 0)
 
     def close(self) -> None:
@@ -120,16 +141,21 @@ class StageReporter:
 
 def read_stages(folder: Path) -> list[StageReport]:
     """List the stages in the order in which they began."""
-    reports = []
-    for path in sorted(folder.glob(f"*{_STAGE_SUFFIX}")):
-        told = {key: value for line in json_lines(path, skip=1) for key, value in line.items()}
-        if not told:
-            continue
-        report = StageReport(**told)
-        report.diagnoses = list(map(diagnosis_from, told.get("diagnoses", ())))
-        report.ending = report.ending and Ending(report.ending)
-        next_step, is_growing = map(int, path.read_bytes().partition(b"\n")[0].split())
-        report.next_step = max(next_step, report.first_step)
-        report.is_growing = bool(is_growing) or report.has_saved_for_safety
-        reports.append(report)
-    return reports
+    reports = map(_read_stage, sorted(folder.glob(f"*{_STAGE_SUFFIX}")))
+    return [report for report in reports if report is not None]
+
+
+def _read_stage(path: Path) -> StageReport | None:
+    """Read a stage's file. Return None if its process has not told anything yet."""
+    fields = {key: value for line in json_lines(path, skip=1) for key, value in line.items()}
+    if not fields:
+        return None
+    report = StageReport(**fields)
+    report.diagnoses = list(map(diagnosis_from, fields.get("diagnoses", ())))
+    if report.ending is not None:
+        report.ending = Ending(report.ending)
+    first_line, _, _ = path.read_bytes().partition(b"\n")
+    next_step, is_growing = map(int, first_line.split())
+    report.next_step = max(next_step, report.first_step)
+    report.is_growing = bool(is_growing) or report.has_saved_for_safety
+    return report

@@ -27,10 +27,12 @@ def note_run(command: Sequence[str]) -> str | None:
 
 
 def start_of(digest: str | None) -> SlurmStart | None:
+    """Describe this start of the Slurm job with a digest from `note_run`. Outside Slurm, return None."""
     if digest is None:
         return None
     counter = _counter(digest)
-    return SlurmStart(digest, _restarts(), is_alone=counter.exists() and counter.stat().st_size == 1)
+    is_alone = counter.exists() and counter.stat().st_size == 1
+    return SlurmStart(digest, _restarts(), is_alone=is_alone)
 
 
 def _restarts() -> int:
@@ -39,4 +41,5 @@ def _restarts() -> int:
 
 
 def _counter(digest: str) -> Path:
+    """Return the file that has a byte for each run of the command since the job was last requeued."""
     return Path(tempfile.gettempdir(), f"guardtrain-slurm-{digest}-{_restarts()}")

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
 
+import msgspec
+
 from guardtrain.common.file_tree import replace_file
 from guardtrain.resume.attempt.paths import JOURNAL_NAME
 from guardtrain.resume.job import Job, Supervised
@@ -18,6 +20,7 @@ from guardtrain.supervisor.protocol import Supervision
 
 START_FORMAT = 1
 _FILE_NAME = "job.json"
+_UNREADABLE = (OSError, ValueError, KeyError, TypeError, msgspec.ValidationError)
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class StoredStart:
 
     Attributes:
         job: The job's name.
+        seed: The seed from which each attempt's starting random state follows.
         command: A digest of the command that began it.
         home: The folder that this was written for. If it is found elsewhere, the journal's paths are not trusted.
         fit_folders: Where the job's fits have their records.
@@ -35,21 +39,20 @@ class StoredStart:
     seed: str
     command: str
     home: str
-    fit_folders: tuple[str, ...] = ()
+    fit_folders: tuple[str, ...]
 
     def write(self, folder: str) -> None:
-        replace_file(os.path.join(folder, _FILE_NAME), json.dumps({"format": START_FORMAT, **asdict(self)}).encode())
+        """Store this in the journal's folder."""
+        text = json.dumps({"format": START_FORMAT, **asdict(self)})
+        replace_file(os.path.join(folder, _FILE_NAME), text.encode())
 
 
 def read_start(folder: str) -> StoredStart | None:
-    """Return None if it is missing, malformed, or in an unknown format."""
-    with contextlib.suppress(OSError, ValueError, KeyError, TypeError), open(os.path.join(folder, _FILE_NAME)) as file:
+    """Read the start in a journal's folder. Return None if it is missing, malformed, or in an unknown format."""
+    with contextlib.suppress(*_UNREADABLE), open(os.path.join(folder, _FILE_NAME)) as file:
         stored = json.load(file)
-        texts = [stored[key] for key in ("job", "seed", "command", "home")]
-        folders = tuple(stored["fit_folders"])
-        if stored["format"] == START_FORMAT and all(isinstance(text, str) for text in (*texts, *folders)):
-            job, seed, command, home = texts
-            return StoredStart(job, seed, command, home, folders)
+        if stored["format"] == START_FORMAT:
+            return msgspec.convert(stored, StoredStart)
     return None
 
 
@@ -60,16 +63,19 @@ def places(run: Supervision) -> list[str]:
 
 
 def starts_in(place: str) -> Iterator[tuple[str, StoredStart]]:
+    """Yield the folder and the start of each job that has a journal in that place."""
     for folder in sorted(glob.glob(os.path.join(glob.escape(place), JOURNAL_NAME.format("*")))):
         if start := read_start(folder):
             yield folder, start
 
 
 def folder_with_its_record(run: Supervision, command: str, start: StoredStart) -> str | None:
-    """Return the folder of an unfinished fit of that start, if this run is known to carry its job on."""
+    """Return the folder of an unfinished fit of that start, if this run is known to resume its job."""
     own_folder = run.dirpath or os.path.abspath("guardtrain")
     # A name holds for one folder. Only the same command is sure to choose the same one again.
-    folders = [own_folder, *(start.fit_folders if start.command == command else ())]
+    folders = [own_folder]
+    if start.command == command:
+        folders += start.fit_folders
     supervised = Supervised(run.run, run.process, slurm=partial(slurm.start_of, run.slurm_job))
     job = Job(own_folder, ProcessLedger(), run.name, supervised=supervised)
     for folder in folders:

@@ -5,11 +5,14 @@ import pty
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
 import pytest
 
+from guardtrain.common.endings import Ending
+from guardtrain.supervisor.protocol import StageReporter, read_stages
 from tests.training import ROOT
 
 RUN = [sys.executable, "-m", "guardtrain", "run"]
@@ -97,6 +100,20 @@ def test_input_and_arguments_pass_through_and_a_failed_command_leaves_no_process
     pid, rest = done.stdout.split(maxsplit=1)
     assert (done.returncode, rest, psutil.pid_exists(int(pid))) == (7, "--config\ntyped", False)
     assert "Guard:    none ran" in done.stderr
+
+
+def test_a_failure_that_status_0_has_hidden_leaves_no_process_either():
+    done = run("--", "sh", "-c", 'setsid sleep 600 >/dev/null 2>&1 & echo $!; "$@"', "sh", *SCRIPTED, "error:hidden")
+    pid = int(done.stdout.split()[0])
+    assert done.returncode == 1 and not psutil.pid_exists(pid)
+
+
+def test_a_stage_runs_until_it_ends_and_a_later_process_with_its_id_is_not_taken_for_it():
+    StageReporter(Path.cwd()).close()
+    (stage,) = read_stages(Path.cwd())
+    assert stage.is_running
+    assert not replace(stage, ending=Ending.FINISHED).is_running
+    assert not replace(stage, process_started=stage.process_started - 60).is_running
 
 
 @pytest.mark.parametrize(

@@ -3,29 +3,34 @@
 import contextlib
 import os
 
-from guardtrain.resume.attempt.entries import Act, Change
+from guardtrain.resume.attempt.entries import Act, FileChange
 from guardtrain.resume.attempt.setting import new_token
 
-SMALL_BYTES = 16 * 2**20
-REPLAY_SHELF = "replay"  # Any other shelf is named by the number of marks before it.
-_MOST_OF_FREE_SPACE = 0.1
+REPLAY_SHELF = "replay"  # has the copies that are made in a prelude
+_SMALL_BYTES = 16 * 2**20  # A larger file is not copied in training, since that would hold up the steps.
+_MOST_OF_FREE_SPACE = 0.1  # A copy that may never be needed takes no larger share of the disk.
+_LONGEST_NAME = 100  # of a file that is set aside, in characters
 
 
 class Copies:
-    """The copies in one journal's folder. Each is named `SHELF/TOKEN`."""
+    """The copies in one journal's folder.
+
+    Each is named `SHELF/TOKEN`. In training, a *shelf* is named by the number of marks before it, so that the copies
+    for old saves can be dropped together. `shutil` is imported only where it is used, since that is slow.
+    """
 
     def __init__(self, journal_folder: str) -> None:
         self._folder = os.path.join(journal_folder, "copies")
 
-    def keep(self, change: Change, shelf: str) -> str | None:
-        """Keep the file before this change, and return the copy's name. In training, a dear copy is not made.
+    def keep(self, change: FileChange, shelf: str) -> str | None:
+        """Keep the file as it is before this change. Return the copy's name, or None if one would cost too much.
 
         Raises:
             OSError: If the copy fails.
         """
         assert change.size is not None
         is_needed = shelf == REPLAY_SHELF and change.act is not Act.EDIT
-        is_small = change.size <= SMALL_BYTES
+        is_small = change.size <= _SMALL_BYTES
         if not is_needed and change.size > _MOST_OF_FREE_SPACE * _free_bytes(change.path):
             return None
         name, copy = self._new_place(shelf)
@@ -39,21 +44,23 @@ class Copies:
         _copy(change.path, copy)
         return name
 
-    def has(self, change: Change) -> bool:
+    def has(self, change: FileChange) -> bool:
+        """Tell whether the change's copy was made, and is still there."""
         return change.copy is not None and os.path.lexists(self._path(change.copy))
 
-    def is_the_file_itself(self, change: Change) -> bool:
+    def is_the_file_itself(self, change: FileChange) -> bool:
         """Tell whether the copy is a hard link to a file that is still in its place, as after a failed rename."""
         with contextlib.suppress(OSError):
             return change.copy is not None and os.path.samefile(self._path(change.copy), change.path)
         return False
 
-    def discard(self, change: Change) -> None:
+    def discard(self, change: FileChange) -> None:
+        """Delete the change's copy, if it has one."""
         if change.copy is not None:
             with contextlib.suppress(FileNotFoundError):
                 os.remove(self._path(change.copy))
 
-    def bring_back(self, change: Change) -> None:
+    def bring_back(self, change: FileChange) -> None:
         """Put the copy in the file's place. A file that is there keeps its inode, since it may be open."""
         import shutil
 
@@ -79,16 +86,21 @@ class Copies:
         import shutil
 
         _, place = self._new_place("aside")
-        shutil.move(path, f"{place}-{os.path.basename(path)[-100:].replace('.', '_')}")
+        name = os.path.basename(path)[-_LONGEST_NAME:].replace(".", "_")  # so that no search by suffix finds it
+        shutil.move(path, f"{place}-{name}")
 
     def drop_shelves_before(self, number: int) -> None:
+        """Delete the copies that were made in training while there were fewer marks than `number`."""
         import shutil
 
-        for shelf in os.listdir(self._folder) if os.path.isdir(self._folder) else ():
+        if not os.path.isdir(self._folder):
+            return
+        for shelf in os.listdir(self._folder):
             if shelf.isdecimal() and int(shelf) < number:
                 shutil.rmtree(self._path(shelf), ignore_errors=True)
 
     def _new_place(self, shelf: str) -> tuple[str, str]:
+        """Return the name and the path for a new copy."""
         os.makedirs(self._path(shelf), exist_ok=True)
         name = f"{shelf}/{new_token()}"
         return name, self._path(name)

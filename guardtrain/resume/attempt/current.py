@@ -1,13 +1,13 @@
 """What a fit asks of the attempt that it runs in. Outside `guardtrain run`, each function does nothing.
 
-A restarted script runs from its top up to where its fit would train. That is the prelude. `put_back_files` then undoes
-what the prelude has done to the files a second time, and what the earlier attempt did after its checkpoint.
+A fit calls `before_choosing`, then `put_back_files` if it resumes, and then `begin_training`. It calls `files_state`
+for each checkpoint, and `end_training` last.
 """
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from guardtrain.resume.attempt.errors import FilesDiffer as FilesDiffer
+from guardtrain.resume.attempt.obstacles import FilesDiffer as FilesDiffer
 from guardtrain.resume.attempt.setting import read_setting
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _entropy: "Entropy | None" = None
 
 
 def take_over(files: "ScriptFiles | None", entropy: "Entropy | None") -> None:
-    """Serve the functions below with these. A process that is left alone has neither."""
+    """Have the functions of this module use these objects. A process that is left alone has neither."""
     global _has_started_up, _files, _entropy
     _has_started_up = True
     _files = files
@@ -68,26 +68,28 @@ def files_state(*, is_guards_save: bool = False, label: str | None = None) -> di
 
 
 def files_state_with_label(label: str) -> dict[str, Any]:
-    """Return this process's latest `files_state` with that label. It is empty if there is none."""
+    """Return this process's latest `files_state` with that label, or an empty one if there is none."""
     return {} if _files is None else _files.state_with_label(label)
 
 
 def put_back_files(
     state: dict[str, Any] | None, *, is_finished_fit: bool, wait_for_ranks: Callable[[], Any] = lambda: None
 ) -> None:
-    """Make the script's files what they were at a `files_state`. Every rank has to call it.
+    """Make the script's files what they were at a `files_state`. Every rank has to call this.
+
+    That undoes what the prelude has done a second time, and what the earlier attempt did after its checkpoint.
 
     Args:
-        state: This rank's. If no rank's is of this job, only the prelude is undone. If each has None, nothing is.
-        is_finished_fit: Then only the prelude is undone, if later fits have begun and need their files. If the script
-            opens one that those have changed, that raises `FilesDiffer`, and `guardtrain run` ends with status 70.
+        state: This rank's state. If no rank's is of this job, only the prelude is undone. If all are None, nothing is.
+        is_finished_fit: Whether the checkpoint is the end of a fit. If later fits have begun, they need their files, so
+            only the prelude is undone. Opening a file that they have changed then raises `FilesDiffer`.
         wait_for_ranks: A barrier, which is called once.
 
     Raises:
         FilesDiffer: On every rank, if a file cannot go back.
     """
     if _files is not None:
-        _files.put_back(state, is_finished_fit, wait_for_ranks)
+        _files.put_back(state, is_finished_fit=is_finished_fit, wait_for_ranks=wait_for_ranks)
 
 
 def written_paths() -> list[str]:
@@ -101,7 +103,7 @@ def entropy_state() -> int:
 
 
 def set_entropy_state(state: int) -> None:
-    """Go on from an `entropy_state`."""
+    """Set the count that `entropy_state` returns."""
     if _entropy is not None:
         _entropy.count = state
 
@@ -110,4 +112,6 @@ def restart_obstacle() -> str | None:
     """Say why a restart would be refused and what to change, if that is known already."""
     if _files is not None:
         return _files.obstacle()
-    return _UNWATCHED if not _has_started_up and read_setting() else None
+    if not _has_started_up and read_setting():
+        return _UNWATCHED
+    return None

@@ -1,8 +1,8 @@
 """The entries of a job's file journal. docs/reference/formats.md describes how they are stored.
 
-The journal is an undo log. A `Mark` is a moment to which the files may have to go back. A `Change` is written just
-before the first act on a file after a mark, and says how the file was. So going back to a mark means undoing the
-changes that follow it. The start of an attempt is a mark too, and that is all it takes to undo a repeated prelude.
+A `Mark` is a moment to which the files may have to go back. A `FileChange` is written just before the first act on a
+file after a mark, and says how the file was. A `Note` is anything else that the processes have to tell each other.
+The names of their fields and the values of the enums are stored.
 """
 
 import enum
@@ -14,6 +14,8 @@ from guardtrain.resume.attempt.callers import Author
 
 
 class Act(str, enum.Enum):
+    """What is about to be done to a file or a folder."""
+
     APPEND = "append"
     REWRITE = "rewrite"
     EDIT = "edit"  # opening it to write anywhere
@@ -24,6 +26,8 @@ class Act(str, enum.Enum):
 
 
 class Moment(str, enum.Enum):
+    """What happens at a mark."""
+
     START = "start"  # of an attempt
     BEGIN = "begin"  # of training
     SAVE = "save"
@@ -31,23 +35,27 @@ class Moment(str, enum.Enum):
 
 
 class Topic(str, enum.Enum):
+    """What a note is about."""
+
     LINK = "link"  # `path` is a symlink of the guard's, to the first attempt's name in `text`
     SHARED = "shared"  # `path` was changed while the job was not running
     DATABASE = "database"  # `path` had the fingerprint in `text` when the job first connected
     OBSTACLE = "obstacle"  # `text` says why the job cannot be started again
-    INPUT = "input"  # the same, for this run alone
+    INPUT = "input"  # `text` says why this run cannot start it again, though a later run could
     REFUSAL = "refusal"  # `text` says why this attempt must not go on
-    WISH = "wish"  # a rank waits for the files of the save named in `text`
+    REQUEST = "wish"  # a rank waits for the files of the save named in `text`
 
 
-class Change(NamedTuple):
+class FileChange(NamedTuple):
     """How a file or a folder was, just before an act.
 
     Attributes:
-        size: None if it did not exist.
-        copy: Where its content is kept, within the journal's folder.
-        line: The script's.
-        process, fits, site: For what is made outside training: who made it, after how many fits, and by which calls.
+        size: Its size, or None if it did not exist.
+        copy: The name of the copy that has its content, if one was kept.
+        line: The line of the script that acted.
+        process: The name of the process that made it. Only a path that is made outside training has this.
+        fits: How many fits that process had begun by then.
+        site: A digest of the calls by which it was made.
     """
 
     path: str
@@ -63,13 +71,13 @@ class Change(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """A moment in one process.
+    """A moment in one process, to which the files may have to go back.
 
     Attributes:
-        token: Names it among all marks.
-        sizes: Those of the files that may grow with no further `Change`, since they are open.
+        token: Its name among all marks.
+        sizes: The sizes of the files that may grow with no further `FileChange`, since they are open.
         is_guards: Whether it is a save of the guard's own.
-        label: By which a plain loop finds it again.
+        label: A name by which a plain loop finds it again.
     """
 
     moment: Moment
@@ -81,24 +89,28 @@ class Mark(NamedTuple):
 
 
 class Note(NamedTuple):
+    """An entry that is never undone. Its `Topic` says what the other fields mean."""
+
     topic: Topic
     text: str = ""
     path: str = ""
     line: str | None = None
 
 
-Entry = Change | Mark | Note
+Entry = FileChange | Mark | Note
 
-_KINDS: dict[str, Any] = {"change": Change, "mark": Mark, "note": Note}
+_KINDS: dict[str, Any] = {"change": FileChange, "mark": Mark, "note": Note}
+_KIND_NAMES = {kind: name for name, kind in _KINDS.items()}
 _CHOICES = {"act": Act, "author": Author, "moment": Moment, "topic": Topic}
 
 
 def as_line(entry: Entry) -> bytes:
-    return json.dumps({"entry": type(entry).__name__.lower(), **entry._asdict()}).encode() + b"\n"
+    """Return the line of JSON that stores an entry."""
+    return json.dumps({"entry": _KIND_NAMES[type(entry)], **entry._asdict()}).encode() + b"\n"
 
 
 def from_line(line: bytes) -> Entry:
-    """Raise `ValueError` if the line is no entry."""
+    """Return the entry that a line stores. Raise `ValueError` if it is none."""
     try:
         fields = json.loads(line)
         kind = _KINDS[fields.pop("entry")]
@@ -108,3 +120,64 @@ def from_line(line: bytes) -> Entry:
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"{line!r:.80} is no entry of a file journal") from error
     return entry
+
+
+class JournalSummary:
+    """What a process needs to know of the entries so far.
+
+    Attributes:
+        paths: All paths that the job has touched.
+        made: The change that made each path which the job has made, in that order.
+        since_mark: The latest change to each path since the last mark.
+        between_fits: The script's own changes since a fit has ended, until the next begins.
+        marks: How many marks there are.
+        is_replaying: Whether a restarted script is still repeating what an earlier attempt has done.
+    """
+
+    def __init__(self) -> None:
+        self.paths: set[str] = set()
+        self.made: dict[str, FileChange] = {}
+        self.since_mark: dict[str, FileChange] = {}
+        self.between_fits: list[FileChange] = []
+        self.marks = 0
+        self.last_save: Mark | None = None
+        self.is_replaying = False
+        self._notes: list[Note] = []
+        self._has_fit_ended = False
+
+    def notes(self, *topics: Topic) -> list[Note]:
+        """List the notes on these topics, oldest first."""
+        return [note for note in self._notes if note.topic in topics]
+
+    def was_made_earlier(self, path: str) -> bool:
+        """Tell whether the job made the path before the last mark, and has not touched it since."""
+        return path in self.made and path not in self.since_mark
+
+    def add(self, entry: Entry) -> None:
+        """Take in the journal's next entry."""
+        if isinstance(entry, FileChange):
+            self._add_change(entry)
+        elif isinstance(entry, Mark):
+            self._add_mark(entry)
+        else:
+            self._notes.append(entry)
+
+    def _add_change(self, change: FileChange) -> None:
+        self.paths.add(change.path)
+        self.since_mark[change.path] = change
+        if change.size is None:
+            self.made.setdefault(change.path, change)
+        if self._has_fit_ended and change.author is Author.SCRIPT and change.act is not Act.MAKE_FOLDER:
+            self.between_fits.append(change)
+
+    def _add_mark(self, mark: Mark) -> None:
+        self.marks += 1
+        self.since_mark = {}
+        if mark.moment is Moment.SAVE:
+            self.last_save = mark
+        elif mark.moment is Moment.END:
+            self._has_fit_ended = True
+        else:
+            self._has_fit_ended = False
+            self.between_fits = []
+            self.is_replaying = mark.moment is Moment.START and self.last_save is not None

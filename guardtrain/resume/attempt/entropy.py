@@ -14,16 +14,16 @@ from typing import Any
 
 from guardtrain.common.user_code import is_user_file
 from guardtrain.resume.attempt.callers import module_of
-from guardtrain.resume.attempt.imports import after_import
+from guardtrain.resume.attempt.hooks import after_import
 from guardtrain.resume.attempt.setting import digest
 
 _DIGEST_BITS = 256
-_LOOKS_UNSEEDED = 1 << 63  # resume/values.py takes a torch seed of 32 bits for the script's own
+_LOOKS_UNSEEDED = 1 << 63  # A fit's identity takes a torch seed of 32 bits for one that the script has set.
 _WANT_REAL_ENTROPY = ("tempfile", "guardtrain")
 
 
 class Entropy:
-    """The stream of one process. A forked child has none, or all children would draw alike.
+    """The stream of seeds of one process. A forked child gets none of them, or all children would draw alike.
 
     Attributes:
         count: How many generators it has seeded.
@@ -35,6 +35,7 @@ class Entropy:
         self._pid = os.getpid()
 
     def install(self) -> None:
+        """Seed Python's generator now, and NumPy's and torch's as the script imports them."""
         self._seed_python()
         after_import("numpy.random", self._seed_numpy)
         after_import("torch", self._seed_torch)
@@ -44,10 +45,13 @@ class Entropy:
 
         @functools.wraps(usual)
         def seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
-            usual(generator, self._draw(_DIGEST_BITS) if a is None else a, version)
+            if a is None:
+                a = self._draw(_DIGEST_BITS)
+            usual(generator, a, version)
 
         random.seed(self._number("random", _DIGEST_BITS))
         random.Random.seed = seed  # type: ignore[assignment]
+        # The module's function is a method that was bound before the class was changed.
         random.seed = random.seed.__self__.seed  # type: ignore[attr-defined]
 
     def _seed_numpy(self, numpy_random: Any) -> None:
@@ -71,7 +75,7 @@ class Entropy:
         if os.getpid() != self._pid or threading.current_thread() is not threading.main_thread():
             return None
         frame: FrameType | None = sys._getframe(1).f_back
-        is_direct = True
+        is_direct = True  # So far, only NumPy and Python's own library lie between the caller and the generator.
         while frame is not None and not is_user_file(frame.f_code.co_filename):
             package = module_of(frame).partition(".")[0]
             if is_direct and package in _WANT_REAL_ENTROPY:
@@ -85,6 +89,7 @@ class Entropy:
         return self._number(self.count, bits)
 
     def _number(self, purpose: object, bits: int) -> int:
+        """Return a number of so many bits that follows from the job, the process and the purpose."""
         blocks = range(bits // _DIGEST_BITS + 1)
         digits = "".join(digest(self._key, purpose, block) for block in blocks)
         return int(digits, 16) % (1 << bits)

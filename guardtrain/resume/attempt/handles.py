@@ -5,13 +5,14 @@ import fcntl
 import gc
 import io
 import os
+import stat
 import weakref
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from guardtrain.resume.attempt.setting import VARIABLE
 
-_LAYERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)  # from the outside in
+_LAYERS = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 
 
 def open_for_writing() -> dict[int, str]:
@@ -27,16 +28,20 @@ def open_for_writing() -> dict[int, str]:
 
 
 class Handles:
-    """Finds Python's file objects. That takes a pass over all objects, so it is repeated only for a new file."""
+    """This process's file objects that are open for writing.
+
+    Finding them takes a pass over all objects, so that is repeated only when the open files have changed.
+    """
 
     def __init__(self) -> None:
         self._paths: Mapping[int, str] = {}
         self._objects: list[weakref.ref[Any]] = []
 
     def flush(self, followed: Container[str]) -> Mapping[int, str]:
-        """Flush those of these files that are open, and return their paths by descriptor."""
+        """Flush each followed file that is open, and return the paths of those files by their descriptors."""
         paths = {descriptor: path for descriptor, path in open_for_writing().items() if path in followed}
-        if paths != self._paths or len(list(self._still_open())) < len(self._objects):
+        is_one_closed = len(list(self._still_open())) < len(self._objects)
+        if paths != self._paths or is_one_closed:
             self._paths = paths
             self._objects = list(map(weakref.ref, _file_objects(paths))) if paths else []
         for file, _ in self._still_open():
@@ -46,7 +51,7 @@ class Handles:
 
     @contextlib.contextmanager
     def staying_at_the_end(self, followed: Container[str]) -> Iterator[None]:
-        """Within it, the files may grow or shrink. A handle that was at its file's end is there afterwards too."""
+        """Let the files grow or shrink within this context. A handle that was at its file's end is there afterwards."""
         descriptors = self.flush(followed)
         at_end = {number for number in descriptors if os.lseek(number, 0, os.SEEK_CUR) == os.fstat(number).st_size}
         yield
@@ -58,8 +63,10 @@ class Handles:
                 file.seek(0, os.SEEK_END)
 
     def _still_open(self) -> Iterator[tuple[Any, int]]:
-        for file in (reference() for reference in self._objects):
-            if (descriptor := _descriptor_of(file)) is not None:
+        for reference in self._objects:
+            file = reference()
+            descriptor = _descriptor_of(file)
+            if descriptor is not None:
                 yield file, descriptor
 
 
@@ -79,12 +86,13 @@ def _writes_to(pid: str, path: str) -> bool:
     for descriptor in os.listdir(f"/proc/{pid}/fd"):
         link = f"/proc/{pid}/fd/{descriptor}"
         with contextlib.suppress(FileNotFoundError):
-            if os.readlink(link) == path and os.lstat(link).st_mode & 0o200:
+            if os.readlink(link) == path and os.lstat(link).st_mode & stat.S_IWUSR:
                 return True
     return False
 
 
 def _file_objects(descriptors: Container[int]) -> list[Any]:
+    """List the file objects with these descriptors. Text files come first, since they flush into the others."""
     files = [found for found in gc.get_objects() if issubclass(type(found), _LAYERS)]
     files.sort(key=lambda file: not isinstance(file, io.TextIOWrapper))
     return [file for file in files if _descriptor_of(file) in descriptors]

@@ -1,17 +1,23 @@
-"""Why a job cannot be started again from its top, and what to change."""
+"""Why a job cannot be started again from its top.
+
+Each message has two sentences, the reason and then what to change, and lacks the last full stop.
+"""
 
 import os
 
-from guardtrain.resume.attempt.entries import Change, Note, Topic
-from guardtrain.resume.attempt.journal import Summary
+from guardtrain.resume.attempt.entries import FileChange, JournalSummary, Note, Topic
 from guardtrain.resume.attempt.paths import shown
 
 # A writer of these keeps state of its own, which a restart does not have.
 ENCODED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zip", ".tar", ".npz", ".h5", ".hdf5", ".nc", ".parquet")
 
 
-def lasting_obstacle(summary: Summary) -> str | None:
-    """Return what keeps any start of the job from going on."""
+class FilesDiffer(RuntimeError):
+    """The script's files cannot be made what an uninterrupted run would have."""
+
+
+def lasting_obstacle(summary: JournalSummary) -> str | None:
+    """Say why no start of the job can resume it, if the journal shows a reason."""
     for note in summary.notes(Topic.OBSTACLE, Topic.DATABASE):
         if note.topic is Topic.OBSTACLE:
             return note.text
@@ -20,8 +26,8 @@ def lasting_obstacle(summary: Summary) -> str | None:
     return None
 
 
-def first_obstacle(summary: Summary) -> str | None:
-    """Return what keeps a restart within this run from going on."""
+def first_obstacle(summary: JournalSummary) -> str | None:
+    """Say why a restart within this run cannot resume the job, if the journal shows a reason."""
     return lasting_obstacle(summary) or next((note.text for note in summary.notes(Topic.INPUT)), None)
 
 
@@ -39,7 +45,7 @@ def used_up_input(line: str | None) -> str:
     )
 
 
-def written_between_fits(change: Change) -> str:
+def written_between_fits(change: FileChange) -> str:
     return (
         f"the script has written {shown(change.path)} between two fits{_at(change.line)}, and would do so again. "
         "Give each fit a command of its own, or write that file after the last fit"
@@ -60,7 +66,7 @@ def overwritten_since(path: str, line: str | None) -> str:
     )
 
 
-def cannot_go_back(change: Change) -> str:
+def cannot_go_back(change: FileChange) -> str:
     return (
         f"{shown(change.path)} was changed after the checkpoint{_at(change.line)}, and its earlier content is gone. "
         "Write a new file each time, and leave the old one"

@@ -3,57 +3,61 @@
 import contextlib
 import os
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from guardtrain.resume.attempt import obstacles
 from guardtrain.resume.attempt.copies import Copies
 from guardtrain.resume.attempt.entries import Act, Mark, Moment, Note, Topic
-from guardtrain.resume.attempt.errors import FilesDiffer
 from guardtrain.resume.attempt.handles import Handles, open_for_writing
-from guardtrain.resume.attempt.journal import Journal
-from guardtrain.resume.attempt.process_name import training_flag
-from guardtrain.resume.attempt.recorder import Recorder
-from guardtrain.resume.attempt.setting import Setting, digest, new_token
-from guardtrain.resume.attempt.undo import Undo, without_notes
+from guardtrain.resume.attempt.journal import FileJournal
+from guardtrain.resume.attempt.obstacles import FilesDiffer
+from guardtrain.resume.attempt.recorder import FileRecorder
+from guardtrain.resume.attempt.setting import Setting, new_token, short_digest
+from guardtrain.resume.attempt.undo import Undo
 
-_SAVES_KEPT = 3  # how many of the latest saves the files can surely go back to
+_SAVES_KEPT = 3  # The files can surely go back to so many of the latest saves, as many as have a state file.
 
 
 class ScriptFiles:
-    """Serves one process. guardtrain/resume/attempt/current.py describes its methods."""
+    """Marks the moments of one process's fits in the journal, and takes the files back. A fit uses it by `current`."""
 
-    def __init__(self, journal: Journal, recorder: Recorder, setting: Setting, process: str) -> None:
+    def __init__(self, journal: FileJournal, recorder: FileRecorder, setting: Setting, process: str) -> None:
         self._journal = journal
         self._recorder = recorder
         self._setting = setting
         self._process = process
-        self._job = digest(setting.seed, "job")[:16]
+        self._job = short_digest(setting.seed, "job")
         self._handles = Handles()
         self._saves = deque[int](maxlen=_SAVES_KEPT)  # how many marks there were with each
+        # A restart passes through a fit that had finished without training, and stays in its prelude meanwhile.
         self._is_passing_finished_fit = False
 
     def before_choosing(self) -> None:
+        """Bring back the files that the prelude has deleted, since the checkpoints may be among them."""
         self._recorder.outdated.clear()
         with self._refusing_at_faults(), self._journal.locked():
             if self._journal.summary().is_replaying:
-                Undo(self._journal).deletions()
+                Undo(self._journal).bring_back_deleted()
                 self._go_home()
 
     def begin_training(self) -> None:
+        """Mark the beginning of training, which ends the prelude."""
         self._recorder.fits += 1
         if self._is_passing_finished_fit:
             return
         self._recorder.is_training = True
         with self._noting_faults(), self._journal.locked():
             summary = self._journal.summary()
-            if written := next((change for change in summary.between_fits if os.path.isfile(change.path)), None):
+            written = next((change for change in summary.between_fits if os.path.isfile(change.path)), None)
+            if written is not None:
                 self._note_obstacle(obstacles.written_between_fits(written))
             appended = [path for path, change in summary.since_mark.items() if change.act is Act.APPEND]
             self._mark(Moment.BEGIN, also_measured=appended)
-            os.close(os.open(training_flag(self._setting.folder, self._process), os.O_CREAT, 0o600))
+            os.close(os.open(self._setting.training_flag(self._process), os.O_CREAT, 0o600))
 
     def end_training(self) -> None:
+        """Mark the end of the fit, unless that has been done."""
         self._is_passing_finished_fit = False
         if not self._recorder.is_training:
             return
@@ -61,9 +65,10 @@ class ScriptFiles:
         with self._noting_faults(), self._journal.locked():
             self._mark(Moment.END)
             with contextlib.suppress(FileNotFoundError):  # Forked ranks have one name.
-                os.remove(training_flag(self._setting.folder, self._process))
+                os.remove(self._setting.training_flag(self._process))
 
     def state(self, *, is_guards_save: bool, label: str | None) -> dict[str, Any]:
+        """Mark a save, and return plain data that names the mark. It is empty if none could be made."""
         if self._is_passing_finished_fit or self._is_replaying():
             return {}  # The files are still those of a later time.
         with self._noting_faults():
@@ -78,55 +83,67 @@ class ScriptFiles:
         return {}
 
     def state_with_label(self, label: str) -> dict[str, Any]:
+        """Return what `state` last returned for this label, in any attempt of this process."""
         with self._refusing_at_faults():
             marks = [entry for entry in self._journal.entries() if isinstance(entry, Mark)]
-        own = [mark for mark in marks if (mark.label, mark.process) == (label, self._process)]
+        own = [mark for mark in marks if mark.label == label and mark.process == self._process]
         return {"job": self._job, "mark": own[-1].token} if own else {}
 
-    def put_back(self, state: dict[str, Any] | None, is_finished_fit: bool, wait_for_ranks: Callable[[], Any]) -> None:
-        """Have each rank name its mark. Whichever is first after the wait then does the work for all."""
+    def put_back(
+        self, state: dict[str, Any] | None, *, is_finished_fit: bool, wait_for_ranks: Callable[[], Any]
+    ) -> None:
+        """Take the files back to a `state`. Each rank names its mark, and the first past the barrier acts for all."""
         token = str(state["mark"]) if state and state.get("job") == self._job else ""
         with self._refusing_at_faults(), self._handles.staying_at_the_end(self._journal.summary().paths):
             if state is not None:
-                self._journal.append(Note(Topic.WISH, token))
+                self._journal.append(Note(Topic.REQUEST, token))
             wait_for_ranks()
             with self._journal.locked():
-                self._grant_wishes(is_finished_fit=is_finished_fit)
+                self._serve_requests(is_finished_fit=is_finished_fit)
                 self._is_passing_finished_fit = is_finished_fit and self._journal.summary().is_replaying
                 if self._is_passing_finished_fit:
                     self._recorder.outdated = Undo(self._journal).changed_after_fit([token])
 
     def written_paths(self) -> list[str]:
+        """List the files and folders that the job has made, and that are still there."""
         with self._noting_faults(), self._journal.locked():
             return list(filter(os.path.lexists, self._journal.summary().made))
         return []
 
     def obstacle(self) -> str | None:
+        """Say why a restart would be refused, if that is known already."""
         with self._noting_faults():
             return self._setting.fault() or obstacles.first_obstacle(self._journal.summary())
         return self._setting.fault()
 
-    def _grant_wishes(self, *, is_finished_fit: bool) -> None:
+    def _serve_requests(self, *, is_finished_fit: bool) -> None:
+        """Go back to the marks that the ranks have requested, unless another rank has done so already."""
         summary = self._journal.summary()
-        if refusals := summary.notes(Topic.REFUSAL):  # The script has caught it.
+        if refusals := summary.notes(
+            Topic.REFUSAL
+        ):  # The script has caught an earlier refusal, or it was another rank's.
             raise FilesDiffer(refusals[0].text)
-        wishes = summary.notes(Topic.WISH)
-        if not wishes:
+        requests = summary.notes(Topic.REQUEST)
+        if not requests:
             return
-        tokens = [wish.text for wish in wishes if wish.text]
+        tokens = [request.text for request in requests if request.text]
         undo = Undo(self._journal)
-        if tokens and not (is_finished_fit and undo.has_fit_after(tokens)):
+        do_later_fits_need_files = is_finished_fit and undo.has_fit_after(tokens)
+        if tokens and not do_later_fits_need_files:
             undo.to_save(tokens)
         elif summary.is_replaying:
             undo.to_start()
-        self._journal.replace(without_notes(self._journal.entries(), Topic.WISH))
+        self._journal.drop_notes(Topic.REQUEST)
 
-    def _mark(self, moment: Moment, also_measured: list[str] | None = None, **fields: Any) -> Mark:
+    def _mark(
+        self, moment: Moment, *, also_measured: Iterable[str] = (), is_guards: bool = False, label: str | None = None
+    ) -> Mark:
+        """Flush the open files, and add a mark with their sizes and those of `also_measured`."""
         open_files = self._handles.flush(self._journal.summary().paths).values()
         with self._journal.locked():
-            measured = filter(os.path.isfile, [*open_files, *(also_measured or ())])
+            measured = filter(os.path.isfile, [*open_files, *also_measured])
             sizes = {path: os.path.getsize(path) for path in measured}
-            mark = Mark(moment, new_token(), self._process, sizes, **fields)
+            mark = Mark(moment, new_token(), self._process, sizes, is_guards=is_guards, label=label)
             self._journal.append(mark)
         return mark
 
@@ -153,6 +170,7 @@ class ScriptFiles:
 
     @contextlib.contextmanager
     def _noting_faults(self) -> Iterator[None]:
+        """Swallow a fault of the journal within this context. The job runs on, but is not started again."""
         try:
             yield
         except (OSError, ValueError) as error:
@@ -160,7 +178,7 @@ class ScriptFiles:
 
     @contextlib.contextmanager
     def _refusing_at_faults(self) -> Iterator[None]:
-        """Tell `guardtrain run` of a refusal too, since the script may catch it."""
+        """Raise `FilesDiffer` at a fault in this context. Tell `guardtrain run` too, since the script may catch it."""
         try:
             yield
         except (OSError, ValueError, FilesDiffer) as error:

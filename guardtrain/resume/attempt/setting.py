@@ -6,10 +6,11 @@ import json
 import os
 from typing import NamedTuple
 
-VARIABLE = "GUARDTRAIN_ATTEMPT"
+VARIABLE = "GUARDTRAIN_ATTEMPT"  # has the attempt's folder
+PARENT_VARIABLE = "GUARDTRAIN_PROCESS"  # has the name of the nearest Python among a process's ancestors
 _FILE_NAME = "setting.json"
 _FAULT_NAME = "fault"
-_LONGEST_FAULT = 500
+_LONGEST_FAULT = 500  # characters, which have to fit into a symlink
 
 
 class Setting(NamedTuple):
@@ -17,10 +18,10 @@ class Setting(NamedTuple):
 
     Attributes:
         folder: The attempt's temporary folder, which is in that of the run.
-        seed: The job's, from which all of its starting random state follows.
+        seed: The job's seed, from which all of its starting random state follows.
         home: Where the journal is kept from the first save on. With None, it stays in the run's temporary folder.
         pairs_names: Whether a new name may stand for one of an earlier attempt. It may not if the command has changed.
-        inputs: The `file_id` of each pipe or terminal that the run was given to read.
+        inputs: The `paths.file_id` of each pipe or terminal that the run was given to read.
     """
 
     folder: str
@@ -31,27 +32,35 @@ class Setting(NamedTuple):
 
     @property
     def root(self) -> str:
-        """The run's temporary folder."""
+        """Return the run's temporary folder."""
         return os.path.dirname(self.folder)
 
+    def training_flag(self, process: str) -> str:
+        """Return the path of the file that exists while the process of that name trains."""
+        return os.path.join(self.folder, f"{process}.training")
+
     def write(self) -> None:
+        """Store this in the attempt's folder, where `read_setting` finds it."""
         with open(os.path.join(self.folder, _FILE_NAME), "w") as file:
             json.dump(self._asdict(), file)
 
     def report_fault(self, text: str) -> None:
-        """Say why no restart may follow, where the journal cannot. A symlink holds the text, and only the first."""
+        """Say why no restart may follow, where the journal cannot be written. Only the first report is kept.
+
+        The text is stored as a symlink's target, since making a symlink is atomic, and fails if there is one.
+        """
         with contextlib.suppress(OSError):
             os.symlink(text[:_LONGEST_FAULT], os.path.join(self.folder, _FAULT_NAME))
 
     def fault(self) -> str | None:
-        """Return the first that any process of the attempt has reported."""
+        """Return the first fault that any process of the attempt has reported."""
         with contextlib.suppress(OSError):
             return os.readlink(os.path.join(self.folder, _FAULT_NAME))
         return None
 
 
 def read_setting() -> Setting | None:
-    """Return this process's, unless it is under no `guardtrain run`, or has outlived that."""
+    """Return this process's setting, or None if it is under no `guardtrain run`, or has outlived that."""
     try:
         with open(os.path.join(os.environ[VARIABLE], _FILE_NAME)) as file:
             return Setting(**json.load(file))
@@ -59,11 +68,19 @@ def read_setting() -> Setting | None:
         return None
 
 
-def digest(*parts: object) -> str:
+def digest(*values: object) -> str:
     """Return 256 bits, in hexadecimal, that follow from plain data."""
-    return hashlib.sha256(ascii(parts).encode()).hexdigest()
+    return hashlib.sha256(ascii(values).encode()).hexdigest()
+
+
+def short_digest(*values: object) -> str:
+    """Return the first 64 bits of the `digest`, which serve as a name."""
+    return digest(*values)[:16]
 
 
 def new_token() -> str:
-    """Return a name that nothing else has, without drawing from any generator."""
+    """Return a name for a mark or a copy, without drawing from any generator.
+
+    It is longer than a job's name, since a journal may have thousands of these and no two may be equal.
+    """
     return os.urandom(8).hex()

@@ -1,42 +1,53 @@
-"""Making the files what they were at a mark. The caller holds the journal's lock."""
+"""Making the files what they were at a mark.
+
+An entry's *place* is its index in the journal. A path's *history* is its changes after the mark, oldest first. The
+first of them says how the file was at the mark. If that change only appended, the file is cut to its earlier size. If
+it or a later one lost the content, the copy from the first such change is brought back, and then cut.
+
+A *shared* file is one to which others may write too. Their lines must stay, so it is not simply cut.
+"""
 
 import contextlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from guardtrain.resume.attempt import obstacles, paths
 from guardtrain.resume.attempt.callers import Author
 from guardtrain.resume.attempt.copies import Copies
-from guardtrain.resume.attempt.entries import Act, Change, Entry, Mark, Moment, Note, Topic
-from guardtrain.resume.attempt.errors import FilesDiffer
+from guardtrain.resume.attempt.entries import Act, FileChange, Mark, Moment, Topic
 from guardtrain.resume.attempt.handles import has_another_writer
-from guardtrain.resume.attempt.journal import Journal
+from guardtrain.resume.attempt.journal import FileJournal
+from guardtrain.resume.attempt.obstacles import FilesDiffer
 
 _FOLDER_ACTS = (Act.MAKE_FOLDER, Act.REMOVE_FOLDER)
 
+_Histories = dict[str, dict[int, FileChange]]  # by path, and then by place
+
 
 class Undo:
-    """One going back. It can be repeated after a kill, since the journal loses its entries last."""
+    """Takes the files back once, by the entries that the journal has now. The caller holds the journal's lock.
 
-    def __init__(self, journal: Journal) -> None:
+    After a kill it can be done again, since the journal loses its entries last.
+    """
+
+    def __init__(self, journal: FileJournal) -> None:
         self._journal = journal
         self._copies = Copies(journal.folder)
         self._entries = journal.entries()
-        starts = (at for at, entry in enumerate(self._entries) if _is_mark(entry, Moment.START))
-        self._start = max(starts, default=-1)
-        self._changes: dict[str, dict[int, Change]] = {}  # by path, and by place in the journal
-        self._shared_at: dict[str, int] = {}
-        self._marks: dict[int, Mark] = {}
+        self._changes: _Histories = {}
+        self._shared_at: dict[str, int] = {}  # the place of the latest note that a path is shared
+        self._marks: dict[int, Mark] = {}  # by place
         for at, entry in enumerate(self._entries):
-            if isinstance(entry, Change):
+            if isinstance(entry, FileChange):
                 self._changes.setdefault(entry.path, {})[at] = entry
             elif isinstance(entry, Mark):
                 self._marks[at] = entry
             elif entry.topic is Topic.SHARED:
                 self._shared_at[entry.path] = at
+        self._start = max(self._places_of(Moment.START), default=-1)  # the place of this attempt's start
 
     def to_save(self, tokens: Sequence[str]) -> None:
-        """Go back to a save, of which each rank has a mark. Between the last of those and the save, none writes.
+        """Go back to the last of these marks, which are the ranks' of one save. No rank writes between it and the save.
 
         Raises:
             FilesDiffer: Before any file is touched, if one cannot go back.
@@ -46,50 +57,61 @@ class Undo:
             raise FilesDiffer("the script's files have gone back to before this checkpoint. Resume an earlier one")
         last = max(saves)
         sizes = {path: size for mark in saves.values() for path, size in mark.sizes.items()}
-        steps = self._steps_after(last, spares_checkpoints=not saves[last].is_guards)
+        histories = self._histories_after(last, spares_checkpoints=not saves[last].is_guards)
         for path, size in sizes.items():
             if self._shared_at.get(path, -1) < last:
-                steps[path] = {last: Change(path, Act.APPEND, size=size), **steps.get(path, {})}
-        self._undo(steps, forget_marks_after=last)
+                # A file that was open has grown with no change of its own in the journal.
+                growth = FileChange(path, Act.APPEND, size=size)
+                histories[path] = {last: growth, **histories.get(path, {})}
+        self._undo(histories, forget_marks_after=last)
 
     def to_start(self) -> None:
         """Undo what this attempt has done to the files of the earlier ones."""
-        self._undo(self._steps_after(self._start))
+        self._undo(self._histories_after(self._start))
 
-    def deletions(self) -> None:
+    def bring_back_deleted(self) -> None:
         """Bring back the files of earlier attempts that this one has deleted or moved, and has not made again."""
-        steps = self._steps_after(self._start)
-        missing = {path: changes for path, changes in steps.items() if not os.path.lexists(path)}
-        self._undo({path: changes for path, changes in missing.items() if any(map(self._copies.has, changes.values()))})
+        deleted = {
+            path: changes
+            for path, changes in self._histories_after(self._start).items()
+            if not os.path.lexists(path) and any(map(self._copies.has, changes.values()))
+        }
+        self._undo(deleted)
 
     def has_fit_after(self, tokens: Sequence[str]) -> bool:
         """Tell whether another fit has begun since this save."""
         save = self._place_of(tokens)
-        return any(at > save and mark.moment is Moment.BEGIN for at, mark in self._marks.items())
+        return any(at > save for at in self._places_of(Moment.BEGIN))
 
     def changed_after_fit(self, tokens: Sequence[str]) -> set[str]:
         """Find the files that earlier attempts have changed after the end of the fit with this save."""
         save = self._place_of(tokens)
-        ends = (at for at, mark in self._marks.items() if at > save and mark.moment is Moment.END)
+        ends = [at for at in self._places_of(Moment.END) if at > save]
         end = min(ends, default=self._start)
         later = self._entries[end : self._start]
-        changed = {entry.path for entry in later if isinstance(entry, Change)}
+        changed = {entry.path for entry in later if isinstance(entry, FileChange)}
         return changed | self._grown_while_open(end)
 
+    def _places_of(self, moment: Moment) -> list[int]:
+        return [at for at, mark in self._marks.items() if mark.moment is moment]
+
     def _place_of(self, tokens: Sequence[str]) -> int:
+        """Return the place of the last mark with one of these tokens, or else that of this attempt's start."""
         return max((at for at, mark in self._marks.items() if mark.token in tokens), default=self._start)
 
     def _grown_while_open(self, end: int) -> set[str]:
+        """Find the files that were open at the mark in that place, and have another size now."""
         sizes = self._marks[end].sizes if end in self._marks else {}
         return {path for path, size in sizes.items() if _size_of(path) != size}
 
-    def _steps_after(self, mark: int, *, spares_checkpoints: bool = False) -> dict[str, dict[int, Change]]:
-        """Choose the changes to undo.
+    def _histories_after(self, mark: int, *, spares_checkpoints: bool = False) -> _Histories:
+        """Choose the changes that have to be undone to go back to the mark in that place.
 
         Args:
-            spares_checkpoints: A checkpoint of the user's is written after its own mark, and so are its companions.
+            spares_checkpoints: Whether Lightning's checkpoints of earlier attempts stay as they are. A checkpoint of
+                the user's is written after its own mark, so going back to that mark must not undo it.
         """
-        steps = {}
+        histories = {}
         for path, changes in self._changes.items():
             first_place, first = next(iter(changes.items()))
             if first_place > max(mark, self._start) and first.size is None and first.site:
@@ -99,19 +121,20 @@ class Undo:
             if spares_checkpoints:
                 later = {at: change for at, change in later.items() if not self._is_earlier_checkpoint(at, change)}
             if later:
-                steps[path] = later
-        return steps
+                histories[path] = later
+        return histories
 
-    def _is_earlier_checkpoint(self, at: int, change: Change) -> bool:
+    def _is_earlier_checkpoint(self, at: int, change: FileChange) -> bool:
         return at < self._start and change.author is Author.CHECKPOINT
 
-    def _undo(self, steps: Mapping[str, Mapping[int, Change]], forget_marks_after: int | None = None) -> None:
-        histories = {path: list(changes.values()) for path, changes in steps.items()}
+    def _undo(self, chosen: _Histories, forget_marks_after: int | None = None) -> None:
+        """Undo these changes, take them out of the journal, and delete their copies."""
+        histories = {path: list(changes.values()) for path, changes in chosen.items()}
         for history in histories.values():
             self._check(history)
         for path in sorted(histories, reverse=True):  # What is in a folder comes before the folder.
             self._go_back(histories[path])
-        undone = {at for changes in steps.values() for at in changes if isinstance(self._entries[at], Change)}
+        undone = {at for changes in chosen.values() for at in changes if isinstance(self._entries[at], FileChange)}
         if forget_marks_after is not None:
             undone |= {at for at in self._marks if at > forget_marks_after}
         self._journal.replace(entry for at, entry in enumerate(self._entries) if at not in undone)
@@ -119,7 +142,8 @@ class Undo:
             for change in history:
                 self._copies.discard(change)
 
-    def _check(self, history: Sequence[Change]) -> None:
+    def _check(self, history: Sequence[FileChange]) -> None:
+        """Raise `FilesDiffer` if the script has lost content of the file that cannot be brought back."""
         first = history[0]
         loss = self._first_loss(history)
         if first.size is None or loss is None or loss.author is not Author.SCRIPT or self._copies.has(loss):
@@ -131,7 +155,7 @@ class Undo:
         if not is_untouched and not is_redone:
             raise FilesDiffer(obstacles.cannot_go_back(loss))
 
-    def _first_loss(self, history: Sequence[Change]) -> Change | None:
+    def _first_loss(self, history: Sequence[FileChange]) -> FileChange | None:
         """Return the first change that did more than add to the file. Of two for one act, the later has the copy."""
         losses = [change for change in history if change.act not in (Act.APPEND, *_FOLDER_ACTS)]
         if not losses:
@@ -140,7 +164,8 @@ class Undo:
         same = (change for change in losses if (change.size, change.modified_ns) == (first.size, first.modified_ns))
         return next(filter(self._copies.has, same), first)
 
-    def _go_back(self, history: Sequence[Change]) -> None:
+    def _go_back(self, history: Sequence[FileChange]) -> None:
+        """Make one path what it was before the first change of its history."""
         first = history[0]
         path = first.path
         loss = self._first_loss(history)
@@ -174,22 +199,14 @@ class Undo:
         """Cut what this attempt has added to a shared file, if that is just as much as the first had added by then."""
         changes = self._changes.get(path, {})
         repeated = next((change for at, change in changes.items() if at > self._start), None)
-        begin = next(
-            (mark for mark in self._marks.values() if mark.moment is Moment.BEGIN and path in mark.sizes), None
-        )
+        begins = (self._marks[at] for at in self._places_of(Moment.BEGIN))
+        begin = next((mark for mark in begins if path in mark.sizes), None)
         if repeated is None or repeated.size is None or begin is None:
             return
-        added_at_first = begin.sizes[path] - (next(iter(changes.values())).size or 0)
+        first = next(iter(changes.values()))
+        added_at_first = begin.sizes[path] - (first.size or 0)
         if _size_of(path) == repeated.size + added_at_first:
             _cut(path, repeated.size)
-
-
-def without_notes(entries: Sequence[Entry], *topics: Topic) -> list[Entry]:
-    return [entry for entry in entries if not (isinstance(entry, Note) and entry.topic in topics)]
-
-
-def _is_mark(entry: Entry, moment: Moment) -> bool:
-    return isinstance(entry, Mark) and entry.moment is moment
 
 
 def _size_of(path: str) -> int:

@@ -3,12 +3,12 @@
 import sys
 import weakref
 
-from guardtrain.resume.attempt.audit import hooks_for
+from guardtrain.resume.attempt.hooks import audit_hooks_for
 
 
 def test_only_a_handled_event_reaches_python():
     handled, calls = [], []
-    assign, discard = hooks_for({"os.remove": handled.append})
+    assign, discard = audit_hooks_for({"os.remove": handled.append})
     argument = set()
     reference = weakref.ref(argument)
     earlier = sys.getprofile()

@@ -1,5 +1,6 @@
 """The journal's stored state, and going back by it."""
 
+import json
 import os
 import shutil
 import tempfile
@@ -11,9 +12,9 @@ from hypothesis import strategies as st
 
 from guardtrain.resume.attempt import entries, pairing
 from guardtrain.resume.attempt.callers import Author
-from guardtrain.resume.attempt.entries import Act, Change, Mark, Moment, Note, Topic
-from guardtrain.resume.attempt.journal import Journal
-from guardtrain.resume.attempt.recorder import Recorder
+from guardtrain.resume.attempt.entries import Act, FileChange, Mark, Moment, Note, Topic
+from guardtrain.resume.attempt.journal import FileJournal
+from guardtrain.resume.attempt.recorder import FileRecorder
 from guardtrain.resume.attempt.script_files import ScriptFiles
 from guardtrain.resume.attempt.setting import Setting
 from guardtrain.supervisor.stored_start import StoredStart, read_start
@@ -24,7 +25,7 @@ ACTS = st.lists(
 )
 TEXT = st.text() | st.just("\udcff\n")
 ENTRIES = st.one_of(
-    st.builds(Change, TEXT, st.sampled_from(Act), st.sampled_from(Author), st.none() | st.integers(0), line=TEXT),
+    st.builds(FileChange, TEXT, st.sampled_from(Act), st.sampled_from(Author), st.none() | st.integers(0), line=TEXT),
     st.builds(Mark, st.sampled_from(Moment), TEXT, sizes=st.dictionaries(TEXT, st.integers(0))),
     st.builds(Note, st.sampled_from(Topic), TEXT, TEXT),
 )
@@ -34,11 +35,11 @@ class Process:
     """Does to the files in one folder what a script would, and tells a recorder as the audit hook would."""
 
     def __init__(self, root, folder, name="rank"):
-        self.journal = Journal(root)
+        self.journal = FileJournal(root)
         self.folder = Path(folder)
         setting = Setting(os.path.join(root, "0"), "seed", pairs_names=False)
         os.makedirs(setting.folder, exist_ok=True)
-        self.recorder = Recorder(self.journal, setting, name)
+        self.recorder = FileRecorder(self.journal, setting, name)
         self.files = ScriptFiles(self.journal, self.recorder, setting, name)
 
     def do(self, acts):
@@ -63,7 +64,7 @@ def new_job():
     top = os.path.realpath(tempfile.mkdtemp(dir="."))
     root, folder = os.path.join(top, "run"), os.path.join(top, "work")
     os.mkdir(folder)
-    Journal(root).open_at(os.path.join(root, "store"))
+    FileJournal(root).open_at(os.path.join(root, "store"))
     return root, folder
 
 
@@ -77,7 +78,7 @@ def test_whatever_follows_a_save_is_undone(prelude, attempts):
         process.do(prelude if state else [("rewrite", name, name, b"first") for name in "abc"] + prelude)
         if state:
             process.files.before_choosing()
-            process.files.put_back(state, False, lambda: None)
+            process.files.put_back(state, is_finished_fit=False, wait_for_ranks=lambda: None)
             assert process.contents() == expected
         process.files.begin_training()
         process.do(before_save)
@@ -95,7 +96,11 @@ def test_what_a_rank_writes_before_its_own_mark_belongs_to_the_save():
         states.append(rank.files.state(is_guards_save=True, label=None))
     ranks[0].do([("append", "log", "", b"redone")])
     ranks[0].journal.append(Mark(Moment.START))
-    ranks[0].files.put_back(states[0], False, lambda: ranks[1].files.put_back(states[1], False, lambda: None))
+
+    def put_back_on_rank_one():
+        ranks[1].files.put_back(states[1], is_finished_fit=False, wait_for_ranks=lambda: None)
+
+    ranks[0].files.put_back(states[0], is_finished_fit=False, wait_for_ranks=put_back_on_rank_one)
     assert ranks[0].contents() == {"log": b"saved saved "}
 
 
@@ -105,24 +110,30 @@ def test_a_file_that_is_copied_over_after_a_failed_rename_still_goes_back():
     state = process.files.state(is_guards_save=True, label=None)
     process.recorder.record(str(process.folder / "last"), Act.REMOVE)
     process.do([("rewrite", "last", "", b"later")])
-    process.files.put_back(state, False, lambda: None)
+    process.files.put_back(state, is_finished_fit=False, wait_for_ranks=lambda: None)
     assert process.contents() == {"last": b"saved"}
 
 
 @given(st.lists(ENTRIES), st.data())
 def test_entries_are_read_as_written_wherever_a_kill_cuts_the_last(written, data):
     root, _ = new_job()
-    journal = Journal(root)
+    journal = FileJournal(root)
     journal.replace(written)
     line = entries.as_line(Mark(Moment.END))
     with open(os.path.join(journal.folder, "entries"), "ab") as file:
         file.write(line[: data.draw(st.integers(0, len(line) - 1))])
-    later = Journal(root)
+    later = FileJournal(root)
     assert later.entries() == written
     later.summary()
     later.open_at(os.path.realpath(journal.folder))
     later.append(Mark(Moment.START))
     assert later.entries() == [*written, Mark(Moment.START)]
+
+
+def test_entries_are_stored_under_the_documented_words():
+    written = [FileChange("/log", Act.APPEND), Mark(Moment.SAVE), Note(Topic.REQUEST)]
+    stored = [json.loads(entries.as_line(entry)) for entry in written]
+    assert [fields["entry"] for fields in stored] == ["change", "mark", "note"]
 
 
 @pytest.mark.parametrize("line", [b"", b"[]", b"1", b'{"entry": "mark"}', b'{"entry": "note", "topic": "other"}'])
@@ -152,7 +163,7 @@ def test_a_damaged_start_is_not_used(damage):
 )
 def test_a_new_folder_is_known_by_its_shape_or_its_call_site(path, fields, expected):
     def folder(path, site="time", fits=0):
-        return Change(path, Act.MAKE_FOLDER, fits=fits, site=site)
+        return FileChange(path, Act.MAKE_FOLDER, fits=fits, site=site)
 
     earlier = [folder("/runs/data", site="data"), folder("/runs/9-5"), folder("/runs/9-6")]
     assert pairing.counterpart(folder(path, **fields), earlier, exists=lambda path: True) == expected
