@@ -3,8 +3,8 @@
 import pytest
 
 from guardtrain import MemoryGuard, MemoryLimitReached, remedies
-from guardtrain.diagnosis import advice as causes
 from guardtrain.diagnosis import runner
+from guardtrain.diagnosis.advice import causes
 from guardtrain.diagnosis.advice.words import Words
 from guardtrain.engine.observe import observer
 from guardtrain.policy.findings import Finding
@@ -43,11 +43,11 @@ def test_a_new_resource_is_diagnosed_forecast_and_stopped_at(model):
 
 
 def test_a_new_cause_has_its_words_and_its_release_is_repeated(model, monkeypatch):
-    def stage(context):
+    def probe(context):
         context.findings.append(Finding("idle_licences", context.rest, release="returning licences"))
         return True
 
-    monkeypatch.setattr(runner, "STAGES", (*runner.STAGES[:-1], stage, runner.STAGES[-1]))
+    monkeypatch.setattr(runner, "PROBES", (*runner.PROBES[:-1], probe, runner.PROBES[-1]))
     monkeypatch.setitem(causes.CAUSES, "idle_licences", lambda finding: Words("licences lie idle", "return them"))
     monkeypatch.setitem(remedies.RELEASES, "returning licences", lambda release: model.kept.clear())
     fit(model, guard := MemoryGuard(), steps=250)

@@ -1,25 +1,34 @@
-"""What a diagnosis is asked, and what its stages have gathered so far."""
+"""What a diagnosis is asked, and what its probes have gathered so far."""
 
+import math
 from collections.abc import Callable, Generator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from guardtrain.compiling.parts import Parts
-from guardtrain.diagnosis import thresholds
 from guardtrain.diagnosis.census.holders import Holder
+from guardtrain.diagnosis.census.live_tensors import TensorCount
 from guardtrain.diagnosis.census.walk import Census
 from guardtrain.diagnosis.program import Program
-from guardtrain.diagnosis.unheld_tensors import TensorCount
 from guardtrain.policy.actions import Diagnose
 from guardtrain.policy.findings import Finding
 from guardtrain.sensing.resources.spec import Level, ResourceSpec
 
-# It yields to wait for a step, and returns whether the diagnosis is complete.
+TRACED_STEPS = 4  # a store on every step is then seen more than once, and a gain can be told from a varying size
+
+# What a probe that takes steps returns. It yields to wait for a step, and returns whether the diagnosis is complete.
 Steps = Generator[None, None, bool]
 
 
 class Gauge(NamedTuple):
-    """Reads the resource: as the last step left it, which costs nothing; or exactly, now."""
+    """The ways to read the resource under diagnosis.
+
+    Attributes:
+        each_step: Gives the level as the last step left it, which costs nothing.
+        exact: Takes an exact reading now.
+        allocated: Gives what this process has asked for and not freed.
+        requested: Gives `allocated` without the rounding of each block.
+    """
 
     each_step: Callable[[], float]
     exact: Callable[[], Level]
@@ -27,19 +36,24 @@ class Gauge(NamedTuple):
     requested: Callable[[], float]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Interval:
     """What changed between the first two censuses.
 
     Attributes:
         steps: The steps that the gain belongs to: if it comes in stairs, a whole period for each jump.
         period: The steps from one such jump to the next, or 1.
-        children: The gain in child processes. `whole` is that and all of this process's.
+        before: The exact reading at the start.
+        after: The exact reading at the end.
+        census: The second census.
+        holders: The paths that hold more in the second census, most first.
+        children: The gain in child processes.
+        whole: The gain in child processes and in this process together.
         own: This process's gain, less that of gradients and optimizer state.
-        gain: The part of that which holders could account for.
+        gain: The share of `own` that holders could account for.
         is_free_heap: Whether little of `own` is allocated.
         python_blocks: The gain in the number of Python's small objects.
-        pools: The ranges of libraries' own allocators, if most of `own` is in those.
+        pools: The address ranges of libraries' own allocators, if most of `own` is in those.
         keeps_recompiling: Whether dynamo has built graph after graph since the growth began.
     """
 
@@ -60,12 +74,20 @@ class Interval:
 
     @property
     def rate(self) -> float:
+        """The gain a step that the diagnosis has to explain."""
         return self.gain / self.steps
 
 
+class Baseline(NamedTuple):
+    """A census with which a later one can be compared, and whether that has to be a wide one."""
+
+    census: Census
+    is_wide: bool
+
+
 @dataclass(frozen=True)
-class Search:
-    """The start of a wider search, which several stages conclude after one wait."""
+class WideSearch:
+    """The start of a wider search, which several probes conclude after one wait."""
 
     census: Census
     tensors: TensorCount
@@ -73,16 +95,23 @@ class Search:
 
 @dataclass
 class DiagnosisContext:
-    """The state that the stages of one diagnosis share.
+    """The state that the probes of one diagnosis share.
 
     Attributes:
         graphs_before: How many graphs had been compiled when the growth began.
         parts: The compiled parts, if some of them may step down alone.
-        shapes: Hashes of the batch shapes that were seen meanwhile.
-        last: The latest census, and whether it was a wide one.
+        has_cuda_graphs: Whether those parts run as CUDA graphs.
+        findings: What the probes have found so far.
+        shapes: The hashes of the batch shapes that were seen during the diagnosis.
+        interval: The first probe's measurement, which all later ones rely on.
+        allocated_rate: The gain a step in what is allocated.
+        baseline: The latest census, for counting the holders again after the diagnosis.
+        search: The start of the wider search, once it has begun.
+        search_steps: The steps that have passed since that start.
         has_searched: Whether the wider search has been concluded.
         owner: The holder of objects that may own native memory, if one stands out.
-        must_finish: Whether no more steps will come, so that it has to conclude from what there is.
+        step: The steps since the diagnosis began.
+        must_finish: Whether no more steps will come, so that the probes have to conclude from what there is.
     """
 
     program: Program
@@ -96,8 +125,8 @@ class DiagnosisContext:
     shapes: set[int] = field(default_factory=set)
     interval: Interval = field(init=False)
     allocated_rate: float = 0.0
-    last: tuple[Census, bool] | None = None
-    search: Search | None = None
+    baseline: Baseline | None = None
+    search: WideSearch | None = None
     search_steps: int = 0
     has_searched: bool = False
     owner: Finding | None = None
@@ -108,35 +137,43 @@ class DiagnosisContext:
     @property
     def named_rate(self) -> float:
         """The gain a step in this process that the findings explain."""
-        return sum(each.rate for each in self.findings if not each.is_in_children)
+        return sum(finding.rate for finding in self.findings if not finding.is_in_children)
 
     @property
     def rest(self) -> float:
-        """And the gain that they do not."""
+        """The gain a step in this process that no finding explains yet."""
         return self.interval.rate - self.named_rate
 
-    def census(self, previous: Census, *, wide: bool = False) -> Census:
-        """One that has its objects until the diagnosis next waits."""
-        self._live.append(self.program.live_census(previous=previous, wide=wide))
-        return self._live[-1]
-
-    def let_go(self) -> None:
-        while self._live:
-            self._live.pop().let_go()
-
-    def whole_periods(self, steps: int) -> int:
-        """At least that many steps, such that they see their share of the jumps."""
-        return -(-steps // self.interval.period) * self.interval.period
+    @property
+    def traced_steps(self) -> int:
+        """The usual number of steps for which lines are traced."""
+        return self.whole_periods(TRACED_STEPS)
 
     @property
-    def watched_steps(self) -> int:
-        return self.whole_periods(thresholds.WATCHED_STEPS)
+    def showing_steps(self) -> int:
+        """The number of steps in which the growth surely shows."""
+        return self.whole_periods(self.request.interval)
+
+    def whole_periods(self, steps: int) -> int:
+        """Round a number of steps up to whole periods of the growth's stairs, so that they see their share of it."""
+        return math.ceil(steps / self.interval.period) * self.interval.period
 
     def wait(self, steps: int) -> Generator[None, None, int]:
-        """Returns how many steps did pass."""
+        """Wait for so many steps, and return how many did pass. They are fewer if the run ends."""
         began = self.step
         for _ in range(steps):
             if self.must_finish:
                 break
             yield
         return self.step - began
+
+    def live_census(self, previous: Census, *, wide: bool = False) -> Census:
+        """Take a census that keeps the program's objects until the diagnosis next waits."""
+        census = self.program.live_census(previous=previous, wide=wide)
+        self._live.append(census)
+        return census
+
+    def let_go(self) -> None:
+        """Drop the references to the program's objects, as the program is about to run on."""
+        while self._live:
+            self._live.pop().let_go()

@@ -1,25 +1,31 @@
-"""Carrying out the actions that look into the program."""
+"""Carrying out the controller's actions that look into the program."""
 
 from collections.abc import Mapping
 
 from guardtrain.common.faults import Faults, Feature
 from guardtrain.compiling.ladder import Ladder
-from guardtrain.diagnosis.census.walk import Census
-from guardtrain.diagnosis.context import DiagnosisContext, Gauge
-from guardtrain.diagnosis.garbage import GarbageCount
+from guardtrain.diagnosis.census.holders import amounts_at, gains_by_path
+from guardtrain.diagnosis.context import Baseline, DiagnosisContext, Gauge
+from guardtrain.diagnosis.evidence.garbage import GarbageCount
 from guardtrain.diagnosis.program import Program
-from guardtrain.diagnosis.recount import recount
 from guardtrain.diagnosis.runner import DiagnosisRunner
 from guardtrain.policy.actions import ClearGarbage, CountGarbage, Diagnose, Look, Measure, Recount
+from guardtrain.policy.findings import HolderPath
 from guardtrain.policy.observations import Diagnosed, GarbageCounted, Measured, Recounted, Result
 from guardtrain.remedies import collect
+from guardtrain.sensing import resources
 from guardtrain.sensing.readers import ResourceReader
 
-SHAPES_KEPT = 64  # bounds the state; only whether there are several matters
+_SHAPES_KEPT = 64  # bounds the state; only whether there are several shapes matters
 
 
 class Diagnoser:
-    """A fault in any of them ends the running diagnosis, and switches them all off.
+    """Runs diagnoses, and the smaller looks that the controller asks for between them.
+
+    A fault in any look ends the running diagnosis, and switches all looks off.
+
+    Args:
+        finds_parts: Whether to find out in which compiled parts a growth is.
 
     Attributes:
         running: The diagnosis that is under way.
@@ -34,35 +40,43 @@ class Diagnoser:
         *,
         finds_parts: bool,
     ):
-        self._finds_parts = finds_parts
-        self._program, self._readers, self._ladder, self._faults = program, readers, ladder, faults
         self.running: DiagnosisRunner | None = None
-        self._last_censuses: dict[str, tuple[Census, bool] | None] = {}
+        self._program = program
+        self._readers = readers
+        self._ladder = ladder
+        self._faults = faults
+        self._finds_parts = finds_parts
+        self._baselines: dict[str, Baseline | None] = {}
         self._garbage: GarbageCount | None = None
 
     def perform(self, action: Look) -> Result | None:
+        """Carry out an action, and return its result if it has one at once."""
         result = self._faults.isolate(Feature.DIAGNOSIS, self._perform, action)
         self._close_if_off()
         return result
 
     def advance(self, *, must_finish: bool) -> Diagnosed | None:
-        """Take the running diagnosis a step on. Gives its outcome, if that ends it."""
-        if (runner := self.running) is None:
+        """Take the running diagnosis a step on, and return its outcome if that ends it."""
+        runner = self.running
+        if runner is None:
             return None
         diagnosed = self._faults.isolate(Feature.DIAGNOSIS, runner.advance, must_finish=must_finish)
         if diagnosed is not None:
-            self.running, self._last_censuses[runner.context.resource.name] = None, runner.context.last
+            self.running = None
+            self._baselines[runner.context.resource.name] = runner.context.baseline
         self._close_if_off()
         return diagnosed
 
     def note_shape(self, batch_shape: int) -> None:
-        if (runner := self.running) is not None and len(runner.context.shapes) < SHAPES_KEPT:
-            runner.context.shapes.add(batch_shape)
+        """Tell the running diagnosis the hash of a batch's shapes."""
+        if self.running is not None and len(self.running.context.shapes) < _SHAPES_KEPT:
+            self.running.context.shapes.add(batch_shape)
 
     def close(self) -> None:
         """End the running diagnosis, and let go of the censuses."""
-        runner, self.running = self.running, None
-        self._last_censuses.clear()
+        runner = self.running
+        self.running = None
+        self._baselines.clear()
         if runner is not None:
             runner.close()
 
@@ -71,27 +85,49 @@ class Diagnoser:
             self.close()
 
     def _perform(self, action: Look) -> Result | None:
-        readers = self._readers
         match action:
-            case Diagnose(resource):
-                reader, graphs = readers[resource], self._ladder.graphs_at(action.since_step)
-                gauge = Gauge(reader.each_step, reader.exact, reader.allocated, reader.requested)
-                context = DiagnosisContext(self._program, action, reader.spec, gauge, graphs)
-                if self._finds_parts and action.is_compiled and len(self._ladder.parts.names) > 1:
-                    context.parts, context.has_cuda_graphs = self._ladder.parts, self._ladder.has_cuda_graphs
-                self.running = DiagnosisRunner(context)
+            case Diagnose():
+                self.running = DiagnosisRunner(self._context_for(action))
             case Measure(resource):
-                return Measured(resource, readers[resource].allocated())
-            case Recount(resource, reason, paths):
-                if last := self._last_censuses.get(resource):
-                    return recount(self._program, action, last[0], wide=last[1])
-                return Recounted(resource, reason, tuple((path, None) for path in paths))
+                return Measured(resource, self._readers[resource].allocated())
+            case Recount(resource):
+                return recount(self._program, action, self._baselines.get(resource))
             case ClearGarbage():
                 self._garbage = GarbageCount(self._program)
             case CountGarbage(resource, enough):
-                assert self._garbage is not None
-                # What is rebuilt every few steps often lives through a young collection.
-                release = collect.ALL if self._garbage.is_full else collect.YOUNG
-                garbage = self._garbage.collect(readers[resource].allocated, enough)
-                return GarbageCounted(garbage.freed, release) if garbage else GarbageCounted()
+                return self._count_garbage(resource, enough)
         return None
+
+    def _context_for(self, request: Diagnose) -> DiagnosisContext:
+        reader = self._readers[request.resource]
+        gauge = Gauge(
+            each_step=reader.each_step, exact=reader.exact, allocated=reader.allocated, requested=reader.requested
+        )
+        graphs = self._ladder.graphs_at(request.since_step)
+        context = DiagnosisContext(self._program, request, reader.spec, gauge, graphs_before=graphs)
+        if self._finds_parts and request.is_compiled and len(self._ladder.parts.names) > 1:
+            context.parts = self._ladder.parts
+            context.has_cuda_graphs = self._ladder.has_cuda_graphs
+        return context
+
+    def _count_garbage(self, resource: str, enough: float) -> GarbageCounted:
+        assert self._garbage is not None
+        garbage = self._garbage.collect(self._readers[resource].allocated, least_freed=enough)
+        if garbage is None:
+            return GarbageCounted()
+        # What is rebuilt every few steps often lives through a young collection.
+        release = collect.ALL if self._garbage.is_full else collect.YOUNG
+        return GarbageCounted(garbage.freed, release)
+
+
+def recount(program: Program, request: Recount, baseline: Baseline | None) -> Recounted:
+    """Count again the holders that a diagnosis named. A holder's gain is None where a census did not see all of it."""
+    gains: dict[HolderPath, float] = {}
+    if baseline is not None:
+        before = baseline.census
+        after = program.census(previous=before, wide=baseline.is_wide)
+        for path in request.paths:
+            if amounts_at(before, path) is not None and amounts_at(after, path) is not None:
+                gains[path] = 0.0
+        gains |= gains_by_path(before, after, resources.BY_NAME[request.resource])
+    return Recounted(request.resource, request.reason, tuple((path, gains.get(path)) for path in request.paths))

@@ -27,9 +27,10 @@ from guardtrain.policy.findings import HolderPath
 from guardtrain.profiling.storages import storages_of
 from guardtrain.sensing.workers import child_processes
 
-THOROUGH_ENTRIES = 16_000  # a fifth of a second; of 200,000 entries, a few hundred that got heavier show
-THOROUGH_ENTRIES_WITH_WORKERS = 500  # each copies about two pages that the workers share
-THOROUGH_ENTRIES_IN_A_WORKER = 4_000  # more, since it copies those pages anyway as it reads its dataset
+# How many entries of long containers a wide census weighs
+_THOROUGH_ENTRIES = 16_000  # a fifth of a second; of 200,000 entries, a few hundred that got heavier show
+_THOROUGH_ENTRIES_WITH_WORKERS = 500  # each entry copies about two pages that the workers share
+_THOROUGH_ENTRIES_IN_A_WORKER = 4_000  # a worker copies those pages anyway as it reads its dataset
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,9 @@ class Program:
     """The program, as a census sees it.
 
     Attributes:
-        roots: Gives the objects that the user knows by name, besides the model.
-        framework: What runs the loop, such as the Trainer. It is searched last, since it reaches everything.
+        roots: A function that lists the objects that the user knows by name, besides the model.
+        optimizers: A function that lists the optimizers. Without one, they are looked for in the user's variables.
+        framework: The object that runs the loop, such as the Trainer. It is searched last, since it reaches everything.
         is_worker: Whether this process is a DataLoader worker.
     """
 
@@ -54,80 +56,105 @@ class Program:
         return self.is_worker or bool(child_processes())
 
     def census(self, *, previous: Census | None = None, wide: bool = False, first_node: int = 0) -> Census:
-        """Count what the program holds. `wide` searches libraries' globals too, and long containers thoroughly."""
+        """Count what the program holds. The census keeps none of the program's objects alive.
+
+        Args:
+            previous: The census that this one will be compared with.
+            wide: Whether to search libraries' globals too, and to sample long containers thoroughly.
+            first_node: The number of the oldest autograd node that is counted, if there is no `previous` to tell it.
+        """
         return self.live_census(previous=previous, wide=wide, first_node=first_node).let_go()
 
     def live_census(self, *, previous: Census | None = None, wide: bool = False, first_node: int = 0) -> Census:
-        """The same, with its `objects`."""
-        tiers, barred = self._roots(wide=wide, is_routine=False)
-        thorough = THOROUGH_ENTRIES_WITH_WORKERS if child_processes() else THOROUGH_ENTRIES
-        thorough = THOROUGH_ENTRIES_IN_A_WORKER if self.is_worker else thorough
+        """Take a `census` that keeps the program's objects. The caller has to `let_go` of them within the step."""
+        tiers, barred = self._tiers(wide=wide, is_routine=False)
         return Census(
             tiers,
             barred,
             first_node=previous.first_node if previous else first_node,
             exempt=self.training_state(is_routine=False).follows_parameters,
             previous=previous,
-            thorough_entries=thorough if wide else 0,
+            thorough_entries=self._thorough_entries() if wide else 0,
         )
 
     def weigh(self, paths: Sequence[HolderPath], *, exempt: set[int]) -> dict[HolderPath, Amounts | None]:
-        """What those holders have, by a census of them alone; None where that is too much to count."""
-        wide = any(each.root_kind in ("library", "trainer") for each in paths)
-        tiers, barred = self._roots(wide=wide, is_routine=all(each.root_kind != "local" for each in paths))
-        if any(each.root_kind == "class" for each in paths):  # a full census comes to them by their instances
-            owners = [*self.model.modules(), *(root.value for tier in tiers for root in tier)]
-            kinds = {id(type(each)): type(each) for each in owners}.values()
-            bases = (each for kind in kinds for each in classes.ancestors(kind))
-            wanted = {each.parts[0] for each in paths if each.root_kind == "class"}
-            named = (Root("class", classes.class_name(each), each) for each in bases)
-            tiers.insert(0, [each for each in named if each.label in wanted])
-        census = Census(tiers, barred, first_node=0, exempt=exempt, along=paths).let_go()
-        held = {path: amounts_at(census, path) for path in paths}
-        return {
-            path: None if census.graphs_are_short and each and each.host_graph else each for path, each in held.items()
-        }
+        """Return what each of these holders has, by a census of them alone, or None where that is too much to count.
 
-    def _roots(self, *, wide: bool, is_routine: bool) -> tuple[list[list[Root]], list[Any]]:
-        """In tiers, and what is not to be entered."""
-        modules, named = list(sys.modules.items()), [Root("model", "model", self.model), *self.roots()]
-        # No variable has the iterator of a plain loop's `for`.
-        iterators = internals.dataloader_iterators() if wide and self.framework is None else []
-        last = [
-            Root("trainer", "trainer", self.framework),
-            *(Root("trainer", "iter(loader)", each) for each in iterators),
-        ]
-        loaders = [] if self.framework is not None else variables_of(torch.utils.data.DataLoader, is_routine=is_routine)
-        adopt_code_of([root.value for root in named] + loaders)
-        variables = (user_globals(modules), user_locals(is_routine=is_routine))
-        tiers = [[root] for root in named]
-        tiers += [*([root for root in tier if root.value is not self.framework] for tier in variables), last]
-        if wide:
-            tiers.append(library_globals(modules))
-        return tiers, [self.framework, sys.modules, *(classes.module_globals(module) for _, module in modules)]
+        Args:
+            exempt: The ids of storages that are not counted.
+        """
+        root_kinds = {path.root_kind for path in paths}
+        wide = "library" in root_kinds or "trainer" in root_kinds
+        tiers, barred = self._tiers(wide=wide, is_routine="local" not in root_kinds)
+        if "class" in root_kinds:
+            wanted = {path.parts[0] for path in paths if path.root_kind == "class"}
+            tiers.insert(0, self._classes_named(wanted, tiers))
+        census = Census(tiers, barred, first_node=0, exempt=exempt, along=paths).let_go()
+        held: dict[HolderPath, Amounts | None] = {}
+        for path in paths:
+            amounts = amounts_at(census, path)
+            has_graph = amounts is not None and amounts.host_graph > 0
+            held[path] = None if has_graph and census.graphs_are_short else amounts
+        return held
 
     def training_state(self, *, is_routine: bool = True) -> "TrainingState":
+        """Weigh the model and its optimizers. A routine look, as in a healthy job, takes more care with variables."""
         if self.optimizers is not None:
             return TrainingState(self.model, self.optimizers())
         return TrainingState(self.model, variables_of(torch.optim.Optimizer, is_routine=is_routine))
 
     def waiting_frames(self) -> list[types.FrameType]:
-        """The user's frames that wait for the framework to finish, whose lines make nothing."""
+        """List the user's frames that wait for the framework to finish, whose lines make nothing."""
         return user_frames() if self.framework is not None else []
 
     def running_frames(self) -> list[types.FrameType]:
-        """The user's frames that run the loop themselves."""
+        """List the user's frames that run the loop themselves."""
         return user_frames() if self.framework is None else []
+
+    def _thorough_entries(self) -> int:
+        if self.is_worker:
+            return _THOROUGH_ENTRIES_IN_A_WORKER
+        return _THOROUGH_ENTRIES_WITH_WORKERS if child_processes() else _THOROUGH_ENTRIES
+
+    def _tiers(self, *, wide: bool, is_routine: bool) -> tuple[list[list[Root]], list[Any]]:
+        """Return the roots in tiers, best names first, and the objects that a census must not enter on its way."""
+        modules = list(sys.modules.items())
+        named = [Root("model", "model", self.model), *self.roots()]
+        users_objects = [root.value for root in named]
+        loop = [Root("trainer", "trainer", self.framework)]
+        if self.framework is None:
+            users_objects += variables_of(torch.utils.data.DataLoader, is_routine=is_routine)
+            if wide:  # no variable has the iterator of a plain loop's `for`
+                loop += [Root("trainer", "iter(loader)", iterator) for iterator in internals.dataloader_iterators()]
+        adopt_code_of(users_objects)
+
+        tiers = [[root] for root in named]
+        tiers.append([root for root in user_globals(modules) if root.value is not self.framework])
+        tiers.append([root for root in user_locals(is_routine=is_routine) if root.value is not self.framework])
+        tiers.append(loop)
+        if wide:
+            tiers.append(library_globals(modules))
+        namespaces = [classes.module_globals(module) for _, module in modules]
+        return tiers, [self.framework, sys.modules, *namespaces]
+
+    def _classes_named(self, names: set[str], tiers: list[list[Root]]) -> list[Root]:
+        """Find classes among those of the roots and submodules. A full census comes to them by their instances."""
+        instances = [*self.model.modules(), *(root.value for tier in tiers for root in tier)]
+        kinds = {id(type(instance)): type(instance) for instance in instances}
+        bases = (base for kind in kinds.values() for base in classes.ancestors(kind))
+        return [Root("class", classes.class_name(base), base) for base in bases if classes.class_name(base) in names]
 
 
 class TrainingState:
     """The bytes of parameters, buffers, gradients and optimizer state, each storage counted once.
 
     Attributes:
-        follows_parameters: The storages of gradients and optimizer state. They grow as layers are unfrozen, but only
-            to the size of the model, so that is no leak.
-        split_optimizer_bytes: This rank's part of the state of the optimizers that `is_split`.
+        storages: The ids of all those storages.
+        largest_on_device: The bytes of the largest storage on a device.
+        follows_parameters: The ids of the storages of gradients and optimizer state. They grow as layers are unfrozen,
+            but only to the size of the model, so that is no leak.
         unmerged: Sparse gradients and moments that keep an entry for each addition, and so have no such bound.
+        split_optimizer_bytes: This rank's share of the state of optimizers that split it between the ranks.
     """
 
     def __init__(self, model: torch.nn.Module, optimizers: list[Any]) -> None:
@@ -135,46 +162,54 @@ class TrainingState:
         self.largest_on_device = 0
         with internals.without_torch_function():
             parameters = list(model.parameters())
+            gradients = [weight.grad for weight in parameters if weight.is_leaf and weight.grad is not None]
+            moments = [moment for optimizer in optimizers for moment in _moments(optimizer)]
+            unmerged = [tensor for tensor in gradients + moments if tensor.is_sparse and not tensor.is_coalesced()]
             self.parameters = self._weigh(parameters)
             self.buffers = self._weigh(list(model.buffers()))
-            gradients = [each.grad for each in parameters if each.is_leaf and each.grad is not None]
-            moments = [each for optimizer in optimizers for each in _moments(optimizer)]
-            self.unmerged = self._weigh(
-                [each for each in gradients + moments if each.is_sparse and not each.is_coalesced()]
-            )
+            self.unmerged = self._weigh(unmerged)
             others = set(self.storages)
-            self.gradients, self.optimizer = self._weigh(gradients), self._weigh(moments)
-            split = (each for optimizer in filter(is_split, optimizers) for each in _moments(optimizer))
-            self.split_optimizer_bytes = sum(each.numel() * each.element_size() for each in split)
+            self.gradients = self._weigh(gradients)
+            self.optimizer = self._weigh(moments)
+            split = (moment for optimizer in filter(_is_split, optimizers) for moment in _moments(optimizer))
+            self.split_optimizer_bytes = sum(moment.numel() * moment.element_size() for moment in split)
         self.follows_parameters = self.storages - others
 
     @property
     def checkpoint_bytes(self) -> float:
-        saved = Amounts().add(self.parameters).add(self.buffers).add(self.optimizer).add(self.unmerged)
-        return saved.host_tensors + saved.device_tensors
+        """The bytes of the tensors that a checkpoint has."""
+        saved = [self.parameters, self.buffers, self.optimizer, self.unmerged]
+        return sum(amounts.host_tensors + amounts.device_tensors for amounts in saved)
 
     def _weigh(self, tensors: Sequence[torch.Tensor]) -> Amounts:
         amounts = Amounts()
         for tensor in tensors:
-            for storage in () if torch.nn.parameter.is_lazy(tensor) else storages_of(tensor):
-                if internals.storage_id(storage) not in self.storages:
-                    self.storages.add(internals.storage_id(storage))
-                    if is_on_device(tensor):
-                        self.largest_on_device = max(self.largest_on_device, storage.nbytes())
-                        amounts.device_tensors += storage.nbytes()
-                    else:
-                        amounts.host_tensors += storage.nbytes()
+            if torch.nn.parameter.is_lazy(tensor):
+                continue
+            for storage in storages_of(tensor):
+                identity = internals.storage_id(storage)
+                if identity in self.storages:
+                    continue
+                self.storages.add(identity)
+                if is_on_device(tensor):
+                    self.largest_on_device = max(self.largest_on_device, storage.nbytes())
+                    amounts.device_tensors += storage.nbytes()
+                else:
+                    amounts.host_tensors += storage.nbytes()
         return amounts
 
 
-def is_split(optimizer: Any) -> bool:
-    """Whether each rank has a part of its state, as with `ZeroRedundancyOptimizer`."""
+def _is_split(optimizer: Any) -> bool:
+    """Tell whether each rank has a share of an optimizer's state, as with `ZeroRedundancyOptimizer`."""
     return hasattr(optimizer, "consolidate_state_dict") and hasattr(optimizer, "optim")
 
 
 def _moments(optimizer: Any) -> Iterator[torch.Tensor]:
-    optimizer = optimizer.optim if is_split(optimizer) else optimizer
+    """Yield the tensors of an optimizer's state that are no larger than their parameter."""
+    if _is_split(optimizer):
+        optimizer = optimizer.optim
     for parameter, state in list(getattr(optimizer, "state", {}).items()):
         if isinstance(parameter, torch.Tensor) and isinstance(state, dict):
-            tensors = (each for each in state.values() if isinstance(each, torch.Tensor))
-            yield from (each for each in tensors if each.numel() <= parameter.numel())
+            for value in state.values():
+                if isinstance(value, torch.Tensor) and value.numel() <= parameter.numel():
+                    yield value

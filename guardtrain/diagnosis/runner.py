@@ -1,73 +1,92 @@
-"""One diagnosis, spread over a bounded number of steps."""
+"""Running one diagnosis, spread over a bounded number of steps.
+
+A *probe* is a function of the `DiagnosisContext`. It may append findings to the context, and returns whether the
+diagnosis is complete. A probe that has to see some steps is a generator, and waits with ``yield from context.wait(n)``.
+"""
 
 import contextlib
 from collections.abc import Callable, Generator
 
 from guardtrain.diagnosis.context import DiagnosisContext, Steps
 from guardtrain.diagnosis.evidence import (
+    ask_worker,
     children,
+    containers,
     garbage,
-    graphs,
     heap,
-    holders,
     interval,
     native,
     orphans,
     parts,
     recompiles,
     unexplained,
-    wide,
-    workers,
+    wide_search,
 )
 from guardtrain.policy.observations import Diagnosed
 
-# Cheapest first. A stage adds its findings to the context, and returns whether the diagnosis is complete.
-STAGES: tuple[Callable[[DiagnosisContext], Steps | bool], ...] = (
-    interval.run,
-    children.run,
-    holders.run,
-    graphs.run,
-    recompiles.run,
-    heap.run,
-    garbage.run,
-    wide.run,
-    orphans.run,
-    native.run,
-    unexplained.run,
+# The probes run in this order, cheapest first. A new one goes between the first and the last.
+PROBES: tuple[Callable[[DiagnosisContext], Steps | bool], ...] = (
+    interval.measure_growth,
+    children.blame_child_processes,
+    containers.name_holders,
+    containers.credit_graph,
+    recompiles.suspect_recompiles,
+    heap.explain_unallocated,
+    garbage.find_cycles,
+    wide_search.name_hidden_holder,
+    orphans.find_orphan_tensors,
+    native.find_allocating_line,
+    unexplained.call_it_unknown,
 )
 
 
 class DiagnosisRunner:
-    """Call `advance` after each step, until it gives the outcome."""
+    """A diagnosis that is under way. Call `advance` after each step, until that returns the outcome."""
 
     def __init__(self, context: DiagnosisContext) -> None:
         self.context = context
-        self._stages = self._run()
-        next(self._stages)
+        self._steps = _diagnose(context)
+        next(self._steps)
 
     def advance(self, *, must_finish: bool = False) -> Diagnosed | None:
-        """With `must_finish` no step has passed, and it concludes from what there is."""
+        """Run the probes until one waits for another step. Return the outcome if none does.
+
+        Args:
+            must_finish: Whether no step has passed and none will, so that the probes conclude from what there is.
+        """
         context = self.context
         context.must_finish = must_finish
-        context.step += not must_finish
+        if not must_finish:
+            context.step += 1
         try:
-            for _ in self._stages:
-                return None
+            next(self._steps)
+        except StopIteration:
+            return Diagnosed(tuple(context.findings), context.allocated_rate)
         finally:
             context.let_go()
-        return Diagnosed(tuple(context.findings), context.allocated_rate)
+        return None
 
     def close(self) -> None:
-        self._stages.close()
+        """Abandon the diagnosis, and take off whatever the waiting probe has installed."""
+        self._steps.close()
 
-    def _run(self) -> Generator[None, None, None]:
-        context, recompiling = self.context, parts.RecompilingParts()
-        with context.parts.observed_by(recompiling) if context.parts else contextlib.nullcontext():
-            for stage in STAGES:
-                outcome = stage(context)
-                if outcome if isinstance(outcome, bool) else (yield from outcome):
-                    break
-        unexplained.drop_bystanders(context)
+
+def _diagnose(context: DiagnosisContext) -> Generator[None, None, None]:
+    recompiling = parts.RecompilingParts()
+    with contextlib.ExitStack() as meanwhile:
         if context.parts:
-            yield from parts.name_them(context, context.parts, recompiling)
-        yield from workers.look_inside(context)
+            meanwhile.enter_context(context.parts.observed_by(recompiling))
+        yield from _run_probes(context)
+    unexplained.drop_bystanders(context)
+    if context.parts:
+        yield from parts.name_growing_parts(context, context.parts, recompiling)
+    yield from ask_worker.look_inside(context)
+
+
+def _run_probes(context: DiagnosisContext) -> Generator[None, None, None]:
+    for probe in PROBES:
+        outcome = probe(context)
+        if not isinstance(outcome, bool):
+            outcome = yield from outcome
+        if outcome:
+            return

@@ -10,23 +10,27 @@ from typing import Literal
 from guardtrain.policy.arrangement import NamedRung
 
 RootKind = Literal["model", "data", "trainer", "component", "class", "global", "local", "library"]
-Change = Literal["shape", "dtype", "identity", "length", "value", "cache"]
+RecompileKind = Literal["shape", "dtype", "identity", "length", "value", "cache"]
 
 _PLAIN_KINDS = ("Tensor", "")
 # Fabric's and torch.compile's wrappers pass attributes through, so nobody types these. DDP may lie within Fabric's.
 _WRAPPERS = re.compile(r"\.(_forward_module(\.module)?|_original_module|_orig_mod)(?=\.)")
 _THROUGH_A_LOADER = re.compile(r"^.*\.dataset_iter\b")
-_MOST_HOPS, _FIRST_HOPS, _LAST_HOPS = 8, 3, 4
+_HOP = re.compile(r'(?:\["(?:\\.|[^"\\])*"\]|[^.])+')  # a dot within a quoted key does not end a hop
+_MOST_HOPS = 8  # a longer path would not fit on a card's line, so its middle is left out
+_FIRST_HOPS = 3  # the hops that are shown before the gap
+_LAST_HOPS = 4  # the hops that are shown after the gap
 
 
 @dataclass(frozen=True)
 class HolderPath:
-    """The way to a holder.
+    """The way from a root to a holder, which is an object that holds more and more.
 
     Attributes:
         root_kind: What the path starts from. A ``"component"`` is a callback, an optimizer or a logger.
         parts: The root's name, then a label for each hop: ``("model", ".outputs", '["loss"]')``.
-        shortcut: If it leads through a library to something that the user wrote: the parts up to there, and its name.
+        shortcut: If the path leads through a library to an object that the user wrote, the number of labels up to
+            that object, and the object's name.
     """
 
     root_kind: RootKind
@@ -38,17 +42,19 @@ class HolderPath:
 
     @property
     def short(self) -> str:
-        """As a card shows it."""
+        """The path as a card shows it: without wrappers, and shortened if it is long."""
         skipped, start = self.shortcut or (0, "")
-        text = _THROUGH_A_LOADER.sub("iter(dataset)", _WRAPPERS.sub("", start + "".join(self.parts[skipped:])))
-        hops = re.findall(r'(?:\["(?:\\.|[^"\\])*"\]|[^.])+', text)
-        is_long = len(hops) > _MOST_HOPS and self.root_kind != "model"
-        return f"{'.'.join(hops[:_FIRST_HOPS])}...{'.'.join(hops[-_LAST_HOPS:])}" if is_long else text
+        text = _WRAPPERS.sub("", start + "".join(self.parts[skipped:]))
+        text = _THROUGH_A_LOADER.sub("iter(dataset)", text)
+        hops = _HOP.findall(text)
+        if len(hops) <= _MOST_HOPS or self.root_kind == "model":
+            return text
+        return f"{'.'.join(hops[:_FIRST_HOPS])}...{'.'.join(hops[-_LAST_HOPS:])}"
 
     @property
     def names(self) -> list[str]:
-        """The names along it, without keys and indexes."""
-        return [name for part in self.parts if not part.startswith("[") for name in part.split(".") if name]
+        """The names along the path, without keys and indexes."""
+        return [name for hop in self.parts if not hop.startswith("[") for name in hop.split(".") if name]
 
 
 @dataclass(frozen=True)
@@ -56,9 +62,10 @@ class SourceLine:
     """A line of the user's code.
 
     Attributes:
-        path: Its file's full path.
-        location: As `Diagnosis.location` has it.
-        title: As a card has it: with enough of the path to open it, or with its notebook cell.
+        path: The full path of the line's file.
+        location: The file's name, the line's number and its function, for `Diagnosis.location`.
+        title: The place as a card shows it: with enough of the path to open the file, or with the notebook's cell.
+        text: The code on the line.
     """
 
     path: str
@@ -69,9 +76,9 @@ class SourceLine:
 
 @dataclass(frozen=True)
 class Recompiles:
-    """Why dynamo keeps recompiling: what changes, and in which value."""
+    """The reason why dynamo keeps recompiling: what changes, and in which value."""
 
-    change: Change
+    change: RecompileKind
     value: str | None = None
 
 
@@ -85,7 +92,7 @@ class GrowingPart:
 
 @dataclass(frozen=True)
 class Cure:
-    """The rung on which it grew, and where the model or its parts had to go."""
+    """The rung on which memory grew, and the rungs of the model or its parts on which it stopped."""
 
     leaky: NamedRung
     sound: tuple[NamedRung, ...]
@@ -96,21 +103,25 @@ class Finding:
     """One thing that grows.
 
     Attributes:
-        cause: A key of `causes.CAUSES`.
+        cause: A key of `guardtrain.diagnosis.advice.CAUSES`.
         rate: The gain a step, in the resource's unit.
-        details: What the words for its cause depend on. The cause's own file says which there are.
+        details: What the words for the cause depend on. The cause's function in `CAUSES` lists the keys.
+        path: The way to the holder, if one was found.
         kind: The type that multiplies.
         line: The line that fills its holder or, with no holder, that makes what stays.
         bytes_per_step: The memory that its holder gains, where that is not `rate`.
         remaining_bound: How much more it can gain, if its holder is bounded.
-        is_sample_cache: Whether that bound is one entry for each sample of a dataset.
+        is_sample_cache: Whether the bound is one entry for each sample of a dataset.
         age: For how many steps its holder seems to have been filling.
+        is_never_harmless: Whether it is a leak even before it has outlived an epoch, as a chain of graphs is.
         is_recountable: Whether a census can tell that it was given back, and that would make it harmless.
         is_in_children: Whether it grows in child processes, which have a curve of their own.
         may_be_compile: Whether only a trial in eager can clear compilation.
-        cause_once_cleared: What its cause is, if such a trial does.
+        cause_once_cleared: The cause that it gets if a trial in eager clears compilation.
         may_be_kernel_cache: Whether a cache of kernels for each input shape would look the same for a while.
-        parts: Where in compiled code it grows, if that could be measured.
+        recompiles: The reason why dynamo keeps recompiling, if it does.
+        parts: The compiled parts in which it grows, if that could be measured.
+        cure: The change of rung that ended it.
         release: The key in `remedies.RELEASES` of what was shown to give it back.
     """
 
@@ -137,26 +148,26 @@ class Finding:
 
     @property
     def holder(self) -> str | None:
-        """As `Diagnosis.holder` has it."""
+        """The text of `Diagnosis.holder`: the short path, with the type that multiplies."""
         if self.path is None:
             return self.kind
         return self._with_kind(self.path.short)
 
     def is_ignored(self, patterns: Iterable[str]) -> bool:
-        """By its holder as a card shows it, or in full."""
+        """Tell whether a pattern names the holder, either as a card shows it or by its full path."""
         in_full = self._with_kind(_WRAPPERS.sub("", str(self.path))) if self.path else None
-        return any(is_ignored(each, patterns) for each in (self.holder, in_full))
+        return is_ignored(self.holder, patterns) or is_ignored(in_full, patterns)
 
     def _with_kind(self, path: str) -> str:
         return f"{path} ({self.kind})" if self.kind and self.kind not in _PLAIN_KINDS else path
 
 
 def is_ignored(holder: str | None, patterns: Iterable[str]) -> bool:
-    """Whether a pattern names the holder, an object that it is inside, or the end of its path."""
+    """Tell whether a pattern names the holder, an object that it is inside, or the end of its path."""
     if holder is None:
         return False
     ends = [holder, *(holder[at + 1 :] for at, letter in enumerate(holder) if letter == ".")]
     # Brackets are far more often an index, as the card shows it, than a set of characters.
-    forms = [form for each in patterns for form in (each, each.replace("[", "[[]"))]
+    forms = [form for pattern in patterns for form in (pattern, pattern.replace("[", "[[]"))]
     tails = ("", ".*", "[[]*", " (*)")
     return any(fnmatch.fnmatchcase(end, form + tail) for end in ends for form in forms for tail in tails)

@@ -9,16 +9,17 @@ from torch import nn
 from guardtrain import MemoryGuard
 from guardtrain.diagnosis.census import walk
 from guardtrain.diagnosis.census.holders import find_holders
+from guardtrain.diagnosis.context import Baseline
+from guardtrain.diagnosis.diagnoser import recount
 from guardtrain.diagnosis.program import Program
-from guardtrain.diagnosis.recount import recount
 from guardtrain.policy.actions import Recount
 from guardtrain.policy.controller import Controller
 from guardtrain.policy.findings import HolderPath
 from guardtrain.sensing.resources import host
 from tests.training import MIB, Model, block, fit, keep_a_block, leaking_backend
 
-BUDGETS = [("CENSUS_NODES_A_TIER", each) for each in (1, 3, 6, 9, 14)]
-BUDGETS += [("CENSUS_NODES", 8), ("CENSUS_VISITS", 0), ("CENSUS_VISITS", 50)]
+BUDGETS = [("_MOST_NODES_A_TIER", each) for each in (1, 3, 6, 9, 14)]
+BUDGETS += [("_MOST_NODES", 8), ("_MOST_VISITS", 0), ("_MOST_VISITS", 50)]
 
 
 def nested_model():
@@ -48,13 +49,13 @@ def test_what_only_one_census_saw_has_not_grown(budget, cut, monkeypatch):
 
 
 def test_what_both_saw_is_still_compared_and_what_one_missed_is_not_called_emptied(monkeypatch):
-    model, budget = nested_model(), ("CENSUS_NODES_A_TIER", 14)
+    model, budget = nested_model(), ("_MOST_NODES_A_TIER", 14)
     program = Program(model, optimizers=list)
     before = census(program, monkeypatch, budget)
     model.first.append(bytearray(4 * MIB))
     paths = [HolderPath("model", ("model", *parts)) for parts in ([".first"], [".inner", ".deeper", ".table"])]
-    monkeypatch.setattr(walk, "CENSUS_NODES_A_TIER", 9)
-    gains = recount(program, Recount("host", "epoch_ended", tuple(paths)), before, wide=False).gains
+    monkeypatch.setattr(walk, "_MOST_NODES_A_TIER", 9)
+    gains = recount(program, Recount("host", "epoch_ended", tuple(paths)), Baseline(before, is_wide=False)).gains
     assert [gain for _, gain in gains] == [pytest.approx(4 * MIB, rel=0.01), None]
 
 

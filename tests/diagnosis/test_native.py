@@ -13,7 +13,7 @@ import pytest
 import torch
 from PIL import Image
 
-from guardtrain.diagnosis import allocation_lines
+from guardtrain.diagnosis.evidence import allocations
 from guardtrain.sensing import heap
 from guardtrain.sensing.host import HostSensor
 from guardtrain.sensing.pools import resident_by_pool
@@ -77,7 +77,7 @@ def test_the_line_that_calls_in_and_the_library_under_each_malloc(malloc):
 
 
 def test_without_memray_the_card_says_how_to_get_the_line(monkeypatch):
-    monkeypatch.setattr(allocation_lines, "has_memray", lambda: False)
+    monkeypatch.setattr(allocations, "has_memray", lambda: False)
     top = diagnose(lambda *_: leak_natively(0.5)).diagnoses[0]
     assert (top.cause, top.holder, top.location) == ("native", None, None)
     assert "pip install memray" in top.advice

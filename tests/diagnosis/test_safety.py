@@ -143,10 +143,28 @@ def test_weights_are_bit_identical_with_dropout_and_through_a_diagnosis(each_ste
     assert kinds(guard) == (["growth", "leak"] if each_step else [])
 
 
-@given(st.text())
-def test_any_guard_failure_is_read_or_passed_over(text):
-    reading = read_guard_failure(text)
-    assert reading is None or reading.value in describe_recompiles(reading).explanation
+GUARD_FAILURES = [
+    ("shape", "tensor '{}' size mismatch at index 0. expected 8, actual 9"),
+    ("shape", "2 <= {}.size()[0]"),
+    ("dtype", "tensor '{}' dtype mismatch. expected Float, actual Half"),
+    ("identity", "___check_type_id({}, 94012)"),
+    ("length", "len({}) == 3"),
+    ("value", "{} == 3"),
+]
+
+
+@pytest.mark.parametrize(("change", "form"), GUARD_FAILURES)
+@given(name=st.from_regex(r"[a-z_]{1,12}", fullmatch=True), stack=st.text())
+def test_a_guard_failure_of_a_known_form_gives_the_change_and_its_value(change, form, name, stack):
+    failure = form.format(f"L['{name}']")
+    reading = read_guard_failure(f"0/3: {failure}\n{stack}")
+    assert (reading.change, reading.value) == (change, name)
+    assert f" {name} " in f" {describe_recompiles(reading).explanation}"
+
+
+@given(st.text(st.characters(exclude_characters="='(<>")))
+def test_any_other_guard_failure_is_passed_over(text):
+    assert read_guard_failure(text) is None
 
 
 def test_a_guard_failure_names_the_value_as_the_user_would():

@@ -8,10 +8,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from guardtrain.diagnosis.census.bounds import find_bound
 from guardtrain.diagnosis.census.holders import find_holders
-from guardtrain.diagnosis.census.source import only_site, uses_of
 from guardtrain.diagnosis.program import Program
+from guardtrain.diagnosis.source.bounds import find_bound
+from guardtrain.diagnosis.source.uses import only_site, uses_of
 from guardtrain.sensing.resources import host
 
 HEADER = """\

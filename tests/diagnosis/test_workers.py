@@ -8,7 +8,7 @@ import pytest
 from torch.utils.data import DataLoader, Dataset
 
 from guardtrain import MemoryGuard
-from guardtrain.diagnosis import worker_request
+from guardtrain.diagnosis.evidence import ask_worker
 from tests.training import MIB, Model, assert_same_weights, kinds, line_of, make_batch, make_trainer
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
@@ -92,7 +92,23 @@ def test_a_cache_is_told_from_copying_and_is_no_leak_if_it_fits_and_is_read_agai
     assert "a cache keeps each sample" in guard.events[0].message
 
 
+class Collator:
+    def __init__(self):
+        self.log = []
+
+    def __call__(self, index):
+        self.log.append(np.ones(MIB // 16))
+        return make_batch(index)
+
+
+def test_a_collate_fn_is_named_through_the_wrapper_that_resuming_puts_around_it():
+    guard = MemoryGuard(max_growth="24MiB", resume=True)
+    loader = DataLoader(range(300), batch_size=None, collate_fn=Collator(), num_workers=1)
+    make_trainer(guard, max_epochs=1).fit(Model(), loader)
+    assert guard.diagnoses[0].holder == "collate_fn.log (ndarray)"
+
+
 def test_a_worker_that_cannot_import_the_guard_works_on(monkeypatch):
-    monkeypatch.setattr(worker_request, "_START", worker_request._START.replace("in_worker", "not_there"))
+    monkeypatch.setattr(ask_worker, "_START", ask_worker._START.replace("in_worker", "not_there"))
     top = train(Logged(300), model=(model := Model()), num_workers=1).diagnoses[0]
     assert (top.cause, top.holder, model.batches_run) == ("dataloader_workers", None, 300)

@@ -1,37 +1,24 @@
-"""The words for each cause. A new cause is a file here and a row in `CAUSES`."""
+"""Putting a finding into words: what its cause is, and how to fix it.
 
-from collections.abc import Callable
+To add a cause:
 
-from guardtrain.diagnosis.advice import (
-    allocator,
-    autograd_graph,
-    compilation,
-    dataloader_workers,
-    library_holders,
-    metric_state,
-    native,
-    python_objects,
-    reference_cycles,
-    retained_tensors,
-    unknown,
-)
+1. In `causes`, write a function from a `Finding` to `Words`, and give it a row in `CAUSES`.
+2. Have a probe append ``Finding("the row's name", rate, details)``. The probes are in `guardtrain.diagnosis.evidence`,
+   and a new one gets a row in `guardtrain.diagnosis.runner.PROBES`.
+
+No code outside the diagnosis has to change. The manual needs a section of that name in docs/reference/causes.md.
+
+Advice for one library's own container is no new cause, but a row in `library_holders`.
+"""
+
+from guardtrain.diagnosis.advice import library_holders
+from guardtrain.diagnosis.advice.causes import CAUSES
 from guardtrain.diagnosis.advice.words import Words
 from guardtrain.policy.findings import Finding
 
-CAUSES: dict[str, Callable[[Finding], Words]] = {
-    "compile": compilation.describe,
-    "autograd_graph": autograd_graph.describe,
-    "retained_tensors": retained_tensors.describe,
-    "metric_state": metric_state.describe,
-    "python_objects": python_objects.describe,
-    "reference_cycles": reference_cycles.describe,
-    "dataloader_workers": dataloader_workers.describe,
-    "allocator": allocator.describe,
-    "native": native.describe,
-    "unknown": unknown.describe,
-}
-_SAMPLE_CACHE_ADVICE = (
-    "remove it, bound it, or cache on disk. It helps only if samples are read again and all of them fit"
+_SAMPLE_CACHE = Words(
+    "a cache keeps each sample that has been read",
+    "remove it, bound it, or cache on disk. It helps only if samples are read again and all of them fit",
 )
 _BETWEEN_FITS = Words(
     "what earlier fits made is still held",
@@ -40,15 +27,19 @@ _BETWEEN_FITS = Words(
 
 
 def describe(finding: Finding) -> Words:
+    """Return the explanation and the advice for a finding."""
     if finding.details.get("between_fits"):
         return _BETWEEN_FITS
-    if inside := finding.details.get("inside"):  # what a worker found in itself
-        return dataloader_workers.around(finding, _describe_as(str(inside), finding))
-    return _describe_as(finding.cause, finding)
+    cause_in_worker = finding.details.get("inside")
+    if not cause_in_worker:
+        return _describe_as(finding.cause, finding)
+    words = _describe_as(str(cause_in_worker), finding)
+    own_copy = ". Each worker fills a copy of its own" if finding.path else ""
+    return Words(f"in the DataLoader workers, {words.explanation}{own_copy}", words.advice)
 
 
 def _describe_as(cause: str, finding: Finding) -> Words:
-    words = CAUSES[cause](finding)
     if finding.is_sample_cache:
-        return Words("a cache keeps each sample that has been read", _SAMPLE_CACHE_ADVICE)
+        return _SAMPLE_CACHE
+    words = CAUSES[cause](finding)
     return words._replace(advice=library_holders.advice_for(finding) or words.advice)

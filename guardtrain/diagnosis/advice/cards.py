@@ -3,7 +3,7 @@
 import math
 
 from guardtrain.common.cards import Rows
-from guardtrain.diagnosis import advice as causes
+from guardtrain.diagnosis import advice
 from guardtrain.events import Diagnosis
 from guardtrain.policy.findings import Finding
 from guardtrain.policy.reports import Account
@@ -11,21 +11,36 @@ from guardtrain.sensing import resources
 
 
 def diagnosis_of(account: Account) -> Diagnosis:
-    finding, is_count = account.finding, resources.BY_NAME[account.resource].is_count
+    """Return the public form of the controller's account of a finding."""
+    finding = account.finding
+    rate_in_bytes = 0.0 if resources.BY_NAME[account.resource].is_count else finding.rate
+    return make_diagnosis(
+        finding,
+        account.reading.device,
+        bytes_per_step=float(finding.bytes_per_step or rate_in_bytes),
+        steps_left=int(account.steps_left) if math.isfinite(account.steps_left) else None,
+    )
+
+
+def make_diagnosis(finding: Finding, device: str, *, bytes_per_step: float, steps_left: int | None) -> Diagnosis:
+    """Return the public form of a finding, with the given rate and forecast."""
+    line = finding.line
     return Diagnosis(
         cause=finding.cause,
-        device=account.reading.device,
+        device=device,
         holder=finding.holder,
-        location=finding.line.location if finding.line else None,
-        bytes_per_step=float(finding.bytes_per_step or (0.0 if is_count else finding.rate)),
-        steps_left=int(account.steps_left) if math.isfinite(account.steps_left) else None,
-        advice=causes.describe(finding).advice,
-        path=finding.line.path if finding.line else None,
+        location=line.location if line else None,
+        bytes_per_step=bytes_per_step,
+        steps_left=steps_left,
+        advice=advice.describe(finding).advice,
+        path=line.path if line else None,
     )
 
 
 def finding_rows(finding: Finding, outlook: str | None = None) -> Rows:
-    words, line = causes.describe(finding), finding.line
+    """Return the rows of a card that explain a finding."""
+    words = advice.describe(finding)
+    line = finding.line
     return [
         ("Cause", words.explanation),
         ("Held by", finding.holder),

@@ -1,4 +1,4 @@
-"""Growth that a lower rung has ended."""
+"""The words for growth that a lower rung has ended."""
 
 from guardtrain.compiling.words import describe_parts, describe_rungs
 from guardtrain.diagnosis.advice.words import Words
@@ -18,9 +18,11 @@ _CHANGES = {
 
 
 def describe(finding: Finding) -> Words:
+    """Describe how compiled code grew. The finding has to have its `cure`."""
     cure = finding.cure
     assert cure is not None
-    culprit, sound, where = _culprit(cure), cure.sound[0], _where(cure)
+    culprit = _culprit(cure)
+    where = _where(cure)
     if finding.recompiles is not None:
         reason, fix, _ = describe_recompiles(finding.recompiles)
         return Words(f"{culprit} keeps recompiling{where}: {reason}", f"{fix}. It recompiles because {reason}")
@@ -28,16 +30,17 @@ def describe(finding: Finding) -> Words:
         explanation = f"the CUDA graphs of {culprit} keep taking memory{where}. Each new shape may record one"
         return Words(explanation, "pad to a few fixed shapes, or use 'default' or 'max-autotune-no-cudagraphs'")
     advice = f"use {describe_rungs(cure.sound)} from the start, or update torch and Triton (see `guardtrain doctor`)"
-    return Words(f"{culprit} leaks as it runs{where}, and {sound.label!r} does not", advice)
+    return Words(f"{culprit} leaks as it runs{where}, and {cure.sound[0].label!r} does not", advice)
 
 
 def describe_recompiles(recompiles: Recompiles) -> Words:
+    """Say which change makes dynamo recompile, and how to avoid it."""
     reason, fix = _CHANGES[recompiles.change]
     return Words(reason.format(recompiles.value), fix)
 
 
 def describe_regaining(finding: Finding) -> str:
-    """What would win the speed back."""
+    """Say what would win back the speed that the finding's cure has cost."""
     cure = finding.cure
     assert cure is not None
     again = f"{_culprit(cure)} can be used again{_where(cure)}"
@@ -57,8 +60,9 @@ def _culprit(cure: Cure) -> str:
 
 
 def _where(cure: Cure) -> str:
-    is_of_parts = all(each.parts for each in cure.sound)
-    return f" in {describe_parts(name for each in cure.sound for name in each.parts)}" if is_of_parts else ""
+    if not all(rung.parts for rung in cure.sound):
+        return ""
+    return f" in {describe_parts(name for rung in cure.sound for name in rung.parts)}"
 
 
 def _drops_cuda_graphs(cure: Cure) -> bool:

@@ -1,4 +1,7 @@
-"""Holders that belong to a library, where "clear it" is no advice. tests/causes has a test for each row."""
+"""Advice for holders that belong to a library, which the user cannot just clear.
+
+Each row has a test in tests/diagnosis/test_library_holders.py, which leaks through the real library and mends it.
+"""
 
 import re
 from typing import NamedTuple
@@ -6,73 +9,84 @@ from typing import NamedTuple
 from guardtrain.policy.findings import Finding
 
 
-class Row(NamedTuple):
-    """`pattern` is searched for in the libraries' classes on the way to the holder, a space, and its full path."""
+class LibraryHolder(NamedTuple):
+    """The advice for the holders that match a pattern.
+
+    The pattern is searched for in a text made of the libraries' classes on the way to the holder, a space, and the
+    holder's full path.
+    """
 
     pattern: str
     advice: str
 
 
 ROWS = {
-    "predictions": Row(
+    "predictions": LibraryHolder(
         r"\.predict_loop\._predictions",
         "Trainer.predict keeps every output. Pass return_predictions=False, and write them with a BasePredictionWriter",
     ),
-    "async checkpoints": Row(
+    "async checkpoints": LibraryHolder(
         r"\.AsyncCheckpointIO\b",
         "AsyncCheckpointIO queues a copy of each checkpoint faster than they are written. "
         "Save less often, use faster storage, or leave the plugin out",
     ),
-    "executor": Row(
+    "executor": LibraryHolder(
         r"concurrent\.ThreadPoolExecutor\b.*\._work_queue",
         "the ThreadPoolExecutor gets work faster than it can do it. Wait for earlier futures before you submit more",
     ),
-    "summary writers": Row(
+    "summary writers": LibraryHolder(
         r"\.SummaryWriter\b.*\.all_writers",
         "SummaryWriter.add_scalars opens a writer for each new tag. Keep the tags fixed, or use add_scalar",
     ),
-    "sparse momentum": Row(
+    "sparse momentum": LibraryHolder(
         r'\.SGD\b.*\["momentum_buffer"\]$',
         "SGD adds each sparse gradient to its momentum without merging them. Use SparseAdam, or momentum=0",
     ),
-    "csv logger": Row(
+    "csv logger": LibraryHolder(
         r"\.CSVLogger\b.*\.metrics$",
         "CSVLogger keeps its rows until it writes them. Lower flush_logs_every_n_steps",
     ),
-    "tar members": Row(
+    "tar members": LibraryHolder(
         r"tarfile\.TarFile\b.*\.members$",
         "TarFile remembers each member that it has read. Set its .members = [] as you go, or use smaller shards",
     ),
-    "figures": Row(
+    "figures": LibraryHolder(
         r"matplotlib\b.*\.Gcf\.figs",
         "pyplot keeps each figure until plt.close(figure). Call that, or build it as matplotlib.figure.Figure()",
     ),
-    "loggers": Row(
+    "loggers": LibraryHolder(
         r"\.manager\.loggerDict$",
         "logging keeps each logger for good. Give logging.getLogger a fixed name, and put what varies in the message",
     ),
-    "cycle": Row(
+    "cycle": LibraryHolder(
         r"itertools\.cycle\b",
         "itertools.cycle keeps every item of its first pass. Use `while True: yield from loader`",
     ),
-    "cache": Row(
+    "cache": LibraryHolder(
         r"functools\._lru_cache_wrapper \S+$",
         "give the cache a small maxsize, or remove it. Arguments that hash by identity, as tensors do, never hit",
     ),
-    "hooks": Row(r"\._(\w+_)?hooks$", "register the hook once, or call .remove() on its handle"),
-    "threads": Row(r" threading\._active$", "threads are started and never end. Let each finish, or reuse one"),
+    "hooks": LibraryHolder(r"\._(\w+_)?hooks$", "register the hook once, or call .remove() on its handle"),
+    "threads": LibraryHolder(
+        r" threading\._active$", "threads are started and never end. Let each finish, or reuse one"
+    ),
 }
 
 
 def advice_for(finding: Finding) -> str | None:
-    """Details, where a census found the holder: ``classes``; ``library_owner``, if it is in a library's object;
-    ``is_attached``, if that object's class knows nothing of it.
+    """Return the advice for a holder that a library fills, or None for any other finding.
+
+    Details:
+        classes: The libraries' classes on the way to the holder. Only a holder that a census found has them.
+        library_owner: The library's object that fills the holder.
+        is_attached: Whether the holder was put on that object from outside, so that its class knows nothing of it.
     """
     if finding.path is None or "classes" not in finding.details:
         return None
     text = f"{finding.details['classes']} {finding.path}"
-    if row := next((each for each in ROWS.values() if re.search(each.pattern, text)), None):
-        return row.advice
+    for row in ROWS.values():
+        if re.search(row.pattern, text):
+            return row.advice
     owner = finding.details.get("library_owner")
     if owner and not finding.details.get("is_attached") and finding.cause != "autograd_graph":
         return f"{owner} keeps this itself. Look for a way to close, reset or bound it, or make a new one now and then"

@@ -1,10 +1,15 @@
-"""What a cause says of a finding."""
+"""The text that is shown for a finding."""
 
 from typing import NamedTuple
 
 
 class Words(NamedTuple):
-    """`is_routine` if sound programs have it too, so that its release is not worth a line on the console."""
+    """The ``Cause`` and ``Fix`` rows of a finding's card.
+
+    Attributes:
+        is_routine: Whether sound programs have this cause too, so that releasing its memory is not worth a line on
+            the console.
+    """
 
     explanation: str
     advice: str

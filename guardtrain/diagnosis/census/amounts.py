@@ -7,11 +7,11 @@ from guardtrain.sensing.resources.spec import ResourceSpec
 
 @dataclass(slots=True)
 class Amounts:
-    """Bytes, except for the last three, which are counts.
+    """What an object holds. The last three fields are counts, and the others are bytes.
 
     Attributes:
-        shared: The part of the host's bytes that lies in shared memory.
-        opaque: Objects that may own memory which Python cannot see.
+        shared: The share of the host's bytes that lies in shared memory.
+        opaque: The number of objects that may own memory which Python cannot see.
     """
 
     python: float = 0.0
@@ -25,6 +25,7 @@ class Amounts:
     opaque: float = 0.0
 
     def add(self, other: "Amounts", times: float = 1.0) -> "Amounts":
+        """Add a multiple of `other` in place, and return this object."""
         # Spelled out, since a census does this for every object.
         self.python += other.python * times
         self.host_tensors += other.host_tensors * times
@@ -37,8 +38,11 @@ class Amounts:
         self.opaque += other.opaque * times
         return self
 
+    def copy(self) -> "Amounts":
+        return Amounts().add(self)
+
     def minus(self, other: "Amounts") -> "Amounts":
-        return Amounts().add(self).add(other, -1.0)
+        return self.copy().add(other, -1.0)
 
     @property
     def host(self) -> float:
@@ -49,14 +53,17 @@ class Amounts:
         return self.device_tensors + self.device_graph
 
     def of(self, resource: ResourceSpec) -> float:
+        """Return the amount of one resource, or 0 if a census cannot see that resource."""
         return float(getattr(self, resource.amount)) if resource.amount else 0.0
 
     def memory(self, resource: ResourceSpec) -> float:
-        """The bytes on the side, host or device, that the resource is on. So too `graph` and `tensors`."""
+        """Return all the bytes on the side, host or device, that the resource is on."""
         return self.device if resource.on_device else self.host
 
     def graph(self, resource: ResourceSpec) -> float:
+        """Return the bytes that autograd graphs pin on the resource's side."""
         return self.device_graph if resource.on_device else self.host_graph
 
     def tensors(self, resource: ResourceSpec) -> float:
+        """Return the bytes of tensors on the resource's side."""
         return self.device_tensors if resource.on_device else self.host_tensors

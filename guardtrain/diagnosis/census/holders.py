@@ -1,26 +1,64 @@
-"""Comparing two censuses: which paths hold more than they did."""
+"""Comparing two censuses, to find the paths that hold more than they did.
+
+A gain shows in every node from the root down to where it happened. So the comparison goes down both trees, and calls a
+node a *holder* only where the holders below it do not account for its gain, or where the gain is spread over many of
+its entries. Where a census ran out of budget, only what both of them saw is compared.
+"""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import reduce
 
-from guardtrain.diagnosis import thresholds
 from guardtrain.diagnosis.census.amounts import Amounts
-from guardtrain.diagnosis.census.nodes import Node, Scope, leads_to, with_any_index
+from guardtrain.diagnosis.census.nodes import Node, VariableScope, leads_to, with_any_index
 from guardtrain.diagnosis.census.walk import Census
 from guardtrain.policy.findings import HolderPath
 from guardtrain.sensing.resources.spec import ResourceSpec
 
-SIBLING_SHARE = 1 / 10  # of the largest of holders that differ only in an index; a smaller one does not count
-SPREAD_SHARE = 1 / 4  # if no entry has this much of a container's gain, the container is the holder
-SPREAD_NEW_NAMES = 8  # an object that gains more attributes than this is used as a container
-SAMPLING_ERROR_SHARE = 0.05  # of a sampled container's size; a smaller change with no new entry is noise
-LARGEST_CHILD_SHARE = 1 / 5  # of its parent, for a child to be listed in its place among the largest holders
-LARGEST_HOLDER_SHARE = 1 / 100  # of all that is held; a smaller holder is not listed
+_ACCOUNTED_SHARE = 1 / 2  # of a node's gain; if the holders below it have less, the node itself is the holder
+_NEW_ENTRIES_SHARE = 1 / 2  # of a container's gain; if its new entries have less, its old ones got heavier too
+_SIBLING_SHARE = 1 / 10  # of the largest of holders that differ only in an index; a smaller one does not count
+_SPREAD_SHARE = 1 / 4  # if no entry has this much of a container's gain, the container is the holder
+_SPREAD_NEW_NAMES = 8  # an object that gains more attributes than this is used as a container
+_SAMPLING_ERROR_SHARE = 0.05  # of a sampled container's size; a smaller change with no new entry is noise
+_LARGEST_CHILD_SHARE = 1 / 5  # of its parent, for a child to be listed in its place among the largest holders
+_LARGEST_HOLDER_SHARE = 1 / 100  # of all that is held; a smaller holder is not listed
 
 _MODULE_CONTAINERS = ("ModuleDict", "ModuleList", "Sequential", "ParameterDict", "ParameterList")
 _VARIABLES = (".__closure__.", ".__defaults__.")
+
+
+@dataclass(eq=False)
+class Holder:
+    """One path that holds more than it did.
+
+    Attributes:
+        node: The holder's node in the later census.
+        owner: The object that has the holder as an attribute.
+        scope: The place where the holder lives, if it is a variable instead.
+        trail: The objects on the way to the holder, from its root on.
+        gained: What the holder has gained, together with the holders that differ from it only in an index.
+        total: What the holder holds, together with those others.
+        added: How many entries or submodules it gained. That is 0 if it is no container, or grew inside its entries.
+        kinds: The types of its entries, by weight.
+    """
+
+    path: HolderPath
+    node: Node
+    owner: Node
+    scope: VariableScope | None
+    trail: tuple[Node, ...]
+    gained: Amounts
+    total: Amounts
+    added: int = 0
+    kinds: Counter[str] = field(default_factory=Counter)
+
+    def has_accumulated(self, resource: ResourceSpec) -> bool:
+        """Tell whether the holder already had as much as it has gained.
+
+        An attribute that is only replaced by values of varying size may gain much too, but from little.
+        """
+        return self.total.of(resource) >= 2 * self.gained.of(resource)
 
 
 @dataclass(frozen=True)
@@ -29,7 +67,7 @@ class _Place:
 
     path: HolderPath
     owner: Node
-    scope: Scope | None
+    scope: VariableScope | None
     trail: tuple[Node, ...] = ()
 
     @classmethod
@@ -38,7 +76,10 @@ class _Place:
         return cls(HolderPath(node.root.kind, (node.label,)), top, node.root.scope)
 
     def below(self, parent: Node, child: Node) -> "_Place":
-        path = replace(self.path, parts=(*self.path.parts, child.label)) if child.label else self.path
+        """Return the place of a child of the node that is at this place."""
+        path = self.path
+        if child.label:
+            path = replace(path, parts=(*path.parts, child.label))
         if parent.own_name and self.trail and path.root_kind in ("trainer", "library"):
             path = replace(path, shortcut=(len(self.path.parts), parent.own_name))
         trail = (*self.trail, parent)
@@ -48,106 +89,98 @@ class _Place:
         return _Place(path, parent, parent.variables if is_variable else None, trail)
 
 
-@dataclass(eq=False)
-class Holder:
-    """One path that holds more than it did.
-
-    Attributes:
-        owner: The object that has it as an attribute.
-        scope: Where it lives, if it is a variable instead.
-        trail: The objects on the way to it, from its root on.
-        total: What it holds. Like `gained`, that includes the holders that differ from it only in an index.
-        added: How many entries or submodules it gained; 0 if it is no container, or grew inside its entries.
-    """
-
-    path: HolderPath
-    node: Node
-    owner: Node
-    scope: Scope | None
-    trail: tuple[Node, ...]
-    gained: Amounts
-    total: Amounts
-    added: int = 0
-    kinds: Counter[str] = field(default_factory=Counter)
-
-
 def find_holders(before: Census, after: Census, resource: ResourceSpec) -> list[Holder]:
-    """What grew, most first. Holders that differ only in an index, as in a stack of layers, count as one."""
-    groups: dict[HolderPath, list[Holder]] = {}
-    for holder in _Comparison(before, after, resource).gain(before.root, after.root, None)[1]:
+    """List what grew, most first. Holders that differ only in an index, as in a stack of layers, count as one."""
+
+    def most_first(holder: Holder) -> float:
+        return -holder.gained.of(resource)
+
+    _, holders = _Comparison(before, after, resource).gain(before.root, after.root, None)
+    groups: defaultdict[HolderPath, list[Holder]] = defaultdict(list)
+    for holder in holders:
         pattern = replace(holder.path, parts=tuple(map(with_any_index, holder.path.parts)))
-        groups.setdefault(pattern, []).append(holder)
+        groups[pattern].append(holder)
     merged = []
     for pattern, group in groups.items():
-        first, *rest = sorted(group, key=lambda holder: -holder.gained.of(resource))
-        least = SIBLING_SHARE * first.gained.of(resource)
-        for other in [each for each in rest if each.gained.of(resource) >= least]:
-            first.path = pattern
-            first.gained.add(other.gained)
-            first.total.add(other.total)
+        first, *siblings = sorted(group, key=most_first)
+        least = _SIBLING_SHARE * first.gained.of(resource)
+        for sibling in siblings:
+            if sibling.gained.of(resource) >= least:
+                first.path = pattern
+                first.gained.add(sibling.gained)
+                first.total.add(sibling.total)
         merged.append(first)
-    return sorted(merged, key=lambda holder: -holder.gained.of(resource))
+    return sorted(merged, key=most_first)
+
+
+def gains_by_path(before: Census, after: Census, resource: ResourceSpec) -> dict[HolderPath, float]:
+    """Return the gain of each holder, by its path."""
+    return {holder.path: holder.gained.of(resource) for holder in find_holders(before, after, resource)}
 
 
 def largest(census: Census, resource: ResourceSpec, count: int = 5) -> list[tuple[HolderPath, float]]:
-    """The paths that hold most, each followed down for as long as one child has most of its bytes."""
+    """List the paths that hold most, with their sizes. A path is followed down for as long as a child is heavy."""
     found = []
     pending = [(_Place.of_root(census.root, child), child) for child in census.root.children]
-    least = max(LARGEST_HOLDER_SHARE * census.root.total.of(resource), 1)
+    least = max(_LARGEST_HOLDER_SHARE * census.root.total.of(resource), 1)
     while pending:
         place, node = pending.pop()
         size = node.total.of(resource)
-        enough = max(LARGEST_CHILD_SHARE * size, least)
+        enough = max(_LARGEST_CHILD_SHARE * size, least)
         heavy = [child for child in node.children if child.total.of(resource) >= enough]
         if heavy and (node.length is None or len(heavy) == 1):
             pending += [(place.below(node, child), child) for child in heavy]
         elif size >= least:
             found.append((place.path, size))
-    return sorted(found, key=lambda each: -each[1])[:count]
-
-
-def held_at(census: Census, path: HolderPath, resource: ResourceSpec) -> float | None:
-    amounts = amounts_at(census, path)
-    return None if amounts is None else amounts.of(resource)
+    return sorted(found, key=lambda path_and_size: -path_and_size[1])[:count]
 
 
 def amounts_at(census: Census, path: HolderPath) -> Amounts | None:
-    """What is held at `path`, or None if the census ran out of budget on the way there or below it."""
+    """Return what is held at a path, or None if the census ran out of budget on the way there or below it."""
+    total = Amounts()
+    for node in _reach(census.root, path.parts):
+        if node is None:
+            return None
+        total.add(node.total)
+    return total
 
-    def reach(node: Node, parts: tuple[str, ...]) -> Iterator[Node | None]:
-        if not parts:
-            yield None if node.is_short else node
-            return
-        children = [each for each in node.children if leads_to(parts[0], each.label)]
-        for child in children:
-            yield from reach(child, parts[1:])
-        for child in (each for each in node.children if not each.label):
-            yield from reach(child, parts)
-        if node.is_cut and not children:
-            yield None
 
-    nodes = list(reach(census.root, path.parts))
-    return reduce(Amounts.add, (node.total for node in nodes if node), Amounts()) if all(nodes) else None
+def _reach(node: Node, hops: tuple[str, ...]) -> Iterator[Node | None]:
+    """Yield the nodes at the end of the hops, and None for each place where the census is incomplete."""
+    if not hops:
+        yield None if node.is_short else node
+        return
+    named = [child for child in node.children if leads_to(hops[0], child.label)]
+    for child in named:
+        yield from _reach(child, hops[1:])
+    for child in node.children:
+        if not child.label:
+            yield from _reach(child, hops)
+    if node.is_cut and not named:
+        yield None
 
 
 class _Comparison:
-    """Where a census ran out of budget, only what both of them saw is compared."""
+    """The comparison of two censuses, for one resource."""
 
     def __init__(self, before: Census, after: Census, resource: ResourceSpec) -> None:
-        self._resource, self._after_is_short = resource, after.root.is_short
-        # What one of them did not reach by its usual path may have turned up by another.
-        is_either_short = before.root.is_short or after.root.is_short
-        self._named_before = {node.identity for node in _descend(before.root)} if is_either_short else set()
+        self._resource = resource
+        self._after_is_short = after.root.is_short
+        self._named_before: set[int] = set()
+        if before.root.is_short or after.root.is_short:
+            # What one of them did not reach by its usual path may have turned up by another.
+            self._named_before = {node.identity for node in _descend(before.root)}
 
     def gain(self, before: Node | None, after: Node, place: _Place | None) -> tuple[Amounts, list[Holder]]:
-        """What a node has gained, and the holders that account for it: itself, or some below it."""
+        """Return what a node has gained, and the holders that account for it: the node itself, or some below it."""
         gained = after.total.minus(before.total if before else Amounts())
         inner: list[Holder] = []
         if after.gained is not None:
-            is_weighed = after.is_thorough and self._is_comparable(before, after)
             # Its old entries may get heavier too, as a hook does that keeps each output.
-            if not is_weighed or thresholds.MOST_SHARE * gained.of(self._resource) < after.gained.of(self._resource):
-                gained = Amounts().add(after.gained)
+            are_old_ones_weighed = after.is_thorough and self._is_comparable(before, after)
+            is_mostly_new = after.gained.of(self._resource) > _NEW_ENTRIES_SHARE * gained.of(self._resource)
+            if is_mostly_new or not are_old_ones_weighed:
+                gained = after.gained.copy()
         elif not self._is_comparable(before, after):
             return Amounts(), []
         elif before is not None and before.identity == after.identity:
@@ -155,9 +188,11 @@ class _Comparison:
         holder = self._as_holder(before, after, place, gained, inner) if place else None
         if holder is None:
             return gained, inner
-        is_noise = gained.of(self._resource) < SAMPLING_ERROR_SHARE * after.total.of(self._resource)
         is_rough = after.is_sampled and not after.is_thorough
-        return (Amounts(), []) if is_rough and not holder.added and is_noise else (gained, [holder])
+        is_within_error = gained.of(self._resource) < _SAMPLING_ERROR_SHARE * after.total.of(self._resource)
+        if is_rough and is_within_error and not holder.added:
+            return Amounts(), []
+        return gained, [holder]
 
     def _is_comparable(self, before: Node | None, after: Node) -> bool:
         if before is None:
@@ -169,46 +204,70 @@ class _Comparison:
     def _compare_children(self, before: Node, after: Node, place: _Place | None, gained: Amounts) -> list[Holder]:
         """Correct `gained` by what is known of each child, and return the holders among them."""
         inner: list[Holder] = []
-        for match, child in _pair_up(before.children, after.children):
-            if match is None and before.is_cut:
+        is_container = after.length is not None or after.kind in _MODULE_CONTAINERS
+        for earlier, child in _pair_up(before.children, after.children):
+            if earlier is None and before.is_cut:
                 gained.add(child.total, -1.0)
-            elif match is not None and match.total == child.total:  # most of any program
                 continue
-            elif match is not None or (after.length is None and after.kind not in _MODULE_CONTAINERS):
-                below = place.below(after, child) if place else _Place.of_root(after, child)
-                its_gain, holders = self.gain(match, child, below)
-                # A sampled child knows its gain better than the difference of two estimates does.
-                gained.add(its_gain).add(child.total.minus(match.total if match else Amounts()), -1.0)
-                inner += holders
+            if earlier is None and is_container:  # a new entry is the container's own gain
+                continue
+            if earlier is not None and earlier.total == child.total:  # most of any program
+                continue
+            below = place.below(after, child) if place else _Place.of_root(after, child)
+            childs_gain, holders = self.gain(earlier, child, below)
+            # A sampled child knows its gain better than the difference of two estimates does.
+            difference = child.total.minus(earlier.total if earlier else Amounts())
+            gained.add(childs_gain)
+            gained.add(difference, -1.0)
+            inner += holders
         if after.is_cut:
             labels = {child.label for child in after.children}
-            for child in (each for each in before.children if each.label not in labels):
-                gained.add(child.total)
+            for child in before.children:
+                if child.label not in labels:
+                    gained.add(child.total)
         return inner
 
     def _as_holder(
         self, before: Node | None, after: Node, place: _Place, gained: Amounts, inner: list[Holder]
     ) -> Holder | None:
-        """The node as a holder, unless the holders below it account for its gain."""
-        size, sizes = gained.of(self._resource), [holder.gained.of(self._resource) for holder in inner]
-        new_names = len(after.children) - len(before.children) if before and not before.is_cut else 0
-        is_container = after.length is not None or new_names > (
-            0 if after.kind in _MODULE_CONTAINERS else SPREAD_NEW_NAMES
-        )
-        is_spread = is_container and max(sizes, default=0) < SPREAD_SHARE * size
-        if size <= 0 or not (after.is_metric or is_spread or sum(sizes) < thresholds.MOST_SHARE * size):
+        """Return the node as a holder, or None if the holders below it account for its gain."""
+        size = gained.of(self._resource)
+        if size <= 0:
             return None
-        added = (after.length or 0) - ((before.length or 0) if before else 0)
+        inner_sizes = [holder.gained.of(self._resource) for holder in inner]
+        added = _entries_added(before, after)
+        is_spread = added is not None and max(inner_sizes, default=0) < _SPREAD_SHARE * size
+        is_accounted_for = sum(inner_sizes) >= _ACCOUNTED_SHARE * size
+        if is_accounted_for and not is_spread and not after.is_metric:
+            return None
         if after.is_metric:
-            added = max((each.added for each in inner), default=0)
-        elif after.length is None and is_container:
-            added = new_names
-        amounts = Amounts().add(gained), Amounts().add(after.total)
-        holder = Holder(place.path, after, place.owner, place.scope, place.trail, *amounts, max(0, added))
-        holder.kinds.update(after.kinds or {})
-        if not after.is_sampled and after.length:
-            holder.kinds.update({child.kind: 1 for child in after.children[-1:]})
-        return holder
+            added = max((holder.added for holder in inner), default=0)
+        kinds = Counter(after.kinds)
+        if after.length and after.children and not after.is_sampled:
+            kinds[after.children[-1].kind] += 1
+        return Holder(
+            path=place.path,
+            node=after,
+            owner=place.owner,
+            scope=place.scope,
+            trail=place.trail,
+            gained=gained.copy(),
+            total=after.total.copy(),
+            added=max(0, added or 0),
+            kinds=kinds,
+        )
+
+
+def _entries_added(before: Node | None, after: Node) -> int | None:
+    """Return how many entries or attributes a node has gained, or None if it is not used as a container."""
+    if after.length is not None:
+        old_length = before.length if before else None
+        return after.length - (old_length or 0)
+    if before is None or before.is_cut:
+        return None
+    new_names = len(after.children) - len(before.children)
+    usual_new_names = 0 if after.kind in _MODULE_CONTAINERS else _SPREAD_NEW_NAMES
+    return new_names if new_names > usual_new_names else None
 
 
 def _pair_up(before: list[Node], after: list[Node]) -> Iterator[tuple[Node | None, Node]]:

@@ -25,7 +25,7 @@ _LONGEST_WORD_WITH_DIGITS = 15
 
 
 def key_label(key: object) -> str:
-    """Return the key's part of a path. Other keys than text and numbers go by their type, whatever is inside them."""
+    """Return the key's hop in a path. Other keys than text and numbers go by their type, whatever is inside them."""
     if type(key) is str:
         text = without_credentials(key)
         if len(text) > _LONGEST_SHOWN:

@@ -1,6 +1,7 @@
 """Looking into one Python object without running any of its owner's code.
 
-Hence `type(x)` for `isinstance`, and the base classes' own methods: a subclass or proxy may override anything else.
+A subclass or a proxy may override nearly anything. So this module uses `type(x)` in place of `isinstance`, and calls
+the built-in base classes' own methods.
 """
 
 import array
@@ -25,18 +26,38 @@ import torch
 
 from guardtrain import torch_internals as internals
 from guardtrain.common.user_code import frame_variables
-from guardtrain.diagnosis.census.classes import Layout, ancestors, class_attributes
+from guardtrain.diagnosis.census.classes import ClassLayout, ancestors, class_attributes
 from guardtrain.diagnosis.census.keys import key_label
 
-ATOMS = frozenset(map(id, (int, float, bool, complex, str, bytes, type(None), range)))
-_CACHE: Any = type(functools.cache(id))
-_WITH_DESCRIPTOR = (io.FileIO, socket.SocketType, mmap.mmap)
-_FEW_REFERENCES = 32
+SAMPLE_SIZE = 96  # entries of a long container; touching more would copy the pages that forked workers share
+ATOMS = frozenset(map(id, (int, float, bool, complex, str, bytes, type(None), range)))  # ids of types with no children
+
+_FEW_REFERENCES = 32  # a C object with more is taken for a container
+_HEADER_BYTES = 16  # what the collector puts before an object, which ``__sizeof__`` leaves out
+_LRU_CACHE: Any = type(functools.cache(id))
 _CTYPES_DATA = ctypes.Array.__mro__[1]
+_WITH_DESCRIPTOR = (io.FileIO, socket.SocketType, mmap.mmap)
+# These C types need no help from the collector: `attributes` knows what they refer to.
+_READ_BY_NAME = (
+    type,
+    types.FunctionType,
+    types.MethodType,
+    types.BuiltinMethodType,
+    types.GeneratorType,
+    types.CodeType,
+    types.SimpleNamespace,
+    staticmethod,
+    classmethod,
+    property,
+    np.ndarray,
+    np.generic,
+    array.array,
+)
 
 
-def own_bytes(value: Any, layout: Layout) -> int:
-    size = int(layout.sizeof(value)) + 16
+def own_bytes(value: Any, layout: ClassLayout) -> int:
+    """Return the size of an object and of its buffer, without the objects that it refers to."""
+    size = int(layout.sizeof(value)) + _HEADER_BYTES
     if issubclass(layout.kind, _CTYPES_DATA):
         return size + ctypes.sizeof(value)
     if issubclass(layout.kind, io.StringIO) and not io.StringIO.closed.__get__(value):
@@ -46,7 +67,8 @@ def own_bytes(value: Any, layout: Layout) -> int:
     return size
 
 
-def holds_descriptor(value: Any, layout: Layout) -> bool:
+def holds_descriptor(value: Any, layout: ClassLayout) -> bool:
+    """Tell whether the object is an open file, socket, pipe or mapping."""
     if issubclass(layout.kind, Connection):
         return not Connection.closed.fget(value)  # type: ignore[attr-defined]
     if not issubclass(layout.kind, _WITH_DESCRIPTOR):
@@ -57,18 +79,21 @@ def holds_descriptor(value: Any, layout: Layout) -> bool:
     return not base.closed.__get__(value)
 
 
-def is_running_thread(value: Any, layout: Layout) -> bool:
-    return issubclass(layout.kind, threading.Thread) and any(value is each for each in threading.enumerate())
+def is_running_thread(value: Any, layout: ClassLayout) -> bool:
+    """Tell whether the object is a thread that has started and not ended."""
+    return issubclass(layout.kind, threading.Thread) and any(value is thread for thread in threading.enumerate())
 
 
 def members(value: Any) -> dict[str, Any]:
-    """Its attributes or variables, by their bare names."""
-    named = attributes(value, Layout.of(type(value))) if id(type(value)) not in ATOMS else []
-    return {label.rpartition(".")[2]: each for label, each in named if label.startswith(".")}
+    """Return an object's attributes, or a function's or generator's variables, by their bare names."""
+    if id(type(value)) in ATOMS:
+        return {}
+    named = attributes(value, ClassLayout.of(type(value)))
+    return {label.rpartition(".")[2]: target for label, target in named if label.startswith(".")}
 
 
-def attributes(value: Any, layout: Layout) -> list[tuple[str, Any]]:
-    """What the object refers to by name, as ``(".name", target)``."""
+def attributes(value: Any, layout: ClassLayout) -> list[tuple[str, Any]]:
+    """List what an object refers to, as ``(".name", target)``. The label is empty where a reference has no name."""
     kind = layout.kind
     if layout.is_stand_in:
         return [("", value.stands_for)]
@@ -85,47 +110,61 @@ def attributes(value: Any, layout: Layout) -> list[tuple[str, Any]]:
     if kind is property:
         return [("", value.fget)]
     if issubclass(kind, type):
-        return _named(class_attributes(value).copy())
+        return _labelled(class_attributes(value).copy())
     if issubclass(kind, np.ndarray):
         return [("", np.ndarray.__dict__["base"].__get__(value))]
+    named = _labelled(_instance_attributes(value, layout))
+    if layout.is_foreign and kind is not _LRU_CACHE and not issubclass(kind, _READ_BY_NAME):
+        # A C object's references have no names, so what they hold goes by the object's own path.
+        targets = _references(value, layout)
+        if len(targets) <= _FEW_REFERENCES:
+            named += [("", target) for target in targets]
+    return named
+
+
+def _instance_attributes(value: Any, layout: ClassLayout) -> dict[Any, Any]:
     table = dict.copy(layout.dict_slot.__get__(value)) if layout.dict_slot else {}
     for name, slot in layout.slots:
         with contextlib.suppress(AttributeError):
             table[name] = slot.__get__(value)
-    if issubclass(kind, torch.nn.Module):
+    if issubclass(layout.kind, torch.nn.Module):
         for name in internals.MODULE_TABLES:
             if type(table.get(name)) in (dict, OrderedDict):
                 table.update(table.pop(name))
-    named = _named(table)
-    if layout.is_foreign and kind is not _CACHE and not issubclass(kind, _READ_BY_NAME):
-        # A C object's references have no names, so what they hold goes by the object's own path.
-        targets = _references(value, layout)
-        named += [("", each) for each in targets] if len(targets) <= _FEW_REFERENCES else []
-    return named
+    return table
 
 
-def _references(value: Any, layout: Layout) -> list[Any]:
+def _references(value: Any, layout: ClassLayout) -> list[Any]:
     own_dict = layout.dict_slot.__get__(value) if layout.dict_slot else None
-    return [each for each in gc.get_referents(value) if each is not own_dict and each is not layout.kind]
+    return [target for target in gc.get_referents(value) if target is not own_dict and target is not layout.kind]
 
 
-def _named(table: dict[Any, Any]) -> list[tuple[str, Any]]:
+def _labelled(table: dict[Any, Any]) -> list[tuple[str, Any]]:
     return [
-        (f".{name}" if name.isidentifier() else f"[{name}]" if name.isdigit() else key_label(name), target)
+        (_attribute_label(name), target)
         for name, target in table.items()
         if type(name) is str and (not name.startswith("__") or name == "__call__")
     ]
 
 
+def _attribute_label(name: str) -> str:
+    if name.isidentifier():
+        return f".{name}"
+    return f"[{name}]" if name.isdigit() else key_label(name)
+
+
 def _generator_state(generator: Any) -> list[tuple[str, Any]]:
-    """Its variables, then what its `for` or `yield from` draws on, which has no name."""
-    if (frame := generator.gi_frame) is None:
+    """List a generator's variables, and then the nameless iterators that its `for` or `yield from` draws on."""
+    frame = generator.gi_frame
+    if frame is None:
         return []
-    named = [(f".{name}", each) for name, each in frame_variables(frame)]
+    variables = [(f".{name}", value) for name, value in frame_variables(frame)]
     held = gc.get_referents(generator, frame)  # the frame has them before Python 3.11
-    return named + [
-        ("", each) for each in held if any("__next__" in class_attributes(base) for base in ancestors(type(each)))
-    ]
+    return variables + [("", value) for value in held if _is_iterator(value)]
+
+
+def _is_iterator(value: object) -> bool:
+    return any("__next__" in class_attributes(base) for base in ancestors(type(value)))
 
 
 def _function_state(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
@@ -135,15 +174,26 @@ def _function_state(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
             yield f".__closure__.{name}", cell.cell_contents
         except ValueError:  # not assigned yet
             continue
-    defaults = zip(reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False)
-    for name, default in (*defaults, *(function.__kwdefaults__ or {}).items()):
+    parameters = code.co_varnames[: code.co_argcount]
+    defaults = dict(zip(reversed(parameters), reversed(function.__defaults__ or ()), strict=False))
+    defaults.update(function.__kwdefaults__ or {})
+    for name, default in defaults.items():
         yield f".__defaults__.{name}", default
-    yield from _named(vars(function).copy())
+    yield from _labelled(vars(function).copy())
 
 
 @dataclass(frozen=True, slots=True)
 class Entries:
-    """What an object holds without names: a container's items, a cache's results, or a C object's references."""
+    """What an object holds without names: a container's items, a cache's results, or a C object's references.
+
+    An entry is given as a tuple of the objects that it consists of, such as a dict's key and value.
+
+    Attributes:
+        source: The container that has the entries.
+        base: The built-in class whose methods read `source`.
+        bound: The length that the object's type allows, if it sets one.
+        has_labels: Whether each entry has an index or a key that can be a hop of a path.
+    """
 
     source: Any
     base: Any
@@ -152,56 +202,56 @@ class Entries:
     has_labels: bool = False
 
     @classmethod
-    def of(cls, value: Any, layout: Layout) -> "Entries | None":
+    def of(cls, value: Any, layout: ClassLayout) -> "Entries | None":
+        """Return an object's entries, or None if it is no kind of container."""
         if base := layout.container:
             bound = deque.__dict__["maxlen"].__get__(value) if base is deque else None
             return cls(value, base, base.__len__(value), bound, has_labels=base not in (set, frozenset))
         if not layout.is_foreign or issubclass(layout.kind, _READ_BY_NAME):
             return None
         targets = _references(value, layout)
-        if layout.kind is _CACHE:
-            info = value.cache_info()
-            table = next((each for each in targets if type(each) is dict and len(each) == info.currsize), {})
-            if info.maxsize is None:
-                return cls(table, dict, info.currsize)
-            # A bounded cache lists the key and the result of each entry first.
-            pairs = [each for each in targets if not issubclass(type(each), type)][: 2 * info.currsize]
-            return cls(list(zip(pairs[::2], pairs[1::2], strict=False)), list, info.currsize, info.maxsize)
+        if layout.kind is _LRU_CACHE:
+            return cls._of_lru_cache(value.cache_info(), targets)
         return cls(targets, list, len(targets)) if len(targets) > _FEW_REFERENCES else None
 
+    @classmethod
+    def _of_lru_cache(cls, info: Any, targets: list[Any]) -> "Entries":
+        if info.maxsize is None:
+            table = next((target for target in targets if type(target) is dict and len(target) == info.currsize), {})
+            return cls(table, dict, info.currsize)
+        # A bounded cache lists the key and the result of each entry first.
+        flat = [target for target in targets if not issubclass(type(target), type)][: 2 * info.currsize]
+        pairs = list(zip(flat[::2], flat[1::2], strict=False))
+        return cls(pairs, list, info.currsize, bound=info.maxsize)
+
     def labelled(self) -> list[tuple[str, Any]]:
+        """List each value with its index or key, as a hop of a path."""
         if issubclass(self.base, dict):
-            return [(key_label(key), each) for key, each in list(dict.items(self.source))]
-        return [(f"[{index}]", each) for index, each in enumerate(list(self.base.__iter__(self.source)))]
+            return [(key_label(key), value) for key, value in list(dict.items(self.source))]
+        return [(f"[{index}]", value) for index, value in enumerate(list(self.base.__iter__(self.source)))]
 
     def newest(self, count: int) -> list[tuple[Any, ...]]:
-        """The last entries, each as the objects that it consists of. The rest are not touched."""
+        """List the last entries, without touching the rest."""
         if issubclass(self.base, dict):
             return list(islice(reversed(dict.items(self.source)), count))
         if self.base is tuple:
-            return [(each,) for each in tuple.__getitem__(self.source, slice(None, -count - 1, -1))]
+            return [(value,) for value in tuple.__getitem__(self.source, slice(None, -count - 1, -1))]
         walk = getattr(self.base, "__reversed__", self.base.__iter__)
-        return [(each,) for each in list(islice(walk(self.source), count))]
+        return [(value,) for value in list(islice(walk(self.source), count))]
 
     def sample(self, count: int, reach: int = 0) -> list[tuple[Any, ...]]:
-        """About `count` entries. Touching them all would copy the pages that forked workers share.
+        """List about `count` entries. Touching them all would copy the pages that forked workers share.
 
         Args:
             reach: A dict up to this long is gone through, so that the sample is spread over all of it.
         """
         if self.length <= count:
             return self.newest(count)
+        stride = self.length // count | 1  # odd, so that entries of two kinds that alternate are both seen
         if self.base in (list, tuple):
-            stride = self.length // count | 1
-            return [(each,) for each in self.base.__getitem__(self.source, slice(None, None, -stride))]
-        if issubclass(self.base, dict) and self.length <= reach:
-            return list(islice(dict.items(self.source), 0, None, self.length // count | 1))
-        if issubclass(self.base, dict):
-            return self.newest(count // 2) + list(islice(dict.items(self.source), count // 2))
-        return self.newest(count)
-
-
-_READ_BY_NAME = (
-    *(type, types.FunctionType, types.MethodType, types.BuiltinMethodType, types.GeneratorType, types.CodeType),
-    *(staticmethod, classmethod, property, np.ndarray, np.generic, array.array, types.SimpleNamespace),
-)
+            return [(value,) for value in self.base.__getitem__(self.source, slice(None, None, -stride))]
+        if not issubclass(self.base, dict):
+            return self.newest(count)
+        if self.length <= reach:
+            return list(islice(dict.items(self.source), 0, None, stride))
+        return self.newest(count // 2) + list(islice(dict.items(self.source), count // 2))

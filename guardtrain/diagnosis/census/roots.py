@@ -13,10 +13,10 @@ import torch
 
 from guardtrain.common import user_code
 from guardtrain.common.user_code import frame_variables, is_user_file
-from guardtrain.diagnosis import thresholds
 from guardtrain.diagnosis.census import classes, objects
-from guardtrain.diagnosis.census.nodes import Root, Scope
-from guardtrain.diagnosis.census.user_source import stack_of
+from guardtrain.diagnosis.census.nodes import Root, VariableScope
+
+_MOST_DATASETS = 96  # of a ConcatDataset, which may have thousands that are all of a few classes
 
 # Compilers' caches are judged by a trial in eager, and the rest are the interpreter's or large and static.
 _UNSEARCHED = {"torch", "triton", "sympy", "mpmath", "networkx", "guardtrain", "sys", "builtins", "typing", "linecache"}
@@ -26,59 +26,110 @@ _UNSEARCHED |= {"lightning", "pytorch_lightning", "lightning_fabric", "torchmetr
 _SEARCHED_WITHIN_THOSE = ("torch.nn.modules.", "torch.optim.", "torch.utils.checkpoint", "matplotlib._pylab_helpers")
 
 
+def stack_of(frame: types.FrameType | None) -> Iterator[types.FrameType]:
+    """Yield a frame and then each of its callers."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def user_frames() -> list[types.FrameType]:
+    """List the frames of the user's code on this thread's stack, innermost first."""
+    return [frame for frame in stack_of(sys._getframe()) if is_user_file(frame.f_code.co_filename)]
+
+
 def adopt_code_of(values: list[Any]) -> None:
-    """Whatever defines these, or the datasets within them, is the user's code."""
-    for value in values:
-        if issubclass(type(value), (torch.utils.data.Dataset, torch.utils.data.DataLoader)):
-            inner = objects.members(value)
-            several = inner["datasets"] if type(inner.get("datasets")) is list else []
-            parts = [inner.get("dataset"), *several[: thresholds.CENSUS_SAMPLE]]
-            values += [each for each in parts if each is not None and not any(each is known for known in values)]
-    functions = [each.__module__ for each in values if type(each) is types.FunctionType]
-    user_code.adopt(
-        {*functions, *(classes.class_module(kind) for each in values for kind in classes.ancestors(type(each)))}
-    )
+    """Count the modules that define these objects, or the datasets within them, as the user's code."""
+    found = list(values)
+    for value in found:  # the list gets longer meanwhile
+        found += [dataset for dataset in _datasets_in(value) if not any(dataset is known for known in found)]
+    modules = {value.__module__ for value in found if type(value) is types.FunctionType}
+    modules.update(classes.class_module(base) for value in found for base in classes.ancestors(type(value)))
+    user_code.adopt(modules)
+
+
+def _datasets_in(value: Any) -> list[Any]:
+    if not issubclass(type(value), (torch.utils.data.Dataset, torch.utils.data.DataLoader)):
+        return []
+    members = objects.members(value)
+    datasets = [members.get("dataset")]
+    if type(members.get("datasets")) is list:
+        datasets += members["datasets"][:_MOST_DATASETS]
+    return [dataset for dataset in datasets if dataset is not None]
 
 
 def variables_of(kind: type, *, is_routine: bool) -> list[Any]:
+    """List the instances of a class that the user's variables have. `is_routine` is passed on to `user_locals`."""
     variables = [*user_globals(list(sys.modules.items())), *user_locals(is_routine=is_routine)]
-    return [each.value for each in variables if issubclass(type(each.value), kind)]
+    return [root.value for root in variables if issubclass(type(root.value), kind)]
 
 
 def user_globals(modules: list[tuple[str, Any]]) -> list[Root]:
+    """List the globals of those modules that are the user's."""
     roots: list[Root] = []
     for name, module in modules:
         if classes.is_user_module(name):
             names = classes.module_globals(module)
-            is_script = name in ("__main__", "__mp_main__")
-            prefix = (f"{Path(names['__file__']).stem}." if names.get("__file__") else "") if is_script else f"{name}."
-            scope = Scope(names.get("__file__") or "")
+            scope = VariableScope(names.get("__file__") or "")
+            prefix = _prefix(name, scope.filename)
             roots += [Root("global", prefix + key, value, scope) for key, value in _public(names)]
     return roots
 
 
+def _prefix(module_name: str, filename: str) -> str:
+    """Return what comes before a global's name in a path. A script goes by its file, and a notebook has none."""
+    if module_name not in ("__main__", "__mp_main__"):
+        return f"{module_name}."
+    return f"{Path(filename).stem}." if filename else ""
+
+
+def user_locals(*, is_routine: bool) -> Iterator[Root]:
+    """Yield the variables of the user's running functions, on all threads.
+
+    Args:
+        is_routine: Whether the job may well be healthy. Then a function that calls `locals` is left out, since reading
+            its variables updates that dict.
+    """
+    for top in sys._current_frames().values():
+        for frame in stack_of(top):
+            code = frame.f_code
+            if code.co_name == "<module>" or not is_user_file(code.co_filename):
+                continue
+            if is_routine and "locals" in code.co_names and _calls_locals(code):
+                continue
+            scope = VariableScope(code.co_filename, code.co_firstlineno)
+            for name, value in frame_variables(frame):
+                yield Root("local", f"{code.co_name}.{name}", value, scope)
+
+
+@functools.lru_cache(maxsize=64)
+def _calls_locals(code: types.CodeType) -> bool:
+    return any(op.opname == "LOAD_GLOBAL" and op.argval == "locals" for op in dis.get_instructions(code))
+
+
 def library_globals(modules: list[tuple[str, Any]]) -> list[Root]:
+    """List the globals and class attributes of libraries in which something could pile up."""
     roots: list[Root] = []
-    kinds: dict[int, bool] = {}
-
-    def may_fill(value: object) -> bool:
-        if (answer := kinds.get(id(kind := type(value)))) is None:
-            answer = kinds[id(kind)] = _may_fill(kind)
-        return answer
-
+    may_fill: dict[int, bool] = {}  # by the id of a class, since a metaclass may override hashing
     for name, module in modules:
         if name.partition(".")[0] in _UNSEARCHED and not name.startswith(_SEARCHED_WITHIN_THOSE):
             continue
-        for key, value in _public(classes.module_globals(module)):
-            if issubclass(type(value), type):
-                if classes.class_module(value) == name and not issubclass(value, enum.Enum):
-                    members = _public(classes.class_attributes(value).copy())
-                    roots += [
-                        Root("library", f"{name}.{key}.{member}", each) for member, each in members if may_fill(each)
-                    ]
-            elif may_fill(value):
+        for key, value in _globals_and_class_attributes(name, module):
+            kind = type(value)
+            if id(kind) not in may_fill:
+                may_fill[id(kind)] = _may_fill(kind)
+            if may_fill[id(kind)]:
                 roots.append(Root("library", f"{name}.{key}", value))
     return roots
+
+
+def _globals_and_class_attributes(module_name: str, module: Any) -> Iterator[tuple[str, Any]]:
+    for key, value in _public(classes.module_globals(module)):
+        if not issubclass(type(value), type):
+            yield key, value
+        elif classes.class_module(value) == module_name and not issubclass(value, enum.Enum):
+            for name, member in _public(classes.class_attributes(value).copy()):
+                yield f"{key}.{name}", member
 
 
 def _public(names: dict[str, Any]) -> list[tuple[str, Any]]:
@@ -90,24 +141,3 @@ def _may_fill(kind: type) -> bool:
         return True
     is_static = classes.class_module(kind).partition(".")[0] in ("builtins", "typing", "re", "numpy", "torch")
     return not (is_static or issubclass(kind, enum.Enum))
-
-
-def user_locals(*, is_routine: bool) -> Iterator[Root]:
-    """A routine look leaves out a function that calls `locals`, since reading its variables updates that dict."""
-    for top in sys._current_frames().values():
-        for frame in stack_of(top):
-            code = frame.f_code
-            is_spared = is_routine and "locals" in code.co_names and _calls_locals(code)
-            if code.co_name != "<module>" and not is_spared and is_user_file(code.co_filename):
-                scope = Scope(code.co_filename, code.co_firstlineno)
-                for name, each in frame_variables(frame):
-                    yield Root("local", f"{code.co_name}.{name}", each, scope)
-
-
-@functools.lru_cache(maxsize=64)
-def _calls_locals(code: types.CodeType) -> bool:
-    return any((each.opname, each.argval) == ("LOAD_GLOBAL", "locals") for each in dis.get_instructions(code))
-
-
-def user_frames() -> list[types.FrameType]:
-    return [frame for frame in stack_of(sys._getframe()) if is_user_file(frame.f_code.co_filename)]

@@ -1,1 +1,8 @@
-"""The stages of a diagnosis, one for each kind of evidence. runner.py has their order."""
+"""The probes of a diagnosis, one module for each kind of evidence. `runner.PROBES` has their order.
+
+Start at `interval`, which measures what the others explain, and then read `containers`, which finds most leaks.
+
+`parts` and `ask_worker` add detail to the findings once the probes have run. The other modules that have no probe are
+tools: `suspects` and `holder_findings` turn a holder into a finding, `allocations` records who allocates, and
+`part_meter` weighs compiled parts.
+"""

@@ -1,121 +1,175 @@
-"""What nothing in Python accounts for: the line that makes it, and the library that this line calls."""
+"""The probe for what nothing in Python accounts for: the line that makes it, and the library that this line calls."""
 
 import contextlib
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from dataclasses import replace
 
 from guardtrain import torch_internals as internals
-from guardtrain.diagnosis import allocation_lines, thresholds
-from guardtrain.diagnosis.allocation_lines import Origin
-from guardtrain.diagnosis.census.source import only_mention
-from guardtrain.diagnosis.census.user_source import Site, package_of, source_line
 from guardtrain.diagnosis.context import DiagnosisContext, Steps
-from guardtrain.diagnosis.evidence.allocations import device_origin, host_origin
+from guardtrain.diagnosis.evidence import allocations
+from guardtrain.diagnosis.evidence.allocations import AllocationOrigin
 from guardtrain.diagnosis.line_tracing.callees import CalleeLookout
 from guardtrain.diagnosis.line_tracing.makers import MemberLookout, PoolLookout
-from guardtrain.diagnosis.line_tracing.watch import watch
+from guardtrain.diagnosis.line_tracing.tracer import trace_lines
+from guardtrain.diagnosis.source.files import Site, package_of, source_line
+from guardtrain.diagnosis.source.uses import only_mention
 from guardtrain.policy.findings import Finding
 from guardtrain.sensing.host import PYTHON_BLOCK_BYTES
 
-KERNEL_CACHE_SHAPES = 4  # more batch shapes than this, and a cache of kernels may be filling
+_KERNEL_CACHE_SHAPES = 4  # more batch shapes than this, and a cache of kernels may be filling
+_SMALL_OBJECTS_SHARE = 1 / 2  # of the unexplained gain, for Python's small objects to be its cause
+_OWNERS_OWN_SHARE = 1 / 2  # of an owner's gain with the memory behind it; if Python sees this much, its cause stays
+_MAIN_LINE_SHARE = 1 / 2  # of all that the traced lines make, for one line to stand for the whole
 
 
-def run(context: DiagnosisContext) -> Steps:
-    resource, finding = context.resource, None
+def find_allocating_line(context: DiagnosisContext) -> Steps:
+    """End the diagnosis with a finding on the line that makes the rest of the growth. On the heap, it may have none."""
     if not context.has_searched:
         return False
+    resource = context.resource
+    finding: Finding | None = None
     if resource.is_heap:
         finding = yield from _on_the_heap(context)
-    elif resource.on_device and (origin := (yield from device_origin(context))):
-        may_be_compile = context.request.is_compiled and origin.may_be_compiled
-        finding = Finding(
-            "retained_tensors", context.rest, line=source_line(origin.site), may_be_compile=may_be_compile
-        )
+    elif resource.on_device:
+        finding = yield from _on_the_device(context)
     elif resource.members is not None:
-        members = MemberLookout(resource.members)
-        yield from watch(context, [members], context.whole_periods(context.request.interval))
-        if site := _main_site(members.sites):
-            details = {"counted": resource.name, "library": (yield from _library(context, Origin(site, None, False)))}
-            finding = Finding("native", context.rest, details, line=source_line(site))
-    if finding is not None:
-        _add(context, finding)
-    return finding is not None
+        finding = yield from _among_members(context, resource.members)
+    if finding is None:
+        return False
+    _add(context, finding)
+    return True
 
 
 def _add(context: DiagnosisContext, finding: Finding) -> None:
-    """What is made on the very line that fills a holder is taken to be behind that holder's entries."""
-    for at, other in enumerate(context.findings):
-        if finding.line is not None and other.line == finding.line and not finding.may_be_compile:
-            main = (
-                other
-                if other.rate >= finding.rate or context.resource.is_count
-                else replace(other, cause=finding.cause, bytes_per_step=None)
-            )
-            context.findings[at] = replace(
-                main, rate=other.rate + finding.rate, details={**finding.details, **other.details}
-            )
-            return
-    context.findings.append(finding)
+    """Add a finding. What is made on the very line that fills a holder is taken to be behind that holder's entries."""
+    lines = [other.line for other in context.findings]
+    if finding.line is None or finding.line not in lines or finding.may_be_compile:
+        context.findings.append(finding)
+        return
+    index = lines.index(finding.line)
+    other = context.findings[index]
+    joined = replace(other, rate=other.rate + finding.rate, details={**finding.details, **other.details})
+    if finding.rate > other.rate and not context.resource.is_count:
+        joined = replace(joined, cause=finding.cause, bytes_per_step=None)
+    context.findings[index] = joined
+
+
+def _on_the_device(context: DiagnosisContext) -> Generator[None, None, Finding | None]:
+    origin = yield from allocations.device_origin(context)
+    if origin is None:
+        return None
+    may_be_compile = context.request.is_compiled and origin.may_be_compiled
+    return Finding("retained_tensors", context.rest, line=source_line(origin.site), may_be_compile=may_be_compile)
+
+
+def _among_members(
+    context: DiagnosisContext, list_members: Callable[[], frozenset[str]]
+) -> Generator[None, None, Finding | None]:
+    """Return a finding on the line that opens most of the descriptors or starts most of the threads that last."""
+    lookout = MemberLookout(list_members)
+    yield from trace_lines(context, [lookout], context.showing_steps)
+    site = _main_site(lookout.sites)
+    if site is None:
+        return None
+    library = yield from _library_called_at(context, site)
+    details = {"counted": context.resource.name, "library": library}
+    return Finding("native", context.rest, details, line=source_line(site))
 
 
 def _on_the_heap(context: DiagnosisContext) -> Generator[None, None, Finding]:
-    interval, owner, rate = context.interval, context.owner, context.rest
-    in_blocks = interval.python_blocks * PYTHON_BLOCK_BYTES / interval.steps
-    are_objects = in_blocks - context.named_rate >= thresholds.MOST_SHARE * rate
-    may_be_cache = owner is None and not context.interval.pools and len(context.shapes) > KERNEL_CACHE_SHAPES
-    if context.interval.pools:
+    interval = context.interval
+    has_many_shapes = len(context.shapes) > _KERNEL_CACHE_SHAPES
+    in_small_objects = interval.python_blocks * PYTHON_BLOCK_BYTES / interval.steps - context.named_rate
+    are_objects = in_small_objects >= _SMALL_OBJECTS_SHARE * context.rest
+    if interval.pools:
         origin = yield from _pool_origin(context)
     else:
-        origin = yield from host_origin(context, python_objects=are_objects)
-    library = (yield from _library(context, origin)) if origin else None
-    details = {"library": library, "has_memray": allocation_lines.has_memray() or bool(context.interval.pools)}
-    finding = Finding("python_objects" if are_objects else "native", rate, details)
-    if origin is not None:
-        site = only_mention(origin.thread_target) if origin.thread_target else origin.site
-        finding = replace(finding, line=source_line(site))
-    # Libraries' globals gain entries for many reasons, so there the allocations have to be that library's too.
-    if owner is not None and owner.path and (owner.path.root_kind != "library" or owner.path.names[0] == library):
+        origin = yield from allocations.host_origin(context, python_objects=are_objects)
+    library = yield from _library_of(context, origin)
+    finding = Finding(
+        "python_objects" if are_objects else "native",
+        context.rest,
+        {"library": library, "has_memray": allocations.has_memray() or bool(interval.pools)},
+        line=source_line(_site_of(origin)),
+    )
+
+    owner = context.owner
+    if owner is not None and _may_own_memory_of(owner, library):
         return _with_owner(context, finding, owner)
-    if library in (None, "torch") and internals.is_profiler_recording():
-        return Finding("native", rate, {"is_profiling": True}, line=source_line(only_mention("profile")))
-    # Only torch caches kernels.
-    finding = replace(finding, may_be_kernel_cache=may_be_cache and library in (None, "torch"))
+    may_be_torch = library in (None, "torch")
+    if may_be_torch and internals.is_profiler_recording():
+        return Finding("native", finding.rate, {"is_profiling": True}, line=source_line(only_mention("profile")))
+    if may_be_torch and has_many_shapes and owner is None and not interval.pools:  # only torch caches kernels
+        finding = replace(finding, may_be_kernel_cache=True)
     if context.request.is_compiled and (origin is None or origin.may_be_compiled):
-        details |= {"ruled_out": "objects", "in_compiled_code": True}
+        details = {**finding.details, "ruled_out": "objects", "in_compiled_code": True}
         return replace(finding, cause="unknown", details=details, may_be_compile=True, cause_once_cleared=finding.cause)
     if interval.census.root.is_short and library is None:  # a holder may lie where the census did not get to
-        return replace(finding, cause="unknown", details=details | {"ruled_out": "some_containers"})
+        return replace(finding, cause="unknown", details={**finding.details, "ruled_out": "some_containers"})
     return finding
 
 
-def _with_owner(context: DiagnosisContext, finding: Finding, owner: Finding) -> Finding:
-    """One finding for the objects and the memory behind them, by whichever is more."""
-    named = [each for each in context.findings if each.path == owner.path]
-    context.findings[:] = [each for each in context.findings if each.path != owner.path]
-    details, rate = {**owner.details, **finding.details}, finding.rate + sum(each.rate for each in named)
-    cause = owner.cause if named and owner.rate >= thresholds.MOST_SHARE * rate else finding.cause
-    return replace(owner, cause=cause, rate=rate, bytes_per_step=None, details=details, line=owner.line or finding.line)
+def _site_of(origin: AllocationOrigin | None) -> Site | None:
+    if origin is None:
+        return None
+    return only_mention(origin.thread_target) if origin.thread_target else origin.site
 
 
-def _pool_origin(context: DiagnosisContext) -> Generator[None, None, Origin | None]:
+def _may_own_memory_of(owner: Finding, library: str | None) -> bool:
+    if owner.path is None:
+        return False
+    # Libraries' globals gain entries for many reasons, so there the allocations have to be that library's too.
+    return owner.path.root_kind != "library" or owner.path.names[0] == library
+
+
+def _with_owner(context: DiagnosisContext, native: Finding, owner: Finding) -> Finding:
+    """Return one finding for the owner's objects and the memory behind them, with the cause of whichever is more."""
+    named = [finding for finding in context.findings if finding.path == owner.path]
+    context.findings = [finding for finding in context.findings if finding.path != owner.path]
+    rate = native.rate + sum(finding.rate for finding in named)
+    is_mostly_visible = bool(named) and owner.rate >= _OWNERS_OWN_SHARE * rate
+    return replace(
+        owner,
+        cause=owner.cause if is_mostly_visible else native.cause,
+        rate=rate,
+        bytes_per_step=None,
+        details={**owner.details, **native.details},
+        line=owner.line or native.line,
+    )
+
+
+def _pool_origin(context: DiagnosisContext) -> Generator[None, None, AllocationOrigin | None]:
+    """Find the line that fills a library's own pool, into which memray does not see."""
+    enough = _MAIN_LINE_SHARE * context.rest * context.traced_steps
+
+    def is_done() -> bool:
+        return max(lookout.sites.values(), default=0) >= enough
+
     with contextlib.closing(PoolLookout(context.interval.pools)) as lookout:
-        enough = thresholds.MOST_SHARE * context.rest * context.watched_steps
-        steps = context.whole_periods(context.request.interval)
-        yield from watch(context, [lookout], steps, lambda: max(lookout.sites.values(), default=0) >= enough)
-    site = _main_site(+lookout.sites)
-    return Origin(site, None, may_be_compiled=False) if site else None
+        yield from trace_lines(context, [lookout], context.showing_steps, is_done)
+    site = _main_site(+lookout.sites)  # without the lines that gave pages back
+    return AllocationOrigin(site) if site else None
 
 
 def _main_site(sites: Counter[Site | None]) -> Site | None:
-    return next((site for site, count in sites.most_common(1) if count >= thresholds.MOST_SHARE * sites.total()), None)
+    if not sites:
+        return None
+    site, count = sites.most_common(1)[0]
+    return site if count >= _MAIN_LINE_SHARE * sites.total() else None
 
 
-def _library(context: DiagnosisContext, origin: Origin) -> Generator[None, None, str | None]:
-    if origin.library_file is not None or origin.site is None:
-        return package_of(origin.library_file or "")
-    callees = CalleeLookout(origin.site)
-    yield from watch(
-        context, [callees], context.whole_periods(context.request.interval), lambda: callees.libraries is not None
-    )
-    return " or ".join(callees.libraries or ()) or None
+def _library_of(context: DiagnosisContext, origin: AllocationOrigin | None) -> Generator[None, None, str | None]:
+    if origin is None:
+        return None
+    if origin.library_file is not None:
+        return package_of(origin.library_file)
+    if origin.site is None:
+        return None
+    return (yield from _library_called_at(context, origin.site))
+
+
+def _library_called_at(context: DiagnosisContext, site: Site) -> Generator[None, None, str | None]:
+    lookout = CalleeLookout(site)
+    yield from trace_lines(context, [lookout], context.showing_steps, is_done=lambda: lookout.libraries is not None)
+    return " or ".join(lookout.libraries) if lookout.libraries else None

@@ -1,40 +1,46 @@
-"""Tensors that stay alive, though no holder was found for them."""
+"""The probe for tensors that stay alive, though no holder was found for them."""
 
 from collections import Counter
+from collections.abc import Generator
 
-from guardtrain.diagnosis import thresholds
-from guardtrain.diagnosis.census.amounts import Amounts
-from guardtrain.diagnosis.census.user_source import Site, source_line
+from guardtrain.diagnosis.census.live_tensors import NewTensor, TensorCount
+from guardtrain.diagnosis.census.tensors import GRAPH_SHARE
 from guardtrain.diagnosis.context import DiagnosisContext, Steps
 from guardtrain.diagnosis.evidence.allocations import device_origin, host_origin
 from guardtrain.diagnosis.line_tracing.makers import NodeLookout
-from guardtrain.diagnosis.line_tracing.watch import watch
-from guardtrain.diagnosis.unheld_tensors import NewTensor, TensorCount
+from guardtrain.diagnosis.line_tracing.tracer import trace_lines
+from guardtrain.diagnosis.source.files import Site, source_line
 from guardtrain.policy.findings import Finding
 
+_ORPHANS_SHARE = 1 / 2  # of the unexplained gain, for tensors with no holder to explain it
+_WITH_GRAPH_SHARE = 1 / 2  # of those tensors' bytes; if this much has a graph, the graphs are the cause
+_STEPS_TO_DIE = 2  # a step's own tensors, and a batch in flight, are gone after these
 
-def run(context: DiagnosisContext) -> Steps:
-    resource = context.resource
-    if context.search is None or not context.has_searched or not resource.is_memory:
+
+def find_orphan_tensors(context: DiagnosisContext) -> Steps:
+    """End the diagnosis with a finding, if the tensors that were made during the wider search explain the growth."""
+    if context.search is None or not context.has_searched or not context.resource.is_memory:
         return False
-    orphans = context.search.tensors.new(context.program.training_state().follows_parameters)
-    if not _explain_it(context, orphans):
+    orphans = context.search.tensors.new(exempt=context.program.training_state().follows_parameters)
+    if not _explain_the_rest(context, orphans):
         return False
-    count, nodes = TensorCount(context.program), NodeLookout()
-    steps = yield from watch(context, [nodes], context.watched_steps)
-    yield from context.wait(context.watched_steps - steps)
-    orphans = [each for each in orphans if each.storage() is not None]  # not a step's own, or a batch in flight
-    if not _explain_it(context, orphans):
+
+    count = TensorCount(is_worker=context.program.is_worker)
+    nodes = NodeLookout()
+    steps = yield from trace_lines(context, [nodes], context.traced_steps)
+    yield from context.wait(context.traced_steps - steps)
+    orphans = [tensor for tensor in orphans if tensor.is_alive]  # not a step's own, or a batch in flight
+    if not _explain_the_rest(context, orphans):
         return False
-    in_graphs = [each for each in orphans if each.node is not None]
-    is_graph = _weight(context, in_graphs) >= thresholds.MOST_SHARE * _weight(context, orphans)
-    latest, site = count.new(set()) if is_graph else [], None
-    if latest:
-        yield from context.wait(2)
-        site = _usual_site(nodes, [each for each in latest if each.storage() is not None])
-    if site is None and (origin := (yield from (device_origin if resource.on_device else host_origin)(context))):
-        site = origin.site
-    from_backward = any(each.is_grad_in_graph for each in in_graphs)
+
+    in_graphs = [tensor for tensor in orphans if tensor.node is not None]
+    is_graph = _weight(context, in_graphs) >= _WITH_GRAPH_SHARE * _weight(context, orphans)
+    site = None
+    if is_graph:
+        site = yield from _site_of_nodes(context, count, nodes)
+    if site is None:
+        site = yield from _site_of_allocations(context)
+    from_backward = any(tensor.is_grad_in_graph for tensor in in_graphs)
     finding = Finding(
         "autograd_graph" if is_graph else "retained_tensors",
         context.rest,
@@ -48,20 +54,36 @@ def run(context: DiagnosisContext) -> Steps:
 
 
 def _weight(context: DiagnosisContext, tensors: list[NewTensor]) -> float:
-    total = Amounts()
-    for each in tensors:
-        total.add(each.amounts)
-    return total.of(context.resource)
+    return sum(tensor.amounts.of(context.resource) for tensor in tensors)
 
 
-def _explain_it(context: DiagnosisContext, tensors: list[NewTensor]) -> bool:
-    named = sum(each.rate for each in context.findings if each.cause != "python_objects" and not each.is_in_children)
-    # What a graph pins is underestimated.
-    share = thresholds.GRAPH_SHARE if any(each.node is not None for each in tensors) else thresholds.MOST_SHARE
+def _explain_the_rest(context: DiagnosisContext, tensors: list[NewTensor]) -> bool:
+    """Tell whether the tensors weigh enough, once those that the named holders have are taken off."""
+    own_findings = [finding for finding in context.findings if not finding.is_in_children]
+    named = sum(finding.rate for finding in own_findings if finding.cause != "python_objects")
+    have_graphs = any(tensor.node is not None for tensor in tensors)
+    share = GRAPH_SHARE if have_graphs else _ORPHANS_SHARE
     return _weight(context, tensors) / context.search_steps - named >= share * context.rest
 
 
-def _usual_site(nodes: NodeLookout, tensors: list[NewTensor]) -> Site | None:
-    chosen = [each for each in tensors if each.is_grad_in_graph] or tensors
-    sites = Counter(nodes.site_of(each.node) for each in chosen if each.node is not None)
+def _site_of_nodes(
+    context: DiagnosisContext, count: TensorCount, nodes: NodeLookout
+) -> Generator[None, None, Site | None]:
+    """Return the line that made most of the autograd nodes of the tensors that were made while lines were traced."""
+    latest = count.new(exempt=set())
+    if not latest:
+        return None
+    yield from context.wait(_STEPS_TO_DIE)
+    survivors = [tensor for tensor in latest if tensor.is_alive]
+    from_backward = [tensor for tensor in survivors if tensor.is_grad_in_graph]
+    chosen = from_backward or survivors
+    sites = Counter(nodes.site_of(tensor.node) for tensor in chosen if tensor.node is not None)
     return next((site for site, _ in sites.most_common() if site is not None), None)
+
+
+def _site_of_allocations(context: DiagnosisContext) -> Generator[None, None, Site | None]:
+    if context.resource.on_device:
+        origin = yield from device_origin(context)
+    else:
+        origin = yield from host_origin(context)
+    return origin.site if origin else None

@@ -1,4 +1,4 @@
-"""A storm of recompiles, and dynamo's reason for it."""
+"""The probe for a storm of recompiles, and the reading of dynamo's reason for it."""
 
 import re
 from collections import Counter
@@ -7,36 +7,51 @@ from typing import Any
 from guardtrain import torch_internals as internals
 from guardtrain.diagnosis.census.keys import without_credentials
 from guardtrain.diagnosis.context import DiagnosisContext
-from guardtrain.policy.findings import Change, Finding, Recompiles
+from guardtrain.policy.findings import Finding, RecompileKind, Recompiles
 
-_GUARD_FAILURES: dict[Change, str] = {
+_LATEST_FAILURES = 200  # enough to show what keeps changing, and quick to read
+
+# Each pattern's last group is the value that changed.
+_GUARD_FAILURES: dict[RecompileKind, str] = {
     "shape": r"tensor '(.+?)' (?:size|stride|rank) mismatch|([^\s(]+)\.(?:size|stride)\(\)\[",
     "dtype": r"tensor '(.+?)' (?:dtype|requires_grad|dispatch key set) mismatch",
     "identity": r"___check_(?:type|obj)_id\((.+?), \d",
     "length": r"len\((.+?)\) ==",
     "value": r"^(\S+) (?:==|!=|<=?|>=?) ",
 }
-_LATEST = 200
 _QUOTED_KEY = re.compile(r"""\[b?(['"])((?:\\.|(?!\1)[^\\])*)\1\]""")
 
 
-def run(context: DiagnosisContext) -> bool:
-    """Only a trial in eager can prove it, so the cause is unknown for now."""
-    if context.interval.keeps_recompiling:
-        context.findings.append(Finding("unknown", context.rest, may_be_compile=True, recompiles=find_recompiles()))
-    return context.interval.keeps_recompiling
+def suspect_recompiles(context: DiagnosisContext) -> bool:
+    """Put the rest of the growth down to recompiles, if they keep coming. Its cause is unknown until a trial."""
+    if not context.interval.keeps_recompiling:
+        return False
+    context.findings.append(Finding("unknown", context.rest, may_be_compile=True, recompiles=find_recompiles()))
+    return True
 
 
 def find_recompiles() -> Recompiles:
-    """Of the function that was recompiled most."""
+    """Return the reason for the recompiles of the function that was recompiled most."""
     return read_guard_failures(max(internals.guard_failures().values(), key=len, default=[]))
 
 
 def read_guard_failures(failures: list[Any]) -> Recompiles:
-    """What has missed the most different values. Graphs for validation, or for other modules, always miss alike."""
-    texts = dict.fromkeys(_first_line(str(each)) for each in reversed(failures[-_LATEST:]))
-    readings = Counter(filter(None, map(read_guard_failure, texts)))
-    return next((each for each, _ in readings.most_common(1)), Recompiles("cache"))
+    """Return the change that has failed one function's guards in the most different ways.
+
+    Graphs for validation, or for other modules, always fail in the same way. So each text counts once.
+    """
+    texts = dict.fromkeys(_first_line(str(failure)) for failure in reversed(failures[-_LATEST_FAILURES:]))
+    reasons = Counter(filter(None, map(read_guard_failure, texts)))
+    return max(reasons, key=lambda reason: reasons[reason], default=Recompiles("cache"))
+
+
+def read_guard_failure(failure: str) -> Recompiles | None:
+    """Return the change that one of dynamo's messages tells of, or None if it is of an unknown form."""
+    text = _QUOTED_KEY.sub(_shown_key, _first_line(failure))
+    for change, pattern in _GUARD_FAILURES.items():
+        if match := re.search(pattern, text):
+            return Recompiles(change, _as_the_user_writes(match[match.lastindex or 1]))
+    return None
 
 
 def _first_line(failure: str) -> str:
@@ -44,15 +59,13 @@ def _first_line(failure: str) -> str:
 
 
 def _shown_key(quoted: re.Match[str]) -> str:
-    """Dynamo spells out the keys on the way to a value, and that value becomes a holder's path."""
+    """Hide a key that may hold a credential. Dynamo spells out the keys on the way to a value, which a card shows."""
     shown = without_credentials(quoted[2])
     return quoted[0] if shown == quoted[2] else f"[{shown!r}]"
 
 
-def read_guard_failure(failure: str) -> Recompiles | None:
-    text = _QUOTED_KEY.sub(_shown_key, _first_line(failure))
-    for change, pattern in _GUARD_FAILURES.items():
-        if match := re.search(pattern, text):
-            value = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", match[match.lastindex or 1])
-            return Recompiles(change, re.sub(r"^[LG]\['(\w+)'\]", r"\1", value).replace("call.__self__", "self"))
-    return None
+def _as_the_user_writes(value: str) -> str:
+    """Turn dynamo's ``L['self']._modules['net']`` into ``self.net``."""
+    value = re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", value)
+    value = re.sub(r"^[LG]\['(\w+)'\]", r"\1", value)
+    return value.replace("call.__self__", "self")

@@ -1,4 +1,4 @@
-"""Seeing which library a line calls into."""
+"""Seeing which library a line calls into. A native stack would tell more, but costs 370 MiB to read."""
 
 import builtins
 import ctypes
@@ -7,44 +7,54 @@ import types
 from typing import Any
 
 from guardtrain.diagnosis.census import classes
-from guardtrain.diagnosis.census.user_source import Site, text_at
-from guardtrain.diagnosis.census.values import member_of
-from guardtrain.diagnosis.line_tracing.watch import Stretch
+from guardtrain.diagnosis.line_tracing.tracer import Stretch
+from guardtrain.diagnosis.source.files import Site, text_at
+from guardtrain.diagnosis.source.values import member_of
 
 _CALL = re.compile(r"(?<![\w.)\]])([A-Za-z_][\w.]*)[(\[]")
-_ALLOCATE_NOTHING = {"", "builtins", "os", "posix", "random", "time", "math", "collections", "itertools", "typing"}
+_NEVER_TO_BLAME = {"", "builtins", "os", "posix", "random", "time", "math", "collections", "itertools", "typing"}
+_NEVER_TO_BLAME |= {"ctypes", "cython"}  # these only lead to a library
 
 
 class CalleeLookout:
-    """`libraries` is None until the line has run. A native stack would tell more, but costs 370 MiB to read."""
+    """Looks up what one line calls, in that line's own variables.
+
+    Attributes:
+        libraries: The packages of the line's callees. It is None until the line has run.
+    """
 
     def __init__(self, site: Site) -> None:
-        self._site, self._calls = site, _CALL.findall(text_at(site))
         self.libraries: list[str] | None = None
+        self._site = site
+        self._calls = _CALL.findall(text_at(site))
 
     def __call__(self, stretch: Stretch) -> None:
         if self.libraries is None and stretch.frame is not None and stretch.site == self._site:
             names = {**vars(builtins), **stretch.frame.f_globals, **stretch.frame.f_locals}
-            self.libraries = list(dict.fromkeys(filter(None, (_library_of(each, names) for each in self._calls))))
+            libraries = [_library_of(call, names) for call in self._calls]
+            self.libraries = list(dict.fromkeys(filter(None, libraries)))
 
 
 def _library_of(call: str, names: dict[str, Any]) -> str | None:
-    """That of the last object on the way to the callee that is a library's."""
+    """Return the package of the last object that is a library's, in a dotted name such as ``self.file.read``."""
     first, *rest = call.split(".")
     chain = [names.get(first)]
     for name in rest:
         chain.append(member_of(chain[-1], name))
     for value in reversed(chain):
-        kind = type(value)
-        if issubclass(kind, ctypes.CDLL):
+        if issubclass(type(value), ctypes.CDLL):
             return str(vars(value).get("_name") or "the C library")
-        if issubclass(kind, types.ModuleType):
-            home = classes.module_globals(value).get("__name__")
-        elif kind in (types.FunctionType, types.BuiltinFunctionType):
-            home = value.__module__
-        else:
-            home = classes.class_module(value if issubclass(kind, type) else kind)
-        package = str(home or "").partition(".")[0].lstrip("_")
-        if package not in (*_ALLOCATE_NOTHING, "ctypes", "cython") and not classes.is_user_module(str(home)):
+        module = _module_of(value)
+        package = module.partition(".")[0].lstrip("_")
+        if package not in _NEVER_TO_BLAME and not classes.is_user_module(module):
             return package
     return None
+
+
+def _module_of(value: Any) -> str:
+    kind = type(value)
+    if issubclass(kind, types.ModuleType):
+        return str(classes.module_globals(value).get("__name__") or "")
+    if kind in (types.FunctionType, types.BuiltinFunctionType):
+        return str(value.__module__ or "")
+    return classes.class_module(value if issubclass(kind, type) else kind)

@@ -1,4 +1,4 @@
-"""Calling a finding a leak, once, and withdrawing that."""
+"""Deciding whether a finding is a leak, reporting that verdict once, and withdrawing it."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -12,7 +12,8 @@ from guardtrain.policy.observations import Observation
 from guardtrain.policy.reports import Growing, Leaking, Verdict, WithdrawalReason, Withdrawn
 from guardtrain.policy.trend.still_growing import Trend, still_growing, trend
 
-KERNEL_CACHE_BLOCKS = 18  # with the nine that showed it, three times as long: a cache of kernels has slowed by then
+# A growth takes nine blocks to show. After twice as many more, a cache of kernels has slowed and a leak has not.
+_KERNEL_CACHE_BLOCKS = 18
 
 
 def judge(
@@ -25,69 +26,87 @@ def judge(
     steps_to_next_epoch: float | None,
     steps_to_go: float | None,
 ) -> Verdict | None:
-    """Whether a growth is a leak: one that nothing will end.
+    """Return the verdict on a finding, or None while there is none. A leak is a growth that nothing will end.
 
     Args:
-        is_excused: It is ignored, or its holder has a bound that fits.
-        has_holder: Without one, it may be a cache whose bound cannot be seen.
-        steps_to_next_epoch, steps_to_go: As in `Schedule`.
+        is_excused: Whether the user ignores the finding, or its holder has a bound that fits.
+        is_never_harmless: Whether the finding is a leak however long it lasts.
+        has_holder: Whether a holder was found. Without one, the finding may be a cache whose bound cannot be seen.
+        outlived_epoch: Whether the finding has kept its memory past the end of an epoch.
+        steps_left: The steps until the limit is reached, by the forecast.
+        steps_to_next_epoch: The steps until another epoch begins. It is infinite in the last one, and None if unknown.
+        steps_to_go: The steps until the run ends, or None if that is unknown.
     """
     if is_excused:
         return None
     if is_never_harmless or (outlived_epoch and has_holder):
         return "leak"
-    if not outlived_epoch and (steps_to_next_epoch is None or steps_to_next_epoch < steps_left):
+    epoch_may_end_in_time = steps_to_next_epoch is None or steps_to_next_epoch < steps_left
+    if epoch_may_end_in_time and not outlived_epoch:
         return None
     if steps_to_go is not None and steps_left < steps_to_go:
         return "leak"
-    return "unconfirmed" if outlived_epoch or steps_to_next_epoch == math.inf else None
+    if outlived_epoch or steps_to_next_epoch == math.inf:
+        return "unconfirmed"
+    return None
 
 
 class _Declared(NamedTuple):
+    """A verdict that has been reported."""
+
     resource: str
     finding: Finding
     verdict: Verdict
 
 
 class Verdicts:
-    """What has been said of each finding. It outlasts a growth, since the same holder may be diagnosed again."""
+    """The record of what has been reported of each finding.
+
+    The record outlasts a growth, since the same holder may be diagnosed again.
+    """
 
     def __init__(self, ignore: tuple[str, ...], epochs: Epochs) -> None:
-        self._ignore, self._epochs = ignore, epochs
+        self._ignore = ignore
+        self._epochs = epochs
         self._logged: set[Key] = set()
         self._declared: dict[Key, _Declared] = {}
         self._proven: set[Key] = set()
 
     def log(self, growth: Growth) -> Iterator[Growing]:
+        """Report each of the growth's findings that has not been reported before."""
         for finding in growth.findings:
-            if growth.key(finding) not in self._logged:
-                self._logged.add(growth.key(finding))
+            key = growth.key(finding)
+            if key not in self._logged:
+                self._logged.add(key)
                 yield Growing(growth.account(finding))
 
     def is_sure_of(self, growth: Growth) -> bool:
-        said = (self._declared.get(growth.key(each)) for each in growth.findings)
-        return any(each is not None and each.verdict == "leak" for each in said)
+        """Tell whether any of the growth's findings has been declared a leak."""
+        return any(self._verdict_on(growth, finding) == "leak" for finding in growth.findings)
 
     def undecided(self, growth: Growth) -> list[Finding]:
-        """The findings that are ready to be judged. None is while the curve pauses."""
+        """List the findings that are ready to be judged. There are none while the curve pauses."""
         has_rate = growth.history.count >= growth.blocks(thresholds.SHORTEST_RATE_BLOCKS)
         if has_rate and not still_growing(growth.rate_over(thresholds.RECENT_BLOCKS), growth.proven_rate):
             return []
-        is_old = growth.age >= growth.blocks(KERNEL_CACHE_BLOCKS)
-        is_no_cache = is_old and trend(growth.rate, growth.rise.rate) is Trend.STEADY
-        sure = {key for key, declared in self._declared.items() if declared.verdict == "leak"}
-        undeclared = (each for each in growth.findings if growth.key(each) not in sure)
-        return [each for each in undeclared if is_no_cache or not each.may_be_kernel_cache]
+        findings = [finding for finding in growth.findings if self._verdict_on(growth, finding) != "leak"]
+        is_old = growth.age >= growth.blocks(_KERNEL_CACHE_BLOCKS)
+        if is_old and trend(growth.rate, growth.rise.rate) is Trend.STEADY:
+            return findings
+        return [finding for finding in findings if not finding.may_be_kernel_cache]
 
     def declare(self, growth: Growth, finding: Finding, now: Observation) -> Iterator[Leaking]:
-        room, steps_left = growth.history.reading.room, growth.forecast().steps_left
+        """Judge a finding, and report the verdict if it is new."""
+        room = growth.history.reading.room
+        steps_left = growth.forecast().steps_left
         next_epoch = now.schedule.steps_to_next_epoch
         if next_epoch is None and growth.grown >= room:
             next_epoch = steps_left  # half the room is gone, and the epoch has not ended yet
         # A cache of samples pays only if they are read again.
         is_wasted = finding.is_sample_cache and next_epoch == math.inf and not self._epochs.has_any_ended
+        fits = finding.remaining_bound < room and not is_wasted
         verdict = judge(
-            is_excused=(finding.remaining_bound < room and not is_wasted) or finding.is_ignored(self._ignore),
+            is_excused=fits or finding.is_ignored(self._ignore),
             is_never_harmless=finding.is_never_harmless,
             has_holder=finding.path is not None and not finding.is_sample_cache,
             outlived_epoch=self._epochs.outlived(growth, finding, now),
@@ -95,33 +114,43 @@ class Verdicts:
             steps_to_next_epoch=None if self._epochs.awaits_proof(growth, finding, now) else next_epoch,
             steps_to_go=now.schedule.steps_to_go,
         )
-        before = self._declared.get(growth.key(finding))
-        if verdict is not None and (before is None or before.verdict != verdict):
+        earlier = self._verdict_on(growth, finding)
+        if verdict is not None and verdict != earlier:
             self._declared[growth.key(finding)] = _Declared(growth.resource, finding, verdict)
-            yield Leaking(growth.account(finding), verdict, was_unconfirmed=before is not None)
+            yield Leaking(growth.account(finding), verdict, was_unconfirmed=earlier is not None)
 
     def withdraw(self, growth: Growth, findings: Iterable[Finding], reason: WithdrawalReason) -> Iterator[Withdrawn]:
+        """Withdraw the verdicts on those of the findings that have one."""
         for finding in findings:
             if declared := self._declared.pop(growth.key(finding), None):
                 yield Withdrawn(growth.account(declared.finding, is_over=True), reason)
 
     def prove(self, growth: Growth, findings: Iterable[Finding]) -> Iterator[Leaking]:
-        """They have come near the limit, and a remedy has given their memory back. No later look corrects that."""
-        for finding in (each for each in findings if not each.is_ignored(self._ignore)):
-            self._proven.add(key := growth.key(finding))
-            if (before := self._declared.get(key)) is None or before.verdict != "leak":
+        """Declare findings leaks for good, since they came near the limit and a remedy gave their memory back."""
+        for finding in findings:
+            if finding.is_ignored(self._ignore):
+                continue
+            key = growth.key(finding)
+            self._proven.add(key)
+            earlier = self._verdict_on(growth, finding)
+            if earlier != "leak":
                 self._declared[key] = _Declared(growth.resource, finding, "leak")
-                yield Leaking(growth.account(finding, is_over=True), "leak", was_unconfirmed=before is not None)
+                yield Leaking(growth.account(finding, is_over=True), "leak", was_unconfirmed=earlier is not None)
 
     def correct(self, growth: Growth) -> Iterator[Withdrawn]:
-        """Withdraw what was said of this growth, and is no longer among its findings."""
+        """Withdraw the verdicts on what is no longer among the growth's findings."""
         current = {*map(growth.key, growth.findings), *self._proven}
-        said = [each.finding for each in self._declared.values() if each.resource == growth.resource]
-        yield from self.withdraw(growth, [each for each in said if growth.key(each) not in current], "corrected")
+        reported = [declared.finding for declared in self._declared.values() if declared.resource == growth.resource]
+        stale = [finding for finding in reported if growth.key(finding) not in current]
+        yield from self.withdraw(growth, stale, "corrected")
 
     def hand_over(self, ended: Growth, others: Iterable[Growth]) -> None:
-        """What was said of a growth that has ended stands for another that has the same finding."""
+        """Pass the verdicts of a growth that has ended to another growth that has the same finding."""
         for other in others:
             for key in self._declared.keys() & set(map(other.key, other.findings)):
                 if self._declared[key].resource == ended.resource:
                     self._declared[key] = self._declared[key]._replace(resource=other.resource)
+
+    def _verdict_on(self, growth: Growth, finding: Finding) -> Verdict | None:
+        declared = self._declared.get(growth.key(finding))
+        return declared.verdict if declared else None

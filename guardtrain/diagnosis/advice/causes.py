@@ -1,0 +1,241 @@
+"""The words for each cause. `CAUSES`, at the end, lists them all.
+
+Each function's docstring names the keys of `Finding.details` that it reads.
+"""
+
+from collections.abc import Callable
+
+from guardtrain.diagnosis.advice import allocator, compilation
+from guardtrain.diagnosis.advice.words import Words
+from guardtrain.policy.findings import Finding
+
+_KEPT_OPEN = {
+    "descriptors": Words("files or sockets are kept open", "close them, or open them in a with block"),
+    "threads": Words("threads are kept running", "stop or shut down each one when its work is done, or reuse one"),
+}
+_RULED_OUT = {
+    "containers": "the program's containers",
+    "some_containers": "the containers that the guard had time to search, and reference cycles",
+    "libraries": "the program's containers, libraries' globals and reference cycles",
+    "objects": "tensors, Python objects and reference cycles",
+    "heap": "tensors, Python objects, malloc and what malloc_trim gives back",
+    "compilation": "compilation, and the program's containers",
+}
+
+
+def _autograd_graph(finding: Finding) -> Words:
+    """Describe tensors that are kept with their graphs.
+
+    Details:
+        from_backward: Whether a ``.grad`` has a graph.
+        gains_entries: Whether the holder gets longer.
+    """
+    if finding.details.get("from_backward"):
+        return Words(
+            "backward(create_graph=True) makes a tensor and its .grad own each other",
+            "use torch.autograd.grad(..., create_graph=True), or set .grad = None after use",
+        )
+    if finding.path is None:
+        return Words(
+            "tensors stay alive with their autograd graphs. The guard found no Python object that holds them",
+            "a tensor and its graph may own each other. Have saved-tensor hooks return .detach(). "
+            "In an autograd Function, use ctx.save_for_backward",
+        )
+    if finding.details.get("gains_entries"):
+        return Words(
+            "tensors are kept, and each keeps its autograd graph alive",
+            "store .detach() or .item(), and clear it when it has been used",
+        )
+    return Words(
+        "each step's autograd graph is chained to the last one", "update it under torch.no_grad(), or store .detach()"
+    )
+
+
+def _retained_tensors(finding: Finding) -> Words:
+    """Describe tensors that are kept.
+
+    Details:
+        from_workers: Whether the tensors lie in shared memory.
+        gains_entries: Whether the holder gets longer.
+        container: The name of the holder's class.
+    """
+    if finding.path is None:
+        return Words(
+            "tensors stay alive. The guard found no Python object that holds them",
+            "look for an extension, a hook or a thread that is given them",
+        )
+    if finding.details.get("from_workers"):
+        return Words(
+            "batches from DataLoader workers are kept. Each holds shared memory and a file descriptor",
+            "keep only what you need of them, with .item() or .clone(). Clear it when it has been used",
+        )
+    if not finding.details.get("gains_entries"):
+        advice = "clear it when it has been used, or keep only its latest part"
+    elif str(finding.details.get("container")).lower().endswith("dict"):
+        advice = "clear it when it has been used. Or keep only the latest or the best few, or save them to disk"
+    else:
+        advice = "clear it when it has been used. Or keep only .item(), or bound it with deque(maxlen=...)"
+    return Words("tensors are kept and never let go", advice)
+
+
+def _metric_state(finding: Finding) -> Words:
+    """Describe a torchmetrics metric that is never reset.
+
+    Details:
+        pins_graphs: Whether the metric's state keeps autograd graphs alive.
+    """
+    advice = "call .reset() after .compute(). Or log the metric object itself, or use a binned form (thresholds=)"
+    if finding.details.get("pins_graphs"):
+        advice = f"update it with detached tensors. Also {advice}"
+    return Words("a metric keeps every update, and is never reset", advice)
+
+
+def _python_objects(finding: Finding) -> Words:
+    """Describe arrays, dicts, strings, open files or threads that are kept.
+
+    Details:
+        counted: The resource's name, if it is not memory.
+        entries_get_heavier: Whether the holder grows while its length stays the same.
+        library: The library that makes the objects.
+        has_memray: Whether memray is installed.
+    """
+    counted = str(finding.details.get("counted"))
+    if counted in _KEPT_OPEN:
+        return _KEPT_OPEN[counted]
+    if finding.path is None:
+        return Words(
+            f"small Python objects{_in_library(finding)} pile up. The guard found nothing that holds them",
+            _with_next_step(finding, "an extension may fail to release them"),
+        )
+    if finding.details.get("entries_get_heavier"):
+        return Words(
+            "its length stays the same, but more and more is stored in its entries",
+            "copy an entry before you add to it, or drop what was added once it has been used",
+        )
+    return Words(
+        "Python objects are kept and never let go", "clear it when it has been used, write it to disk, or bound it"
+    )
+
+
+def _reference_cycles(finding: Finding) -> Words:
+    """Describe garbage that waits for the collector."""
+    return Words(
+        "objects in reference cycles wait for a garbage collection that seldom or never comes",
+        "break the cycle (a weakref, or del the back reference), and leave the garbage collector on",
+    )
+
+
+def _dataloader_workers(finding: Finding) -> Words:
+    """Describe growth in DataLoader workers, for which no worker has found a cause in itself.
+
+    Details:
+        by_copying: Whether the workers only copy the pages that they share with their parent.
+    """
+    if finding.details.get("by_copying"):
+        return Words(
+            "forked DataLoader workers copy the pages of each Python object that they read (copy-on-write)",
+            "store the dataset in NumPy arrays, tensors or Arrow, not in lists or dicts of Python objects",
+        )
+    return Words(
+        "memory grows inside the DataLoader workers",
+        "look for a cache or list that the dataset or collate_fn fills. With num_workers=0 the guard can name it",
+    )
+
+
+def _native(finding: Finding) -> Words:
+    """Describe growth that no Python object or tensor accounts for.
+
+    Details:
+        is_profiling: Whether torch's profiler is recording.
+        on_device: Whether a device's memory grows outside torch's allocator.
+        counted: The resource's name, if it is not memory.
+        entries_get_heavier: Whether the holder grows while its length stays the same.
+        library: The library that allocates.
+        has_memray: Whether memray is installed.
+    """
+    if finding.details.get("is_profiling"):
+        return Words(
+            "native memory grows while torch's profiler is recording. The profiler keeps each event until it stops",
+            "stop the profiler after a few steps, or give it a schedule with repeat=1",
+        )
+    if finding.details.get("on_device"):
+        return Words(
+            "memory grows outside torch's allocator: in NCCL, another CUDA library, or another process",
+            "compare the processes in nvidia-smi, and update those libraries",
+        )
+    where = _in_library(finding)
+    if counted := finding.details.get("counted"):
+        what = "threads are started" if counted == "threads" else "files or sockets are opened"
+        return Words(f"{what}{where} and never closed. No Python object holds them", "close what this line opens")
+    if finding.path is None:
+        return Words(
+            f"native memory grows{where}, while no Python object or tensor does",
+            _with_next_step(finding, "look for a result that you must close or free, or a cache or buffer to bound"),
+        )
+    if finding.details.get("entries_get_heavier"):
+        return Words(
+            f"its entries take native memory{where} as they are used, and keep it",
+            "keep paths or bytes in it. Open each entry only for as long as you use it",
+        )
+    return Words(f"objects that own native memory{where} are kept", "close them, or let them go")
+
+
+def _unknown(finding: Finding) -> Words:
+    """Describe growth that fits no cause, or for which compilation is suspected but has not been tried yet.
+
+    Details:
+        child_process: The name of the process that grows, if it is no DataLoader worker.
+        ruled_out: A key of `_RULED_OUT`.
+        in_compiled_code: Whether compiled code may have made the allocations.
+        has_memray: Whether memray is installed.
+        counted: The resource's name, if it is not memory.
+    """
+    if name := finding.details.get("child_process"):
+        return Words(
+            f"memory grows in the child process {name!r}, which no DataLoader started",
+            f"look at what the child process {name!r} keeps. Or restart it now and then (maxtasksperchild in a Pool)",
+        )
+    if finding.recompiles is not None:
+        reason, fix, _ = compilation.describe_recompiles(finding.recompiles)
+        return Words(
+            f"not proved yet, but torch.compile keeps recompiling: {reason}",
+            f"{fix}. torch.compile keeps recompiling because {reason}",
+        )
+    if finding.details.get("in_compiled_code"):
+        advice = "compiled code is the suspect. The guard tries the next rung when the growth passes max_growth"
+    elif not finding.details.get("has_memray", True):
+        advice = "pip install memray and run again, to get the line and the library"
+    elif counted := finding.details.get("counted"):
+        listing = "threading.enumerate()" if counted == "threads" else "psutil.Process().open_files()"
+        advice = f"print {listing} after some steps, to see what stays"
+    else:
+        advice = "trace a few steps with guardtrain.MemoryProfiler, or run the job under memray"
+    ruled_out = _RULED_OUT[str(finding.details["ruled_out"])]
+    return Words("unknown", f"{advice}. Ruled out: {ruled_out}")
+
+
+def _in_library(finding: Finding) -> str:
+    library = finding.details.get("library")
+    return f" (in {library})" if library else ""
+
+
+def _with_next_step(finding: Finding, hint: str) -> str:
+    if library := finding.details.get("library"):
+        return f"{hint}. Or try another release of {library}"
+    if not finding.details.get("has_memray", True):
+        return f"{hint}. To get the line and the library, pip install memray and run again"
+    return hint
+
+
+CAUSES: dict[str, Callable[[Finding], Words]] = {
+    "compile": compilation.describe,
+    "autograd_graph": _autograd_graph,
+    "retained_tensors": _retained_tensors,
+    "metric_state": _metric_state,
+    "python_objects": _python_objects,
+    "reference_cycles": _reference_cycles,
+    "dataloader_workers": _dataloader_workers,
+    "allocator": allocator.describe,
+    "native": _native,
+    "unknown": _unknown,
+}

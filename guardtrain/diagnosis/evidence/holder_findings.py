@@ -1,0 +1,127 @@
+"""From a holder to a finding: its cause, its bound, and whether a library fills it.
+
+Where a function takes `live`, that is the program's objects by id, from a census that has not let go of them yet.
+"""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from guardtrain.diagnosis.census.classes import class_mentions
+from guardtrain.diagnosis.census.holders import Holder
+from guardtrain.diagnosis.census.tensors import GRAPH_SHARE
+from guardtrain.diagnosis.source.bounds import filled_share, find_bound
+from guardtrain.diagnosis.source.files import package_of
+from guardtrain.diagnosis.source.uses import Use, is_filled_by_user
+from guardtrain.policy.findings import Finding
+from guardtrain.sensing.resources.spec import ResourceSpec
+
+_TENSORS_SHARE = 1 / 2  # of a holder's gain, for the cause to be tensors and not Python objects
+_SHARED_MEMORY_SHARE = 1 / 2  # of a holder's tensors; with this much in shared memory, they are workers' batches
+
+_PLAIN_HOMES = ("builtins", "collections", "types", "argparse")
+
+
+def from_holder(holder: Holder, resource: ResourceSpec, steps: int) -> Finding:
+    """Return the finding for what a holder has gained in so many steps, as far as the census alone tells it."""
+    node = holder.node
+    cause, details = _cause_of(holder, resource)
+    is_chain = cause == "autograd_graph" and not holder.added
+    has_new_entries = holder.added > 0 and bool(holder.kinds) and not node.is_metric
+    return Finding(
+        cause,
+        rate=holder.gained.of(resource) / steps,
+        details={"container": node.kind, "gains_entries": holder.added > 0, **details},
+        path=holder.path,
+        kind=holder.kinds.most_common(1)[0][0] if has_new_entries else None,
+        bytes_per_step=holder.gained.memory(resource) / steps,
+        remaining_bound=_room_by_type(holder, resource),
+        age=node.length / holder.added * steps if holder.added and node.length else math.inf,
+        is_never_harmless=is_chain,
+        is_recountable=not is_chain,
+    )
+
+
+def room_until(holder: Holder, resource: ResourceSpec, most_entries: float) -> float:
+    """Return how much more a holder that gains entries can take before it has so many."""
+    entry = holder.gained.of(resource) / holder.added
+    return entry * (most_entries - (holder.node.length or 0))
+
+
+def with_bound(
+    finding: Finding, holder: Holder, uses: list[Use], live: dict[int, Any], resource: ResourceSpec
+) -> Finding:
+    """Add the bound that the user's source or the holder's entries show, unless the finding has one already."""
+    if math.isfinite(finding.remaining_bound) or finding.is_never_harmless:
+        return finding
+    node = holder.node
+    if holder.added:
+        bound = find_bound(holder, uses, live, node.length, finding.age) if node.length else 0
+        return replace(finding, remaining_bound=room_until(holder, resource, bound)) if bound else finding
+    held = node.total.of(resource)
+    if finding.cause == "retained_tensors" and node.rows:  # one tensor that is joined to again and again
+        bound = find_bound(holder, uses, live, node.rows, finding.age)
+        if bound:
+            return replace(finding, remaining_bound=held / node.rows * (bound - node.rows))
+    if share := filled_share(live.get(node.identity)):
+        is_cache = holder.path.root_kind == "data"
+        return replace(finding, remaining_bound=held * (1 / share - 1), is_sample_cache=is_cache)
+    return finding
+
+
+def with_owners(finding: Finding, holder: Holder, uses: list[Use], live: dict[int, Any]) -> Finding:
+    """Add the details that `advice.library_holders` needs: the libraries' classes on the way, and who fills it."""
+    library_classes = {
+        node.identity: f"{node.home.partition('.')[0].lstrip('_')}.{node.kind}"
+        for node in [*holder.trail, holder.node]
+        if not node.own_name and node.home not in _PLAIN_HOMES
+    }
+    is_users = is_filled_by_user(uses) or holder.node.is_metric or holder.owner.own_name
+    details: dict[str, str | bool | None] = {
+        "classes": " ".join(library_classes.values()),
+        "library_owner": None if is_users else _library_owner(holder, library_classes),
+        "is_attached": _is_attached_to_a_module(holder, live),
+    }
+    return replace(finding, details={**finding.details, **details})
+
+
+def _cause_of(holder: Holder, resource: ResourceSpec) -> tuple[str, dict[str, str | bool]]:
+    """Return the cause and its details, by the kind of bytes that the holder has gained."""
+    gained = holder.gained
+    size = gained.memory(resource)
+    tensors = gained.tensors(resource)
+    pins_graphs = size > 0 and gained.graph(resource) >= GRAPH_SHARE * size
+    if holder.node.is_metric:
+        return "metric_state", {"pins_graphs": pins_graphs}
+    if pins_graphs:
+        return "autograd_graph", {}
+    if size > 0 and tensors >= _TENSORS_SHARE * size:
+        return "retained_tensors", {"from_workers": gained.shared >= _SHARED_MEMORY_SHARE * tensors}
+    return "python_objects", {
+        "counted": resource.name if resource.is_count else False,
+        "entries_get_heavier": bool(holder.node.length) and not holder.added,
+    }
+
+
+def _room_by_type(holder: Holder, resource: ResourceSpec) -> float:
+    """Return how much more a ``deque(maxlen=...)`` or a bounded `lru_cache` can take. Other holders have no end."""
+    if holder.node.bound is None or holder.node.length is None:
+        return math.inf
+    return room_until(holder, resource, holder.node.bound) if holder.added else 0.0
+
+
+def _library_owner(holder: Holder, library_classes: dict[int, str]) -> str | None:
+    """Return the name of the library's class or package that has the holder as an attribute or a variable."""
+    if holder.owner.variables is not None:
+        return package_of(holder.owner.variables.filename)
+    if holder.owner.identity in library_classes:
+        return library_classes[holder.owner.identity]
+    return holder.path.names[0] if holder.path.root_kind == "library" else None
+
+
+def _is_attached_to_a_module(holder: Holder, live: dict[int, Any]) -> bool:
+    """Tell whether the holder was put on a module whose class knows nothing of it, as by ``self.linear.kept = []``."""
+    kind = type(live.get(holder.owner.identity))
+    return issubclass(kind, torch.nn.Module) and not class_mentions(kind, holder.path.names[-1])
