@@ -23,7 +23,9 @@ def test_a_heap_that_the_logits_fragment_is_trimmed_and_is_no_leak():
     assert "guardtrain:" not in done.stdout + done.stderr
     told = report_json("lightning_logs")
     assert told["ended"] == "finished"
-    assert {(event["kind"], event["diagnosis"]["cause"]) for event in told["events"]} <= {
+    if not told["events"]:
+        pytest.skip("the guard saw no growth: whether the heap fragments depends on its luck")
+    assert {(event["kind"], event["diagnosis"]["cause"]) for event in told["events"]} == {
         ("growth", "allocator"),
         ("release", "allocator"),
     }
