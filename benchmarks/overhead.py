@@ -32,8 +32,10 @@ from benchmarks.turns import alternate
 SCRIPTS = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", "")])
 VARIANTS = ["nothing", "empty callback", "MemoryMonitor", "MemoryGuard", "DeviceStatsMonitor", "TraceML"]
 TARGETS = {"DeviceStatsMonitor": 0.04, "TraceML": 0.25}  # the most that the guard may add, as a share of what they add
-GPU_WORK_SECONDS, GPU_TARGET = 0.009, 0.01
-TURN, WARM_UP_TURNS = 10, 20
+GPU_WORK_SECONDS = 0.009
+GPU_TARGET = 0.01  # the most that the guard may add, as a share of a step
+TURN = 10  # steps
+WARM_UP_TURNS = 20
 
 
 def make_callbacks(variant):
@@ -50,6 +52,8 @@ def make_callbacks(variant):
 
 
 class Model(L.LightningModule):
+    """A small model that trains in turns with another process."""
+
     def __init__(self, turn):
         super().__init__()
         self.net = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 10))
@@ -68,8 +72,9 @@ class Model(L.LightningModule):
 
 
 def keep_gpu_busy():
-    """By the clock, so that both of a pair take as long. It waits, or the guard's time would be hidden."""
-    until, matrix = time.perf_counter() + GPU_WORK_SECONDS, torch.ones(256, 256, device="cuda")
+    """Work for a fixed time, so that both of a pair take as long, and wait, or the guard's time would be hidden."""
+    until = time.perf_counter() + GPU_WORK_SECONDS
+    matrix = torch.ones(256, 256, device="cuda")
     while time.perf_counter() < until:
         matrix @ matrix
         torch.cuda.synchronize()
@@ -94,7 +99,7 @@ def train(accelerator, variant, turn):
 
 
 def measure(variant, accelerator, steps):
-    """Gives the seconds of a bare step, and what the variant adds to them."""
+    """Return the seconds of a bare step, and what the variant adds to them."""
     how = {"warm_up": WARM_UP_TURNS, "start": "fork", "by_wall_time": accelerator == "cuda"}
     times, _ = alternate(partial(train, accelerator), ["bare", variant], rounds=steps // TURN, steps=TURN, **how)
     bare = statistics.mean(times["bare"])
@@ -103,7 +108,7 @@ def measure(variant, accelerator, steps):
 
 @contextlib.contextmanager
 def traceml_aggregator():
-    """TraceML's own server, on loopback, if TraceML is installed. Its CPU time is not counted."""
+    """Run TraceML's own server, on loopback, if TraceML is installed. Its CPU time is not counted."""
     if not importlib.util.find_spec("traceml_ai"):
         yield
         return
@@ -140,14 +145,14 @@ def main():
     parser.add_argument("--accelerator", default="cpu", choices=["cpu", "cuda"])
     args = parser.parse_args()
     steps = args.steps or (3000 if args.accelerator == "cpu" else 500)
-    variants = [each for each in args.variants if each != "TraceML" or importlib.util.find_spec("traceml_ai")]
+    variants = [name for name in args.variants if name != "TraceML" or importlib.util.find_spec("traceml_ai")]
     results = {variant: [] for variant in variants}
     for _ in range(args.rounds):
         for variant in variants:
             fewer = 4 if variant == "DeviceStatsMonitor" else 1  # it is large enough to show in a shorter run
             results[variant].append(measure(variant, args.accelerator, steps // fewer))
-    bare = statistics.mean(each[0] for each in results[variants[0]])
-    added = {variant: mean_and_error([each[1] for each in rounds]) for variant, rounds in results.items()}
+    bare = statistics.mean(seconds for seconds, _ in results[variants[0]])
+    added = {variant: mean_and_error([extra for _, extra in rounds]) for variant, rounds in results.items()}
     print(f"a bare step takes {bare * 1e6:,.0f} µs; added to it, over {args.rounds} rounds:")
     for variant, (mean, error) in added.items():
         print(f"  {variant:20} {mean * 1e6:7.1f} ± {error * 1e6:.1f} µs")

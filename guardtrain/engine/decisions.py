@@ -10,7 +10,6 @@ from guardtrain.diagnosis import advice
 from guardtrain.diagnosis.diagnoser import Diagnoser
 from guardtrain.engine import out_of_memory, words
 from guardtrain.engine.event_log import EventLog
-from guardtrain.engine.files import write_for_step
 from guardtrain.engine.observe.observer import Observer
 from guardtrain.engine.stopping import Stopper
 from guardtrain.engine.training_loop import TrainingLoop
@@ -22,7 +21,9 @@ from guardtrain.remedies.release import Releaser
 
 
 class Decisions:
-    """What all ranks have to do together is only asked for here. The session has them agree on it.
+    """Shows the controller an observation, and hands each of its actions to the feature that carries it out.
+
+    What all ranks have to do together is only requested here. The session has them agree on it.
 
     Attributes:
         last_save: What became of the save after a failed allocation, for that failure's card.
@@ -31,6 +32,7 @@ class Decisions:
     def __init__(
         self,
         loop: TrainingLoop,
+        *,
         controller: Controller,
         observer: Observer,
         fallback: Fallback,
@@ -39,16 +41,25 @@ class Decisions:
         stopper: Stopper,
         events: EventLog,
     ) -> None:
-        self._loop, self._controller, self._observer, self._fallback = loop, controller, observer, fallback
-        self._diagnoser, self._checkpointer, self._stopper = diagnoser, checkpointer, stopper
-        self._events, self._faults = events, events.faults
+        self._loop = loop
+        self._controller = controller
+        self._observer = observer
+        self._fallback = fallback
+        self._diagnoser = diagnoser
+        self._checkpointer = checkpointer
+        self._stopper = stopper
+        self._events = events
+        self._faults = events.faults
         self._releaser = Releaser(observer.read_again)
         self.last_save = ResumePoint(None, [])
 
     def decide(
         self, moment: Moment, exhausted: str | None = None, validation: ValidationProgress | None = None
     ) -> None:
-        """After a fault in the decisions, they go on with no growth followed. A second fault ends them."""
+        """Look at the latest readings, and act.
+
+        After a fault, the decisions continue with no growth followed. A second fault ends them.
+        """
         for feature in (Feature.GROWTH, Feature.LIMITS):
             self._faults.isolate(feature, self._decide_and_act, moment, exhausted, validation)
             if not self._faults.is_off(feature):
@@ -58,9 +69,13 @@ class Decisions:
         self._observer.stop_sampling()
 
     def _decide_and_act(self, moment: Moment, exhausted: str | None, validation: ValidationProgress | None) -> None:
-        step, is_after_step = self._events.step, moment in ("step", "run_end")
-        diagnosed = self._diagnoser.advance(must_finish=moment == "run_end") if is_after_step else None
-        ladder = self._fallback.read(step) if is_after_step else self._fallback.position()
+        step = self._events.step
+        if moment in ("step", "run_end"):
+            diagnosed = self._diagnoser.advance(must_finish=moment == "run_end")
+            ladder = self._fallback.read(step)
+        else:
+            diagnosed = None
+            ladder = self._fallback.position()
         now = self._observer.observe(moment, step, ladder, diagnosed, exhausted, validation)
         inputs: deque[Observation | Result] = deque([now])
         while inputs:
@@ -80,7 +95,7 @@ class Decisions:
                 return self._faults.isolate(Feature.RELEASE, self._releaser.apply, action)
             case actions.Recycle():
                 self._diagnoser.close()
-                keeps_streams = self._loop.recycle()  # the job cannot go on if that fails half-way
+                keeps_streams = self._loop.recycle()  # not isolated: the job cannot continue after half of it
                 return Recycled(self._observer.read_new_workers(), keeps_streams)
             case actions.SetRung():
                 self._fallback.ask_for(action)
@@ -97,8 +112,9 @@ class Decisions:
             case actions.WarnOfLimit(reason):
                 self._stopper.warn(reason)
             case actions.ExplainOutOfMemory():
-                parts = (action, self._loop, self._events, self.last_save)
-                self._faults.isolate(Feature.OUT_OF_MEMORY, out_of_memory.record, *parts)
+                self._faults.isolate(
+                    Feature.OUT_OF_MEMORY, out_of_memory.record, action, self._loop, self._events, self.last_save
+                )
             case _:
                 return self._diagnoser.perform(action)
         return None
@@ -107,4 +123,4 @@ class Decisions:
         loop = self._loop
         explanation = advice.describe(cure.account.finding).explanation
         text = bug_report(cure, explanation, self._fallback.ladder, loop.program.model, loop.device)
-        return write_for_step(loop, step, "compile-report.txt", text.encode())
+        return loop.write_for_step(step, "compile-report.txt", text.encode())

@@ -1,4 +1,4 @@
-"""The account of a failed allocation."""
+"""Recognising a failed allocation, and explaining it."""
 
 import pickle
 
@@ -14,7 +14,6 @@ from guardtrain.diagnosis.advice.allocator import SEGMENTS_ADVICE
 from guardtrain.diagnosis.advice.cards import diagnosis_of, finding_rows
 from guardtrain.diagnosis.census.holders import largest
 from guardtrain.engine.event_log import EventLog
-from guardtrain.engine.files import write_for_step
 from guardtrain.engine.observe.observer import Observer
 from guardtrain.engine.training_loop import TrainingLoop
 from guardtrain.events import MemoryLimitReached
@@ -27,7 +26,7 @@ _DEVICE_SIGNS = ("out of memory", "_ALLOC_FAILED")
 
 
 def exhausted(error: BaseException, observer: Observer) -> str | None:
-    """The resource that ran out, if `error` is a failed allocation."""
+    """Return the resource that ran out, or None if the error is no failed allocation."""
     is_foreign = isinstance(error, (RuntimeError, OSError)) and not isinstance(error, MemoryLimitReached)
     text = str(error) if is_foreign else ""
     if isinstance(error, MemoryError) or any(sign in text for sign in _HOST_SIGNS):
@@ -38,11 +37,13 @@ def exhausted(error: BaseException, observer: Observer) -> str | None:
 
 
 def record(action: ExplainOutOfMemory, loop: TrainingLoop, events: EventLog, saved: ResumePoint) -> None:
-    spec, reading = BY_NAME[action.resource], action.reading
+    """Record the `oom` event, whose card says what filled the memory and what has been saved."""
+    spec = BY_NAME[action.resource]
+    reading = action.reading
     snapshot = events.faults.isolate(Feature.SNAPSHOT, _save_snapshot, loop, events.step) if spec.on_device else None
     state = loop.program.training_state()
-    parts = {"parameters": state.parameters, "gradients": state.gradients, "optimizer state": state.optimizer}
-    sizes = {name: amounts.of(spec) for name, amounts in parts.items()}
+    kept = {"parameters": state.parameters, "gradients": state.gradients, "optimizer state": state.optimizer}
+    sizes = {name: amounts.of(spec) for name, amounts in kept.items()}
     sizes["the rest"] = max(0.0, reading.level - sum(sizes.values()))
     history = (f"{format_size(level)} ({format_count(ago, 'step')} ago)" for ago, level in action.history)
     blame, rows = _culprit(action)
@@ -59,6 +60,7 @@ def record(action: ExplainOutOfMemory, loop: TrainingLoop, events: EventLog, sav
 
 
 def _culprit(action: ExplainOutOfMemory) -> tuple[str, Rows]:
+    """Return the words for what is to blame, and the card's rows on it."""
     rows = finding_rows(action.account.finding) if action.account else []
     if action.culprit == "leak":
         effect = "filled it" if action.has_filled_it else f"had taken {format_size(action.grown)} of it"
@@ -76,4 +78,4 @@ def _culprit(action: ExplainOutOfMemory) -> tuple[str, Rows]:
 def _save_snapshot(loop: TrainingLoop, step: int) -> str | None:
     if not torch.cuda.is_initialized() or torch.cuda.get_allocator_backend() != "native":
         return None
-    return write_for_step(loop, step, "oom.pickle", pickle.dumps(internals.allocator_snapshot()))
+    return loop.write_for_step(step, "oom.pickle", pickle.dumps(internals.allocator_snapshot()))

@@ -36,16 +36,18 @@ class _Explanation(NamedTuple):
     device: str | None = None
 
     def as_plain_data(self) -> list[Any]:
-        return [self.rank, self.card.headline, self.card.rows, self.diagnosis and asdict(self.diagnosis), self.device]
+        diagnosis = asdict(self.diagnosis) if self.diagnosis else None
+        return [self.rank, self.card.headline, self.card.rows, diagnosis, self.device]
 
-
-def _explanation_from(data: list[Any]) -> _Explanation:
-    rank, headline, rows, diagnosis, device = data
-    return _Explanation(rank, Card(headline, tuple(map(tuple, rows))), diagnosis and diagnosis_from(diagnosis), device)
+    @staticmethod
+    def from_plain_data(data: list[Any]) -> "_Explanation":
+        rank, headline, rows, diagnosis, device = data
+        card = Card(headline, tuple(map(tuple, rows)))
+        return _Explanation(rank, card, diagnosis_from(diagnosis) if diagnosis else None, device)
 
 
 class Stopper:
-    """Every rank has one.
+    """Ends this rank's run before a limit: it saves, says why, and makes the exception that the integration raises.
 
     Attributes:
         reason: Why this rank has to stop, if it does.
@@ -59,53 +61,71 @@ class Stopper:
         events: EventLog,
         account_of: Callable[[str], Account | None],
     ) -> None:
-        self._loop, self._ranks, self._checkpointer, self._account_of = loop, ranks, checkpointer, account_of
-        self._events, self._faults = events, events.faults
+        self._loop = loop
+        self._ranks = ranks
+        self._checkpointer = checkpointer
+        self._events = events
+        self._account_of = account_of
+        self._faults = events.faults
         self.reason: StopReason | None = None
 
     def warn(self, reason: StopReason) -> None:
-        told = self._explain(reason)
-        self._events.emit(Message("notice", told.card, told.diagnosis, device=told.device))
+        """Tell of a limit at which the run does not stop."""
+        explanation = self._explain(reason)
+        self._events.emit(Message("notice", explanation.card, explanation.diagnosis, device=explanation.device))
 
     def is_still_wanted(self) -> bool:
-        """By any rank. All call this and `stop` at the same step."""
-        return bool(self.first_not_none("stop", self.reason is not None or None))
+        """Tell whether any rank still has to stop. All ranks call this and `stop` at the same step."""
+        return self._is_true_on_any_rank("stop", self.reason is not None)
 
     def stop(self) -> MemoryLimitReached:
         """Save, record the `stop`, and return the exception to raise."""
-        reason, checkpointer, ranks = self.reason, self._checkpointer, self._ranks
-        fits = not self.first_not_none("no_room", (reason is not None and not reason.can_save) or None)
-        saved = checkpointer.save_at_stop(fits=fits) if ranks.are_together else None
-        if saved is None or not (ranks.are_together or saved.is_new):
-            is_its_task = reason is not None or self._loop.rank == 0
-            saved = checkpointer.save_at_once(fits=fits) if is_its_task else checkpointer.without_saving(_APART)
-        # Only now, since listing the largest holders takes memory too.
-        told = self.first_not_none("why", reason and self._explain(reason).as_plain_data())
-        self._faults.isolate(Feature.RESTART, ranks.prepare_restart, alone=not ranks.are_together)
-        unknown = _Explanation(self._loop.rank, Card("another rank is about to reach its limit."))
-        return self._record(_explanation_from(told) if told else unknown, saved, on_all_ranks=ranks.are_together)
+        saved = self._save()
+        # The explanation comes only now, since listing the largest holders takes memory too.
+        own = self._explain(self.reason).as_plain_data() if self.reason else None
+        first = self.first_not_none("why", own)
+        self._faults.isolate(Feature.RESTART, self._ranks.prepare_restart, alone=not self._ranks.are_together)
+        if first:
+            explanation = _Explanation.from_plain_data(first)
+        else:
+            explanation = _Explanation(self._loop.rank, Card("another rank is about to reach its limit."))
+        return self._record(explanation, saved, on_all_ranks=self._ranks.are_together)
 
     def stop_in_validation(self) -> MemoryLimitReached:
-        """The same on this rank alone, since ranks run different numbers of batches there."""
+        """Save and stop on this rank alone, since ranks run different numbers of validation batches."""
         assert self.reason is not None
         saved = self._checkpointer.save_at_once(fits=self.reason.can_save)
         self._faults.isolate(Feature.RESTART, self._ranks.prepare_restart, alone=True)
         return self._record(self._explain(self.reason), saved, on_all_ranks=False)
 
     def first_not_none(self, topic: str, own: Any) -> Any:
-        """As `Ranks.first_not_none`, but a rank that cannot hear the others gets its own."""
+        """Return the lowest rank's value that is not None. A rank that cannot hear the others gets its own."""
         try:
             return self._ranks.first_not_none(topic, own)
         except RanksApart:
             return own
 
-    def _record(self, told: _Explanation, saved: ResumePoint, *, on_all_ranks: bool) -> MemoryLimitReached:
-        where = f"on rank {told.rank} " if self._loop.world_size > 1 else ""
+    def _is_true_on_any_rank(self, topic: str, is_true: bool) -> bool:
+        return bool(self.first_not_none(topic, True if is_true else None))
+
+    def _save(self) -> ResumePoint:
+        lacks_room = self.reason is not None and not self.reason.can_save
+        fits = not self._is_true_on_any_rank("no_room", lacks_room)
+        if self._ranks.are_together:
+            saved = self._checkpointer.save_at_stop(fits=fits)
+            if self._ranks.are_together or saved.is_new:  # they may have parted during the save
+                return saved
+        if self.reason is not None or self._loop.rank == 0:
+            return self._checkpointer.save_at_once(fits=fits)
+        return self._checkpointer.without_saving(_APART)
+
+    def _record(self, explanation: _Explanation, saved: ResumePoint, *, on_all_ranks: bool) -> MemoryLimitReached:
+        where = f"on rank {explanation.rank} " if self._loop.world_size > 1 else ""
         message = Message(
             "stop",
-            Card.of(where + told.card.headline, [*told.card.rows, *saved.rows]),
-            told.diagnosis,
-            device=told.device,
+            Card.of(where + explanation.card.headline, [*explanation.card.rows, *saved.rows]),
+            explanation.diagnosis,
+            device=explanation.device,
             checkpoint=saved.path,
             lead=f"stopped after step {self._events.step:,}: ",
             on_all_ranks=on_all_ranks,
@@ -116,19 +136,19 @@ class Stopper:
         return error
 
     def _explain(self, reason: StopReason) -> _Explanation:
-        if (account := self._account_of(reason.resource)) is not None:
-            rows, diagnosis = finding_rows(account.finding), diagnosis_of(account)
-        else:
-            rows, diagnosis = [], None
+        account = self._account_of(reason.resource)
+        rows = finding_rows(account.finding) if account else []
+        diagnosis = diagnosis_of(account) if account else None
         if account is None or reason.is_in_validation:  # what grows by steps need not be what fills a validation run
-            rows.append(("Largest", self._faults.isolate(Feature.LARGEST_HOLDERS, self._largest, reason)))
+            rows.append(("Largest", self._faults.isolate(Feature.LARGEST_HOLDERS, self._list_largest, reason)))
         card = Card.of(words.describe_stop(reason), rows)
         return _Explanation(self._loop.rank, card, diagnosis, reason.reading.device)
 
-    def _largest(self, reason: StopReason) -> str:
+    def _list_largest(self, reason: StopReason) -> str:
         spec = BY_NAME[reason.resource]
         if spec.is_heap and 0 <= reason.reading.room < spec.rules.least_growth:
             return ""  # a census might pass the limit
-        spec = spec if spec.rules.is_diagnosed else BY_NAME[HOST]
+        if not spec.rules.is_diagnosed:
+            spec = BY_NAME[HOST]
         holders = largest(self._loop.program.census(), spec, _LARGEST_LISTED)
         return ", ".join(f"{path} {spec.format(size)}" for path, size in holders)

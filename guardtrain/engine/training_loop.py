@@ -1,9 +1,11 @@
-"""What the guard needs to know of the loop that it is in. Each adapter fills it in."""
+"""What the guard needs to know of the loop that it is in. Each integration fills it in."""
 
 import enum
+import posixpath
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import fsspec
 import torch
 
 from guardtrain.checkpoint.backend import CheckpointBackend
@@ -13,7 +15,7 @@ from guardtrain.policy.observations import Schedule
 
 
 class Due(enum.Flag):
-    """What the adapter has to have the session do before the job goes on."""
+    """What the integration has to have the session do before the next step."""
 
     NOTHING = 0
     CHECKPOINT = enum.auto()
@@ -27,14 +29,14 @@ class TrainingLoop:
 
     Attributes:
         stage: ``"fit"``, ``"validate"``, ``"test"`` or ``"predict"``. Only a fit is stopped.
-        checkpoints: How and where it is saved.
-        open_log: Opens this rank's log, or gives None if there is to be none.
-        name: Gives what tells it from the other runs in its log's folder.
+        checkpoints: How and where the job is saved.
+        open_log: Opens this rank's log, or returns None if there is to be none.
+        name: Returns what tells this run from the others in its log's folder.
         local_ranks: How many ranks the launcher says that the node has. A fit counts them.
         notices: What every rank has to tell as it starts.
         saved_state: The guard's state from the checkpoint that the run resumes, as it was stored.
-        recycle: Replaces the DataLoader workers, and tells whether the new ones carry on their random streams.
-        fit_name: That of the fit's record, if it has one.
+        recycle: Replaces the DataLoader workers, and tells whether the new ones continue their random streams.
+        fit_name: The name of the fit's record, if it has a record.
         log_job: The job's name in the log and in checkpoints, unless the `saved_state` has one.
     """
 
@@ -55,3 +57,15 @@ class TrainingLoop:
     recycle: Callable[[], bool] = lambda: False
     fit_name: str | None = None
     log_job: str | None = None
+
+    def write_for_step(self, step: int, name: str, content: bytes) -> str:
+        """Write a file that goes with an event into the run's folder, and return its path.
+
+        The step and the rank are put before the name's suffix.
+        """
+        stem, suffix = posixpath.splitext(name)
+        path = posixpath.join(self.checkpoints.folder, f"{stem}-step={step:08d}-rank={self.rank}{suffix}")
+        system, inner = fsspec.core.url_to_fs(path)
+        system.makedirs(posixpath.dirname(inner), exist_ok=True)
+        system.pipe_file(inner, content)
+        return path

@@ -19,7 +19,7 @@ def _libc() -> Any:
 
 @functools.cache
 def allocator_name() -> str:
-    """Whose malloc this process calls."""
+    """Return the name of the library whose malloc this process calls."""
     libc = _libc()
     if libc is None or not hasattr(libc, "gnu_get_libc_version"):
         return "system"
@@ -30,13 +30,19 @@ def allocator_name() -> str:
 
 
 def glibc() -> Any:
-    """The C library, if its malloc is the one in use."""
+    """Return the C library, if its malloc is the one in use."""
     return _libc() if allocator_name() == "glibc" else None
 
 
 def free_space() -> int | None:
-    """Writable bytes that malloc holds and nothing uses; None without glibc 2.30. Slow with many chunks."""
-    if glibc() is None or tuple(map(int, platform.libc_ver()[1].split(".")[:2])) < _COUNTS_ALL_SINCE:
+    """Return the writable bytes that malloc holds and nothing uses, or None without glibc 2.30.
+
+    This is slow on a heap with many chunks.
+    """
+    if glibc() is None:
+        return None
+    version = tuple(map(int, platform.libc_ver()[1].split(".")[:2]))
+    if version < _COUNTS_ALL_SINCE:
         return None
     totals = _TOTAL.findall(_malloc_info().rpartition(b"</heap>")[2])
     size = {(tag, kind): int(value) for tag, kind, value in totals}
@@ -47,9 +53,12 @@ def free_space() -> int | None:
 
 
 def _malloc_info() -> bytes:
-    libc, text, length = glibc(), ctypes.c_void_p(), ctypes.c_size_t()
+    libc = glibc()
+    text = ctypes.c_void_p()
+    length = ctypes.c_size_t()
     libc.open_memstream.restype = ctypes.c_void_p
-    if not (stream := ctypes.c_void_p(libc.open_memstream(ctypes.byref(text), ctypes.byref(length)))):
+    stream = ctypes.c_void_p(libc.open_memstream(ctypes.byref(text), ctypes.byref(length)))
+    if not stream:
         raise MemoryError
     libc.malloc_info(0, stream)
     libc.fclose(stream)
@@ -60,9 +69,12 @@ def _malloc_info() -> bytes:
 
 
 def in_use() -> int | None:
-    """Bytes that jemalloc or tcmalloc has handed out and not had back; None under any other malloc."""
-    libc, name, count = _libc(), allocator_name(), ctypes.c_size_t(1)
-    result, size = ctypes.byref(count), ctypes.c_size_t(ctypes.sizeof(count))
+    """Return the bytes that jemalloc or tcmalloc has handed out and not had back, or None under another malloc."""
+    libc = _libc()
+    name = allocator_name()
+    count = ctypes.c_size_t(1)
+    result = ctypes.byref(count)
+    size = ctypes.c_size_t(ctypes.sizeof(count))
     if name == "jemalloc":
         libc.mallctl(b"epoch", None, None, result, size)  # it refreshes the figures
         has_failed = libc.mallctl(b"stats.allocated", result, ctypes.byref(size), None, ctypes.c_size_t(0))
@@ -74,5 +86,6 @@ def in_use() -> int | None:
 
 
 def trim() -> None:
+    """Have glibc give its free pages back to the kernel."""
     if libc := glibc():
         libc.malloc_trim(0)

@@ -10,20 +10,21 @@ from typing import NamedTuple
 from guardtrain.common.faults import Faults, Feature
 from guardtrain.common.liveness import pid_namespace
 from guardtrain.common.sizes import KIB, MIB
-from guardtrain.sensing import heap, pace
-from guardtrain.sensing.limits import SLURM, Scope, find_scopes, mapped_under, read_ulimits, ulimit_scopes
+from guardtrain.sensing import heap, pacing
+from guardtrain.sensing.limits import SLURM, LimitScope, find_scopes, mapped_under, read_ulimits, ulimit_scopes
 from guardtrain.sensing.node import Peer
-from guardtrain.sensing.pace import Pace
-from guardtrain.sensing.process import GONE, PAGE, SandboxFiles, Usage, open_process, own_usage
+from guardtrain.sensing.pacing import LARGE_MOVE, Pacer
+from guardtrain.sensing.process import GONE, PAGE, OwnUsage, SandboxFiles, open_process, own_usage
 from guardtrain.sensing.workers import Workers, child_processes
 
 SHM = "/dev/shm"
-_LARGE_MOVE, _NEW_PEAK = 16 * MIB, 4 * MIB
-_LEAST_MOVE, _MOVE_SHARE = 4 * MIB, 0.02  # of the process, before malloc is asked anew for the log
-PYTHON_BLOCK_BYTES = 64  # a usual one of the small blocks that Python takes from arenas of its own
+PYTHON_BLOCK_BYTES = 64  # the usual size of the small blocks that Python takes from arenas of its own
+_NEW_PEAK_BYTES = 4 * MIB  # a peak that is less far above the last one is not worth a reading
+_FILLING_SHARE = 1 / 128  # descriptors or /dev/shm are busy if they lose this much of their room between two readings
 
 
 def descriptor_limit() -> float:
+    """Return how many files this process may have open."""
     if sys.platform == "win32":
         return math.inf
     import resource
@@ -33,12 +34,14 @@ def descriptor_limit() -> float:
 
 
 def shm_usage() -> tuple[int, float]:
-    """Bytes used in /dev/shm by anyone, and its size."""
+    """Return the bytes that anyone uses in /dev/shm, and its size."""
     try:
         stats = os.statvfs(SHM)
     except (OSError, AttributeError):
         return 0, math.inf
-    return (stats.f_blocks - stats.f_bavail) * stats.f_frsize, stats.f_blocks * stats.f_frsize or math.inf
+    used = (stats.f_blocks - stats.f_bavail) * stats.f_frsize
+    size = stats.f_blocks * stats.f_frsize
+    return used, size or math.inf
 
 
 class Bound(NamedTuple):
@@ -49,74 +52,93 @@ class Bound(NamedTuple):
         sharers: The other ranks in the scope.
     """
 
-    scope: Scope
+    scope: LimitScope
     limit: float
     sharers: list[Peer]
 
 
 class HostSensor:
-    """Holds the latest readings, in bytes. `read` takes the cheap ones each time, and the others on a time budget.
+    """Holds the latest readings of the host, in bytes. `read` takes the cheap ones each time, and others when due.
 
     Attributes:
         used: What the kernel cannot reclaim: anonymous and shared memory, workers counted once.
-        limit: `used` plus the room left in the tightest scope. An unenforced one counts only until it is passed.
-        sharers: The other ranks in that scope.
-        other_bound: The tightest enforced one, if that scope is not enforced; or else an unenforced one that is passed.
+        workers: The part of `used` that the `children` add.
         peak_rss: The highest RSS so far, or 0 if the system does not tell.
-        ulimits: Those on mapped memory that are set.
+        limit: `used` plus the room left in the tightest scope. An unenforced scope counts only until it is passed.
+        sharers: The other ranks in that `scope`.
+        other_bound: The tightest enforced bound, if `scope` is not enforced; or else an unenforced one that is passed.
+        ulimits: The limits on mapped memory that are set.
         asks_malloc: Whether `allocated` has malloc's own account to go by.
     """
 
     def __init__(self, local_ranks: int = 1, faults: Faults | None = None) -> None:
         self._isolate = (faults or Faults()).isolate  # so that one reading's failure need not cost the others
-        self._scopes, self._peers = find_scopes(), [Peer()] * (local_ranks - 1)
-        self.sharers = self._peers
+        self._scopes = find_scopes()
+        self._peers = [Peer()] * (local_ranks - 1)
         self._process = open_process(os.getpid())
         self.children = Workers(self._process)
-        self._detail_pace, self._limit_pace = Pace(share=0.001, busy_share=0.1), Pace(share=0.0005)
-        self._detail_at = self._limit_at = 0
-        self.used = self.rss = self.workers = self.shared = self.peak_rss = self.descriptors = self.shm_used = 0
-        self.limit = self.shm_limit = self.descriptor_limit = math.inf
-        self.scope = self._scopes[-1]
-        self.other_bound: Bound | None = None
+
+        self.used = 0
+        self.rss = 0
+        self.anonymous = 0
+        self.workers = 0
+
+        self._detail_pacer = Pacer(pacing.DETAIL)
+        self.shared = 0
+        self.peak_rss = 0
+        self.threads = 0
+        self.descriptors = 0
+        self.shm_used = 0
+        self.shm_limit = math.inf
         self.ulimits: dict[str, int] = {}
-        self._peaks_above = self._peaks_after = 0.0  # the highest RSS in KiB, and the count of page faults
-        self._otherwise_absent = 0.0
+        # Usage beyond either of these tells of a new peak.
+        self._most_maxrss_kib = 0.0
+        self._most_page_faults = 0.0
+
+        self._limit_pacer = Pacer(pacing.LIMIT)
+        self.limit = math.inf
+        self.descriptor_limit = math.inf
+        self.scope = self._scopes[-1]
+        self.sharers = self._peers
+        self.other_bound: Bound | None = None
+
+        self._free_pacer = Pacer(pacing.FREE_SPACE)
         self._free: int | None = None
-        self._free_pace, self._free_at = Pace(share=0.0001), 0
-        self.asks_malloc, self.threads, self.anonymous = False, 0, 0
+        self._otherwise_absent = 0.0
+        self.asks_malloc = False
 
     def read(self, *, exact: bool = False) -> None:
-        now = pace.now()
+        """Take a full reading. An `exact` one leaves nothing to a budget, and is slow."""
+        now = pacing.now()
         self.rss, self.anonymous = self._process.resident()
-        # A budget must not hide a fast change, so a large move forces the reading too.
-        if exact or now >= self._detail_pace.due_at or abs(self.rss - self._detail_at) > _LARGE_MOVE:
+        if exact or self._detail_pacer.is_due(now, self.rss):
             self._isolate(Feature.HOST_DETAIL, self._read_detail)
-        elif (usage := own_usage()).ru_maxrss > self._peaks_above or usage.ru_minflt > self._peaks_after:
-            self._isolate(Feature.HOST_DETAIL, self.read_peak)
+        else:
+            usage = own_usage()
+            if usage.ru_maxrss > self._most_maxrss_kib or usage.ru_minflt > self._most_page_faults:
+                self._isolate(Feature.HOST_DETAIL, self.read_peak)
         own = self.anonymous + self.shared
         if child_processes() or self.children.known:
-            self.workers = self._isolate(Feature.WORKERS, self.children.read, now, self.anonymous, own, exact) or 0
+            added = self._isolate(Feature.WORKERS, self.children.read, now, self.anonymous, own, exact=exact)
+            self.workers = added or 0
         self.used = own + self.workers
-        if exact or now >= self._limit_pace.due_at or abs(self.used - self._limit_at) > (self.limit - self.used) / 32:
+        if exact or self._limit_pacer.is_due(now, self.used, scale=self.limit - self.used):
             self._isolate(Feature.HOST_LIMIT, self._read_limit)
 
-    def read_own(self, usage: Usage) -> float:
-        """The cheap readings alone. Gives `used`, or infinity if they show that the others need a `read` too."""
+    def read_own(self, usage: OwnUsage) -> float:
+        """Take only the readings of a calm step. Return `used`, or infinity if a full reading is needed."""
         rss, anonymous = self._process.resident()
-        if (
-            usage.ru_maxrss > self._peaks_above
-            or usage.ru_minflt > self._peaks_after
-            or abs(rss - self._detail_at) > _LARGE_MOVE
-            or len(child_processes()) != len(self.children.known)
-        ):
+        has_peaked = usage.ru_maxrss > self._most_maxrss_kib or usage.ru_minflt > self._most_page_faults
+        has_moved = abs(rss - self._detail_pacer.gauge) > LARGE_MOVE
+        if has_peaked or has_moved or len(child_processes()) != len(self.children.known):
             return math.inf
-        self.rss, self.anonymous = rss, anonymous
-        self.used = used = anonymous + self.shared + self.workers
-        return used
+        self.rss = rss
+        self.anonymous = anonymous
+        self.used = anonymous + self.shared + self.workers
+        return self.used
 
     def used_now(self) -> int | None:
-        """For another thread: this process's anonymous memory is read anew, and nothing here is changed."""
+        """Return `used` with this process's anonymous memory read anew. It changes nothing, so any thread may call."""
         if isinstance(self._process, SandboxFiles):  # whose first reading is slow
             return None
         with contextlib.suppress(*GONE), contextlib.closing(open_process(os.getpid())) as process:
@@ -124,27 +146,33 @@ class HostSensor:
         return None
 
     def as_peer(self, rank: int) -> Peer:
-        return Peer(rank, os.getpid(), pid_namespace(), [each.cgroup for each in self._scopes if each.cgroup])
+        """Describe this rank to the others on its node."""
+        cgroups = [scope.cgroup for scope in self._scopes if scope.cgroup]
+        return Peer(rank, os.getpid(), pid_namespace(), cgroups)
 
     def share_node_with(self, peers: list[Peer]) -> None:
-        self._peers, self._limit_pace.due_at = peers, 0.0
+        """Note the other ranks on this node."""
+        self._peers = peers
+        self._limit_pacer.make_due()
 
     def read_peak(self) -> None:
-        """A peak has to be seen in its own step, so this notes which cheap figures will tell of the next."""
+        """Read the peak, and note which cheap figures will tell of the next, since it has to be seen in its step."""
         usage = own_usage()
         self.shared, self.peak_rss = self._process.detail()
-        self._peaks_above = usage.ru_maxrss + _NEW_PEAK / KIB
+        self._most_maxrss_kib = usage.ru_maxrss + _NEW_PEAK_BYTES / KIB
         # That counter may stand at the peak of the program that started this one. Then only page faults tell.
-        is_own = 0 < usage.ru_maxrss * KIB <= self.peak_rss + _NEW_PEAK
-        self._peaks_after = math.inf if is_own else usage.ru_minflt + _LARGE_MOVE / PAGE
+        is_own = 0 < usage.ru_maxrss * KIB <= self.peak_rss + _NEW_PEAK_BYTES
+        self._most_page_faults = math.inf if is_own else usage.ru_minflt + LARGE_MOVE / PAGE
 
     def allocated(self) -> int:
-        """Bytes that this process has asked for and not freed, touched or not. Only changes in it mean anything.
+        """Return the bytes that this process has asked for and not freed, touched or not.
 
-        It is far quieter than `used`, which malloc's holes move. Without malloc's account it is this
-        process's part of `used`.
+        Only changes in that figure mean anything. It is far quieter than `used`, which malloc's holes move. Without
+        malloc's account it is this process's part of `used`.
         """
-        mapped, free, in_use = self._process.mapped(), self._ask_for_free_space(), heap.in_use()
+        mapped = self._process.mapped()
+        free = self._ask_for_free_space()
+        in_use = heap.in_use()
         if mapped is not None and free is not None:
             private = mapped[1] - free
         elif in_use is not None:
@@ -156,75 +184,89 @@ class HostSensor:
         return private + self.shared
 
     def resident_free_space(self, *, may_be_old: bool = False) -> int:
-        """The part of `used` that malloc keeps and nothing uses. It is an estimate, and errs low."""
-        has_moved = abs(self.anonymous - self._free_at) > max(_LEAST_MOVE, _MOVE_SHARE * self.anonymous)
-        stands = may_be_old and not has_moved and pace.now() < self._free_pace.due_at
-        free = self._free if stands else self._ask_for_free_space()
-        if (mapped := self._process.mapped()) is None or free is None:
+        """Return a low estimate of the part of `used` that malloc keeps and nothing uses."""
+        if not may_be_old or self._free_pacer.is_due(pacing.now(), self.anonymous, scale=self.anonymous):
+            self._ask_for_free_space()
+        mapped = self._process.mapped()
+        if mapped is None or self._free is None:
             return 0
         # What a trim has given back is still free space to malloc. It shows as more memory that is mapped but absent.
         absent = mapped[1] - self._process.resident()[1]
-        trimmed = min(free, max(0, absent - self._otherwise_absent))
+        trimmed = min(self._free, max(0, absent - self._otherwise_absent))
         self._otherwise_absent = absent - trimmed
-        return int(free - trimmed)
+        return int(self._free - trimmed)
 
     def address_space(self) -> int | None:
+        """Return the sum of all address space and its private part, which moves whenever anything is mapped."""
         mapped = self._process.mapped()
         return None if mapped is None else sum(mapped)
 
     def mapped_and_limit(self, ulimit: str) -> tuple[int, float]:
+        """Return the figure that a ulimit bounds, and that limit."""
         return mapped_under(ulimit, self._process), self.ulimits.get(ulimit, math.inf)
 
     def close(self) -> None:
+        """Close the files that are kept open for reading."""
         self.children.close()
         self._process.close()
 
     def _ask_for_free_space(self) -> int | None:
-        """It is slow on a fragmented heap, so the answer is kept."""
-        self._free_pace.begin()
-        self._free, self._free_at = heap.free_space(), self.anonymous
-        self._free_pace.end()
+        """Ask malloc for its free space, and keep the answer, since asking is slow on a fragmented heap."""
+        self._free_pacer.begin(self.anonymous)
+        self._free = heap.free_space()
+        self._free_pacer.end()
         return self._free
 
     def _read_detail(self) -> None:
-        self._detail_pace.begin()
-        self._detail_at = self.rss
+        self._detail_pacer.begin(self.rss)
         self.read_peak()
-        if (ulimits := read_ulimits()) != self.ulimits:
-            self.ulimits, self._limit_pace.due_at = ulimits, 0.0
-        descriptors, shm_used = self.descriptors, self.shm_used
-        self.descriptors, self.threads = self._process.descriptors(), self._process.threads()
+        ulimits = read_ulimits()
+        if ulimits != self.ulimits:
+            self.ulimits = ulimits
+            self._limit_pacer.make_due()
+        descriptors_before = self.descriptors
+        shm_before = self.shm_used
+        self.descriptors = self._process.descriptors()
+        self.threads = self._process.threads()
         self.shm_used, self.shm_limit = shm_usage()
         # Either may have little room, as in a container's 64 MiB of /dev/shm.
-        is_filling = 128 * (self.descriptors - descriptors) > self.descriptor_limit - self.descriptors
-        self._detail_pace.end(moved=is_filling or 128 * (self.shm_used - shm_used) > self.shm_limit - self.shm_used)
+        descriptor_room = self.descriptor_limit - self.descriptors
+        are_descriptors_filling = self.descriptors - descriptors_before > _FILLING_SHARE * descriptor_room
+        is_shm_filling = self.shm_used - shm_before > _FILLING_SHARE * (self.shm_limit - self.shm_used)
+        self._detail_pacer.end(moved=are_descriptors_filling or is_shm_filling)
 
     def _read_limit(self) -> None:
-        self._limit_pace.begin()
-        self._limit_at = self.used
+        self._limit_pacer.begin(self.used)
         scopes = [*ulimit_scopes(self.ulimits, self._process), *self._scopes]
         bounds = sorted(map(self._read_bound, scopes), key=attrgetter("limit"))
-        tightest = bounds[0]
-        enforced = next(each for each in bounds if each.scope.is_enforced)
-        if tightest is enforced:
-            ruling, self.other_bound = enforced, None
-        elif tightest.limit > self.used:
-            ruling, self.other_bound = tightest, enforced
-        else:
-            # The job lives on beyond it. With no room left for good, nothing more would be diagnosed or saved.
-            ruling, self.other_bound = enforced, tightest
+        ruling, self.other_bound = _ruling_and_other(bounds, self.used)
         self.scope = ruling.scope
         self.sharers = ruling.sharers
         self.limit = max(self.used, ruling.limit)
         self.descriptor_limit = descriptor_limit()
-        self._limit_pace.end()
+        self._limit_pacer.end()
 
-    def _read_bound(self, scope: Scope) -> Bound:
-        room = scope.room(self._used_on_node() if scope.name == SLURM else self.used)
-        sharers = [] if scope.is_own else [each for each in self._peers if each.is_in(scope.cgroup)]
-        return Bound(scope, self.used + room, sharers)
+    def _read_bound(self, scope: LimitScope) -> Bound:
+        used = self._used_on_node() if scope.name == SLURM else self.used
+        sharers = [] if scope.is_own else [peer for peer in self._peers if peer.is_in(scope.cgroup)]
+        return Bound(scope, self.used + scope.room(used), sharers)
 
     def _used_on_node(self) -> int:
-        """Another rank's workers are taken to be like this one's, and so is all of it if it cannot be read."""
-        sizes = (each.anonymous() for each in self._peers)
-        return self.used + sum(size + self.workers if size else self.used for size in sizes)
+        """Add up the node's ranks. Their workers are taken to be like this rank's, and so is an unreadable rank."""
+        total = self.used
+        for peer in self._peers:
+            size = peer.anonymous()
+            total += size + self.workers if size else self.used
+        return total
+
+
+def _ruling_and_other(bounds: list[Bound], used: int) -> tuple[Bound, Bound | None]:
+    """Return the bound that counts as the limit, and `HostSensor.other_bound`. The tightest bound comes first."""
+    tightest = bounds[0]
+    if tightest.scope.is_enforced:
+        return tightest, None
+    enforced = next(bound for bound in bounds if bound.scope.is_enforced)
+    if tightest.limit > used:
+        return tightest, enforced
+    # The job lives on beyond that bound. With no room left for good, nothing more would be diagnosed or saved.
+    return enforced, tightest

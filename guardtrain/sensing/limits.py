@@ -14,21 +14,25 @@ from guardtrain.common.sizes import MIB
 from guardtrain.sensing import cgroups, process
 
 PROC = Path("/proc")
-ADDRESS_SPACE, DATA = "address-space (ulimit -v)", "data (ulimit -d)"
+ADDRESS_SPACE = "address-space (ulimit -v)"
+DATA = "data (ulimit -d)"
 SLURM = "Slurm"
-_PER_NODE, _PER_CPU, _CPUS = SLURM_VARIABLES = "SLURM_MEM_PER_NODE", "SLURM_MEM_PER_CPU", "SLURM_CPUS_ON_NODE"
+_PER_NODE = "SLURM_MEM_PER_NODE"
+_PER_CPU = "SLURM_MEM_PER_CPU"
+_CPUS = "SLURM_CPUS_ON_NODE"
+SLURM_VARIABLES = (_PER_NODE, _PER_CPU, _CPUS)
 _SLURM_LEEWAY = 1.25  # with AllowedRAMSpace, a site lets the cgroup have more than the job asked for
 # A job's cgroup is job_ID until Slurm 26.05. From then on it has an opaque name, in the scope of slurmstepd.
 _JOBS_CGROUP = re.compile(r"/job_|slurmstepd\.scope/[^/]+/")
 
 
 @dataclass(frozen=True)
-class Scope:
+class LimitScope:
     """A limit that this process shares with others, unless it `is_own`.
 
     Attributes:
-        room: Gives the bytes left in the scope now, from what this rank uses; Slurm's, from what the node's ranks do.
-        cgroup: The identity of its cgroup. The other shared ones bound the whole node.
+        room: Returns the bytes left in the scope now. It takes what this rank uses, or for Slurm what the node's do.
+        cgroup: The identity of the scope's cgroup. A shared scope that has none bounds the whole node.
         is_enforced: False if nothing is known to end a job that passes it.
     """
 
@@ -41,21 +45,21 @@ class Scope:
     is_enforced: bool = True
 
 
-def find_scopes() -> list[Scope]:
-    """Every limit that is shared, the machine's last."""
-    machine = Scope("machine", "physical memory", psutil.virtual_memory().total, _machine_room)
+def find_scopes() -> list[LimitScope]:
+    """Return every limit that is shared, the machine's last."""
+    machine = LimitScope("machine", "physical memory", psutil.virtual_memory().total, _machine_room)
     groups = [
-        Scope("container", each.source, each.capacity, each.room, cgroup=each.identity)
-        for each in cgroups.find_limits(PROC)
+        LimitScope("container", limit.source, limit.capacity, limit.room, cgroup=limit.identity)
+        for limit in cgroups.find_limits(PROC)
     ]
     allotted, source = slurm_allotment()
-    if not allotted or any(_enforces(each, allotted, machine.capacity) for each in groups):
+    if not allotted or any(_enforces(group, allotted, machine.capacity) for group in groups):
         return [*groups, machine]
-    return [*groups, Scope(SLURM, source, allotted, lambda used: allotted - used, is_enforced=False), machine]
+    return [*groups, LimitScope(SLURM, source, allotted, lambda used: allotted - used, is_enforced=False), machine]
 
 
 def slurm_allotment() -> tuple[int, str]:
-    """The bytes that Slurm has given the job on this node, or 0; and the variables that say so."""
+    """Return the bytes that Slurm has given the job on this node, or 0, and the variables that say so."""
 
     def number(name: str) -> int:
         text = os.environ.get(name, "")
@@ -67,7 +71,7 @@ def slurm_allotment() -> tuple[int, str]:
 
 
 def read_ulimits() -> dict[str, int]:
-    """Those that are set, of `ADDRESS_SPACE` and `DATA`. Only Linux enforces them on what malloc maps."""
+    """Return whichever of `ADDRESS_SPACE` and `DATA` is set. Only Linux enforces them on what malloc maps."""
     if sys.platform != "linux":
         return {}
     import resource
@@ -77,16 +81,21 @@ def read_ulimits() -> dict[str, int]:
 
 
 def mapped_under(ulimit: str, memory: process.ProcessMemory) -> int:
-    """The figure that it bounds."""
+    """Return the figure that a ulimit bounds."""
     everything, private = memory.mapped() or (0, 0)
     return everything if ulimit == ADDRESS_SPACE else private
 
 
-def ulimit_scopes(ulimits: Mapping[str, int], memory: process.ProcessMemory) -> list[Scope]:
+def ulimit_scopes(ulimits: Mapping[str, int], memory: process.ProcessMemory) -> list[LimitScope]:
+    """Return a scope for each ulimit that is set."""
+
     def room(name: str, used: int) -> int:
         return ulimits[name] - mapped_under(name, memory)
 
-    return [Scope(name, "this process's limits", size, partial(room, name), True) for name, size in ulimits.items()]
+    return [
+        LimitScope(name, "this process's limits", size, partial(room, name), is_own=True)
+        for name, size in ulimits.items()
+    ]
 
 
 def _machine_room(used: int) -> int:
@@ -98,11 +107,15 @@ def _machine_room(used: int) -> int:
     return psutil.virtual_memory().available
 
 
-def _enforces(group: Scope, allotted: int, machine: int) -> bool:
-    """A far wider cgroup may be the node's own, and then Slurm kills by polling, if at all."""
+def _enforces(group: LimitScope, allotted: int, machine: int) -> bool:
+    """Tell whether a cgroup enforces Slurm's allotment.
+
+    A far wider cgroup may be the node's own, and then Slurm kills by polling, if at all.
+    """
     is_slurms = bool(_JOBS_CGROUP.search(group.source)) and group.capacity < machine
     return is_slurms or group.capacity <= _SLURM_LEEWAY * allotted
 
 
 def is_address_space_limited() -> bool:
+    """Tell whether ``ulimit -v`` is set, under which a new thread takes much of the room."""
     return ADDRESS_SPACE in read_ulimits()

@@ -11,11 +11,11 @@ from guardtrain.sensing.process import GONE, open_process
 
 
 class Peer(NamedTuple):
-    """A rank. One that has not been heard from is taken to be in every scope.
+    """A rank on this node. A rank that has not been heard from is taken to be in every scope.
 
     Attributes:
-        pid_namespace: Containers may have the same host name, and then their process ids mean nothing to each other.
-        cgroups: The `identity` of each cgroup that bounds it.
+        pid_namespace: Where `pid` is valid. Containers may share a host name and still not see each other's processes.
+        cgroups: The `identity` of each cgroup that bounds the rank.
     """
 
     rank: int | None = None
@@ -24,10 +24,11 @@ class Peer(NamedTuple):
     cgroups: Sequence[str] | None = None
 
     def is_in(self, cgroup: str | None) -> bool:
+        """Tell whether the rank is in that cgroup. None stands for the whole node."""
         return cgroup is None or self.cgroups is None or cgroup in self.cgroups
 
     def anonymous(self) -> int | None:
-        """Its own memory: 0 if it has ended, and None if this process cannot read it."""
+        """Return the rank's anonymous memory: 0 if it has ended, and None if this process cannot read it."""
         if self.pid is None or self.pid_namespace != pid_namespace():
             return None
         try:

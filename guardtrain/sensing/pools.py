@@ -18,10 +18,12 @@ _MAPPING = re.compile(rb"([0-9a-f]+)-([0-9a-f]+) rw-p 0+ 00:00 ")
 
 
 def resident_by_pool() -> dict[range, int]:
-    """The resident bytes in each range of addresses. It takes some 10 ms a GiB."""
+    """Return the resident bytes in each pool, by its range of addresses. This takes some 10 ms a GiB."""
     if not USE_PROC or heap.allocator_name() not in ("glibc", "tcmalloc"):  # the others map everything in this way
         return {}
-    pools, mapping, resident = {}, None, 0
+    pools = {}
+    mapping = None
+    resident = 0
     # By the line, since the whole file has megabytes, which would show as a gain in this thread's heap.
     with open("/proc/self/smaps", "rb") as smaps:
         for line in smaps:
@@ -37,8 +39,9 @@ def resident_by_pool() -> dict[range, int]:
 
 
 def resident_in(pools: Iterable[range]) -> int:
-    """The same for a few of them, far sooner."""
-    pages, mincore = 0, ctypes.CDLL(None).mincore
+    """Return the resident bytes of some pools together. This is far quicker than `resident_by_pool`."""
+    mincore = ctypes.CDLL(None).mincore
+    pages = 0
     for pool in pools:
         flags = np.zeros(len(pool) // mmap.PAGESIZE, np.uint8)
         mincore(ctypes.c_void_p(pool.start), ctypes.c_size_t(len(pool)), ctypes.c_void_p(flags.ctypes.data))

@@ -12,10 +12,10 @@ from typing import Protocol
 
 import psutil
 
-from guardtrain.sensing import pace
+from guardtrain.sensing import pacing
 
 
-class Usage(Protocol):
+class OwnUsage(Protocol):
     """This process's count of page faults, and its highest RSS in KiB; 0 where unknown."""
 
     @property
@@ -25,7 +25,7 @@ class Usage(Protocol):
     def ru_maxrss(self) -> int: ...
 
 
-own_usage: Callable[[], Usage]
+own_usage: Callable[[], OwnUsage]
 if sys.platform == "linux":
     import resource
 
@@ -38,57 +38,66 @@ USE_PROC = sys.platform == "linux" and os.path.exists("/proc/self/statm")
 GONE = (OSError, psutil.Error, IndexError)  # what reading a process that has ended raises
 PAGE = os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else 4096
 
+_NUMBER = re.compile(rb"\d+")
+_MAPPING = re.compile(rb"^[0-9a-f]+-(?:\S+ +){4}\d+ *([^\n]*).*?^Rss: +(\d+).*?^Anonymous: +(\d+)", re.M | re.S)
+_SHARED_PATHS = (b"/dev/shm/", b"/dev/zero", b"/memfd:")
+_SANDBOX_LEAST_MOVE = 256 * PAGE  # of RSS, for the mapped files to be worth reading again
+
 
 def kib_field(text: bytes, name: bytes) -> int | None:
-    """The bytes of a ``Name:  123 kB`` line in a /proc file."""
+    """Return the bytes of a ``Name:  123 kB`` line in a /proc file."""
     start = text.find(b"\n" + name + b":")
     match = _NUMBER.search(text, start) if start >= 0 else None
     return int(match[0]) * 1024 if match else None
 
 
-_NUMBER = re.compile(rb"\d+")
-_MAPPING = re.compile(rb"^[0-9a-f]+-(?:\S+ +){4}\d+ *([^\n]*).*?^Rss: +(\d+).*?^Anonymous: +(\d+)", re.M | re.S)
-SHARED_PATHS = (b"/dev/shm/", b"/dev/zero", b"/memfd:")
-_PAGES_OF_NOTE = 256
-
-
 class ProcessMemory(Protocol):
+    """Reads one process's memory, in bytes."""
+
     def resident(self) -> tuple[int, int]:
-        """RSS, and its anonymous part. Cheap enough for every batch."""
+        """Return RSS, and its anonymous part. This is cheap enough for every batch."""
 
     def detail(self) -> tuple[int, int]:
-        """Resident shared memory, and the highest RSS so far; 0 where unknown."""
+        """Return the resident shared memory, and the highest RSS so far. Either is 0 where it is unknown."""
 
     def mapped(self) -> tuple[int, int] | None:
-        """All address space, and its private writable part, touched or not."""
+        """Return all address space, and its private writable part, touched or not."""
 
     def proportional(self) -> int:
-        """Unreclaimable memory, with pages that other processes share counted in part, or not at all. Slow."""
+        """Return the unreclaimable memory, with pages that others share counted in part or not at all. This is slow."""
 
     def lent(self, used: int) -> int:
-        """The part of `used` that its children's `proportional` counts too."""
+        """Return the part of `used` that the children's `proportional` counts too."""
 
     def faulted(self) -> float:
-        """The bytes of all its page faults, which no copying can exceed; infinite if unknown."""
+        """Return the bytes of all page faults, which no copying can exceed, or infinity if they are unknown."""
 
-    def descriptors(self) -> int: ...
+    def descriptors(self) -> int:
+        """Count the open files."""
 
-    def threads(self) -> int: ...
+    def threads(self) -> int:
+        """Count the threads."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Close what has been kept open."""
 
 
 class ProcFiles:
+    """Reads a process's memory from /proc. It keeps statm open, which makes `resident` take 2 µs."""
+
     def __init__(self, pid: int) -> None:
         self._folder = f"{PROC}/{pid}"
         self._statm = os.open(f"{self._folder}/statm", os.O_RDONLY)
-        self._text, self._resident = b"-", (0, 0)
+        self._text = b"-"
+        self._resident = (0, 0)
 
     def resident(self) -> tuple[int, int]:
-        if (text := os.pread(self._statm, 128, 0)) != self._text:
+        text = os.pread(self._statm, 128, 0)
+        if text != self._text:
             fields = text.split()
             rss = int(fields[1])
-            self._text, self._resident = text, (rss * PAGE, (rss - int(fields[2])) * PAGE)
+            self._text = text
+            self._resident = (rss * PAGE, (rss - int(fields[2])) * PAGE)
         return self._resident
 
     def detail(self) -> tuple[int, int]:
@@ -110,8 +119,9 @@ class ProcFiles:
         return max(0, used - self.proportional())
 
     def faulted(self) -> float:
-        # A sandbox may not count them, and then says 0.
-        return int(self._read("stat").rpartition(b")")[2].split()[7]) * PAGE or math.inf
+        fields_after_name = self._read("stat").rpartition(b")")[2].split()
+        minor_faults = int(fields_after_name[7])
+        return minor_faults * PAGE or math.inf  # a sandbox may not count them, and then says 0
 
     def descriptors(self) -> int:
         # Since Linux 6.2 the folder's size is the count.
@@ -132,16 +142,17 @@ class ProcFiles:
 
 
 class SandboxFiles(ProcFiles):
-    """gVisor's statm has only the totals. Mapped files are told apart by smaps, which is slow, so has a time budget."""
+    """Reads a process's memory under gVisor, whose statm has only totals. The slow smaps tells mapped files apart."""
 
     def __init__(self, pid: int) -> None:
         super().__init__(pid)
-        self._pace = pace.Pace(share=0.001, busy_share=0.05)
-        self._not_anonymous = self._shared = self._rss_then = 0
+        self._pacer = pacing.Pacer(pacing.SANDBOX_FILES)
+        self._not_anonymous = 0
+        self._shared = 0
 
     def resident(self) -> tuple[int, int]:
         rss = super().resident()[0]
-        if abs(rss - self._rss_then) > _PAGES_OF_NOTE * PAGE and pace.now() >= self._pace.due_at:
+        if abs(rss - self._pacer.gauge) > _SANDBOX_LEAST_MOVE and pacing.now() >= self._pacer.due_at:
             self._read_mappings(rss)
         return rss, max(0, rss - self._not_anonymous)
 
@@ -150,20 +161,23 @@ class SandboxFiles(ProcFiles):
 
     def mapped(self) -> tuple[int, int] | None:
         status = self._read("status")
-        everything, private = kib_field(status, b"VmSize"), kib_field(status, b"VmData")
+        everything = kib_field(status, b"VmSize")
+        private = kib_field(status, b"VmData")
         return (everything, private) if everything and private else None
 
     def _read_mappings(self, rss: int) -> None:
-        self._pace.begin()
-        before, self._rss_then = self._not_anonymous, rss
+        self._pacer.begin(rss)
+        before = self._not_anonymous
         with contextlib.suppress(FileNotFoundError), open(f"{self._folder}/smaps", "rb") as smaps:
             sizes = [(path, 1024 * (int(size) - int(own))) for path, size, own in _MAPPING.findall(smaps.read())]
             self._not_anonymous = sum(size for _, size in sizes)
-            self._shared = sum(size for path, size in sizes if path.startswith(SHARED_PATHS))
-        self._pace.end(moved=abs(self._not_anonymous - before) > _PAGES_OF_NOTE * PAGE)
+            self._shared = sum(size for path, size in sizes if path.startswith(_SHARED_PATHS))
+        self._pacer.end(moved=abs(self._not_anonymous - before) > _SANDBOX_LEAST_MOVE)
 
 
 class Portable:
+    """Reads a process's memory through psutil, where there is no /proc."""
+
     def __init__(self, pid: int) -> None:
         self._process = psutil.Process(pid)
 
@@ -202,12 +216,31 @@ class Portable:
 
 
 def own_entries(folder: str) -> frozenset[str]:
-    """This process's descriptors (``fd``) or threads (``task``), by number. Empty without /proc."""
+    """Return the numbers of this process's descriptors (``fd``) or threads (``task``), or none without /proc."""
     return frozenset(os.listdir(f"/proc/self/{folder}") if USE_PROC else ())
 
 
+def file_mappings() -> list[range]:
+    """Return the addresses at which files are mapped. Their pages are no part of `used` until they are written to."""
+    if not USE_PROC:
+        return []
+    mappings = []
+    with open("/proc/self/maps", "rb") as maps:
+        for line in maps:
+            addresses, *_, path = line.split(maxsplit=5)
+            if path.startswith(b"/") and not path.startswith(_SHARED_PATHS):
+                start, stop = addresses.split(b"-")
+                mappings.append(range(int(start, 16), int(stop, 16)))
+    return mappings
+
+
 def open_process(pid: int) -> ProcessMemory:
-    return (SandboxFiles if _is_sandboxed(PROC) else ProcFiles)(pid) if USE_PROC else Portable(pid)
+    """Return the reader of a process's memory that suits this system."""
+    if not USE_PROC:
+        return Portable(pid)
+    if _is_sandboxed(PROC):
+        return SandboxFiles(pid)
+    return ProcFiles(pid)
 
 
 @functools.cache

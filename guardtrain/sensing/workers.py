@@ -1,4 +1,9 @@
-"""The memory that DataLoader workers, and other `multiprocessing` children, add to their parent's."""
+"""The memory that DataLoader workers, and other `multiprocessing` children, add to their parent's.
+
+A forked worker's RSS includes every page that it still shares with its parent, and does not move when it copies one.
+So each worker has an `inherited` part, which is taken off its RSS. Reading RSS is cheap. Finding the inherited part
+takes a *count* of the shared pages, which is slow, and `pacing.py` says when one is made.
+"""
 
 import math
 import multiprocessing.process
@@ -6,15 +11,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from guardtrain.common.sizes import MIB
-from guardtrain.sensing import pace
-from guardtrain.sensing.copying import LARGE, UnseenCopies
-from guardtrain.sensing.pace import Pace
+from guardtrain.sensing import pacing
 from guardtrain.sensing.process import GONE, ProcessMemory, open_process
 
-_READINGS_TO_SHOW_CALM = 24
+LARGE = 768 * MIB  # in a smaller process, shared pages are counted whenever the budget allows
+_LEAST_RSS_MOVE = MIB / 4
+_LEAST_COPIED_BYTES = 2 * MIB  # less than this is the noise of a count
+_LEAST_COPIED_SHARE = 0.004  # a count's noise grows with the memory of the parent and its workers
 
 
 def child_processes() -> set[Any]:
+    """Return the processes that `multiprocessing` has started here and not yet joined."""
     # Not active_children(), which would reap a dead worker before its DataLoader can report it. Other ranks and
     # compiler processes are started without multiprocessing, so they are rightly not here.
     return multiprocessing.process._children  # type: ignore[attr-defined,no-any-return]
@@ -22,8 +29,14 @@ def child_processes() -> set[Any]:
 
 @dataclass
 class _Worker:
+    """One child process.
+
+    Attributes:
+        inherited: The part of its anonymous memory that it shares with the parent, and that is counted there.
+    """
+
     memory: ProcessMemory
-    inherited: float  # the part of its anonymous memory that it shares with the parent, so is counted there
+    inherited: float
     anonymous: int = 0
 
     @property
@@ -32,58 +45,121 @@ class _Worker:
 
 
 class Workers:
-    """Follows each worker's RSS, and corrects it for shared and copied pages. Both have a time budget."""
+    """Follows each worker's RSS, and corrects it for shared and copied pages.
+
+    Attributes:
+        known: The hashes of the children at the last reading.
+        is_calm: False while the workers are copying pages.
+    """
 
     def __init__(self, parent: ProcessMemory) -> None:
+        self.known: set[int] = set()
+        self.is_calm = True
         self._parent = parent
         self._workers: dict[int, _Worker] = {}
-        self.known: set[int] = set()  # while it is empty and there is no child, there is nothing to `read`
-        self._total = self._copied = 0
-        self._readings = self._moved_at = self._waits_until = 0  # there is one reading a batch
-        self._rss_pace = Pace(share=0.0005, busy_share=0.1)
-        self._correction_pace = Pace(share=0.0015, busy_share=0.15)
-        self.unseen = UnseenCopies(pace.now())
-        self.is_calm = True  # unless pages have been copied of late
+        self._total = 0
+        self._room = 0.0
+        self._rss_pacer = pacing.Pacer(pacing.WORKERS)
+        self._count_pacer = pacing.Pacer(pacing.SHARED_PAGES)
+        self._copied = 0  # since the counts last showed a move
+        # These three count calls of `read`, of which there is one a batch.
+        self._batches = 0
+        self._moved_at = 0
+        self._count_waits_until = 0
+        # These three are as of the last count, in a large process.
+        self._faulted_then = 0.0
+        self._parent_used_then = 0
+        self._counted_at = pacing.now()
 
     def by_process(self) -> dict[int, tuple[float, float]]:
-        """For each by its id: what it adds, and its anonymous RSS, which copy-on-write does not move."""
+        """Return, by process id, what each worker adds, and its anonymous RSS, which copy-on-write does not move."""
         return {pid: (worker.added, worker.anonymous) for pid, worker in self._workers.items()}
 
-    def read(self, now: float, parent_anonymous: int, parent_used: int, exact: bool) -> int:
+    def note_room(self, room: float) -> None:
+        """Note what is left under the host's limit, the user's own included."""
+        self._room = room
+
+    def read(self, now: float, parent_anonymous: int, parent_used: int, *, exact: bool) -> int:
+        """Return the bytes that the workers add, after taking the readings that are due."""
+        self._batches += 1
         children = child_processes()
         has_changed = set(map(hash, children)) != self.known
         if has_changed:
-            exact |= self._follow(list(children), parent_anonymous)
-            self.unseen.start(self._parent.faulted(), parent_used)  # a new process counts its faults from 0
-            self.is_calm = True
-        self._readings += 1
-        is_due = now >= self._correction_pace.due_at and self._readings >= self._waits_until
-        if exact or has_changed or now >= self._rss_pace.due_at or (is_due and not self.is_calm):
-            self._rss_pace.begin()
-            before = self._total
+            has_forks_of_server = self._follow(list(children), parent_anonymous, parent_used)
+            exact = exact or has_forks_of_server
+        is_count_due = now >= self._count_pacer.due_at and self._batches >= self._count_waits_until
+        follows_copying = is_count_due and not self.is_calm
+        if exact or has_changed or follows_copying or now >= self._rss_pacer.due_at:
             self._read_rss()
-            must_correct = exact or (is_due and self._may_have_copied(parent_used, now))
-            self._rss_pace.end(moved=abs(self._total - before) > MIB / 4)
-            if must_correct and self._workers:
-                self._correct(parent_used, now)
-            elif is_due and not self.is_calm:
+            must_count = exact or (is_count_due and self._may_have_copied(parent_used, now))
+            if must_count and self._workers:
+                self._count_shared_pages(parent_used, now)
+            elif follows_copying:
                 self._note_stillness()
         return self._total
 
     def close(self) -> None:
+        """Close the files of every worker."""
         while self._workers:
-            self._workers.popitem()[1].memory.close()
+            _, worker = self._workers.popitem()
+            worker.memory.close()
 
-    def _add_up(self) -> None:
-        self._total = int(sum(worker.added for worker in self._workers.values()))
+    def _follow(self, children: list[Any], parent_anonymous: int, parent_used: int) -> bool:
+        """Take up the new children, and drop those that have ended.
+
+        Return whether a new one is a fork of a server, with which it shares an unknown part.
+        """
+        self.known = set(map(hash, children))
+        self.is_calm = True
+        self._faulted_then = self._parent.faulted()  # a new process counts its faults from 0
+        self._parent_used_then = parent_used
+        methods = {child._popen.pid: child._popen.method for child in children if child._popen is not None}
+        for pid in self._workers.keys() - methods.keys():
+            self._workers.pop(pid).memory.close()
+        new = methods.keys() - self._workers.keys()
+        for pid in new:
+            try:
+                memory = open_process(pid)
+            except GONE:
+                continue
+            inherited = parent_anonymous if methods[pid] == "fork" else 0
+            self._workers[pid] = _Worker(memory, inherited)
+        return any(methods[pid] == "forkserver" for pid in new)
 
     def _read_rss(self) -> None:
+        self._rss_pacer.begin()
         for pid, worker in list(self._workers.items()):
             try:
                 worker.anonymous = worker.memory.resident()[1]
             except GONE:
                 self._workers.pop(pid).memory.close()
-        self._add_up()
+        self._rss_pacer.end(moved=abs(self._add_up()) > _LEAST_RSS_MOVE)
+
+    def _add_up(self) -> int:
+        """Update the total, and return by how much it has changed."""
+        before = self._total
+        self._total = int(sum(worker.added for worker in self._workers.values()))
+        return self._total - before
+
+    def _may_have_copied(self, parent_used: int, now: float) -> bool:
+        if parent_used < LARGE:
+            return True
+        unseen = self._most_unseen(parent_used)
+        if not self.is_calm:
+            return self._copied + unseen > self._least_copied(parent_used)
+        return pacing.is_count_of_large_process_due(
+            unseen=unseen,
+            size=parent_used,
+            room=self._room,
+            processes=1 + len(self._workers),
+            waited=now - self._counted_at,
+        )
+
+    def _most_unseen(self, parent_used: int) -> float:
+        """Return the most bytes that can have been copied since the last count."""
+        freed = max(0, self._parent_used_then - parent_used)  # what the parent has freed may live on in its workers
+        unseen = self._faulted() - self._faulted_then + freed
+        return math.inf if math.isnan(unseen) else unseen  # where faults are not known, both counts are infinite
 
     def _faulted(self) -> float:
         try:
@@ -91,55 +167,36 @@ class Workers:
         except GONE:
             return math.inf
 
-    def _may_have_copied(self, parent_used: int, now: float) -> bool:
-        if parent_used < LARGE:
-            return True
-        unseen = self.unseen.at_most(self._faulted(), parent_used)
-        if self.is_calm:
-            return self.unseen.need_a_count(unseen, parent_used, 1 + len(self._workers), now)
-        return self._copied + unseen > self._least_move(parent_used)
+    def _least_copied(self, parent_used: int) -> float:
+        return max(_LEAST_COPIED_BYTES, _LEAST_COPIED_SHARE * (parent_used + self._total))
 
-    def _least_move(self, parent_used: int) -> float:
-        return max(2 * MIB, 0.004 * (parent_used + self._total))
-
-    def _follow(self, children: list[Any], parent_anonymous: int) -> bool:
-        """Returns whether a new one is a fork of a server, with which it shares an unknown part."""
-        self.known = set(map(hash, children))
-        launchers = {child._popen.pid: child._popen for child in children if child._popen is not None}
-        for pid in self._workers.keys() - launchers.keys():
-            self._workers.pop(pid).memory.close()
-        for pid in (new := launchers.keys() - self._workers.keys()):
-            try:
-                memory = open_process(pid)
-            except GONE:
-                continue
-            self._workers[pid] = _Worker(memory, parent_anonymous if launchers[pid].method == "fork" else 0)
-        return any(launchers[pid].method == "forkserver" for pid in new)
-
-    def _correct(self, parent_used: int, now: float) -> None:
-        self._correction_pace.begin()
-        before = self._total
+    def _count_shared_pages(self, parent_used: int, now: float) -> None:
+        self._count_pacer.begin()
         try:
             # What the parent shares with its workers is already in its own figure.
             shared = self._parent.lent(parent_used) / len(self._workers)
             for worker in self._workers.values():
                 worker.inherited = worker.anonymous - (worker.memory.proportional() - shared)
         except GONE:
-            pass  # a worker ended in mid-reading; the next one drops it
-        self._add_up()
-        self._copied = max(0, self._copied + self._total - before)
+            pass  # a worker ended in mid-reading, and the next reading drops it
+        self._copied = max(0, self._copied + self._add_up())
         if parent_used >= LARGE:
-            self.unseen.note_count(self._faulted(), parent_used, now)
-        if self._copied > self._least_move(parent_used):
-            self.is_calm, self._copied, self._moved_at = False, 0, self._readings
-            self._correction_pace.end(moved=True)
-        elif self._correction_pace.is_early or self._note_stillness():
-            self._correction_pace.end()
+            self._faulted_then = self._faulted()
+            self._parent_used_then = parent_used
+            self._counted_at = now
+        if self._copied > self._least_copied(parent_used):
+            self.is_calm = False
+            self._copied = 0
+            self._moved_at = self._batches
+            self._count_pacer.end(moved=True)
+        elif self._count_pacer.is_early or self._note_stillness():
+            self._count_pacer.end()
 
     def _note_stillness(self) -> bool:
-        """Returns whether that shows calm. On a busy machine time passes with few batches, which is no sign of it."""
-        self._waits_until = self._moved_at + _READINGS_TO_SHOW_CALM
-        if self._readings < self._waits_until:
+        """Note that nothing has been copied, and return whether that has lasted for enough batches to show calm."""
+        self._count_waits_until = self._moved_at + pacing.BATCHES_TO_SHOW_CALM
+        if self._batches < self._count_waits_until:
             return False
-        self.is_calm, self._copied = True, 0
+        self.is_calm = True
+        self._copied = 0
         return True

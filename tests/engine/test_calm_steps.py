@@ -11,7 +11,7 @@ from guardtrain.policy.controller import Controller
 from guardtrain.policy.observations import Observation
 from guardtrain.sensing import host
 from guardtrain.sensing.host import HostSensor
-from guardtrain.sensing.samples import Samples
+from guardtrain.sensing.readers import Samples
 from tests.sensing.simulated_card import SimulatedCard
 from tests.training import MIB, Model, curves, fit, used_now
 

@@ -26,13 +26,16 @@ from guardtrain.policy.leaks import levelling
 from guardtrain.policy.leaks.verdicts import Verdicts
 from guardtrain.policy.tracker import GrowthTracker
 from guardtrain.ranks.voting import Ranks
+from guardtrain.report import markdown, picture
 from guardtrain.sensing import limits, process
+from tests.log.support import report_json
 from tests.training import (
     MIB,
     Model,
     assert_same_weights,
     batches,
     block,
+    curves,
     fit,
     keep_a_block,
     kinds,
@@ -75,6 +78,19 @@ def test_a_fault_costs_one_notice_and_no_weight(fault, monkeypatch):
     assert kinds(guard).count("notice") == 1
     assert ("leak" in kinds(guard)) == (fault not in ("unreadable statm", "bug in a diagnosis", "bug in a census"))
     assert_same_weights(model, bare)
+
+
+@pytest.mark.parametrize("place", [(markdown, "event_card"), (markdown, "at_a_glance"), (picture, "draw_summary")])
+def test_a_fault_in_a_card_or_the_summary_costs_the_log_no_record(place, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.delenv("GUARDTRAIN_STRICT")
+        patch.setattr(*place, failing(KeyError("bug")))
+        fit(Model(keep_a_block), guard := MemoryGuard(max_growth="12MiB", dirpath="log"), steps=100)
+    told = report_json("log")
+    assert sorted(kinds(guard)) == ["growth", "leak", "notice"]
+    assert [event["kind"] for event in told["events"]] == kinds(guard)
+    assert (told["ended"], told["diagnoses"][0]["holder"]) == ("finished", "model.kept")
+    assert len(curves("log")["memory/host/used_mib"]) == 100
 
 
 def test_faults_are_fatal_in_tests(monkeypatch):

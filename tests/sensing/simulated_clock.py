@@ -2,7 +2,7 @@
 
 import time
 
-from guardtrain.sensing import pace
+from guardtrain.sensing import pacing
 
 SECONDS_A_LOOK = 0.002  # the sensors look at the clock once or twice a batch, so this is a small model's step
 
@@ -11,9 +11,9 @@ class SimulatedClock:
     def __init__(self, monkeypatch):
         self._now = self._cpu_time = 0.0
         self.cpu_seconds_a_look = 0.00005  # what each reading with a budget seems to cost
-        monkeypatch.setattr(pace, "now", self.now)
-        monkeypatch.setattr(pace, "cpu_time", self.cpu_time)
-        monkeypatch.setattr("guardtrain.engine.observe.calm_steps.time", self._time_of_a_calm_step)
+        monkeypatch.setattr(pacing, "now", self.now)
+        monkeypatch.setattr(pacing, "cpu_time", self.cpu_time)
+        monkeypatch.setattr("guardtrain.engine.observe.observer.time", self._time_of_a_calm_step)
 
     def now(self):
         self._now += SECONDS_A_LOOK

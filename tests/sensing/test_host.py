@@ -84,7 +84,7 @@ def test_in_a_large_process_page_faults_bring_on_the_count_of_shared_pages(monke
     ours.send(True)
     ours.recv()
     sensor.read()
-    seen = sensor.children.read(math.inf, sensor.used - sensor.workers, sensor.used - sensor.workers, False)
+    seen = sensor.children.read(math.inf, sensor.used - sensor.workers, sensor.used - sensor.workers, exact=False)
     ours.send(False)
     worker.join()
     sensor.close()
@@ -95,7 +95,7 @@ def test_forks_of_a_server_are_not_each_counted_with_all_that_it_has_imported(mo
     monkeypatch.setattr("guardtrain.sensing.workers.LARGE", 0)
     workers = [SERVER.Process(target=time.sleep, args=(600,)) for _ in range(3)]
     with contextlib.closing(HostSensor()) as sensor:
-        sensor.children.unseen.room = math.inf
+        sensor.children.note_room(math.inf)
         for worker in workers:
             worker.start()
         sensor.read()

@@ -1,1 +1,1 @@
-"""The first part of a step, which turns readings into an `Observation`."""
+"""The first part of a step, which turns readings into an `Observation`. Start with `observer.py`."""

@@ -1,18 +1,28 @@
-"""Sensors in, an `Observation` out."""
+"""Reading the sensors after every batch, and turning the readings into an `Observation` for the controller.
+
+A step ends in one of two ways. Nearly every healthy step is *calm*, and ends in `Observer.end_calm_step`, which reads
+little and only adds a sample and a point of the log. Any other step gets a full reading in `Observer.end_step`, which
+tells whether the controller needs a *look* at it. `guardtrain/sensing/pacing.py` says what is read when.
+"""
 
 import contextlib
 import math
-import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from time import monotonic, time
+from typing import Any, NamedTuple, Protocol
 
 from guardtrain.checkpoint.cost import SaveCost
-from guardtrain.common.faults import Faults, Feature
+from guardtrain.common.faults import Feature
 from guardtrain.common.sizes import MIB
+from guardtrain.compiling.ladder import Ladder
 from guardtrain.compiling.parts import uses_flex_attention
+from guardtrain.engine.event_log import EventLog
+from guardtrain.engine.observe.calm_steps import NO_BAND, CalmSteps
 from guardtrain.engine.options import Options
 from guardtrain.engine.training_loop import TrainingLoop
 from guardtrain.log.format.curves import main_tag
+from guardtrain.log.write.point_buffer import Point
 from guardtrain.policy import thresholds
 from guardtrain.policy.checkpoint.limits import CalmBand
 from guardtrain.policy.observations import (
@@ -26,191 +36,295 @@ from guardtrain.policy.observations import (
     ValidationProgress,
 )
 from guardtrain.policy.settings import HOST
+from guardtrain.sensing import pacing, process
 from guardtrain.sensing.device import DeviceSensor, open_device
 from guardtrain.sensing.host import HostSensor
 from guardtrain.sensing.node import Peer
-from guardtrain.sensing.readers import ResourceReader
+from guardtrain.sensing.readers import ResourceReader, Samples
 from guardtrain.sensing.resources import RESOURCES
-from guardtrain.sensing.samples import Samples
 
-VALIDATION_ROOM_SHARE = 1 / 16  # of the room may be lost in a validation run before the next look
-MOST_STILL_STEPS = 256  # while no level moves, a rise would take thousands of steps to matter
-PACE_FIRST_STEP = 3  # the steps before it compile and warm up, so they say little of the pace
+VALIDATION_ROOM_SHARE = 1 / 16  # a validation run gets a look once it has lost this share of the room
+_FIRST_TIMED_STEP = 3  # the steps before it compile and warm up, so they say little of how long a step takes
 
 _USED = main_tag("host")
+_DISCARD: Callable[[Point], None] = deque[Point](maxlen=0).append
+
+
+class StepTimer(Protocol):
+    """What times the steps of compiled code."""
+
+    def end_step(self, is_slowed: bool) -> None:
+        """Note that a step has ended, and whether a diagnosis has slowed it."""
+
+
+class _Source(NamedTuple):
+    """A sensor that works, with the feature that its failure switches off and the readers that draw on it."""
+
+    feature: Feature
+    sensor: Any
+    readers: list[ResourceReader]
 
 
 class Observer:
     """Reads the sensors after every batch, and keeps a sample of each resource for every step.
 
     Attributes:
-        dense: The curves that have a point for every step.
-        highest_mib: The highest of those since `forget_highest`, on the host and the device. Not on rank 0.
+        readers: The reader of each resource, by its name.
         device_memory: The reader of the device's own memory, if there is a device.
-        most_used: Over the batches of this step, as is `most_allocated`.
-        calm_steps_left: For `CalmSteps`. A full reading ends them.
+        dense: The last step's point of the curves that have one for every step.
+        highest_mib: The highest of those since `forget_highest`, on the host and the device. Rank 0 does not keep it.
     """
 
-    def __init__(self, loop: TrainingLoop, options: Options, faults: Faults) -> None:
-        self._loop, self._options, self._faults = loop, options, faults
-        self.host = faults.isolate(Feature.HOST, HostSensor, loop.local_ranks, faults) if options.tracks else None
+    _ladder: Ladder  # it is set before the first calm step
+
+    def __init__(self, loop: TrainingLoop, options: Options, events: EventLog) -> None:
+        self._loop = loop
+        self._options = options
+        self._events = events
+        self._faults = events.faults
+
+        self.host: HostSensor | None = None
+        if options.tracks:
+            self.host = self._faults.isolate(Feature.HOST, HostSensor, loop.local_ranks, self._faults)
+        always_read = [spec for spec in RESOURCES if not spec.on_device and spec.applies is None]
+        self._on_host = [ResourceReader(spec, self.host) for spec in always_read]
+        self._occasional = [spec for spec in RESOURCES if spec.applies is not None]
+        self._has_occasional = False
+        self._sources = [_Source(Feature.HOST, self.host, self._on_host)] if self.host else []
+        self.readers = {reader.name: reader for reader in self._on_host}
+        self._host_memory = self.readers[HOST]
+        self._judged = list(self._on_host) if options.intervenes else []  # those that the controller is shown
+        self._judged_each_step = [reader for reader in self._judged if reader.spec.is_memory]
+        self._children = Samples()
+
         self.device: DeviceSensor | None = None
-        always = (each for each in RESOURCES if not each.on_device and each.applies is None)
-        self._on_host = on_host = [ResourceReader(each, self.host) for each in always]
-        self._occasional = [each for each in RESOURCES if each.applies is not None]
-        self._working: list[tuple[Feature, Any, list[ResourceReader]]] = (
-            [(Feature.HOST, self.host, on_host)] if self.host else []
-        )
-        self.readers = {each.name: each for each in on_host}
         self.device_memory: ResourceReader | None = None
-        self._judged = on_host[:] if options.intervenes else []
-        self._judged_each_step = [each for each in self._judged if each.spec.is_memory]
         self._allocated_tag = ""
-        self.calm_steps_left = 0
+        self._retries_before = 0
+        self._has_flex_attention: bool | None = None
+
+        self.steps_run = 0
         self.dense: dict[str, float] = {}
         self.highest_mib: tuple[int, ...] = (0, 0)
-        self._children = Samples()
-        self.most_used = self.most_allocated = 0
-        self.steps_run = self._retries_before = 0
-        self._pace_began: float | None = None
-        self._save_cost: SaveCost | None = None
-        if loop.checkpoints.writer and options.intervenes:
-            self._save_cost = SaveCost(
-                loop.checkpoints.folder,
-                loop.checkpoints.writer,
-                loop.program.training_state,
-                rank=loop.rank,
-                world_size=loop.world_size,
-            )
-        self._has_searched_model = self._has_flex_attention = False
+        self._most_used = 0  # over the batches of this step
+        self._most_allocated = 0  # on the device, over the batches of this step
+        self._timed_since: float | None = None
+
+        self._calm_steps = CalmSteps()
+        self._calm_steps_left = 0
+        self._host_band = NO_BAND
+        self._device_band = NO_BAND
+        self._timer: StepTimer | None = None
+        self._add_point = _DISCARD
+        self._own_usage = process.own_usage
+        self._page_faults = -1  # their count at the last reading, if that reading may stand for the next
+        self._logged = math.nan  # the last step's `used`, if another step with the same needs no more than its point
+
+        self._save_cost = _save_cost_of(loop) if options.intervenes else None
 
     def start(self) -> None:
+        """Take the reading before the first step."""
         self._find_device()
         self.read()
         self._prepare_look()
-        self.most_used = self.most_allocated = 0
+        self._most_used = 0
+        self._most_allocated = 0
         self._retries_before = self.device.retries if self.device else 0
         for reader in self.readers.values():
-            reader.resting = reader.last_seen = reader.level
+            reader.begin()
 
     def close(self) -> None:
+        """Close the sensors."""
         for sensor in (self.host, self.device):
             if sensor is not None:
                 sensor.close()
 
-    def read(self, validating: bool = False) -> None:
-        self.calm_steps_left = 0
-        for feature, sensor, readers in self._working:
+    # Calm steps. A step leaves the processor's caches cold, so each call and each object here costs a microsecond.
+
+    def allow_calm_steps(
+        self, bands: Mapping[str, CalmBand], most_steps: float, ladder: Ladder, timer: StepTimer | None
+    ) -> None:
+        """Begin a stretch of calm steps, after a step that had a full reading and left nothing to follow."""
+        if self.steps_run < thresholds.FIRST_STEPS or not self._can_read_less():
+            most_steps = 0
+        self._calm_steps.allow(self.readers.values(), self.steps_run, most_steps)
+        self._calm_steps_left = self._calm_steps.length
+        if not self._calm_steps_left:
+            return
+        self._host_band = self._calm_steps.band(self._host_memory, bands)
+        if self.device_memory is not None:
+            self._device_band = self._calm_steps.band(self.device_memory, bands)
+        log = None if self._faults.is_off(Feature.LOG) else self._events.log
+        self._add_point = log.add_calm_point if log else _DISCARD
+        self._ladder = ladder
+        self._timer = timer
+        self._page_faults = -1
+        self._logged = math.nan
+
+    def end_calm_step(self, step: int) -> bool:
+        """Count and log the step if it was calm, and return whether it was."""
+        if not self._calm_steps_left:
+            return False
+        usage = self._own_usage()
+        used = self._logged
+        if usage.ru_minflt != self._page_faults:
+            try:
+                used = self._host_memory.sensor.read_own(usage)
+            except Exception:
+                return False  # the full reading meets the fault too, and tells of it
+            if not self._ladder.is_unchanged:
+                return False
+        if used == self._logged:
+            self.steps_run += 1
+        elif self._take_in_if_calm(used):
+            may_repeat = self.device is None and self._most_used == used
+            self._logged = used if may_repeat and not self._ladder.is_in_use else math.nan
+            self._count_step()
+            if self._timer is not None:
+                self._timer.end_step(is_slowed=False)
+        else:
+            return False
+        # With no page fault the process cannot have grown, so the next step need not read. A sandbox may count none.
+        self._page_faults = usage.ru_minflt if used == self._logged and usage.ru_minflt else -1
+        self._calm_steps_left -= 1
+        self._events.step = step
+        self._add_point((time(), step, self.dense))
+        return True
+
+    def end_batch(self) -> None:
+        """Read after a training batch that ends no step."""
+        self._page_faults = -1
+        self._logged = math.nan
+        try:
+            if self._calm_steps_left and self._take_in_if_calm(self._host_memory.sensor.read_own(self._own_usage())):
+                return
+        except Exception:
+            pass  # the full reading meets the fault too, and tells of it
+        self.read()
+
+    def _can_read_less(self) -> bool:
+        """Tell whether calm steps would miss nothing. What a ulimit bounds moves with each step."""
+        sensors = 1 if self.device is None else 2
+        if self.host is None or len(self._sources) < sensors:
+            return False
+        return self.host.children.is_calm and not self._has_occasional
+
+    def _take_in_if_calm(self, used: float) -> bool:
+        if used > self._host_band.level:
+            return False
+        if self.device_memory is not None and not self._read_device_if_calm(self.device_memory):
+            return False
+        self._host_memory.level = used
+        self._host_memory.swing.level = used
+        self._most_used = max(self._most_used, int(used))
+        return True
+
+    def _read_device_if_calm(self, reader: ResourceReader) -> bool:
+        sensor = reader.sensor
+        peak = sensor.peak
+        try:
+            sensor.read()
+        except Exception:
+            return False
+        level, limit = reader.spec.read(sensor)
+        if level > self._device_band.level or limit < self._device_band.limit or sensor.peak != peak:
+            return False
+        reader.level = level
+        reader.swing.level = level
+        self._most_allocated = max(self._most_allocated, sensor.allocated)
+        return True
+
+    def _count_step(self) -> None:
+        """Sample what is read after every step. The rest is taken to stand still until its next reading."""
+        self.steps_run += 1
+        self.dense = {_USED: self._most_used / MIB} if self._most_used else {}
+        if self.device is not None:
+            self.dense[self._allocated_tag] = self._most_allocated / MIB
+        if self._loop.rank:
+            self.highest_mib = tuple(map(max, self.highest_mib, (self._most_used // MIB, self._most_allocated // MIB)))
+        self._most_used = 0
+        self._most_allocated = 0
+        for reader in self._judged_each_step:
+            reader.add_sample(self.steps_run)
+
+    # Full readings
+
+    def read(self, *, validating: bool = False) -> None:
+        """Take a full reading, which ends any stretch of calm steps."""
+        self._calm_steps_left = 0
+        for feature, sensor, readers in self._sources:
             try:
                 sensor.read()
                 for reader in readers:
-                    reader.level, reader.detected = reader.read(sensor)
-                    if reader.peak is not None:
-                        peak, above_now = reader.peak(sensor)
+                    reader.level, reader.detected = reader.spec.read(sensor)
+                    if reader.spec.peak is not None:
+                        peak, above_now = reader.spec.peak(sensor)
                         gain = reader.level - reader.resting if validating else None
                         reader.swing.observe(reader.level, peak, above_now, gain)
                         reader.has_validated |= validating
             except Exception as error:
-                self._working = [each for each in self._working if each[0] is not feature]
+                self._sources = [source for source in self._sources if source.feature is not feature]
                 self._faults.fail(feature, error)
-        if (host := self.host) is not None and host.used > self.most_used:
-            self.most_used = host.used
-        if (device := self.device) is not None and device.allocated > self.most_allocated:
-            self.most_allocated = device.allocated
-
-    def read_again(self, resource: str) -> Reading:
-        self.read()
-        return self.readers[resource].reading()
-
-    def read_new_workers(self) -> Reading:
-        if self.host is not None:
-            self._faults.isolate(Feature.HOST, self.host.read, exact=True)
-        return self.read_again(HOST)
-
-    def read_pools(self) -> tuple[float, float]:
-        """What is free in the device's private pools, and the room beside them."""
-        if self.device is None or self.device_memory is None:
-            return 0.0, math.inf
-        self._faults.isolate(Feature.DEVICE, self.device.read, exact=True)
-        return self.device.pooled, self.read_again(self.device_memory.name).room
+        if self.host is not None and self.host.used > self._most_used:
+            self._most_used = self.host.used
+        if self.device is not None and self.device.allocated > self._most_allocated:
+            self._most_allocated = self.device.allocated
 
     def end_step(self, calm_bands: Mapping[str, CalmBand]) -> bool:
-        """Take the step's last reading. Returns whether it is calm: too like the steps before to need a closer look."""
+        """Take a full reading after a step, and return whether the step needs a look."""
         self.read()
-        self.count_step()
+        self._count_step()
         steps = self.steps_run
         for reader in self._judged:
             reader.add_sample(steps)
         if self._judged and self.host is not None:
             self._children.add(steps, self.host.workers)
-        is_calm = steps > thresholds.FIRST_STEPS and (steps % thresholds.MOST_CALM_STEPS > 0 or self._stands_still())
+        is_routine = steps % thresholds.MOST_CALM_STEPS == 0
+        needs_look = steps <= thresholds.FIRST_STEPS or (is_routine and not self._can_look_wait())
         for reader in self._judged:
-            if (band := calm_bands.get(reader.name)) and not reader.end_step(band):
-                is_calm = False
-        if not is_calm:
+            band = calm_bands.get(reader.name)
+            if band and not reader.end_step(band):
+                needs_look = True
+        if needs_look:
             self._prepare_look()
-        return is_calm
-
-    def count_step(self) -> None:
-        """Sample what is read after every step. The rest is taken to stand still until its next reading."""
-        self.steps_run += 1
-        self.dense = {_USED: self.most_used / MIB} if self.most_used else {}
-        if self.device is not None:
-            self.dense[self._allocated_tag] = self.most_allocated / MIB
-        if self._loop.rank:
-            self.highest_mib = tuple(map(max, self.highest_mib, (self.most_used >> 20, self.most_allocated >> 20)))
-        self.most_used = self.most_allocated = 0
-        for reader in self._judged_each_step:
-            reader.add_sample(self.steps_run)
-
-    @property
-    def can_read_less(self) -> bool:
-        """Whether the next steps may do with `CalmSteps`. What is read only where it applies moves with each step."""
-        has_sensors = self.host is not None and len(self._working) == 1 + (self.device is not None)
-        is_usual = not any(each.name in self.readers for each in self._occasional)
-        return has_sensors and is_usual and self.host is not None and self.host.children.is_calm
+        return needs_look
 
     def end_validation_batch(self) -> bool:
-        """Returns whether it is calm: whether little of any room was lost since the last look."""
+        """Take a full reading after a validation batch, and return whether much of any room has gone since a look."""
         self.read(validating=True)
-        is_calm = True
+        needs_look = False
         for reader in self._judged:
-            if math.isnan(reader.after_first_batch):
-                reader.after_first_batch = reader.level
-            gain, reader.gathered = reader.level - reader.last_seen, reader.level - reader.after_first_batch
+            gain = reader.end_validation_batch()
             if gain > reader.spec.rules.unit and gain > VALIDATION_ROOM_SHARE * (reader.limit - reader.level):
-                is_calm = False
-        return is_calm
-
-    @contextlib.contextmanager
-    def saving(self) -> Iterator[Callable[[], None]]:
-        """Measures a save, whose peak is none of the job's. It gives a function to call if that has worked."""
-        cost, host, outcomes = self._save_cost, self.host, []
-        assert cost is not None
-        self._read_peak()
-        before = (host.peak_rss, host.anonymous) if host else (0, 0)
-        with cost.timed():
-            yield lambda: outcomes.append(True)
-        self.readers[HOST].swing.pass_over()
-        self._read_peak()
-        if outcomes:
-            cost.saved_at = self.steps_run
-        if outcomes and host is not None:
-            cost.note_memory(host, *before)
-
-    def has_room_to_save(self) -> bool:
-        """Another rank may have asked for it, or a validation run may have come between."""
-        self.read()
-        host, cost, saving = self.readers[HOST], self._save_cost, self._saving()
-        if cost is None or saving is None:
-            return False
-        return not (cost.writers_among(host.sharers) or saving.needs) or saving.fits(host.reading().enforced)
+                needs_look = True
+        return needs_look
 
     def end_cycle(self, *, after_validation: bool) -> None:
+        """Take a full reading at the end of an epoch or of a validation run."""
         self.read(validating=after_validation)
-        for reader in self.readers.values() if after_validation else ():
-            reader.swing.end_validation(kept=reader.level - reader.resting)
-            reader.gathered, reader.after_first_batch = 0.0, math.nan
+        if after_validation:
+            for reader in self.readers.values():
+                reader.end_validation()
+
+    def read_again(self, resource: str) -> Reading:
+        """Take a full reading, and return that of one resource."""
+        self.read()
+        return self.readers[resource].reading()
+
+    def read_new_workers(self) -> Reading:
+        """Return an exact reading of the host, after the workers have been replaced."""
+        if self.host is not None:
+            self._faults.isolate(Feature.HOST, self.host.read, exact=True)
+        return self.read_again(HOST)
+
+    def read_pools(self) -> tuple[float, float]:
+        """Return what is free in the device's private pools, and the room beside them."""
+        if self.device is None or self.device_memory is None:
+            return 0.0, math.inf
+        self._faults.isolate(Feature.DEVICE, self.device.read, exact=True)
+        return self.device.pooled, self.read_again(self.device_memory.name).room
+
+    # Looks
 
     def observe(
         self,
@@ -221,30 +335,158 @@ class Observer:
         exhausted: str | None = None,
         validation: ValidationProgress | None = None,
     ) -> Observation:
-        faults, host, cost = self._faults, self.readers[HOST], self._save_cost
+        """Build the controller's view of the latest readings, and hand over the samples since the last look."""
+        faults = self._faults
+        cost = self._save_cost
         children = self._children.take(self.steps_run) if self._judged else ()
+        has_children = any(children)
         if cost is not None:
-            faults.isolate(Feature.CHECKPOINT_SIZE, cost.estimate, self.steps_run, host.limit - host.level)
+            room = self._host_memory.limit - self._host_memory.level
+            faults.isolate(Feature.CHECKPOINT_SIZE, cost.estimate, self.steps_run, room)
         return Observation(
             moment,
             step,
-            readings={each.name: each.observe(moment) for each in self._judged},
-            samples={each.name: each.samples.take(self.steps_run) for each in self._judged},
+            readings={reader.name: reader.observe(moment) for reader in self._judged},
+            samples={reader.name: reader.samples.take(self.steps_run) for reader in self._judged},
             schedule=self._loop.schedule(),
             ladder=ladder,
-            children=children if any(children) else (),
+            children=children if has_children else (),
             allocator=self._allocator(ladder),
             checkpoint_bytes=cost.checkpoint_bytes if cost else 0.0,
-            saving=self._saving(),
+            saving=self._next_save(),
             validation=validation,
             diagnosed=diagnosed,
             exhausted=exhausted,
             can_follow=not faults.is_off(Feature.GROWTH),
             can_diagnose=not faults.is_off(Feature.DIAGNOSIS),
             can_release=not faults.is_off(Feature.RELEASE),
-            can_recycle=any(children) and bool(faults.isolate(Feature.RECYCLING, self._loop.can_recycle)),
+            can_recycle=has_children and bool(faults.isolate(Feature.RECYCLING, self._loop.can_recycle)),
             seconds_a_step=self._seconds_a_step(),
         )
+
+    def stop_sampling(self) -> None:
+        """Keep no more samples, since nothing will look at them."""
+        self._judged = []
+        self._judged_each_step = []
+
+    def _can_look_wait(self) -> bool:
+        """Tell whether a routine look can wait, since no level has moved by more than its noise since the last."""
+        self._find_device()
+        if self.steps_run % pacing.MOST_STEPS_BETWEEN_LOOKS == 0:
+            return False
+        return all(reader.stands_still for reader in self._judged)
+
+    def _prepare_look(self) -> None:
+        if self.steps_run == _FIRST_TIMED_STEP:
+            self._timed_since = monotonic()
+        self._find_device()  # a plain loop may start to use one at any time
+        self._find_occasional()
+        for reader in self.readers.values():
+            if reader.spec.option is not None:
+                reader.set_limits(getattr(self._options, reader.spec.option), self._options.max_growth)
+        if self.host is not None:
+            self.host.children.note_room(self._host_memory.limit - self.host.used)
+
+    def _find_occasional(self) -> None:
+        """Begin to read each resource that has come to apply, such as the address space under a new ulimit."""
+        if not self._judged or self.host is None:
+            return
+        for spec in self._occasional:
+            if spec.name not in self.readers and spec.applies and spec.applies(self.host):
+                reader = ResourceReader(spec, self.host)
+                self.readers[spec.name] = reader
+                self._on_host.append(reader)
+                self._judged.append(reader)
+                self._has_occasional = True
+                self.read()
+                reader.begin()
+
+    def _find_device(self) -> None:
+        if self.device is not None or not self._options.tracks:
+            return
+        sensor = self._faults.isolate(Feature.DEVICE, open_device, self._loop.device)
+        if sensor is None:
+            return
+        readers = [ResourceReader(spec, sensor, str(sensor.device)) for spec in RESOURCES if spec.on_device]
+        self.device = sensor
+        self.device_memory = next(reader for reader in readers if reader.spec.is_memory)
+        self._sources.append(_Source(Feature.DEVICE, sensor, readers))
+        self._allocated_tag = main_tag(sensor.device.type)
+        self.readers |= {reader.name: reader for reader in readers}
+        if self._judged:
+            self._judged = [self.readers[spec.name] for spec in RESOURCES if spec.name in self.readers]
+            self._judged_each_step.append(self.device_memory)
+
+    def _allocator(self, ladder: LadderReading) -> AllocatorReading | None:
+        device = self.device
+        if device is None or self.device_memory is None or not self._judged:
+            return None
+        if ladder.is_compiled and self._has_flex_attention is None:
+            self._has_flex_attention = uses_flex_attention(self._loop.program.model)
+        return AllocatorReading(
+            self.device_memory.name,
+            allocated=device.allocated,
+            reserved=device.reserved,
+            peak=device.peak,
+            other=device.other,
+            stranded=device.stranded,
+            retries=device.retries - self._retries_before,
+            has_flex_attention=bool(self._has_flex_attention),
+            pooled=device.pooled,
+        )
+
+    def _seconds_a_step(self) -> float | None:
+        steps = self.steps_run - _FIRST_TIMED_STEP
+        if self._timed_since is None or steps <= 0:
+            return None
+        return (monotonic() - self._timed_since) / steps
+
+    # Saves
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[Callable[[], None]]:
+        """Measure the save within the context, which gives a function to call if the save has worked."""
+        cost = self._save_cost
+        assert cost is not None
+        has_worked = False
+
+        def note_success() -> None:
+            nonlocal has_worked
+            has_worked = True
+
+        self._read_peak()
+        peak_before = self.host.peak_rss if self.host else 0
+        anonymous_before = self.host.anonymous if self.host else 0
+        with cost.timed():
+            yield note_success
+        self._host_memory.swing.pass_over()  # the save's peak is none of the job's
+        self._read_peak()
+        if has_worked:
+            cost.note_saved(self.steps_run)
+            if self.host is not None:
+                cost.note_memory(self.host, peak_before=peak_before, anonymous_before=anonymous_before)
+
+    def has_room_to_save(self) -> bool:
+        """Tell whether a save fits just now. Another rank may have asked for it, or a validation run come between."""
+        self.read()
+        saving = self._next_save()
+        if self._save_cost is None or saving is None:
+            return False
+        is_free = not self._save_cost.writers_among(self._host_memory.sharers) and not saving.needs
+        return is_free or saving.fits(self._host_memory.reading().enforced)
+
+    def _next_save(self) -> Saving | None:
+        if self._save_cost is None:
+            return None
+        host = self._host_memory
+        return self._save_cost.reading(self.steps_run, host.sharers, counts_files=host.detected < host.explicit)
+
+    def _read_peak(self) -> None:
+        if self.host is not None:
+            self._faults.isolate(Feature.HOST_DETAIL, self.host.read_peak)
+        self.read()
+
+    # For the log and the other ranks
 
     def levels_mib(self) -> tuple[int, int]:
         """Return what the host and the device use now."""
@@ -252,84 +494,29 @@ class Observer:
         allocated = self.device.allocated if self.device else 0
         return math.ceil(used / MIB), math.ceil(allocated / MIB)
 
-    def as_peer(self) -> Peer:
-        return self.host.as_peer(self._loop.rank) if self.host else Peer(self._loop.rank)
-
-    def share_node_with(self, peers: list[Peer]) -> None:
-        if self.host is not None:
-            self.host.share_node_with(peers)
-
     def forget_highest(self) -> None:
+        """Start `highest_mib` anew."""
         self.highest_mib = (0, 0)
 
     def host_free_space(self, *, may_be_old: bool) -> int:
-        """Slow with a fragmented heap."""
-        host = None if self._faults.is_off(Feature.HOST) else self.host
-        return host.resident_free_space(may_be_old=may_be_old) if host else 0
+        """Return the part of `used` that malloc keeps and nothing uses. This is slow on a fragmented heap."""
+        if self.host is None or self._faults.is_off(Feature.HOST):
+            return 0
+        return self.host.resident_free_space(may_be_old=may_be_old)
 
-    def stop_sampling(self) -> None:
-        self._judged, self._judged_each_step = [], []
+    def as_peer(self) -> Peer:
+        """Describe this rank to the others on its node."""
+        return self.host.as_peer(self._loop.rank) if self.host else Peer(self._loop.rank)
 
-    def _saving(self) -> Saving | None:
-        cost, host = self._save_cost, self.readers[HOST]
-        return cost.reading(self.steps_run, host.sharers, counts_files=host.detected < host.explicit) if cost else None
-
-    def _read_peak(self) -> None:
+    def share_node_with(self, peers: list[Peer]) -> None:
+        """Note the other ranks on this node."""
         if self.host is not None:
-            self._faults.isolate(Feature.HOST_DETAIL, self.host.read_peak)
-        self.read()
+            self.host.share_node_with(peers)
 
-    def _stands_still(self) -> bool:
-        """Whether a routine look can wait, since no level has moved by more than its noise since the last."""
-        self._find_device()
-        if self.steps_run % MOST_STILL_STEPS == 0:
-            return False
-        return all(each.stands_still for each in self._judged)
 
-    def _prepare_look(self) -> None:
-        if self.steps_run == PACE_FIRST_STEP:
-            self._pace_began = time.monotonic()
-        self._find_device()  # a plain loop may start to use one at any time
-        self._find_occasional()
-        for reader in self.readers.values():
-            if reader.spec.option is not None:
-                reader.set_limits(getattr(self._options, reader.spec.option), self._options.max_growth)
-        if self.host is not None:
-            self.host.children.unseen.room = self.readers[HOST].limit - self.host.used
-
-    def _find_occasional(self) -> None:
-        for spec in self._occasional if self._judged and self.host else ():
-            if spec.name not in self.readers and spec.applies and spec.applies(self.host):
-                self.readers[spec.name] = reader = ResourceReader(spec, self.host)
-                self._on_host.append(reader)
-                self._judged.append(reader)
-                self.read()
-                reader.resting = reader.last_seen = reader.level
-
-    def _find_device(self) -> None:
-        if self.device is not None or not self._options.tracks:
-            return
-        self.device = sensor = self._faults.isolate(Feature.DEVICE, open_device, self._loop.device)
-        if sensor is None:
-            return
-        on_device = [ResourceReader(each, sensor, str(sensor.device)) for each in RESOURCES if each.on_device]
-        self._working.append((Feature.DEVICE, sensor, on_device))
-        self.device_memory = next(each for each in on_device if each.spec.is_memory)
-        self._allocated_tag = main_tag(sensor.device.type)
-        self.readers |= {each.name: each for each in on_device}
-        if self._judged:
-            self._judged = [self.readers[each.name] for each in RESOURCES if each.name in self.readers]
-            self._judged_each_step.append(self.device_memory)
-
-    def _allocator(self, ladder: LadderReading) -> AllocatorReading | None:
-        if (device := self.device) is None or self.device_memory is None or not self._judged:
-            return None
-        if ladder.is_compiled and not self._has_searched_model:
-            self._has_searched_model, self._has_flex_attention = True, uses_flex_attention(self._loop.program.model)
-        sizes = (device.allocated, device.reserved, device.peak, device.other, device.stranded)
-        retries = device.retries - self._retries_before
-        return AllocatorReading(self.device_memory.name, *sizes, retries, self._has_flex_attention, device.pooled)
-
-    def _seconds_a_step(self) -> float | None:
-        steps = self.steps_run - PACE_FIRST_STEP
-        return (time.monotonic() - self._pace_began) / steps if self._pace_began and steps > 0 else None
+def _save_cost_of(loop: TrainingLoop) -> SaveCost | None:
+    backend = loop.checkpoints
+    if backend.writer is None:
+        return None
+    weigh = loop.program.training_state
+    return SaveCost(backend.folder, backend.writer, weigh, rank=loop.rank, world_size=loop.world_size)

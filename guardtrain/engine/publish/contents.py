@@ -1,6 +1,5 @@
 """Weighing what the memory consists of, now and then, for the log."""
 
-import math
 from collections.abc import Iterable
 
 import torch
@@ -9,98 +8,113 @@ from torch.nn.parameter import is_lazy
 from guardtrain.common.sizes import MIB
 from guardtrain.diagnosis.program import Program
 from guardtrain.engine.observe.observer import Observer
-from guardtrain.engine.publish.spacing import Spacing
 from guardtrain.log.write.run_log import RunLog
 from guardtrain.policy.findings import HolderPath
 from guardtrain.policy.reports import Account
 from guardtrain.profiling.storages import storages_of
-from guardtrain.sensing import pace
-from guardtrain.sensing.mapped_files import file_mappings
+from guardtrain.sensing import pacing
+from guardtrain.sensing.process import file_mappings
 from guardtrain.torch_internals import without_torch_function
 
-_MOST_HOLDERS = 8
-_NOT_WEIGHABLE = ("native", "compile")  # a census does not see their bytes
+_MOST_HOLDERS = 8  # each is a layer of the chart
+_NOT_WEIGHABLE = ("native", "compile")  # a census does not see the bytes of these causes
+_TRAINING_STATE = ("parameters", "buffers", "gradients", "optimizer")
 
 
 class ContentsMeter:
-    """A weighing has a time budget, which is larger while memory reaches new heights."""
+    """Logs the sizes of the training state, of malloc's free space, and of the holders that have been named."""
 
     def __init__(self, program: Program, observer: Observer) -> None:
-        self._program, self._observer = program, observer
-        self._spacing = Spacing()
-        self._calm, self._rising = pace.Pace(share=0.0001, busy_share=0.002), pace.Pace(share=0.02)
-        self._at_phases = pace.Pace(share=0.001, busy_share=0.1)
-        self._rates: dict[HolderPath, dict[bool, float]] = {}  # by whether it is on the device
+        self._program = program
+        self._observer = observer
+        self._spacing = pacing.RecordSpacing()
+        self._pacer = pacing.Pacer(pacing.CONTENTS)
+        self._phase_pacer = pacing.Pacer(pacing.HOLDERS)
+        self._rates: dict[HolderPath, dict[bool, float]] = {}  # by whether the growth is on the device
         self._too_large: set[HolderPath] = set()
-        self._is_due = False
+        self._is_wanted = False
 
     def follow(self, accounts: list[Account]) -> None:
-        """A holder stays among the contents once it has been named, whether or not it still grows."""
+        """Add these growths' holders to the contents. A holder stays there, whether or not it still grows."""
         for account in accounts:
-            finding, path = account.finding, account.finding.path
-            is_weighable = path is not None and not finding.is_in_children and finding.cause not in _NOT_WEIGHABLE
-            if path and is_weighable and (path in self._rates or len(self._rates) < _MOST_HOLDERS):
-                self._is_due |= path not in self._rates
-                on_device = account.reading.device != "cpu"
-                self._rates.setdefault(path, {})[on_device] = finding.bytes_per_step or finding.rate
+            finding = account.finding
+            if not finding.path or finding.is_in_children or finding.cause in _NOT_WEIGHABLE:
+                continue
+            if finding.path not in self._rates:
+                if len(self._rates) >= _MOST_HOLDERS:
+                    continue
+                self._rates[finding.path] = {}
+                self._is_wanted = True
+            on_device = account.reading.device != "cpu"
+            self._rates[finding.path][on_device] = finding.bytes_per_step or finding.rate
 
-    def look(self, log: RunLog, step: int) -> None:
-        steps, levels = self._observer.steps_run, self._observer.levels_mib()
+    def weigh_if_due(self, log: RunLog, step: int) -> None:
+        """Log the contents, if a holder is new, or memory is at a new height, or they have waited for long enough."""
+        steps = self._observer.steps_run
+        levels = self._observer.levels_mib()
         if self._spacing.has_risen(levels):
-            due_at = self._rising.due_at
+            is_due = pacing.now() >= self._pacer.busy_due_at
         else:
-            due_at = self._calm.due_at if self._spacing.has_waited(steps) else math.inf
-        if self._is_due or (due_at < math.inf and pace.now() >= due_at):
-            self._weigh_within(log, step, self._calm, self._rising)
-            self._spacing.note(steps, levels)
-            self._is_due = False
+            is_due = self._spacing.has_waited(steps) and pacing.now() >= self._pacer.due_at
+        if is_due or self._is_wanted:
+            self._pacer.begin()
+            self._weigh(log, step)
+            self._pacer.end()
+            self._spacing.note_record(steps, levels)
+            self._is_wanted = False
 
     def end_phase(self, log: RunLog, step: int) -> None:
-        """The next `look` weighs too."""
-        if self._rates and not self._is_due and pace.now() >= self._at_phases.due_at:
-            self._weigh_within(log, step, self._at_phases)
-            self._is_due = True
-
-    def _weigh_within(self, log: RunLog, step: int, *budgets: pace.Pace) -> None:
-        for budget in budgets:
-            budget.begin()
-        self._weigh(log, step)
-        for budget in budgets:
-            budget.end()
+        """Log the contents as a phase ends, and again at the next chance, if any holder has been named."""
+        if self._rates and not self._is_wanted and pacing.now() >= self._phase_pacer.due_at:
+            self._phase_pacer.begin()
+            self._weigh(log, step)
+            self._phase_pacer.end()
+            self._is_wanted = True
 
     def _weigh(self, log: RunLog, step: int) -> None:
-        state, device = self._program.training_state(), self._observer.device
-        own = host.used - host.workers if (host := self._observer.host) else 0
-        paths = [each for each in self._rates if each not in self._too_large]
+        host = self._observer.host
+        device = self._observer.device
+        state = self._program.training_state()
+        paths = [path for path in self._rates if path not in self._too_large]
         weighed = self._program.weigh(paths, exempt=state.storages) if paths else {}
         held = {path: amounts for path, amounts in weighed.items() if amounts is not None}
         self._too_large |= weighed.keys() - held.keys()
-        training = {name: getattr(state, name) for name in ("parameters", "buffers", "gradients", "optimizer")}
-        for on_device in (False, True) if device else (False,):
-            parts = {name: each.device if on_device else each.host for name, each in training.items()}
-            parts["process"] = device.allocated if device and on_device else own
-            if not on_device:
-                parts["parameters"] -= _in_files(self._program.model.parameters())
-                parts["buffers"] -= _in_files(self._program.model.buffers())
-                parts["free"] = self._observer.host_free_space(may_be_old=not self._rates)  # a holder may be emptied
-            holders = {
-                path.short: (_mib(size), self._rates[path].get(on_device, 0.0) / MIB)
-                for path, amounts in held.items()
-                if (size := amounts.device if on_device else amounts.host) or on_device in self._rates[path]
-            }
-            kind = device.device.type if device and on_device else "host"
-            sizes = {name: _mib(size) for name, size in parts.items() if size > 0}
-            log.add_to_series(step, "contents", device=kind, parts=sizes, holders=holders)
+
+        parts = {name: getattr(state, name).host for name in _TRAINING_STATE}
+        parts["parameters"] -= _bytes_in_files(self._program.model.parameters())
+        parts["buffers"] -= _bytes_in_files(self._program.model.buffers())
+        parts["process"] = host.used - host.workers if host else 0
+        parts["free"] = self._observer.host_free_space(may_be_old=not self._rates)  # a holder may have been emptied
+        holders = self._holders({path: amounts.host for path, amounts in held.items()}, on_device=False)
+        log.add_to_series(step, "contents", device="host", parts=_in_mib(parts), holders=holders)
+        if device is None:
+            return
+        parts = {name: getattr(state, name).device for name in _TRAINING_STATE}
+        parts["process"] = device.allocated
+        holders = self._holders({path: amounts.device for path, amounts in held.items()}, on_device=True)
+        log.add_to_series(step, "contents", device=device.device.type, parts=_in_mib(parts), holders=holders)
+
+    def _holders(self, sizes: dict[HolderPath, float], *, on_device: bool) -> dict[str, tuple[float, float]]:
+        """Return the size and the rate, in MiB, of each holder that has bytes on that side, or has grown there."""
+        return {
+            path.short: (_mib(size), self._rates[path].get(on_device, 0.0) / MIB)
+            for path, size in sizes.items()
+            if size or on_device in self._rates[path]
+        }
 
 
-def _in_files(tensors: Iterable[torch.Tensor]) -> int:
-    """The bytes of the frozen ones that are mapped, as by ``torch.load(mmap=True)``, and so no part of `used`."""
+def _bytes_in_files(tensors: Iterable[torch.Tensor]) -> int:
+    """Add up the frozen tensors that are mapped, as by ``torch.load(mmap=True)``, and so are no part of `used`."""
     with without_torch_function():
-        frozen = [each for each in tensors if each.is_cpu and not each.requires_grad and not is_lazy(each)]
-        storages = (storage for each in frozen for storage in storages_of(each))
-        borrowed = {each.data_ptr(): each.nbytes() for each in storages if not each.resizable()}
+        frozen = [tensor for tensor in tensors if tensor.is_cpu and not tensor.requires_grad and not is_lazy(tensor)]
+        storages = (storage for tensor in frozen for storage in storages_of(tensor))
+        borrowed = {storage.data_ptr(): storage.nbytes() for storage in storages if not storage.resizable()}
     mappings = file_mappings() if borrowed else []
-    return sum(size for address, size in borrowed.items() if any(address in each for each in mappings))
+    return sum(size for address, size in borrowed.items() if any(address in mapping for mapping in mappings))
+
+
+def _in_mib(sizes: dict[str, float]) -> dict[str, float]:
+    return {name: _mib(size) for name, size in sizes.items() if size > 0}
 
 
 def _mib(size: float) -> float:

@@ -4,9 +4,9 @@ import threading
 import time
 from collections.abc import Callable
 
-ROUND_SECONDS = 1.0
-PATIENCE_SECONDS = 5.0
-DEAD_SECONDS = 300.0
+ROUND_SECONDS = 1.0  # between two writes, and so the most of the curves that a kill can cost
+PATIENCE_SECONDS = 5.0  # the longest that training waits for a write
+DEAD_SECONDS = 300.0  # a disk that has not answered for this long is given up
 
 
 class BackgroundWriter:
@@ -14,8 +14,11 @@ class BackgroundWriter:
 
     def __init__(self, deliver: Callable[[], None], finish: Callable[[], None]) -> None:
         self._changed = threading.Condition()
-        self._asked = self._served = 0
-        self._is_closed = self._has_told = self._is_woken = False
+        self._asked = 0
+        self._served = 0
+        self._is_closed = False
+        self._is_woken = False
+        self._has_told = False
         self._error: Exception | None = None
         self._busy_since: float | None = None
         self._thread = threading.Thread(target=self._work, args=(deliver, finish), name="guardtrain-log", daemon=True)
@@ -51,7 +54,8 @@ class BackgroundWriter:
     def close(self) -> None:
         """Deliver what is left. A failure that was raised before is not raised again."""
         with self._changed:
-            was_closed, self._is_closed = self._is_closed, True
+            was_closed = self._is_closed
+            self._is_closed = True
             self._changed.notify_all()
         if was_closed or self._has_told:
             return
@@ -64,15 +68,18 @@ class BackgroundWriter:
         is_last = False
         while not is_last and self._error is None:
             with self._changed:
-                self._changed.wait_for(
-                    lambda: self._served < self._asked or self._is_closed or self._is_woken, ROUND_SECONDS
-                )
-                asked, is_last, self._is_woken = self._asked, self._is_closed, False
+                self._changed.wait_for(self._is_called_for, ROUND_SECONDS)
+                asked = self._asked
+                is_last = self._is_closed
+                self._is_woken = False
             self._isolate(deliver)
             with self._changed:
                 self._served = asked
                 self._changed.notify_all()
         self._isolate(finish)
+
+    def _is_called_for(self) -> bool:
+        return self._served < self._asked or self._is_closed or self._is_woken
 
     def _isolate(self, action: Callable[[], None]) -> None:
         self._busy_since = time.monotonic()
@@ -81,3 +88,32 @@ class BackgroundWriter:
         except Exception as error:
             self._error = self._error or error  # `check` raises it on the training thread
         self._busy_since = None
+
+
+class InlineWriter:
+    """Stands in for `BackgroundWriter` under ``ulimit -v``, since glibc reserves 72 MiB of address space for a thread.
+
+    It writes on the training thread, at every call. The log calls `check` once a second.
+    """
+
+    def __init__(self, deliver: Callable[[], None], finish: Callable[[], None]) -> None:
+        self._deliver = deliver
+        self._finish = finish
+        self._is_over = False
+
+    def send(self) -> None:
+        """Deliver now."""
+        if not self._is_over:
+            self._is_over = True  # it stays so if the write fails, so that the failure is raised only once
+            self._deliver()
+            self._is_over = False
+
+    check = send
+    wake = send
+
+    def close(self) -> None:
+        """Deliver what is left."""
+        self.send()
+        if not self._is_over:
+            self._is_over = True
+            self._finish()

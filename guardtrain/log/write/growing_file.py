@@ -10,8 +10,8 @@ from guardtrain.common.sizes import MIB, format_size
 from guardtrain.log.format.event_files import locate
 
 UPLOAD_SECONDS = 30.0  # between the writes to a URL that can wait, since each sends the whole file
-_RESERVE_BYTES = 64 * MIB
-_RESERVE_SHARE = 0.1  # of a disk that is too small to spare that much
+_RESERVE_BYTES = 64 * MIB  # the last of a disk's space, which is left to the user's files
+_RESERVE_SHARE = 0.1  # the most of a small disk that is left in that way
 
 
 class GrowingFile:
@@ -22,7 +22,7 @@ class GrowingFile:
 
     Args:
         path: A path or an fsspec URL. Its folder is made if it is missing.
-        may_exist: Whether to look for earlier content, and carry on after it. A bucket has to allow reading for that.
+        may_exist: Whether to look for earlier content, and add to it. A bucket has to allow reading for that.
 
     Attributes:
         size: The bytes in the file.

@@ -30,7 +30,7 @@ def _our_category(tags: Collection[str]) -> Any:
 
 
 def layout_to_write(folder: str, tags: Collection[str], *, is_first: bool) -> bytes | None:
-    """The user's layout with our charts, or None if that is what the folder has already."""
+    """Return the user's layout with our charts, or None if the folder has that already, or it cannot be known."""
     system, root = event_files.locate(folder)
     layouts: list[Any] = []
     try:
@@ -40,18 +40,28 @@ def layout_to_write(folder: str, tags: Collection[str], *, is_first: bool) -> by
     for path, size in reversed(files.items()):
         if size > _SEARCHED_BYTES and not is_first:
             return None  # a later one of the user's may lie beyond
-        if layouts := _read_layouts(system, path, min(size, _SEARCHED_BYTES)):
+        layouts = _read_layouts(system, path, min(size, _SEARCHED_BYTES))
+        if layouts:
             break
-    users = [each for each in layouts if all(category.title != _TITLE for category in each.category)] or layouts
-    theirs = [category for each in users[-1:] for category in each.category if category.title != _TITLE]
-    wanted = layout_pb2.Layout(category=[*theirs, _our_category(tags)])
-    return None if layouts[-1:] == [wanted] else bytes(wanted.SerializeToString())
+    wanted = layout_pb2.Layout(category=[*_users_categories(layouts), _our_category(tags)])
+    if layouts and layouts[-1] == wanted:
+        return None
+    return bytes(wanted.SerializeToString())
+
+
+def _users_categories(layouts: list[Any]) -> list[Any]:
+    """Return the categories of the user's last layout, or else those that our own last layout has kept of theirs."""
+    if not layouts:
+        return []
+    users = [layout for layout in layouts if all(category.title != _TITLE for category in layout.category)]
+    latest = users[-1] if users else layouts[-1]
+    return [category for category in latest.category if category.title != _TITLE]
 
 
 def _read_layouts(system: Any, path: str, stop: int) -> list[Any]:
     try:
         with system.open(path, "rb") as file:
-            events = [each.event for each in event_files.find_tagged(file, LAYOUT_TAG, 0, stop)]
-        return [layout_pb2.Layout.FromString(event_files.text_of(each)) for each in events if each is not None]
+            events = [tagged.event for tagged in event_files.find_tagged(file, LAYOUT_TAG, 0, stop)]
+        return [layout_pb2.Layout.FromString(event_files.text_of(event)) for event in events if event is not None]
     except (FileNotFoundError, PermissionError, DecodeError):
         return []  # TensorBoard cannot read it either

@@ -14,7 +14,7 @@ from guardtrain.log.format import records
 from guardtrain.log.format.event_files import frame_all
 from guardtrain.log.write.growing_file import GrowingFile
 
-_LARGEST_UPLOAD = 2 * MIB
+_LARGEST_UPLOAD = 2 * MIB  # each write to a URL sends the whole file
 
 
 class EventFile:
@@ -34,11 +34,12 @@ class EventFile:
 
     @property
     def is_remote(self) -> bool:
+        """Tell whether the file is at a URL."""
         return self._file.is_remote
 
     @property
     def is_full(self) -> bool:
-        """Whether the log should go on in a new file, because each write uploads all of this one."""
+        """Tell whether the log should continue in a new file, because each write uploads all of this one."""
         return self.is_remote and self._file.size > _LARGEST_UPLOAD
 
     def write(self, events: Iterable[Any]) -> None:
@@ -49,6 +50,7 @@ class EventFile:
 
 
 def scalars_event(wall_time: float, step: int, scalars: Mapping[str, float], prefix: str = "") -> Any:
+    """Build the event for one point of several curves."""
     event = event_pb2.Event(wall_time=wall_time, step=step)
     add = event.summary.value.add
     for tag, value in scalars.items():
@@ -57,15 +59,19 @@ def scalars_event(wall_time: float, step: int, scalars: Mapping[str, float], pre
 
 
 def string_event(tag: str, plugin: str, step: int, content: str | bytes) -> Any:
+    """Build an event that holds a text, or any bytes, for one of TensorBoard's plugins."""
+    if isinstance(content, str):
+        content = content.encode(errors="backslashreplace")
     event = event_pb2.Event(wall_time=time.time(), step=step)
     value = event.summary.value.add(tag=tag)
     value.metadata.plugin_data.plugin_name = plugin
     value.tensor.dtype = types_pb2.DT_STRING
-    value.tensor.string_val.append(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
+    value.tensor.string_val.append(content)
     return event
 
 
 def record_event(step: int, kind: str, fields: dict[str, Any], tag: str = records.RECORD_TAG) -> Any:
+    """Build the event for one of the guard's own records."""
     event = string_event(tag, records.PLUGIN, step, records.encode(kind, fields))
     if kind == "start":  # by which TensorBoard knows that the Memory tab has data
         event.summary.value[0].metadata.data_class = summary_pb2.DATA_CLASS_TENSOR
@@ -73,7 +79,10 @@ def record_event(step: int, kind: str, fields: dict[str, Any], tag: str = record
 
 
 def image_event(tag: str, step: int, png: bytes, size: tuple[int, int]) -> Any:
+    """Build the event for an RGB picture of this width and height."""
     event = event_pb2.Event(wall_time=time.time(), step=step)
     image = event.summary.value.add(tag=tag).image
-    image.width, image.height, image.colorspace, image.encoded_image_string = *size, 3, png
+    image.width, image.height = size
+    image.colorspace = 3
+    image.encoded_image_string = png
     return event

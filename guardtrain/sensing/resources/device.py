@@ -9,9 +9,9 @@ SPEC = ResourceSpec(
     name="device",
     title="{device} memory",
     rules=ResourceRules(
-        thresholds.GROWTH_BYTES,
-        thresholds.LEAST_GROWTH_BYTES,
-        MIB,
+        growth=thresholds.GROWTH_BYTES,
+        least_growth=thresholds.LEAST_GROWTH_BYTES,
+        unit=MIB,
         save_needs=lambda reading, save_bytes: thresholds.UNUSABLE_SHARE * reading.limit,
         limit_bounds_peak=True,
         sudden_gain=thresholds.SUDDEN_GAIN_BYTES,

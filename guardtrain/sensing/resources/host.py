@@ -10,22 +10,30 @@ from guardtrain.sensing.host import HostSensor
 from guardtrain.sensing.resources import thresholds
 from guardtrain.sensing.resources.spec import Level, ResourceSpec
 
-SAVE_MARGIN = 1.05  # where a writer has a buffer, that is a little larger than its tensors
-KERNEL_SHARE = 0.005  # of a scope: the kernel's own part of it moves a little too
+_SAVE_MARGIN = 1.05  # a writer's buffer is a little larger than its tensors
+KERNEL_SHARE = 0.005  # the kernel's own part of a scope may move by this share of it
 
 
-def save_needs(reading: Reading, save_bytes: float) -> float:
+def _save_needs(reading: Reading, save_bytes: float) -> float:
     for_the_kernel = 0 if reading.is_explicit or reading.is_own_limit else KERNEL_SHARE * reading.capacity
-    return SAVE_MARGIN * save_bytes + SAVE_SLACK_BYTES + for_the_kernel
+    return _SAVE_MARGIN * save_bytes + SAVE_SLACK_BYTES + for_the_kernel
 
 
 def exact(sensor: HostSensor) -> Level:
+    """Return the `Level` of a sensor that has just taken an exact reading."""
     allocated = sensor.allocated()
-    return Level(sensor.used, allocated, sensor.children.by_process(), sensor.address_space(), sensor.asks_malloc)
+    return Level(
+        used=sensor.used,
+        allocated=allocated,
+        children=sensor.children.by_process(),
+        address_space=sensor.address_space(),
+        asks_malloc=sensor.asks_malloc,
+    )
 
 
-def other_limit(sensor: HostSensor) -> OtherLimit | None:
-    if (bound := sensor.other_bound) is None:
+def _other_limit(sensor: HostSensor) -> OtherLimit | None:
+    bound = sensor.other_bound
+    if bound is None:
         return None
     return OtherLimit(
         detected=bound.limit,
@@ -41,17 +49,17 @@ SPEC = ResourceSpec(
     name=HOST,
     title="host memory",
     rules=ResourceRules(
-        thresholds.GROWTH_BYTES,
-        thresholds.LEAST_GROWTH_BYTES,
-        MIB,
-        save_needs,
+        growth=thresholds.GROWTH_BYTES,
+        least_growth=thresholds.LEAST_GROWTH_BYTES,
+        unit=MIB,
+        save_needs=_save_needs,
         sudden_gain=thresholds.SUDDEN_GAIN_BYTES,
     ),
     read=attrgetter("used", "limit"),
     scope=attrgetter("scope.capacity", "scope.name"),
     is_own_limit=attrgetter("scope.is_own"),
     is_enforced=attrgetter("scope.is_enforced"),
-    other_limit=other_limit,
+    other_limit=_other_limit,
     peak=lambda sensor: (sensor.peak_rss, sensor.peak_rss - sensor.rss),
     each_step=attrgetter("anonymous"),
     exact=exact,

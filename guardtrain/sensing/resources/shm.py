@@ -11,9 +11,9 @@ SPEC = ResourceSpec(
     name="shm",
     title="/dev/shm",
     rules=ResourceRules(
-        thresholds.GROWTH_BYTES,
-        thresholds.LEAST_GROWTH_BYTES,
-        MIB,
+        growth=thresholds.GROWTH_BYTES,
+        least_growth=thresholds.LEAST_GROWTH_BYTES,
+        unit=MIB,
         save_needs=lambda reading, save_bytes: thresholds.UNUSABLE_SHARE * reading.limit,
     ),
     read=attrgetter("shm_used", "shm_limit"),

@@ -28,22 +28,24 @@ class Level:
 
 @dataclass(frozen=True, kw_only=True)
 class ResourceSpec:
-    """Its functions take the `DeviceSensor` if it is `on_device`, and else the `HostSensor`, once that has read.
+    """Describes one resource: how to read it, how to judge it, and what to call it.
+
+    Its functions take the `DeviceSensor` if the resource is `on_device`, and else the `HostSensor`, after a reading.
 
     Attributes:
         title: How a card names it. ``{device}`` is filled in.
-        read: Gives its level and its detected limit. It runs after every batch, so it has to be cheap.
-        scope: Gives the size and the name of what that limit comes from.
-        applies: Gives whether it has to be read, if that is not always so.
-        is_own_limit: Gives whether that limit bounds this process alone.
-        is_enforced: Gives whether that limit is known to end a job that passes it.
-        other_limit: Gives `Reading.other_limit`.
-        peak: Gives a counter of its highest level, and how far that is above the present one.
-        own: Gives this process's part of its level, if other jobs' use shows in that too.
-        each_step: Gives the part of its level that is read after every step, in which stairs are real.
-        exact: Gives a `Level`, if that is more than its level.
-        allocated: Gives `Level.allocated` alone, if that is cheaper.
-        requested: Gives that without the rounding of each block, if that is much.
+        read: Returns its level and its detected limit. It runs after every batch, so it has to be cheap.
+        scope: Returns the size and the name of what that limit comes from.
+        applies: Tells whether it has to be read, if that is not always so.
+        is_own_limit: Tells whether that limit bounds this process alone.
+        is_enforced: Tells whether that limit is known to end a job that passes it.
+        other_limit: Returns `Reading.other_limit`.
+        peak: Returns a counter of its highest level, and how far that is above the present one.
+        own: Returns this process's part of its level, if other jobs' use shows in that too.
+        each_step: Returns the part of its level that is read after every step, in which stairs are real.
+        exact: Returns a `Level`, if that is more than its level.
+        allocated: Returns `Level.allocated` alone, if that is cheaper.
+        requested: Returns that without the rounding of each block, if that is much.
         members: Lists the things that it counts, each by a name that is its own for as long as it lasts.
         amount: The field of a census's `Amounts` that counts it, if one does.
         option: The option that bounds it. `max_growth` applies to the resources that have one.
@@ -75,17 +77,21 @@ class ResourceSpec:
 
     @property
     def is_heap(self) -> bool:
+        """Tell whether this is the host's own memory."""
         return self.is_memory and not self.on_device
 
     def format(self, amount: float) -> str:
+        """Write an amount in the resource's unit."""
         if self.is_count:
             return f"{amount:,.0f}" if amount >= 10 else f"{amount:.2g}"
         return format_size(amount)
 
     def describe(self, reading: Reading) -> str:
+        """Name the resource for a card."""
         return self.title.format(device=reading.device)
 
     def describe_limit(self, reading: Reading) -> str:
+        """Name the limit that is in force, with its size."""
         if reading.is_explicit:
             return f"the {self.format(reading.explicit)} {self.option}"
         return f"the {self.format(reading.capacity)} {reading.scope} limit"

@@ -6,14 +6,14 @@ from guardtrain.policy.settings import ResourceRules
 from guardtrain.sensing.process import own_entries
 from guardtrain.sensing.resources.spec import ResourceSpec
 
-GROWTH_THREADS = 64  # more than the pools of a healthy job start one by one
+_GROWTH = 64  # more than the pools of a healthy job start one by one
 
 SPEC = ResourceSpec(
     name="threads",
     title="the number of threads",
     rules=ResourceRules(
-        GROWTH_THREADS,
-        GROWTH_THREADS,
+        growth=_GROWTH,
+        least_growth=_GROWTH,
         unit=0.5,
         save_needs=lambda reading, save_bytes: 0,
     ),
