@@ -1,15 +1,17 @@
 """A private name that the installed torch lacks costs one feature and one notice. The missing name is made up."""
 
-import os
+import json
+from pathlib import Path
 
 import pytest
 
-from guardtrain import AutoCompile, MemoryGuard, MemoryLimitReached, MemoryMonitor
+from guardtrain import AutoCompile, MemoryGuard, MemoryMonitor
 from guardtrain.common.faults import Feature
 from guardtrain.patching import lookup
 from guardtrain.patching.table import Row
 from tests.log.support import report_json
-from tests.training import MIB, Model, assert_same_weights, batches, fit, keep_a_block, kinds, make_trainer, used_now
+from tests.processes import run_forked
+from tests.training import Model, assert_same_weights, fit, keep_a_block, kinds
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
 
@@ -64,28 +66,8 @@ def test_a_feature_that_the_run_does_not_use_gives_no_notice(make, unused, lack)
     assert callback.events == []
 
 
-def fit_two_ranks(model, *callbacks, steps):
-    make_trainer(*callbacks, devices=2, strategy="ddp_fork", max_steps=steps).fit(model, batches(2 * steps))
-
-
-@pytest.fixture
-def own_environment(monkeypatch):
-    """Lightning leaves the ranks' address in it."""
-    monkeypatch.setattr(os, "environ", os.environ.copy())
-
-
-def test_ranks_that_cannot_agree_give_one_notice_and_the_same_weights(lack, own_environment):
-    lack(Feature.RANKS)
-    fit_two_ranks(model := Model(), guard := MemoryGuard(dirpath="log"), steps=40)
-    fit_two_ranks(bare := Model(), steps=40)
-    assert kinds(guard) == ["notice"] and notices(guard)[0].startswith(Feature.RANKS.value)
-    assert_same_weights(model, bare)
-
-
-def test_a_rank_that_cannot_agree_saves_and_stops_alone(lack, own_environment):
-    lack(Feature.RANKS)
-    guard = MemoryGuard(dirpath="log", max_growth="12MiB", host_limit=used_now() + 100 * MIB)
-    model = Model(lambda model, output: model.global_rank == 1 and keep_a_block(model, output))
-    with pytest.raises(Exception, match=f"{MemoryLimitReached.__name__}|Connection"):
-        fit_two_ranks(model, guard, steps=400)
-    assert any(name.endswith(".ckpt") for _, _, names in os.walk("log") for name in names)
+def test_ranks_that_cannot_agree_give_one_notice_and_the_same_weights_and_one_can_stop_alone():
+    seen = json.loads(run_forked("-m", "tests.engine.ranks_without_store").stdout.splitlines()[-1])
+    (text,) = seen["told"]
+    assert text.startswith(Feature.RANKS.value) and seen["saved"]
+    assert "1 stop" in Path("kinds.txt").read_text().splitlines()
