@@ -1,6 +1,7 @@
 """A private name that the installed torch lacks costs one feature and one notice. The missing name is made up."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -34,7 +35,7 @@ def notices(guard):
 def test_the_feature_is_off_with_one_notice_and_the_weights_are_the_same(feature, lack):
     lack(feature)
     model = Model(keep_a_block, dropout=0.5)
-    fit(model, guard := MemoryGuard(compile="eager", max_growth="12MiB", dirpath="log"), steps=80)
+    fit(model, guard := MemoryGuard(max_growth="12MiB", dirpath="log"), steps=80)
     fit(bare := Model(dropout=0.5), steps=80)
     (text,) = notices(guard)
     assert text.startswith(feature.value) and "torch.nn.Module._moved" in text
@@ -55,13 +56,16 @@ def test_with_compiling_off_the_results_name_no_rung_that_did_not_run(lack):
     ("make", "unused"),
     [
         (MemoryMonitor, (Feature.COMPILING, Feature.DIAGNOSIS, Feature.CHECKPOINT_SIZE, Feature.RANKS)),
-        (AutoCompile, (Feature.DIAGNOSIS, Feature.CHECKPOINT_SIZE, Feature.CONTENTS, Feature.RANKS)),
+        (
+            partial(AutoCompile, compile="aot_eager"),
+            (Feature.DIAGNOSIS, Feature.CHECKPOINT_SIZE, Feature.CONTENTS, Feature.RANKS),
+        ),
         (MemoryGuard, (Feature.CONTENTS, Feature.RANKS)),  # this Trainer has no logger
     ],
 )
 def test_a_feature_that_the_run_does_not_use_gives_no_notice(make, unused, lack):
     lack(*unused)
-    callback = make("eager") if make is AutoCompile else make()
+    callback = make()
     fit(Model(), callback, steps=3)
     assert callback.events == []
 
