@@ -1,10 +1,10 @@
-"""The ladder alone."""
+"""`AutoCompile`, the callback that only compiles."""
 
 from collections.abc import Sequence
 
 from guardtrain.compiling.rungs import RungSpec, build_ladder
 from guardtrain.engine.options import Options
-from guardtrain.integrations.lightning.stateful_callback import StatefulCallback
+from guardtrain.integrations.lightning.hooks import StatefulCallback
 
 
 class AutoCompile(StatefulCallback):

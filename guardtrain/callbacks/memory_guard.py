@@ -1,4 +1,4 @@
-"""The callback that does it all."""
+"""`MemoryGuard`, the callback that tracks, diagnoses, falls back, saves and resumes."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 from guardtrain.compiling.rungs import RungSpec
 from guardtrain.engine.options import check_options
 from guardtrain.events import Event
-from guardtrain.integrations.lightning.stateful_callback import StatefulCallback
+from guardtrain.integrations.lightning.hooks import StatefulCallback
 from guardtrain.supervisor.protocol import supervision
 
 
@@ -18,9 +18,9 @@ class _BeforeLoggersOpen:
         vars(guard)["log_dict"] = log_dict
         module = getattr(log_dict, "__self__", None)
         if module is not None and (guard._options.resume or supervision()):
-            from guardtrain.integrations.lightning.resume.logger_runs import before_loggers_open
+            from guardtrain.resume.loggers.runs import before_loggers_open
 
-            before_loggers_open(module.trainer)
+            before_loggers_open(module.trainer.loggers)
 
 
 class MemoryGuard(StatefulCallback):
@@ -39,8 +39,8 @@ class MemoryGuard(StatefulCallback):
         on_limit: ``"stop"`` saves checkpoints as a limit nears, and at it raises `MemoryLimitReached`; ``"warn"``
             never saves, recycles workers or stops.
         on_oom: After a failed allocation, ``"raise"`` saves if that is safe, and lets the error through; ``"skip"``
-            drops the batch, and goes on.
-        resume: Text is the job's name, and a fit carries on the interrupted fit of that name. True carries on only a
+            drops the batch, and trains on.
+        resume: Text is the job's name, and a fit resumes the interrupted fit of that name. True resumes only a
             fit that started exactly as this one does. Either way, SIGTERM saves after the step under way.
         ignore: Glob patterns of holders that grow on purpose. They are forecast, but never called a leak.
         dirpath: For checkpoints, and for the log if there is no TensorBoardLogger. None is ``guardtrain`` in the
@@ -73,17 +73,4 @@ class MemoryGuard(StatefulCallback):
         dirpath: str | os.PathLike[str] | None = None,
         on_event: Callable[[Event], object] | None = None,
     ) -> None:
-        options = check_options(
-            compile=compile,
-            fallback=fallback,
-            max_growth=max_growth,
-            host_limit=host_limit,
-            device_limit=device_limit,
-            on_limit=on_limit,
-            on_oom=on_oom,
-            resume=resume,
-            ignore=ignore,
-            dirpath=dirpath,
-            on_event=on_event,
-        )
-        super().__init__(options)
+        super().__init__(check_options(locals()))

@@ -1,4 +1,4 @@
-"""The curves alone."""
+"""`MemoryMonitor`, the callback that only logs the memory curves."""
 
 import os
 

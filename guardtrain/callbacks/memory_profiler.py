@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from guardtrain.common.dirpaths import check_dirpath
 from guardtrain.integrations.lightning.base import Callback
 from guardtrain.integrations.lightning.internals.loops import (
     current_step,
@@ -32,8 +33,7 @@ class MemoryProfiler(Callback):
         dirpath: The folder of the log if there is no TensorBoardLogger. None: ``default_root_dir/guardtrain/profile``.
 
     Raises:
-        ValueError: If `steps` is empty, or holds anything but whole numbers from 0 up.
-        TypeError: If `dirpath` is not a path.
+        ValueError: If `steps` is empty, or holds anything but whole numbers from 0 up, or `dirpath` is not a folder.
 
     Example:
         >>> trainer = Trainer(callbacks=[MemoryProfiler(steps=[0, 100])])
@@ -42,10 +42,8 @@ class MemoryProfiler(Callback):
     def __init__(
         self, *, steps: int | list[int] | Iterable[int], dirpath: str | os.PathLike[str] | None = None
     ) -> None:
-        if not isinstance(dirpath, (str, os.PathLike, type(None))):
-            raise TypeError(f"dirpath={dirpath!r} is not a path. Give a folder, or leave it out.")
+        self._dirpath = check_dirpath(dirpath)
         self._steps = _check_steps(steps)
-        self._dirpath = None if dirpath is None else os.path.expanduser(dirpath)
         self._recorder: Recorder | None = None
         self._step: int | None = None
 
@@ -61,7 +59,8 @@ class MemoryProfiler(Callback):
         if step not in self._steps:
             return
         if self._recorder is None:
-            self._recorder, self._step = Recorder(pl_module), step
+            self._recorder = Recorder(pl_module)
+            self._step = step
             for optimizer in trainer.optimizers:
                 self._recorder.note_optimizer(optimizer)
         self._recorder.stop()  # a batch that the module skipped may have had no end
@@ -96,7 +95,9 @@ class MemoryProfiler(Callback):
         self._finish(trainer)
 
     def _finish(self, trainer: "Trainer") -> None:
-        recorder, self._recorder = self._recorder, None
+        """End the trace that is under way, if one is, and log it."""
+        recorder = self._recorder
+        self._recorder = None
         if recorder is None or self._step is None:
             return
         recorder.stop()
@@ -115,11 +116,12 @@ class MemoryProfiler(Callback):
             warnings.warn(f"MemoryProfiler could not log step {self._step}. Training goes on. {error}", stacklevel=1)
 
 
-def _check_steps(steps: object) -> range | list[int]:
+def _check_steps(steps: Any) -> range | list[int]:
     if isinstance(steps, range) and steps and min(steps[0], steps[-1]) >= 0:
         return steps
-    given = list(steps) if isinstance(steps, Iterable) and not isinstance(steps, (str, bytes, range)) else [steps]
-    whole = [int(each) for each in given if isinstance(each, numbers.Integral) and not isinstance(each, bool)]
+    is_list = isinstance(steps, Iterable) and not isinstance(steps, (str, bytes, range))
+    given = list(steps) if is_list else [steps]
+    whole = [int(step) for step in given if isinstance(step, numbers.Integral) and not isinstance(step, bool)]
     if not whole or len(whole) < len(given) or min(whole) < 0:
         raise ValueError(f"steps={steps!r} must be one or more whole numbers from 0 up, such as [0, 100] or range(3).")
     return sorted(set(whole))

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
@@ -18,6 +18,7 @@ class Options:
     """What a guard was asked to do.
 
     Attributes:
+        stops, skips: Whether `on_limit` is ``"stop"``, and whether `on_oom` is ``"skip"``.
         tracks: Whether memory is read and logged. Not so for `AutoCompile`.
         compiles: Whether compiled code is looked after. Not so for `MemoryMonitor`.
         intervenes: Whether growth is diagnosed and acted on. Not so for `MemoryMonitor` or `AutoCompile`.
@@ -41,46 +42,30 @@ class Options:
     tries_smallest_cure: bool = False
 
 
-def check_options(
-    *,
-    compile: object,
-    fallback: object,
-    max_growth: object,
-    host_limit: object,
-    device_limit: object,
-    on_limit: object,
-    on_oom: object,
-    resume: object,
-    ignore: object,
-    dirpath: object,
-    on_event: object,
-) -> Options:
-    """Read what the user passed.
+def check_options(given: Mapping[str, Any]) -> Options:
+    """Check the arguments of `MemoryGuard` or `Guard`, which `given` has by name. Any others in it are passed over.
 
     Raises:
         ValueError: Naming the value that is wrong, and the choices.
     """
-    if on_event is not None and not takes_one_argument(on_event):
-        raise ValueError(
-            f"on_event={on_event!r} is not callable with an Event. Use a function that takes one, or None."
-        )
     return Options(
-        rungs=build_ladder(compile, fallback),
-        max_growth=parse_size(max_growth, "max_growth"),
-        host_limit=None if host_limit is None else parse_size(host_limit, "host_limit"),
-        device_limit=None if device_limit is None else parse_size(device_limit, "device_limit"),
-        stops=_check_choice(on_limit, "on_limit", "stop", "warn") == "stop",
-        skips=_check_choice(on_oom, "on_oom", "raise", "skip") == "skip",
-        resume=_check_resume(resume),
-        ignore=_check_patterns(ignore),
-        dirpath=check_dirpath(dirpath),
-        on_event=on_event,
+        on_event=_check_on_event(given["on_event"]),
+        rungs=build_ladder(given["compile"], given["fallback"]),
+        max_growth=parse_size(given["max_growth"], "max_growth"),
+        host_limit=_check_limit(given["host_limit"], "host_limit"),
+        device_limit=_check_limit(given["device_limit"], "device_limit"),
+        stops=_check_choice(given["on_limit"], "on_limit", "stop", "warn") == "stop",
+        skips=_check_choice(given["on_oom"], "on_oom", "raise", "skip") == "skip",
+        resume=_check_resume(given["resume"]),
+        ignore=_check_patterns(given["ignore"]),
+        dirpath=check_dirpath(given["dirpath"]),
         intervenes=True,
-        tries_smallest_cure=fallback is None,
+        tries_smallest_cure=given["fallback"] is None,
     )
 
 
 def takes_one_argument(function: object) -> TypeGuard[Callable[[Any], object]]:
+    """Tell whether the value can be called with one positional argument."""
     if not callable(function):
         return False
     try:
@@ -90,6 +75,16 @@ def takes_one_argument(function: object) -> TypeGuard[Callable[[Any], object]]:
     except ValueError:  # written in C, with no signature to check
         pass
     return True
+
+
+def _check_on_event(on_event: object) -> Callable[[Event], object] | None:
+    if on_event is None or takes_one_argument(on_event):
+        return on_event
+    raise ValueError(f"on_event={on_event!r} is not callable with an Event. Use a function that takes one, or None.")
+
+
+def _check_limit(limit: object, option: str) -> Size | None:
+    return None if limit is None else parse_size(limit, option)
 
 
 def _check_choice(value: object, option: str, *choices: str) -> str:
@@ -109,10 +104,11 @@ def _check_resume(resume: object) -> bool | str:
     return resume
 
 
-def _check_patterns(ignore: object) -> tuple[str, ...]:
+def _check_patterns(ignore: Any) -> tuple[str, ...]:
     if ignore is None or (isinstance(ignore, str) and not ignore):
         return ()
-    patterns = tuple(ignore) if isinstance(ignore, Iterable) and not isinstance(ignore, str) else (ignore,)
+    is_list = isinstance(ignore, Iterable) and not isinstance(ignore, str)
+    patterns = tuple(ignore) if is_list else (ignore,)
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise ValueError(f"ignore has {pattern!r:.80}, which is not text. Use patterns such as 'model.replay*'.")

@@ -22,12 +22,12 @@ def latest_checkpoint(*dirpaths: str | os.PathLike[str]) -> str | None:
 
         trainer.fit(model, ckpt_path=latest_checkpoint("checkpoints"))
     """
-    if not dirpaths or not all(isinstance(each, (str, os.PathLike)) for each in dirpaths):
+    if not dirpaths or not all(isinstance(dirpath, (str, os.PathLike)) for dirpath in dirpaths):
         raise ValueError(
             f"latest_checkpoint({', '.join(map(repr, dirpaths))}) needs one or more folders, "
             "such as the guard's dirpath."
         )
-    folders = [os.fspath(each) for each in dirpaths]
+    folders = [os.fspath(dirpath) for dirpath in dirpaths]
     if supervision() is None:
         return find.latest_in(folders)
     from guardtrain.integrations.supervised import checkpoints_of_other_loops  # it is slow to import

@@ -9,7 +9,7 @@ from guardtrain.common.sizes import parse_size
 from guardtrain.engine.options import Options
 from guardtrain.resume.identity import command_digest
 from guardtrain.resume.job import Job, Supervised, process_ledger
-from guardtrain.resume.ledger import Ledger, SharedLedger
+from guardtrain.resume.ledger import FitLedger, SharedLedger
 from guardtrain.resume.records import records_in
 from guardtrain.supervisor import slurm
 from guardtrain.supervisor.protocol import supervision
@@ -28,7 +28,7 @@ def options_under_run(options: Options) -> Options:
     )
 
 
-def job_of(options: Options, folder: str, ledger: Ledger | None = None) -> Job:
+def job_of(options: Options, folder: str, ledger: FitLedger | None = None) -> Job:
     """Describe the job of a guard with these options.
 
     Args:

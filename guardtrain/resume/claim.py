@@ -19,10 +19,10 @@ from typing import Any
 from guardtrain.common.file_tree import is_local, list_folder, locate, remove_file, replace_file
 from guardtrain.common.liveness import ProcessIdentity
 
-PULSE_SECONDS = 2.0
-PATIENCE_SECONDS = 20.0
+PULSE_SECONDS = 2.0  # between two heartbeats
+PATIENCE_SECONDS = 20.0  # without a heartbeat, after which a job on another machine counts as dead
 _LONG_DEAD_SECONDS = 900.0  # more than any two clocks of a cluster differ
-_POLLS_A_PULSE = 8
+_READS_A_HEARTBEAT = 8  # while another job's claim is watched
 _SUFFIX = ".claim"
 
 
@@ -62,28 +62,31 @@ class Claim:
         return found is not None and _is_holder_alive(_parsed(found), PATIENCE_SECONDS) is not False
 
     def is_lost(self) -> bool:
-        """Tell whether another has taken the name, as it may while this job is suspended."""
+        """Tell whether another job has taken the name, as one may while this job is suspended."""
         _, found = self._latest()
         return found is not None and _parsed(found).get("holder") != self._holder
 
     def renew(self) -> None:
+        """Write a heartbeat into the claim, if this holder still has it."""
         number, found = self._latest()
         content = _parsed(found or b"")
         if content.get("holder") == self._holder:
             replace_file(self._path(number), json.dumps({**content, "time": time.time()}).encode())
 
     def release(self) -> None:
+        """Free the name, if this holder still has it."""
         number, found = self._latest()
         if _parsed(found or b"").get("holder") == self._holder:
             remove_file(self._path(number))
 
     def _is_live(self, number: int, found: bytes) -> bool:
+        """Tell whether another holder lives, and wait for its next heartbeat if nothing else can tell."""
         is_alive = _is_holder_alive(_parsed(found), _LONG_DEAD_SECONDS)
         if is_alive is not None:
             return is_alive
         deadline = time.monotonic() + PATIENCE_SECONDS
         while time.monotonic() < deadline:
-            time.sleep(PULSE_SECONDS / _POLLS_A_PULSE)
+            time.sleep(PULSE_SECONDS / _READS_A_HEARTBEAT)
             now = self._latest()
             if now != (number, found):
                 return now[1] is not None
@@ -92,9 +95,11 @@ class Claim:
     def _latest(self) -> tuple[int, bytes | None]:
         """Return the highest number that is in use, and its file's content. That is None if there is no claim."""
         number = max(self._numbers(), default=0)
+        if not number:
+            return 0, None
         system, path = locate(self._path(number))
         try:
-            return number, system.cat_file(path) if number else None
+            return number, system.cat_file(path)
         except FileNotFoundError:
             return number, None
 
@@ -127,6 +132,7 @@ class Heartbeat:
         self._thread.start()
 
     def stop(self) -> None:
+        """End the thread, and wait for a call that is under way."""
         self._stopped.set()
         self._thread.join()
 
@@ -137,7 +143,7 @@ class Heartbeat:
 
 
 def _parsed(content: bytes) -> dict[str, Any]:
-    """Return an empty claim for a file that is still being written."""
+    """Parse a claim's file. One that is still being written gives an empty claim."""
     with contextlib.suppress(ValueError):
         if isinstance(parsed := json.loads(content), dict):
             return parsed
@@ -145,7 +151,7 @@ def _parsed(content: bytes) -> dict[str, Any]:
 
 
 def _is_holder_alive(claim: dict[str, Any], most_silence: float) -> bool | None:
-    """Return None if only watching the claim can tell."""
+    """Tell whether the claim's holder lives. Return None if only watching the claim can tell."""
     with contextlib.suppress(KeyError, TypeError):
         processes = [ProcessIdentity(**process) for process in claim["processes"]]
         if all(process.is_visible for process in processes):

@@ -14,7 +14,7 @@ _DIGEST_MARK = "#"
 _MOST_LISTED = 6
 
 
-class Change(NamedTuple):
+class ChangedValue(NamedTuple):
     """One thing that differs between two starts. A value is None on the side that lacks it."""
 
     name: str
@@ -29,7 +29,7 @@ class Change(NamedTuple):
 
 @dataclass(frozen=True)
 class Identity:
-    """How a fit started. Text is stored only as a digest, since it may be a secret.
+    """A description of how a fit started. Text is stored only as a digest, since it may be a secret.
 
     Attributes:
         values: The command, the layers, the hyperparameters and the like, by name.
@@ -45,35 +45,42 @@ class Identity:
     source: Mapping[str, str] = field(default_factory=dict)
     variables: Mapping[str, str] = field(default_factory=dict)
 
-    def changed_values(self, before: "Identity") -> list[Change]:
-        return changes(before.values, self.values)
+    def changed_values(self, before: "Identity") -> list[ChangedValue]:
+        """List the values that differ from an earlier start's."""
+        return _changes(before.values, self.values)
 
-    def changed_settings(self, before: "Identity") -> list[Change]:
+    def changed_settings(self, before: "Identity") -> list[ChangedValue]:
         """List the changed values that are no labels, and so make it another experiment."""
         labels = {*self.labels, *before.labels}
         return [change for change in self.changed_values(before) if change.name not in labels]
 
-    def changed_optimizers(self, before: "Identity") -> list[Change]:
-        """List what has changed, unless either start ended before it had its optimizers."""
-        return changes(before.optimizers, self.optimizers) if before.optimizers and self.optimizers else []
+    def changed_optimizers(self, before: "Identity") -> list[ChangedValue]:
+        """List the optimizers' changed settings, unless either start ended before it had its optimizers."""
+        if not before.optimizers or not self.optimizers:
+            return []
+        return _changes(before.optimizers, self.optimizers)
 
-    def edited_files(self) -> list[Change]:
+    def edited_files(self) -> list[ChangedValue]:
         """List the source files that are no longer as this start had them."""
-        return [Change(f"the source of {name}") for name in source.edited(self.source)]
+        return [ChangedValue(f"the source of {name}") for name in source.edited(self.source)]
 
 
-def changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[Change]:
+def _changes(before: Mapping[str, str], now: Mapping[str, str]) -> list[ChangedValue]:
     names = dict.fromkeys([*now, *before])
-    return [Change(name, before.get(name), now.get(name)) for name in names if before.get(name) != now.get(name)]
+    return [ChangedValue(name, before.get(name), now.get(name)) for name in names if before.get(name) != now.get(name)]
 
 
-def in_words(listed: Iterable[Change]) -> str:
+def in_words(listed: Iterable[ChangedValue]) -> str:
+    """Name the first few changes, and count the others."""
     words = list(map(str, listed))
-    more = len(words) - _MOST_LISTED
-    return ", ".join(words[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
+    shown = ", ".join(words[:_MOST_LISTED])
+    if len(words) > _MOST_LISTED:
+        return f"{shown} and {len(words) - _MOST_LISTED} more"
+    return shown
 
 
 def command_digest() -> str | None:
+    """Digest the script's name, its arguments and its Slurm array task. Return None in a notebook."""
     if "ipykernel" in sys.modules or not sys.argv:  # a notebook's command has the kernel's own file
         return None
     script = sys.orig_argv if sys.argv[0] == "-c" else os.path.basename(sys.argv[0])

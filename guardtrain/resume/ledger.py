@@ -8,8 +8,6 @@ from typing import Any, NamedTuple, Protocol
 
 from guardtrain.resume.identity import Identity
 
-Values = Mapping[str, str]
-
 
 class Earlier(NamedTuple):
     """The job's fits before this one: how many there were, and how those that are known had started."""
@@ -18,8 +16,11 @@ class Earlier(NamedTuple):
     starts: list[Identity]
 
 
-class Ledger(Protocol):
-    def earlier(self) -> Earlier: ...
+class FitLedger(Protocol):
+    """Counts the fits of one start of a job, and takes notes on each."""
+
+    def earlier(self) -> Earlier:
+        """Describe the fits that have come before the one that is starting."""
 
     def tell(self, fit: str, **facts: object) -> None:
         """Note facts about the fit with that name. They are fields of a `FitReport`."""
@@ -48,9 +49,9 @@ class FitReport:
     given_name: str | None = None
     folder: str = ""
     launch: int = 0
-    values: Values = field(default_factory=dict)
-    variables: Values = field(default_factory=dict)
-    source: Values = field(default_factory=dict)
+    values: Mapping[str, str] = field(default_factory=dict)
+    variables: Mapping[str, str] = field(default_factory=dict)
+    source: Mapping[str, str] = field(default_factory=dict)
     config: tuple[str, int, str] | None = None
     has_resumed: bool = False
     first_step: int = 0
@@ -75,7 +76,7 @@ class SharedLedger:
     """Counts the fits of an attempt of `guardtrain run`, in a file to which each of its processes appends.
 
     Args:
-        given_name: That of the job whose fits are counted. A script may give each of its fits a name of its own.
+        given_name: The name of the job whose fits are counted. A script may give each of its fits a name of its own.
         launch: How often a launcher within the attempt has started the script again.
     """
 
@@ -127,7 +128,7 @@ class SpawnedLedger(NamedTuple):
         return Earlier(self.processes_before, [])
 
     def tell(self, fit: str, **facts: object) -> None:
-        """Forget them: this process ends with its fit."""
+        """Drop the facts, since this process ends with its fit."""
 
 
 def json_lines(path: Path, *, skip: int = 0) -> Iterator[dict[str, Any]]:

@@ -33,7 +33,7 @@ def remove_checkpoints(record: FitRecord, folders: Iterable[str], *, keep: str |
 
 
 def _clear(folder: str, record: FitRecord, keep: str | None) -> None:
-    """Remove those too that the record does not list, as when a kill came just after a save."""
+    """Remove the fit's checkpoints that the record does not list, as when a kill came just after a save."""
     is_pointer_needed = False
     for path in files.guards_checkpoints(folder):
         state = find.guard_state_of(path)

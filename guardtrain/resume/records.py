@@ -6,14 +6,14 @@ import posixpath
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any, NamedTuple
+
+import msgspec
 
 from guardtrain.checkpoint import find
 from guardtrain.common.file_tree import absolute, list_folder, locate, remove_file, replace_file
 from guardtrain.resume.identity import COMMAND, Identity
-
-T = TypeVar("T")
 
 RECORD_FORMAT = 2
 _FILE_NAME = re.compile(r"guard-([0-9a-f]{8})\.fit")
@@ -43,7 +43,7 @@ class SlurmStart(NamedTuple):
 
 @dataclass(frozen=True)
 class FitRecord:
-    """What a later start needs in order to carry a fit on.
+    """What a later start needs in order to resume a fit.
 
     Attributes:
         name: The fit's own name, which its record's file and each of its checkpoints have.
@@ -76,21 +76,23 @@ class FitRecord:
 
     @property
     def is_of_a_plain_loop(self) -> bool:
-        """Whether its checkpoints have no seals because the script loads them itself."""
+        """Tell whether the fit's checkpoints have no seals because the script loads them itself."""
         return self.identity is not None and any(saved.seal is None for saved in self.checkpoints)
 
     def has_command(self, digest: str | None) -> bool:
+        """Tell whether the fit was started by the command with that digest."""
         return self.identity is not None and self.identity.values.get(COMMAND) == digest
 
     def as_plain_data(self) -> dict[str, Any]:
         return asdict(self)
 
     def with_paths(self, change: Callable[[str], str]) -> "FitRecord":
+        """Return a copy in which `change` has been applied to the path of each checkpoint."""
         return replace(self, checkpoints=tuple(saved._replace(path=change(saved.path)) for saved in self.checkpoints))
 
 
 def write(folder: str, record: FitRecord) -> None:
-    """Store the paths of checkpoints in the same folder as bare names, so that the folder may move."""
+    """Write the record. A checkpoint in the same folder is stored by its bare name, so that the folder may move."""
 
     def shortened(path: str) -> str:
         return posixpath.basename(path) if posixpath.dirname(path) == absolute(folder) else path
@@ -100,9 +102,9 @@ def write(folder: str, record: FitRecord) -> None:
 
 
 def read(folder: str, name: str) -> FitRecord | None:
-    """Return None if the record is missing, malformed, or in an unknown format."""
+    """Read the record of the fit with that name. Return None if it is missing, malformed, or in an unknown format."""
     system, path = locate(_path(folder, name))
-    with contextlib.suppress(FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+    with contextlib.suppress(FileNotFoundError, msgspec.ValidationError, ValueError, KeyError, TypeError):
         stored = json.loads(system.cat_file(path))
         if stored["name"] == name and stored["format"] == 1:
             return _from_format_1(stored, folder)
@@ -116,75 +118,44 @@ def remove(folder: str, name: str) -> None:
 
 
 def records_in(folder: str) -> Iterator[FitRecord]:
-    """Give each record that can be read. Another user's may not be."""
+    """Yield each record in the folder that can be read. Another user's may not be."""
     for path in sorted(list_folder(*locate(folder))):
+        named = _FILE_NAME.fullmatch(posixpath.basename(path))
+        if named is None:
+            continue
         with contextlib.suppress(PermissionError):
-            if (named := _FILE_NAME.fullmatch(posixpath.basename(path))) and (record := read(folder, named[1])):
+            if record := read(folder, named[1]):
                 yield record
 
 
 def record_from(data: Mapping[str, Any]) -> FitRecord:
-    """Rebuild a record from `as_plain_data`, and raise `TypeError` or `KeyError` if it is malformed."""
-    return FitRecord(
-        name=_checked(data["name"], str),
-        job=_checked(data["job"], str),
-        is_named=_checked(data["is_named"], bool),
-        order=_checked(data["order"], int),
-        repeat=_checked(data["repeat"], int),
-        identity=_optional(identity_from, data["identity"]),
-        start=_optional(_sealed_from, data["start"]),
-        checkpoints=tuple(map(_sealed_from, data["checkpoints"])),
-        log_job=_checked(data["log_job"], str | None),
-        config=_optional(_sealed_from, data["config"]),
-        run=_checked(data["run"], str | None),
-        slurm=_optional(_slurm_from, data["slurm"]),
-        process=_checked(data["process"], str | None),
-        written=_checked(data["written"], float),
-    )
+    """Rebuild a record from `as_plain_data`. Raise `KeyError` or `msgspec.ValidationError` if it is malformed."""
+    stored = _all_fields(FitRecord, data)
+    if stored["identity"] is not None:
+        stored["identity"] = _all_fields(Identity, stored["identity"])
+    return msgspec.convert(stored, FitRecord)
 
 
-def identity_from(data: Mapping[str, Any]) -> Identity:
-    def texts(key: str) -> dict[str, str]:
-        return {name: _checked(value, str) for name, value in data[key].items()}
-
-    labels = tuple(_checked(label, str) for label in data["labels"])
-    return Identity(texts("values"), labels, texts("optimizers"), texts("source"), texts("variables"))
-
-
-def _sealed_from(data: Any) -> Sealed:
-    path, step, seal = data
-    return Sealed(_checked(path, str), _checked(step, int), _checked(seal, str | None))
-
-
-def _slurm_from(data: Any) -> SlurmStart:
-    job, restarts, is_alone = data
-    return SlurmStart(_checked(job, str), _checked(restarts, int), _checked(is_alone, bool))
+def _all_fields(kind: type[FitRecord | Identity], data: Mapping[str, Any]) -> dict[str, Any]:
+    """Pick a class's fields out of stored data. A default must not stand in for one that is missing."""
+    return {member.name: data[member.name] for member in fields(kind)}
 
 
 def _from_format_1(stored: Mapping[str, Any], folder: str) -> FitRecord:
     """Migrate a record that had no job and listed no checkpoints. The fit's name becomes the job's."""
     name = stored["name"]
-    folders = [_checked(path, str) for path in stored["folders"]]
-    hpc_folders = [_checked(path, str) for path in stored["hpc_folders"]]
+    folders = msgspec.convert(stored["folders"], list[str])
+    hpc_folders = msgspec.convert(stored["hpc_folders"], list[str])
+    start = stored["start"]
     found = find.checkpoints_of_fit(name, [folder, *folders], hpc_folders)
     return FitRecord(
         name=name,
         job=name,
-        order=_checked(stored["identity"]["order"], int),
-        start=_optional(lambda path: Sealed(_checked(path, str)), stored["start"]),
+        order=msgspec.convert(stored["identity"]["order"], int),
+        start=None if start is None else Sealed(msgspec.convert(start, str)),
         checkpoints=tuple(Sealed(path, step) for path, step in found),
-        written=_checked(stored["written"], float),
+        written=msgspec.convert(stored["written"], float),
     )
-
-
-def _checked(value: Any, kind: Any) -> Any:
-    if not isinstance(value, kind):
-        raise TypeError(f"{value!r:.80} is no {kind}")
-    return value
-
-
-def _optional(convert: Callable[[Any], T], value: object) -> T | None:
-    return None if value is None else convert(value)
 
 
 def _resolved(path: str, folder: str) -> str:

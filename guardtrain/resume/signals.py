@@ -21,11 +21,12 @@ def ending_signals(slurm_notice: signal.Signals | None = None) -> list[signal.Si
 
 
 def keep_sigterm_for_next_fit() -> None:
+    """Have the process's next fit begin with a SIGTERM pending."""
     _outrun[:] = [signal.SIGTERM]
 
 
 class HeldSignals:
-    """Takes the place of these signals' handlers, until it is closed.
+    """Takes the place of some signals' handlers until it is closed, and only notes that a signal has come.
 
     Attributes:
         pending: The signal that has come, if any.
@@ -45,7 +46,7 @@ class HeldSignals:
             self._take_over(signal.SIGINT)
 
     def on_any_rank(self, device: torch.device) -> signal.Signals | None:
-        """Return the signal that has come to any rank. All ranks call it, after the same step."""
+        """Return the signal that has come to any rank. It is an all-reduce, so all ranks call it at one step."""
         number = torch.tensor([int(self.pending or 0)], device=device)
         dist.all_reduce(number, dist.ReduceOp.MAX)
         highest = int(number.item())
@@ -58,6 +59,7 @@ class HeldSignals:
         return self._usual.get(number, signal.SIG_DFL)
 
     def close(self, *, has_finished: bool) -> None:
+        """Give the signals back to their handlers."""
         while self._usual:
             number, usual = self._usual.popitem()
             if signal.getsignal(number) == self._note:

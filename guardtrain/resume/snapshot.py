@@ -26,7 +26,7 @@ class Facts(NamedTuple):
     Attributes:
         start: The tokens of what the fit has not changed.
         names: The text that names the job's files and folders, with the one that it names, by its token.
-        script_names: The same for the script's own variables, by their function and name.
+        script_names: Such text in the script's own variables, by their function and name.
         files, loggers: The states of the script's files and of the Trainer's loggers.
     """
 
@@ -54,12 +54,16 @@ class Snapshot(NamedTuple):
 
 
 def write(path: str, world_size: int, facts: Facts, snapshot: Snapshot, nodes: Nodes, sources: Sources) -> None:
-    """Write it with next to no memory. Raise `CannotSave` or pickle's own error if some of it cannot be saved."""
+    """Write a state file, with next to no memory. Raise `CannotSave` or pickle's own error if a value cannot be saved.
+
+    The body has the bytes of tensors and arrays, then the pickles of the facts and the snapshot, then their offset.
+    """
     with state_files.writing(path, world_size) as file, tempfile.TemporaryFile() as pickles:
         pickle.dump(facts._asdict(), pickles)
         pickler = Pickler(pickles, file, nodes, sources)
         changes = [(node, pickler.fields_to_save(node, fields)) for node, fields in snapshot.changes]
-        undone, at_pass_start = (list(map(tuple, part)) for part in snapshot[1:3])
+        undone = list(map(tuple, snapshot.undone_validation))
+        at_pass_start = list(map(tuple, snapshot.at_pass_start))
         pickler.dump((changes, undone, at_pass_start, snapshot.loop))
         offset = file.tell()
         pickles.seek(0)
@@ -74,18 +78,24 @@ class SnapshotReader:
         self._file = file
         self._data = np.asarray(np.memmap(file, np.uint8, "r"))
         end = state_files.body_end(len(self._data))
-        file.seek(*_OFFSET.unpack(self._data[end - _OFFSET.size : end].tobytes()))
+        (offset,) = _OFFSET.unpack(self._data[end - _OFFSET.size : end].tobytes())
+        file.seek(offset)
         self.facts = Facts(**pickle.load(file))
 
     def load(self, nodes: Nodes, by_path: Mapping[str, Any], checkpoint: Any, refuse: Refuse) -> Snapshot:
-        *parts, loop = Unpickler(self._file, nodes, Targets(by_path, checkpoint, self._data, refuse)).load()
-        changes, undone, at_pass_start = ([Change(*change) for change in part] for part in parts)
-        return Snapshot(changes, undone, at_pass_start, loop)
+        """Load the snapshot, whose references lead to the objects `by_path` and to the checkpoint's tensors."""
+        targets = Targets(by_path, checkpoint, self._data, refuse)
+        changes, undone, at_pass_start, loop = Unpickler(self._file, nodes, targets).load()
+        return Snapshot(_as_changes(changes), _as_changes(undone), _as_changes(at_pass_start), loop)
+
+
+def _as_changes(pairs: list[tuple[Any, Any]]) -> list[Change]:
+    return [Change(node, fields) for node, fields in pairs]
 
 
 @contextlib.contextmanager
 def reading(path: str) -> Iterator[SnapshotReader]:
-    """Map the file, so that its bytes take no memory before they are copied to their places."""
+    """Yield a reader of a state file. The file is mapped, so that its bytes take no memory before they are copied."""
     system, inner = locate(path)
     if is_local(system):
         with open(inner, "rb") as file:

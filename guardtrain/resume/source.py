@@ -27,8 +27,10 @@ def imported_files(known: Mapping[str, str]) -> dict[str, str]:
         if type(path) is not str or not is_user_file(path):
             continue
         name = _relative(os.path.abspath(path), home)
-        if name not in digests and (digest := file_digest(path)):
-            digests[name] = _EDITED_SINCE_IMPORT if _was_edited_since_import(path, names.get("__cached__")) else digest
+        digest = None if name in digests else file_digest(path)
+        if digest is not None:
+            is_stale = _was_edited_since_import(path, names.get("__cached__"))
+            digests[name] = _EDITED_SINCE_IMPORT if is_stale else digest
     return digests
 
 
@@ -45,6 +47,7 @@ def by_absolute_path(digests: Mapping[str, str]) -> dict[str, str]:
 
 
 def file_digest(path: str) -> str | None:
+    """Digest a file's content, or return None if it cannot be read."""
     try:
         return hashlib.sha256(Path(path).read_bytes()).hexdigest()[:16]
     except OSError:
@@ -61,7 +64,9 @@ def _names_in(module: object) -> dict[str, Any]:
 
 def _scripts_folder() -> str:
     script = _names_in(sys.modules.get("__main__")).get("__file__")
-    return os.path.dirname(os.path.abspath(script)) if type(script) is str and is_user_file(script) else os.getcwd()
+    if type(script) is str and is_user_file(script):
+        return os.path.dirname(os.path.abspath(script))
+    return os.getcwd()
 
 
 def _relative(path: str, home: str) -> str:

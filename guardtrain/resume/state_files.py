@@ -11,6 +11,7 @@ from typing import IO, Any, NamedTuple
 
 from guardtrain.common.file_tree import exists, is_local, list_folder, locate, remove_file, replace_file
 from guardtrain.common.sizes import MIB
+from guardtrain.resume import refusals
 
 STATE_FILE_FORMAT = 1
 
@@ -18,7 +19,7 @@ _KEPT = 3  # as many as the guard's two checkpoints and the user's latest need
 _FINISHED = "finished"
 _DRAFT = ".draft"
 _CHECKSUM = struct.Struct("<I")
-_MISSING = "its state is missing, as it is if the fit had no `resume`, or was killed while it saved."
+_STEP_DIGITS = 12  # at the start of a file's name, so that the names sort by step
 
 
 class Header(NamedTuple):
@@ -29,6 +30,7 @@ class Header(NamedTuple):
 
 
 def folder_of(folder: str, fit: str) -> str:
+    """Name the folder that has a fit's state files."""
     return posixpath.join(folder, f"guard-{fit}.state")
 
 
@@ -38,15 +40,18 @@ def finished_path(folder: str, fit: str) -> str:
 
 
 def is_finished(checkpoint: str) -> bool:
+    """Tell whether the path is a `finished_path`."""
     return posixpath.basename(checkpoint) == _FINISHED and posixpath.dirname(checkpoint).endswith(".state")
 
 
 def path_of(folder: str, fit: str, checkpoint: str, step: int, rank: int) -> str:
+    """Name one rank's state file for a checkpoint."""
     name = zlib.crc32(os.fsencode(posixpath.basename(checkpoint)))
-    return posixpath.join(folder_of(folder, fit), f"{step:012d}-{name:08x}.rank{rank}")
+    return posixpath.join(folder_of(folder, fit), f"{step:0{_STEP_DIGITS}d}-{name:08x}.rank{rank}")
 
 
 def find(folders: Iterable[str], fit: str, checkpoint: str, step: int, rank: int) -> str | None:
+    """Return the path of one rank's state file in the first of the folders that has it, or None."""
     return next(filter(exists, (path_of(folder, fit, checkpoint, step, rank) for folder in folders)), None)
 
 
@@ -58,22 +63,24 @@ def flaw_of(folders: list[str], fit: str, checkpoint: str, step: int) -> str | N
         return header.flaw
     for rank in range(1, header.world_size):
         if flaw := read_header(find(folders, fit, checkpoint, step, rank)).flaw:
-            return f"on rank {rank}, {flaw}"
-    return None if is_undamaged(first) else "the state that belongs to it is damaged."
+            return refusals.on_rank(rank, flaw)
+    return None if is_undamaged(first) else refusals.STATE_DAMAGED
 
 
 def read_header(path: str | None) -> Header:
+    """Read a state file's header. A file that is missing or unreadable gives one with a flaw."""
     if path is None:
-        return Header(0, _MISSING)
+        return Header(0, refusals.STATE_MISSING)
     system, inner = locate(path)
     with system.open(inner) as file, contextlib.suppress(ValueError, KeyError, TypeError):
         stored = json.loads(file.readline())
         if stored["format"] == STATE_FILE_FORMAT:
             return Header(int(stored["world_size"]), stored["flaw"])
-    return Header(0, "the state that belongs to it is damaged, or is of a later release.")
+    return Header(0, refusals.STATE_DAMAGED_OR_LATER)
 
 
 def is_undamaged(path: str) -> bool:
+    """Tell whether the file matches the checksum at its end."""
     system, inner = locate(path)
     left = system.size(inner) - _CHECKSUM.size
     checksum = 0
@@ -86,7 +93,7 @@ def is_undamaged(path: str) -> bool:
 
 @contextlib.contextmanager
 def writing(path: str, world_size: int) -> Iterator[IO[bytes]]:
-    """Give a file for the body. It appears under its name only when it is whole."""
+    """Yield a file to write the body to. The state file appears under its name only when it is whole."""
     system, inner = locate(path)
     draft = inner + _DRAFT if is_local(system) else inner  # a bucket shows an object only once it is whole
     system.makedirs(posixpath.dirname(inner), exist_ok=True)
@@ -113,24 +120,26 @@ def body_end(size: int) -> int:
 
 
 def write_flaw(path: str, world_size: int, flaw: str) -> None:
+    """Write a state file that only says why no resume from its checkpoint would be exact."""
     replace_file(path, _line(Header(world_size, flaw)))
 
 
 def prune(newest: str) -> None:
-    """Remove the older files of that rank. One that has only a flaw takes no other's place."""
+    """Remove the older state files of the newest one's rank. A file with only a flaw takes no whole one's place."""
     folder, name = posixpath.split(newest)
     rank = posixpath.splitext(name)[1]
     names = sorted(map(posixpath.basename, list_folder(*locate(folder))))
     others = [posixpath.join(folder, other) for other in names if other.endswith(rank) and other != name]
     whole = [path for path in others if read_header(path).flaw is None]
-    # Those of later steps are left from a start that has been gone back on, or that was killed.
-    earlier = [path for path in whole if posixpath.basename(path)[:12] <= name[:12]]
+    # Files of later steps are left from a start that was rolled back or killed.
+    earlier = [path for path in whole if posixpath.basename(path)[:_STEP_DIGITS] <= name[:_STEP_DIGITS]]
     flawed = [path for path in others if path not in whole]
     for path in set(others) - {*earlier[1 - _KEPT :], *flawed[-_KEPT:]}:
         remove_file(path)
 
 
 def remove_all(folder: str, fit: str) -> None:
+    """Remove a fit's state files, and their folder."""
     system, inner = locate(folder_of(folder, fit))
     for path in list_folder(system, inner):
         with contextlib.suppress(FileNotFoundError):
@@ -145,7 +154,7 @@ def _line(header: Header) -> bytes:
 
 
 class _Summing:
-    """Passes writes on, and keeps their checksum."""
+    """A file that passes writes on, and keeps their checksum."""
 
     def __init__(self, file: IO[bytes]) -> None:
         self._file = file

@@ -1,42 +1,22 @@
-"""What the guard says when a fit carries on, starts anew, or is refused."""
+"""What the guard says when a fit resumes or starts anew. The words of a refusal are in `refusals`."""
 
+import logging
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from guardtrain.resume.identity import Change, in_words
+from guardtrain.common.cards import Card
+from guardtrain.common.message import Message
+from guardtrain.resume.identity import ChangedValue, in_words
 from guardtrain.resume.records import FitRecord
-
-_AS_LIGHTNING_DOES = (
-    "The checkpoint is kept. To start anew, give the job another name. To go on all the same, pass the checkpoint as "
-    "ckpt_path too."
-)
-
-
-def name_in_use(name: str, folder: str) -> str:
-    return f"a job that is still running has the name {name!r} in {folder}. Wait for its end, or use another name."
-
-
-def folder_unusable(name: str, folder: str, error: OSError) -> str:
-    return f"the job {name!r} cannot use its folder {folder} ({error}). Mend that, or give it another dirpath."
-
-
-def name_lost(name: str, folder: str) -> str:
-    return f"another job has taken the name {name!r} in {folder}, while this one gave no sign of life."
 
 
 def edited_source(paths: Iterable[str]) -> str:
-    edited = in_words(map(Change, dict.fromkeys(paths)))
+    """Say why a job whose source was edited is not restarted. `guardtrain run` says it too, before a restart."""
+    edited = in_words(map(ChangedValue, dict.fromkeys(paths)))
     return f"{edited} changed while the job ran, so a restart would run other code on its weights."
 
 
-def other_settings(changed: Iterable[Change]) -> str:
-    return (
-        f"the restarted fit differs in {in_words(changed)}, so it would carry on from another experiment's weights. "
-        "If the script draws that by chance, give it a seed."
-    )
-
-
-def other_start(record: FitRecord, folder: str, differences: list[Change]) -> str:
+def other_start(record: FitRecord, folder: str, differences: list[ChangedValue]) -> str:
     reason = f"differs in {in_words(differences)}" if differences else "is of another job"
     return (
         f"an interrupted fit in {folder} {reason}, so this one starts anew. "
@@ -59,26 +39,49 @@ def not_this_jobs(path: str) -> str:
     return f"Lightning's {path} is not known to be this job's, so it is not loaded. To load it, pass it as ckpt_path."
 
 
-def not_loadable(path: str, record: FitRecord, changed: list[Change]) -> str:
+def not_loadable(path: str, record: FitRecord, changed: list[ChangedValue]) -> str:
     since = f" Changed since: {in_words(changed)}." if changed else ""
     return f"the job {record.job!r} cannot load its checkpoint {path}.{since} To start anew, use another name."
 
 
-def inexact(flaw: str, path: str | None = None) -> str:
-    source = f" from {path}" if path else ""
-    return f"the fit cannot carry on exactly{source}, since {flaw} {_AS_LIGHTNING_DOES}"
-
-
-def differs(paths: Iterable[str]) -> str:
-    listed = in_words(map(Change, dict.fromkeys(paths)))
-    return inexact(
-        f"this start has built {listed} differently. If the script draws that by chance, give it a seed. "
-        "If it reads that from a file, keep the file as it was."
-    )
-
-
 def goes_back(path: str, flaw: str) -> str:
     return f"{path} is passed over, since {flaw} An earlier checkpoint is used."
+
+
+def resumed(
+    path: str,
+    step: int,
+    *,
+    changes: Sequence[ChangedValue],
+    accepted: Iterable[str],
+    dropped: Iterable[str],
+    overruled: Sequence[ChangedValue],
+    has_position: bool,
+    had_finished: bool,
+) -> Message:
+    """Make the card of a resume.
+
+    Args:
+        changes: What differs in the fit's identity, and `accepted` the paths of the other values that differ.
+        dropped: The paths of saved state for which the script no longer has a place.
+        overruled: The optimizers' changed settings, whose earlier values the checkpoint brings back.
+    """
+    named = {change.name for change in changes}
+    others = [ChangedValue(name) for name in dict.fromkeys(accepted) if name not in named]
+    rows = [
+        ("From", path),
+        ("Changed", in_words([*changes, *others])),
+        ("Dropped", in_words(map(ChangedValue, dict.fromkeys(dropped)))),
+    ]
+    if overruled:
+        rows.append(("Not used", f"the checkpoint brings back the earlier {in_words(overruled)}"))
+    if not has_position:
+        rows.append(("Data", "that checkpoint does not have the loader's position, so the data may start again"))
+    headline = f"carrying on this job's interrupted fit, at step {step:,}."
+    if had_finished:
+        headline = f"this fit had finished at step {step:,}, so it is restored, and is not trained again."
+    level = logging.WARNING if overruled else logging.INFO
+    return Message("resume", Card.of(headline, rows), level=level, checkpoint=path, on_all_ranks=True)
 
 
 def not_restored(path: str) -> str:

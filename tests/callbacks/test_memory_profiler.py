@@ -128,7 +128,7 @@ def test_bad_steps_are_refused(steps):
 
 
 def test_a_bad_dirpath_is_refused():
-    with pytest.raises(TypeError, match="dirpath=3 is not a path"):
+    with pytest.raises(ValueError, match="dirpath=3 is not a path"):
         MemoryProfiler(steps=0, dirpath=3)
 
 

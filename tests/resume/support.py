@@ -6,7 +6,7 @@ import lightning.pytorch as L
 import pytest
 
 from guardtrain import MemoryGuard, MemoryLimitReached
-from guardtrain.resume import job, journal, signals
+from guardtrain.resume import job, keeper, signals
 from guardtrain.supervisor.protocol import VARIABLE, Supervision
 from tests.training import Model, fit, of_this_process
 
@@ -19,7 +19,7 @@ QUIET = pytest.mark.filterwarnings(
 def new_process():
     """Forget all that a process remembers of its fits."""
     job._process_ledgers.clear()
-    journal._process_name.cache_clear()
+    keeper._process_name.cache_clear()
     signals._outrun.clear()
 
 

@@ -15,7 +15,7 @@ from guardtrain.common import liveness
 from guardtrain.common.liveness import ProcessIdentity
 from guardtrain.resume import claim, records
 from guardtrain.resume.claim import Claim, Heartbeat
-from guardtrain.resume.job import JobRefused, NameUnavailable
+from guardtrain.resume.refusals import JobRefused, NameUnavailable
 from tests.resume.support import QUIET, guards_files, interrupt, new_process, steps_run
 from tests.training import Model
 

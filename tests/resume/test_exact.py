@@ -18,9 +18,9 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from guardtrain import MemoryGuard, MemoryLimitReached, latest_checkpoint
 from guardtrain.engine.session import Session
 from guardtrain.resume import records
-from guardtrain.resume.job import JobRefused
+from guardtrain.resume.refusals import JobRefused
 from tests.resume.position.jobs import Job, Samples, restarted, seed, start, tight_guard
-from tests.resume.position.test_carrying_on import PERSISTENT, InPlace, sampled, shuffled
+from tests.resume.position.test_restoring_position import PERSISTENT, InPlace, sampled, shuffled
 from tests.resume.support import QUIET, Run, new_process
 from tests.training import MIB, assert_same_weights, block, kinds, make_trainer, of_this_process
 

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 
 from guardtrain import Guard, MemoryGuard, MemoryLimitReached, latest_checkpoint
-from guardtrain.resume.job import JobRefused
+from guardtrain.resume.refusals import JobRefused
 from guardtrain.supervisor import slurm
 from tests.resume.support import QUIET, Run, crash, guards_files, interrupt, new_process, steps_run, with_hparams
 from tests.resume.test_same_start import OwnRate

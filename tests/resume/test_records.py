@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guardtrain.resume import records
+from guardtrain.resume.choosing.collector import IdentityCollector
 from guardtrain.resume.identity import Identity
 from guardtrain.resume.records import FitRecord, Sealed, SlurmStart
-from guardtrain.resume.values import Values
 from tests.training import Model
 
 NAME = "0123abcd"
@@ -69,7 +69,7 @@ def test_a_record_that_cannot_be_read_is_passed_over(content):
 
 
 def identity_with(settings):
-    values = Values()
+    values = IdentityCollector()
     values.add_settings("hparams", settings)
     return values.identity()
 
@@ -89,6 +89,6 @@ def test_settings_may_be_huge_or_hold_themselves():
 def test_reading_the_scripts_variables_keeps_none_of_them_alive():
     model = Model()
     is_alive = weakref.ref(model)
-    Values().add_variables()
+    IdentityCollector().add_variables()
     del model
     assert is_alive() is None

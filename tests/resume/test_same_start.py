@@ -13,7 +13,7 @@ from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader, Subset
 
 from guardtrain import Guard, MemoryGuard, MemoryLimitReached
-from guardtrain.resume.job import JobRefused
+from guardtrain.resume.refusals import JobRefused
 from tests.engine.test_out_of_memory import Tunable
 from tests.resume.support import QUIET, crash, guards_files, interrupt, new_process, steps_run, with_hparams
 from tests.training import Model, assert_same_weights, batches, fit, make_batch, make_trainer

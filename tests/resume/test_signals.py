@@ -12,7 +12,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 from guardtrain import Guard, MemoryGuard
 from tests.resume.position.jobs import start
-from tests.resume.position.test_carrying_on import DATA
+from tests.resume.position.test_restoring_position import DATA
 from tests.resume.support import QUIET, Run, guards_files, new_process, steps_run
 from tests.training import Model, assert_same_weights
 

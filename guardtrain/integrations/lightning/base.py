@@ -4,12 +4,12 @@ import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-_NAMESPACES = ("lightning.pytorch", "pytorch_lightning")
+from guardtrain.integrations.lightning.internals.loops import NAMESPACES
 
 
 def _loaded_bases() -> tuple[type, ...]:
     # Importing the second namespace costs time and memory, so only those that the user loaded are joined.
-    loaded = [name for name in _NAMESPACES if name in sys.modules] or [_NAMESPACES[0]]
+    loaded = [name for name in NAMESPACES if name in sys.modules] or [NAMESPACES[0]]
     return tuple(import_module(name).Callback for name in loaded)
 
 

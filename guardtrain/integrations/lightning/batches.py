@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
-from guardtrain import torch_internals as internals
+from guardtrain import torch_internals
 from guardtrain.resume.position.containers import members
 
+# The shapes are read for each batch of a diagnosis, so a large batch is only sampled.
 _DEPTH = 3
 _MOST_MEMBERS = 8
 
@@ -22,9 +23,9 @@ def shapes_of(batch: Any, depth: int = _DEPTH) -> list[tuple[int, ...]]:
 
 
 def _shape_of(tensor: torch.Tensor) -> tuple[int, ...] | None:
-    """Return None for a tensor that has no plain shape, as a nested one has not."""
+    """Return the tensor's shape, or None if it has no plain one, as a nested tensor has not."""
     try:
-        with internals.without_torch_function():
+        with torch_internals.without_torch_function():
             shape = tuple(torch.Tensor.size(tensor))
     except Exception:
         return None

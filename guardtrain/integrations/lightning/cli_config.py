@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from guardtrain.checkpoint.seal import seal_of
 from guardtrain.common.file_tree import absolute, exists
 from guardtrain.engine.options import Options
-from guardtrain.integrations.lightning.internals import loops as lightning
+from guardtrain.integrations.lightning.internals import loops
 from guardtrain.integrations.supervised import job_of, options_under_run
 from guardtrain.resume import records
 from guardtrain.resume.records import Sealed
@@ -20,9 +20,9 @@ _SAVED = "_guardtrain_saved"
 
 def allow_own_config(trainer: "Trainer", options: Options) -> None:
     """Step into the next `setup` of each `SaveConfigCallback`, which would refuse a restart in the same folder."""
+    needed = Options(resume=options.resume, dirpath=options.dirpath, intervenes=options.intervenes)  # it can be pickled
     for saver in _config_savers(trainer):
-        # Not `wrap`, whose patch a spawned rank would not get. Of the options, only what can be pickled.
-        needed = Options(resume=options.resume, dirpath=options.dirpath, intervenes=options.intervenes)
+        # This patch takes itself off. `Patches` is not used, since a spawned rank has to get it in a pickle.
         vars(saver)["setup"] = partial(_setup, saver, needed)
 
 
@@ -32,17 +32,16 @@ def saved_config(trainer: "Trainer") -> Sealed | None:
 
 
 def _config_savers(trainer: "Trainer") -> list[Any]:
-    return [saver for saver in trainer.callbacks if lightning.is_a(saver, "SaveConfigCallback")]  # type: ignore[attr-defined]
+    return [saver for saver in loops.callbacks_of(trainer, "SaveConfigCallback") if hasattr(saver, "overwrite")]
 
 
 def _setup(saver: Any, options: Options, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
+    """Run the callback's own `setup`, which may overwrite a config of this job's, and seal what it has saved."""
     del vars(saver)["setup"]
-    if saver.already_saved or saver.overwrite or not saver.save_to_log_dir:
-        path = None
-    else:
-        path = absolute(os.path.join(str(trainer.log_dir), saver.config_filename))
     overwrites = saver.overwrite
-    if path is not None:
+    path = None
+    if saver.save_to_log_dir and not saver.already_saved and not overwrites:
+        path = absolute(os.path.join(str(trainer.log_dir), saver.config_filename))
         saver.overwrite = trainer.strategy.broadcast(trainer.is_global_zero and _is_own(path, trainer, options))
     try:
         saver.setup(trainer, pl_module, stage)
@@ -53,12 +52,12 @@ def _setup(saver: Any, options: Options, trainer: "Trainer", pl_module: "Lightni
 
 
 def _is_own(path: str, trainer: "Trainer", options: Options) -> bool:
+    """Tell whether the file is a config that an earlier start of this job has saved, and is unchanged."""
     options = options_under_run(options)
-    job = job_of(options, lightning.guards_folder(trainer, options.dirpath))
+    job = job_of(options, loops.guards_folder(trainer, options.dirpath))
     if not exists(path):
         return False
-    earlier = job.supervised.earlier_fits if job.supervised else ()
-    configs = [Sealed(*fit.config) for fit in earlier if fit.config]
+    configs = [Sealed(*fit.config) for fit in job.earlier_fits if fit.config]
     configs += [record.config for record in records.records_in(job.folder) if record.config and job.owns(record)]
     # A folder that is named by the time is a link to the first attempt's.
     found = (os.path.realpath(path), seal_of(path))

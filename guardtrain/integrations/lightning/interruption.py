@@ -4,8 +4,7 @@ import signal
 from typing import TYPE_CHECKING
 
 from guardtrain.common.endings import EndedBySignal
-from guardtrain.integrations.lightning.internals import loops as lightning
-from guardtrain.integrations.lightning.internals import signals as lightning_signals
+from guardtrain.integrations.lightning.internals import loops, signals
 from guardtrain.resume.signals import HeldSignals
 
 if TYPE_CHECKING:
@@ -15,20 +14,20 @@ if TYPE_CHECKING:
 
 
 class Interruption:
-    """Holds those signals back for one fit, from `on_train_start`, when Lightning's handlers are in place."""
+    """Holds back the signals that would end one fit, from `on_train_start`, when Lightning's handlers are in place."""
 
     def __init__(self, trainer: "Trainer", session: "Session") -> None:
         self._trainer = trainer
         self._session = session
         self._has_other_ranks = trainer.world_size > 1
-        self._held = HeldSignals(lightning_signals.signals_of(trainer))
+        self._held = HeldSignals(signals.signals_of(trainer))
         self._agreed: signal.Signals | None = None
-        if lightning.is_spawned(trainer):
+        if loops.is_spawned(trainer):
             self._held.outlive_parent()
 
     @property
     def is_pending(self) -> bool:
-        """Whether a signal has come to this rank."""
+        """Tell whether a signal has come to this rank."""
         return self._held.pending is not None
 
     def has_come(self) -> bool:
@@ -46,18 +45,23 @@ class Interruption:
         return self._pass_on(self._agreed)
 
     def save_in_validation(self) -> BaseException | None:
-        """Do the same within a validation run. Several ranks cannot meet there, and wait for the next step."""
+        """Save within a validation run, and return the exception that ends the fit, if it ends.
+
+        Several ranks cannot agree on a save there, so they wait for the next step.
+        """
         number = self._held.pending
         if number is None or self._has_other_ranks or not self._session.save_at_once_for_signal(number):
             return None
         return self._pass_on(number)
 
     def note_end(self, error: BaseException | None) -> None:
-        """Call before the session closes. A pending signal may have caused the error, as by killing a worker."""
+        """Deal with a pending signal before the session closes. It may have caused the error, by killing a worker."""
         number = self._held.pending
-        if number is not None and error is None:
+        if number is None:
+            return
+        if error is None:
             self._session.note_signal(number)
-        elif number is not None and not self._has_other_ranks:
+        elif not self._has_other_ranks:
             self._session.save_at_once_for_signal(number, error)
 
     def close(self, error: BaseException | None) -> None:
@@ -65,9 +69,10 @@ class Interruption:
         self._held.close(has_finished=error is None)
 
     def _pass_on(self, number: signal.Signals) -> BaseException | None:
+        """Let the signal have its usual effect, and return the exception that ends the fit, if it ends."""
         handler = self._held.take(number)
         if number == signal.SIGTERM:
-            return lightning_signals.end_for_sigterm(self._trainer)
+            return signals.end_for_sigterm(self._trainer)
         if not callable(handler):
             return EndedBySignal(number)
         self._session.note_signal(None)

@@ -11,16 +11,17 @@ from guardtrain.common.faults import Feature
 from guardtrain.common.text import terminal_text
 from guardtrain.engine.session import Session
 from guardtrain.events import Event
-from guardtrain.integrations.lightning.internals import loops as lightning
+from guardtrain.integrations.lightning.internals import loops
 from guardtrain.log.write.csv_table import CsvTable
 from guardtrain.log.write.writers import EventFile, scalars_event
 
-_MOST_ROWS, _MOST_CARDS = 2000, 50
+_MOST_ROWS = 2000  # that are kept for a W&B run in which the script logs nothing
+_MOST_CARDS = 50  # in W&B's panel of events
 _LONGEST_TAG = 5000  # MLflow's
 
 
 class _Target:
-    """Any logger takes scalars, at the step that it is given."""
+    """Passes scalars to any logger, through its `log_metrics`. It has no place for events."""
 
     def __init__(self, logger: Any) -> None:
         self._logger = logger
@@ -70,17 +71,21 @@ class _TensorBoard(_Target):
 
 
 class _MLflow(_Target):
+    """Also gives an MLflow run each event, as a tag and as a text file."""
+
     _count = 0  # two events may have the same step and kind
 
     def add_event(self, event: Event) -> None:
-        client, run, text = self._logger.experiment, self._logger.run_id, _describe(event)
+        client = self._logger.experiment
+        run = self._logger.run_id
+        text = _describe(event)
         client.set_tag(run, f"guard/{event.kind}", text[:_LONGEST_TAG])
         self._count += 1
         client.log_text(run, text, f"guard/step-{event.step:08d}-event-{self._count}-{event.kind}.txt")
 
 
 class _Wandb(_Target):
-    """Each committed row moves W&B's own step on, so everything joins the user's next row instead."""
+    """Adds everything to the user's next row in W&B, since each row that is committed moves W&B's own step on."""
 
     def __init__(self, logger: Any) -> None:
         super().__init__(logger)
@@ -88,7 +93,8 @@ class _Wandb(_Target):
         self._cards: deque[str] = deque(maxlen=_MOST_CARDS)
 
     def add_scalars(self, scalars: Mapping[str, float], step: int) -> None:
-        self._rows.append(row := lightning.wandb_row(self._logger, scalars, step))
+        row = loops.wandb_row(self._logger, scalars, step)
+        self._rows.append(row)
         if len(self._rows) > _MOST_ROWS:
             del self._rows[1:-1:2]
         self._logger.experiment.log(dict(row), commit=False)
@@ -96,13 +102,14 @@ class _Wandb(_Target):
     def add_event(self, event: Event) -> None:
         import wandb
 
-        run, text = self._logger.experiment, _describe(event)
+        run = self._logger.experiment
+        text = _describe(event)
         run.summary[f"guard/{event.kind}"] = text
         self._cards.appendleft(f"<pre>{html.escape(text)}</pre>")  # a row keeps only the last panel that it is given
         run.log({"guard/events": wandb.Html("".join(self._cards), inject=False)}, commit=False)
 
     def finish(self) -> None:
-        """A run that has logged no row has no counter to disturb, and would have no curve."""
+        """Commit the guard's rows to a run that has none. It has no step to disturb, and would have no curve."""
         run = self._logger.experiment
         if self._rows and run.settings.mode not in ("shared", "disabled") and run.step == 0:
             for row in self._rows:
@@ -113,31 +120,38 @@ _TARGETS = {"CSVLogger": _Csv, "MLFlowLogger": _MLflow, "TensorBoardLogger": _Te
 
 
 class OtherLoggers:
-    """For one stage, on rank 0. If a logger fails, the guard goes on without it.
+    """Passes one stage's curves and events on, on rank 0. If a logger fails, the guard does without it.
 
     Args:
         events: The guard's own list, of which the first `earlier` are another stage's.
     """
 
     def __init__(self, loggers: Sequence[Any], session: Session, events: list[Event], earlier: int) -> None:
-        self._targets = [_kind_of(each)(each) for each in loggers]
-        self._session, self._isolate = session, session.faults.isolate
-        self._events, self._sent = events, set(map(id, events[:earlier]))
+        self._targets = [_target_for(logger) for logger in loggers]
+        self._session = session
+        self._isolate = session.faults.isolate
+        self._events = events
+        self._sent = set(map(id, events[:earlier]))
 
     def end_step(self, step: int, *, is_logged: bool) -> None:
+        """Send the new events, and the curves if Lightning logs this step."""
         if is_logged:
             self._isolate(Feature.USERS_LOGGER, self._send_scalars, step)
         self.send_events()
 
     def send_events(self) -> None:
+        """Send the events that have not been sent yet."""
+        if len(self._events) == len(self._sent):
+            return
         # Another rank's event is put in its place by step, so the new ones need not be the last.
-        if len(self._events) != len(self._sent):
-            for event in [each for each in self._events if id(each) not in self._sent]:
-                self._sent.add(id(event))
-                for target in self._targets:
-                    self._isolate(Feature.EVENTS_TO_USERS_LOGGER, target.add_event, event)
+        new = [event for event in self._events if id(event) not in self._sent]
+        for event in new:
+            self._sent.add(id(event))
+            for target in self._targets:
+                self._isolate(Feature.EVENTS_TO_USERS_LOGGER, target.add_event, event)
 
     def finish(self) -> None:
+        """Send and flush what is left, as the session has closed."""
         self.send_events()
         for target in self._targets:
             self._isolate(Feature.USERS_LOGGER, target.finish)
@@ -148,9 +162,11 @@ class OtherLoggers:
             target.add_scalars(dict(scalars), step)
 
 
-def _kind_of(logger: Any) -> type[_Target]:
-    return next((target for name, target in _TARGETS.items() if lightning.is_a(logger, name)), _Target)
+def _target_for(logger: Any) -> _Target:
+    kind = next((kind for name, kind in _TARGETS.items() if loops.is_a(logger, name)), _Target)
+    return kind(logger)
 
 
 def _describe(event: Event) -> str:
-    return terminal_text(f"step {event.step:,}{f' on rank {event.rank}' if event.rank else ''}: {event.message}")
+    rank = f" on rank {event.rank}" if event.rank else ""
+    return terminal_text(f"step {event.step:,}{rank}: {event.message}")

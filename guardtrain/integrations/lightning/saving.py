@@ -11,57 +11,61 @@ import torch
 from guardtrain.checkpoint import consistency, streaming
 from guardtrain.checkpoint.backend import CheckpointWriter
 from guardtrain.diagnosis.program import TrainingState
-from guardtrain.integrations.lightning.internals import loops as lightning
-from guardtrain.integrations.lightning.internals import saving as lightning_saving
+from guardtrain.integrations.lightning.internals import counters, loops, saving
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-    from guardtrain.integrations.lightning.resume.resumable_fit import ResumableFit
+    from guardtrain.integrations.lightning.resume.resumer import FitResumer
 
-_SAMPLED_PARAMETERS, _SAMPLED_VALUES = 4, 64
+# Averaged weights differ from the trained ones nearly everywhere, so a small sample tells them apart.
+_SAMPLED_PARAMETERS = 4
+_SAMPLED_VALUES = 64
 
 
 class TrainerWriter:
-    """One fit's.
+    """Writes the guard's checkpoints of one fit, and knows when the weights are not fit to be saved.
 
     Attributes:
         is_updating: Whether an optimizer has begun to update the weights in this batch.
     """
 
-    def __init__(self, trainer: "Trainer", fit: "ResumableFit | None") -> None:
-        self._trainer, self._fit = trainer, fit
+    def __init__(self, trainer: "Trainer", resumer: "FitResumer | None") -> None:
+        self._trainer = trainer
+        self._resumer = resumer
         self.is_updating = False
         self._trained: list[torch.Tensor] | None = None
 
     def describe(self) -> CheckpointWriter:
+        """Tell the engine how this Trainer's checkpoints are saved."""
         trainer = self._trainer
-        is_replicated = lightning_saving.is_replicated(trainer)
-        is_gathered = lightning_saving.gathers_checkpoint(trainer)
+        is_replicated = saving.is_replicated(trainer)
+        is_gathered = saving.gathers_checkpoint(trainer)
         return CheckpointWriter(
             partial(self._save, alone=False),
             partial(self._save, alone=True) if is_replicated else None,
             self._obstacle,
-            streams=is_replicated and lightning_saving.has_default_writer(trainer),
-            is_sharded=lightning_saving.shards_the_model(trainer) and not is_gathered,
+            streams=is_replicated and saving.has_default_writer(trainer),
+            is_sharded=saving.shards_the_model(trainer) and not is_gathered,
             size_factor=trainer.world_size if is_gathered else 1,
             last_bytes=self._last_checkpoint_bytes,
-            steps_since_users=partial(lightning_saving.steps_since_users_checkpoint, trainer),
+            steps_since_users=partial(saving.steps_since_users_checkpoint, trainer),
         )
 
     def note_weights(self) -> None:
-        """Call before a validation run, for which a callback or an optimizer may swap averaged weights in."""
-        can_save_there = lightning_saving.is_replicated(self._trainer)
+        """Sample the weights before a validation run, for which a callback or an optimizer may swap others in."""
+        can_save_there = saving.is_replicated(self._trainer)
         self._trained = self._sample_weights() if can_save_there else None
 
     def _obstacle(self, error: BaseException | None) -> str | None:
+        """Say why the weights must not be saved just now, or after that error."""
         trainer = self._trainer
-        if lightning_saving.is_tuning(error):
+        if saving.is_tuning(error):
             return "the weights are those of the Tuner's search"
         if trainer.validating:
             with self._without_averaged_weights():
                 return "other weights are swapped in for validation" if self._has_other_weights() else None
-        if error is None or not lightning_saving.is_in_step(trainer):
+        if error is None or not counters.is_in_step(trainer):
             return None
         model = trainer.lightning_module
         # In automatic optimization the whole step is the optimizer's closure.
@@ -72,19 +76,22 @@ class TrainerWriter:
     def _save(self, path: str, *, alone: bool) -> None:
         trainer = self._trainer
         size = TrainingState(trainer.lightning_module, list(trainer.optimizers)).checkpoint_bytes * trainer.world_size
-        stream = partial(streaming.stream, size=size)
         with (
             self._without_averaged_weights(),
-            self._fit.saving(path, alone=alone) if self._fit else contextlib.nullcontext(),
-            lightning_saving.writing_with(trainer, stream, path),
+            self._resumer.saving(path, alone=alone) if self._resumer else contextlib.nullcontext(),
+            saving.writing_with(trainer, partial(streaming.stream, size=size), path),
+            counters.as_lightning_resumes(trainer),
         ):
-            lightning_saving.save_finished_steps(trainer, path, alone=alone)
+            if alone:
+                saving.save_alone(trainer, path)
+            else:
+                saving.save_on_all_ranks(trainer, path)
 
     @contextlib.contextmanager
     def _without_averaged_weights(self) -> Iterator[None]:
-        """Lightning's own `WeightAveraging` can be asked to swap back. Nothing is known of any other callback."""
+        """Have Lightning's own `WeightAveraging` swap the trained weights back meanwhile. No other callback can."""
         trainer = self._trainer
-        averagers = [each for each in trainer.callbacks if lightning.is_a(each, "WeightAveraging")]  # type: ignore[attr-defined]
+        averagers = loops.callbacks_of(trainer, "WeightAveraging")
         with contextlib.ExitStack() as restore:
             if averagers and trainer.validating and self._has_other_weights():
                 averagers[0].on_validation_epoch_end(trainer, trainer.lightning_module)
@@ -95,17 +102,19 @@ class TrainerWriter:
         return self._trained is not None and not all(map(torch.equal, self._trained, self._sample_weights()))
 
     def _sample_weights(self) -> list[torch.Tensor]:
-        """Copies on the device, so that nothing is waited for until they are compared."""
-        trained = [each for each in self._trainer.lightning_module.parameters() if _is_plain_and_trained(each)]
-        flat = (each.detach().view(-1) for each in trained[:: -(len(trained) // _SAMPLED_PARAMETERS or 1)])
-        return [each[:: len(each) // _SAMPLED_VALUES or 1].clone() for each in flat]
+        """Copy a few values of a few parameters. They stay on the device, so that nothing is waited for."""
+        trained = list(filter(_is_plain_and_trained, self._trainer.lightning_module.parameters()))
+        stride = max(1, len(trained) // _SAMPLED_PARAMETERS)
+        flat = (parameter.detach().view(-1) for parameter in trained[::-stride])
+        return [values[:: max(1, len(values) // _SAMPLED_VALUES)].clone() for values in flat]
 
     def _last_checkpoint_bytes(self) -> int:
-        """The size of the user's own checkpoints so far, which shows what callbacks and hooks add to them."""
-        trainer, names = self._trainer, ("best_model_path", "last_model_path")
-        paths = [getattr(each, name, None) for each in trainer.checkpoint_callbacks for name in names]
+        """Return the size of the user's largest checkpoint, which shows what callbacks and hooks add to one."""
+        paths = [self._trainer.ckpt_path]
+        for saver in self._trainer.checkpoint_callbacks:
+            paths += [getattr(saver, "best_model_path", None), getattr(saver, "last_model_path", None)]
         sizes = [0]
-        for path in filter(None, (trainer.ckpt_path, *paths)):
+        for path in filter(None, paths):
             with contextlib.suppress(OSError):  # pruned, or remote
                 sizes.append(os.path.getsize(path))
         return max(sizes)

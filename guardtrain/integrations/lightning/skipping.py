@@ -1,4 +1,4 @@
-"""`on_oom="skip"`: dropping a batch whose allocation has failed, and going on."""
+"""`on_oom="skip"`: dropping a batch whose allocation has failed, and training on."""
 
 import gc
 import inspect
@@ -13,12 +13,10 @@ from guardtrain.checkpoint import consistency
 from guardtrain.common.cards import Card
 from guardtrain.common.message import Message, notice
 from guardtrain.integrations.lightning.batches import shapes_of
-from guardtrain.integrations.lightning.internals import loops as lightning
-from guardtrain.integrations.lightning.internals import saving as lightning_saving
-from guardtrain.integrations.lightning.internals import stepping as lightning_stepping
+from guardtrain.integrations.lightning.internals import loops, saving, stepping
 from guardtrain.integrations.lightning.internals.stepping import Batch
 from guardtrain.integrations.lightning.saving import TrainerWriter
-from guardtrain.patching.wrapping import wrap
+from guardtrain.patching.patches import Patches
 from guardtrain.policy.remedies.skipping import FailureCount
 from guardtrain.remedies.ddp_stand_in import DdpStandIn, Phase
 from guardtrain.torch_internals import ddp as ddp_internals
@@ -28,48 +26,61 @@ if TYPE_CHECKING:
 
     from guardtrain.engine.session import Session
 
-_LONGEST_ERROR = 200
+_LONGEST_ERROR = 200  # characters of the error's message, on the card
 
 
 class BatchSkipper:
-    """One fit's. Where no batch could be skipped safely, it says so at once, and installs nothing."""
+    """Skips the batches of one fit that run out of memory.
 
-    def __init__(self, trainer: "Trainer", session: "Session", saver: TrainerWriter) -> None:
-        self._trainer, self._session, self._saver = trainer, session, saver
-        self._failures, self._phase, self._loss = FailureCount(), Phase.FORWARD, None
-        self._in_gradient = 0  # this step's batches
-        self._undo: list[Callable[[], None]] = []
+    Where no batch could be skipped safely, it says so at once, and patches nothing.
+    """
+
+    def __init__(self, trainer: "Trainer", session: "Session", writer: TrainerWriter, patches: Patches) -> None:
+        self._trainer = trainer
+        self._session = session
+        self._writer = writer
+        self._failures = FailureCount()
+        self._phase = Phase.FORWARD
+        self._loss = None
+        self._in_gradient = 0  # the batches of this step whose gradients are kept
         self._ddp: DdpStandIn | None = None
         self._refused: BaseException | None = None
-        model = trainer.strategy.model
-        obstacle = _obstacle(trainer)
-        if trainer.world_size > 1:
-            obstacle = session.first_not_none("skip", obstacle)
-            obstacle = obstacle if session.are_ranks_together else "the ranks cannot agree on it"
-        if obstacle:
-            text = f"on_oom='skip' acts as 'raise' in this fit, since {obstacle}."
-            session.tell(notice(text, on_all_ranks=True))
-            return
-        if isinstance(model, DistributedDataParallel):
-            self._ddp = DdpStandIn(model, trainer.strategy.root_device)
-            self._undo.append(self._ddp.remove)
-        self._undo.append(wrap(trainer.precision_plugin, "backward", self._backward))
-        self._undo.append(lightning_stepping.clip_only_gradients(trainer))
-        self._undo.append(lightning_stepping.around_each_batch(trainer, self._run))
+        obstacle = self._obstacle_on_any_rank()
+        self._is_on = obstacle is None
+        if obstacle is None:
+            self._hook(patches)
+        else:
+            session.tell(notice(f"on_oom='skip' acts as 'raise' in this fit, since {obstacle}.", on_all_ranks=True))
 
     def explain(self, error: BaseException) -> None:
-        """Call with the error that ends the fit."""
-        if self._undo and error is not self._refused and self._session.is_failed_allocation(error):
+        """Say why the error that ends the fit was not skipped, if it is a failed allocation."""
+        is_explained = error is self._refused
+        self._refused = None
+        if self._is_on and not is_explained and self._session.is_failed_allocation(error):
             self._tell_why_not("it failed outside a training batch's forward and backward pass")
 
-    def remove(self) -> None:
-        self._refused = None
-        while self._undo:
-            self._undo.pop()()
+    def _obstacle_on_any_rank(self) -> str | None:
+        obstacle = _obstacle(self._trainer)
+        if self._trainer.world_size == 1:
+            return obstacle
+        obstacle = self._session.first_not_none("skip", obstacle)
+        return obstacle if self._session.are_ranks_together else "the ranks cannot agree on it"
+
+    def _hook(self, patches: Patches) -> None:
+        trainer = self._trainer
+        model = trainer.strategy.model
+        if isinstance(model, DistributedDataParallel):
+            self._ddp = DdpStandIn(model, trainer.strategy.root_device)
+            patches.on_removal(self._ddp.remove)
+        patches.wrap(trainer.precision_plugin, "backward", self._backward)
+        stepping.clip_only_gradients(trainer, patches)
+        stepping.around_each_batch(trainer, patches, self._run)
 
     def _run(self, batch: Batch) -> Any:
-        """Gives the loss, or None if there is no gradient to step with."""
-        self._phase, self._in_gradient = Phase.FORWARD, 0 if batch.zero_grad else self._in_gradient
+        """Run a batch, or drop it. Return the loss, or None if there is no gradient to step with."""
+        self._phase = Phase.FORWARD
+        if batch.zero_grad:
+            self._in_gradient = 0
         if self._ddp is not None:
             self._ddp.begin_batch()
         try:
@@ -85,7 +96,8 @@ class BatchSkipper:
         return self._drop(batch, gist)
 
     def _backward(self, usual: Callable[..., None], loss: Any, *args: Any, **kwargs: Any) -> None:
-        self._phase, self._loss = Phase.BACKWARD, loss
+        self._phase = Phase.BACKWARD
+        self._loss = loss
         if self._ddp is None:
             usual(loss, *args, **kwargs)
         else:
@@ -102,13 +114,14 @@ class BatchSkipper:
         return loss
 
     def _recover(self, batch: Batch, error: Exception) -> bool:
-        """Free what the batch has allocated, and leave no rank waiting. Returns whether it can be skipped."""
-        if not self._session.is_failed_allocation(error) or lightning_saving.is_tuning(error):
+        """Free what the batch has allocated, and leave no rank waiting. Return whether it can be skipped."""
+        if not self._session.is_failed_allocation(error) or saving.is_tuning(error):
             return False
         self._failures.add(has_failed=True)
-        if (obstacle := self._obstacle_now()) is None:
+        obstacle = self._obstacle_now()
+        if obstacle is None:
             _free(error)
-            lightning_stepping.leave_failed_hook(self._trainer)
+            stepping.leave_failed_hook(self._trainer)
             if self._phase == Phase.FORWARD and batch.zero_grad is not None:
                 batch.zero_grad()
             if self._ddp is not None and not self._ddp.stand_in(self._phase, self._loss):
@@ -119,41 +132,51 @@ class BatchSkipper:
         return obstacle is None
 
     def _obstacle_now(self) -> str | None:
-        if self._saver.is_updating or consistency.updates_in_backward(self._trainer.lightning_module):
+        if self._writer.is_updating or consistency.updates_in_backward(self._trainer.lightning_module):
             return consistency.MID_UPDATE
         if self._failures.is_too_many:
             return "batches keep failing: {} of the last {}".format(*self._failures.lately)
         return self._ddp.obstacle if self._ddp else None
 
     def _drop(self, batch: Batch, gist: str) -> Any:
-        trainer, is_spoilt, before = self._trainer, self._phase != Phase.FORWARD, self._in_gradient
+        """Leave the gradients as the optimizer is to have them, and tell of the batch. Return its stand-in loss."""
+        is_spoilt = self._phase != Phase.FORWARD  # the gradients have some of this batch's, and not all
+        lost_before = self._in_gradient if is_spoilt else 0
         _give_back()
         is_dropped_by_all = self._ddp is not None and self._ddp.end_batch(has_failed=True, is_spoilt=is_spoilt)
         if is_spoilt or is_dropped_by_all:
-            trainer.lightning_module.zero_grad()
+            self._trainer.lightning_module.zero_grad()
             self._in_gradient = 0
-        is_last, is_alone = not lightning.is_accumulating(trainer), self._ddp is None
-        if is_dropped_by_all or (is_alone and is_last and not self._in_gradient):
-            effect = f"dropped for this step{'' if is_alone else ' on every rank'}. The weights stay as they are"
-        else:
-            lost = f"this batch and the {before} before it on this rank" if is_spoilt and before else "this batch"
-            effect = f"the optimizer steps without {lost}, so the gradient is smaller"
+        self._tell_of_drop(batch, gist, self._effect(lost_before, is_dropped_by_all=is_dropped_by_all))
+        has_gradient = not is_dropped_by_all and (self._in_gradient > 0 or self._ddp is not None)
+        return torch.zeros(()) if has_gradient else None  # a gradient scaler steps only after a loss
+
+    def _effect(self, lost_before: int, *, is_dropped_by_all: bool) -> str:
+        """Say what dropping the batch does to this step's gradient."""
+        if is_dropped_by_all:
+            return "dropped for this step on every rank. The weights stay as they are"
+        if self._ddp is None and not self._in_gradient and not loops.is_accumulating(self._trainer):
+            return "dropped for this step. The weights stay as they are"
+        lost = f"this batch and the {lost_before} before it on this rank" if lost_before else "this batch"
+        return f"the optimizer steps without {lost}, so the gradient is smaller"
+
+    def _tell_of_drop(self, batch: Batch, gist: str, effect: str) -> None:
+        trainer = self._trainer
         shapes = ", ".join(map(str, map(list, shapes_of(batch.contents))))
         which = f"batch {batch.number:,} of epoch {trainer.current_epoch:,}"
         card = Card.of(
             f"skipped {which}: an allocation failed in {self._phase.value}.",
             [("Shapes", shapes), ("Gradient", effect), ("Error", gist)],
         )
-        self._session.tell(Message("skip", card), step=lightning.current_step(trainer))
-        has_gradient = not is_dropped_by_all and (self._in_gradient or not is_alone)
-        return torch.zeros(()) if has_gradient else None  # a gradient scaler steps only after a loss
+        self._session.tell(Message("skip", card), step=loops.current_step(trainer))
 
     def _tell_why_not(self, why: str) -> None:
         text = f"a batch that ran out of memory is not skipped, since {why}."
-        self._session.tell(notice(text), step=lightning.current_step(self._trainer))
+        self._session.tell(notice(text), step=loops.current_step(self._trainer))
 
 
 def _obstacle(trainer: "Trainer") -> str | None:
+    """Say why no batch of this fit can be skipped, if none can."""
     model = trainer.strategy.model
     if not trainer.lightning_module.automatic_optimization:
         return "under manual optimization the guard cannot tell what a failed batch has updated"
@@ -165,12 +188,13 @@ def _obstacle(trainer: "Trainer") -> str | None:
             return f"{type(optimizer).__name__} runs a batch several times, between its updates"
     if isinstance(model, DistributedDataParallel):
         return ddp_internals.obstacle(model)
-    if trainer.world_size > 1 or lightning_saving.shards_the_model(trainer):
+    if trainer.world_size > 1 or saving.shards_the_model(trainer):
         return f"under {type(trainer.strategy).__name__} the other ranks would wait for the one that has failed"
     return None
 
 
 def _free(error: BaseException | None) -> None:
+    """Free the variables that the tracebacks of the error and its causes keep."""
     while error is not None:
         traceback.clear_frames(error.__traceback__)
         error = error.__cause__ or error.__context__

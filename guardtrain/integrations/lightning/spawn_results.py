@@ -21,6 +21,7 @@ class SpawnResults:
         weakref.finalize(self, _empty, self._folder, self._parent)
 
     def write(self, results: Results, rank: int) -> None:
+        """Leave a rank's results for the parent. In the parent itself, do nothing."""
         if os.getpid() != self._parent:
             self._folder.mkdir(mode=0o700, exist_ok=True)
             draft = self._folder / f"{rank}.draft"
@@ -28,11 +29,11 @@ class SpawnResults:
             draft.replace(draft.with_suffix(".json"))
 
     def read(self) -> Results | None:
+        """Take the results that the ranks have left, or return None if there are none."""
         if os.getpid() != self._parent or not self._folder.is_dir():
             return None
-        ranks = [
-            json.loads(path.read_text()) for path in sorted(self._folder.glob("*.json"), key=lambda p: int(p.stem))
-        ]
+        paths = sorted(self._folder.glob("*.json"), key=lambda path: int(path.stem))
+        ranks = [json.loads(path.read_text()) for path in paths]
         _empty(self._folder, self._parent)
         if not ranks:
             return None
@@ -41,7 +42,7 @@ class SpawnResults:
         told = {(event.kind, event.step, event.message) for event in events}
         later = (event_from(event) for rank in ranks[1:] for event in rank["events"])
         events += dict.fromkeys(event for event in later if (event.kind, event.step, event.message) not in told)
-        diagnoses = [diagnosis_from(each) for each in ranks[0]["diagnoses"]]
+        diagnoses = [diagnosis_from(diagnosis) for diagnosis in ranks[0]["diagnoses"]]
         rungs = tuple(map(tuple, ranks[0]["rungs"]))
         return Results(sorted(events, key=lambda event: event.step), diagnoses, ranks[0]["rung"], rungs)
 

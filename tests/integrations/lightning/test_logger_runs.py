@@ -14,9 +14,11 @@ from lightning.pytorch.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 
 from guardtrain import MemoryGuard, MemoryLimitReached
-from guardtrain.integrations.lightning.resume.logger_runs import LoggerRuns
-from guardtrain.resume.job import Job, JobRefused
+from guardtrain.resume.job import Job
 from guardtrain.resume.ledger import ProcessLedger
+from guardtrain.resume.loggers.base import LoggingRank
+from guardtrain.resume.loggers.runs import LoggerRuns
+from guardtrain.resume.refusals import JobRefused
 from tests.integrations.lightning.wandb_files import read_wandb
 from tests.resume.support import QUIET, CrashAt, Run, new_process, with_hparams
 from tests.training import Model, batches, make_trainer
@@ -40,7 +42,7 @@ def exit_process(monkeypatch):
     due, register = [], atexit.register
 
     def note(call, *arguments, **options):
-        if getattr(call, "__module__", "").startswith("guardtrain.integrations.lightning.resume.logger"):
+        if getattr(call, "__module__", "").startswith("guardtrain.resume.loggers."):
             return due.append(lambda: call(*arguments))
         return register(call, *arguments, **options)
 
@@ -244,9 +246,8 @@ def test_a_copy_of_the_project_leaves_the_originals_logs_alone(kind, monkeypatch
 
 def runs_of(logger):
     """Open the logger as a fit does, for the cases that need the state itself."""
-    trainer = make_trainer(logger=logger)
     assert logger.experiment is not None
-    return LoggerRuns(trainer, Job("guardtrain", ProcessLedger()))
+    return LoggerRuns([logger], Job("guardtrain", ProcessLedger()), LoggingRank(is_zero=True, is_spawned=False))
 
 
 def log(logger, *steps):
@@ -268,7 +269,7 @@ def test_a_finished_fit_takes_nothing_from_a_later_one_with_the_same_logger(kind
         log(first, step + 1)  # as a test after the fit does
     second = kind("logs", version=version)
     for step, state in zip((0, 2), states, strict=True):
-        runs_of(second).carry_on(state, is_latest=state is states[-1])
+        runs_of(second).resume(state, is_latest=state is states[-1])
         log(second, step + 1)
     assert rows(second.log_dir) == rows(bare.log_dir)
 
@@ -283,7 +284,7 @@ def test_a_second_folder_that_is_a_link_to_the_first_loses_nothing(kind):
     second.finalize("success")
     shutil.rmtree(second.log_dir)
     os.symlink("version_0", second.log_dir)
-    runs.carry_on(state)
+    runs.resume(state)
     log(second, 1)
     assert rows(second.log_dir) == rows(bare.log_dir)
     assert runs.folders() == [os.path.abspath("logs/lightning_logs/version_0")]
@@ -296,7 +297,7 @@ def test_a_bucket_has_one_table_and_its_password_is_not_in_the_state(tmp_path):
     state = runs.state()
     log(first, 1)
     runs = runs_of(second := CSVLogger(url))
-    runs.carry_on(state)
+    runs.resume(state)
     log(second, 1)
     assert "password" not in json.dumps(state) and runs.folders() == []
     assert list(fsspec.filesystem("memory").cat(url, recursive=True, on_error="omit").values()) == [

@@ -1,27 +1,27 @@
-"""The private Lightning names that loading a checkpoint uses."""
+"""Loading a checkpoint: which one Lightning would load, and its loading, piece by piece."""
 
 import contextlib
 import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from guardtrain.checkpoint import find, mapped
-from guardtrain.integrations.lightning.internals import saving as lightning_saving
-from guardtrain.patching.wrapping import wrap
-from guardtrain.resume.given import Given
+from guardtrain.integrations.lightning.internals import loops, saving
+from guardtrain.patching.patches import Patches
+from guardtrain.resume.choosing.given import Given
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
-Restore = Callable[[Any, bool | None], None]  # takes a path and `weights_only`
 
 KEPT_BY_LIGHTNING = ("trainer", "_trainer", "_hparams", "_hparams_initial")  # attributes of a module or a data module
 
 
 def is_under_slurm() -> bool:
-    """Where Lightning saves in `default_root_dir` on a signal, and resumes from there if it has no `ckpt_path`."""
+    """Tell whether Lightning saves in `default_root_dir` at a signal, and resumes from there without a `ckpt_path`."""
     return "SLURM_NTASKS" in os.environ
 
 
@@ -46,40 +46,13 @@ def is_picked_for_slurm(trainer: "Trainer", path: Any) -> bool:
 
 
 def training_data_source(trainer: "Trainer") -> object:
-    """The loaders that the fit was given, or the module that will make them."""
+    """Return the loaders that the fit was given, or the module that will make them."""
     return trainer.fit_loop._data_source.instance
 
 
 def is_a_search(trainer: "Trainer") -> bool:
-    """Whether this fit is only the Tuner's way into one."""
-    return any(getattr(each, "_early_exit", False) is True for each in trainer.callbacks)  # type: ignore[attr-defined]
-
-
-def around_restoring(trainer: "Trainer", around: Callable[[Restore, Any, bool | None], None]) -> Callable[[], None]:
-    """Have `around` load the fit's checkpoint. It gets the usual way, and its arguments. Return the undoing."""
-
-    def restore(usual: Restore, path: Any = None, weights_only: bool | None = None) -> None:
-        around(usual, path, weights_only)
-
-    return wrap(trainer._checkpoint_connector, "_restore_modules_and_callbacks", restore)
-
-
-def after_optimizers(trainer: "Trainer", action: Callable[[], None]) -> Callable[[], None]:
-    """Run `action` once the optimizers are made, and before `on_fit_start`. Return the undoing."""
-
-    def setup(usual: Callable[["Trainer"], None], trainer: "Trainer") -> None:
-        usual(trainer)
-        action()
-
-    return wrap(trainer.strategy, "setup", setup)
-
-
-def unload_training_data(trainer: "Trainer") -> None:
-    """Have the loaders made again, which `estimated_stepping_batches` may have made before the checkpoint was read."""
-    fit_loop = trainer.fit_loop
-    if fit_loop._data_fetcher is not None:
-        fit_loop._data_fetcher.teardown()
-    fit_loop._combined_loader = fit_loop._data_fetcher = None
+    """Tell whether this fit is only the Tuner's way into a search."""
+    return any(getattr(callback, "_early_exit", False) is True for callback in loops.callbacks_of(trainer))
 
 
 @contextlib.contextmanager
@@ -90,16 +63,44 @@ def mapping_into_memory(trainer: "Trainer", path: str, *, copies_optimizers: boo
         copies_optimizers: Whether the caller copies the optimizers' state out of the checkpoint by itself.
     """
     is_on_the_host = trainer.strategy.root_device.type == "cpu" and not copies_optimizers
-    with contextlib.ExitStack() as restore:
-        for home in lightning_saving.homes_of_default_writer(trainer) if mapped.can_be_mapped(path) else ():
-            names = vars(sys.modules[home])
-            usual = names["pl_load"]
 
-            def load(wanted: Any, *, usual: Callable[..., Any] = usual, **options: Any) -> Any:
-                if str(wanted) != path:
-                    return usual(wanted, **options)
-                return mapped.load(path, optimizes_on_the_host=is_on_the_host, **options)
+    def load(usual: Callable[..., Any], wanted: Any, **options: Any) -> Any:
+        if str(wanted) != path:
+            return usual(wanted, **options)
+        return mapped.load(path, optimizes_on_the_host=is_on_the_host, **options)
 
-            restore.callback(names.__setitem__, "pl_load", usual)
-            names["pl_load"] = load
+    with Patches() as patches:
+        if mapped.can_be_mapped(path):
+            for module in saving.modules_of_default_writer(trainer):
+                patches.replace(module, "pl_load", partial(load, module.pl_load))
         yield
+
+
+def read_checkpoint(trainer: "Trainer", path: str, *, weights_only: bool) -> dict[str, Any]:
+    """Have Lightning read a checkpoint and keep it for the functions below, until `release_checkpoint`."""
+    trainer._checkpoint_connector.resume_start(path, weights_only=weights_only)
+    return trainer._checkpoint_connector._loaded_checkpoint
+
+
+def call_load_hooks(trainer: "Trainer", checkpoint: dict[str, Any]) -> None:
+    """Call the hooks with which the model, the data module and the callbacks load their own state."""
+    trainer.lightning_module.on_load_checkpoint(checkpoint)
+    trainer._checkpoint_connector.restore_datamodule()
+    trainer._checkpoint_connector.restore_callbacks()
+
+
+def load_weights(trainer: "Trainer", checkpoint: dict[str, Any]) -> None:
+    """Load the model's weights in the strategy's way."""
+    trainer.strategy.load_model_state_dict(checkpoint, strict=trainer.lightning_module.strict_loading)
+
+
+def load_optimizers(trainer: "Trainer") -> None:
+    """Load the optimizers' state, unless the strategy has done so as it read the checkpoint."""
+    if trainer.strategy.lightning_restore_optimizer:
+        trainer._checkpoint_connector.restore_optimizers()
+
+
+def release_checkpoint(trainer: "Trainer", origin: str | None) -> None:
+    """Let go of the checkpoint. Leave `ckpt_path` as the fit first had it, which a `ModelCheckpoint` never prunes."""
+    trainer._checkpoint_connector.resume_end()
+    trainer._checkpoint_connector._ckpt_path = origin

@@ -1,10 +1,11 @@
-"""The private Lightning names that taking a signal uses."""
+"""Which signals end a Trainer's fit, and ending it as Lightning would."""
 
 import importlib
 import signal
 from typing import TYPE_CHECKING, Any
 
 from guardtrain.common.endings import SIGNALLED
+from guardtrain.integrations.lightning.internals.loops import namespace_of
 from guardtrain.resume.signals import ending_signals
 
 if TYPE_CHECKING:
@@ -27,13 +28,12 @@ def end_for_sigterm(trainer: "Trainer") -> BaseException:
     scripts_handler: Any = connector._original_handlers.get(signal.SIGTERM)
     if callable(scripts_handler):
         scripts_handler(signal.SIGTERM, None)
-    namespace = type(connector).__module__.partition(".trainer.")[0]
-    exceptions = importlib.import_module(f"{namespace}.utilities.exceptions")
+    exceptions = importlib.import_module(f"{namespace_of(trainer)}.utilities.exceptions")
     error: BaseException = exceptions.SIGTERMException()
     give_status(error)
     return error
 
 
 def give_status(error: Any) -> None:
-    """Lightning's `SIGTERMException` has none, so a job that is cut short would end with 0."""
+    """Give Lightning's `SIGTERMException` an exit status. It has none, so a job that is cut short would end with 0."""
     error.code = SIGNALLED + signal.SIGTERM

@@ -1,0 +1,204 @@
+"""Every reason for which a fit is refused, and the exception that refuses it.
+
+A resume is exact, or it is refused. A refusal keeps the checkpoint, and says what to change. There are three kinds:
+
+- A *refusal* is a whole message for `JobRefused`.
+- A *flaw* says why no resume from one checkpoint would be exact. It is found at the save, and is stored in the state
+  file. If no earlier checkpoint is free of flaws, `inexact` makes a refusal of it.
+- A `DataProblem` is found while the data is replayed. It is a refusal if the resume has to be exact, or else a notice.
+
+Two subpackages word the flaws that only they can name: `state` those of one value (`CannotSave`, `LeftBehind`), and
+`attempt` those of one of the script's files (`FilesDiffer`).
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from guardtrain.resume.identity import ChangedValue, in_words
+
+
+class JobRefused(RuntimeError):
+    """The guard does not let a fit run, since its result would be wrong, or it would damage another job."""
+
+
+class NameUnavailable(JobRefused):
+    """Another live job has this job's name, or it cannot be told whether one has."""
+
+
+# Refusals while the fit and its checkpoint are chosen
+
+
+def name_in_use(name: str, folder: str) -> str:
+    return f"a job that is still running has the name {name!r} in {folder}. Wait for its end, or use another name."
+
+
+def folder_unusable(name: str, folder: str, error: OSError) -> str:
+    return f"the job {name!r} cannot use its folder {folder} ({error}). Mend that, or give it another dirpath."
+
+
+def name_lost(name: str, folder: str) -> str:
+    return f"another job has taken the name {name!r} in {folder}, while this one gave no sign of life."
+
+
+def other_settings(changed: Iterable[ChangedValue]) -> str:
+    return (
+        f"the restarted fit differs in {in_words(changed)}, so it would carry on from another experiment's weights. "
+        "If the script draws that by chance, give it a seed."
+    )
+
+
+def ranks_differ(difference: str) -> str:
+    return (
+        f"The ranks would resume from different steps: {difference}. Keep the checkpoints on storage that all "
+        "nodes share, or copy the latest to each node. Then start again. No checkpoint has been changed."
+    )
+
+
+def unsupported_version(flaw: str) -> str:
+    """Word the refusal of any resume, for a flaw that `missing_names` has given."""
+    return (
+        f"the fit cannot carry on exactly, since {flaw} The checkpoint is kept. Try a newer guardtrain. To go on all "
+        "the same, pass the checkpoint as ckpt_path to a fit that has no `resume` and is not under `guardtrain run`."
+    )
+
+
+def inexact(flaw: str, path: str | None = None) -> str:
+    """Word the refusal of a checkpoint that has a flaw."""
+    source = f" from {path}" if path else ""
+    return (
+        f"the fit cannot carry on exactly{source}, since {flaw} The checkpoint is kept. To start anew, give the job "
+        "another name. To go on all the same, pass the checkpoint as ckpt_path too."
+    )
+
+
+# Refusals while the state is restored
+
+
+def built_differently(paths: Iterable[str]) -> str:
+    listed = in_words(map(ChangedValue, dict.fromkeys(paths)))
+    return inexact(
+        f"this start has built {listed} differently. If the script draws that by chance, give it a seed. "
+        "If it reads that from a file, keep the file as it was."
+    )
+
+
+def other_world_size(before: int, now: int) -> str:
+    return inexact(f"it is from a world size of {before}, not {now}.")
+
+
+def damaged_file(path: str) -> str:
+    return inexact(f"{path} is damaged.")
+
+
+def best_model_gone(path: str) -> str:
+    return inexact(f"its best model, {path}, has gone. Do not clear or move that folder.")
+
+
+def uses_what_was_left_behind(error: BaseException) -> str:
+    return inexact(f"it uses something that the restart left behind: {error}.")
+
+
+# Flaws
+
+STATE_MISSING = "its state is missing, as it is if the fit had no `resume`, or was killed while it saved."
+STATE_DAMAGED = "the state that belongs to it is damaged."
+STATE_DAMAGED_OR_LATER = "the state that belongs to it is damaged, or is of a later release."
+STATE_UNREADABLE = "the guard could not read the program's state."
+SHARDED_BEFORE_A_STEP = "it was saved before a step, and its weights are sharded."
+LOADER_MOVED_IN_STEP = "it was saved in mid-step, when the loader had moved past that step's batches."
+LOGGED_IN_STEP = "it was saved in mid-step, when self.log may have counted that step already."
+SOME_LOADERS_STATEFUL = "only some of its loaders have a state_dict, and one has no length. Give each of them one."
+
+
+def on_rank(rank: int, flaw: str) -> str:
+    return f"on rank {rank}, {flaw}"
+
+
+def missing_names(names: Iterable[str]) -> str:
+    return f"the installed version has no {', '.join(names)}."
+
+
+def changed_in_step(path: str) -> str:
+    return f"it was saved in mid-step, when that step may have changed {path} already."
+
+
+def changed_in_validation(path: str) -> str:
+    return f"it was saved in a validation run, which had changed {path} already."
+
+
+def not_replayable(obstacle: str) -> str:
+    return f"{obstacle}, so its data cannot be taken back to the middle of an epoch."
+
+
+def save_failed(error: Exception) -> str:
+    return f"the program's state could not be saved ({type(error).__name__}: {error})."
+
+
+# Obstacles to a replay of the data
+
+FETCHES_ITS_OWN_BATCHES = "training_step fetches its own batches"
+LOADER_NOT_FOLLOWED = "the guard did not see the DataLoader begin"
+LOADER_OUT_OF_ORDER = "the DataLoader has in_order=False"
+POSITION_NOT_STORED = "the checkpoint does not have the loader's position"
+
+
+# Problems with the data
+
+
+class DataProblem(NamedTuple):
+    """Something that keeps the data or the generators from their saved position.
+
+    Attributes:
+        outcome: What follows from it in a resume that need not be exact. It continues the sentence of `what`.
+        advice: What to change, if the resume is refused for it.
+    """
+
+    what: str
+    outcome: str
+    advice: str | None = None
+
+    @property
+    def notice(self) -> str:
+        return self.what + self.outcome
+
+    @property
+    def refusal(self) -> str:
+        if self.advice is None:
+            return inexact(f"{self.what}.")
+        return inexact(f"{self.what}. {self.advice}.")
+
+
+DATA_RESTARTS = ". For the rest of this epoch, the data starts again from its first batch."
+EPOCH_RESTARTS = ", so this epoch starts again. No sample is lost, but some come twice."
+NO_GENERATORS = ", so the random generators are not restored."
+_GIVE_IT_A_STATE = (
+    "Mend the stream. Or give the loader a state_dict and a load_state_dict, as torchdata's StatefulDataLoader has"
+)
+_SEED_ITS_ORDER = "Draw its order from a seeded generator of its own, or give the loader a state_dict"
+
+LOADER_CHANGED = DataProblem("the dataset's length or the loader has changed since the checkpoint", EPOCH_RESTARTS)
+DATA_ENDS_EARLY = DataProblem("the data does not reach the checkpoint's position", DATA_RESTARTS, _GIVE_IT_A_STATE)
+STREAM_LEAKS = DataProblem(
+    "the stream takes more memory the further it is read. Reading up to the saved position would not fit",
+    DATA_RESTARTS,
+    _GIVE_IT_A_STATE,
+)
+DATA_DIFFERS = DataProblem(
+    "the data comes differently than before the resume",
+    f". The rest of this epoch may repeat some samples and miss others. {_SEED_ITS_ORDER}.",
+    _SEED_ITS_ORDER,
+)
+SPLIT_DIFFERS = DataProblem(
+    "the dataset is split differently than before the resume",
+    ". Validation samples may have been trained on. Seed the script before it splits its data.",
+)
+SAVED_IN_STEP = DataProblem("that save was in mid-step", ". The step is run again, with other random numbers.")
+ENDLESS_EPOCH = f"{STREAM_LEAKS.what}, so this epoch would never end. {_GIVE_IT_A_STATE}."
+
+
+def world_size_changed(before: int, now: int, outcome: str) -> DataProblem:
+    return DataProblem(f"the checkpoint is from a world size of {before}, not {now}", outcome)
+
+
+def rank_took_no_part(rank: int) -> DataProblem:
+    return DataProblem(f"rank {rank} took no part in that save", ", so its random generators are not restored.")
