@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
     from guardtrain.integrations.lightning.resume.resumer import FitResumer
 
+_DEFAULT_EPOCHS = 1000  # Lightning's `max_epochs` where the script gives no end
 _LOG_FOLDER = "log_folder"  # a key in the job's store
 _UNDER_RUN = "the job's next start carries on from there"
 _RESTART = "start the job again, and it carries on from there"
@@ -186,8 +187,9 @@ def _fit_schedule(trainer: "Trainer") -> Schedule:
     if math.isfinite(to_validation):
         to_validation //= accumulation
     if math.isinf(batches):
-        # A stream with no count of epochs is taken to be endless, until it has ended once.
-        has_epochs = epochs_to_go > 0 and (trainer.current_epoch > 0 or 1 < epochs < 1000)
+        # A stream with no count of epochs is taken to be endless, until it has ended once. One with a count has
+        # epochs from the start, or a list that each epoch clears would be called a leak in the first.
+        has_epochs = epochs_to_go > 0 and (trainer.current_epoch > 0 or epochs < _DEFAULT_EPOCHS)
         known_to_go = to_go if math.isfinite(to_go) or math.isinf(epochs) else None
         return Schedule(known_to_go, None if has_epochs else math.inf, to_validation, loops.is_last_batch(trainer))
     in_epoch = math.ceil(max(0, batches - loops.batches_this_epoch(trainer)) / accumulation)
