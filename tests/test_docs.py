@@ -20,7 +20,7 @@ import yaml
 import guardtrain
 from guardtrain import cli
 from guardtrain.autoload.config_file import read_config
-from guardtrain.diagnosis import advice as causes
+from guardtrain.diagnosis import advice
 from guardtrain.events import Kind
 from tests.training import ROOT, Model, batches
 
@@ -231,4 +231,4 @@ def test_the_reference_has_every_name_option_kind_and_cause():
     page = DOCS / "reference/api.md"
     assert [name for name in guardtrain.__all__ if f"`{name}" not in prose_of(page)] == []
     assert {*inspect.signature(guardtrain.MemoryGuard).parameters, *get_args(Kind)} <= first_column(page)
-    assert set(causes.CAUSES) <= anchors_of(DOCS / "reference/causes.md")
+    assert set(advice.CAUSES) <= anchors_of(DOCS / "reference/causes.md")

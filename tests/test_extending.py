@@ -2,13 +2,14 @@
 
 import pytest
 
-from guardtrain import MemoryGuard, MemoryLimitReached, remedies
+from guardtrain import MemoryGuard, MemoryLimitReached
 from guardtrain.diagnosis import runner
 from guardtrain.diagnosis.advice import causes
 from guardtrain.diagnosis.advice.words import Words
 from guardtrain.engine.observe import observer
 from guardtrain.policy.findings import Finding
 from guardtrain.policy.settings import ResourceRules
+from guardtrain.remedies.release import RELEASES
 from guardtrain.sensing import resources
 from guardtrain.sensing.resources.spec import ResourceSpec
 from tests.training import Model, fit, kinds
@@ -49,7 +50,7 @@ def test_a_new_cause_has_its_words_and_its_release_is_repeated(model, monkeypatc
 
     monkeypatch.setattr(runner, "PROBES", (*runner.PROBES[:-1], probe, runner.PROBES[-1]))
     monkeypatch.setitem(causes.CAUSES, "idle_licences", lambda finding: Words("licences lie idle", "return them"))
-    monkeypatch.setitem(remedies.RELEASES, "returning licences", lambda release: model.kept.clear())
+    monkeypatch.setitem(RELEASES, "returning licences", lambda release: model.kept.clear())
     fit(model, guard := MemoryGuard(), steps=250)
     assert (kinds(guard), guard.diagnoses[0].advice) == (["growth", "release"], "return them")
     assert "licences lie idle" in guard.events[1].message and len(model.kept) < 16

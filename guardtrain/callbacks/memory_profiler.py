@@ -16,7 +16,7 @@ from guardtrain.integrations.lightning.internals.loops import (
 )
 from guardtrain.log.write.writers import EventFile
 from guardtrain.profiling.publish import profile_event
-from guardtrain.profiling.tracing import Recorder
+from guardtrain.profiling.tracing import TraceRecorder
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
@@ -44,7 +44,7 @@ class MemoryProfiler(Callback):
     ) -> None:
         self._dirpath = check_dirpath(dirpath)
         self._steps = _check_steps(steps)
-        self._recorder: Recorder | None = None
+        self._recorder: TraceRecorder | None = None
         self._step: int | None = None
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
@@ -59,7 +59,7 @@ class MemoryProfiler(Callback):
         if step not in self._steps:
             return
         if self._recorder is None:
-            self._recorder = Recorder(pl_module)
+            self._recorder = TraceRecorder(pl_module)
             self._step = step
             for optimizer in trainer.optimizers:
                 self._recorder.note_optimizer(optimizer)

@@ -1,10 +1,16 @@
 """What saving needs to know of a training loop. Each integration fills it in."""
 
 import math
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import torch
+
+from guardtrain import torch_internals as internals
 from guardtrain.checkpoint.find import Pointer
+
+MID_UPDATE = "the optimizer may have updated only a part of the weights"
 
 
 @dataclass(frozen=True)
@@ -56,3 +62,17 @@ class CheckpointBackend:
     resume_caveat: Callable[[], str | None] = lambda: None
     pointer: Pointer = field(default_factory=Pointer)
     note_saved: Callable[[str], None] = lambda path: None
+
+
+def is_from_an_optimizer(error: BaseException) -> bool:
+    """Tell whether an error has passed through an optimizer's method.
+
+    That includes an error in a closure, which LBFGS calls between updates.
+    """
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(isinstance(frame.f_locals.get("self"), torch.optim.Optimizer) for frame in frames)
+
+
+def updates_in_backward(model: torch.nn.Module) -> bool:
+    """Tell whether the model has hooks that may update its weights within the backward pass."""
+    return any(map(internals.has_gradient_hooks, model.parameters()))

@@ -17,7 +17,7 @@ from guardtrain.checkpoint import files
 from guardtrain.common import console
 from guardtrain.ranks import polls
 
-# Given a topic and this rank's value, it returns the lowest rank's value that is not None. It may raise `RanksApart`.
+# From a topic and this rank's value, it gives the lowest rank's value that is not None. It may raise `AgreementEnded`.
 FirstNotNone = Callable[[str, Any], Any]
 Write = Callable[[str], object]
 

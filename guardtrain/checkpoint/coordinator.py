@@ -18,7 +18,7 @@ from guardtrain.common.faults import Feature
 from guardtrain.common.message import EventSink, Message, notice
 from guardtrain.events import Kind
 from guardtrain.policy.actions import Checkpoint
-from guardtrain.ranks.store import RanksApart
+from guardtrain.ranks.store import AgreementEnded
 from guardtrain.ranks.voting import Ranks
 from guardtrain.sensing import resources
 
@@ -79,7 +79,7 @@ class SaveCoordinator:
         self._meter = meter
         self._events = events
         self._faults = events.faults
-        self.saver = CheckpointStore(
+        self.store = CheckpointStore(
             backend.folder,
             state.job,
             list(state.saved),
@@ -115,9 +115,9 @@ class SaveCoordinator:
     def has_request_of_another(self) -> bool:
         """Tell whether this is rank 0, and has to `save_for_safety` for a rank with which it can no longer agree."""
         inbox = self._ranks.inbox
-        if self._ranks.rank != 0 or self._ranks.are_together or inbox is None:
+        if self._ranks.rank != 0 or self._ranks.can_agree or inbox is None:
             return False
-        with contextlib.suppress(RanksApart):
+        with contextlib.suppress(AgreementEnded):
             if request := inbox.take_save_request():
                 self._request_of_another = _SaveRequest(*request)
                 return True
@@ -151,7 +151,7 @@ class SaveCoordinator:
 
     def remove_safety_checkpoints(self) -> None:
         """Delete this run's safety checkpoints, once the fit has finished."""
-        self.saver.remove(self._safety_checkpoints)
+        self.store.remove(self._safety_checkpoints)
 
     def _take_request(self) -> _SaveRequest | None:
         wanted = self._wanted
@@ -167,7 +167,7 @@ class SaveCoordinator:
         try:
             all_can_save = self._ranks.all("can_save", can_save)
             request = self._ranks.first_not_none("request", own_request)
-        except RanksApart:
+        except AgreementEnded:
             if self._ranks.rank != 0:
                 self._leave_for_rank_zero(own_request)
             elif can_save:
@@ -180,7 +180,7 @@ class SaveCoordinator:
     def _leave_for_rank_zero(self, request: _SaveRequest | None) -> None:
         inbox = self._ranks.inbox
         if request is not None and inbox is not None:
-            with contextlib.suppress(RanksApart):
+            with contextlib.suppress(AgreementEnded):
                 inbox.leave_save_request(request)
 
     def _save_alone_for(self, request: _SaveRequest | None) -> None:
@@ -228,7 +228,7 @@ class SaveCoordinator:
         if writer is None:
             return self.without_saving(self._backend.why_no_writer)
         if self._saved_at == self._meter.steps_run:
-            return self._resume_point(SaveResult(self.saver.saved[-1]))
+            return self._resume_point(SaveResult(self.store.saved[-1]))
         if obstacle := self._obstacle_to_saving_alone(writer, error):
             return self.without_saving(obstacle)
         if not fits:
@@ -238,10 +238,10 @@ class SaveCoordinator:
     def save_for_signal(self, name: str) -> None:
         """Save at a signal. Every rank calls it at the same step. If they can no longer agree, rank 0 saves alone."""
         point = None
-        if self._ranks.are_together:
+        if self._ranks.can_agree:
             point = self.save_at_stop(fits=True)
         has_saved = point is not None and point.is_new
-        if not has_saved and not self._ranks.are_together and self._ranks.rank == 0:  # it may have ended in that save
+        if not has_saved and not self._ranks.can_agree and self._ranks.rank == 0:  # it may have ended in that save
             point = self.save_at_once()
         if point is not None:
             self.tell_of_signal(name, point)
@@ -250,7 +250,7 @@ class SaveCoordinator:
         """Record that a signal has come, and what the job can resume from."""
         card = Card.of(f"{name} has come, after step {self._events.step:,}.", saved.rows)
         kind: Kind = "checkpoint" if saved.is_new else "notice"
-        self._events.emit(Message(kind, card, checkpoint=saved.path, on_all_ranks=self._ranks.are_together))
+        self._events.emit(Message(kind, card, checkpoint=saved.path, on_all_ranks=self._ranks.can_agree))
 
     def without_saving(self, reason: str) -> ResumePoint:
         """Return the last safety checkpoint, if there is one, with the reason why nothing newer was saved."""
@@ -287,11 +287,11 @@ class SaveCoordinator:
         step = self._events.step
         with self._meter.saving() as note_success:
             if alone and self._ranks.world_size > 1 and writer.write_alone is not None:
-                result = self.saver.save_alone(writer.write_alone, step)
+                result = self.store.save_alone(writer.write_alone, step)
             else:
                 has_other_ranks = self._ranks.lag > 0
                 may_have_collectives = writer.may_have_collectives and has_other_ranks
-                result = self.saver.save(writer.write, step, may_have_collectives=may_have_collectives)
+                result = self.store.save(writer.write, step, may_have_collectives=may_have_collectives)
             if result.path is not None:
                 self._saved_at = self._meter.steps_run
                 note_success()

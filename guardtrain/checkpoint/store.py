@@ -2,7 +2,6 @@
 
 import contextlib
 import posixpath
-import uuid
 from collections.abc import Callable
 from functools import partial
 from pathlib import PurePosixPath
@@ -13,7 +12,8 @@ import fsspec
 from guardtrain.checkpoint import files, find
 from guardtrain.checkpoint.collective import FirstNotNone, Write, failure_of, write_alone, write_together
 from guardtrain.common.faults import Faults, Feature
-from guardtrain.ranks.store import RanksApart
+from guardtrain.common.job_names import new_name
+from guardtrain.ranks.store import AgreementEnded
 
 _OLDER_KEPT = 1  # how many of the guard's earlier checkpoints stay beside a new one
 
@@ -118,10 +118,10 @@ class CheckpointStore:
             self._faults.isolate(Feature.POINTER, find.point_to, self._folder, self._job, self._pointer)
 
     def _save(self, write: Write, step: int, role: _Role) -> SaveResult:
-        proposal = files.checkpoint_path(self._folder, step + 1, uuid.uuid4().hex[:8])
+        proposal = files.checkpoint_path(self._folder, step + 1, new_name())
         try:
             path = role.first_not_none("path", proposal)
-        except RanksApart as reason:
+        except AgreementEnded as reason:
             return SaveResult(failure=str(reason))
         earlier = self.saved
         self.saved = [*earlier[-_OLDER_KEPT:], path]  # already, since the checkpoint lists itself
@@ -146,14 +146,16 @@ class CheckpointStore:
             return failure or write_together(
                 write, path, role.where, role.first_not_none, may_have_collectives=role.may_have_collectives
             )
-        except RanksApart as reason:  # a rank may have been killed, and then this checkpoint is the one that matters
+        except (
+            AgreementEnded
+        ) as reason:  # a rank may have been killed, and then this checkpoint is the one that matters
             is_whole = role.keeps_files and self._faults.isolate(Feature.PRUNING, files.is_whole_archive, path)
             return None if is_whole else str(reason)
 
     def _finish(self, path: str, role: _Role) -> str | None:
         """Check what has been written, and take its mark off. Return any rank's failure."""
         failure = failure_of(self._check_and_unmark, path, role.where) if role.keeps_files else None
-        with contextlib.suppress(RanksApart):
+        with contextlib.suppress(AgreementEnded):
             failure = role.first_not_none("failure", failure)
         return failure
 

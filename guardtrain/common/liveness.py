@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-PULSE_SECONDS = 10.0
+HEARTBEAT_SECONDS = 10.0
 _PATIENCE_SECONDS = 120.0  # a bucket gets the log twice a minute, and NFS may hide a write for one
 _PATIENCE_WITHOUT_PULSES = 86_400.0  # no step takes a day
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
@@ -23,7 +23,7 @@ class ProcessIdentity:
     Attributes:
         machine: The same for processes that can see each other by id.
         started: Seconds after boot, which tells it from a later process with its id.
-        pulses: Whether it writes a heartbeat every `PULSE_SECONDS`, however long a step takes. Logs store this name.
+        pulses: Whether it writes a heartbeat every `HEARTBEAT_SECONDS`, however long a step takes.
     """
 
     machine: str = ""

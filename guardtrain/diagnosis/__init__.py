@@ -6,7 +6,7 @@ ends in a list of `Finding`. It runs none of the user's code, and keeps none of 
 Start at `runner`, which lists the probes. There are three ways in: `diagnoser` for the engine, `in_worker` for a
 DataLoader worker, and `between_fits` for a sweep.
 
-- `evidence` has the probes, which share a `context`.
+- `probes` has the probes, which share a `context`.
 - `census` counts what the `program` holds, and compares two counts.
 - `source` reads the user's code, for the line that fills a holder and for its bound.
 - `line_tracing` follows the user's lines for a few steps.

@@ -14,7 +14,7 @@ from guardtrain.common.message import EventSink, Message
 from guardtrain.diagnosis.advice.cards import finding_rows, make_diagnosis
 from guardtrain.diagnosis.census.holders import Holder, find_holders
 from guardtrain.diagnosis.census.walk import Census
-from guardtrain.diagnosis.evidence.holder_findings import from_holder
+from guardtrain.diagnosis.probes.holder_findings import from_holder
 from guardtrain.diagnosis.program import Program
 from guardtrain.diagnosis.source.files import source_line
 from guardtrain.diagnosis.source.uses import only_site, uses_of

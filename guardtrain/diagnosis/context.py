@@ -20,6 +20,9 @@ TRACED_STEPS = 4  # a store on every step is then seen more than once, and a gai
 Steps = Generator[None, None, bool]
 
 
+WORTH_EXPLAINING_SHARE = 0.4  # of a gain; a smaller share is within the error of a census's estimates
+
+
 class Gauge(NamedTuple):
     """The ways to read the resource under diagnosis.
 

@@ -6,13 +6,13 @@ from guardtrain.common.faults import Faults, Feature
 from guardtrain.compiling.ladder import Ladder
 from guardtrain.diagnosis.census.holders import amounts_at, gains_by_path
 from guardtrain.diagnosis.context import Baseline, DiagnosisContext, Gauge
-from guardtrain.diagnosis.evidence.garbage import GarbageCount
+from guardtrain.diagnosis.probes.garbage import GarbageCount
 from guardtrain.diagnosis.program import Program
 from guardtrain.diagnosis.runner import DiagnosisRunner
 from guardtrain.policy.actions import ClearGarbage, CountGarbage, Diagnose, Look, Measure, Recount
 from guardtrain.policy.findings import HolderPath
 from guardtrain.policy.observations import Diagnosed, GarbageCounted, Measured, Recounted, Result
-from guardtrain.remedies import collect
+from guardtrain.remedies.release import COLLECT_ALL, COLLECT_YOUNG
 from guardtrain.sensing import resources
 from guardtrain.sensing.readers import ResourceReader
 
@@ -116,7 +116,7 @@ class Diagnoser:
         if garbage is None:
             return GarbageCounted()
         # What is rebuilt every few steps often lives through a young collection.
-        release = collect.ALL if self._garbage.is_full else collect.YOUNG
+        release = COLLECT_ALL if self._garbage.is_full else COLLECT_YOUNG
         return GarbageCounted(garbage.freed, release)
 
 

@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Callable, Generator
 
 from guardtrain.diagnosis.context import DiagnosisContext, Steps
-from guardtrain.diagnosis.evidence import (
+from guardtrain.diagnosis.probes import (
     ask_worker,
     children,
     containers,

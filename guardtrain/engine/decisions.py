@@ -37,7 +37,7 @@ class Decisions:
         observer: Observer,
         fallback: Fallback,
         diagnoser: Diagnoser,
-        checkpointer: SaveCoordinator,
+        saves: SaveCoordinator,
         stopper: Stopper,
         events: EventLog,
     ) -> None:
@@ -46,7 +46,7 @@ class Decisions:
         self._observer = observer
         self._fallback = fallback
         self._diagnoser = diagnoser
-        self._checkpointer = checkpointer
+        self._saves = saves
         self._stopper = stopper
         self._events = events
         self._faults = events.faults
@@ -100,9 +100,9 @@ class Decisions:
             case actions.SetRung():
                 self._fallback.ask_for(action)
             case actions.Checkpoint():
-                self._checkpointer.ask_for(action)
+                self._saves.ask_for(action)
             case actions.NoteCheckpointFolders():
-                self._checkpointer.saver.point_to_user_checkpoints()
+                self._saves.store.point_to_user_checkpoints()
             case actions.Stop(reason):
                 self._stopper.reason = reason
                 if reason.is_at_start and self._events.supervisor is not None:

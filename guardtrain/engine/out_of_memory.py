@@ -10,8 +10,8 @@ from guardtrain.common.cards import Card, Rows, format_count
 from guardtrain.common.faults import Feature
 from guardtrain.common.message import Message
 from guardtrain.common.sizes import format_size
-from guardtrain.diagnosis.advice.allocator import SEGMENTS_ADVICE
 from guardtrain.diagnosis.advice.cards import diagnosis_of, finding_rows
+from guardtrain.diagnosis.advice.causes import SEGMENTS_ADVICE
 from guardtrain.diagnosis.census.holders import largest
 from guardtrain.engine.event_log import EventLog
 from guardtrain.engine.observe.observer import Observer

@@ -61,8 +61,7 @@ from guardtrain.policy.controller import Controller
 from guardtrain.policy.observations import ValidationProgress
 from guardtrain.policy.reading_forward import ReadingForward
 from guardtrain.policy.settings import HOST, Settings
-from guardtrain.ranks.store import RanksApart
-from guardtrain.ranks.voting import DistributedRanks, Ranks, Vote
+from guardtrain.ranks.voting import DistributedRanks, Ranks, RanksWithoutStore, Vote
 from guardtrain.sensing.resources import RULES
 
 _NOTHING = Due.NOTHING  # looking a member up is slow, for what runs on every step
@@ -192,21 +191,21 @@ class Session:
             self._publisher.share(is_poll=is_poll)
         if outcome is None or not is_poll:
             return outcome
-        if self.faults.isolate(Feature.SHARING, self._checkpointer.has_request_of_another):
+        if self.faults.isolate(Feature.SHARING, self._saves.has_request_of_another):
             return outcome._replace(checkpoint=True)
         return outcome
 
     def _vote(self) -> Vote | None:
         vote = Vote(
             stop=self._stopper.reason is not None,
-            checkpoint=self._checkpointer.take_vote(),
+            checkpoint=self._saves.take_vote(),
             rung=self._fallback.wanted,
             settled_rung=self._fallback.settled,
         )
         gap = self.faults.isolate(Feature.LIMITS, self._controller.steps_between_polls) if self._ranks.lag else None
         outcome = self.faults.isolate(Feature.RANKS, self._ranks.vote, vote, math.inf if gap is None else gap)
         if self.faults.is_off(Feature.RANKS):
-            self.faults.isolate(Feature.LEAVING_RANKS, self._ranks.go_on_alone)
+            self.faults.isolate(Feature.LEAVING_RANKS, self._ranks.end_agreement)
             return vote
         return outcome
 
@@ -218,11 +217,11 @@ class Session:
 
     def _due_while_waiting(self) -> Due:
         """Have this rank save alone, if it has asked the others for a checkpoint and cannot wait for their answer."""
-        steps = self._ranks.steps_to_own_call
+        steps = self._ranks.steps_to_own_request
         if not steps:
             return _NOTHING
         can_wait = self.faults.isolate(Feature.LIMITS, self._controller.can_wait, steps)
-        if can_wait is False and self._checkpointer.stop_waiting():
+        if can_wait is False and self._saves.stop_waiting():
             return Due.CHECKPOINT
         return _NOTHING
 
@@ -246,8 +245,8 @@ class Session:
         reason = self._stopper.reason
         if reason is not None and reason.is_in_validation:
             return True
-        if self._checkpointer.take_vote():
-            self._checkpointer.save_in_validation()
+        if self._saves.take_vote():
+            self._saves.save_in_validation()
         return False
 
     def end_cycle(self, *, is_epoch: bool) -> None:
@@ -264,7 +263,7 @@ class Session:
 
     def checkpoint(self) -> None:
         """Save a safety checkpoint, after which the run continues."""
-        self._checkpointer.save_for_safety()
+        self._saves.save_for_safety()
 
     def stop(self) -> MemoryLimitReached | None:
         """Save, on every rank, and return the exception to raise. Return None if the room has come back."""
@@ -284,16 +283,16 @@ class Session:
     def save_for_signal(self, number: signal.Signals) -> None:
         """Save before a signal takes effect. Every rank calls it at the same step."""
         self.note_signal(number)
-        self._checkpointer.save_for_signal(number.name)
+        self._saves.save_for_signal(number.name)
         self._has_saved_for_signal = True
 
     def save_at_once_for_signal(self, number: signal.Signals, error: BaseException | None = None) -> bool:
         """Save a job of one process for a signal, wherever it is. Return False if it cannot be saved just now."""
-        saved = self.faults.isolate(Feature.LAST_SAVE, self._checkpointer.save_at_once, error)
+        saved = self.faults.isolate(Feature.LAST_SAVE, self._saves.save_at_once, error)
         if saved is None or not saved.is_new:
             return False
         self.note_signal(number)
-        self._checkpointer.tell_of_signal(number.name, saved)
+        self._saves.tell_of_signal(number.name, saved)
         return True
 
     def note_signal(self, number: signal.Signals | None) -> None:
@@ -304,7 +303,7 @@ class Session:
 
     def state(self) -> dict[str, Any]:
         """Return what a checkpoint keeps of the guard."""
-        saved = tuple(self._checkpointer.saver.saved)
+        saved = tuple(self._saves.store.saved)
         return GuardState(self._state.job, saved, self._fallback.compile_state()).as_plain_data()
 
     # What an integration may ask at any time
@@ -315,9 +314,9 @@ class Session:
         return self._loop.schedule().steps_to_go == 0
 
     @property
-    def are_ranks_together(self) -> bool:
+    def can_ranks_agree(self) -> bool:
         """Tell whether the ranks can still agree."""
-        return self._ranks.are_together
+        return self._ranks.can_agree
 
     def first_not_none(self, topic: str, own: Any) -> Any:
         """Return the lowest rank's value that is not None. Every rank has to call it."""
@@ -349,7 +348,7 @@ class Session:
         watch = ReadingForward()
         self._ranks.set_awaited(True)
         try:
-            yield lambda batches_read, to_go: watch.may_go_on(self._observer.read_again(HOST), batches_read, to_go)
+            yield lambda batches_read, to_go: watch.may_continue(self._observer.read_again(HOST), batches_read, to_go)
         finally:
             self._ranks.set_awaited(False)
 
@@ -361,7 +360,7 @@ class Session:
         It waits for the other ranks only if there is no `error`, or if all of them end with it.
         """
         is_planned = isinstance(error, MemoryLimitReached) or self._has_saved_for_signal
-        do_all_stop = is_planned and self._ranks.are_together and not self._is_leaving_alone
+        do_all_stop = is_planned and self._ranks.can_agree and not self._is_leaving_alone
         is_clean = error is None or do_all_stop
         self._ranks.set_awaited(is_clean)
         with contextlib.ExitStack() as last, self._cleanup as cleanup:
@@ -379,7 +378,7 @@ class Session:
 
     def remove_safety_checkpoints(self) -> None:
         """Delete the safety checkpoints. Call it once the fit has finished, after the last of its hooks."""
-        self._checkpointer.remove_safety_checkpoints()
+        self._saves.remove_safety_checkpoints()
 
     def _explain_if_out_of_memory(self, error: BaseException) -> None:
         exhausted = out_of_memory.exhausted(error, self._observer)
@@ -387,7 +386,7 @@ class Session:
             return
         self._diagnoser.close()
         if self._options.stops and self._is_fit:  # the save comes first, since the explanation takes memory too
-            saved = self.faults.isolate(Feature.LAST_SAVE, self._checkpointer.save_at_once, error)
+            saved = self.faults.isolate(Feature.LAST_SAVE, self._saves.save_at_once, error)
             if saved is not None:
                 self._decisions.last_save = saved
         self._observer.read()
@@ -424,7 +423,7 @@ class Session:
         if loop.world_size == 1 or not self._is_fit:
             return Ranks(loop.rank, loop.world_size)
         if self.faults.is_off(Feature.RANKS):
-            return _RanksWithoutStore(loop.rank, loop.world_size)
+            return RanksWithoutStore(loop.rank, loop.world_size)
         return DistributedRanks(loop.rank, loop.world_size, self._observer, self._events)
 
     def _make_fallback(self) -> Fallback:
@@ -465,7 +464,7 @@ class Session:
             self.faults,
             finds_parts=options.tries_smallest_cure,
         )
-        self._checkpointer = SaveCoordinator(
+        self._saves = SaveCoordinator(
             loop.checkpoints,
             self._state,
             self._ranks,
@@ -473,14 +472,14 @@ class Session:
             self._events,
             keeps_files=self._is_fit and loop.rank == 0,
         )
-        self._stopper = Stopper(loop, self._ranks, self._checkpointer, self._events, self._controller.main_account)
+        self._stopper = Stopper(loop, self._ranks, self._saves, self._events, self._controller.main_account)
         self._decisions = Decisions(
             loop,
             controller=self._controller,
             observer=self._observer,
             fallback=self._fallback,
             diagnoser=self._diagnoser,
-            checkpointer=self._checkpointer,
+            saves=self._saves,
             stopper=self._stopper,
             events=self._events,
         )
@@ -501,12 +500,3 @@ class Session:
         self._publisher.record_start(job=self._state.job, resumed=is_resumed, diagnosing=self._options.intervenes)
         for text in self._loop.notices:
             self._events.emit(notice(text, on_all_ranks=True))
-
-
-class _RanksWithoutStore(Ranks):
-    """Stands for ranks that cannot reach their store. None of them starts a save for which all would be needed."""
-
-    are_together = False
-
-    def first_not_none(self, topic: str, own: Any, *, is_last: bool = False) -> Any:
-        raise RanksApart("the job's store cannot be reached")

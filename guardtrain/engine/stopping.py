@@ -19,7 +19,7 @@ from guardtrain.events import Diagnosis, MemoryLimitReached, diagnosis_from
 from guardtrain.policy.actions import StopReason
 from guardtrain.policy.reports import Account
 from guardtrain.policy.settings import HOST
-from guardtrain.ranks.store import RanksApart
+from guardtrain.ranks.store import AgreementEnded
 from guardtrain.ranks.voting import Ranks
 from guardtrain.sensing.resources import BY_NAME
 
@@ -57,13 +57,13 @@ class Stopper:
         self,
         loop: TrainingLoop,
         ranks: Ranks,
-        checkpointer: SaveCoordinator,
+        saves: SaveCoordinator,
         events: EventLog,
         account_of: Callable[[str], Account | None],
     ) -> None:
         self._loop = loop
         self._ranks = ranks
-        self._checkpointer = checkpointer
+        self._saves = saves
         self._events = events
         self._account_of = account_of
         self._faults = events.faults
@@ -84,17 +84,17 @@ class Stopper:
         # The explanation comes only now, since listing the largest holders takes memory too.
         own = self._explain(self.reason).as_plain_data() if self.reason else None
         first = self.first_not_none("why", own)
-        self._faults.isolate(Feature.RESTART, self._ranks.prepare_restart, alone=not self._ranks.are_together)
+        self._faults.isolate(Feature.RESTART, self._ranks.prepare_restart, alone=not self._ranks.can_agree)
         if first:
             explanation = _Explanation.from_plain_data(first)
         else:
             explanation = _Explanation(self._loop.rank, Card("another rank is about to reach its limit."))
-        return self._record(explanation, saved, on_all_ranks=self._ranks.are_together)
+        return self._record(explanation, saved, on_all_ranks=self._ranks.can_agree)
 
     def stop_in_validation(self) -> MemoryLimitReached:
         """Save and stop on this rank alone, since ranks run different numbers of validation batches."""
         assert self.reason is not None
-        saved = self._checkpointer.save_at_once(fits=self.reason.can_save)
+        saved = self._saves.save_at_once(fits=self.reason.can_save)
         self._faults.isolate(Feature.RESTART, self._ranks.prepare_restart, alone=True)
         return self._record(self._explain(self.reason), saved, on_all_ranks=False)
 
@@ -102,7 +102,7 @@ class Stopper:
         """Return the lowest rank's value that is not None. A rank that cannot hear the others gets its own."""
         try:
             return self._ranks.first_not_none(topic, own)
-        except RanksApart:
+        except AgreementEnded:
             return own
 
     def _is_true_on_any_rank(self, topic: str, is_true: bool) -> bool:
@@ -111,13 +111,13 @@ class Stopper:
     def _save(self) -> ResumePoint:
         lacks_room = self.reason is not None and not self.reason.can_save
         fits = not self._is_true_on_any_rank("no_room", lacks_room)
-        if self._ranks.are_together:
-            saved = self._checkpointer.save_at_stop(fits=fits)
-            if self._ranks.are_together or saved.is_new:  # they may have parted during the save
+        if self._ranks.can_agree:
+            saved = self._saves.save_at_stop(fits=fits)
+            if self._ranks.can_agree or saved.is_new:  # they may have parted during the save
                 return saved
         if self.reason is not None or self._loop.rank == 0:
-            return self._checkpointer.save_at_once(fits=fits)
-        return self._checkpointer.without_saving(_APART)
+            return self._saves.save_at_once(fits=fits)
+        return self._saves.without_saving(_APART)
 
     def _record(self, explanation: _Explanation, saved: ResumePoint, *, on_all_ranks: bool) -> MemoryLimitReached:
         where = f"on rank {explanation.rank} " if self._loop.world_size > 1 else ""

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from guardtrain.checkpoint import consistency
+from guardtrain.checkpoint import backend
 from guardtrain.checkpoint.backend import CheckpointBackend, CheckpointWriter
 from guardtrain.common import console, user_code
 from guardtrain.common.endings import EndedBySignal, Ending, ending_of
@@ -277,5 +277,5 @@ def _obstacle(model: torch.nn.Module, error: BaseException | None) -> str | None
     """Say why the weights must not be saved after that error, if they must not."""
     if error is None:
         return None
-    is_mixed = consistency.is_from_an_optimizer(error) or consistency.updates_in_backward(model)
-    return consistency.MID_UPDATE if is_mixed else None
+    is_mixed = backend.is_from_an_optimizer(error) or backend.updates_in_backward(model)
+    return backend.MID_UPDATE if is_mixed else None

@@ -192,7 +192,7 @@ TABLE = (
         "lightning.pytorch.trainer.trainer:Trainer",
         "Find the cluster's signal and Lightning's handlers.",
         (Feature.SIGNALS,),
-        reads="_accelerator_connector _signal_connector",
+        reads="_accelerator_connector _signal_connector received_sigterm",
     ),
     Row(
         "lightning.pytorch.trainer.connectors.signal_connector:_SignalConnector",
@@ -206,6 +206,12 @@ TABLE = (
         "Keep the workers alive until the fit is saved.",
         (Feature.SIGNALS,),
         patches="_set_worker_signal_handlers",
+    ),
+    Row(
+        "torch:Tensor",
+        "Tell whether an optimizer runs within backward, so that a failed step has changed the weights.",
+        (Feature.SAVING, Feature.SKIPPING),
+        reads="_post_accumulate_grad_hooks",
     ),
     # Resuming
     Row(
@@ -319,7 +325,7 @@ TABLE = (
     ),
     Row(
         "lightning.pytorch.core.module:LightningModule",
-        "Leave Lightning's attributes out of a fit's identity.",
+        "Leave Lightning's attributes out of a fit's identity and its state.",
         (Feature.POSITION,),
         reads="_trainer _current_fx_name",
     ),
@@ -341,7 +347,7 @@ TABLE = (
         (Feature.POSITION, Feature.RECYCLING),
         reads="_index_sampler _auto_collation",
         sets="_iterator",
-        patches="_get_iterator sampler batch_sampler collate_fn worker_init_fn",
+        patches="_get_iterator sampler batch_sampler collate_fn worker_init_fn generator",
     ),
     Row(
         "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter",
@@ -441,6 +447,12 @@ TABLE = (
         reads="_log_batch_kwargs",
         sets="_run_id _experiment_id",
     ),
+    Row(
+        "torch._C",
+        "Read a tensor without running its subclass's code.",
+        (Feature.STATE,),
+        reads="DisableTorchFunctionSubclass",
+    ),
     # Skipping a batch
     Row(
         "lightning.pytorch.loops.optimization.automatic:_AutomaticOptimization",
@@ -516,7 +528,13 @@ TABLE = (
         "torch._dynamo.eval_frame",
         "Find compiled code, forget it, and read the stance.",
         (Feature.COMPILING,),
-        reads="OptimizedModule DisableContext cached_backends skip_code reset_code _stance",
+        reads="OptimizedModule DisableContext cached_backends reset_code _stance",
+    ),
+    Row(
+        "torch._dynamo.eval_frame",
+        "Keep dynamo out of the guard's own functions.",
+        (Feature.COMPILING, Feature.DIAGNOSIS, Feature.TRACING),
+        reads="skip_code",
     ),
     Row(
         "torch._dynamo.eval_frame:OptimizedModule",
@@ -583,7 +601,7 @@ TABLE = (
     Row(
         "torch._C._dynamo.eval_frame",
         "Tell whether compiled code is running, and keep dynamo out of the guard.",
-        (Feature.COMPILING, Feature.DIAGNOSIS),
+        (Feature.COMPILING, Feature.DIAGNOSIS, Feature.TRACING),
         reads="get_eval_frame_callback set_eval_frame",
     ),
     Row("torch._inductor", "List the modes of `torch.compile`.", (Feature.COMPILING,), reads="list_mode_options"),

@@ -122,7 +122,7 @@ class Finding:
         recompiles: The reason why dynamo keeps recompiling, if it does.
         parts: The compiled parts in which it grows, if that could be measured.
         cure: The change of rung that ended it.
-        release: The key in `remedies.RELEASES` of what was shown to give it back.
+        release: The key in `remedies.release.RELEASES` of what was shown to give it back.
     """
 
     cause: str

@@ -5,12 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from guardtrain.common.sizes import MIB
 from guardtrain.policy.arrangement import TOP, Arrangement
 from guardtrain.policy.findings import Finding, HolderPath
-
-_LEAST_SAVE_BYTES = MIB  # what streaming a checkpoint takes, with a margin
-_KEPT_FILE_SHARE = 1 / 16  # of the room, for a file that lies in memory itself: a job may have three at once
 
 Moment = Literal["step", "validation_batch", "epoch_end", "validation_end", "before_stop", "run_end", "out_of_memory"]
 RecountReason = Literal["epoch_ended", "curve_is_flat"]
@@ -139,10 +135,6 @@ class Saving:
     seconds: float = 0.0
     seconds_spent: float = 0.0
     seconds_run: float = 0.0
-
-    def fits(self, host: Reading) -> bool:
-        """Tell whether the host has room for a save after which the job keeps running."""
-        return self.needs + _LEAST_SAVE_BYTES < host.room and self.keeps <= _KEPT_FILE_SHARE * host.room
 
 
 @dataclass(frozen=True)

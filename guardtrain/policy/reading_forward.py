@@ -22,7 +22,7 @@ class ReadingForward:
         self._highest = 0.0
         self._risen_at = 0
 
-    def may_go_on(self, host: Reading, batches_read: int, batches_to_go: int) -> bool:
+    def may_continue(self, host: Reading, batches_read: int, batches_to_go: int) -> bool:
         """Take the reading after a batch, and tell whether the remaining batches will leave room to train."""
         if batches_read == 1:
             self._first_level = host.level

@@ -11,7 +11,7 @@ from torch.utils.tensorboard.summary import text
 
 from guardtrain.common.sizes import format_size
 from guardtrain.profiling.allocations import GROUPINGS, PHASES, Totals, tabulate, totals_by
-from guardtrain.profiling.tracing import Recorder
+from guardtrain.profiling.tracing import TraceRecorder
 
 _MOST_BARS = 30
 _COLOURS = dict(zip(PHASES, ("#0072b2", "#e69f00", "#009e73", "#999999"), strict=True))
@@ -26,7 +26,7 @@ _LEGEND_ENTRY_WIDTH = 110
 _LONGEST_LABEL = 44  # the characters that fit into a label's width
 
 
-def profile_event(recorder: Recorder, step: int) -> Any:
+def profile_event(recorder: TraceRecorder, step: int) -> Any:
     """Return the TensorBoard event that shows a trace under ``profile/``."""
     summary = Summary()
     summary.MergeFrom(text("profile/summary", recorder.usage_table().markdown()))

@@ -41,13 +41,13 @@ def trace(model: nn.Module) -> "Trace":
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"trace() needs a torch.nn.Module, not a {type(model).__name__}. Use `with trace(model):`.")
-    return Trace(Recorder(model))
+    return Trace(TraceRecorder(model))
 
 
 class Trace:
     """The context manager that `trace` returns, with its records. It keeps no model or tensor alive."""
 
-    def __init__(self, recorder: "Recorder") -> None:
+    def __init__(self, recorder: "TraceRecorder") -> None:
         self._recorder = recorder
 
     def __enter__(self) -> "Trace":
@@ -86,7 +86,7 @@ class Trace:
         return self._recorder.usage_table().text()
 
 
-class Recorder(StorageWatcher):
+class TraceRecorder(StorageWatcher):
     """A watcher that records the life, origin and role of each storage. If it is started again, it adds to its records.
 
     A new storage gets the role of its phase. It is given another once it turns out to be a parameter, a buffer, a

@@ -6,7 +6,7 @@ import time
 import zlib
 from typing import Any
 
-from guardtrain.ranks.store import JobStore, RanksApart, read
+from guardtrain.ranks.store import AgreementEnded, JobStore, read
 
 _PATIENCE_SECONDS = 30.0  # how long rank 0 waits for all values. It would wait at the save's barrier anyway
 _SHORTEST_PAUSE_SECONDS = 0.001
@@ -25,7 +25,7 @@ def gather(topic: str, moment: Moment, own: object, rank: int, world_size: int) 
     """
     values: list[Any] = [None] * world_size
     values[rank] = own
-    with contextlib.closing(JobStore()) as store, contextlib.suppress(RanksApart):
+    with contextlib.closing(JobStore()) as store, contextlib.suppress(AgreementEnded):
         if rank == 0:
             _fill_in_others(values, store, topic, moment)
         else:

@@ -15,7 +15,7 @@ one can succeed: all ranks act, or none does. After one miss, the ranks try agai
 reach the next, so a thread of its own sends heartbeats meanwhile. The others wait for as long as those come.
 
 **The end of agreement.** A second miss in a row, a rank with no heartbeat or a failed store ends the agreement for
-good. Each rank then gets `RanksApart`, and is watched alone from there on.
+good. Each rank then gets `AgreementEnded`, and is watched alone from there on.
 
 A store outlives a fit, so each run has keys of its own, which rank 0 deletes at the end. One key for each rank stays,
 and a few more if the agreement has ended early.
@@ -29,8 +29,8 @@ import uuid
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple, TypeVar
 
-from guardtrain.ranks.agenda import LONGEST_GAP, Post, SharedSchedule
-from guardtrain.ranks.store import HEARTBEAT_SECONDS, RanksApart, Store, append_line, read, read_lines
+from guardtrain.ranks.schedule import LONGEST_GAP, RankStatus, SharedSchedule
+from guardtrain.ranks.store import HEARTBEAT_SECONDS, AgreementEnded, Store, append_line, read, read_lines
 
 T = TypeVar("T")
 Pauses = Generator[float, None, T]  # yields the seconds to sleep before each next try, and returns the result
@@ -81,7 +81,7 @@ class _AllReduce(NamedTuple):
 
 
 class Polls:
-    """One rank's side of the agreement, for one run. Any method raises `RanksApart` once the agreement has ended.
+    """One rank's side of the agreement, for one run. Any method raises `AgreementEnded` once the agreement has ended.
 
     Args:
         has_lost_a_rank: Tells whether a process of the job is known to have ended, so that waiting is in vain.
@@ -119,7 +119,7 @@ class Polls:
         self._paced_step = 0
         self._seconds_a_step = (0.0, 0.0)  # between the last polls, twice: one may have a validation run in it
 
-    def poll(self, step: int, status: Post) -> bool:
+    def poll(self, step: int, status: RankStatus) -> bool:
         """Report this rank's status after a step. Return whether all ranks have to `answer_request` now.
 
         The store is asked only if a poll is due, or the status cannot wait for it.
@@ -130,12 +130,12 @@ class Polls:
             return False
         self._reported_gap = _power_of_two_within(status.gap) if status.requester is None else 1
         status = status._replace(gap=self._reported_gap)
-        schedule = self.schedule.change(lambda schedule: schedule.met(step, status, self._usual_gap))
+        schedule = self.schedule.change(lambda schedule: schedule.after_poll(step, status, self._usual_gap))
         if schedule.end:
-            raise RanksApart(schedule.end)
+            raise AgreementEnded(schedule.end)
         # A rank that is far behind the others polls in between, to hear of an end.
         self.due_at = max(step + 1, min(schedule.step, step + 2 * self._usual_gap))
-        return schedule.is_called and schedule.step == step
+        return schedule.is_requested and schedule.step == step
 
     def answer_request(self, step: int, own: object, combine: Combine) -> Pauses[Any]:
         """Do the all-reduce that was requested for this step. Return None if a rank is late, and all try again."""
@@ -195,9 +195,9 @@ class Polls:
             for key in (left_key, self.heartbeat, self.schedule.key, self._result_key):
                 self._store.ask("delete_key", key)
 
-    def _is_urgent(self, status: Post) -> bool:
+    def _is_urgent(self, status: RankStatus) -> bool:
         needs_earlier_poll = status.gap < self._reported_gap
-        has_new_request = status.requester is not None and not self.schedule.latest.is_called
+        has_new_request = status.requester is not None and not self.schedule.latest.is_requested
         return needs_earlier_poll or has_new_request
 
     def _note_pace(self, step: int) -> None:
@@ -230,7 +230,7 @@ class Polls:
             self._concluded_count += 1
             return json.loads(read(self._store, self._result_key))
         if schedule.end:
-            raise RanksApart(schedule.end)
+            raise AgreementEnded(schedule.end)
         return None
 
     def _conclude(self, terms: _AllReduce, values_key: str, combine: Combine) -> None:
@@ -238,7 +238,7 @@ class Polls:
         by_rank = sorted(read_lines(self._store, values_key), key=lambda line: line[0])
         result = combine([value for _, value in by_rank])
         self._store.ask("set", self._result_key, json.dumps(result))
-        self.schedule.change(lambda schedule: schedule.after_round(terms.name, terms.requested_step))
+        self.schedule.change(lambda schedule: schedule.after_all_reduce(terms.name, terms.requested_step))
 
     def _wait_for_conclusion(self, terms: _AllReduce) -> Pauses[None]:
         """Wait until the all-reduce is marked as concluded or as missed. Mark it as missed if patience runs out."""

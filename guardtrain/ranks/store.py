@@ -21,7 +21,7 @@ _PREFIX = "guardtrain/"
 _Query = tuple[Future[Any], str, tuple[Any, ...]]  # where the answer goes, a method of the store, and its arguments
 
 
-class RanksApart(Exception):
+class AgreementEnded(Exception):
     """The ranks can no longer agree. The message is the reason, worded to follow "since"."""
 
 
@@ -85,7 +85,7 @@ class JobStore:
         """
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" or not hasattr(self._store, "list_keys"):
             return
-        with contextlib.suppress(RanksApart):
+        with contextlib.suppress(AgreementEnded):
             for key in self._query("list_keys"):
                 if internals.is_address_key(key):
                     self._query("delete_key", key)
@@ -99,7 +99,7 @@ class JobStore:
 
     def _query(self, method: str, *arguments: Any) -> Any:
         if self._failure is not None:
-            raise RanksApart(self._failure)
+            raise AgreementEnded(self._failure)
         answer: Future[Any] = Future()
         self._queries.put((answer, method, arguments))
         try:
@@ -111,7 +111,7 @@ class JobStore:
         except Exception as error:
             first_line = str(error).partition("\n")[0]
             self._failure = f"the job's store failed ({type(error).__name__}: {first_line})"
-        raise RanksApart(self._failure)
+        raise AgreementEnded(self._failure)
 
     def _serve(self) -> None:
         self._client = _own_client(self._store)

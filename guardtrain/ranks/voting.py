@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, Protocol
 from guardtrain.common.faults import Feature
 from guardtrain.common.message import EventSink, notice
 from guardtrain.policy.arrangement import TOP, Arrangement
-from guardtrain.ranks.agenda import LONGEST_GAP, Post
 from guardtrain.ranks.inbox import Inbox
 from guardtrain.ranks.polls import LEFT, Polls, first_of, wait_for
-from guardtrain.ranks.store import JobStore, RanksApart, append_line, read_lines
+from guardtrain.ranks.schedule import LONGEST_GAP, RankStatus
+from guardtrain.ranks.store import AgreementEnded, JobStore, append_line, read_lines
 from guardtrain.sensing.node import Peer
 
 _INBOX_STEPS = 32  # once the agreement has ended, a rank still looks after its inbox this often
@@ -74,8 +74,8 @@ class Ranks:
 
     lag = 0
     due_at = math.inf
-    are_together = True
-    steps_to_own_call = 0
+    can_agree = True
+    steps_to_own_request = 0
     worst_levels: tuple[int, ...] | None = None
     inbox: Inbox | None = None
 
@@ -114,7 +114,7 @@ class Ranks:
     def set_awaited(self, is_awaited: bool) -> None:
         """Start or stop the heartbeats, which are due on the way to an all-reduce with no step between."""
 
-    def go_on_alone(self) -> None:
+    def end_agreement(self) -> None:
         """End the agreement, so that no rank waits for this one. After a fault, call it in place of each `vote`."""
 
     def prepare_restart(self, *, alone: bool) -> None:
@@ -142,7 +142,7 @@ class DistributedRanks(Ranks):
         self._wants_checkpoint = False  # it stays set until an outcome comes
         self._answered_rung = TOP  # what this rank asked for at the last outcome, so needs no new request
         self._settled_rung = TOP
-        with contextlib.suppress(RanksApart), self._agreeing():
+        with contextlib.suppress(AgreementEnded), self._agreeing():
             self._join()
 
     def vote(self, vote: Vote, gap: float) -> Vote | None:
@@ -151,9 +151,9 @@ class DistributedRanks(Ranks):
         try:
             with self._agreeing():
                 outcome = self._vote(self._observer.steps_run, vote, gap=int(max(1, min(gap, LONGEST_GAP))))
-        except RanksApart:
+        except AgreementEnded:
             outcome = vote
-            self.go_on_alone()
+            self.end_agreement()
         if outcome is not None:
             self._wants_checkpoint = False
             self._answered_rung = vote.rung.join(outcome.settled_rung)
@@ -166,13 +166,13 @@ class DistributedRanks(Ranks):
             return wait_for(self._polls.all_reduce(topic, own, first_of, is_last=is_last))
 
     def set_awaited(self, is_awaited: bool) -> None:
-        if is_awaited and self.are_together and self._polls is not None:
+        if is_awaited and self.can_agree and self._polls is not None:
             self._store.heartbeat = self._polls.heartbeat
         else:
             self._store.heartbeat = None
 
-    def go_on_alone(self) -> None:
-        if self.are_together:
+    def end_agreement(self) -> None:
+        if self.can_agree:
             self._end_agreement(f"the guard failed on rank {self.rank}")
         step = self._observer.steps_run
         if step >= self.due_at:
@@ -183,10 +183,10 @@ class DistributedRanks(Ranks):
             self._store.prepare_restart()
 
     def close(self, *, cleanly: bool) -> None:
-        with contextlib.closing(self._store), contextlib.suppress(RanksApart):
+        with contextlib.closing(self._store), contextlib.suppress(AgreementEnded):
             if not cleanly:  # after an exception, another rank may never answer
                 self._end_agreement(LEFT)
-            if not self.are_together or self._polls is None or self.inbox is None:
+            if not self.can_agree or self._polls is None or self.inbox is None:
                 return
             # A launcher ends every rank once one has raised, so after a stop each waits until all logs are closed.
             wait_for(self._polls.last_barrier())
@@ -201,11 +201,11 @@ class DistributedRanks(Ranks):
         polls = self._polls
         assert polls is not None
         requester = self.rank if self._needs_request(vote) else None
-        is_requested = polls.poll(step, Post(requester, gap, self._observer.levels_mib()))
+        is_requested = polls.poll(step, RankStatus(requester, gap, self._observer.levels_mib()))
         schedule = polls.schedule.latest
         self.due_at = polls.due_at
         self.worst_levels = schedule.worst_levels
-        self.steps_to_own_call = schedule.step - step if schedule.requester == self.rank else 0
+        self.steps_to_own_request = schedule.step - step if schedule.requester == self.rank else 0
         if not is_requested:
             return None
         outcome = wait_for(polls.answer_request(step, vote.as_plain_data(), _join_votes))
@@ -239,34 +239,34 @@ class DistributedRanks(Ranks):
             self._observer.share_node_with(peers)
             self._visible_peers.extend(peer for peer in peers if peer.anonymous())
         elif self._polls.are_all_overdue():
-            raise RanksApart(f"only {joined} of {self.world_size} have a guard that is running")
+            raise AgreementEnded(f"only {joined} of {self.world_size} have a guard that is running")
 
     @contextlib.contextmanager
     def _agreeing(self) -> Iterator[None]:
-        """End the agreement at any failure within the context, tell the user, and raise `RanksApart`."""
-        if not self.are_together:
-            raise RanksApart(self._why_ended)
+        """End the agreement at any failure within the context, tell the user, and raise `AgreementEnded`."""
+        if not self.can_agree:
+            raise AgreementEnded(self._why_ended)
         try:
             yield
-        except RanksApart as reason:
+        except AgreementEnded as reason:
             self._end_agreement(str(reason))
             if self._why_ended != LEFT:
                 text = f"the ranks cannot agree, since {reason}. Each is now watched alone, and stops alone at a limit."
                 self._events.emit(notice(text))
             raise
         except Exception as error:
-            self.go_on_alone()
+            self.end_agreement()
             self._events.faults.fail(Feature.RANKS, error)
-            raise RanksApart(self._why_ended) from error
+            raise AgreementEnded(self._why_ended) from error
 
     def _end_agreement(self, why: str) -> None:
-        could_agree = self.are_together
-        self.are_together = False
+        could_agree = self.can_agree
+        self.can_agree = False
         self._why_ended = why
         self._store.heartbeat = None
         self.worst_levels = None
         if could_agree and self._polls is not None:
-            with contextlib.suppress(RanksApart):
+            with contextlib.suppress(AgreementEnded):
                 self._polls.end(why)
 
 
@@ -276,3 +276,12 @@ def _has_one_ended(peers: list[Peer]) -> bool:
 
 def _join_votes(votes: list[Any]) -> list[Any]:
     return functools.reduce(Vote.join, map(Vote.from_plain_data, votes)).as_plain_data()
+
+
+class RanksWithoutStore(Ranks):
+    """Stands for ranks that cannot reach their store. None of them starts a save for which all would be needed."""
+
+    can_agree = False
+
+    def first_not_none(self, topic: str, own: Any, *, is_last: bool = False) -> Any:
+        raise AgreementEnded("the job's store cannot be reached")

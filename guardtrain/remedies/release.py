@@ -1,12 +1,44 @@
-"""Applying a release, and telling what it did."""
+"""The releases, which give memory back, and applying one."""
 
+import gc
 import math
 import time
 from collections.abc import Callable
 
+import torch
+
 from guardtrain.policy.actions import Release
 from guardtrain.policy.observations import Reading, Released
-from guardtrain.remedies import RELEASES
+from guardtrain.sensing import heap
+from guardtrain.sensing.resources import BY_NAME
+
+TRIM = "malloc_trim"
+COLLECT_YOUNG = "gc.collect(1)"
+COLLECT_ALL = "gc.collect"
+
+
+def _trim(release: Release) -> None:
+    """Trim malloc's heap, or empty the CUDA allocator's cache if the resource is on a device."""
+    if not BY_NAME[release.resource].on_device:
+        heap.trim()
+    elif release.is_first and torch.cuda.is_initialized():  # later the cached blocks are reused, and freeing is slow
+        torch.cuda.empty_cache()
+
+
+def _collect_young(release: Release) -> None:
+    """Collect the two young generations, which is quick, and hand the freed memory back."""
+    gc.collect(1)
+    _trim(release)
+
+
+def _collect_all(release: Release) -> None:
+    """Collect all generations, and hand the freed memory back."""
+    gc.collect()
+    _trim(release)
+
+
+# The key is the name that a finding asks for, and that its event shows. A release is repeated while it helps.
+RELEASES: dict[str, Callable[[Release], None]] = {TRIM: _trim, COLLECT_YOUNG: _collect_young, COLLECT_ALL: _collect_all}
 
 
 class Releaser:

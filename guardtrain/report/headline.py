@@ -43,7 +43,7 @@ def headline_of(summary: RunSummary) -> Headline:
         text, tone = finding or _growing_in_validation(summary.decisive) or _nothing_found(summary)
         return Headline(f"{text}.", tone)
     stage = death.stage
-    subject = "The job" if stage in (summary.decisive, summary.parts[-1]) else "An earlier attempt"
+    subject = "The job" if stage in (summary.decisive, summary.stages[-1]) else "An earlier attempt"
     died = f"{subject} {stage.ending}."
     if death.level is not None:
         died += f" {_describe_level(death.level, stage.world_size)}."
@@ -93,13 +93,13 @@ def _growing_in_validation(stage: StageLog) -> Headline | None:
 def _nothing_found(summary: RunSummary) -> Headline:
     kinds = {event.kind for event in summary.events}
     decisive = summary.decisive
-    if not any(stage.diagnosing for stage in summary.parts):
+    if not any(stage.diagnosing for stage in summary.stages):
         return Headline("Memory was only monitored: nothing looked for a leak", "doubtful")
     if "leak" in kinds:
         return Headline("No leak remains: memory grew, and then stopped growing", "fine")
     if "release" in kinds:
         return Headline("No leak was found: memory grew, and the guard gave it back", "fine")
-    steps = sum(stage.last_step - stage.first_step for stage in summary.parts)
+    steps = sum(stage.last_step - stage.first_step for stage in summary.stages)
     if decisive.ended != "finished" and steps < _FEWEST_STEPS:
         return Headline("The log has too few steps to judge memory by", "doubtful")
     return Headline("No leak has been found so far" if decisive.alive else "No leak was found", "fine")
@@ -108,7 +108,7 @@ def _nothing_found(summary: RunSummary) -> Headline:
 def _death(summary: RunSummary) -> _Death | None:
     """Return the last death that memory may have caused; or else a kill that ended the job, which left no traceback."""
     final_kill = None
-    for stage in reversed(summary.parts):
+    for stage in reversed(summary.stages):
         if stage.state not in ("killed", "silent", "crashed"):
             continue
         death = _Death(stage, last_level(stage))

@@ -38,7 +38,7 @@ def as_text(summary: RunSummary) -> str:
 def stage_rows(summary: RunSummary) -> list[tuple[str, str]]:
     """Return a row for each stage, which says where it began and how it ended."""
     rows = []
-    for stage in summary.parts:
+    for stage in summary.stages:
         name = "Resumed" if stage.is_fit and stage.resumed else stage.kind.capitalize()
         where = "" if stage.folder == summary.decisive.folder else f" in {_short_path(stage.folder)}"
         ranks = f" on {stage.world_size} ranks" if stage.world_size > 1 else ""
@@ -64,7 +64,7 @@ def diagnosis_card(diagnosis: Diagnosis) -> Card:
 
 def events_to_show(summary: RunSummary) -> list[tuple[StageLog, LoggedEvent]]:
     """Return each event with its stage. Safety checkpoints in a row are shown as the last, which replaced them."""
-    return [(stage, event) for stage in summary.parts for event in _with_checkpoints_folded(stage.events)]
+    return [(stage, event) for stage in summary.stages for event in _with_checkpoints_folded(stage.events)]
 
 
 def _with_checkpoints_folded(events: Iterable[LoggedEvent]) -> Iterator[LoggedEvent]:
@@ -116,10 +116,10 @@ def as_data(summary: RunSummary) -> dict[str, Any]:
         "error": decisive.error,
         "last_step": summary.main_stages[-1].last_step,
         "leaks": [asdict(event.event) for event in summary.leaks],
-        "events": [{**asdict(event.event), "stage": stage.kind} for stage in summary.parts for event in stage.events],
+        "events": [{**asdict(event.event), "stage": stage.kind} for stage in summary.stages for event in stage.events],
         "diagnoses": [asdict(diagnosis) for diagnosis in summary.diagnoses],
         "curves": curves,
-        "parts": [_stage_data(stage) for stage in summary.parts],
+        "parts": [_stage_data(stage) for stage in summary.stages],
         "notes": summary.notes,
     }
 
@@ -170,7 +170,7 @@ def table_row(summary: RunSummary, headline: Headline, folder: str | None = None
     figures = [_peak_and_growth(summary, device) for device in summary.devices]
     return {
         "Run": name,
-        "Started": _clock_time(summary.parts[0].first_time),
+        "Started": _clock_time(summary.stages[0].first_time),
         "State": decisive.state,
         "Step": f"{summary.main_stages[-1].last_step:,}",
         "Peak": ", ".join(peak for peak, _ in figures),

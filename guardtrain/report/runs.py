@@ -78,14 +78,14 @@ class Runs:
                 f"{self._path} does not exist. Give the folder of a run, or a folder of runs such as lightning_logs."
             )
         too_new = self._index.too_new
-        if too_new is not None and (not self.found or too_new.time > self.found[0].parts[-1].first_time):
+        if too_new is not None and (not self.found or too_new.time > self.found[0].stages[-1].first_time):
             raise NoRun(too_new.message)
         if not self.found:
             raise NoRun(self._describe_no_data())
 
     def read(self, summary: RunSummary) -> RunSummary:
         """Bring a run's series and its stages' `alive` up to date, and return the run."""
-        for stage in summary.parts:
+        for stage in summary.stages:
             self._index.read_series(stage)
         self.check_life(summary)
         return summary
@@ -95,11 +95,11 @@ class Runs:
         newest, *others = self.found
         leaking = len([other for other in others if other.leaks])
         notes = []
-        if leaking or any(other.parts[0].is_fit for other in others):
+        if leaking or any(other.stages[0].is_fit for other in others):
             notes.append(f"This is the newest of {len(self.found):,} runs in {self._path}.")
         if leaking:
             notes.append(f"{leaking:,} other {'run has' if leaking == 1 else 'runs have'} a leak; --all lists them.")
-        return self.read(RunSummary(newest.parts, notes + newest.notes))
+        return self.read(RunSummary(newest.stages, notes + newest.notes))
 
     def read_all(self) -> Iterator[RunSummary]:
         """Read every run in turn. Only one has its series at a time."""
@@ -109,8 +109,8 @@ class Runs:
 
     def check_life(self, summary: RunSummary) -> None:
         """Set each stage's `alive`. One that fell silent before the last began is over, even if its process is not."""
-        last = summary.parts[-1]
-        for stage in summary.parts:
+        last = summary.stages[-1]
+        for stage in summary.stages:
             is_current = stage is last or stage.last_time > last.first_time
             if stage.ended == "unfinished" and is_current:
                 stage.alive = stage.author.is_alive(stage.last_time)
@@ -119,12 +119,12 @@ class Runs:
 
     def forget(self, summary: RunSummary) -> None:
         """Give back the memory of a run's series."""
-        for stage in summary.parts:
+        for stage in summary.stages:
             self._index.forget_series(stage)
 
     def size_of(self, summary: RunSummary) -> int:
         """Return the bytes that a run takes in its files."""
-        return sum(map(self._index.size_of, summary.parts))
+        return sum(map(self._index.size_of, summary.stages))
 
     def _read_records(self) -> None:
         if self._system.isfile(self._root):
@@ -154,7 +154,7 @@ class Runs:
 
     def _has_resumed_run_in(self, parent: str) -> bool:
         """Tell whether a run whose beginning was not found starts in a folder directly under `parent`."""
-        firsts = [summary.parts[0] for summary in self.found]
+        firsts = [summary.stages[0] for summary in self.found]
         folders = [_without_protocol(first.folder) for first in firsts if self._lacks_its_beginning(first)]
         return any(posixpath.dirname(folder) == parent for folder in folders)
 

@@ -14,32 +14,32 @@ class RunSummary:
     """The stages of one job.
 
     Attributes:
-        parts: The job's fits, one for each restart, and then the evaluations that followed.
+        stages: The job's fits, one for each restart, and then the evaluations that followed.
         notes: Remarks on the reading of the log.
     """
 
-    parts: list[StageLog]
+    stages: list[StageLog]
     notes: list[str] = field(default_factory=list)
 
     @property
     def main_stages(self) -> list[StageLog]:
         """The stages that share the main x-axis: the fits, or else the last evaluation."""
-        return [stage for stage in self.parts if stage.is_fit] or self.parts[-1:]
+        return [stage for stage in self.stages if stage.is_fit] or self.stages[-1:]
 
     @property
     def evaluations(self) -> list["RunSummary"]:
         """A summary of each stage that followed the main ones, on an x-axis of its own."""
-        return [RunSummary([stage]) for stage in self.parts[len(self.main_stages) :]]
+        return [RunSummary([stage]) for stage in self.stages[len(self.main_stages) :]]
 
     @property
     def decisive(self) -> StageLog:
         """The stage whose end is the job's: a test that passes does not make up for a fit that crashed."""
         last_fit = self.main_stages[-1]
-        return self.parts[-1] if last_fit.ended == "finished" else last_fit
+        return self.stages[-1] if last_fit.ended == "finished" else last_fit
 
     @property
     def events(self) -> list[LoggedEvent]:
-        return [event for stage in self.parts for event in stage.events]
+        return [event for stage in self.stages for event in stage.events]
 
     @property
     def leaks(self) -> list[LoggedEvent]:
@@ -61,7 +61,7 @@ class RunSummary:
 
         Leaks come first, and within each group the largest.
         """
-        last_fit_and_later = self.parts[len(self.main_stages) - 1 :]
+        last_fit_and_later = self.stages[len(self.main_stages) - 1 :]
         logged = [diagnosis for stage in last_fit_and_later for diagnosis in stage.diagnoses or ()]
         of_leaks = [event.diagnosis for event in reversed(self.leaks) if event.diagnosis]
         best: dict[object, Diagnosis] = {}

@@ -19,7 +19,7 @@ from typing import Any
 from guardtrain.common.file_tree import is_local, list_folder, locate, remove_file, replace_file
 from guardtrain.common.liveness import ProcessIdentity
 
-PULSE_SECONDS = 2.0  # between two heartbeats
+HEARTBEAT_SECONDS = 2.0  # between two heartbeats
 PATIENCE_SECONDS = 20.0  # without a heartbeat, after which a job on another machine counts as dead
 _LONG_DEAD_SECONDS = 900.0  # more than any two clocks of a cluster differ
 _READS_A_HEARTBEAT = 8  # while another job's claim is watched
@@ -86,7 +86,7 @@ class Claim:
             return is_alive
         deadline = time.monotonic() + PATIENCE_SECONDS
         while time.monotonic() < deadline:
-            time.sleep(PULSE_SECONDS / _READS_A_HEARTBEAT)
+            time.sleep(HEARTBEAT_SECONDS / _READS_A_HEARTBEAT)
             now = self._latest()
             if now != (number, found):
                 return now[1] is not None
@@ -123,7 +123,7 @@ class Claim:
 
 
 class Heartbeat:
-    """Calls a function every `PULSE_SECONDS`, on a thread, since a step may take minutes."""
+    """Calls a function every `HEARTBEAT_SECONDS`, on a thread, since a step may take minutes."""
 
     def __init__(self, beat: Callable[[], None]) -> None:
         self._beat = beat
@@ -137,7 +137,7 @@ class Heartbeat:
         self._thread.join()
 
     def _run(self) -> None:
-        while not self._stopped.wait(PULSE_SECONDS):
+        while not self._stopped.wait(HEARTBEAT_SECONDS):
             with contextlib.suppress(Exception):  # the storage may be back by the next beat
                 self._beat()
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from guardtrain.common.job_names import new_name
 from guardtrain.common.liveness import ProcessIdentity
-from guardtrain.resume import source, words
+from guardtrain.resume import refusals, source
 from guardtrain.resume.ledger import FitLedger, FitReport, ProcessLedger
 from guardtrain.resume.records import FitRecord, SlurmStart
 from guardtrain.resume.refusals import JobRefused
@@ -79,7 +79,7 @@ class Job:
         """Raise `JobRefused` if a source file has been edited since an earlier attempt ran it."""
         edited = [name for fit in self.earlier_fits for name in source.edited(fit.source)]
         if edited:
-            raise JobRefused(words.edited_source(edited))
+            raise JobRefused(refusals.edited_source(edited))
 
     def owns(self, record: FitRecord) -> bool:
         """Tell whether the record is known to be of this job."""

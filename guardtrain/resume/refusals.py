@@ -40,6 +40,12 @@ def name_lost(name: str, folder: str) -> str:
     return f"another job has taken the name {name!r} in {folder}, while this one gave no sign of life."
 
 
+def edited_source(paths: Iterable[str]) -> str:
+    """Say why a job whose source was edited is not restarted. `guardtrain run` says it too, before a restart."""
+    edited = in_words(map(ChangedValue, dict.fromkeys(paths)))
+    return f"{edited} changed while the job ran, so a restart would run other code on its weights."
+
+
 def other_settings(changed: Iterable[ChangedValue]) -> str:
     return (
         f"the restarted fit differs in {in_words(changed)}, so it would carry on from another experiment's weights. "

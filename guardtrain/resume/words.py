@@ -10,12 +10,6 @@ from guardtrain.resume.identity import ChangedValue, in_words
 from guardtrain.resume.records import FitRecord
 
 
-def edited_source(paths: Iterable[str]) -> str:
-    """Say why a job whose source was edited is not restarted. `guardtrain run` says it too, before a restart."""
-    edited = in_words(map(ChangedValue, dict.fromkeys(paths)))
-    return f"{edited} changed while the job ran, so a restart would run other code on its weights."
-
-
 def other_start(record: FitRecord, folder: str, differences: list[ChangedValue]) -> str:
     reason = f"differs in {in_words(differences)}" if differences else "is of another job"
     return (

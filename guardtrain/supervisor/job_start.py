@@ -17,7 +17,7 @@ from guardtrain.resume.attempt.obstacles import FilesDiffer
 from guardtrain.resume.attempt.paths import JOURNAL_NAME
 from guardtrain.resume.attempt.setting import Setting, digest, short_digest
 from guardtrain.resume.attempt.undo import Undo
-from guardtrain.resume.claim import PATIENCE_SECONDS, PULSE_SECONDS, Claim
+from guardtrain.resume.claim import HEARTBEAT_SECONDS, PATIENCE_SECONDS, Claim
 from guardtrain.resume.records import records_in
 from guardtrain.supervisor import stored_start
 from guardtrain.supervisor.given_inputs import GivenInputs
@@ -26,7 +26,7 @@ from guardtrain.supervisor.stored_start import StoredStart
 from guardtrain.supervisor.summary import say
 
 _HASH_SEEDS = 2**32 - 1  # PYTHONHASHSEED may be any number from 1 up to this.
-_LATE_WRITE_SECONDS = 2 * PULSE_SECONDS  # A killed job may have written so long after its last heartbeat.
+_LATE_WRITE_SECONDS = 2 * HEARTBEAT_SECONDS  # A killed job may have written so long after its last heartbeat.
 
 
 class JobStart:

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from guardtrain.checkpoint import files
 from guardtrain.common.endings import SIGNALLED
-from guardtrain.resume import records, source, words
+from guardtrain.resume import records, refusals, source
 from guardtrain.resume.claim import Claim, Heartbeat
 from guardtrain.resume.ledger import FitReport
 from guardtrain.resume.leftovers import remove_leftovers
@@ -125,7 +125,7 @@ class Restarter:
             return judge.judge(replace(attempt, signalled=self._tree.ended_by), ())
         ending = str(judge.memory_ending(attempt))
         if edited := self._edited_files():
-            reason = words.edited_source(edited).removesuffix(".")
+            reason = refusals.edited_source(edited).removesuffix(".")
             advice = "undo the edit. Or, if it is meant for this job, carry on under the job's name"
             return judge.not_started_again(ending, reason, advice)
         if obstacle := self._start.obstacle():

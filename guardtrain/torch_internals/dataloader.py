@@ -3,7 +3,6 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -31,11 +30,7 @@ def with_attributes(loader: Any, attributes: dict[str, object]) -> Iterator[None
     """Give a loader other attributes within the context. An iterator that is made meanwhile keeps them."""
     with Patches() as patches:
         for name, value in attributes.items():
-            if name == "generator":  # the table does not list it, since anybody may assign to it
-                patches.on_removal(partial(setattr, loader, name, loader.generator))
-                loader.generator = value
-            else:
-                patches.replace(loader, name, value)
+            patches.replace(loader, name, value)
         yield
 
 
@@ -68,7 +63,7 @@ def filter_batches(iterator: Any, function: Callable[[Any], Any]) -> None:
     iterator._process_data = lambda *sent: function(process(owner(), *sent))
 
 
-def carry_on(iterator: Any, indices: Iterator[Any], batches_given: int) -> None:
+def resume_iterator(iterator: Any, indices: Iterator[Any], batches_given: int) -> None:
     """Have an iterator that has had no indices resume from these, each at the worker whose turn it would be."""
     iterator._sampler_iter = indices
     iterator._num_yielded = batches_given

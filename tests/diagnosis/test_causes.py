@@ -327,7 +327,7 @@ class Knot:
 @pytest.mark.parametrize("is_crowded", [False, True])
 def test_cycles_are_shown_by_a_collection_and_kept_in_check_by_it(is_crowded, monkeypatch):
     if is_crowded:
-        monkeypatch.setattr("guardtrain.diagnosis.evidence.garbage._FULL_COLLECTION_OBJECTS", 0)
+        monkeypatch.setattr("guardtrain.diagnosis.probes.garbage._FULL_COLLECTION_OBJECTS", 0)
         monkeypatch.setattr("guardtrain.diagnosis.program.child_processes", lambda: {"a worker"})
     gc.disable()
     try:

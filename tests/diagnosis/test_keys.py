@@ -11,7 +11,7 @@ import torch
 from guardtrain import MemoryGuard, MemoryLimitReached
 from guardtrain.diagnosis.census.holders import find_holders
 from guardtrain.diagnosis.census.keys import key_label
-from guardtrain.diagnosis.evidence.recompiles import find_recompiles
+from guardtrain.diagnosis.probes.recompiles import find_recompiles
 from guardtrain.diagnosis.program import Program
 from guardtrain.sensing.resources import host
 from tests.log.support import report

@@ -13,7 +13,7 @@ import pytest
 import torch
 from PIL import Image
 
-from guardtrain.diagnosis.evidence import allocations
+from guardtrain.diagnosis.probes import allocations
 from guardtrain.sensing import heap
 from guardtrain.sensing.host import HostSensor
 from guardtrain.sensing.pools import resident_by_pool

@@ -13,7 +13,7 @@ from torch import nn
 from guardtrain import MemoryGuard
 from guardtrain.diagnosis.advice.compilation import describe_recompiles
 from guardtrain.diagnosis.census.holders import find_holders
-from guardtrain.diagnosis.evidence.recompiles import read_guard_failure
+from guardtrain.diagnosis.probes.recompiles import read_guard_failure
 from guardtrain.diagnosis.program import Program
 from guardtrain.sensing.resources import host
 from tests.training import MIB, Model, assert_same_weights, block, fit, keep_a_block, kinds

@@ -8,7 +8,7 @@ import pytest
 from torch.utils.data import DataLoader, Dataset
 
 from guardtrain import MemoryGuard
-from guardtrain.diagnosis.evidence import ask_worker
+from guardtrain.diagnosis.probes import ask_worker
 from tests.training import MIB, Model, assert_same_weights, kinds, line_of, make_batch, make_trainer
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")

@@ -202,7 +202,7 @@ def full_disk_before_collectives():
             train(model)
             RANK and kept.append(block(1))
             if RANK and step in (5, 10, 15):
-                guard._session._checkpointer.ask_for(Checkpoint("host", Reading(0, MIB), False))
+                guard._session._saves.ask_for(Checkpoint("host", Reading(0, MIB), False))
             guard.step()
     return {"told": told(guard), "checkpoint": guard.events[-1].checkpoint}
 
@@ -245,7 +245,7 @@ def in_cgroups():
                     dist.barrier()
                     guard.step()
                 foreseen = needs[-1]
-                guard._session._checkpointer.ask_for(
+                guard._session._saves.ask_for(
                     Checkpoint("host", guard._session._observer.read_again("host"), is_needed=True)
                 )
                 for _ in range(3):

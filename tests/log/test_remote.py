@@ -68,7 +68,7 @@ def test_a_long_log_goes_on_in_new_files_and_is_still_one_run(bucket, uploads, m
 
     fit(Model(write_the_log), guard := MemoryGuard(dirpath=bucket), steps=100)
     assert len(set(uploads)) > 3
-    (stage,) = read_summary(bucket).parts
+    (stage,) = read_summary(bucket).stages
     assert stage.ended == "finished"
     assert [step for step, _ in stage.series.curves[USED].points] == list(range(100))
     assert [step for step, _ in downloaded_curves(bucket)[USED]] == list(range(100))

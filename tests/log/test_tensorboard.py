@@ -160,7 +160,7 @@ def test_a_logger_that_is_closed_in_mid_run_loses_nothing():
             model.logger.experiment.close()
 
     fit(Model(close_logger), guard := MemoryGuard(), steps=10, logger=True)
-    assert [step for step, _ in read_summary(RUN).parts[0].series.curves[USED].points] == list(range(10))
+    assert [step for step, _ in read_summary(RUN).stages[0].series.curves[USED].points] == list(range(10))
     assert report_json(RUN)["ended"] == "finished"
 
 

@@ -7,8 +7,9 @@ from guardtrain.common.sizes import MIB
 from guardtrain.engine.observe.observer import VALIDATION_ROOM_SHARE
 from guardtrain.policy import actions as do
 from guardtrain.policy import observations as seen
+from guardtrain.policy.checkpoint.safety import has_room_for
 from guardtrain.policy.trend.forecast import Swing
-from guardtrain.ranks.agenda import LONGEST_GAP, Agenda, Post
+from guardtrain.ranks.schedule import LONGEST_GAP, PollSchedule, RankStatus
 from tests.policy.simulated_job import BASE, Holder, Job
 
 
@@ -68,7 +69,7 @@ class CappedJob(Job):
         self.steps_run = self.saved = 0
         self.saves, self.highest, self.level = [], BASE, BASE
         self._swing, self._has_validated, self._resting, self._progress, self._asked = Swing(), False, BASE, None, {}
-        self._agenda, self._heard_at = Agenda(), -1
+        self._agenda, self._heard_at = PollSchedule(), -1
         self._use("nowhere")
         try:
             for step in range(self.steps):
@@ -103,10 +104,10 @@ class CappedJob(Job):
     def _poll(self):
         step, gap = self.steps_run, int(max(1, min(self.controller.steps_between_polls(), LONGEST_GAP)))
         calls = any(asked_at > self._heard_at for asked_at, _ in self._asked.values())
-        for post in (Post(), Post(0, 1) if calls else Post(gap=gap)):
-            self._agenda = self._agenda.met(step, post, usual_gap=max(1, step // 2))
-        if self._agenda.is_called and self._agenda.step == step:
-            self._agenda, self._heard_at = self._agenda.after_round("", step), self.step
+        for post in (RankStatus(), RankStatus(0, 1) if calls else RankStatus(gap=gap)):
+            self._agenda = self._agenda.after_poll(step, post, usual_gap=max(1, step // 2))
+        if self._agenda.is_requested and self._agenda.step == step:
+            self._agenda, self._heard_at = self._agenda.after_all_reduce("", step), self.step
         elif not self.controller.can_wait(self._agenda.step - step):
             self._save_if_due(is_alone=True)
 
@@ -154,7 +155,7 @@ class CappedJob(Job):
     def _save_if_due(self, is_alone=False):
         if self._is_due(do.Checkpoint) or (is_alone and do.Checkpoint in self._asked):
             action = self._asked.pop(do.Checkpoint)[1]
-            if self._saving().fits(self._reading()) and self.steps_run % self.users_every:
+            if has_room_for(self._saving(), self._reading()) and self.steps_run % self.users_every:
                 self.saves.append((self.steps_run, action.is_needed))
                 self.saved = self.steps_run
 

@@ -20,4 +20,4 @@ from guardtrain.policy.reading_forward import ReadingForward
 def test_a_stream_is_read_forward_unless_that_would_leave_no_room(gained_mib, read):
     watch = ReadingForward()
     readings = ((at, Reading(gained_mib(at) * MIB, (100 + gained_mib(0)) * MIB)) for at in range(1, 101))
-    assert next((at for at, host in readings if not watch.may_go_on(host, at, 100 - at)), 100) == read
+    assert next((at for at, host in readings if not watch.may_continue(host, at, 100 - at)), 100) == read

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 
 from torch.distributed import HashStore
 
-from guardtrain.ranks.agenda import LONGEST_GAP, Post
 from guardtrain.ranks.polls import Polls, first_of
-from guardtrain.ranks.store import RanksApart
+from guardtrain.ranks.schedule import LONGEST_GAP, RankStatus
+from guardtrain.ranks.store import AgreementEnded
 
 MOST_NESTED = 8
 AT_COLLECTIVE = object()
@@ -103,21 +103,21 @@ class SimulatedRanks:
                 wants |= (rank, step) in self.requesters
                 if rank not in self.ends:
                     wants = yield from self._after_step(polls, rank, step, wants)
-            with contextlib.suppress(RanksApart):
+            with contextlib.suppress(AgreementEnded):
                 if rank not in self.ends:
                     yield from polls.last_barrier()
                     yield from polls.leave()
 
     def _after_step(self, polls, rank, step, wants):
         try:
-            status = Post(rank if wants else None, self.gap, (1000 + self._dice.randrange(200), 0))
+            status = RankStatus(rank if wants else None, self.gap, (1000 + self._dice.randrange(200), 0))
             if polls.poll(step, status) and (yield from polls.answer_request(step, wants, any)):
                 self.acted[rank].append((step, None))
                 yield self._dice.random()  # the step's hooks
                 who = yield from polls.all_reduce("who", [rank] if wants else None, first_of)
                 self.acted[rank].append((step, who))
                 return False
-        except RanksApart as why:
+        except AgreementEnded as why:
             self.ends[rank] = str(why)
         return wants
 

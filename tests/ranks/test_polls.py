@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributed import HashStore
 
-from guardtrain.ranks.agenda import Post
 from guardtrain.ranks.polls import PATIENCE_SECONDS, Polls, first_of
-from guardtrain.ranks.store import RanksApart
+from guardtrain.ranks.schedule import RankStatus
+from guardtrain.ranks.store import AgreementEnded
 from tests.ranks.simulated_ranks import SimulatedRanks
 
 
@@ -98,13 +98,13 @@ def test_each_run_on_the_same_store_has_keys_of_its_own():
     first[0].end("a crash")
     second = [Polls(store, rank, 2) for rank in (1, 0)]
     assert first[0].name == first[1].name != second[0].name == second[1].name
-    assert not second[0].poll(1, Post())
+    assert not second[0].poll(1, RankStatus())
 
 
 def test_a_rank_waits_for_as_long_as_another_sends_heartbeats():
     store, clock = PlainStore(), [0.0]
     polls = Polls(store, 0, 2, now=lambda: clock[0])
-    with pytest.raises(RanksApart, match="no sign of life"):
+    with pytest.raises(AgreementEnded, match="no sign of life"):
         for pause in polls.all_reduce("save", None, first_of):
             clock[0] += pause
             store.ask("add", polls.heartbeat, int(clock[0] < 100))
@@ -112,14 +112,14 @@ def test_a_rank_waits_for_as_long_as_another_sends_heartbeats():
 
 
 def test_and_not_at_all_for_one_whose_process_has_ended():
-    with pytest.raises(RanksApart):
+    with pytest.raises(AgreementEnded):
         next(Polls(PlainStore(), 0, 2, has_lost_a_rank=lambda: True).all_reduce("save", None, first_of))
 
 
 def test_deleted_keys_end_the_agreement():
     store = PlainStore()
     polls = Polls(store, 0, 2)
-    polls.poll(1, Post())
+    polls.poll(1, RankStatus())
     store.ask("delete_key", polls.schedule.key)
-    with pytest.raises(RanksApart, match="were deleted"):
-        polls.poll(2, Post())
+    with pytest.raises(AgreementEnded, match="were deleted"):
+        polls.poll(2, RankStatus())

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from guardtrain import torch_internals
 from guardtrain.ranks import store as module
 from guardtrain.ranks.inbox import Inbox
-from guardtrain.ranks.store import JobStore, RanksApart, read
+from guardtrain.ranks.store import AgreementEnded, JobStore, read
 
 needs_clone = pytest.mark.skipif(not hasattr(dist.Store, "clone"), reason="this torch cannot clone a store")
 needs_list_keys = pytest.mark.skipif(not hasattr(dist.Store, "list_keys"), reason="this torch cannot list keys")
@@ -48,14 +48,14 @@ def test_a_frozen_store_is_given_up_once_and_for_all(open_store, monkeypatch):
     monkeypatch.setattr(module, "_ANSWER_SECONDS", 0.01)
     store = open_store(SimpleNamespace(add=lambda *_: thaw.wait(), set=lambda *request: asked.append(request)))
     for request in (("add", "a", 1), ("set", "a", "b")):
-        with pytest.raises(RanksApart, match="did not answer"):
+        with pytest.raises(AgreementEnded, match="did not answer"):
             store.ask(*request)
     thaw.set()
     assert not asked
 
 
 def test_a_job_with_no_process_group_has_no_store():
-    with pytest.raises(RanksApart, match="no process group"):
+    with pytest.raises(AgreementEnded, match="no process group"):
         read(JobStore(), "a")
 
 
@@ -102,7 +102,7 @@ def test_a_stop_does_not_hang_on_a_frozen_store(open_store, monkeypatch):
     store = open_store(SimpleNamespace(list_keys=thaw.wait))
     store.prepare_restart()
     thaw.set()
-    with pytest.raises(RanksApart, match="did not answer"):
+    with pytest.raises(AgreementEnded, match="did not answer"):
         read(store, "a")
 
 

@@ -134,7 +134,7 @@ def test_a_long_step_does_not_silence_the_log(monkeypatch):
     log = RunLog("log")
     log.add_record(0, "start", job="a", stage="fit")
     before = read_summary("log").decisive.last_time
-    monkeypatch.setattr(progress, "PULSE_SECONDS", 0.0)
+    monkeypatch.setattr(progress, "HEARTBEAT_SECONDS", 0.0)
     log.flush()
     assert read_summary("log").decisive.last_time > before
     log.close()

@@ -46,7 +46,7 @@ def test_a_log_that_is_read_as_it_grows_gives_what_it_gives_at_once(two_runs_in_
 
 
 def test_a_refresh_reads_only_what_is_new(monkeypatch):
-    monkeypatch.setattr("guardtrain.log.write.progress.PULSE_SECONDS", 10**6)
+    monkeypatch.setattr("guardtrain.log.write.progress.HEARTBEAT_SECONDS", 10**6)
     write_run("logs/over", leak(), job="over")
     log = RunLog("logs/running")
     log.add_record(0, "start", job="running", stage="fit")

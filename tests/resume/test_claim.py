@@ -58,7 +58,7 @@ def test_a_job_on_another_machine_is_known_by_its_heartbeat(is_beating, monkeypa
     theirs = Claim("folder", "job", "theirs")
     theirs.take([ELSEWHERE])
     monkeypatch.setattr(claim, "PATIENCE_SECONDS", 600 if is_beating else 0)
-    monkeypatch.setattr(claim, "PULSE_SECONDS", 0.01)
+    monkeypatch.setattr(claim, "HEARTBEAT_SECONDS", 0.01)
     heartbeat = Heartbeat(theirs.renew)
     if not is_beating:
         heartbeat.stop()
@@ -86,7 +86,7 @@ def test_of_jobs_that_all_find_the_last_holder_dead_one_gets_the_name(monkeypatc
 
 
 def test_a_fit_keeps_its_claim_fresh(monkeypatch):
-    monkeypatch.setattr(claim, "PULSE_SECONDS", 0.01)
+    monkeypatch.setattr(claim, "HEARTBEAT_SECONDS", 0.01)
     renewed = threading.Event()
     renew = Claim.renew
     monkeypatch.setattr(Claim, "renew", lambda self: (renew(self), renewed.set()))

@@ -3,7 +3,7 @@
 To add a cause:
 
 1. In `causes`, write a function from a `Finding` to `Words`, and give it a row in `CAUSES`.
-2. Have a probe append ``Finding("the row's name", rate, details)``. The probes are in `guardtrain.diagnosis.evidence`,
+2. Have a probe append ``Finding("the row's name", rate, details)``. The probes are in `guardtrain.diagnosis.probes`,
    and a new one gets a row in `guardtrain.diagnosis.runner.PROBES`.
 
 No code outside the diagnosis has to change. The manual needs a section of that name in docs/reference/causes.md.

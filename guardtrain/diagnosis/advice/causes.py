@@ -5,7 +5,8 @@ Each function's docstring names the keys of `Finding.details` that it reads.
 
 from collections.abc import Callable
 
-from guardtrain.diagnosis.advice import allocator, compilation
+from guardtrain.common.sizes import format_size
+from guardtrain.diagnosis.advice import compilation
 from guardtrain.diagnosis.advice.words import Words
 from guardtrain.policy.findings import Finding
 
@@ -21,6 +22,8 @@ _RULED_OUT = {
     "heap": "tensors, Python objects, malloc and what malloc_trim gives back",
     "compilation": "compilation, and the program's containers",
 }
+
+SEGMENTS_ADVICE = "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to a few fixed shapes"
 
 
 def _autograd_graph(finding: Finding) -> Words:
@@ -219,6 +222,22 @@ def _in_library(finding: Finding) -> str:
     return f" (in {library})" if library else ""
 
 
+def _allocator(finding: Finding) -> Words:
+    """Describe a fragmented heap, or fragmented blocks on a device.
+
+    Details:
+        stranded: The free bytes inside a device's blocks.
+        pinned_by: The holder of the small tensors that lie between the heap's holes.
+    """
+    stranded = finding.details.get("stranded")
+    if isinstance(stranded, (int, float)):
+        return Words(f"{format_size(stranded)} is free inside blocks that are partly in use", SEGMENTS_ADVICE)
+    advice = "set MALLOC_MMAP_THRESHOLD_=65536, or preload jemalloc or tcmalloc"
+    if pinned_by := finding.details.get("pinned_by"):
+        advice = f"keep numbers (.item(), .tolist()) and not small tensors in {pinned_by}. Or {advice}"
+    return Words("malloc keeps freed memory that it cannot reuse (a fragmented heap)", advice, is_routine=True)
+
+
 def _with_next_step(finding: Finding, hint: str) -> str:
     if library := finding.details.get("library"):
         return f"{hint}. Or try another release of {library}"
@@ -235,7 +254,7 @@ CAUSES: dict[str, Callable[[Finding], Words]] = {
     "python_objects": _python_objects,
     "reference_cycles": _reference_cycles,
     "dataloader_workers": _dataloader_workers,
-    "allocator": allocator.describe,
+    "allocator": _allocator,
     "native": _native,
     "unknown": _unknown,
 }

@@ -25,6 +25,7 @@ from guardtrain.log.format.curves import main_tag
 from guardtrain.log.write.point_buffer import Point
 from guardtrain.policy import thresholds
 from guardtrain.policy.checkpoint.limits import CalmBand
+from guardtrain.policy.checkpoint.safety import has_room_for
 from guardtrain.policy.observations import (
     AllocatorReading,
     Diagnosed,
@@ -473,7 +474,7 @@ class Observer:
         if self._save_cost is None or saving is None:
             return False
         is_free = not self._save_cost.writers_among(self._host_memory.sharers) and not saving.needs
-        return is_free or saving.fits(self._host_memory.reading().enforced)
+        return is_free or has_room_for(saving, self._host_memory.reading().enforced)
 
     def _next_save(self) -> Saving | None:
         if self._save_cost is None:

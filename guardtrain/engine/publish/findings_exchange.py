@@ -16,7 +16,7 @@ from guardtrain.common.faults import Feature
 from guardtrain.engine.event_log import EventLog
 from guardtrain.events import Diagnosis, diagnosis_from, event_from
 from guardtrain.log.format.logged_event import LoggedEvent, from_record
-from guardtrain.ranks.store import RanksApart
+from guardtrain.ranks.store import AgreementEnded
 from guardtrain.ranks.voting import Ranks
 
 _MOST_PASSED_ON = 256  # events, and as many diagnoses; or else each of a thousand ranks would read what all have found
@@ -46,7 +46,7 @@ class FindingsExchange:
         has_news = bool(events) or diagnoses != self._sent_diagnoses
         if inbox is None or not has_news:
             return
-        with contextlib.suppress(RanksApart):
+        with contextlib.suppress(AgreementEnded):
             if self._rank == 0:
                 self._to_pass_on += events
             else:
@@ -60,7 +60,7 @@ class FindingsExchange:
         inbox = self._ranks.inbox
         if inbox is None:
             return False
-        with contextlib.suppress(RanksApart):
+        with contextlib.suppress(AgreementEnded):
             self._on_their_way = {key: sent for key, sent in self._on_their_way.items() if inbox.is_waiting(key)}
             items = inbox.take_all() if self._rank == 0 else []
             for item in items:
@@ -75,7 +75,7 @@ class FindingsExchange:
         """
         isolate = partial(self._events.faults.isolate, Feature.SHARING)
         isolate(self.send, diagnoses)
-        with contextlib.suppress(RanksApart):
+        with contextlib.suppress(AgreementEnded):
             self._ranks.first_not_none("sent", None, is_last=is_last)
             isolate(self.receive)
             own = isolate(self._pass_on, diagnoses) if self._rank == 0 else None
@@ -88,8 +88,8 @@ class FindingsExchange:
         """Return this rank's events that rank 0 will not hear of, which it has to log itself."""
         inbox = self._ranks.inbox
         unheard = dict(self._on_their_way)
-        if inbox is not None and (is_failing or not self._ranks.are_together):
-            with contextlib.suppress(RanksApart):
+        if inbox is not None and (is_failing or not self._ranks.can_agree):
+            with contextlib.suppress(AgreementEnded):
                 if self._rank == 0:
                     inbox.close()
                     self.receive()

@@ -1,13 +1,13 @@
 """Publishing a run: its curves, its diagnoses, and what the other ranks have found."""
 
 import math
-import uuid
 from dataclasses import asdict
 from typing import Any
 
 from guardtrain import __version__
 from guardtrain.common.endings import Ending, ending_of
 from guardtrain.common.faults import Feature
+from guardtrain.common.job_names import new_name
 from guardtrain.common.liveness import ProcessIdentity
 from guardtrain.compiling.fallback import Fallback
 from guardtrain.diagnosis.advice.cards import diagnosis_of
@@ -28,7 +28,7 @@ from guardtrain.sensing import pacing
 from guardtrain.supervisor.client import SupervisorClient
 from guardtrain.supervisor.protocol import supervision
 
-_PROCESS = uuid.uuid4().hex[:8]
+_PROCESS = new_name()
 _ENDINGS_IN_THE_LOG = {Ending.FINISHED: "finished", Ending.STOP: "stopped"}
 
 

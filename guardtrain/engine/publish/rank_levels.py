@@ -10,7 +10,7 @@ from guardtrain.engine.training_loop import TrainingLoop
 from guardtrain.log.format.stage_log import RankLevel
 from guardtrain.log.write.run_log import RunLog
 from guardtrain.policy.settings import HOST
-from guardtrain.ranks.store import RanksApart
+from guardtrain.ranks.store import AgreementEnded
 from guardtrain.ranks.voting import Ranks
 from guardtrain.sensing.pacing import RecordSpacing
 
@@ -35,7 +35,7 @@ class RankLevels:
         if inbox is None:
             return
         self._polls += 1
-        with contextlib.suppress(RanksApart):
+        with contextlib.suppress(AgreementEnded):
             if self._rank == 0:
                 if levels := inbox.take_levels():
                     self._events.write(RunLog.add_to_series, self._events.step, "ranks", levels=levels)

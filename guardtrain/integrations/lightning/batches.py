@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from guardtrain import torch_internals
-from guardtrain.resume.position.containers import members
+from guardtrain.resume.position.digests import members
 
 # The shapes are read for each batch of a diagnosis, so a large batch is only sampled.
 _DEPTH = 3

@@ -19,7 +19,7 @@ from guardtrain.integrations.lightning.internals import loading, loops, saving
 from guardtrain.log.write.run_log import RunLog
 from guardtrain.policy.findings import RootKind
 from guardtrain.policy.observations import Schedule
-from guardtrain.ranks.store import JobStore, RanksApart, read
+from guardtrain.ranks.store import AgreementEnded, JobStore, read
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -127,7 +127,7 @@ def _log_opener(trainer: "Trainer", options: Options, stage: str, folder: str) -
     if logger is not None:
         folder = logger.log_dir
     if trainer.world_size > 1:
-        with contextlib.closing(JobStore()) as store, contextlib.suppress(RanksApart):
+        with contextlib.closing(JobStore()) as store, contextlib.suppress(AgreementEnded):
             store.ask("set", _LOG_FOLDER, json.dumps([folder, logger is not None]))
     if not folder:
         return lambda: None
@@ -137,7 +137,7 @@ def _log_opener(trainer: "Trainer", options: Options, stage: str, folder: str) -
 def _open_beside_rank_zero(folder: str, prefix: str) -> RunLog | None:
     """Open a log for what a rank could not pass on. Only rank 0 knows the run's version, and may have a logger."""
     is_beside_logger = False
-    with contextlib.closing(JobStore()) as store, contextlib.suppress(RanksApart):
+    with contextlib.closing(JobStore()) as store, contextlib.suppress(AgreementEnded):
         if told := read(store, _LOG_FOLDER):
             folder, is_beside_logger = json.loads(told)
     return RunLog(folder, prefix, is_beside_logger=is_beside_logger) if folder else None

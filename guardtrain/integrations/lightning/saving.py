@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from guardtrain.checkpoint import consistency, streaming
+from guardtrain.checkpoint import backend, streaming
 from guardtrain.checkpoint.backend import CheckpointWriter
 from guardtrain.diagnosis.program import TrainingState
 from guardtrain.integrations.lightning.internals import counters, loops, saving
@@ -69,9 +69,9 @@ class TrainerWriter:
             return None
         model = trainer.lightning_module
         # In automatic optimization the whole step is the optimizer's closure.
-        is_by_hand = not model.automatic_optimization and consistency.is_from_an_optimizer(error)
-        is_mixed = self.is_updating or is_by_hand or consistency.updates_in_backward(model)
-        return consistency.MID_UPDATE if is_mixed else None
+        is_by_hand = not model.automatic_optimization and backend.is_from_an_optimizer(error)
+        is_mixed = self.is_updating or is_by_hand or backend.updates_in_backward(model)
+        return backend.MID_UPDATE if is_mixed else None
 
     def _save(self, path: str, *, alone: bool) -> None:
         trainer = self._trainer

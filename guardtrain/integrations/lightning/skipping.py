@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from guardtrain.checkpoint import consistency
+from guardtrain.checkpoint import backend
 from guardtrain.common.cards import Card
 from guardtrain.common.message import Message, notice
 from guardtrain.integrations.lightning.batches import shapes_of
@@ -64,7 +64,7 @@ class BatchSkipper:
         if self._trainer.world_size == 1:
             return obstacle
         obstacle = self._session.first_not_none("skip", obstacle)
-        return obstacle if self._session.are_ranks_together else "the ranks cannot agree on it"
+        return obstacle if self._session.can_ranks_agree else "the ranks cannot agree on it"
 
     def _hook(self, patches: Patches) -> None:
         trainer = self._trainer
@@ -132,8 +132,8 @@ class BatchSkipper:
         return obstacle is None
 
     def _obstacle_now(self) -> str | None:
-        if self._writer.is_updating or consistency.updates_in_backward(self._trainer.lightning_module):
-            return consistency.MID_UPDATE
+        if self._writer.is_updating or backend.updates_in_backward(self._trainer.lightning_module):
+            return backend.MID_UPDATE
         if self._failures.is_too_many:
             return "batches keep failing: {} of the last {}".format(*self._failures.lately)
         return self._ddp.obstacle if self._ddp else None

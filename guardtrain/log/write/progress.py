@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from guardtrain.common.liveness import PULSE_SECONDS
+from guardtrain.common.liveness import HEARTBEAT_SECONDS
 
 _PROMPT_CHANGES = 64  # after so many changes of phase, only a phase that has lasted is worth a write of its own
 _LASTING_SECONDS = 1.0
@@ -61,7 +61,7 @@ class ProgressRecords:
         if used is not None and used > self._leap_at:
             self._leap_at = next_leap(used)
             self._has_changed = True
-        needs_heartbeat = not writes_anyway and now - self._written_at >= PULSE_SECONDS
+        needs_heartbeat = not writes_anyway and now - self._written_at >= HEARTBEAT_SECONDS
         is_due = self._has_changed or needs_heartbeat
         if is_due or writes_anyway:
             self._written_at = now

@@ -2,7 +2,7 @@
 
 A checkpoint harms nothing, so a suspicion is enough. But it costs time, so there are two kinds. A *needed* save comes
 whatever it costs, and there are few of them. A *worthwhile* save comes only while saves have taken less than
-`SAVE_TIME_SHARE` of the run's time. Either needs unsaved steps, and room on the host (`Saving.fits`).
+`SAVE_TIME_SHARE` of the run's time. Either needs unsaved steps, and room on the host (`has_room_for`).
 
 There are three occasions, each a method of `SafetyCheckpoints`:
 
@@ -19,6 +19,7 @@ The package guardtrain.checkpoint only carries out the `Checkpoint` that is aske
 import math
 from collections.abc import Iterator, Mapping
 
+from guardtrain.common.sizes import MIB
 from guardtrain.policy import thresholds
 from guardtrain.policy.actions import Checkpoint, NoteCheckpointFolders, StopReason
 from guardtrain.policy.checkpoint.risk import STEPS_TO_NEXT_SAVE, Risk, assess
@@ -33,6 +34,13 @@ _LAST_STRETCH_UNSAVED_SHARE = 1 / 20  # of its steps is the most that a job shou
 _SPARE_LEFT_SHARE = 2 / 3  # of the spare room at the last save, so that saves come closer as the limit does
 _FORECAST_SAVES = 4  # just before a forecast end; a job that outlives so many forecasts is not what it seems
 _FORECAST_UNSAVED_STEPS = 3  # fewer unsaved steps are not worth one of the few saves on a forecast
+_LEAST_SAVE_BYTES = MIB  # what streaming a checkpoint takes, with a margin
+_KEPT_FILE_SHARE = 1 / 16  # of the room, for a file that lies in memory itself: a job may have three at once
+
+
+def has_room_for(saving: Saving, host: Reading) -> bool:
+    """Tell whether the host has room for a save after which the job keeps running."""
+    return saving.needs + _LEAST_SAVE_BYTES < host.room and saving.keeps <= _KEPT_FILE_SHARE * host.room
 
 
 class SafetyCheckpoints:
@@ -204,7 +212,7 @@ class SafetyCheckpoints:
 
     def _can_save(self, saving: Saving, host: Reading) -> bool:
         """Tell whether there is anything to save, and room to save it."""
-        return self._unsaved(saving) != 0 and saving.fits(host)
+        return self._unsaved(saving) != 0 and has_room_for(saving, host)
 
 
 def _is_affordable(saving: Saving) -> bool:

@@ -33,7 +33,7 @@ class Trigger(Enum):
     RUNG_HELPED = "a rung stops it, or slows it"
     TRIAL_FAILED = "it goes on, and no rung is left"
     SUPERSEDED = "the same remedy cures a later growth"
-    FAULT = "the guard's own part fails"
+    FAULT = "a feature of the guard fails"
 
 
 TRANSITIONS: dict[State, dict[Trigger, State]] = {

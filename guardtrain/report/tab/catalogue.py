@@ -22,7 +22,7 @@ class _Listed(NamedTuple):
     @property
     def version(self) -> str:
         """A text that changes whenever the run's view would."""
-        return f"{self.source.size_of(self.summary)} {[stage.alive for stage in self.summary.parts]}"
+        return f"{self.source.size_of(self.summary)} {[stage.alive for stage in self.summary.stages]}"
 
 
 class Catalogue:
@@ -72,7 +72,7 @@ class Catalogue:
             for source in self._sources:
                 source.check()
             raise NoRun("TensorBoard was given no --logdir.")
-        return sorted(found, key=lambda run: -run.summary.parts[-1].first_time)
+        return sorted(found, key=lambda run: -run.summary.stages[-1].first_time)
 
     def _read_row(self, run: _Listed) -> dict[str, Any]:
         run.source.read(run.summary)

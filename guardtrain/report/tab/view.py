@@ -18,7 +18,7 @@ _MOST_EVENTS = 1000  # of earlier events, only the leaks that stand are shown
 
 def key_of(summary: RunSummary) -> str:
     """Return the key by which the page asks for a run."""
-    first = summary.parts[0]
+    first = summary.stages[0]
     return terminal_text(f"{first.job}-{first.first_time:.6f}")
 
 

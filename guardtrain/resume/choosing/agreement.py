@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from guardtrain.checkpoint import find
 from guardtrain.ranks.polls import Polls, first_of, wait_for
-from guardtrain.ranks.store import JobStore, RanksApart
+from guardtrain.ranks.store import AgreementEnded, JobStore
 
 
 class _RankStart(NamedTuple):
@@ -51,7 +51,7 @@ class RankAgreement:
         """Begin this rank's heartbeat. Call it early, since one rank may take much longer to build a large model."""
         if self._world_size == 1:
             return
-        with contextlib.suppress(RanksApart):
+        with contextlib.suppress(AgreementEnded):
             self._polls = Polls(self._store, self._rank, self._world_size)
             self._store.heartbeat = self._polls.heartbeat
 
@@ -61,7 +61,7 @@ class RankAgreement:
         if self._polls is not None:
             try:
                 return wait_for(self._polls.all_reduce("fit", own, first_of))
-            except RanksApart as apart:
+            except AgreementEnded as apart:
                 self._polls = None
                 self._note_apart(apart, given)
         return own or answer()
@@ -77,12 +77,12 @@ class RankAgreement:
         own = [self._rank, str(path) if path else None, step]
         try:
             difference: str | None = wait_for(self._polls.all_reduce("resume", own, _first_difference))
-        except RanksApart as apart:
+        except AgreementEnded as apart:
             self._note_apart(apart, path)
             return None
         self.has_met_all_ranks = True
         self._store.heartbeat = None
-        with contextlib.suppress(RanksApart):
+        with contextlib.suppress(AgreementEnded):
             wait_for(self._polls.leave())
         return difference
 
@@ -90,7 +90,7 @@ class RankAgreement:
         """Let go of the store."""
         self._store.close()
 
-    def _note_apart(self, apart: RanksApart, path: object) -> None:
+    def _note_apart(self, apart: AgreementEnded, path: object) -> None:
         if path:
             self._tell(f"the guard cannot check that all ranks resume from this step, since {apart}.")
 

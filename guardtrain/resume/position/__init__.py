@@ -8,9 +8,10 @@ the pass again, and moves it forward by that number. Start reading at `loader`, 
     driver              makes the loader's real iterators, and starts and stops its workers
     indices             stands between a DataLoader's iterator and its sampler
     workers             passes the generators of workers on to the workers that replace them
-    validation_workers  does that for the persistent workers of a validation loader
     generators          finds, reads and sets the random generators
-    digests, containers tell whether a replayed batch is the one that was first given
+    digests             tells whether a replayed batch is the one that was first given
     selections          finds the indices and samples that tell one fold from another
+    follower            follows all of a fit's loaders, and `replay` takes them back
+    gathering           brings each rank's position to rank 0
     stored              defines the position as a checkpoint has it
 """

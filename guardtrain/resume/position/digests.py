@@ -5,20 +5,21 @@ value makes a digest fail. What is of an unknown kind, or cannot be read, counts
 """
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
-from guardtrain.resume.position.containers import evenly_spread, members
-
 _MOST_VALUES = 256  # in one digest, and also the characters that count of one text
 _DEPTH = 3  # of containers within containers
 _TOO_LONG_TO_PRINT = 10**4300  # Python refuses to write an integer of more digits
 _LARGE_PRIME = 2**61 - 1
 _SEPARATOR = "+"
+
+
+_SAMPLED = 64  # About so many members of a container are read. Stored digests depend on it.
 
 
 def digest(value: object) -> str:
@@ -96,3 +97,30 @@ def _sample_of(value: Any) -> object:
     elif issubclass(kind, np.number):
         return np.number.item(value)
     return None
+
+
+def members(value: Any) -> list[Any]:
+    """Return a sample of what a list, a tuple or a mapping holds, subclasses included. Anything else gives nothing.
+
+    A mapping that is no dict is read through the dicts among its attributes, which is where a `UserDict` has its items.
+    """
+    kind = type(value)
+    if issubclass(kind, dict):
+        return list(islice(dict.values(value), 2 * _SAMPLED))
+    if issubclass(kind, list):
+        return list.__getitem__(value, evenly_spread(list.__len__(value)))
+    if issubclass(kind, tuple):
+        return list(tuple.__getitem__(value, evenly_spread(tuple.__len__(value))))
+    try:
+        if not issubclass(kind, Mapping):
+            return []
+        attributes = object.__getattribute__(value, "__dict__")
+    except Exception:  # It has slots alone, or a metaclass that `issubclass` cannot work with.
+        return []
+    dicts = [attribute for attribute in members(attributes) if issubclass(type(attribute), dict)]
+    return [member for items in dicts for member in members(items)][: 2 * _SAMPLED]
+
+
+def evenly_spread(length: int) -> slice:
+    """Return the slice that takes a sample from the whole of a sequence of that length."""
+    return slice(None, None, max(1, length // _SAMPLED))

@@ -75,7 +75,7 @@ class LoaderDriver:
     def release_after(self, batches: int) -> None:
         """Give a held iterator the indices of its pass, except those of the first `batches` batches."""
         assert self.indices is not None
-        dataloader.carry_on(self.iterator, self.indices.after(batches), batches)
+        dataloader.resume_iterator(self.iterator, self.indices.after(batches), batches)
 
     def replace_workers(self, batches: int, salt: int) -> None:
         """Replace the workers of a pass that has given `batches` batches. The sampler stays where it is."""

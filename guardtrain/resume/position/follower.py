@@ -13,8 +13,7 @@ from guardtrain.resume.position.generators import Encoded, Generators, States, e
 from guardtrain.resume.position.loader import TrackedLoader
 from guardtrain.resume.position.selections import index_lists
 from guardtrain.resume.position.stored import EpochSums, Place, RankPosition
-from guardtrain.resume.position.validation_workers import ValidationWorkers
-from guardtrain.resume.position.workers import WorkerStates
+from guardtrain.resume.position.workers import ValidationWorkers, WorkerStates
 from guardtrain.torch_internals import dataloader
 
 ValidatorStates = dict[int, dict[int, Encoded]]  # by the validation loader's index, and then by the worker's

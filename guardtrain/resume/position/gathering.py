@@ -13,5 +13,6 @@ def gather_positions(
         step: Says which save this is, on a rank that has no place.
     """
     moment = [step, None] if place is None else [place.steps, place.next]
-    gathered = gather("position", moment, as_plain_data(own), rank, world_size)
+    own_data = None if own is None else as_plain_data(own)
+    gathered = gather("position", moment, own_data, rank, world_size)
     return [read_rank(stored) if stored else None for stored in gathered]

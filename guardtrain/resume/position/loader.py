@@ -50,7 +50,7 @@ from guardtrain.resume.position.stored import StoredPass
 from guardtrain.resume.position.workers import NO_SALT, WorkerStates, unpickle_states
 from guardtrain.torch_internals import dataloader
 
-Outcome = Literal[
+ReplayOutcome = Literal[
     "same",  # The replay has reached the position, and nothing shows that the data is different.
     "differs",  # The first batch is another, or the sampler's last indices are.
     "drifts",  # A stream began as it did, but later drew other random numbers or gave another batch.
@@ -279,7 +279,7 @@ class TrackedLoader:
         salt: int,
         may_read_on: Callable[[int, int], bool],
         at_last: States | None = None,
-    ) -> Outcome:
+    ) -> ReplayOutcome:
         """Replay a stored pass up to its position. This moves the generators, so the caller has to set them afterwards.
 
         Args:
@@ -328,7 +328,7 @@ class TrackedLoader:
 
     def _read_forward(
         self, current: _Pass, stored: StoredPass, may_read_on: Callable[[int, int], bool], at_last: States | None
-    ) -> Outcome | None:
+    ) -> ReplayOutcome | None:
         """Begin a stream's pass, and read the batches that it had given. Return what went wrong, if anything did."""
         self._driver.start()
         self.generators.write(decode(stored.at_first))
@@ -353,7 +353,7 @@ class TrackedLoader:
         now = encode(self.generators.read())
         return any(now[name] not in (state, stored.at_first.get(name)) for name, state in encode(at_last).items())
 
-    def _compare_digests(self, current: _Pass, stored: StoredPass) -> Outcome:
+    def _compare_digests(self, current: _Pass, stored: StoredPass) -> ReplayOutcome:
         if not stored.given:
             return "same"
         if differ(current.first, stored.first):

@@ -8,7 +8,7 @@ from guardtrain.common.faults import Faults, Feature
 from guardtrain.resume import refusals
 from guardtrain.resume.position.follower import DataFollower
 from guardtrain.resume.position.generators import States, decode
-from guardtrain.resume.position.loader import Outcome, TrackedLoader
+from guardtrain.resume.position.loader import ReplayOutcome, TrackedLoader
 from guardtrain.resume.position.stored import Position, StoredPass
 from guardtrain.resume.refusals import DataProblem, JobRefused
 
@@ -75,7 +75,7 @@ class DataReplay:
             if stored is not None:
                 self._faults.isolate(Feature.POSITION, tracker.go_past, self._for_this_rank(stored), self._salt)
 
-    def replay(self, may_read_on: MayReadOn, before_last_fetch: States | None) -> list[Outcome]:
+    def replay(self, may_read_on: MayReadOn, before_last_fetch: States | None) -> list[ReplayOutcome]:
         """Replay each followed loader's pass, and return how each has gone."""
         return [
             self._replay_pass(tracker, stored, may_read_on, before_last_fetch)
@@ -114,7 +114,7 @@ class DataReplay:
 
     def _replay_pass(
         self, tracker: TrackedLoader, stored: StoredPass, may_read_on: MayReadOn, before_last_fetch: States | None
-    ) -> Outcome:
+    ) -> ReplayOutcome:
         """Replay one pass. An error from the user's data goes through, as it would have when the batch first came."""
         try:
             own = self._for_this_rank(stored)

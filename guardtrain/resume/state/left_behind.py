@@ -50,7 +50,7 @@ def reason_of(stand_in: LeftBehind) -> str:
     return str(object.__getattribute__(stand_in, "_reason"))
 
 
-def is_caused_by_one(error: BaseException) -> bool:
+def is_caused_by_stand_in(error: BaseException) -> bool:
     """Tell whether native code has rejected a stand-in by its type, without touching it."""
     return isinstance(error, TypeError | ValueError | RuntimeError) and LeftBehind.__name__ in str(error)
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guardtrain.common.sizes import MIB
-from guardtrain.diagnosis.evidence.parts import parts_that_explain
+from guardtrain.diagnosis.probes.parts import parts_that_explain
 from guardtrain.policy.actions import SetRung
 from guardtrain.policy.arrangement import TOP, Arrangement, Placement, on_rung
 from guardtrain.policy.findings import GrowingPart, Recompiles

@@ -3,7 +3,7 @@
 import pytest
 
 from guardtrain.resume import snapshot
-from guardtrain.resume.job import JobRefused
+from guardtrain.resume.refusals import JobRefused
 from guardtrain.resume.snapshot import Facts, Snapshot
 from guardtrain.resume.state.baseline import Baseline
 from guardtrain.resume.state.leaks import Leaks

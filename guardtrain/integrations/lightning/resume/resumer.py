@@ -397,7 +397,7 @@ class FitResumer:
         own = None if save.place is None else self.data.position_at(save.place)
         ranks: list[RankPosition | None] = [None] * trainer.world_size
         ranks[trainer.global_rank] = own
-        if trainer.world_size > 1 and not save.is_alone and session.are_ranks_together:
+        if trainer.world_size > 1 and not save.is_alone and session.can_ranks_agree:
             step = loops.current_step(trainer)
             ranks = gather_positions(own, save.place, step, trainer.global_rank, trainer.world_size)
         if save.place is None:
@@ -423,7 +423,7 @@ class FitResumer:
             self._users_checkpoints.wait()
         if self._state is not None:
             self._state.loggers.close(has_failed=self._trainer.interrupted)
-        if error is not None and self._state_restorer is not None and left_behind.is_caused_by_one(error):
+        if error is not None and self._state_restorer is not None and left_behind.is_caused_by_stand_in(error):
             keeper.tell(refusal=refusals.uses_what_was_left_behind(error))
         if isinstance(error, JobRefused):
             console.end_without_traceback(error, str(error))

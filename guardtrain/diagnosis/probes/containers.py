@@ -4,10 +4,9 @@ from collections.abc import Generator
 from dataclasses import replace
 
 from guardtrain.diagnosis.census.holders import Holder, amounts_at, gains_by_path
-from guardtrain.diagnosis.context import TRACED_STEPS, Baseline, DiagnosisContext, Steps
-from guardtrain.diagnosis.evidence.recompiles import find_recompiles
-from guardtrain.diagnosis.evidence.suspects import Suspect, trace_stores
-from guardtrain.diagnosis.thresholds import WORTH_EXPLAINING_SHARE
+from guardtrain.diagnosis.context import TRACED_STEPS, WORTH_EXPLAINING_SHARE, Baseline, DiagnosisContext, Steps
+from guardtrain.diagnosis.probes.recompiles import find_recompiles
+from guardtrain.diagnosis.probes.suspects import Suspect, trace_stores
 from guardtrain.policy.findings import Finding
 from guardtrain.policy.trend.still_growing import still_growing
 

@@ -13,9 +13,9 @@ from guardtrain import torch_internals as internals
 from guardtrain.common.user_code import is_user_file
 from guardtrain.diagnosis.census.holders import Holder
 from guardtrain.diagnosis.context import TRACED_STEPS, DiagnosisContext
-from guardtrain.diagnosis.evidence.holder_findings import from_holder, room_until, with_bound, with_owners
 from guardtrain.diagnosis.line_tracing.stores import StoreLookout
 from guardtrain.diagnosis.line_tracing.tracer import trace_lines
+from guardtrain.diagnosis.probes.holder_findings import from_holder, room_until, with_bound, with_owners
 from guardtrain.diagnosis.source.files import Site, source_line
 from guardtrain.diagnosis.source.uses import filling_sites, only_site, uses_of
 from guardtrain.policy.findings import Finding

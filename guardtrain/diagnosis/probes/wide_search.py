@@ -8,9 +8,8 @@ from guardtrain import torch_internals as internals
 from guardtrain.diagnosis.census.holders import Holder, find_holders
 from guardtrain.diagnosis.census.live_tensors import TensorCount
 from guardtrain.diagnosis.census.walk import Census
-from guardtrain.diagnosis.context import Baseline, DiagnosisContext, Steps, WideSearch
-from guardtrain.diagnosis.evidence.suspects import Suspect, trace_stores
-from guardtrain.diagnosis.thresholds import WORTH_EXPLAINING_SHARE
+from guardtrain.diagnosis.context import WORTH_EXPLAINING_SHARE, Baseline, DiagnosisContext, Steps, WideSearch
+from guardtrain.diagnosis.probes.suspects import Suspect, trace_stores
 
 _UNDERRATED_SHARE = 1 / 2  # of a holder's gain; if its finding has less, the first censuses missed most of it
 _ROUGH_HOLDER_SHARE = 1 / 4  # of the unexplained gain, for a holder whose gain is estimated from a few heavy entries

@@ -8,12 +8,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from guardtrain.diagnosis.census import classes
-from guardtrain.diagnosis.context import DiagnosisContext, Steps
-from guardtrain.diagnosis.evidence.wide_search import begin_search
+from guardtrain.diagnosis.context import WORTH_EXPLAINING_SHARE, DiagnosisContext, Steps
+from guardtrain.diagnosis.probes.wide_search import begin_search
 from guardtrain.diagnosis.program import Program
-from guardtrain.diagnosis.thresholds import WORTH_EXPLAINING_SHARE
 from guardtrain.policy.findings import Finding
-from guardtrain.remedies import collect
+from guardtrain.remedies.release import COLLECT_ALL, COLLECT_YOUNG
 
 _LIKELY_SHARE = 1 / 2  # of all that has grown; if a first collection frees this much, no wider search is begun yet
 _SURVIVING_SHARE = 0.7  # of the unexplained gain; if more outlives a collection, the garbage is beside the leak
@@ -123,7 +122,7 @@ def _collect_all(least_objects: float) -> tuple[str, str | None]:
         del gc.garbage[users_garbage:]
         if kind:
             gc.collect()
-    release = collect.YOUNG if old < _OLD_GARBAGE_SHARE * young else collect.ALL
+    release = COLLECT_YOUNG if old < _OLD_GARBAGE_SHARE * young else COLLECT_ALL
     return release, kind
 
 
@@ -132,7 +131,7 @@ def _collect_young() -> tuple[str, str | None]:
     # Saving the garbage to look at it would make it old, so the young objects stand in for it.
     kind = _telling_kind([*gc.get_objects(0), *gc.get_objects(1)])
     found = gc.collect(1)
-    return collect.YOUNG, kind if found else None
+    return COLLECT_YOUNG, kind if found else None
 
 
 def _telling_kind(garbage: list[object]) -> str | None:

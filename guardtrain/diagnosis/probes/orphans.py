@@ -6,9 +6,9 @@ from collections.abc import Generator
 from guardtrain.diagnosis.census.live_tensors import NewTensor, TensorCount
 from guardtrain.diagnosis.census.tensors import GRAPH_SHARE
 from guardtrain.diagnosis.context import DiagnosisContext, Steps
-from guardtrain.diagnosis.evidence.allocations import device_origin, host_origin
 from guardtrain.diagnosis.line_tracing.makers import NodeLookout
 from guardtrain.diagnosis.line_tracing.tracer import trace_lines
+from guardtrain.diagnosis.probes.allocations import device_origin, host_origin
 from guardtrain.diagnosis.source.files import Site, source_line
 from guardtrain.policy.findings import Finding
 

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import msgspec
 
-from guardtrain.ranks.store import RanksApart, Store, read
+from guardtrain.ranks.store import AgreementEnded, Store, read
 
 LONGEST_GAP = 4096  # the most steps between two polls
 _MOST_MISSES = 2  # this many missed requests in a row end the agreement. A slow hook may make a rank miss one
 _DELETED = "the guard's keys were deleted from the job's store"
 
 
-class Post(NamedTuple):
+class RankStatus(NamedTuple):
     """The status that a rank reports at a poll.
 
     Attributes:
@@ -30,7 +30,7 @@ class Post(NamedTuple):
     levels: tuple[int, ...] = (0, 0)
 
 
-class Agenda(NamedTuple):
+class PollSchedule(NamedTuple):
     """The schedule of polls. No rank passes `step` without reading it, so a request reaches all of them in time.
 
     Attributes:
@@ -54,20 +54,20 @@ class Agenda(NamedTuple):
     end: str | None = None
 
     @property
-    def is_called(self) -> bool:
+    def is_requested(self) -> bool:
         """Tell whether a request is pending, so that all ranks have to all-reduce at `step`."""
         return self.requester is not None
 
-    def met(self, step: int, status: Post, usual_gap: int) -> "Agenda":
+    def after_poll(self, step: int, status: RankStatus, usual_gap: int) -> "PollSchedule":
         """Return the schedule after a rank has polled at `step`, and reported its status."""
         if self.end:
             return self
         schedule = self
-        if self.step <= step and not self.is_called:
+        if self.step <= step and not self.is_requested:
             next_step = step + min(self.gap, status.gap, usual_gap)
             schedule = self._replace(step=next_step, gap=LONGEST_GAP, levels=(0, 0), worst_levels=self.levels)
         return schedule._replace(
-            requester=schedule.requester if schedule.is_called else status.requester,
+            requester=schedule.requester if schedule.is_requested else status.requester,
             gap=min(schedule.gap, status.gap),
             levels=tuple(map(max, schedule.levels, status.levels)),
         )
@@ -76,7 +76,7 @@ class Agenda(NamedTuple):
         """Tell whether an all-reduce is still open. `requested_step` is None unless a request has scheduled it."""
         return self.end is None and requested_step in (None, self.step)
 
-    def after_round(self, name: str, requested_step: int | None) -> "Agenda":
+    def after_all_reduce(self, name: str, requested_step: int | None) -> "PollSchedule":
         """Return the schedule after the last rank has come to an all-reduce. It is too late if a rank has given up."""
         if not self.can_conclude(requested_step):
             return self
@@ -85,7 +85,7 @@ class Agenda(NamedTuple):
             return concluded
         return concluded._replace(step=requested_step + 1, requester=None)
 
-    def after_miss(self, name: str, requested_step: int | None, why: str) -> "Agenda":
+    def after_miss(self, name: str, requested_step: int | None, why: str) -> "PollSchedule":
         """Return the schedule after a rank has given up on an all-reduce. It is too late if the last rank has come."""
         if not self.can_conclude(requested_step) or self.concluded == name:
             return self
@@ -93,7 +93,7 @@ class Agenda(NamedTuple):
             return self._replace(step=requested_step + 1, misses=self.misses + 1)
         return self.ended(why)
 
-    def ended(self, why: str) -> "Agenda":
+    def ended(self, why: str) -> "PollSchedule":
         """Return the schedule with the agreement ended. The first reason stays."""
         return self._replace(end=self.end or why)
 
@@ -107,15 +107,15 @@ class SharedSchedule:
 
     def __init__(self, store: Store, key: str) -> None:
         self.key = key
-        self.latest = Agenda()
+        self.latest = PollSchedule()
         self._store = store
         self._stored = b""
 
-    def read(self) -> Agenda:
+    def read(self) -> PollSchedule:
         """Fetch the schedule from the store."""
         return self._take(read(self._store, self.key))
 
-    def change(self, change: Callable[[Agenda], Agenda]) -> Agenda:
+    def change(self, change: Callable[[PollSchedule], PollSchedule]) -> PollSchedule:
         """Apply a change to the stored schedule, and return the result.
 
         This is one round trip, unless another rank has changed the schedule and this change is still needed.
@@ -127,12 +127,12 @@ class SharedSchedule:
             if self._stored == wanted or change(schedule) == schedule:
                 return schedule
             if self._stored == before:  # which is the store's answer for a key that is gone
-                raise RanksApart(_DELETED)
+                raise AgreementEnded(_DELETED)
 
-    def _take(self, stored: bytes) -> Agenda:
+    def _take(self, stored: bytes) -> PollSchedule:
         if self._stored and not stored:
-            raise RanksApart(_DELETED)
+            raise AgreementEnded(_DELETED)
         if stored != self._stored:
-            self.latest = msgspec.convert(json.loads(stored), Agenda)
+            self.latest = msgspec.convert(json.loads(stored), PollSchedule)
             self._stored = stored
         return self.latest

@@ -10,8 +10,8 @@ from typing import Any
 from guardtrain import torch_internals as internals
 from guardtrain.compiling.parts import Parts
 from guardtrain.diagnosis.context import DiagnosisContext
-from guardtrain.diagnosis.evidence.part_meter import PartMeter
-from guardtrain.diagnosis.evidence.recompiles import read_guard_failures
+from guardtrain.diagnosis.probes.part_meter import PartMeter
+from guardtrain.diagnosis.probes.recompiles import read_guard_failures
 from guardtrain.policy.findings import GrowingPart
 
 _METERED_STEPS = 5  # the first gets to know the tensors, and the median of the rest ignores a busy one

@@ -17,7 +17,7 @@ from typing import Any
 
 from guardtrain import torch_internals as internals
 from guardtrain.diagnosis.context import DiagnosisContext, Interval
-from guardtrain.diagnosis.evidence.allocations import MEMRAY_STEPS
+from guardtrain.diagnosis.probes.allocations import MEMRAY_STEPS
 from guardtrain.patching.patches import Patches
 from guardtrain.policy.actions import Diagnose
 from guardtrain.policy.findings import Finding

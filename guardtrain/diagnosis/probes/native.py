@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from guardtrain import torch_internals as internals
 from guardtrain.diagnosis.context import DiagnosisContext, Steps
-from guardtrain.diagnosis.evidence import allocations
-from guardtrain.diagnosis.evidence.allocations import AllocationOrigin
 from guardtrain.diagnosis.line_tracing.callees import CalleeLookout
 from guardtrain.diagnosis.line_tracing.makers import MemberLookout, PoolLookout
 from guardtrain.diagnosis.line_tracing.tracer import trace_lines
+from guardtrain.diagnosis.probes import allocations
+from guardtrain.diagnosis.probes.allocations import AllocationOrigin
 from guardtrain.diagnosis.source.files import Site, package_of, source_line
 from guardtrain.diagnosis.source.uses import only_mention
 from guardtrain.policy.findings import Finding

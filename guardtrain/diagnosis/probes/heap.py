@@ -6,7 +6,7 @@ another user of a device.
 
 from guardtrain.diagnosis.context import DiagnosisContext, Interval
 from guardtrain.policy.findings import Finding
-from guardtrain.remedies import trim
+from guardtrain.remedies.release import TRIM
 from guardtrain.sensing import heap
 
 _NEW_SPACE_SHARE = 1 / 4  # of the gain; with less new address space than this, the pages were mapped before
@@ -60,7 +60,7 @@ def _try_a_trim(context: DiagnosisContext) -> bool:
     else:
         return False
     details = {"pinned_by": _holder_of_small_tensors(interval)}
-    context.findings.append(Finding("allocator", rate, details, release=trim.NAME))
+    context.findings.append(Finding("allocator", rate, details, release=TRIM))
     return True
 
 
