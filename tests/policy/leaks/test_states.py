@@ -28,6 +28,6 @@ def test_a_move_that_is_not_in_the_table_is_refused():
 
 
 def test_the_manual_has_the_table():
-    page = (ROOT / "docs/how-it-works/architecture.md").read_text()
+    page = (ROOT / "docs/how-it-works/detection.md").read_text()
     rows = re.findall(r"^\| `(\w+)` \| (.*?) \| `(\w+)` \|", page, re.M)
     assert rows == [(state.name, on.value, to.name) for state, row in TRANSITIONS.items() for on, to in row.items()]
