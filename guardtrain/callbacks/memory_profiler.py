@@ -7,14 +7,18 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from guardtrain.common.dirpaths import check_dirpath
+from guardtrain.common.faults import Faults, Feature
+from guardtrain.common.message import describe_fault
 from guardtrain.integrations.lightning.base import Callback
 from guardtrain.integrations.lightning.internals.loops import (
     current_step,
     event_writer,
     is_accumulating,
+    namespace_of,
     tensorboard_logger,
 )
 from guardtrain.log.write.writers import EventFile
+from guardtrain.patching import lookup
 from guardtrain.profiling.publish import profile_event
 from guardtrain.profiling.tracing import TraceRecorder
 
@@ -42,17 +46,23 @@ class MemoryProfiler(Callback):
     def __init__(
         self, *, steps: int | list[int] | Iterable[int], dirpath: str | os.PathLike[str] | None = None
     ) -> None:
-        self._dirpath = check_dirpath(dirpath)
+        self._dirpath = None if dirpath == "" else check_dirpath(dirpath)
         self._steps = _check_steps(steps)
         self._recorder: TraceRecorder | None = None
         self._step: int | None = None
+        self._is_on = True
 
     def on_train_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._step = None
+        faults = Faults(lambda feature, error: warnings.warn(describe_fault(feature, error), stacklevel=1))
+        needed = (Feature.WATCHING, Feature.TRACING)
+        self._is_on = all(lookup.require(feature, faults, namespace_of(trainer)) for feature in needed)
 
     def on_train_batch_start(
         self, trainer: "Trainer", pl_module: "LightningModule", batch: Any, batch_idx: int
     ) -> None:
+        if not self._is_on:
+            return
         step = current_step(trainer)
         if step != self._step:
             self._finish(trainer)
@@ -83,7 +93,7 @@ class MemoryProfiler(Callback):
 
     def on_train_end(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         self._finish(trainer)
-        if self._step is None and trainer.is_global_zero:
+        if self._is_on and self._step is None and trainer.is_global_zero:
             warnings.warn(
                 f"MemoryProfiler traced nothing. This run took none of steps={self._steps!r}, and ended before step "
                 f"{current_step(trainer)}. Steps are counted from 0.",

@@ -12,6 +12,9 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from guardtrain import MemoryProfiler
+from guardtrain.common.faults import Feature
+from guardtrain.patching import lookup
+from guardtrain.patching.table import Row
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 Block = runpy.run_path(str(EXAMPLES / "trace_block.py"))["Block"]
@@ -135,3 +138,12 @@ def test_a_bad_dirpath_is_refused():
 def test_the_example():
     runpy.run_path(str(EXAMPLES / "profile_steps.py"), run_name="__main__")
     assert list(texts("lightning_logs/version_0", "by_module")) == [0, 5]
+
+
+def test_with_a_private_name_missing_it_warns_once_and_the_job_runs(monkeypatch):
+    monkeypatch.delenv("GUARDTRAIN_STRICT")
+    monkeypatch.setattr(lookup, "TABLE", (Row("torch.nn:Module", "", (Feature.TRACING,), reads="_moved"),))
+    with pytest.warns(UserWarning, match=r"is off for this run.*no torch\.nn\.Module\._moved") as caught:
+        fit(MemoryProfiler(steps=0, dirpath="profile"))
+    assert not [warning for warning in caught if "traced nothing" in str(warning.message)]
+    assert not Path("profile").exists()

@@ -30,7 +30,8 @@ def user_files() -> dict[str, dict[str, Any]]:
     files = {names["__file__"]: names for names in namespaces if names.get("__file__")}
     for names in namespaces:
         if not names.get("__file__"):
-            files = dict.fromkeys(_cells_of(names), names) | files
+            for cell in _cells_of(names):
+                files.setdefault(cell, names)
     return files
 
 

@@ -87,7 +87,7 @@ class RankPosition:
         waiting_validators: The indices of the validation loaders whose persistent workers are running.
     """
 
-    sizes: list[list[int | None] | None]
+    sizes: list[list[Any] | None]  # A stored count of workers may be a NumPy integer.
     passes: list[StoredPass | None]
     selection: str
     taken: int
