@@ -7,6 +7,9 @@ A resume is exact, or it is refused. A refusal keeps the checkpoint, and says wh
   file. If no earlier checkpoint is free of flaws, `inexact` makes a refusal of it.
 - A `DataProblem` is found while the data is replayed. It is a refusal if the resume has to be exact, or else a notice.
 
+The checks are in `choosing` (which fit, which checkpoint), `exact.follower` (flaws at a save), `exact.restorer` (the
+ranks, and the program at a restart) and `position.replay` (the data).
+
 Two subpackages word the flaws that only they can name: `state` those of one value (`CannotSave`, `LeftBehind`), and
 `attempt` those of one of the script's files (`FilesDiffer`).
 """

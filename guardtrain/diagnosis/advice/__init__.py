@@ -3,12 +3,14 @@
 To add a cause:
 
 1. In `causes`, write a function from a `Finding` to `Words`, and give it a row in `CAUSES`.
-2. Have a probe append ``Finding("the row's name", rate, details)``. The probes are in `guardtrain.diagnosis.probes`,
-   and a new one gets a row in `guardtrain.diagnosis.runner.PROBES`.
+2. Have a finding name that row. For a kind of holder, add a case to `_cause_of` in `probes.holder_findings`, since a
+   holder that explains the growth ends the diagnosis. For anything else, write a probe that appends
+   ``Finding("the row's name", rate, details)``, and give it a row in `guardtrain.diagnosis.runner.PROBES`.
 
 No code outside the diagnosis has to change. The manual needs a section of that name in docs/reference/causes.md.
 
-Advice for one library's own container is no new cause, but a row in `library_holders`.
+Advice for one library's own container is no new cause, but a row in `library_holders`. Where a library owns the
+holder, that module's advice takes the place of the cause's.
 """
 
 from guardtrain.diagnosis.advice import library_holders

@@ -13,6 +13,7 @@ There are three occasions, each a method of `SafetyCheckpoints`:
 - `in_place_of_stop`, at a limit that is not known to be enforced.
 
 So change risk.py or validation.py for what counts as a danger, and this file for how often a danger gets a save.
+`_can_save` holds back all three occasions. `CappedJob` in tests/policy/capped_job.py shows what a change does.
 The package guardtrain.checkpoint only carries out the `Checkpoint` that is asked for here.
 """
 
@@ -29,7 +30,7 @@ from guardtrain.policy.settings import HOST, Settings
 from guardtrain.policy.trend.leaps import Leaps
 
 SAVE_TIME_SHARE = 0.04  # of the run's time; a fifth less than the promised 5%, since saves differ
-_UNSAVED_SHARE = 1 / 5  # of its steps is the most that a job at risk should lose: three saves as its run doubles
+_UNSAVED_SHARE = 1 / 5  # of its steps is the most that a job at risk should lose, if `SAVE_TIME_SHARE` allows
 _LAST_STRETCH_UNSAVED_SHARE = 1 / 20  # of its steps is the most that a job should lose when the limit is very near
 _SPARE_LEFT_SHARE = 2 / 3  # of the spare room at the last save, so that saves come closer as the limit does
 _FORECAST_SAVES = 4  # just before a forecast end; a job that outlives so many forecasts is not what it seems

@@ -44,7 +44,7 @@ class DataReplay:
             if tracker is not None and size is None:
                 self._data.leave_to_itself(tracker)
 
-    def other_world_size(self, outcome: str) -> DataProblem | None:
+    def world_size_problem(self, outcome: str) -> DataProblem | None:
         """Return the problem, with that outcome, if the world size has changed since the save."""
         before = len(self._position.ranks)
         if before == self._world_size:
@@ -101,7 +101,7 @@ class DataReplay:
 
     def generators_problem(self) -> DataProblem | None:
         """Return what keeps the generators of any rank from the states that they had at the place."""
-        if problem := self.other_world_size(refusals.NO_GENERATORS):
+        if problem := self.world_size_problem(refusals.NO_GENERATORS):
             return problem
         for rank, stored in enumerate(self._position.ranks):
             if stored is None:

@@ -118,7 +118,7 @@ class PositionRestorer:
             counters.end_step(trainer, has_validated=place.next == "step_end")
 
     def _what_has_changed(self) -> DataProblem | None:
-        if problem := self._replay.other_world_size(refusals.EPOCH_RESTARTS):
+        if problem := self._replay.world_size_problem(refusals.EPOCH_RESTARTS):
             return problem
         if self._on_any_rank("changed", self._replay.has_other_sizes()):
             return refusals.LOADER_CHANGED
