@@ -86,7 +86,8 @@ def _raise_missing(name: str, /, *args: object, **kwargs: object) -> None:
 def _may_exist(module_name: str) -> bool:
     parent = module_name.rpartition(".")[0]
     if parent in sys.modules:
-        return importlib.util.find_spec(module_name) is not None
+        is_package = hasattr(sys.modules[parent], "__path__")
+        return is_package and importlib.util.find_spec(module_name) is not None
     return not parent or _may_exist(parent)
 
 

@@ -681,6 +681,7 @@ TABLE = (
         "Tell in which order autograd nodes were made.",
         (Feature.DIAGNOSIS, Feature.TRACING),
         reads="_sequence_nr",
+        is_optional=True,
     ),
     Row(
         "torch.autograd.graph",

@@ -81,24 +81,54 @@ FREE_SPACE = Rule(large_move=4 * MIB, large_share=0.02, is_for_log=True)
 BATCHES_TO_SHOW_CALM = 24
 
 
-def is_count_of_large_process_due(*, unseen: float, size: float, room: float, processes: int, waited: float) -> bool:
-    """Tell whether to count the pages that a large process shares with its workers.
+class LargeProcessGate:
+    """Tells when to count the pages that a large process shares with its workers.
 
     One such count takes longer than a short run can pay for, and all new workers copy some pages. So it waits until
-    the run has paid for it, unless much may have been copied.
+    the run has paid for it, unless much may have been copied, or the copies come fast.
 
-    Args:
-        unseen: The most bytes that can have been copied since the last count, to judge by the page faults.
-        size: The bytes that the parent uses.
+    Attributes:
         room: The bytes that are left under the host's limit.
-        waited: The seconds since the last count.
     """
-    is_of_note = unseen >= max(48 * MIB, 0.02 * size)
-    is_large = unseen > min(room / 16, size / 4)
-    seconds_to_count = _SECONDS_TO_COUNT_A_GIB * processes * size / GIB
-    return is_of_note and (is_large or seconds_to_count < CALM_BUDGET * waited)
+
+    def __init__(self, time: float) -> None:
+        self.room = 0.0
+        self._counted_at = time
+        self._window_began = time
+        self._unseen_before_window = 0.0
+        self._starting_readings = 0
+
+    def note_new_workers(self) -> None:
+        """Note that workers have started. What they copy as they start does not count as fast."""
+        self._starting_readings = _STARTING_READINGS
+
+    def note_count(self, time: float) -> None:
+        """Note that the pages have been counted."""
+        self._counted_at = time
+        self._window_began = time
+        self._unseen_before_window = 0.0
+
+    def is_due(self, time: float, *, unseen: float, size: float, processes: int) -> bool:
+        """Tell whether to count now.
+
+        Args:
+            unseen: The most bytes that can have been copied since the last count, to judge by the page faults.
+            size: The bytes that the parent uses.
+        """
+        of_note = max(48 * MIB, 0.02 * size)
+        is_fast = not self._starting_readings and unseen - self._unseen_before_window >= of_note
+        if self._starting_readings or time > self._window_began + _FAST_WINDOW_SECONDS:
+            self._window_began = time
+            self._unseen_before_window = unseen
+            self._starting_readings = max(0, self._starting_readings - 1)
+        is_large = unseen > min(self.room / 16, size / 4)
+        seconds_to_count = _SECONDS_TO_COUNT_A_GIB * processes * size / GIB
+        is_paid_for = seconds_to_count < CALM_BUDGET * (time - self._counted_at)
+        return unseen >= of_note and (is_fast or is_large or is_paid_for)
 
 
+_STARTING_READINGS = 12  # new workers copy pages for about this long
+_FAST_WINDOW_SECONDS = 10.0
 _SECONDS_TO_COUNT_A_GIB = 0.01  # in each process
 _LEAST_COST_SECONDS = 1e-5  # the CPU clock may be too coarse to see a reading
 _DEAR_SECONDS = 0.03  # a reading that takes this long backs off sooner

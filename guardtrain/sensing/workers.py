@@ -58,7 +58,7 @@ class Workers:
         self._parent = parent
         self._workers: dict[int, _Worker] = {}
         self._total = 0
-        self._room = 0.0
+        self._gate = pacing.LargeProcessGate(pacing.now())
         self._rss_pacer = pacing.Pacer(pacing.WORKERS)
         self._count_pacer = pacing.Pacer(pacing.SHARED_PAGES)
         self._copied = 0  # since the counts last showed a move
@@ -66,10 +66,9 @@ class Workers:
         self._batches = 0
         self._moved_at = 0
         self._count_waits_until = 0
-        # These three are as of the last count, in a large process.
+        # These two are as of the last count, in a large process.
         self._faulted_then = 0.0
         self._parent_used_then = 0
-        self._counted_at = pacing.now()
 
     def by_process(self) -> dict[int, tuple[float, float]]:
         """Return, by process id, what each worker adds, and its anonymous RSS, which copy-on-write does not move."""
@@ -77,7 +76,7 @@ class Workers:
 
     def note_room(self, room: float) -> None:
         """Note what is left under the host's limit, the user's own included."""
-        self._room = room
+        self._gate.room = room
 
     def read(self, now: float, parent_anonymous: int, parent_used: int, *, exact: bool) -> int:
         """Return the bytes that the workers add, after taking the readings that are due."""
@@ -113,6 +112,7 @@ class Workers:
         self.is_calm = True
         self._faulted_then = self._parent.faulted()  # a new process counts its faults from 0
         self._parent_used_then = parent_used
+        self._gate.note_new_workers()
         methods = {child._popen.pid: child._popen.method for child in children if child._popen is not None}
         for pid in self._workers.keys() - methods.keys():
             self._workers.pop(pid).memory.close()
@@ -147,13 +147,7 @@ class Workers:
         unseen = self._most_unseen(parent_used)
         if not self.is_calm:
             return self._copied + unseen > self._least_copied(parent_used)
-        return pacing.is_count_of_large_process_due(
-            unseen=unseen,
-            size=parent_used,
-            room=self._room,
-            processes=1 + len(self._workers),
-            waited=now - self._counted_at,
-        )
+        return self._gate.is_due(now, unseen=unseen, size=parent_used, processes=1 + len(self._workers))
 
     def _most_unseen(self, parent_used: int) -> float:
         """Return the most bytes that can have been copied since the last count."""
@@ -183,7 +177,7 @@ class Workers:
         if parent_used >= LARGE:
             self._faulted_then = self._faulted()
             self._parent_used_then = parent_used
-            self._counted_at = now
+            self._gate.note_count(now)
         if self._copied > self._least_copied(parent_used):
             self.is_calm = False
             self._copied = 0

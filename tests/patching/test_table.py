@@ -73,6 +73,7 @@ def test_the_manual_has_the_table():
         ("torch.nn:Module", "torch.nn.Module._moved"),
         ("torch.nn", "torch.nn._moved"),
         ("torch.nn:Moved", "torch.nn.Moved"),
+        ("torch._C._moved", "torch._C._moved"),
         ("torch.nn._moved.within", "torch.nn._moved.within"),
     ],
 )

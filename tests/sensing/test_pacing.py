@@ -60,9 +60,12 @@ def test_a_large_move_either_way_does_not_wait_for_the_budget(rule, scale, small
 
 def first_count(unseen_mib, room=100 * GIB):
     """The second at which a process of 2 GiB with four workers is counted. It is read ten times a second."""
+    gate = pacing.LargeProcessGate(0.0)
+    gate.room = room
+    gate.note_new_workers()
     for now in (tenths / 10 for tenths in range(10_000)):
         unseen = unseen_mib(now) * MIB
-        if pacing.is_count_of_large_process_due(unseen=unseen, size=2 * GIB, room=room, processes=5, waited=now):
+        if gate.is_due(now, unseen=unseen, size=2 * GIB, processes=5):
             return now
     return None
 
@@ -73,12 +76,13 @@ def first_count(unseen_mib, room=100 * GIB):
         (lambda now: 40, None),
         (lambda now: 200, 200),  # what new workers copy waits until the calm budget has paid for the count
         (lambda now: now, 200),
-        (lambda now: 20 * now, 25.7),
+        (lambda now: 20 * now, 3.5),
+        (lambda now: 200 * (now > 50), 50),
         (lambda now: 600, 0),
         (lambda now: math.inf, 0),
     ],
 )
-def test_copies_in_a_large_process_are_counted_at_once_only_if_they_are_large(unseen_mib, second):
+def test_copies_in_a_large_process_are_counted_at_once_only_if_they_are_fast_or_large(unseen_mib, second):
     assert first_count(unseen_mib) == pytest.approx(second, abs=0.3)
 
 
