@@ -225,6 +225,7 @@ class HostSensor:
             self.ulimits = ulimits
             self._limit_pacer.make_due()
         descriptors_before = self.descriptors
+        threads_before = self.threads
         shm_before = self.shm_used
         self.descriptors = self._process.descriptors()
         self.threads = self._process.threads()
@@ -233,7 +234,7 @@ class HostSensor:
         descriptor_room = self.descriptor_limit - self.descriptors
         are_descriptors_filling = self.descriptors - descriptors_before > _FILLING_SHARE * descriptor_room
         is_shm_filling = self.shm_used - shm_before > _FILLING_SHARE * (self.shm_limit - self.shm_used)
-        self._detail_pacer.end(moved=are_descriptors_filling or is_shm_filling)
+        self._detail_pacer.end(moved=are_descriptors_filling or is_shm_filling or self.threads > threads_before)
 
     def _read_limit(self) -> None:
         self._limit_pacer.begin(self.used)

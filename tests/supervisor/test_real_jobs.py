@@ -84,7 +84,7 @@ def each_step(model, output):
     print("step", model.global_step, flush=True)
     if model.global_step == 3:
         os.kill(os.getsid(0), signal.SIGUSR1)
-        while not model.trainer.callbacks[0]._between_steps.interruption.is_pending:
+        while not model.trainer.callbacks[0]._stage.between_steps.interruption.is_pending:
             time.sleep(0.01)
 
 fit(Model(each_step), steps=9)
