@@ -29,6 +29,9 @@ test: $(READY)
 	$(BIN)/python -m compileall -q guardtrain
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
+quick: $(READY)
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not (slow or gpu or browser or hub or loggers)'
+
 test-gpu: $(READY)
 	$(BIN)/pytest -q -m gpu
 

@@ -14,7 +14,7 @@ from guardtrain import MemoryGuard, MemoryMonitor, latest_checkpoint
 from tests.log.support import report_json
 from tests.training import ROOT, Model, fit, make_trainer
 
-pytestmark = pytest.mark.usefixtures("as_the_first_fit")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
 CONFIGS = ROOT / "configs"
 FOR_CLI = sorted(path.stem for path in CONFIGS.glob("*.yaml") if path.stem != "guard")
 SHORT = ["--trainer.max_steps=3", "--trainer.accelerator=cpu", "--trainer.enable_progress_bar=false"]

@@ -144,6 +144,7 @@ def gist(card):
     return re.sub(r"  Outlook:.*\n|(?<![:\d])\d[\d.,]*", "", card).strip()
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("as_the_first_fit")
 def test_the_quick_start_names_its_leak_and_mends_it(reader, caplog, capsys):
     def cards():
@@ -165,6 +166,7 @@ def test_the_quick_start_names_its_leak_and_mends_it(reader, caplog, capsys):
     assert verdict.text in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [each for each in PAGES if each.name != "quick-start.md" and any(blocks_of(each))], ids=name_of
 )
@@ -221,6 +223,7 @@ def first_column(page):
     return {each for cell in re.findall(r"^\| (`.*?) \|", prose_of(page), re.M) for each in cell.split("`")[1::2]}
 
 
+@pytest.mark.slow
 def test_every_message_in_troubleshooting_is_in_the_source():
     source = "\n".join(text for path in (ROOT / "guardtrain").rglob("*.py") for text in texts_in(path))
     fragments = first_column(DOCS / "troubleshooting.md")

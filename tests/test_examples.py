@@ -2,8 +2,12 @@
 
 import re
 
+import pytest
+
 from tests.processes import run_forked
 from tests.training import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_demo_meets_recompiles_and_goes_on_with_dynamic_shapes():

@@ -14,7 +14,7 @@ from guardtrain.sensing import resources
 from guardtrain.sensing.resources.spec import ResourceSpec
 from tests.training import Model, fit, kinds
 
-pytestmark = pytest.mark.usefixtures("as_the_first_fit")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
 
 
 @pytest.fixture

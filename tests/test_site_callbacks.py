@@ -71,12 +71,14 @@ def test_they_use_public_names_only():
         assert ours.module == "guardtrain" and {each.name for each in ours.names} <= set(guardtrain.__all__)
 
 
+@pytest.mark.slow
 def test_a_stop_requeues_the_job_once_its_checkpoint_exists(scontrol):
     guard = run_to_a_stop(SITE["RequeueOnStop"]())
     (call,) = Path("calls.txt").read_text().splitlines()
     assert call.startswith("2:requeue 4711 ") and call.endswith(os.path.relpath(guard.events[-1].checkpoint))
 
 
+@pytest.mark.slow
 def test_a_task_of_an_array_requeues_itself_alone(scontrol, monkeypatch):
     monkeypatch.setenv("SLURM_ARRAY_JOB_ID", "4711")
     monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "0")
@@ -100,12 +102,14 @@ def test_no_requeue_where_it_would_not_help(scontrol, event, environment, monkey
     assert not Path("calls.txt").exists()
 
 
+@pytest.mark.slow
 def test_a_refused_requeue_is_a_warning_with_slurms_reason(scontrol, caplog):
     scontrol.write_text("#!/bin/sh\necho 'Requested operation is disabled' >&2\nexit 1\n")
     SITE["RequeueOnStop"]()(STOP)
     assert "4711 could not be requeued: Requested operation is disabled" in caplog.text
 
 
+@pytest.mark.slow
 def test_the_leak_and_the_stop_are_posted(webhook):
     run_to_a_stop(SITE["WebhookAlert"](webhook.url))
     assert [post["event"]["kind"] for post in webhook.posts] == ["leak", "stop"]
@@ -135,6 +139,7 @@ def test_a_url_that_is_none_is_refused():
         SITE["WebhookAlert"]("hooks/secret")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("attribute", ["kept", "kept_too"])
 def test_only_the_cache_that_grows_is_emptied_and_it_stays_bounded(attribute):
     lengths = []

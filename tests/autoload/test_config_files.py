@@ -140,6 +140,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("content", REFUSED, ids=range(len(REFUSED)))
 def test_a_bad_file_is_refused_with_its_name_and_its_fault(content):
     with pytest.raises(ValueError, match=r"^GUARDTRAIN='guard\.yaml': ") as refusal:
@@ -148,6 +149,7 @@ def test_a_bad_file_is_refused_with_its_name_and_its_fault(content):
     assert not Path("made").exists()
 
 
+@pytest.mark.slow
 @given(st.lists(st.text(st.characters(codec="utf-8"), max_size=8).map(str.strip), max_size=4))
 def test_what_pyyaml_writes_is_read_back(tmp_path_factory, patterns):
     path = tmp_path_factory.getbasetemp() / "written.yaml"

@@ -15,7 +15,7 @@ from tests.log.support import USED, report, report_json
 from tests.processes import run_forked, run_python
 from tests.training import QUIET, Model, batches, fit, keep_a_block, make_trainer
 
-pytestmark = pytest.mark.usefixtures("as_the_first_fit")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
 NAMESPACES = ["lightning.pytorch", "pytorch_lightning"]
 
 UNEDITED = """

@@ -87,12 +87,14 @@ def test_a_step_is_all_of_its_accumulated_batches():
     assert {step: cells(table)["net.norm"][0] for step, table in tables.items()} == {1: 816, 2: 816}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dirpath", "folder"), [(None, "root/guardtrain/profile"), (Path("mine"), "mine")])
 def test_without_a_tensorboard_logger_it_writes_its_own_log(dirpath, folder):
     fit(MemoryProfiler(steps=[1, 2], dirpath=dirpath), logger=False, default_root_dir="root")
     assert list(texts(folder, "by_module")) == [1, 2]
 
 
+@pytest.mark.slow
 def test_a_compiled_model_is_eager_for_the_traced_step_only():
     torch.compiler.reset()
     calls, net = [], Block()

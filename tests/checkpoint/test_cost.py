@@ -18,6 +18,8 @@ from tests.sensing.fake_cgroup import mount, write_v2
 from tests.sensing.simulated_card import SimulatedCard
 from tests.training import MIB, block
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.usefixtures("as_the_first_fit")
 @pytest.mark.parametrize(("is_sharded", "shares"), [(True, 8), (False, 1)])

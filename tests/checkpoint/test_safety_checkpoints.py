@@ -17,7 +17,7 @@ from guardtrain.policy.controller import Controller
 from tests.jobs.resumable import Resumable, Traced
 from tests.training import MIB, Model, assert_same_weights, batches, block, fit, kinds, make_trainer, used_now
 
-pytestmark = pytest.mark.usefixtures("as_the_first_fit", "after_a_first_step")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit", "after_a_first_step")]
 
 
 @pytest.fixture

@@ -12,6 +12,8 @@ from guardtrain import MemoryGuard, MemoryLimitReached, latest_checkpoint
 from tests.processes import run_forked, run_python
 from tests.training import MIB, ROOT, Model, fit
 
+pytestmark = pytest.mark.slow
+
 JOB = ROOT / "tests/jobs/saves_once.py"
 
 

@@ -102,6 +102,7 @@ def returning(value):
     return write(f"import torch\nfrom torch import nn\ndef build():\n    return {value}\n")
 
 
+@pytest.mark.slow
 def test_a_leak_a_failure_and_a_crash_are_each_a_row(capsys):
     path = write(LEAKY + FAULTY_BACKENDS)
     assert main(["compare", f"{path}:build", "--rungs", "aot_eager, leaky,broken,crashing", "--json"]) == 0
@@ -117,6 +118,7 @@ def test_a_leak_a_failure_and_a_crash_are_each_a_row(capsys):
     assert "/4 [" in output.err
 
 
+@pytest.mark.slow
 def test_the_example_gives_a_table_and_a_line_to_paste(capsys):
     assert main(["compare", f"{EXAMPLES}/compare_models.py:cnn", "--rungs", "eager", "--forward-only"]) == 0
     lines = capsys.readouterr().out.splitlines()
@@ -129,6 +131,7 @@ def test_the_example_resnet_never_shrinks_its_image():
     assert model[:-2](inputs).shape[2:] == inputs.shape[2:]
 
 
+@pytest.mark.slow
 def test_default_rungs_are_the_modes_what_works_and_what_the_file_registers():
     request = {"path": write(LEAKY + FAULTY_BACKENDS), "function": "build", "rungs": None, "device": "cpu"}
     rungs = call_in_fork("guardtrain.cli.compare.measure_rung:plan", request)["rungs"]
@@ -136,6 +139,7 @@ def test_default_rungs_are_the_modes_what_works_and_what_the_file_registers():
     assert rungs == ["eager", *modes, "aot_eager", "broken", "crashing", "leaky"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("namespace", "rung", "forward_only", "kib"),
     [("lightning.pytorch", "leaky", False, 256), ("pytorch_lightning", "eager", True, 128)],
@@ -149,11 +153,13 @@ def test_a_lightning_module_runs_in_its_own_trainer(namespace, rung, forward_onl
     assert result["growth_bytes_per_step"] == pytest.approx(kib * 1024, rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_rung_out_of_time_is_a_row(capsys):
     assert main(["compare", f"{EXAMPLES}/compare_models.py:cnn", "--rungs", "eager", "--timeout", "0.01"]) == 0
     assert "eager failed: timed out after 0.01 s" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_child_that_hangs_is_ended_with_all_that_it_started(tmp_path):
     source = "import subprocess, pathlib\ndef hang():\n    child = subprocess.Popen(['sleep', '600'])\n"
     write(source + "    pathlib.Path('pid').write_text(str(child.pid))\n    child.wait()\n", "hanging.py")
@@ -171,6 +177,7 @@ def test_a_child_that_hangs_is_ended_with_all_that_it_started(tmp_path):
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in left)
 
 
+@pytest.mark.slow
 def test_a_child_that_exits_gives_its_last_words(tmp_path):
     write("import os\ndef leave():\n    os.write(2, b'first\\nlast\\n')\n    os._exit(3)\n", "leaving.py")
     sys.path.insert(0, str(tmp_path))
@@ -178,6 +185,7 @@ def test_a_child_that_exits_gives_its_last_words(tmp_path):
         call_in_child("leaving:leave", {}, timeout_seconds=300)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -34,6 +34,7 @@ def test_slurms_variables_are_shown_if_no_limit_follows_from_them(monkeypatch):
     assert dict(doctor._limits())["Slurm"].startswith("no limit follows from SLURM_MEM_PER_NODE='4G'")
 
 
+@pytest.mark.slow
 def test_the_report_covers_versions_limits_and_compilers(monkeypatch, capsys):
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "2")
     monkeypatch.setenv("CXX", "no-such-compiler")
@@ -51,6 +52,7 @@ def test_the_report_covers_versions_limits_and_compilers(monkeypatch, capsys):
     assert output.endswith("No known fault found.\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "reason"),
     [

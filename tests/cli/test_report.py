@@ -81,6 +81,7 @@ def test_a_crash_is_named():
     assert "too few steps" in report_json(".")["verdict"]
 
 
+@pytest.mark.slow
 def test_a_test_in_a_second_trainer_does_not_hide_the_fits_leak():
     fit(Model(keep_a_block), MemoryGuard(max_growth="12MiB"), steps=80, epoch=20, logger=True)
     make_trainer(MemoryGuard(), logger=True).test(Model(), batches(2), verbose=False)
@@ -93,6 +94,7 @@ def test_a_later_doubt_does_not_undo_a_confirmed_leak():
     assert report_json("run")["verdict"] == "Memory leaked: model.kept."
 
 
+@pytest.mark.slow
 def test_a_run_is_told_while_it_runs():
     seen = []
     guard = MemoryGuard(max_growth="12MiB", on_event=lambda event: seen.append(report_json(".")))
@@ -101,6 +103,7 @@ def test_a_run_is_told_while_it_runs():
     assert [event["kind"] for event in seen[-1]["events"]] == kinds(guard) == ["growth", "leak"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("log", ["new version", "same version", "no logger"])
 def test_a_stopped_and_resumed_job_is_one_run_on_one_axis(log):
     def options():
@@ -122,6 +125,7 @@ def test_a_stopped_and_resumed_job_is_one_run_on_one_axis(log):
     assert report(".", "--check")[0] == 1
 
 
+@pytest.mark.slow
 def test_a_leak_that_levels_off_passes_the_check():
     guard = MemoryGuard(max_growth="12MiB")
     model = Model(lambda model, output: model.batches_run < 80 and keep_a_block(model, output))
@@ -131,6 +135,7 @@ def test_a_leak_that_levels_off_passes_the_check():
     assert status == 0 and text.startswith("No leak remains")
 
 
+@pytest.mark.slow
 def test_the_warning_that_a_limit_is_near_withdraws_nothing():
     fit(Model(), steps=1)
     guard = MemoryGuard(max_growth="12MiB", host_limit=used_now() + 60 * MIB, on_limit="warn")
@@ -214,6 +219,7 @@ def test_the_last_words_of_another_rank_join_their_run():
     assert report_json("log")["events"] == []
 
 
+@pytest.mark.slow
 def test_a_test_after_the_fit_hides_neither_its_leak_nor_its_curve():
     model = Model(keep_a_block)
     fit(model, MemoryGuard(max_growth="12MiB"), steps=80, epoch=20, logger=True).test(model, batches(3))
@@ -255,6 +261,7 @@ def test_a_name_stays_text_in_every_form():
     assert page.tags.count("script") == 2 and not {"img", "link", "b"} & set(page.tags) and not page.links
 
 
+@pytest.mark.slow
 def test_it_needs_no_torch_and_no_unicode_terminal():
     write_run("log", leak(holder="modèle"))
     done = run_python(
@@ -313,6 +320,7 @@ def test_bad_input_gets_one_line_and_status_2(arguments, told):
     assert (status, text.count("\n")) == (2, 1) and told in text
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs():
     assert run_python(ROOT / "benchmarks/report.py", "--steps", 2000).stdout.count("finds 6 of 6 peaks") == 2
 

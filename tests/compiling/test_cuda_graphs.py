@@ -8,7 +8,7 @@ from torch.optim.optimizer import _global_optimizer_post_hooks
 from guardtrain import MemoryGuard
 from tests.training import Model, assert_same_weights, fit, kinds
 
-pytestmark = pytest.mark.usefixtures("as_the_first_fit")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
 
 
 class Pool:

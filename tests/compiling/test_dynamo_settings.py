@@ -11,7 +11,7 @@ from guardtrain import MemoryGuard
 from guardtrain.torch_internals import compile_errors_survivable
 from tests.training import Model, assert_same_weights, fit, leaking_backend
 
-pytestmark = pytest.mark.usefixtures("as_the_first_fit")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
 FAIL_AT_LIMIT = "fail_on_recompile_limit_hit" if torch.__version__ >= (2, 7) else "fail_on_cache_limit_hit"
 STRICT = {
     "no recompilation": ({"error_on_recompile": True}, exc.RecompileError),

@@ -20,7 +20,7 @@ from tests.training import (
     leaking_backend,
 )
 
-pytestmark = pytest.mark.usefixtures("as_the_first_fit")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
 LADDER = {"fallback": ["aot_eager", "eager"], "max_growth": "12MiB"}
 
 

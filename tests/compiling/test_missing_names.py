@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from guardtrain.common.faults import Faults, Feature
 from guardtrain.compiling import compiled_model, ladder, user_compiled
 from guardtrain.compiling.fallback import CompileOptions, Fallback
@@ -48,6 +50,7 @@ print(json.dumps([[guard.rung, [(event.kind, event.message) for event in guard.e
 """
 
 
+@pytest.mark.slow
 def test_the_job_trains_in_eager_with_one_notice_on_compiling():
     output = run_forked("-c", PROGRAM, env={"GUARDTRAIN_STRICT": "0"}).stdout
     results = json.loads(output.splitlines()[-1])

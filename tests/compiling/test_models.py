@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from guardtrain import AutoCompile, MemoryGuard, torch_internals
 from tests.training import Model, assert_same_weights, batches, fit, kinds, make_batch, make_trainer
 
-pytestmark = pytest.mark.usefixtures("as_the_first_fit")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
 
 
 class Counting:

@@ -16,7 +16,11 @@ from guardtrain.compiling import step_times
 from guardtrain.policy.observations import StepTime
 from tests.training import Model, assert_same_weights, fit, kinds, leak_natively, make_batch
 
-pytestmark = [pytest.mark.usefixtures("as_the_first_fit"), pytest.mark.filterwarnings("ignore:.*boxed")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("as_the_first_fit"),
+    pytest.mark.filterwarnings("ignore:.*boxed"),
+]
 OPERATORS = {"teacher": "sin", "encoder": "tanh", "decoder": "atan"}
 
 

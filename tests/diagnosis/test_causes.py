@@ -22,7 +22,7 @@ from guardtrain import MemoryGuard
 from tests.processes import run_forked
 from tests.training import MIB, Model, batches, block, diagnose, kinds, line_of, make_batch, make_trainer
 
-pytestmark = pytest.mark.usefixtures("as_the_first_fit")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
 HISTORY = []
 
 

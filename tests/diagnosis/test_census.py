@@ -37,6 +37,7 @@ def census(program, monkeypatch, budget=None, previous=None):
         return program.census(previous=previous)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("budget", BUDGETS)
 @pytest.mark.parametrize("cut", ["first", "second"])
 def test_what_only_one_census_saw_has_not_grown(budget, cut, monkeypatch):
@@ -59,6 +60,7 @@ def test_what_both_saw_is_still_compared_and_what_one_missed_is_not_called_empti
     assert [gain for _, gain in gains] == [pytest.approx(4 * MIB, rel=0.01), None]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("as_the_first_fit")
 def test_a_global_whose_name_starts_like_the_models_does_not_clear_compilation(monkeypatch):
     module = types.ModuleType("model_utils")

@@ -8,7 +8,7 @@ import pytest
 
 from tests.training import Model, diagnose, line_of
 
-pytestmark = pytest.mark.usefixtures("as_the_first_fit", "usual_file_limit")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit", "usual_file_limit")]
 
 
 def test_files_that_are_kept_open():

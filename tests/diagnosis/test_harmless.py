@@ -28,7 +28,7 @@ from tests.training import (
     make_batch,
 )
 
-pytestmark = pytest.mark.usefixtures("as_the_first_fit")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
 
 # Several take another path, or another derivative, when a dispatch mode is on.
 OPERATORS = [

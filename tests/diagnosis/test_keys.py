@@ -84,6 +84,7 @@ def leaking_under_a_url():
     return model
 
 
+@pytest.mark.slow
 def test_the_holder_is_found_among_keys_that_look_the_same():
     (found,) = diagnose(leaking_under_a_url(), steps=80, epoch=20).diagnoses
     assert found.holder == 'model.by_url["https://<hidden>"]'
@@ -104,6 +105,7 @@ def test_a_value_that_is_replaced_is_compared_with_its_own_earlier_self():
     assert holder.gained.host == pytest.approx(3 * MIB, rel=0.01)
 
 
+@pytest.mark.slow
 def test_no_output_of_a_stopped_job_has_the_credential(caplog):
     fit(Model(), steps=1)  # loads what that would, so that the room is the job's
     guard = MemoryGuard(host_limit=used_now() + 150 * MIB)
@@ -116,6 +118,7 @@ def test_no_output_of_a_stopped_job_has_the_credential(caplog):
     assert [path for path in files if SECRET.encode() in path.read_bytes()] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("key", "shown"), [(URL, "https://<hidden>"), (f"user='me' password={SECRET}", "<hidden>")])
 def test_nor_has_the_value_that_forces_recompiles(key, shown):
     def double(table):

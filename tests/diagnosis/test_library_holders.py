@@ -22,7 +22,7 @@ from guardtrain import MemoryGuard
 from guardtrain.diagnosis.advice.library_holders import ROWS
 from tests.training import MIB, Model, batches, block, diagnose, kinds, make_trainer
 
-pytestmark = pytest.mark.usefixtures("as_the_first_fit", "usual_file_limit")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit", "usual_file_limit")]
 
 
 def predictions(is_mended):

@@ -20,7 +20,7 @@ from guardtrain.sensing.pools import resident_by_pool
 from tests.processes import run_python
 from tests.training import MIB, Model, diagnose, leak_natively, line_of
 
-pytestmark = pytest.mark.usefixtures("as_the_first_fit")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
 MAP_NORESERVE = 0x4000
 
 

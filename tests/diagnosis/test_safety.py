@@ -47,6 +47,7 @@ def holders_after(change, model):
     return find_holders(before, program.census(previous=before, wide=True), host.SPEC)
 
 
+@pytest.mark.slow
 def test_hostile_and_unusual_objects_are_survived_without_running_their_code():
     def unusual():
         hostile = [type("Hostile", (base,), dict(TRAPS))() for base in (object, list, dict, tuple, set)]
@@ -67,6 +68,7 @@ def test_hostile_and_unusual_objects_are_survived_without_running_their_code():
     assert (str(holders[0].path), CALLS) == ("model.kept", [])
 
 
+@pytest.mark.slow
 def test_containers_that_another_thread_changes_are_survived():
     model, done = Model(), threading.Event()
     model.table, model.members = dict.fromkeys(range(5000)), set(range(5000))
@@ -100,12 +102,14 @@ def test_a_census_keeps_nothing_alive():
     assert census.root.total.host_tensors >= 2 * MIB
 
 
+@pytest.mark.slow
 def test_views_count_their_storage_once():
     model = Model()
     holders = holders_after(lambda: model.kept.extend(row for _ in range(4) for row in block(2).view(64, -1)), model)
     assert holders[0].gained.host_tensors == pytest.approx(8 * MIB, rel=0.05)
 
 
+@pytest.mark.slow
 def test_a_key_is_shown_as_text():
     model = Model()
     model.cache = {"<b>|*x*\n\x1b": []}
@@ -128,6 +132,7 @@ class Mixed(nn.Module):
         return hidden + hidden.sigmoid().cumprod(1) + hidden.cos().prod(1, keepdim=True)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("as_the_first_fit")
 @pytest.mark.parametrize("each_step", [None, keep_a_block])
 def test_weights_are_bit_identical_with_dropout_and_through_a_diagnosis(each_step):
@@ -153,6 +158,7 @@ GUARD_FAILURES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("change", "form"), GUARD_FAILURES)
 @given(name=st.from_regex(r"[a-z_]{1,12}", fullmatch=True), stack=st.text())
 def test_a_guard_failure_of_a_known_form_gives_the_change_and_its_value(change, form, name, stack):

@@ -14,6 +14,8 @@ from guardtrain.diagnosis.source.bounds import find_bound
 from guardtrain.diagnosis.source.uses import only_site, uses_of
 from guardtrain.sensing.resources import host
 
+pytestmark = pytest.mark.slow
+
 HEADER = """\
 import torch
 

@@ -11,7 +11,7 @@ from jupyter_client.manager import start_new_kernel
 from tests.processes import PATIENCE_SECONDS
 from tests.training import diagnose, kinds
 
-pytestmark = pytest.mark.usefixtures("as_the_first_fit")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
 
 SOURCE = """\
 from tests.training import Model, block

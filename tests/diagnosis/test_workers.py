@@ -11,7 +11,7 @@ from guardtrain import MemoryGuard
 from guardtrain.diagnosis.probes import ask_worker
 from tests.training import MIB, Model, assert_same_weights, kinds, line_of, make_batch, make_trainer
 
-pytestmark = pytest.mark.usefixtures("as_the_first_fit")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
 
 
 @pytest.fixture(autouse=True)

@@ -92,6 +92,7 @@ def test_a_peak_within_a_calm_step_is_observed_in_that_step(observations):
     assert reading.peak > reading.level + 48 * MIB
 
 
+@pytest.mark.slow
 def test_a_sudden_leak_after_a_long_calm_is_stopped_in_time():
     kept, limit = [], used_now() + 400 * MIB
     with pytest.raises(MemoryLimitReached):
@@ -99,6 +100,7 @@ def test_a_sudden_leak_after_a_long_calm_is_stopped_in_time():
     assert 6 <= len(kept) <= 10
 
 
+@pytest.mark.slow
 def test_the_highest_batch_of_a_step_is_its_point():
     def each_batch(model, output):
         model.kept = [pages(3)] if model.batches_run == 2 * 300 + 1 else []

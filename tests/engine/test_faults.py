@@ -44,7 +44,7 @@ from tests.training import (
     used_now,
 )
 
-pytestmark = pytest.mark.usefixtures("as_the_first_fit")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
 
 
 def failing(error):

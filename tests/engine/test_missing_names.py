@@ -14,7 +14,7 @@ from tests.log.support import report_json
 from tests.processes import run_forked
 from tests.training import Model, assert_same_weights, fit, keep_a_block, kinds
 
-pytestmark = pytest.mark.usefixtures("as_the_first_fit")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
 
 
 @pytest.fixture

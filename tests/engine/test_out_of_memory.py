@@ -25,6 +25,7 @@ def fail(model, *callbacks, guard=None, **options):
     return guard.events[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("leaks", "room", "verdict"),
     [(False, 400, "one oversized batch"), (True, 150, "a step filled it"), (True, 5000, "a step had taken")],
@@ -57,6 +58,7 @@ class FailsIn(L.Callback):
         setattr(self, hook, hook_function)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [{"max_epochs": 3}, {"max_steps": 9}])
 @pytest.mark.parametrize(
     ("hook", "steps", "batches_more"),
@@ -93,6 +95,7 @@ def test_the_finished_steps_are_saved_and_a_resume_carries_on_from_them(hook, st
     assert_same_weights(resumed, whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [{"max_epochs": 3}, {"max_steps": 11}])
 @pytest.mark.parametrize("failing", [5, 7])
 def test_a_stateful_loader_loses_the_failed_batch_and_keeps_its_epochs(failing, length):
@@ -107,6 +110,7 @@ def test_a_stateful_loader_loses_the_failed_batch_and_keeps_its_epochs(failing, 
     assert trainer.lr_scheduler_configs[0].scheduler.last_epoch == 3
 
 
+@pytest.mark.slow
 def test_the_card_blames_a_validation_run_that_kept_growing():
     model = Model()
     model.validation_step = lambda *_: run_out() if len(model.kept) == 80 else model.kept.append(block(1))

@@ -8,7 +8,7 @@ from guardtrain import MemoryGuard, MemoryLimitReached
 from tests.sensing.fake_cgroup import mount, write_v2
 from tests.training import MIB, Model, block, fit, kinds, used_now
 
-pytestmark = pytest.mark.usefixtures("as_the_first_fit")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
 ROOM_MIB = 120
 
 

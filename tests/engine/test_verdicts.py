@@ -10,7 +10,7 @@ import torch
 from guardtrain import MemoryGuard
 from tests.training import MIB, Model, block, fit, keep_a_block, kinds, used_now
 
-pytestmark = pytest.mark.usefixtures("as_the_first_fit")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
 RESULTS = []
 
 

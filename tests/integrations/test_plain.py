@@ -8,7 +8,7 @@ from torch import nn
 from guardtrain import Guard, MemoryLimitReached, latest_checkpoint
 from tests.training import MIB, block, curves, kinds, leaking_backend, make_batch, used_now
 
-pytestmark = pytest.mark.usefixtures("as_the_first_fit")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
 
 
 def train(model, guard, steps, *, keeps=0.0, clears=False, epoch=20, backward=torch.Tensor.backward):

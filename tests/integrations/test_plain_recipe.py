@@ -15,6 +15,8 @@ from guardtrain import Guard, MemoryLimitReached
 from tests.test_docs import DOCS, blocks_of
 from tests.training import MIB, ROOT, assert_same_weights, block, used_now
 
+pytestmark = pytest.mark.slow
+
 BATCHES = 5
 STEPS = 3 * BATCHES
 

@@ -67,6 +67,7 @@ def hang():
         os.close(reader)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "told"), [("full", "No space left"), ("dead", "does not answer")])
 def test_training_and_guarding_go_on_with_one_notice(fault, told, hang, monkeypatch):
     def each_step(model, output):
@@ -118,6 +119,7 @@ def steps_of_the_loss(folder):
     return [step for step, _ in curves(folder)["loss"]]
 
 
+@pytest.mark.slow
 def test_a_log_that_outgrows_the_limit_on_a_files_size_costs_none_of_the_users_points():
     program = """
 import os, resource

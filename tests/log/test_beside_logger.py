@@ -32,6 +32,7 @@ def test_each_loggers_run_has_the_curves_and_its_own_file_has_nothing_of_the_gua
         assert [step for step, _ in curves(f"{folder}/version_0")[USED]] == steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("follows_all_files", [False, True])
 def test_a_tensorboard_that_follows_one_file_a_folder_keeps_up_with_the_users(follows_all_files, monkeypatch):
     monkeypatch.setattr(background_writer, "PATIENCE_SECONDS", 600)

@@ -14,7 +14,7 @@ from guardtrain.log.write import run_log as tensorboard
 from tests.log.support import USED, read_summary, report_json
 from tests.training import Model, curves, fit, keep_a_block
 
-pytestmark = pytest.mark.usefixtures("as_the_first_fit")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
 
 
 @pytest.fixture

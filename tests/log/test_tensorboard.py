@@ -50,6 +50,7 @@ def shown(text):
     return set(re.findall(r"<(\w+)", page)), " ".join(html.unescape(re.sub(r"<[^>]*>", "", page)).split())
 
 
+@pytest.mark.slow
 def test_a_leak_has_a_card_a_summary_and_a_chart_with_its_marks():
     guard = MemoryGuard(max_growth="12MiB")
     fit(Model(keep_under_a_hostile_key), guard, steps=80, epoch=20, logger=True)
@@ -73,6 +74,7 @@ def test_a_healthy_run_has_its_verdict_and_neither_draws_nor_leaves_a_thread(cal
     assert set(threading.enumerate()) <= before
 
 
+@pytest.mark.slow
 def test_a_test_does_not_replace_the_cards_of_the_fit():
     model = Model(keep_a_block)
     fit(model, MemoryGuard(max_growth="12MiB"), steps=80, epoch=20, logger=True).test(model, batches(3))

@@ -47,6 +47,7 @@ def test_a_process_group_still_counts_its_collectives(monkeypatch):
         torch.distributed.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_dynamo_still_counts_graphs_and_tells_why_it_recompiled_or_failed(as_the_first_fit):
     compiled = torch.compile(lambda x: x + 1, backend="eager", dynamic=False)
     graphs, began = torch_internals.graphs_compiled(), time.time()
@@ -60,6 +61,7 @@ def test_dynamo_still_counts_graphs_and_tells_why_it_recompiled_or_failed(as_the
     assert "division by zero" in torch_internals.compiler_fault_since(began)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*get_eval_frame_callback")
 def test_dynamo_still_times_its_work_and_lists_the_backends_in_use(as_the_first_fit):
     torch.compile(lambda x: x, mode="reduce-overhead")
@@ -84,6 +86,7 @@ def test_storages_still_count_their_users():
     assert torch_internals.storage_users(rows[0], tensor.untyped_storage()) == 2
 
 
+@pytest.mark.slow
 def test_dataloader_workers_can_still_be_told_from_other_children():
     iterator = iter(batches(4, num_workers=1))
     next(iterator)
@@ -98,6 +101,7 @@ def test_a_worker_still_has_its_variables():
     ), "torch has moved them: mend torch_internals/"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_backward", [False, True])
 def test_compiled_code_still_runs_within_the_frames_that_are_known_for_it(is_backward, as_the_first_fit):
     stacks = []

@@ -104,6 +104,7 @@ def test_a_failure_still_gives_its_table(capsys):
     assert sys.gettrace() is before
 
 
+@pytest.mark.slow
 def test_inside_a_compiled_function(capsys):
     @profile_lines
     def double(x):

@@ -197,6 +197,7 @@ def test_a_higher_order_operator_counts_as_one():
     assert (traced.allocations[-1].op, traced.allocations[-1].nbytes) == ("cond", 1024)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_warm", [False, True])
 def test_a_compiled_model_is_traced_in_eager_and_compiled_afterwards(is_warm):
     torch.compiler.reset()
@@ -220,6 +221,7 @@ def test_a_compiled_model_is_traced_in_eager_and_compiled_afterwards(is_warm):
     assert len(set(calls)) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
 def test_traces_may_end_in_either_order(order):
     torch.compiler.reset()
@@ -233,6 +235,7 @@ def test_traces_may_end_in_either_order(order):
     assert traces[order[1]].allocations
 
 
+@pytest.mark.slow
 def test_a_stance_that_began_inside_a_trace_outlives_it():
     torch.compiler.reset()
     is_compiled = torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="eager")
@@ -298,6 +301,7 @@ def test_a_missing_private_name_is_raised_before_anything_is_changed(monkeypatch
     assert warnings.filters == filters
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["transformer", "resnet"])
 def test_the_peak_agrees_with_memtracker(name):
     benchmark = runpy.run_path(str(ROOT / "benchmarks/tracing.py"))

@@ -13,6 +13,8 @@ from tests.processes import run_forked
 from tests.report.tab.support import lines_of, view_of
 from tests.training import Model, curves, fit, texts
 
+pytestmark = pytest.mark.slow
+
 JOB = "two_ranks.py"
 torchrun = partial(launchers.torchrun, JOB)
 needs_fsdp2 = pytest.mark.skipif(torch.__version__ < (2, 7), reason="FSDP2 of torch 2.6 does not run on a CPU")

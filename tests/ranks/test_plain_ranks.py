@@ -12,6 +12,8 @@ from guardtrain.common.sizes import GIB, MIB
 from tests.launchers import no_launcher, seen_by
 from tests.training import texts
 
+pytestmark = pytest.mark.slow
+
 run = partial(no_launcher, "plain_ranks.py")
 
 

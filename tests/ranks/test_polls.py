@@ -34,6 +34,7 @@ def assert_acted_alike(job):
     return longest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("seed", "faults"),
     [(1, {}), (2, {"stalls": 2, "sync_every": 7}), (3, {"deaths": 3, "sync_every": 50}), (4, {"deaths": 1, "gap": 1})],
@@ -44,6 +45,7 @@ def test_a_thousand_ranks_never_act_at_different_steps(seed, faults):
     assert faults or not job.ends
 
 
+@pytest.mark.slow
 @given(
     st.integers(0, 2**32),
     st.integers(2, 9),
@@ -62,6 +64,7 @@ def test_nor_do_a_few_whatever_befalls_them(seed, size, faults):
     assert_acted_alike(SimulatedRanks(size, 40, seed, requesters=requesters(seed, size, 40, 8), **faults).run())
 
 
+@pytest.mark.slow
 @given(st.integers(0, 2**32), st.integers(1, 30))
 def test_near_a_limit_a_request_is_acted_on_after_the_next_step(seed, step):
     job = SimulatedRanks(4, 32, seed, gap=1, requesters={(2, step)}, overtaking=0.5).run()
@@ -84,6 +87,7 @@ def test_one_that_is_late_twice_ends_the_agreement_on_all():
     assert len(job.ends) == 3 and all("did not come" in why for why in job.ends.values())
 
 
+@pytest.mark.slow
 def test_a_healthy_rank_asks_the_store_about_once_a_second_and_nothing_piles_up():
     job = SimulatedRanks(8, 2000, requesters=requesters(0, 8, 2000, 50)).run()
     assert job.store.num_keys() == 8 + 1  # the name of each rank's last run, and of the latest

@@ -26,10 +26,12 @@ def stored_job():
         yield system
 
 
+@pytest.mark.slow
 def test_a_program_that_uses_every_public_name_runs():
     program.main()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_same_torch", [True, False])
 def test_a_checkpoint_resumes_with_its_job_and_on_its_rung(is_same_torch, monkeypatch):
     stored = torch.load(CHECKPOINT, weights_only=True)
@@ -47,6 +49,7 @@ def test_a_checkpoint_resumes_with_its_job_and_on_its_rung(is_same_torch, monkey
     assert [part["resumed"] for part in report_json(FOLDER)["parts"]] == [False, True]
 
 
+@pytest.mark.slow
 def test_a_resumed_job_goes_on_pruning_its_checkpoints(stored_job):
     for is_kept in (True, False):
         with pytest.raises(MemoryLimitReached):

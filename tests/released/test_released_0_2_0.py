@@ -33,6 +33,7 @@ def test_a_checkpoint_that_is_given_resumes_at_its_sample():
     assert samples_of(resumed) == samples_of(start(shuffled_data))[STEPS_DONE:]
 
 
+@pytest.mark.slow
 def test_a_record_is_resumed_under_its_name_and_by_no_other_job(stored_job, capsys):
     whole = start(shuffled_data)
     assert samples_of(start(shuffled_data, MemoryGuard(resume=True, dirpath=FOLDER))) == samples_of(whole)

@@ -55,6 +55,7 @@ def test_noise_a_warm_up_and_one_jump_are_no_rise(steps, seed, noise, jump_at, d
     assert rise_at_the_end(with_noise(levels, noise, seed)) is None
 
 
+@pytest.mark.slow
 @given(st.lists(st.tuples(st.integers(5, 30), st.floats(-1, 3)), min_size=1, max_size=6), st.floats(0, 4), SEEDS)
 def test_the_report_agrees_with_the_guards_detector_wherever_the_log_ends(slopes, noise, seed):
     """No step gains enough to be a stair or a jump, and the noise stays under the least rise."""

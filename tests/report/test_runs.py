@@ -33,6 +33,7 @@ def two_runs_in_one_file(tmp_path_factory):
     return folder / "both/events.out.tfevents.0", content
 
 
+@pytest.mark.slow
 @given(data=st.data())
 def test_a_log_that_is_read_as_it_grows_gives_what_it_gives_at_once(two_runs_in_one_file, data):
     path, content = two_runs_in_one_file

@@ -30,6 +30,7 @@ def other_process():
         yield process, replace(HERE, pid=process.pid, started=liveness._started(psutil.Process(process.pid)))
 
 
+@pytest.mark.slow
 def test_a_name_is_refused_while_its_job_runs_and_is_free_once_that_has_died(other_process):
     process, author = other_process
     interrupt(resume="job")
@@ -42,6 +43,7 @@ def test_a_name_is_refused_while_its_job_runs_and_is_free_once_that_has_died(oth
     assert guards_files() == []
 
 
+@pytest.mark.slow
 def test_a_fit_that_started_alike_and_still_runs_is_not_taken_over(other_process):
     interrupt()
     (record,) = records.records_in("guardtrain")

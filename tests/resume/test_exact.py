@@ -24,7 +24,12 @@ from tests.resume.position.test_restoring_position import PERSISTENT, InPlace, s
 from tests.resume.support import QUIET, Run, new_process
 from tests.training import MIB, assert_same_weights, block, kinds, make_trainer, of_this_process
 
-pytestmark = [pytest.mark.usefixtures("as_the_first_fit"), QUIET, pytest.mark.filterwarnings("ignore:Your `Iterable")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("as_the_first_fit"),
+    QUIET,
+    pytest.mark.filterwarnings("ignore:Your `Iterable"),
+]
 
 STOPS = (2, 5, 8, 10, 14)
 

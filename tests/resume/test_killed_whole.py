@@ -15,6 +15,8 @@ from tests.processes import PATIENCE_SECONDS, run_forked
 from tests.resume.support import guards_files
 from tests.training import ROOT
 
+pytestmark = pytest.mark.slow
+
 JOB = JOBS / "killable.py"
 RUN = [ROOT / "tests/supervisor/forking_run.py", "run", "--name=job", "--", JOB]
 STEPS = 24

@@ -18,7 +18,7 @@ from tests.resume.test_same_start import OwnRate
 from tests.training import QUIET as QUIET_TRAINER
 from tests.training import Model, batches, fit
 
-pytestmark = [pytest.mark.usefixtures("as_the_first_fit"), QUIET]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit"), QUIET]
 
 
 def test_a_name_carries_on_its_own_job_and_nothing_else_does():

@@ -47,12 +47,14 @@ def resumed_from(ckpt_path=None):
     return trainer.ckpt_path, [event.message for event in guard.events]
 
 
+@pytest.mark.slow
 def test_after_a_stop_lightnings_later_checkpoint_is_found_and_no_other_jobs_below_it(slurm):
     hpc = run_to_the_time_limit(20, ckpt_path=stop_at_once())
     fit(Model(), steps=25).save_checkpoint("other_job/last.ckpt")
     assert latest_checkpoint("saved") == hpc
 
 
+@pytest.mark.slow
 def test_nor_that_of_another_task_with_the_same_working_folder(slurm):
     own = stop_at_once()
     run_to_the_time_limit(20)
@@ -64,6 +66,7 @@ def test_also_with_no_stop_where_the_users_checkpoints_lie_in_the_guards_folder(
     assert latest_checkpoint("saved") == hpc
 
 
+@pytest.mark.slow
 def test_lightnings_own_resume_takes_the_guards_later_checkpoint_unless_a_path_is_given(slurm):
     hpc = run_to_the_time_limit(5)
     later = stop_at_once()
@@ -71,6 +74,7 @@ def test_lightnings_own_resume_takes_the_guards_later_checkpoint_unless_a_path_i
     assert resumed_from(hpc) == resumed_from("hpc") == (hpc, [])
 
 
+@pytest.mark.slow
 def test_but_never_another_jobs(slurm):
     fit(Model(), steps=9).save_checkpoint("other.ckpt")
     stop_at_once("other.ckpt")

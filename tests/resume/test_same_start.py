@@ -18,7 +18,7 @@ from tests.engine.test_out_of_memory import Tunable
 from tests.resume.support import QUIET, crash, guards_files, interrupt, new_process, steps_run, with_hparams
 from tests.training import Model, assert_same_weights, batches, fit, make_batch, make_trainer
 
-pytestmark = [pytest.mark.usefixtures("as_the_first_fit"), QUIET]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit"), QUIET]
 
 
 def test_it_carries_on_and_once_it_has_finished_leaves_nothing_and_starts_anew():

@@ -36,6 +36,7 @@ def handlers():
     return [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["accumulated", "plateau", "persistent", "stateful"])
 @pytest.mark.parametrize("hook", ["on_before_backward", "on_validation_batch_start", "on_train_epoch_end"])
 def test_after_sigterm_no_step_is_redone_and_the_result_is_the_same(name, hook):
@@ -74,6 +75,7 @@ def test_sigterm_before_the_first_step_gives_its_status_too():
     assert ended.value.code == 143
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hook", ["on_before_backward", "on_train_end"])
 def test_a_fit_in_its_last_step_finishes_and_the_next_one_takes_the_signal(hook):
     class Late(Model):
@@ -87,6 +89,7 @@ def test_a_fit_in_its_last_step_finishes_and_the_next_one_takes_the_signal(hook)
     assert model.batches_run == 1
 
 
+@pytest.mark.slow
 def test_slurms_notice_saves_and_ends_a_job_that_has_no_handler_for_it(monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
     with pytest.raises(SystemExit) as ended:
@@ -94,6 +97,7 @@ def test_slurms_notice_saves_and_ends_a_job_that_has_no_handler_for_it(monkeypat
     assert (ended.value.code, steps_run(resume="job")) == (128 + signal.SIGUSR1, 6)
 
 
+@pytest.mark.slow
 def test_lightning_requeues_after_the_step_and_the_sigterm_that_follows_loses_nothing(monkeypatch):
     """Slurm is SIMULATED, by its variables and a script in the place of scontrol."""
     Path("scontrol").write_text('#!/bin/sh\necho "$@" >> requeued\n')
@@ -123,6 +127,7 @@ def test_a_plain_loop_under_run_saves_too(monkeypatch):
     assert torch.load(guard.events[-1].checkpoint) == {"global_step": 4}
 
 
+@pytest.mark.slow
 def test_a_process_that_the_loop_has_forked_still_ends_at_sigterm(monkeypatch):
     Run(monkeypatch)
     with Guard(Model(), save=lambda path: None):

@@ -14,7 +14,7 @@ from guardtrain import MemoryGuard, latest_checkpoint
 from tests.resume.support import QUIET, crash, guards_files, interrupt, steps_run, with_hparams
 from tests.training import Model, assert_same_weights, fit, kinds, of_this_process
 
-pytestmark = [pytest.mark.usefixtures("as_the_first_fit"), QUIET]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit"), QUIET]
 
 
 class MakesAFolder:

@@ -21,6 +21,7 @@ def card(monkeypatch, clock):
     return SimulatedCard(monkeypatch, clock)
 
 
+@pytest.mark.slow
 class TestOnASimulatedCard(DeviceChecks):
     pass
 
@@ -71,6 +72,7 @@ def test_fragmentation_is_told_from_a_leak(card):
     assert (guard.diagnoses[0].cause, guard.diagnoses[0].device) == ("allocator", "cuda:0")
 
 
+@pytest.mark.slow
 def test_leaving_a_cuda_graph_rung_releases_its_pools(card, monkeypatch):
     def fails(graph, inputs, options):
         raise RuntimeError("cannot capture")
@@ -109,6 +111,7 @@ class Graphs:
         self._card.are_graphs_alive = not self._can_be_freed
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("as_the_first_fit")
 @pytest.mark.parametrize(
     ("pool_mib", "can_be_freed", "rung", "told"),
@@ -128,6 +131,7 @@ def test_a_step_down_from_cuda_graphs_to_eager_never_runs_out(card, pool_mib, ca
     del resting
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("as_the_first_fit")
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_cuda_graphs_that_keep_memory_are_dropped_and_the_backend_stays(card, by_hand):

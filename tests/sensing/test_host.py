@@ -14,7 +14,7 @@ from guardtrain.sensing.host import HostSensor
 from tests.processes import SERVER
 from tests.training import Model, fit, keep_a_block
 
-pytestmark = pytest.mark.usefixtures("as_the_first_fit")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
 
 
 def read(local_ranks=1):

@@ -15,6 +15,8 @@ from tests.processes import run_forked, run_python
 from tests.resume.support import guards_files
 from tests.training import ROOT
 
+pytestmark = pytest.mark.slow
+
 RUN = [ROOT / "tests/supervisor/forking_run.py", "run"]
 STOPPING = JOBS / "stopping.py"
 

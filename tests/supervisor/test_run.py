@@ -15,6 +15,8 @@ from guardtrain.common.endings import Ending
 from guardtrain.supervisor.protocol import StageReporter, read_stages
 from tests.training import ROOT
 
+pytestmark = pytest.mark.slow
+
 RUN = [sys.executable, "-m", "guardtrain", "run"]
 SCRIPTED = [sys.executable, str(ROOT / "tests/supervisor/scripted_job.py")]
 

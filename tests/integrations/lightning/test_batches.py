@@ -38,6 +38,7 @@ def test_shapes_are_plain_whatever_else_the_batch_has(name):
     assert all(type(size) is int for shape in shapes for size in shape)
 
 
+@pytest.mark.slow
 def test_a_leaking_fit_on_a_stream_of_odd_batches_is_diagnosed_and_finishes(as_the_first_fit):
     odd = [odd_value(name) for name in ODD_NAMES]
     stream = ([make_batch(step), iter(range(3)), odd[step % len(odd)]] for step in range(130))

@@ -23,7 +23,11 @@ from tests.integrations.lightning.wandb_files import read_wandb
 from tests.resume.support import QUIET, CrashAt, Run, new_process, with_hparams
 from tests.training import Model, batches, make_trainer
 
-pytestmark = [QUIET, pytest.mark.filterwarnings("ignore:Experiment logs directory", "ignore:There is a wandb run")]
+pytestmark = [
+    pytest.mark.slow,
+    QUIET,
+    pytest.mark.filterwarnings("ignore:Experiment logs directory", "ignore:There is a wandb run"),
+]
 STEPS = 12
 KINDS = pytest.mark.parametrize("kind", [CSVLogger, TensorBoardLogger])
 

@@ -9,7 +9,7 @@ from guardtrain import AutoCompile, MemoryGuard, MemoryMonitor
 from tests.processes import run_forked
 from tests.training import Model, batches, curves, fit, keep_a_block, kinds, make_trainer, texts
 
-pytestmark = pytest.mark.usefixtures("as_the_first_fit")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
 TAGS = {*(f"memory/host/{name}_mib" for name in ("used", "rss", "workers", "limit")), "compile/rung", "compile/graphs"}
 
 

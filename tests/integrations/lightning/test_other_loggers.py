@@ -11,7 +11,7 @@ from tests.integrations.lightning.wandb_files import read_wandb
 from tests.log.support import HOSTILE, USED, keep_under_a_hostile_key, report, report_json
 from tests.training import Model, batches, fit, kinds
 
-pytestmark = pytest.mark.usefixtures("as_the_first_fit")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
 STEPS = list(range(9, 80, 10))
 
 

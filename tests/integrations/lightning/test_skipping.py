@@ -37,6 +37,7 @@ class LeavesOut(Model):
         return None if batch_idx in self.numbers else super().training_step(batch, batch_idx)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:`training_step` returned")
 @pytest.mark.parametrize(
     ("phase", "accumulation", "number", "left_out", "words"),
@@ -95,6 +96,7 @@ class WithLbfgs(Model):
         return torch.optim.LBFGS(self.parameters())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "callbacks", "skips", "why"),
     [
@@ -118,6 +120,7 @@ def test_a_failure_within_the_update_is_not_skipped(monkeypatch):
     assert kinds(guard) == ["notice", "oom"] and guard.events[-1].checkpoint is None
 
 
+@pytest.mark.slow
 def test_one_of_two_ranks_fails_and_both_end_with_the_same_weights():
     no_launcher("skipping_ranks.py", "")
     first, second = seen_by(0), seen_by(1)

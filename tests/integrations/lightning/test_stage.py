@@ -57,6 +57,7 @@ class NotesPatches(L.Callback):
         self.has_seen_some = bool(patches_on(trainer))
 
 
+@pytest.mark.slow
 def test_no_patch_outlasts_a_fit_that_stops_fails_or_finishes():
     def start(crashes_at, **guard):
         new_process()
@@ -125,6 +126,7 @@ def notices(guard):
     return [event.message for event in guard.events if MISSING in event.message]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("feature", [Feature.WATCHING, *OPTIONAL], ids=lambda feature: feature.name)
 def test_a_missing_name_costs_one_notice_and_changes_no_result(feature, lack):
     bare = Model()
@@ -156,6 +158,7 @@ def test_a_guard_that_cannot_watch_does_nothing_and_says_so_once(lack):
     assert len(guard.events) == 1 and model.batches_run == 3 and not Path("guardtrain").exists()
 
 
+@pytest.mark.slow
 def test_a_guard_that_cannot_save_warns_of_the_limit(lack):
     lack(Feature.SAVING)
     guard = MemoryGuard(host_limit="2MiB")
@@ -184,6 +187,7 @@ def test_without_its_names_a_users_logger_gets_nothing(lack):
     assert not list(Path("logs").rglob("guard_*.csv"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("feature", [Feature.POSITION, Feature.STATE])
 @pytest.mark.parametrize(
     ("resume", "lacks_from_the_start"), [(True, True), ("job", True), ("job", False), (False, True)]
@@ -202,12 +206,14 @@ def test_a_resume_that_would_need_a_missing_name_is_refused(feature, lacks_from_
     assert model.batches_run == 0 and Path(checkpoint).exists()
 
 
+@pytest.mark.slow
 def test_an_unnamed_fit_of_a_version_that_had_the_names_is_left_alone(lack):
     checkpoint = interrupt()
     lack(Feature.POSITION)
     assert steps_run() == STEPS and Path(checkpoint).exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("feature", [Feature.SAVING, Feature.POSITION, Feature.STATE])
 def test_the_users_last_checkpoint_is_refused_too(feature, lack):
     def saver():

@@ -13,16 +13,19 @@ def leak(mib):
     return Part(lambda step: mib)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeds", SEEDS, ids=str)
 def test_every_made_up_job_that_fits_finishes(seeds):
     assert list(filter(None, map(made_up_jobs.fault_of_fitting, seeds))) == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seeds", SEEDS, ids=str)
 def test_every_doomed_one_that_gave_a_sign_has_70_percent_of_its_steps_saved(seeds):
     assert list(filter(None, map(made_up_jobs.fault_of_doomed, seeds))) == []
 
 
+@pytest.mark.slow
 def test_most_doomed_ones_give_a_sign():
     assert sum(made_up_jobs.doomed_one(seed)[-1] for seed in range(200)) > 140
 
@@ -51,6 +54,7 @@ def test_saves_come_closer_as_the_room_shrinks():
     assert (job.end, job.saved) == ("stopped", pytest.approx(1993, abs=2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seconds", [1, 10, 30, 300])
 def test_outside_the_last_stretch_they_take_a_twentieth_of_the_time_at_most(seconds):
     job = CappedJob(steps=3000, epoch=20, validation=2, room_mib=2000, parts=[leak(1)], save_seconds=seconds).run()

@@ -2,6 +2,7 @@
 
 import math
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -33,6 +34,7 @@ def test_a_leak_either_finishes_or_stops_with_room_to_save(rate, save, total, la
             break
 
 
+@pytest.mark.slow
 @given(st.floats(0.25, 20), st.integers(200, 600), st.integers(0, 100), st.integers(0, 200), st.booleans())
 def test_a_doomed_job_is_stopped_or_warned_once_and_in_time(mib, room_mib, start, fails_at, may_stop):
     steps = start + int(1.5 * room_mib / mib) + 5
@@ -42,6 +44,7 @@ def test_a_doomed_job_is_stopped_or_warned_once_and_in_time(mib, room_mib, start
     assert 0 < reason.reading.room <= (14 + 2.2 * mib) * MIB
 
 
+@pytest.mark.slow
 @given(st.floats(0.25, 5), st.integers(100, 400))
 def test_a_job_that_will_finish_is_not_stopped(mib, steps):
     assert Job([Holder("kept", mib)], steps, room_mib=1.1 * mib * (steps + 1)).run().stopped_at is None

@@ -37,6 +37,7 @@ def with_parts(**indices):
     return TOP.with_parts({name: Placement(index) for name, index in indices.items()})
 
 
+@pytest.mark.slow
 @given(st.sampled_from([16, 32, 64, 100, 256, 2000]), st.integers(100, 1500), st.integers(0, 200), st.floats(0, 1))
 def test_the_first_step_down_comes_between_max_growth_and_a_quarter_more(max_growth, steps, start, noise_mib):
     holder = in_compiled_code(max_growth / steps, start=start)
@@ -45,6 +46,7 @@ def test_the_first_step_down_comes_between_max_growth_and_a_quarter_more(max_gro
     assert 0.9 < (job.step_of("fallback") + 1 - start) / steps < 1.25
 
 
+@pytest.mark.slow
 @given(st.floats(0.01, 0.32), st.floats(8, 28))
 def test_a_rise_that_ends_below_max_growth_is_never_spoken_of(mib, total):
     job = Job([in_compiled_code(mib, end=total / mib)], int(3 * total / mib), max_growth_mib=32, rungs=LADDER).run()
@@ -56,6 +58,7 @@ def test_a_measured_part_goes_down_the_ladder_alone():
     assert tried(job) == [with_parts(decoder=1), with_parts(decoder=2)] and job.wish.settled == with_parts(decoder=2)
 
 
+@pytest.mark.slow
 @given(st.sets(st.sampled_from(PARTS), min_size=1), st.sets(st.sampled_from(PARTS), max_size=2), st.integers(1, 2))
 def test_whatever_was_measured_every_part_that_leaks_ends_on_a_sound_rung(leaky, seen_in, sound):
     holders = [leak(part=each, seen_in=sorted(seen_in), rungs=range(sound)) for each in sorted(leaky)]
@@ -72,6 +75,7 @@ def test_too_many_parts_are_not_tried_in_turn():
     assert tried(job) == [on_rung(1)]
 
 
+@pytest.mark.slow
 def test_a_run_that_ends_while_parts_go_back_up_settles_where_the_growth_had_ended():
     whole = Job([leak(part="decoder")], 300, rungs=LADDER, parts=PARTS).run()
     for steps in range(whole.step_of("restore") + 1, whole.step_of("leak") + 1):

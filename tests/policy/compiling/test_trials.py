@@ -25,6 +25,7 @@ def test_the_job_stays_on_the_first_rung_that_stops_the_growth(leaky, rung):
     assert (job.wish, [each.cause for each in job.diagnoses]) == (settled_on(rung), ["compile"])
 
 
+@pytest.mark.slow
 def test_the_rung_is_restored_if_eager_grows_too_and_is_not_tried_again():
     job = Job([in_compiled_code(0.5, EVERY_RUNG)], 5000, rungs=LADDER).run()
     assert [kind for kind in job.kinds if kind != "leak"] == ["growth", "fallback", "fallback", "restore"]
@@ -38,6 +39,7 @@ def test_a_rung_that_ends_part_of_the_growth_is_kept_and_the_rest_is_diagnosed()
     assert (job.rung, rates) == (1, pytest.approx({"compile": 0.6, "native": 0.42}))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kept_in_eager", "rung"), [(0, 1), (0.04, 1), (0.1, 0)])
 def test_the_trial_of_a_storm_counts_no_garbage_whenever_python_collects_it(kept_in_eager, rung):
     for period in range(5, 120):
@@ -52,6 +54,7 @@ def test_growth_under_max_growth_that_will_not_reach_the_limit_keeps_its_rung():
     assert (job.kinds, job.count(SetRung)) == (["growth", "leak"], 0)
 
 
+@pytest.mark.slow
 def test_a_trial_is_given_up_and_the_rung_restored_at_whichever_step_the_diagnosis_fails():
     whole = Job([in_compiled_code(0.5, EVERY_RUNG)], 300, rungs=LADDER).run()
     for step in range(whole.step_of("fallback") + 1, whole.step_of("restore")):
@@ -59,6 +62,7 @@ def test_a_trial_is_given_up_and_the_rung_restored_at_whichever_step_the_diagnos
         assert (job.step_of("restore"), job.wish, job.kinds.count("leak")) == (step, settled_on(0), 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("others", [1, 2])
 @pytest.mark.parametrize(("leaky", "rung"), [((0,), 1), (EVERY_RUNG, 0)])
 def test_another_ranks_trial_neither_clears_compilation_nor_holds_the_job_on_its_rung(others, leaky, rung):
@@ -69,6 +73,7 @@ def test_another_ranks_trial_neither_clears_compilation_nor_holds_the_job_on_its
         assert (job.run().wish, job.rung) == (settled_on(rung), rung), start
 
 
+@pytest.mark.slow
 @given(st.floats(0.3, 8), st.sets(st.integers(0, 2)), st.floats(0, 4), st.integers(0, 1000), st.integers(20, 900))
 def test_every_trial_ends_on_a_settled_rung(mib, rungs, noise_mib, seed, fails_at):
     holder = in_compiled_code(mib, (0, *rungs))

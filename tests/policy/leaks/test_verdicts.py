@@ -24,11 +24,13 @@ def leaks(job):
     return [message.diagnosis.holder for _, message in job.told if message.kind == "leak"]
 
 
+@pytest.mark.slow
 @given(seeds, st.floats(0, 30), st.none() | st.integers(5, 200))
 def test_noise_alone_leads_to_no_action(seed, noise_mib, epoch):
     assert Job([], 600, epoch, max_growth_mib=64, noise_mib=noise_mib, seed=seed).run().actions == []
 
 
+@pytest.mark.slow
 @given(seeds, st.floats(0.25, 40), st.integers(0, 100), st.integers(5, 80))
 def test_a_steady_leak_gets_one_card_and_one_warning(seed, mib, start, epoch):
     job = Job([Holder("kept", mib, start)], 400, epoch, noise_mib=mib / 2, seed=seed).run()
@@ -36,6 +38,7 @@ def test_a_steady_leak_gets_one_card_and_one_warning(seed, mib, start, epoch):
     assert job.told[1][1].level == logging.WARNING
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("epochs", [2, 3])
 def test_what_each_epoch_gives_back_is_no_leak_wherever_the_diagnosis_falls(epochs):
     for epoch in range(20, 130):
@@ -107,6 +110,7 @@ def test_a_run_that_ends_in_mid_diagnosis_still_gets_its_card():
     assert Job([Holder("kept", 0.5)], whole.step_of("growth") - 2).run().kinds == ["growth", "leak"]
 
 
+@pytest.mark.slow
 def test_a_long_leak_is_diagnosed_again_only_as_its_steps_pay_for_it():
     job = Job([Holder("kept", 0.5)], 3 * STEPS_A_DIAGNOSIS + 100, 100).run()
     assert (job.kinds, job.count(Diagnose)) == (["growth", "leak"], 3)
@@ -148,6 +152,7 @@ def test_an_unconfirmed_leak_that_becomes_sure_says_so():
     assert "is now confirmed to be leaking" in first[1].text
 
 
+@pytest.mark.slow
 def test_a_later_account_withdraws_the_card_that_it_corrects():
     class FoundLater(Holder):
         def finding(self, rate):

@@ -12,6 +12,7 @@ def in_workers(mib, **options):
     return Holder("workers", mib, is_in_workers=True, **options)
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(st.sampled_from([2, 7, 20]), st.integers(200, 600), st.floats(0, 3), st.integers(0, 99))
 def test_leaking_workers_are_replaced_near_the_limit_and_have_one_card(mib, room, noise, seed):
@@ -25,6 +26,7 @@ def test_the_leak_is_named_and_stays_named():
     assert job.kinds[:3] == ["growth", "leak", "release"] and job.diagnoses[0].cause == "dataloader_workers"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "job",
     [
@@ -61,6 +63,7 @@ def beside_a_trial(step):
     return Job([in_workers(3), in_compiled_code(3, start=step)], 100, room_mib=120, rungs=LADDER)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make_job", [beside_a_recount, beside_a_flat_spell, beside_a_trial])
 def test_workers_can_be_replaced_in_the_step_of_a_review(make_job):
     jobs = [make_job(timing).run() for timing in range(15, 29)]  # in some of these, the two coincide

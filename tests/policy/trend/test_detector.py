@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from guardtrain.common.sizes import GIB, KIB, MIB
 from guardtrain.policy.trend.detector import Detector
 
+pytestmark = pytest.mark.slow
+
 THRESHOLD = 64 * MIB
 sizes = st.integers(10, 32).map(lambda power: 2**power)  # 1 KiB to 4 GiB
 seeds = st.integers(0, 2**16).map(random.Random)

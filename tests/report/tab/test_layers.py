@@ -15,7 +15,7 @@ from guardtrain.sensing.host import HostSensor
 from tests.report.tab.support import lines_of, view_of
 from tests.training import MIB, Model, batches, block, curves, fit, make_trainer
 
-pytestmark = pytest.mark.usefixtures("as_the_first_fit")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
 RUN, USED = "lightning_logs/version_0", "memory/host/used_mib"
 
 

@@ -36,6 +36,7 @@ def get(client, route):
     return json.loads(response.data)
 
 
+@pytest.mark.slow
 def test_the_entry_point_loads_without_torch_and_without_any_reader():
     code = """
 import json, sys

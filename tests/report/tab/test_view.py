@@ -14,6 +14,7 @@ from tests.training import MIB, Model, fit, keep_a_block, leaking_backend, used_
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
 
 
+@pytest.mark.slow
 def test_a_fit_has_its_epochs_validations_card_limit_and_forecast():
     guard = MemoryGuard(max_growth="12MiB", host_limit=(limit := used_now() // MIB + 500) * MIB)
     fit(Model(keep_a_block), guard, steps=80, epoch=20, validation=3, logger=True)
@@ -34,6 +35,7 @@ def test_a_fit_has_its_epochs_validations_card_limit_and_forecast():
     assert forecast["y"][1] == limit and forecast["x"][1] == pytest.approx(79 + 2 * (limit - forecast["y"][0]), rel=0.2)
 
 
+@pytest.mark.slow
 def test_the_rungs_are_a_band_and_a_cured_leak_has_no_forecast():
     guard = MemoryGuard(compile={"backend": leaking_backend()}, fallback="eager", max_growth="16MiB")
     fit(Model(), guard, steps=120, logger=True)

@@ -2,7 +2,11 @@
 
 import sys
 
+import pytest
+
 from tests.resume.attempt.support import run_script
+
+pytestmark = pytest.mark.slow
 
 
 def rows_of(done):

@@ -9,6 +9,8 @@ import pytest
 
 from tests.resume.attempt.support import run_script, tree
 
+pytestmark = pytest.mark.slow
+
 SIX_LINES = "0\n1\n2\n3\n4\n5\n"
 ALL_KINDS_OF_FILES = """
     import json, tempfile

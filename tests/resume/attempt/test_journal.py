@@ -68,6 +68,7 @@ def new_job():
     return root, folder
 
 
+@pytest.mark.slow
 @given(prelude=ACTS, attempts=st.lists(st.tuples(ACTS, ACTS), min_size=1, max_size=3))
 def test_whatever_follows_a_save_is_undone(prelude, attempts):
     root, folder = new_job()
@@ -114,6 +115,7 @@ def test_a_file_that_is_copied_over_after_a_failed_rename_still_goes_back():
     assert process.contents() == {"last": b"saved"}
 
 
+@pytest.mark.slow
 @given(st.lists(ENTRIES), st.data())
 def test_entries_are_read_as_written_wherever_a_kill_cuts_the_last(written, data):
     root, _ = new_job()

@@ -2,7 +2,11 @@
 
 from pathlib import Path
 
+import pytest
+
 from tests.resume.attempt.support import run_script
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_loop_that_clears_its_folder_carries_on_with_its_log():

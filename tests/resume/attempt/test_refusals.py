@@ -8,6 +8,8 @@ import pytest
 from tests.resume.attempt.support import run_script
 from tests.training import ROOT
 
+pytestmark = pytest.mark.slow
+
 DATABASE = """
     import sqlite3
     db = sqlite3.connect("queue.db", isolation_level=None)

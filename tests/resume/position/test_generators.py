@@ -21,6 +21,7 @@ DRAWS = [
 ]
 
 
+@pytest.mark.slow
 @given(st.lists(st.sampled_from(DRAWS), max_size=12))
 def test_the_same_numbers_follow(earlier):
     generators = Generators({"loader": SimpleNamespace(sampler=OWN)})

@@ -22,6 +22,7 @@ def rows(model):
     return [row for entry in model.trail if isinstance(entry[0], int) for row in entry[2]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "data",
     [concatenated, partial(concatenated, num_workers=2), chained],
@@ -36,6 +37,7 @@ def test_a_job_that_is_stopped_twice_ends_as_if_it_never_was(data):
     assert not any("notice" in kinds(guard) for guard in guards)
 
 
+@pytest.mark.slow
 def test_a_stream_of_mappings_that_has_changed_is_told_of():
     with pytest.raises(MemoryLimitReached) as stop:
         start(chained, tight_guard(), stops={3})

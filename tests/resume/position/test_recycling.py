@@ -13,6 +13,8 @@ from tests.processes import run_forked
 from tests.resume.position.jobs import Samples, start
 from tests.training import MIB, assert_same_weights, block, kinds, used_now
 
+pytestmark = pytest.mark.slow
+
 CHECKS = {}
 ROOM_MIB, LENGTH = 200, 60
 

@@ -22,6 +22,7 @@ from tests.resume.support import new_process
 from tests.training import MIB, assert_same_weights, block, kinds, of_this_process, used_now
 
 pytestmark = [
+    pytest.mark.slow,
     pytest.mark.usefixtures("as_the_first_fit"),
     pytest.mark.filterwarnings("ignore:Checkpoint directory", "ignore:Be aware that when"),
 ]

@@ -48,6 +48,7 @@ READS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", READS)
 def test_any_read_is_refused_and_names_it(name):
     restored = after_a_leak()

@@ -80,6 +80,7 @@ def shape(root):
     return described
 
 
+@pytest.mark.slow
 @settings(max_examples=150, derandomize=True, deadline=None)
 @given(st.lists(EDITS, max_size=15), st.lists(EDITS, max_size=15))
 def test_any_edits_of_any_graph_are_carried_over(at_start, in_fit):
