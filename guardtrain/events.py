@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 Kind = Literal[
-    "growth", "leak", "release", "fallback", "restore", "checkpoint", "resume", "stop", "oom", "skip", "notice"
+    "growth", "leak", "release", "fallback", "restore", "spill", "checkpoint", "resume", "stop", "oom", "skip", "notice"
 ]
 
 

@@ -23,6 +23,7 @@ class Options:
         compiles: Whether compiled code is looked after. Not so for `MemoryMonitor`.
         intervenes: Whether growth is diagnosed and acted on. Not so for `MemoryMonitor` or `AutoCompile`.
         resume: True, False, or the job's lasting name.
+        spill: True, False, or the absolute path of the folder.
         tries_smallest_cure: Whether `fallback` was left to the guard.
     """
 
@@ -39,6 +40,7 @@ class Options:
     intervenes: bool = False
     skips: bool = False
     resume: bool | str = False
+    spill: bool | str = False
     tries_smallest_cure: bool = False
 
 
