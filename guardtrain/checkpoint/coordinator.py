@@ -302,4 +302,4 @@ def _describe_risk(checkpoint: Checkpoint) -> str:
     spec = resources.BY_NAME[checkpoint.resource]
     reading = checkpoint.reading
     left = f"{spec.format(max(0, reading.room))} is left under {spec.describe_limit(reading)}"
-    return f"{spec.describe(reading)} is at {spec.format(reading.level)}, and {left}."
+    return f"{spec.describe(reading)} is at {spec.format(reading.resident)}, and {left}."

@@ -30,6 +30,7 @@ class Feature(str, Enum):
     COMPILING = "compiling"
     BUG_REPORT = "writing the text for a bug report"
     RELEASE = "releasing memory"
+    SPILLING = "spilling to disk"
     RANKS = "agreeing with the other ranks"  # each is then watched alone
     SHARING = "passing events between the ranks"
     LEAVING_RANKS = "leaving the other ranks"

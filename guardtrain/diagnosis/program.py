@@ -11,7 +11,7 @@ import torch
 from guardtrain import torch_internals as internals
 from guardtrain.diagnosis.census import classes
 from guardtrain.diagnosis.census.amounts import Amounts
-from guardtrain.diagnosis.census.holders import amounts_at
+from guardtrain.diagnosis.census.holders import amounts_at, nodes_at
 from guardtrain.diagnosis.census.nodes import Root
 from guardtrain.diagnosis.census.roots import (
     adopt_code_of,
@@ -83,19 +83,29 @@ class Program:
         Args:
             exempt: The ids of storages that are not counted.
         """
-        root_kinds = {path.root_kind for path in paths}
-        wide = "library" in root_kinds or "trainer" in root_kinds
-        tiers, barred = self._tiers(wide=wide, is_routine="local" not in root_kinds)
-        if "class" in root_kinds:
-            wanted = {path.parts[0] for path in paths if path.root_kind == "class"}
-            tiers.insert(0, self._classes_named(wanted, tiers))
-        census = Census(tiers, barred, first_node=0, exempt=exempt, along=paths).let_go()
+        census = self._census_along(paths, first_node=0, exempt=exempt).let_go()
         held: dict[HolderPath, Amounts | None] = {}
         for path in paths:
             amounts = amounts_at(census, path)
             has_graph = amounts is not None and amounts.host_graph > 0
             held[path] = None if has_graph and census.graphs_are_short else amounts
         return held
+
+    def find(self, paths: Sequence[HolderPath]) -> list[tuple[HolderPath, Any]]:
+        """List the objects that these paths lead to. A path with ``[*]`` may lead to several."""
+        if not paths:
+            return []
+        census = self._census_along(paths, first_node=internals.next_node_number(), exempt=set())
+        found = [
+            (path, census.objects.get(node.identity)) for path in paths for node in nodes_at(census.root, path.parts)
+        ]
+        census.let_go()
+        return found
+
+    def root_objects(self) -> tuple[list[Any], list[Any]]:
+        """List the objects that a census starts from, and those that it does not enter on its way."""
+        tiers, barred = self._tiers(wide=False, is_routine=False)
+        return [root.value for tier in tiers for root in tier], barred
 
     def training_state(self, *, is_routine: bool = True) -> "TrainingState":
         """Weigh the model and its optimizers. A routine look, as in a healthy job, takes more care with variables."""
@@ -110,6 +120,15 @@ class Program:
     def running_frames(self) -> list[types.FrameType]:
         """List the user's frames that run the loop themselves."""
         return user_frames() if self.framework is None else []
+
+    def _census_along(self, paths: Sequence[HolderPath], *, first_node: int, exempt: set[int]) -> Census:
+        root_kinds = {path.root_kind for path in paths}
+        wide = "library" in root_kinds or "trainer" in root_kinds
+        tiers, barred = self._tiers(wide=wide, is_routine="local" not in root_kinds)
+        if "class" in root_kinds:
+            wanted = {path.parts[0] for path in paths if path.root_kind == "class"}
+            tiers.insert(0, self._classes_named(wanted, tiers))
+        return Census(tiers, barred, first_node=first_node, exempt=exempt, along=paths)
 
     def _thorough_entries(self) -> int:
         if self.is_worker:

@@ -15,9 +15,18 @@ from guardtrain.engine.stopping import Stopper
 from guardtrain.engine.training_loop import TrainingLoop
 from guardtrain.policy import actions
 from guardtrain.policy.controller import Controller
-from guardtrain.policy.observations import Moment, Observation, Recycled, Result, ValidationProgress
+from guardtrain.policy.observations import (
+    Moment,
+    Observation,
+    Recycled,
+    Result,
+    Spilled,
+    SpillOutcome,
+    ValidationProgress,
+)
 from guardtrain.policy.reports import CuredByRung, Report
 from guardtrain.remedies.release import Releaser
+from guardtrain.spill.spiller import Spiller
 
 
 class Decisions:
@@ -33,6 +42,7 @@ class Decisions:
         self,
         loop: TrainingLoop,
         *,
+        spill_folder: str | None,
         controller: Controller,
         observer: Observer,
         fallback: Fallback,
@@ -51,6 +61,7 @@ class Decisions:
         self._events = events
         self._faults = events.faults
         self._releaser = Releaser(observer.read_again)
+        self._spiller = Spiller(loop.program, spill_folder)
         self.last_save = ResumePoint(None, [])
 
     def decide(
@@ -97,6 +108,9 @@ class Decisions:
                 self._diagnoser.close()
                 keeps_streams = self._loop.recycle()  # not isolated: the job cannot continue after half of it
                 return Recycled(self._observer.read_new_workers(), keeps_streams)
+            case actions.Spill():
+                outcome = self._faults.isolate(Feature.SPILLING, self._spiller.spill, action) or SpillOutcome()
+                return Spilled(self._observer.read_after_spill(is_validating=now.validation is not None), outcome)
             case actions.SetRung():
                 self._fallback.ask_for(action)
             case actions.Checkpoint():

@@ -44,7 +44,7 @@ def record(action: ExplainOutOfMemory, loop: TrainingLoop, events: EventLog, sav
     state = loop.program.training_state()
     kept = {"parameters": state.parameters, "gradients": state.gradients, "optimizer state": state.optimizer}
     sizes = {name: amounts.of(spec) for name, amounts in kept.items()}
-    sizes["the rest"] = max(0.0, reading.level - sum(sizes.values()))
+    sizes["the rest"] = max(0.0, reading.resident - sum(sizes.values()))
     history = (f"{format_size(level)} ({format_count(ago, 'step')} ago)" for ago, level in action.history)
     blame, rows = _culprit(action)
     rows += [

@@ -139,13 +139,9 @@ class Session:
         """Note a hash of a batch's shapes. Call it for each batch while the session `is_diagnosing`."""
         self._diagnoser.note_shape(batch_shape)
 
-    def end_batch(self, *, validating: bool = False) -> None:
-        """Read after a batch that ends no step, or after a validation batch at which nothing may be saved."""
-        if validating:
-            self._observer.read(validating=True)
-            self._series.add_validation_batch()
-        else:
-            self._observer.end_batch()
+    def end_batch(self) -> None:
+        """Read after a training batch that ends no step."""
+        self._observer.end_batch()
 
     def end_step(self, step: int) -> Due:
         """Read, decide, act, agree and record. Return whether `checkpoint` or `stop` has to be called.
@@ -248,6 +244,13 @@ class Session:
         if self._saves.take_vote():
             self._saves.save_in_validation()
         return False
+
+    def end_unsaved_batch(self, progress: Callable[[], ValidationProgress]) -> None:
+        """Read after a batch of a fit's validation at which nothing may be saved, as in a sanity check."""
+        needs_look = self._observer.end_validation_batch()
+        self._series.add_validation_batch()
+        if needs_look and self._options.spill:
+            self._decisions.decide("sanity_batch", validation=progress())
 
     def end_cycle(self, *, is_epoch: bool) -> None:
         """Read and decide at the end of an epoch, or of a validation run."""
@@ -400,6 +403,7 @@ class Session:
         is_used = {
             Feature.COMPILING: options.compiles,
             Feature.DIAGNOSIS: options.intervenes,
+            Feature.SPILLING: bool(options.spill),
             Feature.RANKS: self._is_fit and self._loop.world_size > 1,
             Feature.CHECKPOINT_SIZE: options.intervenes and self._loop.checkpoints.writer is not None,
             Feature.CONTENTS: self._events.log is not None,
@@ -475,6 +479,7 @@ class Session:
         self._stopper = Stopper(loop, self._ranks, self._saves, self._events, self._controller.main_account)
         self._decisions = Decisions(
             loop,
+            spill_folder=options.spill if isinstance(options.spill, str) else None,
             controller=self._controller,
             observer=self._observer,
             fallback=self._fallback,

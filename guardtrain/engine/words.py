@@ -21,6 +21,7 @@ from guardtrain.policy.observations import Observation
 from guardtrain.policy.reports import Account
 from guardtrain.policy.settings import HOST
 from guardtrain.sensing.resources import BY_NAME
+from guardtrain.spill import cards as spill_cards
 
 _WITHDRAWN_SINCE = {
     "levelled_off": "{resource} has levelled off",
@@ -95,6 +96,10 @@ def render(report: reports.Report, now: Observation) -> Message:
             return _growth_message("release", account, "was growing", outlook, level)
         case reports.WorkersRecycled():
             return _recycling_message(report)
+        case reports.MovedToDisk():
+            return spill_cards.moved_to_disk(report, now.seconds_a_step)
+        case reports.CannotSpill():
+            return spill_cards.cannot_spill(report)
         case reports.ReleaseLapsed(release):
             return notice(f"{release} no longer gives memory back, so the guard stops calling it.")
         case reports.Fragmented(account, retries):

@@ -635,19 +635,20 @@ TABLE = (
     Row(
         "torch:Tensor",
         "Find the storages that hold a tensor's bytes.",
-        (Feature.DIAGNOSIS, Feature.TRACING, Feature.CHECKPOINT_SIZE, Feature.CONTENTS),
+        (Feature.DIAGNOSIS, Feature.TRACING, Feature.CHECKPOINT_SIZE, Feature.CONTENTS, Feature.SPILLING),
         reads="_base _is_view _indices _values",
     ),
+    Row("torch:Tensor", "Read how many references a tensor has.", (Feature.SPILLING,), reads="_cdata"),
     Row(
         "torch:UntypedStorage",
         "Count each storage once.",
-        (Feature.DIAGNOSIS, Feature.TRACING, Feature.CHECKPOINT_SIZE, Feature.CONTENTS),
+        (Feature.DIAGNOSIS, Feature.TRACING, Feature.CHECKPOINT_SIZE, Feature.CONTENTS, Feature.SPILLING),
         reads="_cdata",
     ),
     Row(
         "torch._C",
         "Weigh a tensor without running its subclass's code.",
-        (Feature.DIAGNOSIS, Feature.TRACING, Feature.CHECKPOINT_SIZE, Feature.CONTENTS),
+        (Feature.DIAGNOSIS, Feature.TRACING, Feature.CHECKPOINT_SIZE, Feature.CONTENTS, Feature.SPILLING),
         reads="_has_storage DisableTorchFunction",
     ),
     Row(

@@ -73,6 +73,20 @@ class Recycle:
 
 
 @dataclass(frozen=True)
+class Spill:
+    """Move the tensors and arrays of these holders to disk. The result is `Spilled`.
+
+    Attributes:
+        grown: What the host has gained since the last spill.
+        may_search: Whether to look for other holders, if these have much less than that.
+    """
+
+    paths: tuple[HolderPath, ...]
+    grown: float
+    may_search: bool
+
+
+@dataclass(frozen=True)
 class SetRung:
     """Request an arrangement. Each part goes to the lowest rung that any rank requests. Checkpoints keep `settled`."""
 
@@ -85,7 +99,7 @@ class StopReason:
     """A limit that is passed, or about to be reached.
 
     Attributes:
-        level: What is compared with the limit.
+        level: What is compared with the limit. Nothing that is spilled is part of it.
         rate: The gain a step, or a batch if it `is_in_validation`. None if the limit is passed already, which
             only the user's or an unenforced one can be.
         can_save: Whether a checkpoint may still fit.
@@ -159,5 +173,5 @@ class ExplainOutOfMemory:
 
 Look = Diagnose | Measure | Recount | ClearGarbage | CountGarbage
 AtLimit = Checkpoint | NoteCheckpointFolders | Stop | CancelStop | WarnOfLimit
-Action = Look | Release | Recycle | SetRung | AtLimit | ExplainOutOfMemory | Report
+Action = Look | Release | Recycle | Spill | SetRung | AtLimit | ExplainOutOfMemory | Report
 Actions = Iterator[Action]

@@ -8,8 +8,8 @@ the order is:
 2. The job leaves a rung that has failed to compile (compiling/rungs.py).
 3. A new rise on a curve opens a growth (tracker.py).
 4. The releases that are due are repeated (remedies/cures.py). The next point then waits for their results.
-5. Each resource is compared with its limit. That may replace the workers (remedies/recycling.py), stop the job
-   (checkpoint/limits.py) or save it (checkpoint/safety.py).
+5. Each resource is compared with its limit. That may replace the workers (remedies/recycling.py), move what is kept to
+   disk (remedies/spilling.py), stop the job (checkpoint/limits.py) or save it (checkpoint/safety.py).
 6. Each open growth moves on towards a diagnosis, a trial or a verdict (tracker.py).
 
 The limits wait for no diagnosis, and are still checked after a fault has switched off points 3 and 6.
@@ -19,7 +19,7 @@ import math
 from collections.abc import Iterator, Mapping
 
 from guardtrain.policy import thresholds
-from guardtrain.policy.actions import Action, CancelStop, Recycle, SetRung, Stop, StopReason, WarnOfLimit
+from guardtrain.policy.actions import Action, CancelStop, Recycle, SetRung, Spill, Stop, StopReason, WarnOfLimit
 from guardtrain.policy.checkpoint.limits import LimitCheck
 from guardtrain.policy.checkpoint.out_of_memory import explain_failure, fragmentation
 from guardtrain.policy.checkpoint.risk import steps_of_room
@@ -29,9 +29,19 @@ from guardtrain.policy.compiling.rungs import RungChoice
 from guardtrain.policy.history import CycleEnd, ResourceHistory
 from guardtrain.policy.leaks.epochs import Epochs
 from guardtrain.policy.leaks.states import State
-from guardtrain.policy.observations import GarbageCounted, Measured, Observation, Recounted, Recycled, Released, Result
+from guardtrain.policy.observations import (
+    GarbageCounted,
+    Measured,
+    Observation,
+    Recounted,
+    Recycled,
+    Released,
+    Result,
+    Spilled,
+)
 from guardtrain.policy.remedies.cures import Cures
 from guardtrain.policy.remedies.recycling import Recycling
+from guardtrain.policy.remedies.spilling import Pace, Spilling
 from guardtrain.policy.reports import Account, WorkersRecycled
 from guardtrain.policy.settings import HOST, ResourceRules, Settings
 from guardtrain.policy.tracker import GrowthTracker
@@ -67,6 +77,7 @@ class Controller:
         self._limits = LimitCheck(settings, self._histories)
         self._safety = SafetyCheckpoints(settings, self._histories)
         self._recycling = Recycling()
+        self._spilling = Spilling()
         self._fragmented: list[Account] = []
         self._warned: set[tuple[str, bool]] = set()  # a resource, and whether its limit is enforced
         self._stopping: StopReason | None = None
@@ -100,7 +111,7 @@ class Controller:
     def steps_left(self) -> float:
         """Return the steps until the first explained growth reaches its limit."""
         explained = (growth for growth in self._tracker.counted.values() if growth.findings)
-        return min((growth.forecast().steps_left for growth in explained), default=math.inf)
+        return min((growth.steps_left() for growth in explained), default=math.inf)
 
     def steps_between_polls(self) -> float:
         """Return the longest gap between polls that this rank can afford. `Settings.lag` holds for a gap of 1."""
@@ -141,6 +152,8 @@ class Controller:
                 return self._after_release(seen)
             case Recycled():
                 return self._after_recycling(seen)
+            case Spilled():
+                return self._after_spill(seen)
 
     def _take_in(self, now: Observation) -> None:
         self._now = now
@@ -152,6 +165,8 @@ class Controller:
             self._histories[name].update(reading, now.samples[name])
         self._children.add(now.children)
         self._recycling.add(now.children)
+        if HOST in now.readings:
+            self._spilling.look(self._histories[HOST], now)
 
     def _observe(self, now: Observation) -> Iterator[Action]:
         if self._follows_growths and not now.can_follow:
@@ -164,7 +179,8 @@ class Controller:
                     yield from self._end_step(now)
                 if self._follows_growths:
                     yield from self._tracker.advance(now)
-            case "validation_batch":
+            case "validation_batch" | "sanity_batch":
+                self._look_at_validation(now)
                 yield from self._check_validation(now)
             case "before_stop":
                 yield from self._reconsider_stop(now)
@@ -192,6 +208,13 @@ class Controller:
         is_first = self._recycling.count == 1
         yield WorkersRecycled(recycled.reading, given_back, account, recycled.keeps_streams, is_first=is_first)
         yield from self._check_limits(self._now)
+
+    def _after_spill(self, spilled: Spilled) -> Iterator[Action]:
+        now = self._now
+        host = self._histories[HOST]
+        host.update(spilled.reading)
+        yield from self._spilling.note(spilled, host, self._tracker.open.get(HOST), now)
+        yield from self._check_limits(now) if now.validation is None else self._check_validation(now)
 
     def _stop_following_growths(self) -> SetRung:
         """Recover from a fault. The failed decision's actions were lost, so the stop and the rung are decided anew."""
@@ -228,13 +251,20 @@ class Controller:
         for history in sorted(self._histories.values(), key=lambda history: history.rules.is_diagnosed):
             growth = self._tracker.counted.get(history.name)
             is_leak = self._tracker.is_leaking(self._diagnosed_as(history.name))
-            reason, urgent_rise = self._limits.check(history, growth, now, is_leak=is_leak)
-            if history.name == HOST and self._should_recycle(now, must_stop=reason is not None):
+            reason, urgent_rise, rate = self._limits.check(history, growth, now, is_leak=is_leak)
+            pace = Pace.of_steps(history, rate, now)
+            is_spill_due = self._is_spill_due(history, pace, now, must_stop=reason is not None)
+            if history.name == HOST and self._should_recycle(now, must_stop=reason is not None or is_spill_due):
                 self._tracker.are_reviews_paused = True
                 yield Recycle()  # the limits are checked again with its result
                 return
             if urgent_rise is not None and self._follows_growths:
                 self._tracker.take_up(history, urgent_rise, now)
+            if is_spill_due:
+                remedies = self._save_or_spill(pace, now, can_wait=reason is None)
+                yield from remedies
+                if isinstance(remedies[-1], Spill):
+                    return
             reason = reason or self._limits.check_passed(history, now)
             if reason is not None:
                 yield from self._stop_or_warn(reason, now)
@@ -247,12 +277,36 @@ class Controller:
             return False
         return self._recycling.is_due(self._histories[HOST], now, must_stop=must_stop)
 
-    def _check_validation(self, now: Observation) -> Iterator[Action]:
+    def _is_spill_due(self, history: ResourceHistory, pace: Pace, now: Observation, *, must_stop: bool) -> bool:
+        if history.name != HOST:
+            return False
+        return self._spilling.is_due(history, self._tracker.open.get(HOST), pace, now, must_stop=must_stop)
+
+    def _save_or_spill(self, pace: Pace, now: Observation, *, can_wait: bool) -> list[Action]:
+        """Spill, after which the limits are checked again. Or save first, if the spill can wait for the next look."""
+        saves: list[Action] = list(self._safety.before_spill(now))
+        if saves and can_wait:
+            return saves
+        return [*saves, self._spilling.start(self._histories[HOST], self._tracker.open.get(HOST), pace, now)]
+
+    def _look_at_validation(self, now: Observation) -> None:
         assert now.validation is not None
+        for watch in self._validations.values():
+            watch.look(now.validation)
+
+    def _check_validation(self, now: Observation) -> Iterator[Action]:
         for name, history in self._histories.items():
             watch = self._validations[name]
-            watch.look(now.validation)
-            if reason := self._limits.check_validation(history, watch, now):
+            reason = self._limits.check_validation(history, watch, now)
+            pace = Pace.of_validation(history, watch.rate, now)
+            if self._is_spill_due(history, pace, now, must_stop=reason is not None):
+                remedies = self._save_or_spill(pace, now, can_wait=reason is None)
+                yield from remedies
+                if isinstance(remedies[-1], Spill):
+                    return
+            if now.moment == "sanity_batch":  # there is nothing to save yet
+                continue
+            if reason:
                 yield from self._stop_or_warn(reason, now)
                 if reason.reading.is_enforced:
                     return
@@ -275,7 +329,7 @@ class Controller:
         reason = self._stopping
         if reason is None or reason.rate is None:
             return
-        given_back = reason.reading.level - now.readings[reason.resource].level
+        given_back = reason.reading.resident - now.readings[reason.resource].resident
         if given_back > max(self._rules[reason.resource].least_growth, reason.rate):
             self._stopping = None
             yield CancelStop()

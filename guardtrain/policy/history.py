@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from enum import Enum
 
 from guardtrain.policy import thresholds
-from guardtrain.policy.observations import Reading
+from guardtrain.policy.observations import Reading, Schedule
 from guardtrain.policy.settings import ResourceRules
 from guardtrain.policy.trend.detector import Detector, Rise
 from guardtrain.policy.trend.forecast import Forecast
@@ -39,6 +39,7 @@ class ResourceHistory:
         resting: The level after the last step.
         may_be_given_back: Whether an epoch's end may lower the level. It is false if the last one did not.
         grown_at_end: The most that the resource had grown at each kind of cycle's end.
+        ceiling: The level up to which spills are expected to keep the job going, or 0 before the first.
     """
 
     def __init__(self, name: str, rules: ResourceRules, reading: Reading) -> None:
@@ -53,6 +54,8 @@ class ResourceHistory:
         self.resting = reading.level
         self.may_be_given_back = True
         self.grown_at_end = dict.fromkeys(CycleEnd, 0.0)
+        self.ceiling = 0.0
+        self._spilled_changed_at: int | None = None  # the count of steps at which `Reading.spilled` last changed
         self._latest: deque[float] = deque(maxlen=_SLOPE_STEPS)
         self._before = reading.level  # after the step before the last
         self._top_before = reading.level  # the highest level until then
@@ -76,12 +79,31 @@ class ResourceHistory:
         """The gain that the next step is sure to have."""
         return next_gain(self._latest, self.rules.least_growth)
 
+    @property
+    def rate_beside_spills(self) -> float:
+        """The latest gain a step, if anything has been spilled.
+
+        A climb to an earlier height is no sign of danger on other curves. But a height that took spills does not fit.
+        """
+        if self._spilled_changed_at is None:
+            return 0.0
+        return max(self.next_gain, self.detector.rate(self.steps_run - self._spilled_changed_at))
+
+    def steps_to_last(self, schedule: Schedule) -> float:
+        """Return the steps that the room has to last: until the run ends, or an epoch's end may give it back."""
+        to_go = math.inf if schedule.steps_to_go is None else schedule.steps_to_go
+        if schedule.steps_to_next_epoch is None or not self.may_be_given_back:
+            return to_go
+        return min(to_go, schedule.steps_to_next_epoch)
+
     def is_party_to(self, rise: float) -> bool:
         """Tell whether this job has a share in a rise, where other jobs' use shows in the level too."""
         return self.reading.own is None or self.reading.own >= _OWN_SHARE_OF_RISE * rise
 
     def update(self, reading: Reading, samples: Sequence[float] = ()) -> None:
         """Take a new reading, and the level after each step since the last reading."""
+        if reading.spilled != self.reading.spilled:
+            self._spilled_changed_at = self.steps_run + len(samples)
         self.reading = reading
         if not samples:
             return
@@ -119,6 +141,10 @@ class ResourceHistory:
             self._validated_at = self.steps_run
             self._after_validation = self.reading
         self._rise = self.detector.end_cycle(self.threshold) or self._rise
+
+    def note_spill(self, *, ceiling: float) -> None:
+        """Note how far spills are expected to keep the job going."""
+        self.ceiling = ceiling
 
     def take_rise(self) -> Rise | None:
         """Return the latest rise, once. Other jobs' rises are dropped: their diagnosis would hold up this job's."""

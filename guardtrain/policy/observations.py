@@ -8,7 +8,9 @@ from typing import Literal
 from guardtrain.policy.arrangement import TOP, Arrangement
 from guardtrain.policy.findings import Finding, HolderPath
 
-Moment = Literal["step", "validation_batch", "epoch_end", "validation_end", "before_stop", "run_end", "out_of_memory"]
+Moment = Literal[
+    "step", "validation_batch", "sanity_batch", "epoch_end", "validation_end", "before_stop", "run_end", "out_of_memory"
+]
 RecountReason = Literal["epoch_ended", "curve_is_flat"]
 
 
@@ -41,6 +43,7 @@ class Reading:
         is_own_limit: Whether `detected` bounds this process alone.
         is_enforced: False if nothing is known to end a job that passes `detected`.
         other_limit: The tightest enforced limit, if `detected` is not one; or else an unenforced one that is passed.
+        spilled: The part of `level` that spills have moved to disk. It counts against no limit.
     """
 
     level: float
@@ -58,10 +61,17 @@ class Reading:
     gathered: float = 0.0
     is_enforced: bool = True
     other_limit: OtherLimit | None = None
+    spilled: float = 0.0
 
     @property
     def limit(self) -> float:
-        return min(self.explicit, self.detected)
+        """The `level` at which the tighter limit is reached."""
+        return min(self.explicit, self.detected) + self.spilled
+
+    @property
+    def resident(self) -> float:
+        """The part of `level` that is in memory."""
+        return self.level - self.spilled
 
     @property
     def room(self) -> float:
@@ -228,6 +238,7 @@ class Observation:
             seen to without that feature.
         can_diagnose, can_release: False once a fault has switched that feature off.
         can_recycle: Whether there are DataLoader workers that can be replaced now.
+        can_spill: Whether what the program keeps may be moved to disk.
         seconds_a_step: The time of a step, for the words of a forecast. It decides nothing.
     """
 
@@ -248,6 +259,7 @@ class Observation:
     can_diagnose: bool = True
     can_release: bool = True
     can_recycle: bool = False
+    can_spill: bool = False
     seconds_a_step: float | None = None
 
     @property
@@ -304,4 +316,33 @@ class Recycled:
     keeps_streams: bool = False
 
 
-Result = Measured | Recounted | GarbageCounted | Released | Recycled
+@dataclass(frozen=True)
+class SpillOutcome:
+    """What a spill has done.
+
+    Attributes:
+        moved: Each holder with the bytes that were moved from it, the largest first.
+        stayed: The bytes that were found and could not be moved.
+        disk_spare: The bytes that the disk may still take.
+        failure: Why nothing more can be moved, if that is so.
+        address_line: The place in the user's code because of which small buffers have to stay, if there is one.
+    """
+
+    moved: tuple[tuple[HolderPath, float], ...] = ()
+    stayed: float = 0.0
+    seconds: float = 0.0
+    folder: str = ""
+    disk_spare: float = 0.0
+    failure: str | None = None
+    address_line: str | None = None
+
+
+@dataclass(frozen=True)
+class Spilled:
+    """The host after a spill."""
+
+    reading: Reading
+    outcome: SpillOutcome
+
+
+Result = Measured | Recounted | GarbageCounted | Released | Recycled | Spilled

@@ -5,7 +5,7 @@ from typing import Literal
 
 from guardtrain.policy.arrangement import NamedRung
 from guardtrain.policy.findings import Finding
-from guardtrain.policy.observations import Reading, StepTime
+from guardtrain.policy.observations import Reading, SpillOutcome, StepTime
 
 Verdict = Literal["leak", "unconfirmed"]
 WithdrawalReason = Literal["levelled_off", "epoch_ended", "curve_is_flat", "corrected"]
@@ -74,6 +74,30 @@ class WorkersRecycled(Report):
     account: Account
     keeps_streams: bool
     is_first: bool
+
+
+@dataclass(frozen=True)
+class MovedToDisk(Report):
+    """A holder has been spilled for the first time. `reading` is the host's afterwards.
+
+    Attributes:
+        rate, to_go: The gain a step and the steps that it may go on for. In a validation run, these are batches.
+        gathered: What the validation run has gained, if the spill was in one.
+    """
+
+    reading: Reading
+    outcome: SpillOutcome
+    rate: float
+    to_go: float
+    gathered: float | None
+    account: Account | None
+
+
+@dataclass(frozen=True)
+class CannotSpill(Report):
+    """A spill has failed, or has had to leave most of what it found."""
+
+    outcome: SpillOutcome
 
 
 @dataclass(frozen=True)

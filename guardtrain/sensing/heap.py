@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 _REPLACEMENTS = {"jemalloc": "mallctl", "tcmalloc": "tc_malloc", "mimalloc": "mi_malloc"}
+_PURGE_ALL_ARENAS = b"arena.4096.purge"
 _TOTAL = re.compile(rb'<(\w+) type="(\w+)"[^>]* size="(\d+)"')
 _COUNTS_ALL_SINCE = (2, 30)  # an older malloc_info leaves out the top of each heap
 
@@ -83,6 +84,20 @@ def in_use() -> int | None:
         is_known = libc.MallocExtension_GetNumericProperty(b"generic.current_allocated_bytes", result)
         return count.value if is_known else None
     return None
+
+
+def give_back() -> None:
+    """Have malloc give its free pages back to the kernel, whichever library it is from."""
+    libc = _libc()
+    name = allocator_name()
+    if name == "jemalloc":
+        libc.mallctl(_PURGE_ALL_ARENAS, None, None, None, ctypes.c_size_t(0))
+    elif name == "tcmalloc" and hasattr(libc, "MallocExtension_ReleaseFreeMemory"):
+        libc.MallocExtension_ReleaseFreeMemory()
+    elif name == "mimalloc":
+        libc.mi_collect(True)
+    else:
+        trim()
 
 
 def trim() -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from guardtrain.common.faults import Faults, Feature
 from guardtrain.common.liveness import pid_namespace
 from guardtrain.common.sizes import KIB, MIB
-from guardtrain.sensing import heap, pacing
+from guardtrain.sensing import heap, pacing, spilled
 from guardtrain.sensing.limits import SLURM, LimitScope, find_scopes, mapped_under, read_ulimits, ulimit_scopes
 from guardtrain.sensing.node import Peer
 from guardtrain.sensing.pacing import LARGE_MOVE, Pacer
@@ -63,6 +63,8 @@ class HostSensor:
     Attributes:
         used: What the kernel cannot reclaim: anonymous and shared memory, workers counted once.
         workers: The part of `used` that the `children` add.
+        spilled: The bytes in spill files.
+        relief: How much `used` has fallen by this run's spills, for as long as their files last.
         peak_rss: The highest RSS so far, or 0 if the system does not tell.
         limit: `used` plus the room left in the tightest scope. An unenforced scope counts only until it is passed.
         sharers: The other ranks in that `scope`.
@@ -82,6 +84,8 @@ class HostSensor:
         self.rss = 0
         self.anonymous = 0
         self.workers = 0
+        self.spilled = 0
+        self.relief = 0
 
         self._detail_pacer = Pacer(pacing.DETAIL)
         self.shared = 0
@@ -122,6 +126,9 @@ class HostSensor:
             added = self._isolate(Feature.WORKERS, self.children.read, now, self.anonymous, own, exact=exact)
             self.workers = added or 0
         self.used = own + self.workers
+        if self.relief:
+            self.relief = max(0, self.relief - self.spilled_and_freed())
+        self.spilled = spilled.total()
         if exact or self._limit_pacer.is_due(now, self.used, scale=self.limit - self.used):
             self._isolate(Feature.HOST_LIMIT, self._read_limit)
 
@@ -136,6 +143,10 @@ class HostSensor:
         self.anonymous = anonymous
         self.used = anonymous + self.shared + self.workers
         return self.used
+
+    def spilled_and_freed(self) -> int:
+        """Return the bytes of the spill files that have gone since the last reading."""
+        return max(0, self.spilled - spilled.total())
 
     def used_now(self) -> int | None:
         """Return `used` with this process's anonymous memory read anew. It changes nothing, so any thread may call."""

@@ -52,6 +52,7 @@ class ResourceReader:
     Attributes:
         sensor: None if it could not be opened.
         detected: The limit that the sensor has found. `explicit` is the user's limit.
+        spilled: The part of `level` that is on disk.
         resting: The level after the last step.
         has_validated: Whether a validation run has come since the last step.
     """
@@ -62,12 +63,14 @@ class ResourceReader:
         self.sensor = sensor
         self.device = device
         self.level = 0.0
+        self.spilled = 0.0
         self.resting = 0.0
         self.detected = math.inf
         self.explicit = math.inf
         self.samples = Samples()
         self.swing = Swing()
         self.has_validated = False
+        self.has_spilled_in_validation = False
         self._max_growth = math.inf
         self._needs_limits = spec.option is not None
         self._last_seen = 0.0  # the level at the last step or look
@@ -79,6 +82,10 @@ class ResourceReader:
     def limit(self) -> float:
         """The tighter of the user's limit and the detected one."""
         return min(self.explicit, self.detected)
+
+    @property
+    def room(self) -> float:
+        return self.limit + self.spilled - self.level
 
     @property
     def sharers(self) -> Sequence[Peer]:
@@ -113,7 +120,7 @@ class ResourceReader:
         if has_swung:
             return False
         self.swing.highest = 0.0
-        return self.level <= band.level and self.detected >= band.limit
+        return self.level <= band.level and self.detected + self.spilled >= band.limit
 
     def end_validation_batch(self) -> float:
         """Note what the validation run has gathered, and return the gain since the last look."""
@@ -124,7 +131,12 @@ class ResourceReader:
 
     def end_validation(self) -> None:
         """Note that a validation run has ended."""
-        self.swing.end_validation(kept=self.level - self.resting)
+        if self.has_spilled_in_validation:  # such a run needs no room to be kept for it, since it makes its own
+            self.swing.forget_validation()
+            self._earlier_peak = 0.0
+        else:
+            self.swing.end_validation(kept=self.level - self.resting)
+        self.has_spilled_in_validation = False
         self._gathered = 0.0
         self._after_first_batch = math.nan
 
@@ -159,6 +171,7 @@ class ResourceReader:
             gathered=self._gathered,
             is_enforced=spec.is_enforced(sensor),
             other_limit=spec.other_limit(sensor),
+            spilled=self.spilled,
         )
 
     def observe(self, moment: Moment) -> Reading:

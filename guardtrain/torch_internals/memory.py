@@ -16,6 +16,17 @@ def storage_id(storage: torch.UntypedStorage) -> int:
     return int(storage._cdata)
 
 
+def tensor_id(tensor: torch.Tensor) -> int:
+    """Return the address of a tensor's C++ object, as `storage_id` does a storage's."""
+    return int(tensor._cdata)
+
+
+def has_plain_storage(tensor: torch.Tensor) -> bool:
+    """Tell whether a tensor has its bytes in a storage of its own on the host, and is no wrapper."""
+    is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return is_plain and tensor.is_cpu and tensor.layout is torch.strided and torch._C._has_storage(tensor)
+
+
 def storage_users(tensor: torch.Tensor, storage: torch.UntypedStorage) -> int | None:
     """Count the tensors that share a tensor's storage. Return None in the older builds that do not tell."""
     use_count = getattr(torch._C, "_storage_Use_Count", None)

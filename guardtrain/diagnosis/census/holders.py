@@ -145,6 +145,18 @@ def amounts_at(census: Census, path: HolderPath) -> Amounts | None:
     return total
 
 
+def nodes_at(node: Node, hops: tuple[str, ...]) -> Iterator[Node]:
+    """Yield the nodes at the end of the hops from a node."""
+    if not hops:
+        yield node
+        return
+    for child in node.children:
+        if not child.label:
+            yield from nodes_at(child, hops)
+        elif leads_to(hops[0], child.label):
+            yield from nodes_at(child, hops[1:])
+
+
 def _reach(node: Node, hops: tuple[str, ...]) -> Iterator[Node | None]:
     """Yield the nodes at the end of the hops, and None for each place where the census is incomplete."""
     if not hops:

@@ -96,7 +96,7 @@ class Census:
         self.first_node = first_node
         scale = TensorScale(first_node, exempt=exempt, known=previous.large_shared if previous else set())
         old_lengths = previous.lengths if previous else {}
-        with internals.without_torch_function(), _collector_paused():
+        with internals.without_torch_function(), collector_paused():
             _Walk(self, scale, old_lengths, thorough_entries).run(tiers, barred, along)
         self.large_shared: set[tuple[int, int]] = scale.large_shared
         self.graphs_are_short = scale.is_short
@@ -364,8 +364,8 @@ class _Walk:
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Switch the collector off, since a walk sets off full collections that would double its time."""
+def collector_paused() -> Iterator[None]:
+    """Switch the collector off. A walk sets off full collections, which would double its time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -57,4 +57,4 @@ class CalmSteps:
 def _steps_of_room(reader: ResourceReader) -> float:
     """Return how long a resource could go unread if it began to leak fast right now."""
     rules = reader.spec.rules
-    return (reader.limit - reader.level) / (thresholds.GAPS_OF_ROOM * (rules.sudden_gain or rules.least_growth))
+    return reader.room / (thresholds.GAPS_OF_ROOM * (rules.sudden_gain or rules.least_growth))

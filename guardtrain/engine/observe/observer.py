@@ -204,11 +204,11 @@ class Observer:
         self.read()
 
     def _can_read_less(self) -> bool:
-        """Tell whether calm steps would miss nothing. What a ulimit bounds moves with each step."""
+        """Tell whether calm steps would miss nothing. What a ulimit bounds, or what is spilled, moves unseen."""
         sensors = 1 if self.device is None else 2
         if self.host is None or len(self._sources) < sensors:
             return False
-        return self.host.children.is_calm and not self._has_occasional
+        return self.host.children.is_calm and not self._has_occasional and not self.host.spilled
 
     def _take_in_if_calm(self, used: float) -> bool:
         if used > self._host_band.level:
@@ -253,6 +253,10 @@ class Observer:
     def read(self, *, validating: bool = False) -> None:
         """Take a full reading, which ends any stretch of calm steps."""
         self._calm_steps_left = 0
+        if self.host is not None and self.host.spilled and self.host.spilled_and_freed():
+            # Their pages were part of RSS from when they were read, so a new peak need not be one of memory in use.
+            self._faults.isolate(Feature.HOST_DETAIL, self.host.read_peak)
+            self._host_memory.swing.pass_over()
         for feature, sensor, readers in self._sources:
             try:
                 sensor.read()
@@ -266,8 +270,9 @@ class Observer:
             except Exception as error:
                 self._sources = [source for source in self._sources if source.feature is not feature]
                 self._faults.fail(feature, error)
-        if self.host is not None and self.host.used > self._most_used:
-            self._most_used = self.host.used
+        if self.host is not None:
+            self._host_memory.spilled = self.host.relief
+            self._most_used = max(self._most_used, self.host.used)
         if self.device is not None and self.device.allocated > self._most_allocated:
             self._most_allocated = self.device.allocated
 
@@ -296,7 +301,7 @@ class Observer:
         needs_look = False
         for reader in self._judged:
             gain = reader.end_validation_batch()
-            if gain > reader.spec.rules.unit and gain > VALIDATION_ROOM_SHARE * (reader.limit - reader.level):
+            if gain > reader.spec.rules.unit and gain > VALIDATION_ROOM_SHARE * reader.room:
                 needs_look = True
         return needs_look
 
@@ -316,6 +321,18 @@ class Observer:
         """Return an exact reading of the host, after the workers have been replaced."""
         if self.host is not None:
             self._faults.isolate(Feature.HOST, self.host.read, exact=True)
+        return self.read_again(HOST)
+
+    def read_after_spill(self, *, is_validating: bool) -> Reading:
+        """Return a reading of the host, whose level is as it was before the spill: what that gave back is counted."""
+        host = self.host
+        assert host is not None
+        used = host.used
+        on_disk = host.spilled
+        self._faults.isolate(Feature.HOST, host.read, exact=True)
+        host.relief += max(0, min(used - host.used, host.spilled - on_disk))
+        self._host_memory.has_spilled_in_validation |= is_validating and host.spilled > on_disk
+        self._host_memory.swing.pass_over()  # the spill's peak is none of the job's
         return self.read_again(HOST)
 
     def read_pools(self) -> tuple[float, float]:
@@ -342,8 +359,7 @@ class Observer:
         children = self._children.take(self.steps_run) if self._judged else ()
         has_children = any(children)
         if cost is not None:
-            room = self._host_memory.limit - self._host_memory.level
-            faults.isolate(Feature.CHECKPOINT_SIZE, cost.estimate, self.steps_run, room)
+            faults.isolate(Feature.CHECKPOINT_SIZE, cost.estimate, self.steps_run, self._host_memory.room)
         return Observation(
             moment,
             step,
@@ -362,6 +378,7 @@ class Observer:
             can_diagnose=not faults.is_off(Feature.DIAGNOSIS),
             can_release=not faults.is_off(Feature.RELEASE),
             can_recycle=has_children and bool(faults.isolate(Feature.RECYCLING, self._loop.can_recycle)),
+            can_spill=bool(self._options.spill) and not faults.is_off(Feature.SPILLING),
             seconds_a_step=self._seconds_a_step(),
         )
 

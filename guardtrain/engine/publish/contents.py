@@ -12,7 +12,7 @@ from guardtrain.log.write.run_log import RunLog
 from guardtrain.policy.findings import HolderPath
 from guardtrain.policy.reports import Account
 from guardtrain.profiling.storages import storages_of
-from guardtrain.sensing import pacing
+from guardtrain.sensing import pacing, spilled
 from guardtrain.sensing.process import file_mappings
 from guardtrain.torch_internals import without_torch_function
 
@@ -84,8 +84,9 @@ class ContentsMeter:
         parts["parameters"] -= _bytes_in_files(self._program.model.parameters())
         parts["buffers"] -= _bytes_in_files(self._program.model.buffers())
         parts["process"] = host.used - host.workers if host else 0
+        in_memory = {path: max(0, amounts.host - spilled.of_holder(path.short)) for path, amounts in held.items()}
         parts["free"] = self._observer.host_free_space(may_be_old=not self._rates)  # a holder may have been emptied
-        holders = self._holders({path: amounts.host for path, amounts in held.items()}, on_device=False)
+        holders = self._holders(in_memory, on_device=False)
         log.add_to_series(step, "contents", device="host", parts=_in_mib(parts), holders=holders)
         if device is None:
             return

@@ -35,6 +35,7 @@ class SeriesLog:
         self._has_phases = loop.stage == "fit" and loop.program.framework is not None  # a plain loop does not tell them
         self._contents = ContentsMeter(loop.program, observer)
         self._rung = ("eager", TOP)
+        self._has_spilled = False
         self._forecast_on: str | None = None
         if events.log is not None and observer.host is not None:
             events.log.read_used = partial(_used_mib_now, observer.host)  # the sensor keeps no model alive
@@ -76,6 +77,9 @@ class SeriesLog:
             sizes["memory/host/rss_mib"] = host.rss
             sizes["memory/host/workers_mib"] = host.workers
             sizes["memory/host/limit_mib"] = self._observer.readers[HOST].limit
+            self._has_spilled |= host.spilled > 0
+            if self._has_spilled:
+                sizes["memory/host/spilled_mib"] = host.spilled
         if device is not None and memory is not None:
             named = {"reserved": device.reserved, "peak": device.peak, "other": device.other, "limit": memory.limit}
             sizes |= {size_tag(device.device.type, name): size for name, size in named.items()}

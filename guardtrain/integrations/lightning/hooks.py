@@ -211,7 +211,7 @@ class SessionCallback(ShowsResults, Callback):
         if stage.between_steps is not None and not trainer.sanity_checking:
             stage.between_steps.end_validation_batch()
         elif stage.is_fit:
-            session.end_batch(validating=True)
+            session.end_unsaved_batch(lambda: loops.validation_progress(trainer))
         else:
             if not session.end_calm_step(stage.batches_run):
                 session.end_step(stage.batches_run)

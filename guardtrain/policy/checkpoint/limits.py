@@ -44,10 +44,12 @@ class Outlook(NamedTuple):
     Attributes:
         reason: Why to stop, if it is time.
         urgent_rise: A rise that has to be diagnosed now, though it is not yet sure.
+        rate: The gain a step, if the limit is near and the resource rises.
     """
 
     reason: StopReason | None = None
     urgent_rise: Rise | None = None
+    rate: float = 0.0
 
 
 class LimitCheck:
@@ -69,9 +71,9 @@ class LimitCheck:
         if math.isinf(reading.limit):
             return Outlook()
         self.calm_bands[history.name] = CalmBand(reading.level, reading.limit)
-        peak = reading.level + reading.swing if history.rules.limit_bounds_peak else reading.level
+        peak = reading.resident + reading.swing if history.rules.limit_bounds_peak else reading.resident
         if peak > reading.explicit:
-            return Outlook(self._past_users_limit(history, peak, now))
+            return Outlook(self._past_users_limit(history, peak, now), rate=history.next_gain)
         save = _room_to_stop(history, reading, now, is_leak=is_leak)
         if band := _calm_band(history, save):
             self.calm_bands[history.name] = band
@@ -86,7 +88,7 @@ class LimitCheck:
         reading = history.reading.unenforced
         if reading is None or reading.room > 0:
             return None
-        return StopReason(history.name, reading, reading.level, rate=None, can_save=self._can_save(now))
+        return StopReason(history.name, reading, reading.resident, rate=None, can_save=self._can_save(now))
 
     def check_validation(self, history: ResourceHistory, watch: ValidationWatch, now: Observation) -> StopReason | None:
         """Return why to stop after a validation batch, if it is time."""
@@ -94,7 +96,7 @@ class LimitCheck:
         for reading in _limits_ahead(history.reading):
             if watch.must_stop(reading, now.validation, _room_to_stop(history, reading, now, is_leak=False)):
                 can_save = self._can_save(now)
-                return StopReason(history.name, reading, reading.level, watch.rate, can_save, is_in_validation=True)
+                return StopReason(history.name, reading, reading.resident, watch.rate, can_save, is_in_validation=True)
         return None
 
     def _past_users_limit(self, history: ResourceHistory, peak: float, now: Observation) -> StopReason | None:
@@ -134,8 +136,8 @@ class LimitCheck:
         demand = Demand.of(history, rate, bound, is_leak=is_leak)
         for reading in _limits_ahead(history.reading):
             if reason := self._reason_to_stop(history, reading, demand, now, rate=rate, is_leak=is_leak):
-                return Outlook(reason, urgent_rise)
-        return Outlook(urgent_rise=urgent_rise)
+                return Outlook(reason, urgent_rise, rate)
+        return Outlook(urgent_rise=urgent_rise, rate=rate)
 
     def _own_rise(self, history: ResourceHistory, growth: Growth | None) -> Rise | None:
         """Return the rise that this job makes in a resource, on whatever evidence there is."""
@@ -143,6 +145,8 @@ class LimitCheck:
         rise = history.detector.trend(history.threshold) or history.detector.surge(surge_threshold)
         if rise is None and growth is not None and growth.rate > 0:
             rise = replace(growth.rise, rate=growth.rate)
+        if rise is None and history.rate_beside_spills > 0:
+            rise = Rise(start=history.count, base=history.reading.level, rate=history.rate_beside_spills, block=1)
         is_machine_wide = history.reading.own is not None
         is_explained = growth is not None and bool(growth.findings)
         if rise is None or not is_machine_wide or is_explained:
@@ -176,7 +180,7 @@ class LimitCheck:
         return StopReason(
             history.name,
             reading,
-            level=reading.level,
+            level=reading.resident,
             rate=rate,
             can_save=self._can_save(now),
             leap=leap if leap > save else None,
@@ -187,7 +191,7 @@ class LimitCheck:
         """Tell whether a stop should try to save. The job is over anyway, so any save that may fit is tried."""
         host = self._histories[HOST].reading.enforced
         saving = now.saving
-        return saving is None or not saving.is_measured or saving.needs < host.detected - host.level
+        return saving is None or not saving.is_measured or saving.needs < host.detected - host.resident
 
 
 def _room_to_stop(history: ResourceHistory, reading: Reading, now: Observation, *, is_leak: bool) -> float:

@@ -64,7 +64,7 @@ def assess(history: ResourceHistory, *, save_bytes: float, users_save_bytes: flo
     step_needs = max(save, gain, reading.sharers * possible_leap(history, with_validation=False))
     cycle_end_needs = max(users_save, reading.sharers * possible_leap(history, with_validation=True))
     spare = reading.room - max(history.peaks.largest(), save)
-    safe_room = reading.room - _LAST_STRETCH_SHARE * grown
+    safe_room = reading.room - _LAST_STRETCH_SHARE * max(0.0, grown - reading.sharers * reading.spilled)
     is_at_top = reading.level > heights.top - history.threshold  # any lower, it has survived before
     risk = Risk(
         history,

@@ -4,16 +4,17 @@ A checkpoint harms nothing, so a suspicion is enough. But it costs time, so ther
 whatever it costs, and there are few of them. A *worthwhile* save comes only while saves have taken less than
 `SAVE_TIME_SHARE` of the run's time. Either needs unsaved steps, and room on the host (`has_room_for`).
 
-There are three occasions, each a method of `SafetyCheckpoints`:
+There are four occasions, each a method of `SafetyCheckpoints`:
 
 - `after_step`. `assess` in risk.py tells which resources have been growing, and what dangers they are in. Then
   `_is_needed` and `_is_worthwhile` have a rule for each danger. This is where most saves are decided.
 - `in_validation`, when `ValidationWatch.is_risky` in validation.py says that there may be no room to join what a
   validation run has gathered.
 - `in_place_of_stop`, at a limit that is not known to be enforced.
+- `before_spill`, since a job that spills is near its limit, and depends on a disk from then on.
 
 So change risk.py or validation.py for what counts as a danger, and this file for how often a danger gets a save.
-`_can_save` holds back all three occasions. `CappedJob` in tests/policy/capped_job.py shows what a change does.
+`_can_save` holds back all four occasions. `CappedJob` in tests/policy/capped_job.py shows what a change does.
 The package guardtrain.checkpoint only carries out the `Checkpoint` that is asked for here.
 """
 
@@ -101,6 +102,17 @@ class SafetyCheckpoints:
             return
         if self._can_save(saving, self._histories[HOST].reading.enforced):
             yield self._ask(reason.resource, reason.reading, is_needed=True)
+
+    def before_spill(self, now: Observation) -> Iterator[Checkpoint]:
+        """Ask for a save before a spill, if much of the run is unsaved."""
+        saving = now.saving
+        if saving is None or not self._settings.may_stop or now.moment == "sanity_batch":
+            return
+        if now.validation is not None and not self._settings.saves_in_validation:
+            return
+        host = self._histories[HOST].reading
+        if self._can_save(saving, host) and self._has_unsaved(saving, _UNSAVED_SHARE):
+            yield self._ask(HOST, host, is_needed=True)
 
     def _assess(self, saving: Saving, now: Observation) -> list[Risk]:
         users_save_bytes = now.checkpoint_bytes if self._settings.saves_anyway else 0.0

@@ -40,7 +40,7 @@ def has_room_to_diagnose(now: Observation) -> bool:
     host = now.readings[HOST]
     room = host.room
     if room < 0:  # the user's limit is passed already, so it is none that kills
-        room = host.detected - host.level
+        room = host.detected - host.resident
     return room >= _ROOM_TO_DIAGNOSE_BYTES
 
 

@@ -151,6 +151,11 @@ class Growth:
         rate = self.rate + min(max(0.0, falls), self.rate * (reading.sharers - 1))
         return self.history.forecast(rate, since=self.rise.start, remaining_bound=self.trusted_bound)
 
+    def steps_left(self) -> float:
+        """Return the steps until the job can go no further. Once a spill has worked, the disk counts as room."""
+        forecast = self.forecast()
+        return replace(forecast, limit=max(forecast.limit, self.history.ceiling)).steps_left
+
     def account(self, finding: Finding, *, is_over: bool = False) -> Account:
         """Return the account of a finding. One that `is_over` has no forecast."""
         return Account(
@@ -159,7 +164,7 @@ class Growth:
             finding,
             grown=self.grown,
             first_step=self.first_step,
-            steps_left=math.inf if is_over else self.forecast().steps_left,
+            steps_left=math.inf if is_over else self.steps_left(),
             is_bounded=math.isfinite(self.remaining_bound),
         )
 

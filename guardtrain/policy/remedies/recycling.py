@@ -5,7 +5,7 @@ from collections import deque
 
 from guardtrain.policy import thresholds
 from guardtrain.policy.history import ResourceHistory
-from guardtrain.policy.observations import Observation, Schedule
+from guardtrain.policy.observations import Observation
 from guardtrain.policy.trend.detector import Detector, Rise
 
 _IN_WORKERS_SHARE = 1 / 4  # of what has grown has to be in the workers, or new ones would hardly put the stop off
@@ -59,10 +59,10 @@ class Recycling:
             return False
         rise = self._curve.trend(noise) or self._curve.surge(noise)
         if rise is None:
-            return must_stop and reading.level > reading.explicit
+            return must_stop and reading.resident > reading.explicit
         rate = reading.sharers * rise.rate
         is_near = reading.room <= reading.sharers * _ROOM_SHARE * self._gain + 2 * rate
-        will_not_fit = thresholds.GAIN_MARGIN * rate * _steps_to_last(host, now.schedule) >= reading.room
+        will_not_fit = thresholds.GAIN_MARGIN * rate * host.steps_to_last(now.schedule) >= reading.room
         return must_stop or (is_near and will_not_fit)
 
     def rise_on(self, host: ResourceHistory) -> Rise:
@@ -86,11 +86,3 @@ class Recycling:
         self._lowest = math.inf
         self._level = 0.0
         self._latest = deque(maxlen=_LEAST_WORKER_STEPS)
-
-
-def _steps_to_last(host: ResourceHistory, schedule: Schedule) -> float:
-    """Return the steps that the room has to last: until the run ends, or an epoch's end may give it back."""
-    to_go = math.inf if schedule.steps_to_go is None else schedule.steps_to_go
-    if schedule.steps_to_next_epoch is None or not host.may_be_given_back:
-        return to_go
-    return min(to_go, schedule.steps_to_next_epoch)

@@ -89,6 +89,12 @@ class Swing:
         self._validation = max(self._last_validation, self._validation - max(0.0, kept))
         self._last_validation = self._validation
 
+    def forget_validation(self) -> None:
+        """Allow for nothing of the validation runs so far."""
+        self._validation = 0.0
+        self._last_validation = 0.0
+        self.highest = 0.0
+
     @property
     def size(self) -> float:
         """The swing to allow for: that of a step or of a validation run, whichever is larger."""

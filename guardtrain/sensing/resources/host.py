@@ -1,4 +1,4 @@
-"""Host memory that the kernel cannot reclaim, child processes included."""
+"""Host memory that the kernel cannot reclaim, child processes included, and what spills have taken out of it."""
 
 from operator import attrgetter
 
@@ -23,7 +23,7 @@ def exact(sensor: HostSensor) -> Level:
     """Return the `Level` of a sensor that has just taken an exact reading."""
     allocated = sensor.allocated()
     return Level(
-        used=sensor.used,
+        used=sensor.used + sensor.relief,
         allocated=allocated,
         children=sensor.children.by_process(),
         address_space=sensor.address_space(),
@@ -55,13 +55,13 @@ SPEC = ResourceSpec(
         save_needs=_save_needs,
         sudden_gain=thresholds.SUDDEN_GAIN_BYTES,
     ),
-    read=attrgetter("used", "limit"),
+    read=lambda sensor: (sensor.used + sensor.relief, sensor.limit),
     scope=attrgetter("scope.capacity", "scope.name"),
     is_own_limit=attrgetter("scope.is_own"),
     is_enforced=attrgetter("scope.is_enforced"),
     other_limit=_other_limit,
     peak=lambda sensor: (sensor.peak_rss, sensor.peak_rss - sensor.rss),
-    each_step=attrgetter("anonymous"),
+    each_step=lambda sensor: sensor.anonymous + sensor.relief,
     exact=exact,
     allocated=HostSensor.allocated,
     amount="host",

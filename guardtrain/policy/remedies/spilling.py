@@ -1,0 +1,185 @@
+"""When to move what the program keeps to disk: only near the limit, and only if the job would not fit otherwise.
+
+What a spill gives back stays part of the host's `Reading.level`, and is added to its limit. So the curve runs on
+unbroken, and a leak that is spilled is still seen, diagnosed and judged as one.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from guardtrain.common.sizes import MIB
+from guardtrain.policy import thresholds
+from guardtrain.policy.actions import Spill
+from guardtrain.policy.checkpoint.risk import possible_leap
+from guardtrain.policy.findings import HolderPath
+from guardtrain.policy.history import ResourceHistory
+from guardtrain.policy.leaks.growth import Growth
+from guardtrain.policy.leaks.states import State
+from guardtrain.policy.observations import Observation, Spilled
+from guardtrain.policy.reports import CannotSpill, MovedToDisk
+
+_WORK_BYTES = 24 * MIB  # a spill takes a census and keeps records, and a stop may have to follow it
+_LEAD_STEPS = 3  # of room are left: a safety checkpoint may come first, and gains are uneven
+_STAYED_SHARE = 1 / 2  # of what has grown: if so much could not be moved, the user is told why
+_RETURNED_SHARE = 1 / 2  # of what a spill gave back: if so much is in memory again at once, spilling is of no use
+_MOVABLE_CAUSES = ("retained_tensors", "python_objects", "metric_state", "autograd_graph")
+
+
+class Pace(NamedTuple):
+    """How fast the host's memory grows.
+
+    Attributes:
+        rate: The gain a step, or a batch in a validation run.
+        to_go: The steps or batches for which that may go on.
+    """
+
+    rate: float
+    to_go: float
+
+    @staticmethod
+    def of_steps(host: ResourceHistory, rate: float, now: Observation) -> "Pace":
+        return Pace(rate, host.steps_to_last(now.schedule))
+
+    @staticmethod
+    def of_validation(host: ResourceHistory, rate: float, now: Observation) -> "Pace":
+        """Return the pace of a validation run. A spill harms nothing, so uneven gains count too."""
+        assert now.validation is not None
+        gathered = host.reading.gathered
+        mean = gathered / max(1, now.validation.batches_run - 1) if gathered >= host.rules.least_growth else 0.0
+        return Pace(max(rate, mean), now.validation.batches_to_go)
+
+
+class _Attempt(NamedTuple):
+    """A spill that has been asked for."""
+
+    action: Spill
+    pace: Pace
+    resident: float
+
+
+class _Relief(NamedTuple):
+    """What a spill gave back, what it left in memory, and the count of steps at that time."""
+
+    given_back: float
+    resident: float
+    steps_run: int
+
+
+class Spilling:
+    """What has been spilled in this run, and what has grown since."""
+
+    _attempt: _Attempt
+
+    def __init__(self) -> None:
+        self._holders: dict[HolderPath, None] = {}  # in the order in which they were first spilled
+        self._floor = math.inf  # the lowest level since the last spill
+        self._least_gain = 0.0  # that is worth another attempt
+        self._relief: _Relief | None = None
+        self._is_futile = False
+        self._has_told_of_trouble = False
+
+    def look(self, host: ResourceHistory, now: Observation) -> None:
+        """Take in an observation."""
+        self._floor = min(self._floor, host.reading.level, *now.samples[host.name])
+        relief = self._relief
+        if relief is not None and host.steps_run > relief.steps_run:
+            self._relief = None
+            # Such a holder is rewritten or made anew in each step. It would outgrow the limit with no stop.
+            own_gain = 2 * self._attempt.pace.rate * (host.steps_run - relief.steps_run)
+            returned = host.reading.resident - relief.resident - own_gain
+            self._is_futile = returned > max(_RETURNED_SHARE * relief.given_back, host.rules.least_growth)
+
+    def is_due(
+        self, host: ResourceHistory, growth: Growth | None, pace: Pace, now: Observation, *, must_stop: bool
+    ) -> bool:
+        """Tell whether to spill now.
+
+        Args:
+            must_stop: Whether the limit would otherwise stop the job in this step, or be warned of.
+        """
+        reading = host.reading
+        is_on_address_space = reading.is_own_limit and not reading.is_explicit  # a mapped file counts there too
+        if not now.can_spill or self._is_futile or is_on_address_space:
+            return False
+        if reading.level - self._floor < max(host.rules.least_growth, self._least_gain):
+            return False
+        if not self._paths(growth) and not _may_search(growth, now):
+            return False
+        return must_stop or _is_running_out(host, growth, pace, now)
+
+    def start(self, host: ResourceHistory, growth: Growth | None, pace: Pace, now: Observation) -> Spill:
+        """Return the action for a spill that is due."""
+        action = Spill(self._paths(growth), host.reading.level - self._floor, may_search=_may_search(growth, now))
+        self._attempt = _Attempt(action, pace, host.reading.resident)
+        return action
+
+    def note(
+        self, result: Spilled, host: ResourceHistory, growth: Growth | None, now: Observation
+    ) -> Iterator[MovedToDisk | CannotSpill]:
+        """Take in a spill's result. Tell of a holder's first spill, and of the first trouble."""
+        outcome = result.outcome
+        reading = result.reading
+        grown = self._attempt.action.grown
+        moved = sum(size for _, size in outcome.moved)
+        given_back = self._attempt.resident - reading.resident
+        self._floor = reading.level
+        self._least_gain = 0.0 if moved else min(2 * grown, reading.max_growth)  # so that it tries more and more seldom
+        is_in_steps = now.validation is None
+        self._relief = _Relief(given_back, reading.resident, host.steps_run) if moved and is_in_steps else None
+        if is_in_steps:
+            room = _room_with_disk(reading.room, outcome.disk_spare, grown, max(moved, given_back), host)
+            host.note_spill(ceiling=reading.level + room)
+
+        is_new = any(path not in self._holders for path, _ in outcome.moved)
+        self._holders |= dict.fromkeys(path for path, _ in outcome.moved)
+        if is_new:
+            findings = [finding for finding in growth.findings if finding.path in self._holders] if growth else []
+            account = growth.account(findings[0]) if growth and findings and is_in_steps else None
+            gathered = None if is_in_steps else reading.level - host.resting
+            yield MovedToDisk(reading, outcome, *self._attempt.pace, gathered, account)
+        if (outcome.failure or outcome.stayed > _STAYED_SHARE * grown) and not self._has_told_of_trouble:
+            self._has_told_of_trouble = True
+            yield CannotSpill(outcome)
+
+    def _paths(self, growth: Growth | None) -> tuple[HolderPath, ...]:
+        return tuple(self._holders | dict.fromkeys(_movable_holders(growth)))
+
+
+def _movable_holders(growth: Growth | None) -> list[HolderPath]:
+    findings = growth.findings if growth else ()
+    own = (finding for finding in findings if finding.cause in _MOVABLE_CAUSES and not finding.is_in_children)
+    return [finding.path for finding in own if finding.path]
+
+
+def _may_search(growth: Growth | None, now: Observation) -> bool:
+    """Tell whether a holder that no diagnosis has named may be what grows. None runs within a validation run."""
+    if now.validation is not None or growth is None or growth.state in (State.RISING, State.DIAGNOSING):
+        return True
+    return not growth.findings or bool(_movable_holders(growth))
+
+
+def _is_running_out(host: ResourceHistory, growth: Growth | None, pace: Pace, now: Observation) -> bool:
+    """Tell whether the limit is a few steps away, and the rest would not fit."""
+    reading = host.reading
+    if not pace.rate or pace.to_go <= 0:
+        return False
+    if now.validation is None:
+        leap = possible_leap(host, with_validation=True)
+        gain = min(pace.rate * pace.to_go, growth.trusted_bound if growth else math.inf)
+        swing = reading.swing
+    else:
+        leap = 0.0
+        gain = pace.rate * pace.to_go
+        swing = max(0.0, reading.peak - reading.level)
+    save = host.rules.save_needs(reading, 0.0)
+    room = (reading.room - save) / reading.sharers
+    is_near = room <= max(leap, swing) + _LEAD_STEPS * pace.rate + _WORK_BYTES
+    return is_near and thresholds.GAIN_MARGIN * gain + swing >= room
+
+
+def _room_with_disk(room: float, disk_spare: float, grown: float, moved: float, host: ResourceHistory) -> float:
+    """Return how much more may grow before the disk is full, or the memory is full of what cannot be moved."""
+    unmoved = grown - moved - host.rules.least_growth
+    until_memory_is_full = room * grown / unmoved if unmoved > 0 else math.inf
+    return min(room + disk_spare / host.reading.sharers, until_memory_is_full)
