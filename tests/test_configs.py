@@ -83,6 +83,15 @@ def test_the_cli_takes_a_config_as_people_save_it(namespace, rung):
     assert one == other
 
 
+@pytest.mark.parametrize(("text", "spill"), [("false", False), ('"False"', False), ("/some/folder", "/some/folder")])
+def test_the_cli_takes_spill_as_a_flag_or_a_folder(text, spill):
+    guard = f"{{class_path: guardtrain.MemoryGuard, init_args: {{spill: {text}}}}}"
+    Path("spill.yaml").write_text(f"trainer: {{callbacks: [{guard}]}}")
+    flags = ["--trainer.callbacks+=guardtrain.MemoryGuard", f"--trainer.callbacks.spill={spill}"]
+    for arguments in (["-c", "spill.yaml"], flags):
+        assert guard_of(run_cli("lightning.pytorch", *arguments, run=False).trainer)._options.spill == spill
+
+
 def test_the_cli_names_an_unknown_key(namespace, capsys):
     Path("typo.yaml").write_text((CONFIGS / "long_job.yaml").read_text().replace("max_growth", "max_grwoth"))
     with pytest.raises(SystemExit):

@@ -26,6 +26,7 @@ OPTIONS = {
         "on_limit",
         "on_oom",
         "resume",
+        "spill",
         "ignore",
         "dirpath",
     ),
@@ -300,8 +301,8 @@ def _option_value(name: str, value: Any) -> Any:
     """Give a value the type that its option takes. Sizes, choices, patterns and paths stay text."""
     if isinstance(value, str) and value.lower() in _NOTHING:
         return None
-    if name == "resume" and isinstance(value, str):
-        return _flag_or_job_name(value)
+    if name in ("resume", "spill") and isinstance(value, str):
+        return _flag_or_text(value)
     if name in ("compile", "fallback", "resume"):
         return _literal(value)
     if isinstance(value, dict):
@@ -309,7 +310,7 @@ def _option_value(name: str, value: Any) -> Any:
     return value
 
 
-def _flag_or_job_name(text: str) -> bool | str:
+def _flag_or_text(text: str) -> bool | str:
     if text == "1" or text.lower() in _TRUE:
         return True
     if text == "0" or text.lower() in _FALSE:

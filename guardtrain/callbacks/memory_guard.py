@@ -37,11 +37,13 @@ class MemoryGuard(StatefulCallback):
         device_limit: Bounds peak allocated memory plus what lies outside torch's allocator. None is the most that this
             process could have.
         on_limit: ``"stop"`` saves checkpoints as a limit nears, and at it raises `MemoryLimitReached`; ``"warn"``
-            never saves, recycles workers or stops.
+            never saves, recycles workers, spills or stops.
         on_oom: After a failed allocation, ``"raise"`` saves if that is safe, and lets the error through; ``"skip"``
             drops the batch, and trains on.
         resume: Text is the job's name, and a fit resumes the interrupted fit of that name. True resumes only a
             fit that started exactly as this one does. Either way, SIGTERM saves after the step under way.
+        spill: True moves the tensors and arrays that the program keeps to a local disk when the host limit nears, so
+            that the job goes on. A path is the folder to move them to. False never moves them.
         ignore: Glob patterns of holders that grow on purpose. They are forecast, but never called a leak.
         dirpath: For checkpoints, and for the log if there is no TensorBoardLogger. None is ``guardtrain`` in the
             Trainer's `default_root_dir`.
@@ -69,6 +71,7 @@ class MemoryGuard(StatefulCallback):
         on_limit: str = "stop",
         on_oom: str = "raise",
         resume: bool | str = False,
+        spill: bool | str | os.PathLike[str] = True,
         ignore: str | Sequence[str] = (),
         dirpath: str | os.PathLike[str] | None = None,
         on_event: Callable[[Event], object] | None = None,

@@ -1,9 +1,11 @@
 """The options that `MemoryGuard` and `Guard` share, checked at construction."""
 
 import inspect
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeGuard
 
 from guardtrain.common.dirpaths import check_dirpath
@@ -11,6 +13,8 @@ from guardtrain.common.job_names import check_name
 from guardtrain.common.sizes import Size, parse_size
 from guardtrain.compiling.rungs import USER, Rung, build_ladder
 from guardtrain.events import Event
+
+_NO_FOLDERS = ("true", "yes", "on", "1", "false", "no", "off", "0", "none", "null")  # these were meant as flags
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,7 @@ class Options:
         compiles: Whether compiled code is looked after. Not so for `MemoryMonitor`.
         intervenes: Whether growth is diagnosed and acted on. Not so for `MemoryMonitor` or `AutoCompile`.
         resume: True, False, or the job's lasting name.
-        spill: True, False, or the absolute path of the folder.
+        spill: True, False, or the absolute path of the folder. It is False if `on_limit` is ``"warn"``.
         tries_smallest_cure: Whether `fallback` was left to the guard.
     """
 
@@ -50,15 +54,18 @@ def check_options(given: Mapping[str, Any]) -> Options:
     Raises:
         ValueError: Naming the value that is wrong, and the choices.
     """
+    stops = _check_choice(given["on_limit"], "on_limit", "stop", "warn") == "stop"
+    spill = _check_spill(given["spill"])
     return Options(
         on_event=_check_on_event(given["on_event"]),
         rungs=build_ladder(given["compile"], given["fallback"]),
         max_growth=parse_size(given["max_growth"], "max_growth"),
         host_limit=_check_limit(given["host_limit"], "host_limit"),
         device_limit=_check_limit(given["device_limit"], "device_limit"),
-        stops=_check_choice(given["on_limit"], "on_limit", "stop", "warn") == "stop",
+        stops=stops,
         skips=_check_choice(given["on_oom"], "on_oom", "raise", "skip") == "skip",
         resume=_check_resume(given["resume"]),
+        spill=spill if stops else False,
         ignore=_check_patterns(given["ignore"]),
         dirpath=check_dirpath(given["dirpath"]),
         intervenes=True,
@@ -104,6 +111,26 @@ def _check_resume(resume: object) -> bool | str:
             f"resume={resume!r} is not a choice. Use True, False or a job's name, and give a path to fit as ckpt_path."
         )
     return resume
+
+
+def _check_spill(spill: object) -> bool | str:
+    if isinstance(spill, bool):
+        return spill
+    path = os.fspath(spill) if isinstance(spill, (str, os.PathLike)) else None
+    if not isinstance(path, str) or not path.strip() or "\0" in path:
+        raise ValueError(f"spill={spill!r} is not a choice. Use True, False or the path of a folder.")
+    if isinstance(spill, str) and spill.strip().lower() in _NO_FOLDERS:
+        raise ValueError(
+            f"spill={spill!r} is text, so it would name a folder. Use True or False without quotes, "
+            f"or './{spill.strip()}' for that folder."
+        )
+    if "://" in path:
+        raise ValueError(f"spill={spill!r} is a URL. Use a folder on a local disk, or True to have one chosen.")
+    folder = Path(os.path.abspath(os.path.expanduser(path)))
+    for place in (folder, *folder.parents):
+        if os.path.exists(place) and not os.path.isdir(place):
+            raise ValueError(f"spill={spill!r} cannot be a folder, since {place} is a file. Use a folder.")
+    return str(folder)
 
 
 def _check_patterns(ignore: Any) -> tuple[str, ...]:

@@ -46,7 +46,7 @@ class Guard(ShowsResults):
         save: Writes a checkpoint to the path that it is given: near a limit, at a stop, and after a failed
             allocation. Every rank calls it, except where they cannot wait for each other.
         total_steps: How many times `step` will be called, so that a run that will finish is not stopped.
-        compile, fallback, max_growth, host_limit, device_limit, on_limit, ignore, on_event: As in `MemoryGuard`.
+        compile, fallback, max_growth, host_limit, device_limit, on_limit, spill, ignore, on_event: As in `MemoryGuard`.
         on_oom, resume: Only their defaults, since it is the loop that runs a batch and loads a checkpoint.
         dirpath: For checkpoints and the log. None is ``guardtrain`` in the working folder.
 
@@ -77,6 +77,7 @@ class Guard(ShowsResults):
         on_limit: str = "stop",
         on_oom: str = "raise",
         resume: bool = False,
+        spill: bool | str | os.PathLike[str] = True,
         ignore: str | Sequence[str] = (),
         dirpath: str | os.PathLike[str] | None = None,
         on_event: Callable[[Event], object] | None = None,

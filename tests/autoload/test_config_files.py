@@ -94,6 +94,17 @@ def test_what_is_left_out_keeps_its_default(content):
     assert options_from(content) == guardtrain.MemoryGuard()._options
 
 
+@pytest.mark.parametrize(("text", "flag"), [("No", False), ("'false'", False), ("0", False), ("ON", True), ("", True)])
+def test_spill_takes_the_words_for_true_and_false(text, flag):
+    assert options_from(f"spill: {text}").spill is flag
+
+
+@pytest.mark.parametrize("folder", ["/scratch/a b", "010", "./off"])
+def test_any_other_spill_is_a_folder_that_resolves_as_dirpath_does(folder):
+    options = options_from(f"spill: {folder}\ndirpath: {folder}")
+    assert options.spill == options.dirpath == str(Path(folder).absolute())
+
+
 def test_a_pattern_in_brackets_needs_no_quotes():
     assert options_from("ignore: [model.cache?, a?b*]").ignore == ("model.cache?", "a?b*")
 

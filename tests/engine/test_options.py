@@ -1,8 +1,10 @@
+from pathlib import Path
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from guardtrain import AutoCompile, MemoryGuard, MemoryMonitor
+from guardtrain import AutoCompile, Guard, MemoryGuard, MemoryMonitor
 from guardtrain.common.sizes import GIB, MIB, format_size, parse_size
 from guardtrain.compiling.rungs import build_ladder
 from guardtrain.policy.findings import is_ignored
@@ -71,6 +73,12 @@ def test_a_printed_size_reads_back(size):
         ({"dirpath": 3}, "not a path"),
         ({"dirpath": __file__}, "is a file"),
         ({"dirpath": "nowhere://bucket"}, "cannot be opened"),
+        *[({"spill": value}, f"spill={value!r} is not a choice.*True, False") for value in (0, 1, None, "", b"/a")],
+        *[({"spill": word}, f"spill={word!r} is text.*without quotes") for word in ("false", "True", "no", "off")],
+        ({"spill": "s3://bucket"}, "is a URL.*local disk"),
+        ({"spill": __file__}, "test_options.py is a file"),
+        ({"spill": f"{__file__}/a/b"}, "test_options.py is a file"),
+        ({"spill": "off", "on_limit": "warn"}, "is text"),
     ],
 )
 def test_bad_input_is_refused_in_the_constructor(options, words):
@@ -114,3 +122,13 @@ def test_ignore_matches_a_holder_as_the_card_shows_it(pattern):
 def test_pairing_with_what_the_guard_includes_is_refused(other):
     with pytest.raises((ValueError, RuntimeError), match="MemoryGuard"):
         fit(Model(), MemoryGuard(), other(), steps=1)
+
+
+@pytest.mark.parametrize("make", [MemoryGuard, lambda **options: Guard(Model(), **options)])
+def test_spill_is_a_flag_or_a_folder_that_is_not_made_and_is_off_for_a_guard_that_only_warns(make):
+    assert make()._options.spill is True
+    assert make(spill=False)._options.spill is False
+    assert make(spill=Path("off"))._options.spill == str(Path.cwd() / "off")
+    assert make(spill="~/a/b")._options.spill == str(Path.home() / "a/b")
+    assert make(spill="off/a", on_limit="warn")._options.spill is False
+    assert not Path("off").exists()

@@ -41,6 +41,13 @@ def test_a_fit_that_was_stopped_without_the_option_goes_on_only_from_an_explicit
     assert "pending gradients are not restored" in capsys.readouterr().err
 
 
+def test_another_spill_is_the_same_job():
+    interrupt()
+    model = Model()
+    fit(model, MemoryGuard(resume=True, spill="elsewhere"), steps=9)
+    assert model.batches_run == 8
+
+
 def test_a_fit_without_the_option_finds_none():
     interrupt()
     assert steps_run(resume=False) == 9
