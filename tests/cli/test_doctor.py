@@ -1,10 +1,13 @@
 import os
 import re
+import shutil
 import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
@@ -32,6 +35,16 @@ def run_doctor(**environment):
 def test_slurms_variables_are_shown_if_no_limit_follows_from_them(monkeypatch):
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "4G")
     assert dict(doctor._limits())["Slurm"].startswith("no limit follows from SLURM_MEM_PER_NODE='4G'")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="spilling needs Linux")
+@pytest.mark.parametrize(("system", "shown"), [("ext4", "{}, 40 GiB to spare"), ("tmpfs", "none: none of the usual")])
+def test_the_spill_folder_is_shown_with_its_room_or_why_there_is_none(monkeypatch, tmp_path, system, shown):
+    monkeypatch.setenv("SLURM_TMPDIR", str(tmp_path))
+    mount = SimpleNamespace(mountpoint="/", fstype=system, device="/dev/sda")
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: [mount])
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(total=100 * 2**30, free=50 * 2**30))
+    assert dict(doctor._limits())["spill folder"].startswith(shown.format(tmp_path))
 
 
 @pytest.mark.slow

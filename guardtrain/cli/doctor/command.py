@@ -16,6 +16,7 @@ from guardtrain.sensing.heap import allocator_name
 from guardtrain.sensing.host import SHM, descriptor_limit, shm_usage
 from guardtrain.sensing.limits import SLURM, SLURM_VARIABLES, find_scopes, read_ulimits, slurm_allotment, ulimit_scopes
 from guardtrain.sensing.process import open_process
+from guardtrain.spill.disk import NoDisk, find_disk
 
 Facts = list[tuple[str, str]]  # the label and the value of each row
 _TIMEOUT_SECONDS = 120  # a torch that takes longer to answer is taken to hang
@@ -83,7 +84,17 @@ def _limits() -> Facts:
         facts.append(("file descriptors", f"{descriptors:,.0f} (ulimit -n)"))
     else:
         facts.append(("file descriptors", "no limit found"))
+    facts.append(("spill folder", _spill_folder()))
     return facts
+
+
+def _spill_folder() -> str:
+    """Describe the folder that ``spill=True`` would choose, or say why there is none."""
+    try:
+        disk = find_disk(None)
+        return f"{disk.folder}, {format_size(disk.spare())} to spare"
+    except (NoDisk, OSError) as error:
+        return f"none: {error}"
 
 
 def _memory_limits() -> Facts:
