@@ -14,6 +14,7 @@ MOST_POINTS = 2**18  # a curve of this many points takes 4 MiB
 HIGHEST_STEP = 2**53 - 1  # a browser counts no further, so a higher step is damage
 
 VALIDATION = "validation/"  # begins the tags whose x-axis counts a fit's validation batches
+SPILLED = "memory/host/spilled_mib"  # is no part of `used`, and has no point before the first spill
 STEPS_LEFT = "memory/steps_left"
 RUNG = "compile/rung"
 GRAPHS = "compile/graphs"

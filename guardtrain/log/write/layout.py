@@ -7,7 +7,7 @@ from google.protobuf.message import DecodeError
 from tensorboard.plugins.custom_scalar import layout_pb2
 
 from guardtrain.log.format import event_files
-from guardtrain.log.format.curves import devices
+from guardtrain.log.format.curves import SPILLED, devices
 
 LAYOUT_TAG = "custom_scalars__config__"
 _TITLE = "Memory (guardtrain)"
@@ -19,6 +19,8 @@ def _our_category(tags: Collection[str]) -> Any:
         "Host: used (MiB)": "memory/host/(used|used_worst_rank)_mib",
         "Host: used against limit (MiB)": "memory/host/(used|limit)_mib",
     }
+    if SPILLED in tags:
+        charts["Host: spilled to disk (MiB)"] = SPILLED
     for device in devices(tags)[1:]:
         charts[f"{device.upper()}: allocated against reserved (MiB)"] = f"memory/{device}/(allocated|reserved)_mib"
         charts[f"{device.upper()}: peak against limit (MiB)"] = f"memory/{device}/(peak|limit)_mib"

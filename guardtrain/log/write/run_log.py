@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from guardtrain.log.format import records
-from guardtrain.log.format.curves import VALIDATION
+from guardtrain.log.format.curves import SPILLED, VALIDATION
 from guardtrain.log.format.logged_event import LoggedEvent
 from guardtrain.log.format.stage_log import StageLog
 from guardtrain.log.write.background_writer import ROUND_SECONDS, BackgroundWriter, InlineWriter
@@ -136,7 +136,9 @@ class RunLog:
         changed = {}
         for tag, value in scalars.items():
             last, last_step = self._written.get(tag, (math.nan, -_SPARSE_REPEAT_STEPS))
-            if step - last_step >= repeat_steps or abs(value - last) > _SPARSE_CHANGE_SHARE * abs(last):
+            # One spill may be a small share of all, yet readers add it to `used`, where it is a large one.
+            least_change = 0.0 if tag == SPILLED else _SPARSE_CHANGE_SHARE * abs(last)
+            if step - last_step >= repeat_steps or abs(value - last) > least_change:
                 changed[tag] = value
                 self._written[tag] = (value, step)
         if changed:
