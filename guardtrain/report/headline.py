@@ -97,6 +97,8 @@ def _nothing_found(summary: RunSummary) -> Headline:
         return Headline("Memory was only monitored: nothing looked for a leak", "doubtful")
     if "leak" in kinds:
         return Headline("No leak remains: memory grew, and then stopped growing", "fine")
+    if "spill" in kinds:
+        return Headline("No leak was found, but what the job keeps did not fit, and was spilled to disk", "doubtful")
     if "release" in kinds:
         return Headline("No leak was found: memory grew, and the guard gave it back", "fine")
     steps = sum(stage.last_step - stage.first_step for stage in summary.stages)
@@ -126,6 +128,8 @@ def _describe_level(last: LastLevel, world_size: int) -> str:
     size = format_size(last.level * MIB)
     if math.isfinite(last.limit):
         size += f", {last.share:.0%} of its {format_size(last.limit * MIB)} limit"
+    if last.spilled:
+        size += f", with {format_size(last.spilled * MIB)} more on disk"
     if last.rise is None:
         return f"{memory} was at {size}"
     amount = format_size(last.rise.amount * MIB)

@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from guardtrain.log.format.curves import Curve, Floats, Steps, devices, main_tag, size_tag
+from guardtrain.log.format.curves import SPILLED, VALIDATION, Curve, Floats, Steps, devices, main_tag, size_tag
 from guardtrain.log.format.stage_log import Series, StageLog
 from guardtrain.policy.trend.detector import Detector
 from guardtrain.policy.trend.leaps import Leap, Leaps
+from guardtrain.report.spills import with_spilled
 
 LEAST_RISE_MIB = 16.0  # a smaller rise is not worth naming as a possible cause of a death
 
@@ -47,7 +48,8 @@ class LastLevel:
 
     Attributes:
         limit: The limit, which is infinite if the log has none.
-        rise: How the memory grew, or None if it did not.
+        rise: How the memory grew, with what was spilled, or None if it did not.
+        spilled: What was on disk, which is no part of `level`.
     """
 
     device: str
@@ -55,6 +57,7 @@ class LastLevel:
     level: float
     limit: float
     rise: LastRise | None
+    spilled: float = 0.0
 
     @property
     def share(self) -> float:
@@ -84,14 +87,19 @@ def _level_of_rank_0(stage: StageLog, device: str) -> LastLevel | None:
         return None
     by_step = series.curves.get(main_tag(device), Curve())
     by_batch = series.last_validation(device) if series.is_validating else Curve()
-    rise = (
-        _rise_since_last_point(stage, device, by_batch or by_step)
-        or _rise_in_validation(by_batch, by_step)
-        or last_rise(by_step.steps, by_step.values, "step")
-    )
+    rise = _rise_since_last_point(stage, device, by_batch or by_step)
+    spilled = 0.0
+    if device == "host":
+        spilled_by_step = series.curves.get(SPILLED)
+        spilled_by_batch = series.curves.get(VALIDATION + SPILLED) if by_batch else None
+        by_step = with_spilled(by_step, spilled_by_step)
+        by_batch = with_spilled(by_batch, spilled_by_batch)
+        spilled = _last_value(spilled_by_batch or spilled_by_step, default=0.0)
+    rise = rise or _rise_in_validation(by_batch, by_step) or last_rise(by_step.steps, by_step.values, "step")
     outside_allocator = _last_value(series.curves.get(size_tag(device, "other")), default=0.0)
     limit = _last_value(series.curves.get(size_tag(device, "limit")), default=math.inf)
-    return LastLevel(device, rank=0, level=whole.last.value + outside_allocator, limit=limit, rise=rise)
+    level = whole.last.value + outside_allocator
+    return LastLevel(device, rank=0, level=level, limit=limit, rise=rise, spilled=spilled)
 
 
 def _levels_of_other_ranks(series: Series, device: str) -> Iterator[LastLevel]:

@@ -17,6 +17,7 @@ ORANGE = "#b86e00"
 GREEN = "#00805e"
 RED = "#c62828"
 PURPLE = "#7b4fa3"
+TEAL = "#0e7c8c"
 _CURVE_COLOURS = (BLUE, ORANGE, GREEN)
 _KIND_COLOURS = {
     "leak": RED,
@@ -27,6 +28,7 @@ _KIND_COLOURS = {
     "checkpoint": GREEN,
     "fallback": PURPLE,
     "restore": PURPLE,
+    "spill": TEAL,
 }
 
 # The name in the legend and the name in the tag of each curve. The main curve comes first.

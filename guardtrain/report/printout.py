@@ -14,10 +14,11 @@ from guardtrain.common.cards import Card, about, format_duration
 from guardtrain.common.sizes import MIB, format_size
 from guardtrain.common.text import terminal_text
 from guardtrain.events import Diagnosis, Event
-from guardtrain.log.format.curves import Curve
+from guardtrain.log.format.curves import SPILLED, Curve, main_tag
 from guardtrain.log.format.logged_event import LoggedEvent
 from guardtrain.log.format.stage_log import StageLog
 from guardtrain.report.headline import Headline, headline_of
+from guardtrain.report.spills import with_spilled
 from guardtrain.report.summary import RunSummary
 
 REPORT_FORMAT = 1
@@ -106,7 +107,7 @@ def as_data(summary: RunSummary) -> dict[str, Any]:
     for evaluation in summary.evaluations:
         for tag, figures in _curve_figures(evaluation).items():
             curves[f"{evaluation.decisive.kind}/{tag}"] = figures
-    return {
+    data = {
         "format": REPORT_FORMAT,
         "run": decisive.folder,
         "verdict": headline_of(summary).text,
@@ -122,6 +123,9 @@ def as_data(summary: RunSummary) -> dict[str, Any]:
         "parts": [_stage_data(stage) for stage in summary.stages],
         "notes": summary.notes,
     }
+    if summary.most_spilled:
+        data["most_spilled_mib"] = summary.most_spilled
+    return data
 
 
 def _stage_data(stage: StageLog) -> dict[str, Any]:
@@ -182,16 +186,23 @@ def table_row(summary: RunSummary, headline: Headline, folder: str | None = None
 def _peak_and_growth(summary: RunSummary, device: str) -> tuple[str, str]:
     """Return the worst rank's peak and growth in words. A device's figures follow its name."""
     curves: list[tuple[int, Curve]] = []
+    growing: list[Curve] = []
     for stages in (summary, *summary.evaluations):
         if by_rank := stages.by_rank(device):
             worst_rank = next(iter(by_rank))
             curves += [(worst_rank, curve) for curve in by_rank[worst_rank]]
+            growing += by_rank[worst_rank] if worst_rank or device != "host" else _had_nothing_been_spilled(stages)
     peak, peak_rank = max((curve.peak.value, rank) for rank, curve in curves)
-    growth = max(_net_growth(curve) for _, curve in curves)
+    growth = max(map(_net_growth, growing))
     name = "" if device == "host" else f"{device} "
     on_rank = f" (rank {peak_rank})" if summary.decisive.world_size > 1 else ""
     grown = f"+{format_size(growth * MIB)}" if growth >= 1 else "none"
     return name + format_size(peak * MIB) + on_rank, name + grown
+
+
+def _had_nothing_been_spilled(summary: RunSummary) -> list[Curve]:
+    curves = (with_spilled(stage.curve(main_tag("host")), stage.curve(SPILLED)) for stage in summary.main_stages)
+    return [curve for curve in curves if curve]
 
 
 def _net_growth(curve: Curve) -> float:

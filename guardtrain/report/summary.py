@@ -7,6 +7,7 @@ from guardtrain.events import Diagnosis
 from guardtrain.log.format.curves import Curve, CurvePoint, device_title, devices, main_tag, size_tag, worst_rank_tag
 from guardtrain.log.format.logged_event import LoggedEvent
 from guardtrain.log.format.stage_log import StageLog
+from guardtrain.report import spills
 
 
 @dataclass
@@ -81,6 +82,11 @@ class RunSummary:
         peaks = (curve.peak for curve in self.curves(tag))
         return max(peaks, key=lambda point: point.value, default=CurvePoint(0, 0.0))
 
+    @property
+    def most_spilled(self) -> float:
+        """The most that rank 0 had on disk at once in any stage, in MiB."""
+        return max(spills.most_spilled(stage.series) for stage in self.stages)
+
     def by_rank(self, device: str) -> dict[int, list[Curve]]:
         """Return the main curves of each rank that has any. The rank with the highest peak comes first."""
         curves = {0: self.curves(main_tag(device))}
@@ -103,10 +109,15 @@ class RunSummary:
 
     @property
     def levels(self) -> list[tuple[str, str]]:
-        """A row for the host and each device: where memory began, ended and peaked, and its limit."""
+        """A row for the host and each device: where memory began, ended and peaked, and its limit. Then any spill."""
         rows = [(device_title(device), self._describe_levels(device)) for device in self.devices]
         for evaluation in self.evaluations:
-            rows += [(name, f"in {evaluation.decisive.kind}, {text}") for name, text in evaluation.levels]
+            for device in evaluation.devices:
+                text = evaluation._describe_levels(device)
+                rows.append((device_title(device), f"in {evaluation.decisive.kind}, {text}"))
+        if self.most_spilled:
+            where = "on rank 0 " if self.decisive.world_size > 1 else ""
+            rows.append(("Spilled", f"{where}up to {format_size(self.most_spilled * MIB)} was on disk, not in memory"))
         return rows
 
     def _describe_levels(self, device: str) -> str:

@@ -9,6 +9,7 @@ from guardtrain.common.cards import about
 from guardtrain.common.text import terminal_text
 from guardtrain.log.format.curves import (
     GRAPHS,
+    SPILLED,
     STEPS_LEFT,
     VALIDATION,
     Curve,
@@ -19,7 +20,9 @@ from guardtrain.log.format.curves import (
     size_tag,
     worst_rank_tag,
 )
+from guardtrain.log.format.stage_log import StageLog
 from guardtrain.log.read import old_logs
+from guardtrain.report.spills import spilled_between
 from guardtrain.report.summary import RunSummary
 from guardtrain.report.tab.layers import Layer, layers_of
 
@@ -30,6 +33,7 @@ _MOST_RANKS_DRAWN = 8  # the other ranks are faint lines, which share as many po
 _FEWEST_FAINT_POINTS = 8
 _MOST_MARKS = 250  # more marks of epochs or of validation runs would only tint the chart
 _LEAST_LAYER_MIB = 0.01  # a thinner layer is rounded to nothing
+_SPILLED_NAME = "on disk, not in memory"
 
 
 class Charts:
@@ -43,10 +47,12 @@ class Charts:
     def all(self) -> list[Chart]:
         """Return every chart. Those of the stage or the phase that is in trouble come first."""
         summary = self._summary
+        by_step = [self._stack_chart, self._spilled_chart, self._ranks_chart]
+        by_batch = [self._validation_chart, self._spilled_in_validation_chart]
         if summary.main_stages[-1].series.is_validating:
-            makers = [self._memory_chart, self._validation_chart, self._stack_chart, self._ranks_chart]
+            makers = [self._memory_chart, *by_batch, *by_step]
         else:
-            makers = [self._memory_chart, self._stack_chart, self._ranks_chart, self._validation_chart]
+            makers = [self._memory_chart, *by_step, *by_batch]
         made = [make(device) for make in makers for device in summary.devices]
         main = [chart for chart in made if chart is not None]
         evaluations = list(self._evaluation_charts())
@@ -127,10 +133,11 @@ class Charts:
         step_at_limit = left.last.step + left.last.value
         steps = max(0.0, step_at_limit - curve.last.step)
         unless = ", had the run gone on" if stage.ended == "finished" else ""
+        spilling = ", counting spills" if device == "host" and SPILLED in stage.series.curves else ""
         return {
             "x": [curve.last.step, curve.last.step + steps],
             "y": [curve.last.value, limits[-1].last.value],
-            "text": f"forecast: the limit in about {about(steps)} steps{unless}",
+            "text": f"forecast: the limit in about {about(steps)} steps{spilling}{unless}",
         }
 
     def _validation_chart(self, device: str) -> Chart | None:
@@ -155,7 +162,10 @@ class Charts:
         for index, evaluation in enumerate(self._summary.evaluations):
             kind = terminal_text(evaluation.decisive.kind)
             charts = Charts(evaluation, self._most_points, window=None)
-            for chart in map(charts._memory_chart, evaluation.devices):
+            made = [
+                make(device) for device in evaluation.devices for make in (charts._memory_chart, charts._spilled_chart)
+            ]
+            for chart in filter(None, made):
                 yield chart | {
                     "key": f"{chart['key']} {kind} {index}",
                     "title": f"{chart['title']} in {kind}",
@@ -175,16 +185,49 @@ class Charts:
         return {"key": f"{device} stack", "title": title, "isStacked": True, "lines": lines}
 
     def _stack_pieces(self, device: str) -> list[tuple[Curve, dict[Layer, Floats]]]:
-        """Return each main stage's curve and its layers. Where a restart repeats steps, the later stage has them."""
-        pieces: list[tuple[Curve, dict[Layer, Floats]]] = []
+        """Return each main stage's curve and its layers."""
+        pieces = []
+        for stage, total in self._without_repeats(device):
+            outline = total.outline(self._most_points // 2, self._window)
+            pieces.append((outline, layers_of(stage.series, device, outline)))
+        return pieces
+
+    def _without_repeats(self, device: str) -> list[tuple[StageLog, Curve]]:
+        """Return each main stage with its main curve. Where a restart repeats steps, the later stage has them."""
+        pieces: list[tuple[StageLog, Curve]] = []
         last_step = np.inf
         for stage in reversed(self._summary.main_stages):
             total = stage.curve(main_tag(device)).between(0, last_step)
             if total:
                 last_step = total.first.step - 1
-                outline = total.outline(self._most_points // 2, self._window)
-                pieces.insert(0, (outline, layers_of(stage.series, device, outline)))
+                pieces.insert(0, (stage, total))
         return pieces
+
+    def _spilled_chart(self, device: str) -> Chart | None:
+        """Return the layer of what is spilled. It has a scale of its own, since it may be many times the limit."""
+        if device != "host" or not self._summary.peak(SPILLED).value:
+            return None
+        curves = [
+            spilled_between(stage.curve(SPILLED), used.first.step, used.last.step)
+            for stage, used in self._without_repeats(device)
+        ]
+        line = self._line(_SPILLED_NAME, "spilled", curves, is_held=True)
+        return {"key": "host spilled", "title": self._of_rank_0("Spilled to disk"), "lines": [line]}
+
+    def _spilled_in_validation_chart(self, device: str) -> Chart | None:
+        curves = self._summary.main_stages[-1].series.curves
+        spilled = curves.get(VALIDATION + SPILLED)
+        used = curves.get(VALIDATION + main_tag(device))
+        if device != "host" or not (used and spilled and spilled.peak.value):
+            return None
+        outline = spilled_between(spilled, used.first.step, used.last.step).outline(self._most_points)
+        return {
+            "key": "host spilled validation",
+            "title": "Spilled to disk during validation",
+            "axis": "validation batch",
+            "background": {},
+            "lines": [_as_line(_SPILLED_NAME, "spilled", [outline]) | {"isHeld": True}],
+        }
 
     def _ranks_chart(self, device: str) -> Chart | None:
         curves = self._summary.by_rank(device)

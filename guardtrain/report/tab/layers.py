@@ -2,6 +2,8 @@
 
 The curve has a point for each step, and a weighing comes only now and then. So the layers are taken out of the curve in
 turn, the most certain first, and none gets more than is left. What remains is the layer "the rest".
+
+What is spilled is in no layer here, since it is no part of the curve.
 """
 
 from collections.abc import Iterator
@@ -9,8 +11,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from guardtrain.log.format.curves import Curve, Floats, Steps, size_tag
+from guardtrain.log.format.curves import SPILLED, Curve, Floats, Steps, size_tag
 from guardtrain.log.format.stage_log import Series, Weighing
+from guardtrain.report.spills import with_spilled
 
 _REST = "the rest"
 _FREE = "allocator's free space"
@@ -25,6 +28,7 @@ _TRAINING_STATE = {  # the title of each layer, by its name in a weighing
 _BOTTOM_UP = [*_TRAINING_STATE.values(), _REST, _FREE, _OUTSIDE, _WORKERS]
 
 _DIP_SHARE = 0.05  # a smaller dip of the curve may be noise
+_KEPT_SHARE = 0.5  # a holder that has less than this of what its rate would have added is taken to be spilled
 
 
 class Layer(NamedTuple):
@@ -46,7 +50,10 @@ def layers_of(series: Series, device: str, total: Curve) -> dict[Layer, Floats]:
     workers = _logged(series, size_tag(device, "workers"), steps)
     estimates = {Layer(title): _weighed(weighings, name).held_at(steps) for name, title in _TRAINING_STATE.items()}
     estimates[Layer(_WORKERS)] = workers
-    estimates |= _moving_layers(weighings, total, workers)
+    if device == "host" and SPILLED in series.curves:
+        estimates |= _layers_between_spills(weighings, total, workers, series.curves[SPILLED])
+    else:
+        estimates |= _moving_layers(weighings, total, workers)
 
     layers = {}
     left = total.values
@@ -70,6 +77,46 @@ def _moving_layers(weighings: list[Weighing], total: Curve, workers: Floats) -> 
     emptied = np.where(dip > _DIP_SHARE * total.values, dip, 0)
     kept_share = 1 - emptied / np.maximum(sum(layers.values()), 1)
     return {layer: sizes * kept_share for layer, sizes in layers.items()}
+
+
+def _layers_between_spills(
+    weighings: list[Weighing], total: Curve, workers: Floats, spilled: Curve
+) -> dict[Layer, Floats]:
+    """Estimate the holders and the free space of a stage that spills.
+
+    A holder may be spilled many times between two weighings, so neither they nor its rate tell its size. But all else
+    in the process changes slowly. So the holders that are spilled share what the curve has on top of all else.
+    """
+    steps = total.steps
+    sizes = dict(_holders(weighings, with_spilled(total, spilled)))
+    names = [name for name in sizes if _lags_its_rate(weighings, name)] or list(sizes)
+    complete = [weighing for weighing in weighings if all(name in weighing.holders for name in names)]
+    if names and complete:
+        at = [weighing.step for weighing in complete]
+        all_else = [
+            each.sizes.get("process", 0.0) - sum(held.size for held in each.holders.values()) for each in complete
+        ]
+        unspilled = sum(size for name, size in sizes.items() if name not in names)
+        shared = total.values - workers - np.interp(steps, at, all_else) - unspilled
+        # One step's gain is added, so that holders that were weighed just after a spill have shares too.
+        weights = {
+            name: np.interp(steps, at, [each.holders[name].size + each.holders[name].rate for each in complete])
+            for name in names
+        }
+        in_all = np.maximum(sum(weights.values()), np.finfo(float).tiny)
+        sizes |= {name: shared * (weight / in_all) for name, weight in weights.items()}
+    layers = {Layer(name, "holder"): size for name, size in sizes.items()}
+    layers[Layer(_FREE)] = _interpolated(_weighed(weighings, "free"), steps)
+    return layers
+
+
+def _lags_its_rate(weighings: list[Weighing], name: str) -> bool:
+    """Tell whether a holder has gained far less from its first weighing to its last than its rate would have it."""
+    own = [weighing for weighing in weighings if name in weighing.holders]
+    first = own[0]
+    last = own[-1]
+    gained = last.holders[name].size - first.holders[name].size
+    return gained < _KEPT_SHARE * last.holders[name].rate * (last.step - first.step)
 
 
 def _holders(weighings: list[Weighing], total: Curve) -> Iterator[tuple[str, Floats]]:

@@ -6,20 +6,31 @@ const PART_COLOURS = {
   "parameters": "blue", "buffers": "olive", "gradients": "sky", "optimizer state": "green", "workers": "purple",
   "the rest": "grey", "allocator's free space": "sand", "outside the allocator": "faint",
 };
+const SWATCH_SHAPES = {limit: "dashed", spilled: "hatched"};
 const ROUTINE = ["checkpoint", "resume", "release", "skip"];
 const MARK_RADIUS = 9, DOT_RADIUS = 3.5, RUNG_HEIGHT = 18, AXIS_WIDTH = 64;
 const NEAR_LIMIT = 4;  // a limit further above the peak would press the curve flat
 const FORECAST_SHARE = 0.25;  // of the steps so far, by which the axis is extended
 const LEAST_DRAG = 6;
+const HATCH_PITCH = 8;
 
 function colourNames(lines) {
   let holders = 0, others = 0;
   return lines.map(({role, name}) => {
     if (role === "limit") return "red";
     if (role === "faint") return "grey";
+    if (role === "spilled") return "teal";
     if (role === "part") return PART_COLOURS[name];
     return role === "holder" ? HOLDER_COLOURS[holders++ % HOLDER_COLOURS.length] : PALETTE[others++ % PALETTE.length];
   });
+}
+
+// Solid colour is memory in use, so what is on disk is hatched.
+function hatching(name) {
+  const tile = element("canvas", {width: HATCH_PITCH, height: HATCH_PITCH}), context = tile.getContext("2d");
+  context.strokeStyle = colour(name);
+  context.stroke(new Path2D(`M0 ${HATCH_PITCH}L${HATCH_PITCH} 0`));
+  return context.createPattern(tile, "repeat");
 }
 
 // The index of the point that speaks for x, or -1 where the line has none.
@@ -63,6 +74,8 @@ class ChartPanel {
     Object.assign(this, {data, background, events, axis: data.axis ?? "step", names: colourNames(data.lines)});
     const [first, last] = zoom ? [zoom.first, zoom.last] : range;
     Object.assign(this.element.dataset, {chart: data.key, first, last});
+    this.isSpilled = data.lines[0]?.role === "spilled";
+    this.element.classList.toggle("spilled", this.isSpilled);
     this.title.textContent = this.canvas.ariaLabel = data.title;
     const heights = this.heights(), [low, high] = this.verticalRange(heights, first, last, showsLimit);
     const axis = (min, max) => ({
@@ -99,7 +112,7 @@ class ChartPanel {
   }
 
   verticalRange(heights, first, last, showsLimit) {
-    let low = this.data.isStacked ? 0 : Infinity, high = -Infinity;
+    let low = this.data.isStacked || this.isSpilled ? 0 : Infinity, high = -Infinity;
     this.limits = [];
     this.data.lines.forEach((line, index) => line.x.forEach((x, at) => {
       const y = heights[index][at], isOutside = (line.x[at + 1] ?? x) < first || (line.x[at - 1] ?? x) > last;
@@ -118,12 +131,12 @@ class ChartPanel {
     const drawn = lines.map((line, index) => ({
       data: line.x.map((x, at) => ({x, y: heights[index][at]})),
       borderColor: colour(this.names[index]),
-      backgroundColor: colour(this.names[index]) + (isStacked ? "cc" : ""),
+      backgroundColor: this.isSpilled ? hatching(this.names[index]) : colour(this.names[index]) + (isStacked ? "cc" : ""),
       borderWidth: isStacked ? 0 : line.role === "other" || line.role === "faint" ? 1 : 2,
       borderDash: line.role === "limit" ? [7, 4] : [],
       pointRadius: line.x.length === 1 ? 3 : 0,
       stepped: line.isHeld ? "before" : false,
-      fill: isStacked && (index ? "-1" : "origin"),
+      fill: (isStacked || this.isSpilled) && (index ? "-1" : "origin"),
     }));
     if (!forecast) return drawn;
     const data = forecast.x.map((x, at) => ({x, y: forecast.y[at]}));
@@ -136,7 +149,7 @@ class ChartPanel {
     const items = lines.flatMap(({role, name}, index) => {
       if (role === "faint") return [];
       const text = role === "limit" && limit ? `limit: ${formatSize(limit)}${limit > high ? ", far above" : ""}` : name;
-      return [[text, this.names[index], isStacked ? "block" : role === "limit" ? "dashed" : "line"]];
+      return [[text, this.names[index], isStacked ? "block" : SWATCH_SHAPES[role] ?? "line"]];
     });
     const faint = lines.length - items.length;
     if (faint) items.push([`${faint} more`, "grey", "line"]);

@@ -21,7 +21,7 @@ function colour(name) {
 
 const KIND_COLOURS = {
   leak: "red", stop: "ink", oom: "ink", growth: "orange", release: "green", checkpoint: "green", resume: "green",
-  fallback: "purple", restore: "purple",
+  fallback: "purple", restore: "purple", spill: "teal",
 };
 
 function kindColour(kind) {
