@@ -155,6 +155,7 @@ class Session:
         needs_look = self._observer.end_step(self._controller.calm_bands)
         if needs_look or not self._is_idle():
             self._decisions.decide("step")
+            self._series.note_spilled()
         elif self._observer.steps_run < self._ranks.due_at:
             self._publisher.record_curves()
             self._allow_calm_steps()
@@ -238,6 +239,7 @@ class Session:
         if not needs_look:
             return False
         self._decisions.decide("validation_batch", validation=progress())
+        self._series.note_spilled()
         reason = self._stopper.reason
         if reason is not None and reason.is_in_validation:
             return True
@@ -251,11 +253,13 @@ class Session:
         self._series.add_validation_batch()
         if needs_look and self._options.spill:
             self._decisions.decide("sanity_batch", validation=progress())
+            self._series.note_spilled()
 
     def end_cycle(self, *, is_epoch: bool) -> None:
         """Read and decide at the end of an epoch, or of a validation run."""
         self._observer.end_cycle(after_validation=not is_epoch)
         self._decisions.decide("epoch_end" if is_epoch else "validation_end")
+        self._series.note_spilled()
         self._series.end_cycle(is_epoch=is_epoch)
 
     # Saving and stopping

@@ -5,12 +5,14 @@ here are all C functions that keep it, and they are strung together by `map`, `c
 call then runs them all, with no bytecode between. The collector has to be off meanwhile, since it runs finalizers.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain, starmap
 from operator import ne
 from typing import Any
 
 from guardtrain.spill.native import WORDS, index_of
+
+_is_nothing = frozenset[bool]().__contains__  # a C function that is false of every result
 
 
 class Transaction:
@@ -37,15 +39,10 @@ class Transaction:
         """Write these words to these addresses."""
         self.steps.append(map(WORDS.__setitem__, list(map(index_of, words)), list(words.values())))
 
-    def include(self, transactions: list["Transaction"]) -> list[bool]:
-        """Run other transactions as one step, whatever becomes of each. The list then tells which ones gave up."""
-        gave_up: list[bool] = []
-        self.call(gave_up.extend, map(any, [transaction._results() for transaction in transactions]))
-        return gave_up
+    def attempt(self, other: "Transaction") -> None:
+        """Run another transaction as one step, and go on whatever becomes of it."""
+        self.steps.append(filter(_is_nothing, starmap(any, [(chain.from_iterable(other.steps),)])))
 
-    def run(self) -> bool:
-        """Run the steps, and return whether all of them ran."""
-        return not any(self._results())
-
-    def _results(self) -> Iterator[object]:
-        return chain.from_iterable(self.steps)
+    def run(self) -> None:
+        """Run the steps."""
+        any(chain.from_iterable(self.steps))

@@ -258,4 +258,3 @@ CAUSES: dict[str, Callable[[Finding], Words]] = {
     "native": _native,
     "unknown": _unknown,
 }
-TOO_BIG_ADVICE = "tmp"

@@ -12,7 +12,7 @@ from guardtrain.engine.event_log import EventLog
 from guardtrain.engine.observe.observer import Observer
 from guardtrain.engine.publish.contents import ContentsMeter
 from guardtrain.engine.training_loop import TrainingLoop
-from guardtrain.log.format.curves import main_tag, size_tag
+from guardtrain.log.format.curves import SPILLED, main_tag, size_tag
 from guardtrain.log.format.stage_log import EPOCH_END, SANITY_CHECK, TRAINING, VALIDATING
 from guardtrain.log.write.run_log import RunLog
 from guardtrain.policy.arrangement import TOP, named_rungs
@@ -35,6 +35,7 @@ class SeriesLog:
         self._has_phases = loop.stage == "fit" and loop.program.framework is not None  # a plain loop does not tell them
         self._contents = ContentsMeter(loop.program, observer)
         self._rung = ("eager", TOP)
+        self._spilled = 0
         self._has_spilled = False
         self._forecast_on: str | None = None
         if events.log is not None and observer.host is not None:
@@ -59,7 +60,7 @@ class SeriesLog:
         levels = {main_tag("host"): host.used / MIB} if host else {}
         if device is not None:
             levels[main_tag(device.device.type)] = device.allocated / MIB
-        self._events.write(RunLog.add_validation_batch, levels)
+        self._events.write(RunLog.add_validation_batch, levels | self._spilled_curve())
 
     def end_cycle(self, *, is_epoch: bool) -> None:
         """Log the end of an epoch, or of a validation run."""
@@ -77,13 +78,17 @@ class SeriesLog:
             sizes["memory/host/rss_mib"] = host.rss
             sizes["memory/host/workers_mib"] = host.workers
             sizes["memory/host/limit_mib"] = self._observer.readers[HOST].limit
-            self._has_spilled |= host.spilled > 0
-            if self._has_spilled:
-                sizes["memory/host/spilled_mib"] = host.spilled
         if device is not None and memory is not None:
             named = {"reserved": device.reserved, "peak": device.peak, "other": device.other, "limit": memory.limit}
             sizes |= {size_tag(device.device.type, name): size for name, size in named.items()}
-        return {tag: size / MIB for tag, size in sizes.items() if math.isfinite(size)}
+        return {tag: size / MIB for tag, size in sizes.items() if math.isfinite(size)} | self._spilled_curve()
+
+    def note_spilled(self) -> None:
+        """Log the curves that seldom change at once, if what is spilled has changed."""
+        host = self._observer.host
+        if host is not None and host.spilled != self._spilled:
+            self._spilled = host.spilled
+            self._events.write(RunLog.add_changed, self._events.step, self.slow_curves())
 
     def note_rung(self, ladder: Ladder, label: str) -> None:
         """Log the rung, if it has changed."""
@@ -113,6 +118,12 @@ class SeriesLog:
         if device != self._forecast_on:
             self._forecast_on = device
             self._events.write(RunLog.add_to_series, self._events.step, "forecast", device=device)
+
+    def _spilled_curve(self) -> dict[str, float]:
+        """Return the point of the curve of what is spilled, which begins with the first spill."""
+        spilled = self._observer.host.spilled if self._observer.host else 0
+        self._has_spilled |= spilled > 0
+        return {SPILLED: spilled / MIB} if self._has_spilled else {}
 
     def _enter(self, phase: str, validates_after: int | None = None) -> None:
         if not self._has_phases:
