@@ -115,6 +115,7 @@ class Finding:
         age: For how many steps its holder seems to have been filling.
         is_never_harmless: Whether it is a leak even before it has outlived an epoch, as a chain of graphs is.
         is_recountable: Whether a census can tell that it was given back, and that would make it harmless.
+        is_gathered: Whether the end of the epoch or the stage is presumed to empty its holder, or to hand it over.
         is_in_children: Whether it grows in child processes, which have a curve of their own.
         may_be_compile: Whether only a trial in eager can clear compilation.
         cause_once_cleared: The cause that it gets if a trial in eager clears compilation.
@@ -137,6 +138,7 @@ class Finding:
     age: float = math.inf
     is_never_harmless: bool = False
     is_recountable: bool = False
+    is_gathered: bool = False
     is_in_children: bool = False
     may_be_compile: bool = False
     cause_once_cleared: str | None = None

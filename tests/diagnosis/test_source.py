@@ -11,6 +11,7 @@ import pytest
 from guardtrain.diagnosis.census.holders import find_holders
 from guardtrain.diagnosis.program import Program
 from guardtrain.diagnosis.source.bounds import find_bound
+from guardtrain.diagnosis.source.emptying import is_emptied_by_hook, is_emptied_by_loop
 from guardtrain.diagnosis.source.uses import only_site, uses_of
 from guardtrain.sensing.resources import host
 
@@ -70,7 +71,10 @@ def holder_in(tmp_path, monkeypatch):
         holder = find_holders(before, after, host.SPEC)[0]
         uses = uses_of(holder)
         bound = find_bound(holder, uses, after.objects, holder.node.length)
-        return SimpleNamespace(name=holder.path.names[-1], bound=bound, site=only_site(holder, uses))
+        is_emptied = is_emptied_by_hook(holder, uses, ["on_train_epoch_end"]) or is_emptied_by_loop(holder, uses)
+        return SimpleNamespace(
+            name=holder.path.names[-1], bound=bound, site=only_site(holder, uses), is_emptied=is_emptied
+        )
 
     yield find
     del sys.modules["users_code"]
@@ -174,3 +178,37 @@ def step():
 @pytest.mark.parametrize("loop", ["column in model.columns.values()", "name, column in model.columns.items()"])
 def test_a_table_of_lists_that_are_trimmed_together_has_their_bound(loop, holder_in):
     assert holder_in(COLUMNS % loop).bound == 300
+
+
+WITH_HOOKS = """
+class Sub(Net):
+    def step(self):
+        self.predictions.append(item())
+    def {hook}(self):
+        {statement}
+    def summarize(self):
+        self.reset()
+    def reset(self):
+        self.predictions.clear()
+model = Sub()
+step = model.step
+"""
+
+
+@pytest.mark.parametrize(
+    ("hook", "statement", "is_emptied"),
+    [
+        ("on_train_epoch_end", "self.predictions = []", True),
+        ("on_train_epoch_end", "del self.predictions[:]", True),
+        ("on_train_epoch_end", "rows, self.predictions = self.predictions, []", True),
+        ("on_train_epoch_end", "self.summarize()", True),
+        ("on_train_epoch_end", "self.predictions = sorted(self.predictions)", False),
+        ("on_train_epoch_end", "self.predictions[0] = None", False),
+        ("on_train_epoch_end", "self.accuracy.reset()", False),
+        ("on_train_end", "self.predictions.clear()", False),
+        ("train_all", "for _ in range(3): self.predictions = []; guard.epoch_end()", True),
+        ("train_all", "for _ in range(3): self.predictions = []", False),
+    ],
+)
+def test_emptying_counts_only_where_an_epochs_end_leads_to_it(hook, statement, is_emptied, holder_in):
+    assert holder_in(WITH_HOOKS.format(hook=hook, statement=statement)).is_emptied is is_emptied

@@ -14,7 +14,7 @@ holder, that module's advice takes the place of the cause's.
 """
 
 from guardtrain.diagnosis.advice import library_holders
-from guardtrain.diagnosis.advice.causes import CAUSES
+from guardtrain.diagnosis.advice.causes import CAUSES, describe_gathered
 from guardtrain.diagnosis.advice.words import Words
 from guardtrain.policy.findings import Finding
 
@@ -43,5 +43,5 @@ def describe(finding: Finding) -> Words:
 def _describe_as(cause: str, finding: Finding) -> Words:
     if finding.is_sample_cache:
         return _SAMPLE_CACHE
-    words = CAUSES[cause](finding)
+    words = describe_gathered(finding) if finding.is_gathered else CAUSES[cause](finding)
     return words._replace(advice=library_holders.advice_for(finding) or words.advice)

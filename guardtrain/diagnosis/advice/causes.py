@@ -24,6 +24,29 @@ _RULED_OUT = {
 }
 
 SEGMENTS_ADVICE = "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to a few fixed shapes"
+TOO_BIG_ADVICE = (
+    "reduce each batch's output as it comes, use a metric that keeps sums, or write the outputs to disk. "
+    "Or give the job more memory"
+)
+
+
+def describe_gathered(finding: Finding) -> Words:
+    """Describe a holder that the end of the epoch or the stage empties or hands over, whatever its cause.
+
+    Details:
+        is_handed_over: Whether the caller is given what was gathered.
+        pins_graphs: Whether a metric's state keeps autograd graphs alive.
+    """
+    if finding.details.get("is_handed_over"):
+        return Words("each batch's output is gathered, to be returned at the end", TOO_BIG_ADVICE)
+    explanation = "outputs are gathered until the epoch ends"
+    advice = TOO_BIG_ADVICE
+    if finding.cause == "metric_state":
+        explanation = "a metric keeps every update until the epoch ends"
+        advice = "use a binned form (thresholds=), or a metric that keeps sums. Or give the job more memory"
+    if finding.cause == "autograd_graph" or finding.details.get("pins_graphs"):
+        return Words(f"{explanation}, with their autograd graphs", f"keep only detached tensors. Or {advice}")
+    return Words(explanation, advice)
 
 
 def _autograd_graph(finding: Finding) -> Words:

@@ -4,7 +4,7 @@ Each row has a test in tests/diagnosis/test_library_holders.py, which leaks thro
 """
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from guardtrain.policy.findings import Finding
 
@@ -13,17 +13,19 @@ class LibraryHolder(NamedTuple):
     """The advice for the holders that match a pattern.
 
     The pattern is searched for in a text made of the libraries' classes on the way to the holder, a space, and the
-    holder's full path.
+    holder's full path. A holder `is_handed_over` if the library gathers a stage's outputs in it, to return them.
     """
 
     pattern: str
     advice: str
+    is_handed_over: bool = False
 
 
 ROWS = {
     "predictions": LibraryHolder(
         r"\.predict_loop\._predictions",
         "Trainer.predict keeps every output. Pass return_predictions=False, and write them with a BasePredictionWriter",
+        is_handed_over=True,
     ),
     "async checkpoints": LibraryHolder(
         r"\.AsyncCheckpointIO\b",
@@ -72,6 +74,27 @@ ROWS = {
     ),
 }
 
+# For each of a Trainer's stages, the hooks that run between its epochs. A fit's validation hooks are not among them:
+# a holder that they empty does not grow for a whole epoch.
+_EPOCH_HOOKS = {
+    "fit": ("on_train_epoch_start", "on_train_epoch_end"),
+    "validate": ("on_validation_start", "on_validation_epoch_start", "on_validation_epoch_end", "on_validation_end"),
+    "test": ("on_test_start", "on_test_epoch_start", "on_test_epoch_end", "on_test_end"),
+    "predict": ("on_predict_start", "on_predict_epoch_start", "on_predict_epoch_end", "on_predict_end"),
+}
+
+
+def epoch_hooks(framework: Any) -> tuple[str, ...]:
+    """Return the names of the hooks that run between the epochs of a Trainer's present stage."""
+    stage = getattr(getattr(framework, "state", None), "fn", None)
+    return _EPOCH_HOOKS.get(getattr(stage, "value", ""), ())
+
+
+def is_handed_over(finding: Finding) -> bool:
+    """Tell whether a finding's holder is a library's own list of the outputs that a stage returns."""
+    row = _row_for(finding)
+    return row is not None and row.is_handed_over
+
 
 def advice_for(finding: Finding) -> str | None:
     """Return the advice for a holder that a library fills, or None for any other finding.
@@ -83,11 +106,17 @@ def advice_for(finding: Finding) -> str | None:
     """
     if finding.path is None or "classes" not in finding.details:
         return None
-    text = f"{finding.details['classes']} {finding.path}"
-    for row in ROWS.values():
-        if re.search(row.pattern, text):
-            return row.advice
+    row = _row_for(finding)
+    if finding.is_gathered:  # the other advice is for a holder that nothing empties
+        return row.advice if row and row.is_handed_over else None
+    if row:
+        return row.advice
     owner = finding.details.get("library_owner")
     if owner and not finding.details.get("is_attached") and finding.cause != "autograd_graph":
         return f"{owner} keeps this itself. Look for a way to close, reset or bound it, or make a new one now and then"
     return None
+
+
+def _row_for(finding: Finding) -> LibraryHolder | None:
+    text = f"{finding.details['classes']} {finding.path}"
+    return next((row for row in ROWS.values() if re.search(row.pattern, text)), None)

@@ -1,4 +1,4 @@
-"""From a holder to a finding: its cause, its bound, and whether a library fills it.
+"""From a holder to a finding: its cause, its bound, whether a library fills it, and whether it is gathered.
 
 Where a function takes `live`, that is the program's objects by id, from a census that has not let go of them yet.
 """
@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 
+from guardtrain.diagnosis.advice import library_holders
 from guardtrain.diagnosis.census.classes import class_mentions
 from guardtrain.diagnosis.census.holders import Holder
 from guardtrain.diagnosis.census.tensors import GRAPH_SHARE
 from guardtrain.diagnosis.source.bounds import filled_share, find_bound
+from guardtrain.diagnosis.source.emptying import is_emptied_by_hook, is_emptied_by_loop
 from guardtrain.diagnosis.source.files import package_of
 from guardtrain.diagnosis.source.uses import Use, is_filled_by_user
 from guardtrain.policy.findings import Finding
@@ -85,6 +87,17 @@ def with_owners(finding: Finding, holder: Holder, uses: list[Use], live: dict[in
         "is_attached": _is_attached_to_a_module(holder, live),
     }
     return replace(finding, details={**finding.details, **details})
+
+
+def with_gathering(finding: Finding, holder: Holder, uses: list[Use], framework: Any) -> Finding:
+    """Mark a finding from `with_owners` as gathered, if the end of the epoch or the stage should let go of it."""
+    if finding.is_never_harmless or finding.is_sample_cache:
+        return finding
+    if framework is None and is_emptied_by_loop(holder, uses):
+        return replace(finding, is_gathered=True, details={**finding.details, "is_in_plain_loop": True})
+    if library_holders.is_handed_over(finding):
+        return replace(finding, is_gathered=True, details={**finding.details, "is_handed_over": True})
+    return replace(finding, is_gathered=is_emptied_by_hook(holder, uses, library_holders.epoch_hooks(framework)))
 
 
 def _cause_of(holder: Holder, resource: ResourceSpec) -> tuple[str, dict[str, str | bool]]:

@@ -15,7 +15,7 @@ from guardtrain.diagnosis.census.holders import Holder
 from guardtrain.diagnosis.context import TRACED_STEPS, DiagnosisContext
 from guardtrain.diagnosis.line_tracing.stores import StoreLookout
 from guardtrain.diagnosis.line_tracing.tracer import trace_lines
-from guardtrain.diagnosis.probes.holder_findings import from_holder, room_until, with_bound, with_owners
+from guardtrain.diagnosis.probes.holder_findings import from_holder, room_until, with_bound, with_gathering, with_owners
 from guardtrain.diagnosis.source.files import Site, source_line
 from guardtrain.diagnosis.source.uses import filling_sites, only_site, uses_of
 from guardtrain.policy.findings import Finding
@@ -46,7 +46,8 @@ class Suspect:
         uses = uses_of(holder)
         finding = from_holder(holder, context.resource, steps)
         finding = with_bound(finding, holder, uses, live, context.resource)
-        self._finding = with_owners(finding, holder, uses, live)
+        finding = with_owners(finding, holder, uses, live)
+        self._finding = with_gathering(finding, holder, uses, context.program.framework)
         self._filling_sites = filling_sites(holder, uses)
         self.site_in_source = _site_of_cached_function(holder, live) or only_site(holder, uses)
         self._own_datasets_length = 0
@@ -61,7 +62,7 @@ class Suspect:
             samples = self._own_datasets_length or self._longest_datasets_length()
             if samples >= (self.holder.node.length or 0):
                 room = room_until(self.holder, self._context.resource, samples)
-                finding = replace(finding, remaining_bound=room, is_sample_cache=True)
+                finding = replace(finding, remaining_bound=room, is_sample_cache=True, is_gathered=False)
         if finding.rate > _UNTOUCHED_RATIO * growth_rate:
             finding = replace(finding, rate=growth_rate, bytes_per_step=None)
         return finding

@@ -62,15 +62,15 @@ class Function:
         return not is_local and self.enclosing.means_global(name)
 
 
-def functions_in_files_with(name: str) -> Iterator[Function]:
-    """Yield all the functions of each of the user's files that has the name in its text. Constructors are left out."""
+def functions_in_files_with(*names: str) -> Iterator[Function]:
+    """Yield all the functions of each of the user's files that has a name in its text. Constructors are left out."""
     lines_left = _MOST_LINES
     for filename, module in user_files().items():
         if lines_left <= 0:
             return
         lines = linecache.getlines(filename, module)  # through its loader, if it lies in a zip
         text = "".join(lines)
-        if name not in text:
+        if not any(name in text for name in names):
             continue
         lines_left -= len(lines)
         top_level = Function(module, filename)

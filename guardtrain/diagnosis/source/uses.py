@@ -11,7 +11,7 @@ FILLERS = {"append", "appendleft", "extend", "add", "insert", "update", "setdefa
 FILLERS |= {"heappush", "insort"}
 _TAKE_IT_AS_AN_ARGUMENT = ("heappush", "heappop", "heappushpop", "heapreplace", "insort")
 _LOOK_UPS = ("setdefault", "get")
-_MODEL_NAMES = {"model", "module", "pl_module", "lightning_module"}
+MODEL_NAMES = {"model", "module", "pl_module", "lightning_module"}
 
 _Mention = ast.Name | ast.Attribute
 
@@ -35,7 +35,7 @@ class Use:
         """Return the name of what an expression calls on the holder, as in ``x.pop()`` or ``heapq.heappop(x)``."""
         if not isinstance(node, ast.Call):
             return None
-        name = _last_name(node.func)
+        name = last_name(node.func)
         if name in _TAKE_IT_AS_AN_ARGUMENT:
             is_on_holder = bool(node.args) and self.is_holder(node.args[0])
         else:
@@ -59,7 +59,7 @@ class Use:
     def _fills(self, node: ast.AST, *, is_metric: bool) -> bool:
         if isinstance(node, ast.Call):
             is_on_entry = isinstance(node.func, ast.Attribute) and self._is_in_entry(node.func)
-            if self.method_called(node) in FILLERS or (is_on_entry and _last_name(node.func) in FILLERS):
+            if self.method_called(node) in FILLERS or (is_on_entry and last_name(node.func) in FILLERS):
                 return True
             return is_metric and self.is_holder(node.func)
         if isinstance(node, ast.Raise):  # a kept exception's traceback gets longer
@@ -138,7 +138,7 @@ def only_mention(name: str) -> Site | None:
 
 
 def _mentions(function: Function, name: str) -> list[_Mention]:
-    return [node for node in function.nodes if isinstance(node, _Mention) and _last_name(node) == name]
+    return [node for node in function.nodes if isinstance(node, _Mention) and last_name(node) == name]
 
 
 def _that_fill(holder: Holder, uses: list[Use]) -> list[Use]:
@@ -157,7 +157,7 @@ def _is_surely(holder: Holder, node: _Mention, function: Function) -> bool:
     if _is_on_self(node, function):
         return function.is_method_of(holder.owner)
     is_local = holder.scope is not None and not holder.scope.is_global
-    return not is_local and _last_name(node.value) in _names_of_owner(holder)
+    return not is_local and last_name(node.value) in _names_of_owner(holder)
 
 
 def _is_its_variable(holder: Holder, name: str, function: Function) -> bool:
@@ -178,7 +178,7 @@ def _names_of_owner(holder: Holder) -> set[str]:
         _, class_name = holder.owner.classes[0]
         names.add(class_name)
     if holder.path.root_kind == "model" and len(path_names) == 2:
-        names |= _MODEL_NAMES
+        names |= MODEL_NAMES
     return names
 
 
@@ -221,7 +221,8 @@ def _variables_set_by(assignments: list[ast.Assign]) -> set[str]:
     return {target.id for node in assignments for target in node.targets if isinstance(target, ast.Name)}
 
 
-def _last_name(node: ast.AST) -> str | None:
+def last_name(node: ast.AST) -> str | None:
+    """Return the name with which an expression ends, without any index."""
     while isinstance(node, ast.Subscript):
         node = node.value
     return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", None)

@@ -1,0 +1,82 @@
+"""Whether the user's source empties a holder when an epoch or a stage ends.
+
+Code that empties a holder proves little, since it may run only as training starts or ends, or never. So it counts only
+in a hook of the epoch's, in what such a hook calls, or beside a plain loop's call of `Guard.epoch_end`.
+"""
+
+import ast
+from collections.abc import Collection
+
+from guardtrain.diagnosis.census.holders import Holder
+from guardtrain.diagnosis.source.functions import Function, functions_in_files_with
+from guardtrain.diagnosis.source.uses import MODEL_NAMES, Use, last_name
+
+
+def is_emptied_by_hook(holder: Holder, uses: list[Use], hooks: Collection[str]) -> bool:
+    """Tell whether a function with one of these names empties the holder, or calls a function that does."""
+    sure = [use for use in uses if use.is_sure]
+    emptying = {use.function.name for use in sure if any(_empties(node, holder, use) for node in use.function.nodes)}
+    if not emptying or not hooks:
+        return False
+    if not emptying.isdisjoint(hooks):
+        return True
+    functions = list(functions_in_files_with(*hooks))
+    reached = set(hooks)
+    latest = set(hooks)
+    while latest:
+        callers = [function for function in functions if function.name in latest]
+        latest = {name for caller in callers for name in _called_on_the_way(holder, caller)} - reached
+        reached |= latest
+    return not emptying.isdisjoint(reached)
+
+
+def is_emptied_by_loop(holder: Holder, uses: list[Use]) -> bool:
+    """Tell whether a loop or a branch both empties the holder and calls `Guard.epoch_end`."""
+    for use in uses:
+        blocks = [node.body for node in use.function.nodes if isinstance(node, (ast.For, ast.While, ast.If))]
+        for block in blocks:
+            nodes = [statement.value if isinstance(statement, ast.Expr) else statement for statement in block]
+            ends_epoch = any(isinstance(node, ast.Call) and last_name(node.func) == "epoch_end" for node in nodes)
+            if use.is_sure and ends_epoch and any(_empties(node, holder, use) for node in nodes):
+                return True
+    return False
+
+
+def _called_on_the_way(holder: Holder, caller: Function) -> set[str]:
+    """Return the names of the functions that are called, and of the methods of objects that lead to the holder."""
+    receivers = {*holder.path.names, *MODEL_NAMES}
+    if any(map(caller.is_method_of, [*holder.trail, holder.node])):
+        receivers.add("self")
+    names = set()
+    for call in caller.find(ast.Call):
+        if isinstance(call.func, ast.Name):
+            names.add(call.func.id)
+        elif isinstance(call.func, ast.Attribute) and last_name(call.func.value) in receivers:
+            names.add(call.func.attr)
+    return names
+
+
+def _empties(node: ast.AST, holder: Holder, use: Use) -> bool:
+    """Tell whether a statement or a call clears the holder, deletes it, or puts a new one in its place."""
+    if isinstance(node, ast.Delete):
+        return any(_is_whole(target, holder, use) for target in node.targets)
+    if isinstance(node, ast.Assign):
+        return any(_replaces(target, node.value, holder, use) for target in node.targets)
+    if isinstance(node, ast.AnnAssign):
+        return node.value is not None and _replaces(node.target, node.value, holder, use)
+    method = use.method_called(node)
+    return method == "clear" or (method == "reset" and holder.node.is_metric)
+
+
+def _replaces(target: ast.expr, value: ast.expr, holder: Holder, use: Use) -> bool:
+    if isinstance(target, ast.Tuple) and isinstance(value, ast.Tuple):
+        return any(_replaces(*pair, holder, use) for pair in zip(target.elts, value.elts, strict=False))
+    return _is_whole(target, holder, use) and not any(map(use.is_holder, ast.walk(value)))
+
+
+def _is_whole(target: ast.expr, holder: Holder, use: Use) -> bool:
+    """Tell whether a target is all of the holder, as ``x`` and ``x[:]`` are, and not one of its entries."""
+    if not isinstance(target, ast.Subscript):
+        return use.is_holder(target)
+    is_an_entry_itself = holder.path.parts[-1].startswith("[")
+    return use.is_holder(target) and (is_an_entry_itself or ast.unparse(target.slice) == ":")
