@@ -7,7 +7,7 @@ import logging
 import math
 from dataclasses import replace
 
-from guardtrain.common.cards import Card, about, format_duration
+from guardtrain.common.cards import Card, about, format_count, format_duration
 from guardtrain.common.message import LoggedVerdict, Message, notice
 from guardtrain.common.sizes import format_size
 from guardtrain.compiling import cards as rung_cards
@@ -82,6 +82,8 @@ def render(report: reports.Report, now: Observation) -> Message:
         case reports.Leaking(account, "unconfirmed"):
             verb = "may be leaking (unconfirmed)"
             return _growth_message("leak", account, verb, _outlook(account, now), logging.INFO, verdict="unconfirmed")
+        case reports.TooBig():
+            return _too_big_message(report)
         case reports.Withdrawn(account, reason):
             where = f" in {account.finding.holder}" if account.finding.holder else ""
             text = f"{_WITHDRAWN_SINCE[reason].format(resource=_title(account))}, so the leak{where} is withdrawn."
@@ -130,6 +132,23 @@ def _rung_message(report: reports.Report) -> Message:
         case reports.NoRoomForEager():
             return rung_cards.no_room_for_eager()
     raise NotImplementedError(f"{report} has no words")
+
+
+def _too_big_message(report: reports.TooBig) -> Message:
+    account = report.account
+    spec = BY_NAME[account.resource]
+    room = f"{spec.describe_limit(account.reading)} leaves them {spec.format(report.room)}"
+    held = spec.format(report.held)
+    rate = spec.format(account.finding.rate)
+    if report.needs is None or report.steps_to_end is None:
+        headline = f"the gathered outputs may be too big for {_title(account)}. They take {held} so far, and {room}."
+        outlook = f"they grow {rate} a step, and the number of steps that are left is not known"
+    else:
+        needs = spec.format(report.needs)
+        headline = f"the gathered outputs are too big for {_title(account)}. They need about {needs}, and {room}."
+        steps = format_count(int(report.steps_to_end), "more step")
+        outlook = f"they take {held} so far, and grow {rate} a step for {steps}"
+    return Message("notice", Card.of(headline, finding_rows(account.finding, outlook)), diagnosis_of(account))
 
 
 def _recycling_message(report: reports.WorkersRecycled) -> Message:

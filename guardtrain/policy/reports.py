@@ -50,6 +50,24 @@ class Leaking(Report):
 
 
 @dataclass(frozen=True)
+class TooBig(Report):
+    """What is gathered until the end of an epoch or a stage will not fit until then.
+
+    Attributes:
+        held: What the holder has now.
+        needs: What it will have in the end, or None if the epoch has no known length.
+        room: What the limit leaves for it, `held` included.
+        steps_to_end: The steps until the epoch or the stage ends, if that is known.
+    """
+
+    account: Account
+    held: float
+    needs: float | None
+    room: float
+    steps_to_end: float | None
+
+
+@dataclass(frozen=True)
 class Withdrawn(Report):
     """The verdict on a finding no longer holds."""
 

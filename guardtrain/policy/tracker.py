@@ -9,7 +9,7 @@ A steady rise on a resource's curve opens a `Growth`. Every `move` here is a row
    its holders (leaks/epochs.py)? A costly answer is asked for with `Measure` or `Recount`, and the review then
    continues in `measured` or `recounted`.
 4. A growth that is not over is *pursued*: it goes `ON_TRIAL` if compilation is suspected (compiling/trials.py), its
-   findings are judged (leaks/verdicts.py), and it is diagnosed again once it has outgrown them.
+   findings are judged (leaks/verdicts.py, leaks/gathered.py), and it is diagnosed again once it has outgrown them.
 
 Where a fallback may follow, a growth is opened *early*, at a part of its threshold, so that its diagnosis is done by
 `max_growth`. Nothing is said of an early growth. What still grows after a cure is a new growth.
@@ -28,6 +28,7 @@ from guardtrain.policy.history import ResourceHistory
 from guardtrain.policy.leaks import levelling
 from guardtrain.policy.leaks.diagnosing import diagnosis_interval, has_room_to_diagnose, is_diagnosis_due
 from guardtrain.policy.leaks.epochs import Epochs
+from guardtrain.policy.leaks.gathered import GatheredHolders
 from guardtrain.policy.leaks.growth import FlatSpell, Growth
 from guardtrain.policy.leaks.states import State, Trigger
 from guardtrain.policy.leaks.verdicts import Verdicts
@@ -64,7 +65,8 @@ class GrowthTracker:
         self._rungs = rungs
         self._cures = cures
         self._children = children
-        self._verdicts = Verdicts(ignore, epochs)
+        self._gathered = GatheredHolders(epochs)
+        self._verdicts = Verdicts(ignore, epochs, self._gathered)
         self._trials = Trials(rungs, self._cure_by_rung)
         # Counted by resource and by whether the growth was early, so that a noisy kind cannot starve another.
         self._diagnoses_run: Counter[tuple[str, bool]] = Counter()
@@ -81,7 +83,7 @@ class GrowthTracker:
         return next((growth for growth in self.open.values() if growth.state is state), None)
 
     def is_leaking(self, resource: str) -> bool:
-        """Tell whether a resource's growth has a finding that is sure to be a leak."""
+        """Tell whether a resource's growth has a finding that is sure to be a leak, or is gathered and too big."""
         return resource in self.open and self._verdicts.is_sure_of(self.open[resource])
 
     def may_change_rung(self, now: Observation) -> bool:
@@ -167,6 +169,7 @@ class GrowthTracker:
         if result.reason == "epoch_ended":
             has_missed_some = None in gains.values()
             growth.note_survivors(survivors, retry_after=now.step if has_missed_some else None)
+            self._gathered.note_emptied(growth, emptied)
         growth.drop(emptied)
         yield from self._verdicts.withdraw(growth, emptied, result.reason)
         if growth.findings:
@@ -261,6 +264,7 @@ class GrowthTracker:
         """Give a verdict on each finding that is ready for one."""
         if growth.is_early:
             return
+        self._gathered.revise(growth, now)
         yield from self._verdicts.correct(growth)
         for finding in self._verdicts.undecided(growth):
             if finding.is_in_children and not self._confirm_in_children(growth, finding, now):
@@ -328,6 +332,7 @@ class GrowthTracker:
 
     def _take_in_findings(self, growth: Growth, now: Observation) -> Actions:
         """Report a growth's new findings, and start the first release that was shown to give memory back."""
+        self._gathered.revise(growth, now)
         yield from self._verdicts.correct(growth)
         yield from self._verdicts.log(growth)
         if growth.suspects:

@@ -1,6 +1,7 @@
 """Growth against leak, where a verdict needs what a real run reads and counts. tests/policy has the rest."""
 
 import logging
+import re
 from collections import deque
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 from guardtrain import MemoryGuard
-from tests.training import MIB, Model, block, fit, keep_a_block, kinds, used_now
+from tests.training import MIB, Model, batches, block, fit, keep_a_block, kinds, make_trainer, used_now
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
 RESULTS = []
@@ -61,6 +62,28 @@ class Clears(Model):
 
 def test_what_each_epoch_gives_back_is_no_leak():
     assert kinds(guarded(Clears(keep_a_block), steps=300, epoch=100)) == ["growth"]
+
+
+class Gathers(Clears):
+    def test_step(self, batch, batch_idx):
+        self.kept.append(block(0.5))
+
+    def on_test_epoch_end(self):
+        self.kept = []
+
+    def predict_step(self, batch, batch_idx):
+        return block(0.5)
+
+
+@pytest.mark.parametrize("stage", ["fit", "test", "predict"])
+def test_outputs_that_are_gathered_are_too_big_and_no_leak(stage):
+    guard = MemoryGuard(max_growth="12MiB", host_limit=used_now() + 60 * MIB, on_limit="warn")
+    getattr(make_trainer(guard, max_epochs=2), stage)(Gathers(keep_a_block), batches(200))
+    (card,) = [event for event in guard.events if "too big" in event.message]
+    needs = float(re.search(r"need about ([\d.]+) MiB", card.message)[1])
+    assert card.kind == "notice" and needs == pytest.approx(100, rel=0.1)
+    assert ("return_predictions=False" in card.diagnosis.advice) is (stage == "predict")
+    assert not any(word in event.message for event in guard.events for word in ("leak", "clear"))
 
 
 def test_only_the_holder_that_outlives_the_epoch_is_a_leak():

@@ -49,17 +49,18 @@ def test_a_clearing_whose_period_is_in_the_loop_is_a_bound_from_the_first_epoch(
     assert kinds(guard) == ["growth"]
 
 
-def test_growth_in_a_long_first_epoch_is_unconfirmed_until_the_epochs_end_withdraws_it():
+def test_what_the_loop_clears_beside_epoch_end_may_be_too_big_in_a_first_epoch_of_unknown_length():
     history = []
-    with Guard(make_model(), max_growth="12MiB") as guard:
+    options = {"host_limit": used_now() + 60 * MIB, "on_limit": "warn", "total_steps": 450}
+    with Guard(make_model(), max_growth="12MiB", **options) as guard:
         for _ in range(3):
-            for _ in range(100):
+            for _ in range(150):
                 history.append(block(0.5))
                 guard.step()
             history.clear()
             guard.epoch_end()
-    assert (kinds(guard), guard.diagnoses) == (["growth", "leak", "notice"], [])
-    assert "(unconfirmed)" in guard.events[1].message and "withdrawn" in guard.events[2].message
+    (card,) = [event for event in guard.events if "too big" in event.message]
+    assert "leak" not in kinds(guard) and "is not known" in card.message
 
 
 def test_an_epoch_end_that_is_only_written_does_not_hold_back_a_leak(timer=None):

@@ -1,5 +1,6 @@
 """What the ends of epochs say of a holder: a holder that each epoch empties is no leak."""
 
+import math
 from collections import deque
 
 from guardtrain.policy import thresholds
@@ -62,6 +63,21 @@ class Epochs:
             return False
         grew_before_oldest_entry = growth.first_step + growth.blocks(_UNDER_WAY_BLOCKS) < end
         return grew_before_oldest_entry or len(growth.findings) > 1
+
+    def awaits_recount(self, growth: Growth, now: Observation) -> bool:
+        """Tell whether an epoch has ended since a growth's diagnosis, and its holders have not been counted again."""
+        return growth.survivors is None and self._first_end_from(_diagnosed_at(growth, now)) is not None
+
+    def has_older_entries(self, growth: Growth, finding: Finding, now: Observation) -> bool:
+        """Tell whether a finding's holder, when diagnosed, was seen to have entries from an earlier epoch."""
+        return math.isfinite(finding.age) and not self._may_be_emptied(growth, finding, now)
+
+    def steps_of_filling(self, growth: Growth, finding: Finding, now: Observation) -> float:
+        """Return for how many steps of this epoch a finding's holder has been filling."""
+        has_age = math.isfinite(finding.age)
+        steps = finding.age + growth.since_diagnosis if has_age else now.step + 1 - growth.first_step
+        end = self._last_end_before(now.step)
+        return steps if end is None else min(steps, now.step - end)
 
     def _may_be_emptied(self, growth: Growth, finding: Finding, now: Observation) -> bool:
         """Tell whether a finding has a holder that, when diagnosed, had no entries from an earlier epoch."""

@@ -216,6 +216,10 @@ class Growth:
         dropped = list(findings)
         self.findings = tuple(finding for finding in self.findings if finding not in dropped)
 
+    def set_gathered(self, finding: Finding, *, is_gathered: bool) -> None:
+        revised = replace(finding, is_gathered=is_gathered)
+        self.findings = tuple(revised if known is finding else known for known in self.findings)
+
     def begin_flat_spell(self, allocated: float) -> None:
         self.flat_spell = FlatSpell(self.history.count, allocated)
 

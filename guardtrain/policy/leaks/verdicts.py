@@ -7,9 +7,10 @@ from typing import NamedTuple
 from guardtrain.policy import thresholds
 from guardtrain.policy.findings import Finding
 from guardtrain.policy.leaks.epochs import Epochs
+from guardtrain.policy.leaks.gathered import GatheredHolders
 from guardtrain.policy.leaks.growth import Growth, Key
 from guardtrain.policy.observations import Observation
-from guardtrain.policy.reports import Growing, Leaking, Verdict, WithdrawalReason, Withdrawn
+from guardtrain.policy.reports import Growing, Leaking, TooBig, Verdict, WithdrawalReason, Withdrawn
 from guardtrain.policy.trend.still_growing import Trend, still_growing, trend
 
 # A growth takes nine blocks to show. After twice as many more, a cache of kernels has slowed and a leak has not.
@@ -65,12 +66,14 @@ class Verdicts:
     The record outlasts a growth, since the same holder may be diagnosed again.
     """
 
-    def __init__(self, ignore: tuple[str, ...], epochs: Epochs) -> None:
+    def __init__(self, ignore: tuple[str, ...], epochs: Epochs, gathered: GatheredHolders) -> None:
         self._ignore = ignore
         self._epochs = epochs
+        self._gathered = gathered
         self._logged: set[Key] = set()
         self._declared: dict[Key, _Declared] = {}
         self._proven: set[Key] = set()
+        self._pressing: set[Key] = set()  # these would be leaks, if they were not gathered
 
     def log(self, growth: Growth) -> Iterator[Growing]:
         """Report each of the growth's findings that has not been reported before."""
@@ -81,7 +84,9 @@ class Verdicts:
                 yield Growing(growth.account(finding))
 
     def is_sure_of(self, growth: Growth) -> bool:
-        """Tell whether any of the growth's findings has been declared a leak."""
+        """Tell whether any of the growth's findings has been declared a leak, or meets the limit just as one does."""
+        if not self._pressing.isdisjoint(map(growth.key, growth.findings)):
+            return True
         return any(self._verdict_on(growth, finding) == "leak" for finding in growth.findings)
 
     def undecided(self, growth: Growth) -> list[Finding]:
@@ -95,7 +100,7 @@ class Verdicts:
             return findings
         return [finding for finding in findings if not finding.may_be_kernel_cache]
 
-    def declare(self, growth: Growth, finding: Finding, now: Observation) -> Iterator[Leaking]:
+    def declare(self, growth: Growth, finding: Finding, now: Observation) -> Iterator[Leaking | TooBig]:
         """Judge a finding, and report the verdict if it is new."""
         room = growth.history.reading.room
         steps_left = growth.forecast().steps_left
@@ -105,8 +110,9 @@ class Verdicts:
         # A cache of samples pays only if they are read again.
         is_wasted = finding.is_sample_cache and next_epoch == math.inf and not self._epochs.has_any_ended
         fits = finding.remaining_bound < room and not is_wasted
+        is_excused = fits or finding.is_ignored(self._ignore)
         verdict = judge(
-            is_excused=fits or finding.is_ignored(self._ignore),
+            is_excused=is_excused,
             is_never_harmless=finding.is_never_harmless,
             has_holder=finding.path is not None and not finding.is_sample_cache,
             outlived_epoch=self._epochs.outlived(growth, finding, now),
@@ -114,6 +120,13 @@ class Verdicts:
             steps_to_next_epoch=None if self._epochs.awaits_proof(growth, finding, now) else next_epoch,
             steps_to_go=now.schedule.steps_to_go,
         )
+        if finding.is_gathered and not is_excused:
+            if verdict == "leak":
+                self._pressing.add(growth.key(finding))
+            yield from self._gathered.check_size(growth, finding, now)
+            # What is handed over is never emptied, and may be kept by mistake. That is worth a hint while it fits.
+            if not (finding.details.get("is_handed_over") and self._gathered.surely_fits(growth, finding, now)):
+                return
         earlier = self._verdict_on(growth, finding)
         if verdict is not None and verdict != earlier:
             self._declared[growth.key(finding)] = _Declared(growth.resource, finding, verdict)
@@ -122,6 +135,7 @@ class Verdicts:
     def withdraw(self, growth: Growth, findings: Iterable[Finding], reason: WithdrawalReason) -> Iterator[Withdrawn]:
         """Withdraw the verdicts on those of the findings that have one."""
         for finding in findings:
+            self._pressing.discard(growth.key(finding))
             if declared := self._declared.pop(growth.key(finding), None):
                 yield Withdrawn(growth.account(declared.finding, is_over=True), reason)
 
