@@ -64,7 +64,8 @@ def _culprit(action: ExplainOutOfMemory) -> tuple[str, Rows]:
     rows = finding_rows(action.account.finding) if action.account else []
     if action.culprit == "leak":
         effect = "filled it" if action.has_filled_it else f"had taken {format_size(action.grown)} of it"
-        return f"a leak of {format_size(action.rate)} a step {effect}", rows
+        what = "outputs" if action.account and action.account.finding.is_gathered else "a leak"
+        return f"{what} of {format_size(action.rate)} a step {effect}", rows
     if action.culprit == "validation":
         advice = "keep less from each validation batch, or update a metric instead"
         return f"the validation run had kept {format_size(action.grown)}", rows or [("Fix", advice)]

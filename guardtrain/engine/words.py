@@ -184,7 +184,9 @@ def _outlook(account: Account, now: Observation) -> str | None:
     steps = account.steps_left
     if math.isinf(steps):
         return "its holder is bounded, and fits" if account.is_bounded else None
-    when = f"{BY_NAME[account.resource].describe_limit(account.reading)} in about {about(steps)} steps"
+    limit = BY_NAME[account.resource].describe_limit(account.reading)
+    with_disk = ", counting the disk," if account.reading.spilled else ""
+    when = f"{limit}{with_disk} in about {about(steps)} steps"
     if now.seconds_a_step:
         when += f" ({format_duration(steps * now.seconds_a_step)})"
     if now.schedule.steps_to_go is not None and steps > now.schedule.steps_to_go:

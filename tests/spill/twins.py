@@ -175,7 +175,7 @@ class World(Keeper):
         entry = self.dice.choice(self.kept)
         factor = self.dice.choice([0.5, 1.5, 3])
         if isinstance(value := unwrap(entry), torch.Tensor):
-            if value._base is None and torch._C._storage_Use_Count(value.untyped_storage()._cdata) == 2:
+            if value._use_count() == 1 and torch._C._storage_Use_Count(value.untyped_storage()._cdata) == 2:
                 count = value.numel()
                 if value.untyped_storage().resizable() and value.is_contiguous() and not value.is_inference():
                     value.resize_(int(factor * count))[count:] = 1

@@ -80,4 +80,4 @@ def _steps_of_room(growth: Growth) -> float:
     """Return the steps that fit under the limit itself, with no remedy. They are negative once it is passed."""
     reading = growth.history.reading
     rate = growth.forecast().rate
-    return (reading.room - reading.swing) / rate if rate > 0 else math.inf
+    return (reading.room - reading.spilled - reading.swing) / rate if rate > 0 else math.inf
