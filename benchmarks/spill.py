@@ -61,7 +61,7 @@ def speed(kind: str, size: int) -> None:
     print(
         f"{kind:6} {size // KIB:5} KiB: {spilling:4.0f} MiB/s (first {first:4.0f}, last {last:4.0f}), "
         f"{spilling / synced:.2f} of a synced write, {spilling / cached:.2f} of a write to the page cache; "
-        f"{SPILLS * mib:,} MiB in {len(spill_files()):,} mappings",
+        f"{SPILLS * mib:,} MiB in {len(spill_files(folder)):,} mappings",
         flush=True,
     )
 
@@ -128,7 +128,8 @@ def main(parts: list[str]) -> int:
         speed("tensor", 4 * KIB)
     jobs = [("tensor", 2 * MIB, "c"), ("array", 64 * KIB, "c"), ("lent", 256 * KIB, "c"), ("tensor", 16 * KIB, "c")]
     jobs += [(kind, size, malloc) for malloc in ("jemalloc", "tcmalloc_minimal") for kind, size, _ in jobs[:2]]
-    return not all([under_a_cap(*job) for job in jobs]) if "cap" in parts else 0
+    finished = [under_a_cap(*job) for job in jobs] if "cap" in parts else []
+    return finished.count(False)
 
 
 if __name__ == "__main__":

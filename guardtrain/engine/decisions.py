@@ -26,7 +26,6 @@ from guardtrain.policy.observations import (
 )
 from guardtrain.policy.reports import CuredByRung, Report
 from guardtrain.remedies.release import Releaser
-from guardtrain.spill.spiller import Spiller
 
 
 class Decisions:
@@ -61,7 +60,7 @@ class Decisions:
         self._events = events
         self._faults = events.faults
         self._releaser = Releaser(observer.read_again)
-        self._spiller = Spiller(loop.program, spill_folder)
+        self._spill_folder = spill_folder
         self.last_save = ResumePoint(None, [])
 
     def decide(
@@ -109,7 +108,7 @@ class Decisions:
                 keeps_streams = self._loop.recycle()  # not isolated: the job cannot continue after half of it
                 return Recycled(self._observer.read_new_workers(), keeps_streams)
             case actions.Spill():
-                outcome = self._faults.isolate(Feature.SPILLING, self._spiller.spill, action) or SpillOutcome()
+                outcome = self._faults.isolate(Feature.SPILLING, self._spill, action) or SpillOutcome()
                 return Spilled(self._observer.read_after_spill(is_validating=now.validation is not None), outcome)
             case actions.SetRung():
                 self._fallback.ask_for(action)
@@ -132,6 +131,11 @@ class Decisions:
             case _:
                 return self._diagnoser.perform(action)
         return None
+
+    def _spill(self, action: actions.Spill) -> SpillOutcome:
+        from guardtrain.spill.spiller import spill  # it loads only on Linux, and few jobs need it
+
+        return spill(self._loop.program, action, self._spill_folder)
 
     def _write_bug_report(self, cure: CuredByRung, step: int) -> str:
         loop = self._loop

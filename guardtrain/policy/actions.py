@@ -78,11 +78,13 @@ class Spill:
 
     Attributes:
         grown: What the host has gained since the last spill.
-        may_search: Whether to look for other holders, if these have much less than that.
+        expected: How much of that is expected to move. With much less, the search goes further.
+        may_search: Whether it may then go on to other holders.
     """
 
     paths: tuple[HolderPath, ...]
     grown: float
+    expected: float
     may_search: bool
 
 

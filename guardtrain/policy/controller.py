@@ -252,7 +252,7 @@ class Controller:
             growth = self._tracker.counted.get(history.name)
             is_leak = self._tracker.is_leaking(self._diagnosed_as(history.name))
             reason, urgent_rise, rate = self._limits.check(history, growth, now, is_leak=is_leak)
-            pace = Pace.of_steps(history, rate, now)
+            pace = Pace.of_steps(history, rate, now, is_leak=is_leak)
             is_spill_due = self._is_spill_due(history, pace, now, must_stop=reason is not None)
             if history.name == HOST and self._should_recycle(now, must_stop=reason is not None or is_spill_due):
                 self._tracker.are_reviews_paused = True

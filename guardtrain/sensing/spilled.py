@@ -1,19 +1,27 @@
 """The count of what this process has in spill files. It outlasts a run, as the spilled objects do."""
 
-_BY_HOLDER: dict[str, int] = {}
+from collections import Counter, deque
 
+# A holder's name, and the size of a file that has come or, if negative, gone. Any thread may append to it, from C too.
+CHANGES: deque[tuple[str, int]] = deque()
 
-def add(holder: str, size: int) -> None:
-    """Count the bytes of a new file, or with a negative size those of one that has gone. Any thread may call it."""
-    _BY_HOLDER.setdefault(holder, 0)
-    _BY_HOLDER[holder] += size  # no call comes between the read and the write, so neither does another thread
+_BY_HOLDER: Counter[str] = Counter()
 
 
 def of_holder(holder: str) -> int:
     """Return the bytes on disk that came from the holder of that name."""
-    return _BY_HOLDER.get(holder, 0)
+    _take_in_changes()
+    return _BY_HOLDER[holder]
 
 
 def total() -> int:
     """Return all bytes on disk."""
+    if CHANGES:
+        _take_in_changes()
     return sum(_BY_HOLDER.values())
+
+
+def _take_in_changes() -> None:
+    while CHANGES:
+        holder, size = CHANGES.popleft()
+        _BY_HOLDER[holder] += size

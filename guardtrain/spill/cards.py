@@ -38,7 +38,7 @@ def cannot_spill(report: CannotSpill) -> Message:
     outcome = report.outcome
     if outcome.failure:
         return notice(f"nothing more can be moved to disk: {outcome.failure}. Nothing is lost.")
-    why = "something else is using them, such as a thread, a memoryview or another library"
+    why = "they are shared, pinned or borrowed, or something else is using them, such as a thread or a memoryview"
     if outcome.address_line:
         why = f"small ones would change their address, and {outcome.address_line} takes addresses. Or {why}"
     return notice(f"{format_size(outcome.stayed)} of tensors or arrays cannot be moved to disk: {why}.")

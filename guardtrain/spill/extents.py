@@ -11,7 +11,7 @@ through its handler. So it goes at once with the last of them, in whatever threa
 import ctypes
 import mmap
 import os
-import sys
+import weakref
 from collections.abc import Callable
 from ctypes import c_size_t, c_void_p, py_object
 from typing import Any
@@ -22,8 +22,12 @@ import torch
 from guardtrain import torch_internals as internals
 from guardtrain.sensing import spilled
 from guardtrain.spill import layout, native
+from guardtrain.spill.transaction import Transaction
 
-IN_USE: set[int] = set()  # the contexts of spilled storages, and the handlers of spilled arrays
+IN_USE: set[int] = set()  # the contexts of spilled storages, and the handlers or bases of spilled arrays
+
+_WATCHERS: list[weakref.ref["Extent"]] = []
+native.add_reference(_WATCHERS)  # buffers may outlive this module, as the interpreter ends
 
 _REALLOC = ctypes.CFUNCTYPE(c_void_p, py_object, c_void_p, c_size_t)(
     lambda extent, address, size: extent.resize(address, size)
@@ -35,16 +39,10 @@ class Extent(layout.Handler):
     """One mapped file. It is also the NumPy handler of the arrays in it, whose `free` drops a reference to it.
 
     Attributes:
-        address: Where the file is mapped.
+        address: Where the file is mapped at first.
         size: The size of the file.
-        readable: The addresses of its buffers. One that has stayed in place begins and ends beyond the mapping.
-        free_original: Frees the allocation over which the file is mapped, if a buffer has stayed in place.
         capsule: What an array has as its handler.
     """
-
-    size = 0
-    free_original: Callable[[], object] | None = None
-    _is_finalizing = staticmethod(sys.is_finalizing)  # the module's globals may be gone by then
 
     def __init__(self, holder: str, descriptor: int, size: int) -> None:
         """Map a file that has been written.
@@ -58,15 +56,15 @@ class Extent(layout.Handler):
         self.realloc = ctypes.cast(_REALLOC, c_void_p)
         self.free = ctypes.cast(native.drop_reference, c_void_p)
         self.capsule = native.new_capsule(ctypes.addressof(self), layout.HANDLER_NAME, None)
-        self._holder = holder
-        self._marks = {id(self.capsule)}
+        self._marks = {id(self), id(self.capsule)}
         self._resized: dict[int, Any] = {}
         self.address: int = native.map_memory(None, size, native.READ_AND_WRITE, mmap.MAP_PRIVATE, descriptor, 0)
         if self.address == native.MAP_FAILED:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        self.readable = range(self.address, self.address + size)
+        self._readable = range(self.address, self.address + size)  # where its buffers lie
         self.size = size
-        spilled.add(holder, size)
+        spilled.CHANGES.append((holder, size))
+        self._arrange_for_end(holder)
         IN_USE.update(self._marks)
 
     def as_storage(self) -> torch.UntypedStorage:
@@ -84,22 +82,36 @@ class Extent(layout.Handler):
             return None
         earlier = self._resized.pop(address, None)
         # NumPy does not tell the old size, and fills with zeros what lies beyond it.
-        readable = self.readable.stop - address if earlier is None else earlier.size
+        readable = self._readable.stop - address if earlier is None else earlier.size
         ctypes.memmove(memory.ctypes.data, address, min(size, readable))
         self._resized[memory.ctypes.data] = memory
         return int(memory.ctypes.data)
 
-    def __del__(self) -> None:
-        if not self.size or self._is_finalizing():
-            return
-        IN_USE.difference_update(self._marks)
-        spilled.add(self._holder, -self.size)
-        if self.free_original is None:
-            native.unmap(self.address, self.size)
-            return
+    def lie_over(self, switch: Transaction, buffer: range, first_page: int, free: Callable[[], None]) -> None:
+        """Add the steps that move the mapping over a buffer's own pages. `free` then waits for this extent's end."""
+        size = self.size
         # An allocator relies on its pages being anonymous: jemalloc takes those that it has purged for zeros.
         flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | native.MAP_FIXED
-        if native.map_memory(self.address, self.size, native.READ_AND_WRITE, flags, -1, 0) == self.address:
-            self.free_original()
-        else:
-            native.add_reference(self.free_original)  # so that the allocator never has them back
+        giving_back = Transaction()
+        giving_back.expect(first_page, native.map_memory, first_page, size, native.READ_AND_WRITE, flags, -1, 0)
+        giving_back.call(free)
+        giving_back.call(native.drop_reference, id(free))
+        switch.expect(first_page, native.move_mapping, self.address, size, size, native.MREMAP_TO_ADDRESS, first_page)
+        switch.call(native.add_reference, free)  # so that it never has them back otherwise
+        switch.call(self._unmapping.steps.__setitem__, slice(None), giving_back.steps)
+        switch.call(setattr, self, "_readable", buffer)
+
+    def _arrange_for_end(self, holder: str) -> None:
+        """Prepare the steps that run as this extent is freed. They are C, in which Ctrl-C cannot be raised and lost."""
+        self._unmapping = Transaction()
+        self._unmapping.expect(0, native.unmap, self.address, self.size)
+        ending = Transaction()
+        ending.call(IN_USE.difference_update, self._marks)
+        ending.call(spilled.CHANGES.append, (holder, -self.size))
+        ending.attempt(self._unmapping)
+        _WATCHERS.append(weakref.ref(self, ending.as_callback()))
+
+
+def forget_freed() -> None:
+    """Drop what is left of the extents that have been freed."""
+    _WATCHERS[:] = [watcher for watcher in _WATCHERS if watcher() is not None]

@@ -31,7 +31,9 @@ _LENDER = 8
 _LENDERS_FUNCTION = 32
 # Offsets in a PyArrayObject
 ARRAY_DATA = 16
+ARRAY_BASE = 48
 ARRAY_HANDLER = 88
+BYTES_DATA = bytes.__basicsize__ - 1  # in a bytes object
 
 HANDLER_NAME = b"mem_handler"  # of the capsule around a handler
 
@@ -82,7 +84,9 @@ def marks() -> Marks:
     is_usual_build = object.__basicsize__ == 16 and not sysconfig.get_config_var("Py_GIL_DISABLED")
     _expect(sys.implementation.name == "cpython" and is_usual_build, "this build of Python")
     array = np.empty(3)
-    _expect(word_at(id(array) + ARRAY_DATA) == array.ctypes.data, f"NumPy {np.__version__}")
+    view = array[:]
+    found = [word_at(id(view) + offset) for offset in (ARRAY_DATA, ARRAY_BASE)]
+    _expect(found == [array.ctypes.data, id(array)], f"NumPy {np.__version__}")
     capsule = word_at(id(array) + ARRAY_HANDLER)
     handler = Handler.from_address(native.capsule_pointer(capsule, HANDLER_NAME))
     _expect(handler.name == b"default_allocator", f"NumPy's allocator {handler.name.decode()}")
@@ -95,12 +99,14 @@ def marks() -> Marks:
     counts = [count_in(word_at(owner + USE_COUNT)) for owner in (internals.tensor_id(tensor), address)]
     expected = [storage.data_ptr(), storage.data_ptr(), storage.nbytes()]
     _expect(found == expected and counts == [1, 2], f"torch {torch.__version__}")
+    kept_by_torch = count_in(word_at(id(storage))) - 1  # one is the variable's
+    _expect(kept_by_torch in (0, 1), "Python under this debugger")
     return Marks(
         usual_deleter=word_at(address + STORAGE_DELETER),
         lent=_mark_of_lending(array),
         usual_handler=capsule,
         free_array=functools.partial(free, handler.context),
-        kept_by_torch=count_in(word_at(id(storage))) - 1,  # one is the variable's
+        kept_by_torch=kept_by_torch,
     )
 
 

@@ -17,12 +17,12 @@ from typing import IO
 from guardtrain.common.sizes import MIB
 from guardtrain.sensing import spilled
 from guardtrain.sensing.process import PROC
-from guardtrain.spill.buffers import Buffer, is_registered_with_a_device
+from guardtrain.spill.buffers import Buffer, Proof, is_registered_with_a_device
 from guardtrain.spill.disk import Disk, NoDisk
-from guardtrain.spill.extents import Extent
+from guardtrain.spill.extents import Extent, forget_freed
 from guardtrain.spill.native import PAGE
 from guardtrain.spill.plans import Plan
-from guardtrain.spill.switch import switch_over, unused_among
+from guardtrain.spill.switch import prove_unused, switch_over
 
 _LEAST_IN_PLACE_BYTES = MIB  # a file for each smaller buffer would be slow
 _IN_PLACE_SHARE = 1 / 8  # of the kernel's limit on mappings: beyond it, large buffers are packed too
@@ -45,6 +45,7 @@ class Mover:
         self.moved: Counter[str] = Counter()
         self._disk = disk
         self._may_pack = may_pack
+        forget_freed()
         with open(f"{PROC}/sys/vm/max_map_count", "rb") as file:
             self._most_mappings = int(file.read())
         with open(f"{PROC}/self/maps", "rb") as file:
@@ -62,14 +63,15 @@ class Mover:
             OSError: If the disk fails. What has not been moved is as it was.
             NoDisk: If the disk or the kernel has no room for more.
         """
-        plans = self._plan([buffer for buffer in unused_among(buffers) if not is_registered_with_a_device(buffer)])
+        proofs = prove_unused(buffers)
+        plans = self._plan([buffer for buffer in proofs if not is_registered_with_a_device(buffer)])
         spare = self._disk.spare()
         fitting = []
         for plan in plans:
             spare -= plan.size + PAGE
             if spare >= 0:
                 fitting.append(plan)
-        moved = self._carry_out(fitting)
+        moved = self._carry_out(fitting, proofs)
         if len(fitting) < len(plans):
             raise NoDisk(f"the disk of {self._disk.folder} is down to a tenth free")
         return [buffer for buffer in buffers if buffer not in moved]
@@ -95,7 +97,7 @@ class Mover:
                 plan.pack(buffer)
         return plans
 
-    def _carry_out(self, plans: list[Plan]) -> set[Buffer]:
+    def _carry_out(self, plans: list[Plan], proofs: dict[Buffer, Proof]) -> set[Buffer]:
         if not plans:
             return set()
         os.makedirs(self._disk.folder, exist_ok=True)
@@ -111,7 +113,7 @@ class Mover:
             for plan, file in written:
                 os.fdatasync(file.fileno())  # a full or failing disk may tell only now
                 mapped.append((plan, Extent(plan.holder, file.fileno(), plan.size)))
-            moved = switch_over(mapped)
+            moved = switch_over(mapped, proofs)
         for buffer in moved:
             self.moved[buffer.holder] += buffer.size
         return set(moved)

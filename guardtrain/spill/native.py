@@ -52,6 +52,6 @@ move_mapping = _function("mremap", c_void_p, c_void_p, c_size_t, c_size_t, c_int
 advise = _function("madvise", None, c_void_p, c_size_t, c_int)
 compare = _function("memcmp", c_int, c_void_p, c_void_p, c_size_t)
 add_reference = _function("Py_IncRef", None, py_object)
-drop_reference = _function("Py_DecRef", None, py_object)
+drop_reference = _function("Py_DecRef", None, c_void_p)  # it takes an id
 new_capsule = _function("PyCapsule_New", py_object, c_void_p, ctypes.c_char_p, c_void_p)
 capsule_pointer = _function("PyCapsule_GetPointer", c_void_p, c_void_p, ctypes.c_char_p)

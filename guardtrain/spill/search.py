@@ -9,9 +9,11 @@ import contextlib
 import enum
 import functools
 import gc
+import math
 import types
 from collections.abc import Iterable
 from itertools import islice
+from threading import Thread
 from typing import Any
 
 import torch
@@ -20,28 +22,29 @@ from guardtrain import torch_internals as internals
 from guardtrain.common.sizes import MIB
 from guardtrain.diagnosis.census.classes import ClassLayout
 from guardtrain.diagnosis.census.tensors import MOST_GRAPH_NODES, saved_by
-from guardtrain.spill.buffers import MEMBER_TYPES, Buffer, allocation_of, is_spilled, way_to_owner
+from guardtrain.spill.buffers import MEMBER_TYPES, Buffer, allocation_of, host_bytes_of, is_spilled, way_to_owner
 from guardtrain.spill.mover import Mover
 from guardtrain.spill.native import count_in, word_at
 from guardtrain.spill.references import LONG, Place, is_long, newest_first
 
 _LEAST_BYTES = 256  # a smaller buffer takes less than the objects around it, which cannot move
-_BATCH_BUFFERS = 2048  # their records take about 5 MiB
+_BATCH_RECORDS = 2048  # references that are noted, which take up to 5 MiB
+_BYTES_A_RECORD = 512  # a buffer with more views than it has such parts takes less than they do
+_FREE_RECORDS = 16  # that any buffer may have
 _BATCH_BYTES = 32 * MIB  # enough to keep a disk busy, and compared in some 10 ms while no thread runs
-_MOST_WAITING = 4 * _BATCH_BUFFERS
+_MOST_WAITING = 4 * _BATCH_RECORDS  # the records of buffers that wait for more of their references to be found
 _WAITING_SHARE = 1 / 8  # of what has moved: less is the last batch or two, which the loop still has
 _DULL_ENTRIES = 2 * LONG  # in a row, after which the older ones are taken to have nothing new either
 _LEAST_VISITS = 200_000  # a fifth of a second of looking for other references
 _VISITS_A_BUFFER = 16
 _MOST_NESTED = 16  # long containers within each other
 
-# These C types only refer to objects, and never into their bytes.
+# These C types only refer to objects, and never into their bytes. A partial is not one: it lends its arguments.
 _PLAIN_TYPES = (
     types.SimpleNamespace,
     types.FunctionType,
     types.MethodType,
     types.CellType,
-    functools.partial,
     type(functools.cache(id)),
 )
 
@@ -77,16 +80,19 @@ class Search:
         self._buffers: dict[int, Buffer] = {}  # those that have been found and not moved, by the id of their owner
         self._batch: list[Buffer] = []
         self._batch_bytes = 0
+        self._batch_records = 0
+        self._crowded: set[int] = set()  # the owners of buffers that have too many views to keep track of
         self._found = 0
-        self._may_look_elsewhere = True
+        self._waiting_share = _WAITING_SHARE
         self._holder: str | None = None  # None while it only looks for more references to the buffers that it has
         self._is_thorough = False
         self._seen: set[int] = set()
-        self._visits_left = float("inf")
+        self._visits_left = math.inf
 
     def spill(self, name: str, holder: Any, *, is_thorough: bool) -> None:
         """Move what a holder has. Unless it `is_thorough`, it expects the entries to have been added at the end."""
         self._holder = name
+        self._nodes = self._nodes if self._buffers else set()  # no graph may count twice for a buffer that waits
         self._is_thorough = is_thorough
         self._seen = {*self._barred, *map(id, self._roots), id(holder)}
         if not issubclass(type(holder), MEMBER_TYPES):
@@ -99,11 +105,11 @@ class Search:
         """Try once more to move the buffers that had references which were not explained, and let go of them."""
         self._retry_waiting()
         waiting = sum(buffer.size for buffer in self._buffers.values())
-        if self._may_look_elsewhere and waiting > _WAITING_SHARE * self._mover.moved.total():
+        if waiting > self._waiting_share * max(1, self._mover.moved.total()):
             count = len(self._buffers)
             self._look_elsewhere()
             self._retry_waiting()
-            self._may_look_elsewhere = len(self._buffers) < count
+            self._waiting_share = 0.0 if len(self._buffers) < count else math.inf  # always from now on, or never
         self.stayed += sum(buffer.size for buffer in self._buffers.values())
         self._buffers.clear()
 
@@ -113,28 +119,33 @@ class Search:
         batch = self._batch
         self._batch = []
         self._batch_bytes = 0
+        self._batch_records = 0
         self._move(batch)
-        if len(self._buffers) > _MOST_WAITING:
+        if sum(buffer.records for buffer in self._buffers.values()) > _MOST_WAITING:
             self.finish()
 
     def _move(self, batch: list[Buffer]) -> None:
+        batch = [buffer for buffer in batch if buffer.owner not in self._crowded]
         for buffer in set(batch).difference(self._mover.move(batch)):
             del self._buffers[buffer.owner]
 
     def _retry_waiting(self) -> None:
         batch: list[Buffer] = []
         size = 0
+        records = 0
         for buffer in list(self._buffers.values()):
             batch.append(buffer)
             size += buffer.size
-            if self._is_full(len(batch), size):
+            records += buffer.records
+            if self._is_full(records, size):
                 self._move(batch)
                 batch = []
                 size = 0
+                records = 0
         self._move(batch)
 
-    def _is_full(self, count: int, size: int) -> bool:
-        return count >= _BATCH_BUFFERS or (size >= _BATCH_BYTES and size >= self._mover.extent_bytes)
+    def _is_full(self, records: int, size: int) -> bool:
+        return records >= _BATCH_RECORDS or (size >= _BATCH_BYTES and size >= self._mover.extent_bytes)
 
     def _look_elsewhere(self) -> None:
         """Search the whole program for other containers that have the waiting buffers."""
@@ -146,7 +157,7 @@ class Search:
         self._walk([(Place(self._roots), root) for root in reversed(self._roots)], depth=0)
         self._holder = holder
         self._seen = seen
-        self._visits_left = float("inf")
+        self._visits_left = math.inf
 
     # Walking
 
@@ -155,12 +166,12 @@ class Search:
         found = _Found.NOTHING
         while pending and self._visits_left > 0:
             self._visits_left -= 1
-            if self._is_full(len(self._batch), self._batch_bytes):
+            if self._holder is not None and self._is_full(self._batch_records, self._batch_bytes):
                 self._move_batch()
             place, value = pending.pop()
             if issubclass(type(value), MEMBER_TYPES):
                 found = max(found, self._add(value, place), self._add_saved(value))
-            elif not self._may_enter(type(value)) or (place is not None and not self._is_new(id(value))):
+            elif not self._may_enter(type(value)) or (place is not None and not self._is_new(id(value), type(value))):
                 continue
             elif not is_long(value):
                 inside = Place(value)
@@ -197,16 +208,17 @@ class Search:
         """Tell whether instances are plain containers. One with a finalizer may own something native."""
         if id(kind) not in self._is_plain:
             layout = ClassLayout.of(kind)
-            is_plain = not (layout.is_foreign or layout.is_opaque or layout.is_ours)
+            is_plain = not (layout.is_foreign or layout.is_opaque or layout.is_ours or issubclass(kind, Thread))
             self._is_plain[id(kind)] = is_plain or issubclass(kind, _PLAIN_TYPES)
         return self._is_plain[id(kind)]
 
-    def _is_new(self, identity: int) -> bool:
+    def _is_new(self, identity: int, kind: type) -> bool:
         if identity in self._seen:
             return False
-        if count_in(word_at(identity)) > 2:  # with only its container and the caller, it cannot be met again
-            self._seen.add(identity)
-        return True
+        if count_in(word_at(identity)) <= 2:  # with only its container and the caller, it cannot be met again
+            return True
+        self._seen.add(identity)
+        return kind is not tuple  # which may be the arguments of a running call, and lends them with no reference
 
     # Buffers
 
@@ -216,15 +228,19 @@ class Search:
         owner = way[-1]
         allocation = allocation_of(owner)
         if allocation is None:
-            return _Found.SPILLED if is_spilled(owner) else _Found.NOTHING
-        address, size = allocation
-        if size < _LEAST_BYTES or any(map(self._has_to_stay, way)):
+            if is_spilled(owner):
+                return _Found.SPILLED
+            if self._holder is not None and not self._has_to_stay(member):
+                self.stayed += host_bytes_of(member)
+            return _Found.NOTHING
+        size = allocation.size
+        if size < _LEAST_BYTES or id(owner) in self._crowded or any(map(self._has_to_stay, way)):
             return _Found.NOTHING
         buffer = self._buffers.get(id(owner))
         if buffer is None:
             if self._holder is None:
                 return _Found.NOTHING
-            buffer = Buffer(self._holder, id(owner), address, size)
+            buffer = Buffer(self._holder, id(owner), *allocation)
             self._buffers[buffer.owner] = buffer
             self._batch.append(buffer)
             self._batch_bytes += size
@@ -238,6 +254,11 @@ class Search:
             buffer.places.append(place)
         if is_saved:
             buffer.saved.append(id(member))
+        self._batch_records += 1
+        if buffer.records > min(_BATCH_RECORDS, max(_FREE_RECORDS, size // _BYTES_A_RECORD)):
+            self._crowded.add(buffer.owner)
+            del self._buffers[buffer.owner]
+            self.stayed += size
         return _Found.WANTED
 
     def _has_to_stay(self, member: Any) -> bool:

@@ -15,90 +15,93 @@ from guardtrain.sensing import heap
 from guardtrain.sensing.resources import host
 from guardtrain.spill import layout
 from guardtrain.spill.addresses import line_that_takes_an_address
-from guardtrain.spill.disk import Disk, NoDisk, find_disk
+from guardtrain.spill.disk import NoDisk, find_disk
 from guardtrain.spill.mover import Mover
 from guardtrain.spill.search import Search
 
-_ENOUGH_SHARE = 1 / 2  # of what has grown: with less, the search goes further
+_ENOUGH_SHARE = 1 / 2  # of what is expected: with less, the search goes further
 _CANDIDATES = 8  # of the largest holders
 _CANDIDATE_SHARE = 1 / 8  # of what has grown: a smaller holder is not what fills the memory
 
 
-class Spiller:
-    """Spills the holders of one run.
+def spill(program: Program, action: Spill, folder: str | None) -> SpillOutcome:
+    """Move what can be moved. A disk that is missing, full or failing is told of in the outcome.
 
     Args:
         folder: The folder that the user has given, if any.
     """
+    began = time.monotonic()
+    try:
+        layout.marks()
+        disk = find_disk(folder)
+        address_line = line_that_takes_an_address()
+        mover = Mover(disk, may_pack=address_line is None)
+    except (layout.UnknownLayout, NoDisk, OSError) as error:
+        return SpillOutcome(failure=str(error))
+    holders = _Holders(program, action, mover)
+    failure = None
+    spare = 0
+    try:
+        with internals.without_torch_function(), collector_paused():
+            holders.move()
+        spare = disk.spare()
+    except NoDisk as error:
+        failure = str(error)
+    except OSError as error:
+        failure = f"writing to {disk.folder} failed ({error.strerror})"
+    if mover.moved:
+        heap.give_back()
+    return SpillOutcome(
+        moved=tuple((holders.paths[name], size) for name, size in mover.moved.most_common()),
+        stayed=holders.search.stayed,
+        seconds=time.monotonic() - began,
+        folder=disk.folder,
+        disk_spare=spare,
+        failure=failure,
+        address_line=address_line,
+    )
 
-    def __init__(self, program: Program, folder: str | None) -> None:
+
+class _Holders:
+    """The holders of one spill.
+
+    Attributes:
+        paths: The path of each holder that has been searched, by its name.
+    """
+
+    def __init__(self, program: Program, action: Spill, mover: Mover) -> None:
         self._program = program
-        self._folder = folder
-        self._disk: Disk | None = None
+        self._action = action
+        self._mover = mover
+        self.paths: dict[str, HolderPath] = {}
+        self.search = Search(mover, *program.root_objects(), program.training_state(is_routine=False).storages)
 
-    def spill(self, action: Spill) -> SpillOutcome:
-        """Move what can be moved. A disk that is missing, full or failing is told of in the outcome."""
-        began = time.monotonic()
-        try:
-            layout.marks()
-            self._disk = self._disk or find_disk(self._folder)
-            address_line = line_that_takes_an_address()
-            mover = Mover(self._disk, may_pack=address_line is None)
-        except (layout.UnknownLayout, NoDisk, OSError) as error:
-            return SpillOutcome(failure=str(error))
-        paths: dict[str, HolderPath] = {}
-        failure = None
-        stayed = 0
-        spare = 0
-        try:
-            with internals.without_torch_function(), collector_paused():
-                stayed = self._move(action, mover, paths)
-            spare = self._disk.spare()
-        except NoDisk as error:
-            failure = str(error)
-        except OSError as error:
-            failure = f"writing to {self._disk.folder} failed ({error.strerror})"
-        if mover.moved:
-            heap.give_back()
-        return SpillOutcome(
-            moved=tuple((paths[name], size) for name, size in mover.moved.most_common()),
-            stayed=stayed,
-            seconds=time.monotonic() - began,
-            folder=self._disk.folder,
-            disk_spare=spare,
-            failure=failure,
-            address_line=address_line,
-        )
+    def move(self) -> None:
+        """Move what the named holders have, and look further for as long as that is too little."""
+        named = self._program.find(self._action.paths)
+        self._move(named, is_thorough=False)
+        if named and not self._is_enough():
+            self.search.stayed = 0  # they are all met again
+            self._move(named, is_thorough=True)
+        if self._action.may_search and not self._is_enough():
+            for path in self._candidates():
+                self._move(self._program.find([path]), is_thorough=True)
+                if self._is_enough():
+                    return
 
-    def _move(self, action: Spill, mover: Mover, paths: dict[str, HolderPath]) -> int:
-        """Move the named holders, and look further while that is too little. Return the bytes that have stayed."""
-        exempt = self._program.training_state(is_routine=False).storages
-        named = self._program.find(action.paths)
-        search = Search(mover, *self._program.root_objects(), exempt)
+    def _move(self, holders: list[tuple[HolderPath, Any]], *, is_thorough: bool) -> None:
+        for path, holder in holders:
+            self.paths[path.short] = path
+            self.search.spill(path.short, holder, is_thorough=is_thorough)
+        self.search.finish()
 
-        def move(holders: list[tuple[HolderPath, Any]], *, is_thorough: bool) -> None:
-            for path, holder in holders:
-                paths[path.short] = path
-                search.spill(path.short, holder, is_thorough=is_thorough)
-            search.finish()
+    def _is_enough(self) -> bool:
+        return self._mover.moved.total() >= _ENOUGH_SHARE * self._action.expected
 
-        def is_enough() -> bool:
-            return mover.moved.total() >= _ENOUGH_SHARE * action.grown
-
-        move(named, is_thorough=False)
-        if named and not is_enough():
-            search.stayed = 0  # they are all met again
-            move(named, is_thorough=True)
-        if action.may_search and not is_enough():
-            for path in self._candidates(action):
-                move(self._program.find([path]), is_thorough=True)
-                if is_enough():
-                    break
-        return search.stayed
-
-    def _candidates(self, action: Spill) -> Iterator[HolderPath]:
+    def _candidates(self) -> Iterator[HolderPath]:
         """Yield the largest holders but for the data, those first whose size is most like what has grown."""
+        grown = self._action.grown
         sizes = largest(self._program.census(), host.SPEC, _CANDIDATES)
-        for path, size in sorted(sizes, key=lambda holder: abs(holder[1] - action.grown)):
-            if path.root_kind != "data" and path not in action.paths and size >= _CANDIDATE_SHARE * action.grown:
+        for path, size in sorted(sizes, key=lambda holder: abs(holder[1] - grown)):
+            if path.root_kind != "data" and path not in self._action.paths and size >= _CANDIDATE_SHARE * grown:
                 yield path

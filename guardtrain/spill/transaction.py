@@ -6,6 +6,7 @@ call then runs them all, with no bytecode between. The collector has to be off m
 """
 
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from itertools import chain, starmap
 from operator import ne
 from typing import Any
@@ -42,6 +43,10 @@ class Transaction:
     def attempt(self, other: "Transaction") -> None:
         """Run another transaction as one step, and go on whatever becomes of it."""
         self.steps.append(filter(_is_nothing, starmap(any, [(chain.from_iterable(other.steps),)])))
+
+    def as_callback(self) -> Callable[[object], object]:
+        """Return a C function of one argument that runs the steps, as they are by then."""
+        return partial(next, filter(None, chain.from_iterable(self.steps)))
 
     def run(self) -> None:
         """Run the steps."""

@@ -94,6 +94,7 @@ MAKERS = (
     lambda dice: [new_tensor(dice)],
     lambda dice: [new_array(dice)],
     lambda dice: 2 * [new_tensor(dice)],
+    lambda dice: [pickle.loads(pickle.dumps(new_array(dice)))],
     with_views,
     with_array_views,
     tensor_and_its_array,
@@ -123,7 +124,7 @@ def unwrap(entry):
 def describe(value):
     if isinstance(value, np.ndarray):
         contents = repr(value.tolist()).encode() if value.dtype.hasobject else value.tobytes()
-        flags = (value.flags.owndata, value.flags.writeable, value.flags.aligned, type(value.base))
+        flags = (value.flags.owndata, value.flags.writeable, value.flags.aligned, value.base is None)
         return type(value), value.dtype, value.shape, value.strides, flags, zlib.crc32(contents)
     storage = value.untyped_storage()
     contents = value.detach().clone(memory_format=torch.contiguous_format).reshape(-1).view(torch.uint8)

@@ -26,7 +26,7 @@ import torch
 
 from guardtrain import torch_internals as internals
 from guardtrain.common.user_code import frame_variables
-from guardtrain.diagnosis.census.classes import ClassLayout, ancestors, class_attributes
+from guardtrain.diagnosis.census.classes import ClassLayout, ancestors, class_attributes, is_guards_class
 from guardtrain.diagnosis.census.keys import key_label
 
 SAMPLE_SIZE = 96  # entries of a long container; touching more would copy the pages that forked workers share
@@ -62,6 +62,8 @@ def own_bytes(value: Any, layout: ClassLayout) -> int:
         return size + ctypes.sizeof(value)
     if issubclass(layout.kind, io.StringIO) and not io.StringIO.closed.__get__(value):
         return size + io.StringIO.tell(value)
+    if issubclass(layout.kind, np.ndarray) and is_guards_class(type(np.ndarray.__dict__["base"].__get__(value))):
+        return size + int(np.ndarray.__dict__["nbytes"].__get__(value))  # a spill file has taken its base's place
     if layout.kind is mmap.mmap and not value.closed:
         return size + len(value)
     return size

@@ -378,7 +378,7 @@ class Observer:
             can_diagnose=not faults.is_off(Feature.DIAGNOSIS),
             can_release=not faults.is_off(Feature.RELEASE),
             can_recycle=has_children and bool(faults.isolate(Feature.RECYCLING, self._loop.can_recycle)),
-            can_spill=bool(self._options.spill) and not faults.is_off(Feature.SPILLING),
+            can_spill=bool(self._options.spill) and process.USE_PROC and not faults.is_off(Feature.SPILLING),
             seconds_a_step=self._seconds_a_step(),
         )
 

@@ -16,7 +16,7 @@ from guardtrain.policy.findings import HolderPath
 from guardtrain.policy.history import ResourceHistory
 from guardtrain.policy.leaks.growth import Growth
 from guardtrain.policy.leaks.states import State
-from guardtrain.policy.observations import Observation, Spilled
+from guardtrain.policy.observations import Observation, Reading, Spilled
 from guardtrain.policy.reports import CannotSpill, MovedToDisk
 
 _WORK_BYTES = 24 * MIB  # a spill takes a census and keeps records, and a stop may have to follow it
@@ -38,8 +38,11 @@ class Pace(NamedTuple):
     to_go: float
 
     @staticmethod
-    def of_steps(host: ResourceHistory, rate: float, now: Observation) -> "Pace":
-        return Pace(rate, host.steps_to_last(now.schedule))
+    def of_steps(host: ResourceHistory, rate: float, now: Observation, *, is_leak: bool) -> "Pace":
+        """Return the pace of the steps. A leak goes on, whatever else an epoch's end gives back."""
+        if not is_leak:
+            return Pace(rate, host.steps_to_last(now.schedule))
+        return Pace(rate, math.inf if now.schedule.steps_to_go is None else now.schedule.steps_to_go)
 
     @staticmethod
     def of_validation(host: ResourceHistory, rate: float, now: Observation) -> "Pace":
@@ -47,7 +50,7 @@ class Pace(NamedTuple):
         assert now.validation is not None
         gathered = host.reading.gathered
         mean = gathered / max(1, now.validation.batches_run - 1) if gathered >= host.rules.least_growth else 0.0
-        return Pace(max(rate, mean), now.validation.batches_to_go)
+        return Pace(rate or mean, now.validation.batches_to_go)
 
 
 class _Attempt(NamedTuple):
@@ -59,10 +62,10 @@ class _Attempt(NamedTuple):
 
 
 class _Relief(NamedTuple):
-    """What a spill gave back, what it left in memory, and the count of steps at that time."""
+    """What a spill gave back, the host's reading after it, and the count of steps at that time."""
 
     given_back: float
-    resident: float
+    reading: Reading
     steps_run: int
 
 
@@ -75,6 +78,7 @@ class Spilling:
         self._holders: dict[HolderPath, None] = {}  # in the order in which they were first spilled
         self._floor = math.inf  # the lowest level since the last spill
         self._least_gain = 0.0  # that is worth another attempt
+        self._moved_share = 1.0  # of what had grown, at the last spill that moved anything
         self._relief: _Relief | None = None
         self._is_futile = False
         self._has_told_of_trouble = False
@@ -85,9 +89,9 @@ class Spilling:
         relief = self._relief
         if relief is not None and host.steps_run > relief.steps_run:
             self._relief = None
-            # Such a holder is rewritten or made anew in each step. It would outgrow the limit with no stop.
-            own_gain = 2 * self._attempt.pace.rate * (host.steps_run - relief.steps_run)
-            returned = host.reading.resident - relief.resident - own_gain
+            # Such a holder is copied in each step, as by `torch.cat`. It would outgrow the limit with no stop.
+            freed = relief.reading.spilled - host.reading.spilled
+            returned = min(freed, host.reading.resident - relief.reading.resident)
             self._is_futile = returned > max(_RETURNED_SHARE * relief.given_back, host.rules.least_growth)
 
     def is_due(
@@ -110,7 +114,8 @@ class Spilling:
 
     def start(self, host: ResourceHistory, growth: Growth | None, pace: Pace, now: Observation) -> Spill:
         """Return the action for a spill that is due."""
-        action = Spill(self._paths(growth), host.reading.level - self._floor, may_search=_may_search(growth, now))
+        grown = host.reading.level - self._floor
+        action = Spill(self._paths(growth), grown, self._moved_share * grown, may_search=_may_search(growth, now))
         self._attempt = _Attempt(action, pace, host.reading.resident)
         return action
 
@@ -125,8 +130,10 @@ class Spilling:
         given_back = self._attempt.resident - reading.resident
         self._floor = reading.level
         self._least_gain = 0.0 if moved else min(2 * grown, reading.max_growth)  # so that it tries more and more seldom
+        if moved:
+            self._moved_share = min(1.0, moved / grown)
         is_in_steps = now.validation is None
-        self._relief = _Relief(given_back, reading.resident, host.steps_run) if moved and is_in_steps else None
+        self._relief = _Relief(given_back, reading, host.steps_run) if moved and is_in_steps else None
         if is_in_steps:
             room = _room_with_disk(reading.room, outcome.disk_spare, grown, max(moved, given_back), host)
             host.note_spill(ceiling=reading.level + room)
@@ -180,6 +187,6 @@ def _is_running_out(host: ResourceHistory, growth: Growth | None, pace: Pace, no
 
 def _room_with_disk(room: float, disk_spare: float, grown: float, moved: float, host: ResourceHistory) -> float:
     """Return how much more may grow before the disk is full, or the memory is full of what cannot be moved."""
-    unmoved = grown - moved - host.rules.least_growth
+    unmoved = grown - moved - host.rules.unit
     until_memory_is_full = room * grown / unmoved if unmoved > 0 else math.inf
     return min(room + disk_spare / host.reading.sharers, until_memory_is_full)
