@@ -23,6 +23,7 @@ $(READY): pyproject.toml requirements-dev.txt
 
 demo: $(READY)
 	$(BIN)/guardtrain run --config examples/small_budget.yaml -- $(BIN)/python examples/train.py
+	$(BIN)/guardtrain run --config examples/small_budget.yaml -- $(BIN)/python examples/native_leak.py
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
@@ -76,6 +77,7 @@ bench: $(READY)
 	$(BIN)/python -m benchmarks.many_runs
 	$(BIN)/python benchmarks/tracing.py
 	$(BIN)/python benchmarks/kill_at_cap.py
+	$(BIN)/python -m benchmarks.spill
 	$(BIN)/python benchmarks/restarts/cases.py
 
 # It goes on after a failure.
@@ -83,6 +85,7 @@ bench-restarts: $(READY)
 	status=0; \
 	$(BIN)/python benchmarks/restarts/score.py --leak native || status=1; \
 	$(BIN)/python benchmarks/restarts/score.py --leak objects || status=1; \
+	$(BIN)/python benchmarks/restarts/score.py --leak tensors || status=1; \
 	$(BIN)/python benchmarks/restarts/score.py --ranks 2 --jobs 1 || status=1; \
 	exit $$status
 

@@ -128,7 +128,11 @@ def train(job, cap_mib):
     torch.set_num_threads(1)
     with open("progress", "w") as progress:
         model = Model(job, progress)
-        guards = [MemoryGuard(host_limit=cap_mib * MIB, on_event=lambda e: model.note(event=e.kind))] if cap_mib else []
+        guards = (
+            [MemoryGuard(spill=False, host_limit=cap_mib * MIB, on_event=lambda e: model.note(event=e.kind))]
+            if cap_mib
+            else []
+        )
         trainer = L.Trainer(
             accelerator="cpu",
             callbacks=guards,

@@ -47,7 +47,8 @@ def main():
     # A small budget, so that the example stops soon. Leave host_limit out, and the real limit is used.
     memory = psutil.Process().memory_info()
     budget = memory.rss - getattr(memory, "shared", 0) + 250 * 2**20
-    guard = MemoryGuard(host_limit=budget, resume=True, dirpath=args.dirpath)
+    # This leak could be moved to disk. spill=False shows what happens to one that cannot.
+    guard = MemoryGuard(host_limit=budget, spill=False, resume=True, dirpath=args.dirpath)
     trainer = L.Trainer(
         accelerator="cpu",
         devices=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),

@@ -1,2 +1,2 @@
-# So that the example stops soon. Without it, the real limit is used.
+# So that the examples reach their limit soon. Without it, the real limit is used.
 host_limit: 1GiB

@@ -2,7 +2,8 @@
 
     guardtrain run --config examples/small_budget.yaml -- python examples/train.py
 
-It ends with the same weights as `python examples/train.py`, which needs 2.5 GiB.
+Near the limit, what it keeps is moved to disk, and it goes on in the same process. It ends with the same weights as
+`python examples/train.py`, which needs 2.5 GiB.
 """
 
 import hashlib
@@ -30,10 +31,14 @@ class Autoencoder(L.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-if __name__ == "__main__":
-    L.seed_everything(0, verbose=False)
-    model, loader = Autoencoder(), DataLoader(TensorDataset(torch.randn(2560, 64, 8)), batch_size=16, shuffle=True)
-    trainer = L.Trainer(accelerator="cpu", max_epochs=3, default_root_dir="runs/train", enable_model_summary=False)
+def train(model, folder):
+    loader = DataLoader(TensorDataset(torch.randn(2560, 64, 8)), batch_size=16, shuffle=True)
+    trainer = L.Trainer(accelerator="cpu", max_epochs=3, default_root_dir=folder, enable_model_summary=False)
     trainer.fit(model, loader)
     weights = b"".join(each.numpy().tobytes() for each in model.state_dict().values())
     print(f"Finished at step {trainer.global_step}, with the weights {hashlib.sha256(weights).hexdigest()[:12]}.")
+
+
+if __name__ == "__main__":
+    L.seed_everything(0, verbose=False)
+    train(Autoencoder(), "runs/train")

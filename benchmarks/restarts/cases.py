@@ -54,7 +54,7 @@ def measure(name):
     with tempfile.TemporaryDirectory() as plain, tempfile.TemporaryDirectory() as guarded:
         whole = run(script, plain, {})
         limit = int(re.search(r"^used (\d+)", whole, re.M)[1]) + ROOM_MIB * 2**20
-        Path(guarded, "guard.yaml").write_text(f"host_limit: {limit}")
+        Path(guarded, "guard.yaml").write_text(f"host_limit: {limit}\nspill: false")
         command = [sys.executable, "-m", "guardtrain", "run", "--config=guard.yaml", "--", *script]
         output = run(command, guarded, leaks, kills=2 * (name == "killed"))
     is_same = bool(weights(whole)) and weights(output) == weights(whole)

@@ -14,7 +14,7 @@ import tempfile
 from collections import Counter
 from typing import IO
 
-from guardtrain.common.sizes import MIB
+from guardtrain.common.sizes import KIB, MIB
 from guardtrain.sensing import spilled
 from guardtrain.sensing.process import PROC
 from guardtrain.spill.buffers import Buffer, Proof, is_registered_with_a_device
@@ -25,6 +25,7 @@ from guardtrain.spill.plans import Plan
 from guardtrain.spill.switch import prove_unused, switch_over
 
 _LEAST_IN_PLACE_BYTES = MIB  # a file for each smaller buffer would be slow
+_LEAST_UNPACKED_BYTES = 256 * KIB  # but that is better than nothing, as far as a batch's open files allow
 _IN_PLACE_SHARE = 1 / 8  # of the kernel's limit on mappings: beyond it, large buffers are packed too
 _MOST_MAPPINGS_SHARE = 1 / 2  # of that limit: the rest is the program's
 _LEAST_EXTENT_BYTES = 2 * MIB  # one buffer that lives on keeps its whole extent, so extents are small
@@ -81,10 +82,11 @@ class Mover:
         plans: list[Plan] = []
         open_plans: dict[str, Plan] = {}
         extent_bytes = self.extent_bytes
+        least_in_place = _LEAST_IN_PLACE_BYTES if self._may_pack else _LEAST_UNPACKED_BYTES
         for buffer in sorted(buffers, key=lambda buffer: buffer.size.bit_length()):
             if self._mappings > _MOST_MAPPINGS_SHARE * self._most_mappings:
                 raise NoDisk("the process has half of the mappings that vm.max_map_count allows")
-            if buffer.size >= _LEAST_IN_PLACE_BYTES and self._mappings < _IN_PLACE_SHARE * self._most_mappings:
+            if buffer.size >= least_in_place and self._mappings < _IN_PLACE_SHARE * self._most_mappings:
                 plans.append(Plan.in_place(buffer))
                 self._mappings += 2
             elif self._may_pack:

@@ -30,7 +30,7 @@ def leaky(**options):
 
 
 def guard_with(room, **options):
-    return MemoryGuard(host_limit=used_now() + room * MIB, dirpath="saved", **options)
+    return MemoryGuard(spill=False, host_limit=used_now() + room * MIB, dirpath="saved", **options)
 
 
 def saved_files():
@@ -135,7 +135,7 @@ def test_none_goes_to_a_folder_in_memory_that_it_would_fill(monkeypatch):
     monkeypatch.setattr("guardtrain.sensing.limits._machine_room", lambda used: limit - used)
     model.register_buffer("table", block(20))
     with pytest.raises(MemoryLimitReached, match="A checkpoint needs"):
-        fit(model, guard := MemoryGuard(), steps=1000)
+        fit(model, guard := MemoryGuard(spill=False), steps=1000)
     assert "checkpoint" not in kinds(guard) and guard.events[-1].checkpoint
 
 

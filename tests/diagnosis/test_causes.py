@@ -364,7 +364,7 @@ def test_a_heap_that_spreads_once_a_bounded_holder_is_full_is_no_leak():
 
 @pytest.mark.parametrize("stage", ["validate", "test", "predict"])
 def test_other_stages_are_diagnosed_and_only_warn(stage):
-    model, guard = Model(), MemoryGuard(max_growth="12MiB", host_limit="2MiB")
+    model, guard = Model(), MemoryGuard(spill=False, max_growth="12MiB", host_limit="2MiB")
     model.net.register_forward_hook(lambda *_: model.kept.append(block(0.5)))
     getattr(make_trainer(guard), stage)(model, batches(100))
     assert guard.diagnoses[0].holder == "model.kept"

@@ -108,7 +108,7 @@ def test_a_value_that_is_replaced_is_compared_with_its_own_earlier_self():
 @pytest.mark.slow
 def test_no_output_of_a_stopped_job_has_the_credential(caplog):
     fit(Model(), steps=1)  # loads what that would, so that the room is the job's
-    guard = MemoryGuard(host_limit=used_now() + 150 * MIB)
+    guard = MemoryGuard(spill=False, host_limit=used_now() + 150 * MIB)
     with pytest.raises(MemoryLimitReached) as stop:
         fit(leaking_under_a_url(), guard, steps=400, epoch=20, logger=True)
     told = [caplog.text, str(stop.value), report(".", "--html", "report.html")[1], report(".", "--json")[1]]

@@ -244,7 +244,7 @@ def test_a_fault_in_mid_trial_puts_the_job_back_on_its_rung(place, monkeypatch):
 def test_a_fault_does_not_lose_the_stop(place, monkeypatch):
     monkeypatch.delenv("GUARDTRAIN_STRICT")
     monkeypatch.setattr(*place, failing(RuntimeError("bug")))
-    guard = MemoryGuard(max_growth="12MiB", host_limit=used_now() + 80 * MIB)
+    guard = MemoryGuard(spill=False, max_growth="12MiB", host_limit=used_now() + 80 * MIB)
     with pytest.raises(MemoryLimitReached, match=r"(?s)host_limit.*model\.kept") as caught:
         fit(Model(keep_a_block), guard, steps=1000)
     assert kinds(guard).count("notice") == 1 and os.path.exists(caught.value.checkpoint)

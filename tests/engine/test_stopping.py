@@ -37,7 +37,7 @@ def leaky():
 
 
 def stop(model, *callbacks, room=100, guard=None, dirpath="saved", steps=10_000, **options):
-    guard = guard or MemoryGuard(host_limit=used_now() + room * MIB, dirpath=dirpath)
+    guard = guard or MemoryGuard(spill=False, host_limit=used_now() + room * MIB, dirpath=dirpath)
     with pytest.raises(MemoryLimitReached) as caught:
         fit(model, guard, *callbacks, steps=steps, **options)
     return guard, caught.value
@@ -51,7 +51,9 @@ def test_a_leaking_job_is_saved_and_stopped_under_its_limit():
             self.ends += 1
 
     model, witness, limit = leaky(), Witness(), used_now() + 150 * MIB
-    guard, error = stop(model, witness, guard=MemoryGuard(host_limit=limit), accumulate_grad_batches=3, min_epochs=5)
+    guard, error = stop(
+        model, witness, guard=MemoryGuard(spill=False, host_limit=limit), accumulate_grad_batches=3, min_epochs=5
+    )
     saved = torch.load(error.checkpoint, weights_only=True)
     assert limit - 45 * MIB < used_now() < limit
     assert witness.ends == model.batches_run == 3 * saved["global_step"]
@@ -72,7 +74,7 @@ model = Model(keep_a_block)
 model.on_save_checkpoint = lambda checkpoint: checkpoint.update(kept=model.kept)
 limit = used_now() + 200 * MIB
 try:
-    fit(model, MemoryGuard(host_limit=limit), steps=1000)
+    fit(model, MemoryGuard(spill=False, host_limit=limit), steps=1000)
 except MemoryLimitReached as stop:
     print(memory_of("self")[1] < limit, len(torch.load(stop.checkpoint)["kept"]) == len(model.kept) > 200)
 """
@@ -88,7 +90,7 @@ fit(Model(), steps=1)
 model = Model(lambda model, output: model.kept.append(block(1)))
 model.register_buffer("table", block(40))
 limit = used_now() + 188 * MIB  # half-way between what the sixth save and the seventh would need
-saver, guard = ModelCheckpoint("mine", every_n_train_steps=20), MemoryGuard(host_limit=limit)
+saver, guard = ModelCheckpoint("mine", every_n_train_steps=20), MemoryGuard(spill=False, host_limit=limit)
 fit(model, guard, saver, steps=1000, enable_checkpointing=True)
 """
     told = run_forked("-c", program, check=False).stderr  # in a process of its own, since a peak shows only as a record
@@ -179,7 +181,7 @@ def test_the_containers_limit_stops_a_job(tmp_path, monkeypatch):
 
     write_v2(tmp_path / "cgroup", 1024 * MIB, 800 * MIB)
     model = Model(leak_beside_a_neighbour)
-    assert "the 1 GiB container limit" in str(stop(model, guard=MemoryGuard())[1])
+    assert "the 1 GiB container limit" in str(stop(model, guard=MemoryGuard(spill=False))[1])
     assert 80 < len(model.kept) < 112
 
 
@@ -226,7 +228,7 @@ def test_a_resumed_job_runs_every_step_and_hook_once(is_stateful, length, option
         trail, restarts = [], -1
         while True:
             model, restarts = StopsAt(stops, trail), restarts + 1
-            guard = MemoryGuard(host_limit=used_now() + 50 * MIB, dirpath=f"saved{len(stops)}")
+            guard = MemoryGuard(spill=False, host_limit=used_now() + 50 * MIB, dirpath=f"saved{len(stops)}")
             trainer = make_trainer(guard, num_sanity_val_steps=0, **length, **options)
             loader = Resumable(6 * options.get("accumulate_grad_batches", 1))
             loader = loader if is_stateful else batches(len(loader))

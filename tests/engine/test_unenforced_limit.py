@@ -35,7 +35,7 @@ def saved_steps(guard):
 
 
 def test_a_job_that_grows_past_it_is_saved_and_warned_once_and_finishes():
-    fit(model := Model(keep_two), guard := MemoryGuard(dirpath="saved"), steps=100)
+    fit(model := Model(keep_two), guard := MemoryGuard(spill=False, dirpath="saved"), steps=100)
     (warning,) = warnings_of(guard)
     assert model.batches_run == 100 and "stop" not in kinds(guard)
     assert warning.kind == "notice" and "about to reach" in warning.message and "Slurm limit" in warning.message
@@ -50,7 +50,12 @@ def test_so_is_one_that_leaps_past_it_and_a_later_leak_is_still_diagnosed():
         elif model.global_step > 30:
             model.kept.append(block(0.5))
 
-    fit(Model(leap_then_leak), guard := MemoryGuard(dirpath="saved", max_growth="12MiB"), steps=160, epoch=20)
+    fit(
+        Model(leap_then_leak),
+        guard := MemoryGuard(spill=False, dirpath="saved", max_growth="12MiB"),
+        steps=160,
+        epoch=20,
+    )
     (warning,) = warnings_of(guard)
     assert warning.step == 20 and "is past" in warning.message and 20 in saved_steps(guard)
     assert [each.holder for each in guard.diagnoses] == ["model.kept"]
@@ -62,7 +67,7 @@ def test_a_validation_run_that_grows_past_it_goes_on_too():
             keep_two(self, None)
 
     options = {"steps": 20, "epoch": 10, "validation": 80, "num_sanity_val_steps": 0}
-    fit(model := Gathering(), guard := MemoryGuard(dirpath="saved"), **options)
+    fit(model := Gathering(), guard := MemoryGuard(spill=False, dirpath="saved"), **options)
     (warning,) = warnings_of(guard)
     assert len(model.kept) == 160 and "a validation batch" in warning.message and "resume" not in warning.message
     assert saved_steps(guard)
@@ -75,7 +80,7 @@ def test_with_warn_nothing_is_saved():
 
 @pytest.mark.parametrize(("beyond_mib", "warnings"), [(-20, 0), (60, 1)])
 def test_the_users_own_budget_still_stops_it(beyond_mib, warnings, allocation):
-    guard = MemoryGuard(dirpath="saved", host_limit=allocation + beyond_mib * MIB)
+    guard = MemoryGuard(spill=False, dirpath="saved", host_limit=allocation + beyond_mib * MIB)
     with pytest.raises(MemoryLimitReached, match="host_limit") as stop:
         fit(model := Model(keep_two), guard, steps=200)
     assert model.batches_run == pytest.approx((ROOM_MIB + beyond_mib) / 2, abs=15)
@@ -94,6 +99,6 @@ def test_it_stops_before_a_cgroups_limit_above_it(beyond_mib, allocation, tmp_pa
 
     write_v2(tmp_path / "node", limit, others + used_now())
     with pytest.raises(MemoryLimitReached, match="container limit") as stop:
-        fit(Model(keep_and_charge), MemoryGuard(dirpath="saved"), steps=200)
+        fit(Model(keep_and_charge), MemoryGuard(spill=False, dirpath="saved"), steps=200)
     left = limit - int((tmp_path / "node/memory.current").read_text())
     assert 6 * MIB < left < 40 * MIB and Path(stop.value.checkpoint).exists()

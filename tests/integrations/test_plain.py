@@ -100,7 +100,7 @@ def test_fabrics_wrapper_is_left_out_of_the_holder():
 def test_a_restart_that_stops_sooner_still_has_the_latest_checkpoint():
     model = make_model()
     for room in (100, 50):
-        guard = Guard(model, host_limit=used_now() + room * MIB, save=lambda path: torch.save({}, path))
+        guard = Guard(model, spill=False, host_limit=used_now() + room * MIB, save=lambda path: torch.save({}, path))
         with pytest.raises(MemoryLimitReached) as caught:
             train(model, guard, 1000, keeps=1)
         assert latest_checkpoint("guardtrain") == caught.value.checkpoint
@@ -121,7 +121,11 @@ def test_it_falls_back(in_fabric):
 
 def test_it_saves_and_stops_unless_the_loop_will_finish():
     model = make_model()
-    options = {"host_limit": used_now() + 100 * MIB, "save": lambda path: torch.save(model.state_dict(), path)}
+    options = {
+        "spill": False,
+        "host_limit": used_now() + 100 * MIB,
+        "save": lambda path: torch.save(model.state_dict(), path),
+    }
     assert "stop" not in kinds(train(model, Guard(model, total_steps=90, **options), 90, keeps=1))
     with pytest.raises(MemoryLimitReached, match=r"train\.history") as caught:
         train(model, Guard(model, **options), 1000, keeps=1)

@@ -105,7 +105,7 @@ def uneven():
 def uneven_and_leaking():
     polls.PATIENCE_SECONDS = 0.2
     model = make_model()
-    guard = Guard(model, save=save(model), host_limit=used_now() + 80 * MIB)
+    guard = Guard(model, save=save(model), spill=False, host_limit=used_now() + 80 * MIB)
     with contextlib.suppress(RuntimeError), guard, model.join():
         for _ in range(400 if RANK else 3):
             train(model)
@@ -122,7 +122,7 @@ def uneven_epochs_and_a_save_on_rank_0():
         save_on_rank_0(model)(path)
         dist.barrier()
 
-    guard = Guard(model, save=save_and_wait, host_limit=used_now() + 100 * MIB)
+    guard = Guard(model, save=save_and_wait, spill=False, host_limit=used_now() + 100 * MIB)
     with contextlib.suppress(RuntimeError), guard:
         for _ in range(100):
             with model.join():
@@ -138,7 +138,7 @@ def sudden_leak():
     model = make_model()
     polls.Polls.__init__.__defaults__ = (lambda: False, lambda: 0.0)
     thresholds.GAPS_OF_ROOM = 0.1
-    guard = Guard(model, save=save(model), host_limit=used_now() + 400 * MIB)
+    guard = Guard(model, save=save(model), spill=False, host_limit=used_now() + 400 * MIB)
 
     def leak(step):
         if RANK and step >= 94 and len(kept) < 18:
@@ -166,7 +166,9 @@ def killed_in_a_step():
 
 def killed_in_a_save():
     model = make_model()
-    guard = Guard(model, save=lambda path: die() if RANK else save(model)(path), host_limit=used_now() + 60 * MIB)
+    guard = Guard(
+        model, save=lambda path: die() if RANK else save(model)(path), spill=False, host_limit=used_now() + 60 * MIB
+    )
     return run_to_the_end(guard, model, lambda step: RANK and kept.append(block(1)))
 
 
@@ -194,7 +196,7 @@ def full_disk_before_collectives():
     else:
         polls.Polls(JobStore(), 0, 2).end("a crash")
     dist.barrier()
-    guard = Guard(model, save=save_and_wait, host_limit=used_now() + 60 * MIB)
+    guard = Guard(model, save=save_and_wait, spill=False, host_limit=used_now() + 60 * MIB)
     RANK or dist.barrier()  # rank 1 starts first
     with contextlib.suppress(MemoryLimitReached), guard:
         RANK and dist.barrier()

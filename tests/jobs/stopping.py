@@ -26,7 +26,7 @@ def leak_in_step(model, output):
 def trainer(limit, **options):
     model = Model(leak_in_step)
     model.hparams.update(args=argparse.Namespace(width=3))
-    return fit(model, MemoryGuard(host_limit=limit), steps=STEPS, **options).global_step
+    return fit(model, MemoryGuard(spill=False, host_limit=limit), steps=STEPS, **options).global_step
 
 
 def loop(limit):
@@ -38,7 +38,10 @@ def loop(limit):
         done = state[key]
     optimizer = model.configure_optimizers()
     with Guard(
-        model, host_limit=limit, save=lambda path: torch.save({"model": model.state_dict(), key: done}, path)
+        model,
+        spill=False,
+        host_limit=limit,
+        save=lambda path: torch.save({"model": model.state_dict(), key: done}, path),
     ) as guard:
         while done < STEPS:
             model.net(make_batch(done)).sum().backward()

@@ -106,6 +106,7 @@ def make_guard():
         torch.optim.Adam(Job().parameters())  # loads what the first step would
         room = {"fsdp": 170, "fsdp_url": 1, "fsdp_full_disk": 60, "zero": 60}.get(MODE, 130)
         options["host_limit"] = used_now() + room * MIB
+        options["spill"] = False
     return MemoryGuard(**options)
 
 

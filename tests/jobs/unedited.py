@@ -41,6 +41,10 @@ def die_once_saved(event):
 
 if __name__ == "__main__":
     seed()
-    guards = [] if OWN.attempt is None else [MemoryGuard(host_limit=used_now() + 270 * MIB, on_event=die_once_saved)]
+    guards = (
+        []
+        if OWN.attempt is None
+        else [MemoryGuard(spill=False, host_limit=used_now() + 270 * MIB, on_event=die_once_saved)]
+    )
     trainer = make_trainer(*guards, devices=2, strategy="ddp_fork", max_epochs=3, accumulate_grad_batches=2)
     trainer.fit(Faulty([]), DataLoader(Samples(200), 2, shuffle=True, num_workers=1), DataLoader(Samples(2)))

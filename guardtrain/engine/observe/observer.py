@@ -208,7 +208,7 @@ class Observer:
         sensors = 1 if self.device is None else 2
         if self.host is None or len(self._sources) < sensors:
             return False
-        return self.host.children.is_calm and not self._has_occasional and not self.host.spilled
+        return self.host.children.is_calm and not self._has_occasional and not self.host.relief
 
     def _take_in_if_calm(self, used: float) -> bool:
         if used > self._host_band.level:

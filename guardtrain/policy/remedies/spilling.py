@@ -129,7 +129,8 @@ class Spilling:
         moved = sum(size for _, size in outcome.moved)
         given_back = self._attempt.resident - reading.resident
         self._floor = reading.level
-        self._least_gain = 0.0 if moved else min(2 * grown, reading.max_growth)  # so that it tries more and more seldom
+        has_helped = moved > 0 and reading.room > 0
+        self._least_gain = 0.0 if has_helped else 2 * grown  # so that it tries more and more seldom
         if moved:
             self._moved_share = min(1.0, moved / grown)
         is_in_steps = now.validation is None
