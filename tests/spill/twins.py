@@ -6,6 +6,7 @@ python -m tests.spill.twins FIRST_SEED COUNT
 import collections
 import contextlib
 import copy
+import ctypes
 import dataclasses
 import gc
 import io
@@ -22,6 +23,7 @@ import numpy as np
 import torch
 
 from guardtrain.sensing import heap, spilled
+from guardtrain.spill.layout import USE_COUNT
 from tests.spill.support import Keeper, moved_by, spill
 
 COUNTS = (3, 70, 300, 1021, 5000, 40_000, 140_000, 300_000)  # the last two may stay in place
@@ -176,11 +178,12 @@ class World(Keeper):
         entry = self.dice.choice(self.kept)
         factor = self.dice.choice([0.5, 1.5, 3])
         if isinstance(value := unwrap(entry), torch.Tensor):
-            if value._use_count() == 1 and torch._C._storage_Use_Count(value.untyped_storage()._cdata) == 2:
+            storage_users = ctypes.c_uint32.from_address(value.untyped_storage()._cdata + USE_COUNT).value
+            if value._use_count() == 1 and storage_users == 2:  # or an alias would be left dangling, in both worlds
                 count = value.numel()
                 if value.untyped_storage().resizable() and value.is_contiguous() and not value.is_inference():
                     value.resize_(int(factor * count))[count:] = 1
-        elif value.flags.owndata and sys.getrefcount(value) == 3:  # NumPy's own check, with `value` as one more
+        elif value.flags.owndata and ctypes.c_uint32.from_address(id(value)).value == 2:  # its entry and `value`
             value.resize(int(factor * value.size), refcheck=False)
 
     def free(self):
