@@ -53,7 +53,7 @@ def spill(program: Program, action: Spill, folder: str | None) -> SpillOutcome:
         heap.give_back()
     return SpillOutcome(
         moved=tuple((holders.paths[name], size) for name, size in mover.moved.most_common()),
-        stayed=holders.search.stayed,
+        stayed=holders.search.gathering.stayed,
         seconds=time.monotonic() - began,
         folder=disk.folder,
         disk_spare=spare,
@@ -81,7 +81,7 @@ class _Holders:
         named = self._program.find(self._action.paths)
         self._move(named, is_thorough=False)
         if named and not self._is_enough():
-            self.search.stayed = 0  # they are all met again
+            self.search.gathering.stayed = 0  # they are all met again
             self._move(named, is_thorough=True)
         if self._action.may_search and not self._is_enough():
             for path in self._candidates():

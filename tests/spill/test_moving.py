@@ -20,7 +20,7 @@ import pytest
 import torch
 
 from guardtrain.common.sizes import KIB, MIB
-from guardtrain.spill import layout, mover, search
+from guardtrain.spill import gathering, layout, mover
 from guardtrain.spill.plans import Plan
 from tests.spill import twins
 from tests.spill.support import Keeper, moved_by, spill, spill_files
@@ -117,11 +117,18 @@ def test_memory_that_a_device_has_pinned_stays(monkeypatch):
 
 
 def test_what_two_containers_have_moves_in_batches(monkeypatch):
-    monkeypatch.setattr(search, "_BATCH_RECORDS", 20)
-    monkeypatch.setattr(search, "_MOST_WAITING", 50)
+    monkeypatch.setattr(gathering, "_BATCH_RECORDS", 20)
+    monkeypatch.setattr(gathering, "_MOST_WAITING_RECORDS", 50)
     keeper = Keeper([tensor(KIB) for _ in range(400)])
     keeper.by_name = dict(enumerate(keeper.kept))
     assert moved_by(spill(keeper)) == 400 * KIB
+
+
+def test_a_chain_of_graphs_moves_in_batches(monkeypatch):
+    monkeypatch.setattr(gathering, "_BATCH_RECORDS", 20)
+    keeper = Keeper(sum(with_a_graph(KIB) for _ in range(100)))
+    assert moved_by(spill(keeper)) == 100 * KIB
+    assert len(spill_files()) >= 5
 
 
 @pytest.mark.parametrize("size", [64 * KIB, 2 * MIB])
@@ -180,8 +187,8 @@ def test_a_spill_visits_only_the_entries_that_are_new_and_a_few_more(monkeypatch
     spill(keeper)
     keeper.kept += [array(KIB) for _ in range(100)]
     visited = []
-    way_to_owner = search.way_to_owner
-    monkeypatch.setattr(search, "way_to_owner", lambda member: visited.append(1) or way_to_owner(member))
+    way_to_owner = gathering.way_to_owner
+    monkeypatch.setattr(gathering, "way_to_owner", lambda member: visited.append(1) or way_to_owner(member))
     assert moved_by(spill(keeper)) == 100 * KIB
     assert len(visited) < 300
 
