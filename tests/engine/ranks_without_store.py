@@ -31,7 +31,7 @@ if __name__ == "__main__":
     guard = MemoryGuard(dirpath="healthy")
     assert_same_weights(fit(Model(), guard, steps=40), fit(Model(), steps=40))
     try:
-        leaking = MemoryGuard(dirpath="leaking", host_limit=used_now() + 250 * MIB, on_event=note_kind)
+        leaking = MemoryGuard(dirpath="leaking", spill=False, host_limit=used_now() + 250 * MIB, on_event=note_kind)
         fit(Model(leak_on_rank_one), leaking, steps=200)
     except Exception:  # either rank's: the stop, or the loss of the rank that has stopped
         print(json.dumps({"told": [event.message for event in guard.events], "saved": latest_checkpoint("leaking")}))
