@@ -25,6 +25,7 @@ from guardtrain.policy.observations import (
     ValidationProgress,
 )
 from guardtrain.policy.reports import CuredByRung, Report
+from guardtrain.policy.settings import HOST
 from guardtrain.remedies.release import Releaser
 
 
@@ -108,8 +109,8 @@ class Decisions:
                 keeps_streams = self._loop.recycle()  # not isolated: the job cannot continue after half of it
                 return Recycled(self._observer.read_new_workers(), keeps_streams)
             case actions.Spill():
-                outcome = self._faults.isolate(Feature.SPILLING, self._spill, action) or SpillOutcome()
-                return Spilled(self._observer.read_after_spill(is_validating=now.validation is not None), outcome)
+                outcome = self._faults.isolate(Feature.SPILLING, self._spill, action, now) or SpillOutcome()
+                return Spilled(self._observer.read_again(HOST), outcome)
             case actions.SetRung():
                 self._fallback.ask_for(action)
             case actions.Checkpoint():
@@ -132,10 +133,11 @@ class Decisions:
                 return self._diagnoser.perform(action)
         return None
 
-    def _spill(self, action: actions.Spill) -> SpillOutcome:
+    def _spill(self, action: actions.Spill, now: Observation) -> SpillOutcome:
         from guardtrain.spill.spiller import spill  # it loads only on Linux, and few jobs need it
 
-        return spill(self._loop.program, action, self._spill_folder)
+        with self._observer.spilling(is_validating=now.validation is not None):
+            return spill(self._loop.program, action, self._spill_folder)
 
     def _write_bug_report(self, cure: CuredByRung, step: int) -> str:
         loop = self._loop

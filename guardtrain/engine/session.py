@@ -343,6 +343,10 @@ class Session:
         """Tell whether an exception means that memory ran out."""
         return out_of_memory.exhausted(error, self._observer) is not None
 
+    def spilled_and_needed(self) -> list[Any]:
+        """List the holders that have been spilled and are no leak, and that a resume thus has to bring back."""
+        return [holder for _, holder in self._loop.program.find(self._controller.spilled_and_needed())]
+
     def rooms(self) -> dict[str, float]:
         """Return the memory that is left just now, by the type of device."""
         self._observer.read()

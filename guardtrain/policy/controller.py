@@ -26,6 +26,7 @@ from guardtrain.policy.checkpoint.risk import steps_of_room
 from guardtrain.policy.checkpoint.safety import SafetyCheckpoints
 from guardtrain.policy.checkpoint.validation import ValidationWatch
 from guardtrain.policy.compiling.rungs import RungChoice
+from guardtrain.policy.findings import HolderPath
 from guardtrain.policy.history import CycleEnd, ResourceHistory
 from guardtrain.policy.leaks.epochs import Epochs
 from guardtrain.policy.leaks.states import State
@@ -108,6 +109,10 @@ class Controller:
         growth = self._tracker.counted.get(self._diagnosed_as(resource))
         return growth.main_account() if growth else None
 
+    def spilled_and_needed(self) -> list[HolderPath]:
+        """List the holders that have been spilled and are no leak, such as gathered outputs or a full cache."""
+        return [path for path in self._spilling.holders if path not in self._tracker.leaking_holders()]
+
     def steps_left(self) -> float:
         """Return the steps until the first explained growth reaches its limit."""
         explained = (growth for growth in self._tracker.counted.values() if growth.findings)
@@ -166,7 +171,7 @@ class Controller:
         self._children.add(now.children)
         self._recycling.add(now.children)
         if HOST in now.readings:
-            self._spilling.look(self._histories[HOST], now)
+            self._spilling.look(self._histories[HOST])
 
     def _observe(self, now: Observation) -> Iterator[Action]:
         if self._follows_growths and not now.can_follow:

@@ -55,7 +55,9 @@ class ResourceHistory:
         self.may_be_given_back = True
         self.grown_at_end = dict.fromkeys(CycleEnd, 0.0)
         self.ceiling = 0.0
-        self._spilled_changed_at: int | None = None  # the count of steps at which `Reading.spilled` last changed
+        self._has_spilled = False
+        self._lowest_in_memory = reading.resident  # since the last spill
+        self._lowest_at = 0
         self._latest: deque[float] = deque(maxlen=_SLOPE_STEPS)
         self._before = reading.level  # after the step before the last
         self._top_before = reading.level  # the highest level until then
@@ -81,13 +83,19 @@ class ResourceHistory:
 
     @property
     def rate_beside_spills(self) -> float:
-        """The latest gain a step, if anything has been spilled.
+        """The gain a step of what is in memory, if anything has been spilled.
 
-        A climb to an earlier height is no sign of danger on other curves. But a height that took spills does not fit.
+        The curve need not show it. An epoch's outputs only climb to where they were before, and a ring buffer is flat
+        while its entries on disk make way for new ones.
         """
-        if self._spilled_changed_at is None:
+        if not self._has_spilled:
             return 0.0
-        return max(self.next_gain, self.detector.rate(self.steps_run - self._spilled_changed_at))
+        return max(self.next_gain, self.grown_in_memory / max(1, self.steps_run - self._lowest_at))
+
+    @property
+    def grown_in_memory(self) -> float:
+        """How far what is in memory has risen since the last spill."""
+        return self.reading.resident - self._lowest_in_memory
 
     def steps_to_last(self, schedule: Schedule) -> float:
         """Return the steps that the room has to last: until the run ends, or an epoch's end may give it back."""
@@ -102,8 +110,10 @@ class ResourceHistory:
 
     def update(self, reading: Reading, samples: Sequence[float] = ()) -> None:
         """Take a new reading, and the level after each step since the last reading."""
-        if reading.spilled != self.reading.spilled:
-            self._spilled_changed_at = self.steps_run + len(samples)
+        self._has_spilled |= reading.spilled > 0
+        if reading.resident < self._lowest_in_memory + self.rules.unit:
+            self._lowest_in_memory = min(self._lowest_in_memory, reading.resident)
+            self._lowest_at = self.steps_run + len(samples)
         self.reading = reading
         if not samples:
             return
@@ -143,8 +153,10 @@ class ResourceHistory:
         self._rise = self.detector.end_cycle(self.threshold) or self._rise
 
     def note_spill(self, *, ceiling: float) -> None:
-        """Note how far spills are expected to keep the job going."""
+        """Note that the latest reading is after a spill, and how far spills are expected to keep the job going."""
         self.ceiling = ceiling
+        self._lowest_in_memory = self.reading.resident
+        self._lowest_at = self.steps_run
 
     def take_rise(self) -> Rise | None:
         """Return the latest rise, once. Other jobs' rises are dropped: their diagnosis would hold up this job's."""

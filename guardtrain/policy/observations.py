@@ -323,6 +323,7 @@ class SpillOutcome:
     Attributes:
         moved: Each holder with the bytes that were moved from it, the largest first.
         stayed: The bytes that were found and could not be moved.
+        searched: The holders in which it looked.
         disk_spare: The bytes that the disk may still take.
         failure: Why nothing more can be moved, if that is so.
         address_line: The place in the user's code because of which small buffers have to stay, if there is one.
@@ -330,6 +331,7 @@ class SpillOutcome:
 
     moved: tuple[tuple[HolderPath, float], ...] = ()
     stayed: float = 0.0
+    searched: tuple[HolderPath, ...] = ()
     seconds: float = 0.0
     folder: str = ""
     disk_spare: float = 0.0

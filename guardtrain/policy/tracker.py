@@ -23,7 +23,7 @@ from guardtrain.policy import thresholds
 from guardtrain.policy.actions import Actions, CountGarbage, Diagnose, Measure, Recount
 from guardtrain.policy.compiling.rungs import RungChoice
 from guardtrain.policy.compiling.trials import Trials
-from guardtrain.policy.findings import Finding
+from guardtrain.policy.findings import Finding, HolderPath
 from guardtrain.policy.history import ResourceHistory
 from guardtrain.policy.leaks import levelling
 from guardtrain.policy.leaks.diagnosing import diagnosis_interval, has_room_to_diagnose, is_diagnosis_due
@@ -85,6 +85,10 @@ class GrowthTracker:
     def is_leaking(self, resource: str) -> bool:
         """Tell whether a resource's growth has a finding that is sure to be a leak, or is gathered and too big."""
         return resource in self.open and self._verdicts.is_sure_of(self.open[resource])
+
+    def leaking_holders(self) -> set[HolderPath | None]:
+        """Return the holders that stand declared as leaks."""
+        return self._verdicts.leaking_holders()
 
     def may_change_rung(self, now: Observation) -> bool:
         """Tell whether a trial is under way, or about to start."""

@@ -1,6 +1,7 @@
 """Writing the body of a state file, and reading it back."""
 
 import contextlib
+import math
 import pickle
 import shutil
 import struct
@@ -13,6 +14,7 @@ import numpy as np
 from guardtrain.common.file_tree import is_local, locate
 from guardtrain.resume import state_files
 from guardtrain.resume.state.baseline import Change, StartTokens
+from guardtrain.resume.state.data_file import Spill
 from guardtrain.resume.state.left_behind import Refuse
 from guardtrain.resume.state.nodes import Nodes
 from guardtrain.resume.state.pickling import Pickler, Sources, Targets, Unpickler
@@ -28,6 +30,7 @@ class Facts(NamedTuple):
         names: The text that names the job's files and folders, with the one that it names, by its token.
         script_names: Such text in the script's own variables, by their function and name.
         files, loggers: The states of the script's files and of the Trainer's loggers.
+        spill_above: If the file has more bytes of tensors and arrays, they are spilled as they are loaded.
     """
 
     start: StartTokens
@@ -35,6 +38,7 @@ class Facts(NamedTuple):
     script_names: dict[str, tuple[Any, str]]
     files: Any
     loggers: Any
+    spill_above: float = math.inf
 
 
 class Snapshot(NamedTuple):
@@ -79,12 +83,16 @@ class SnapshotReader:
         self._data = np.asarray(np.memmap(file, np.uint8, "r"))
         end = state_files.body_end(len(self._data))
         (offset,) = _OFFSET.unpack(self._data[end - _OFFSET.size : end].tobytes())
+        self._data = self._data[:offset]
         file.seek(offset)
         self.facts = Facts(**pickle.load(file))
 
-    def load(self, nodes: Nodes, by_path: Mapping[str, Any], checkpoint: Any, refuse: Refuse) -> Snapshot:
+    def load(
+        self, nodes: Nodes, by_path: Mapping[str, Any], checkpoint: Any, refuse: Refuse, spill: Spill | None = None
+    ) -> Snapshot:
         """Load the snapshot, whose references lead to the objects `by_path` and to the checkpoint's tensors."""
-        targets = Targets(by_path, checkpoint, self._data, refuse)
+        is_too_big = len(self._data) > self.facts.spill_above
+        targets = Targets(by_path, checkpoint, self._data, refuse, spill if is_too_big else None)
         changes, undone, at_pass_start, loop = Unpickler(self._file, nodes, targets).load()
         return Snapshot(_as_changes(changes), _as_changes(undone), _as_changes(at_pass_start), loop)
 

@@ -4,6 +4,7 @@ import contextlib
 import math
 import os
 import sys
+from collections.abc import Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -64,7 +65,7 @@ class HostSensor:
         used: What the kernel cannot reclaim: anonymous and shared memory, workers counted once.
         workers: The part of `used` that the `children` add.
         spilled: The bytes in spill files.
-        relief: How much `used` has fallen by this run's spills, for as long as their files last.
+        relief: How much `used` has fallen by this run's spills and its resume's, for as long as their files last.
         peak_rss: The highest RSS so far, or 0 if the system does not tell.
         limit: `used` plus the room left in the tightest scope. An unenforced scope counts only until it is passed.
         sharers: The other ranks in that `scope`.
@@ -85,7 +86,8 @@ class HostSensor:
         self.anonymous = 0
         self.workers = 0
         self.spilled = 0
-        self.relief = 0
+        self.relief = spilled.of_holder(spilled.RESTORED)
+        self._left_in_workers = 0
 
         self._detail_pacer = Pacer(pacing.DETAIL)
         self.shared = 0
@@ -126,8 +128,8 @@ class HostSensor:
             added = self._isolate(Feature.WORKERS, self.children.read, now, self.anonymous, own, exact=exact)
             self.workers = added or 0
         self.used = own + self.workers
-        if self.relief:
-            self.relief = max(0, self.relief - self.spilled_and_freed())
+        if self.relief or self._left_in_workers:
+            self._follow_relief()
         self.spilled = spilled.total()
         if exact or self._limit_pacer.is_due(now, self.used, scale=self.limit - self.used):
             self._isolate(Feature.HOST_LIMIT, self._read_limit)
@@ -143,6 +145,19 @@ class HostSensor:
         self.anonymous = anonymous
         self.used = anonymous + self.shared + self.workers
         return self.used
+
+    @contextlib.contextmanager
+    def spilling(self) -> Iterator[None]:
+        """Count what a spill within the context gives back as `relief`."""
+        self.read(exact=True)
+        used = self.used
+        on_disk = self.spilled
+        workers = self.children.by_process()
+        yield
+        self.read(exact=True)
+        self.children.note_spill(workers)
+        self._left_in_workers = self.children.left_by_spills
+        self.relief += max(0, min(used - self.used, self.spilled - on_disk))
 
     def spilled_and_freed(self) -> int:
         """Return the bytes of the spill files that have gone since the last reading."""
@@ -220,6 +235,13 @@ class HostSensor:
         """Close the files that are kept open for reading."""
         self.children.close()
         self._process.close()
+
+    def _follow_relief(self) -> None:
+        """Add what workers that have ended had kept of spilled pages, and take off the files that have gone."""
+        left = self.children.left_by_spills
+        relief = self.relief + self._left_in_workers - left - self.spilled_and_freed()
+        self.relief = max(0, min(relief, spilled.total()))
+        self._left_in_workers = left
 
     def _ask_for_free_space(self) -> int | None:
         """Ask malloc for its free space, and keep the answer, since asking is slow on a fragmented heap."""

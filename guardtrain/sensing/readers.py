@@ -120,7 +120,7 @@ class ResourceReader:
         if has_swung:
             return False
         self.swing.highest = 0.0
-        return self.level <= band.level and self.detected + self.spilled >= band.limit
+        return self.level <= band.level and self.limit + self.spilled >= band.limit
 
     def end_validation_batch(self) -> float:
         """Note what the validation run has gathered, and return the gain since the last look."""

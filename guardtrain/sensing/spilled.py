@@ -5,6 +5,8 @@ from collections import Counter, deque
 # A holder's name, and the size of a file that has come or, if negative, gone. Any thread may append to it, from C too.
 CHANGES: deque[tuple[str, int]] = deque()
 
+RESTORED = "what a resume has restored"  # in place of a holder's name
+
 _BY_HOLDER: Counter[str] = Counter()
 
 

@@ -33,11 +33,13 @@ class _Worker:
 
     Attributes:
         inherited: The part of its anonymous memory that it shares with the parent, and that is counted there.
+        left_by_spills: The part of what it adds that it had shared until a spill, and so has not gained.
     """
 
     memory: ProcessMemory
     inherited: float
     anonymous: int = 0
+    left_by_spills: float = 0.0
 
     @property
     def added(self) -> float:
@@ -71,8 +73,19 @@ class Workers:
         self._parent_used_then = 0
 
     def by_process(self) -> dict[int, tuple[float, float]]:
-        """Return, by process id, what each worker adds, and its anonymous RSS, which copy-on-write does not move."""
-        return {pid: (worker.added, worker.anonymous) for pid, worker in self._workers.items()}
+        """Return, by process id, what each worker adds itself, and its anonymous RSS, which copying does not move."""
+        return {pid: (worker.added - worker.left_by_spills, worker.anonymous) for pid, worker in self._workers.items()}
+
+    @property
+    def left_by_spills(self) -> int:
+        """The pages that the parent has spilled, and that stay in memory until the present workers end."""
+        return int(sum(worker.left_by_spills for worker in self._workers.values()))
+
+    def note_spill(self, before: dict[int, tuple[float, float]]) -> None:
+        """Put down to a spill what the workers have come to add since `by_process` gave that."""
+        for pid, (added, _) in self.by_process().items():
+            if pid in before:
+                self._workers[pid].left_by_spills += max(0.0, added - before[pid][0])
 
     def note_room(self, room: float) -> None:
         """Note what is left under the host's limit, the user's own included."""

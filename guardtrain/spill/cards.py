@@ -38,10 +38,17 @@ def cannot_spill(report: CannotSpill) -> Message:
     outcome = report.outcome
     if outcome.failure:
         return notice(f"nothing more can be moved to disk: {outcome.failure}. Nothing is lost.")
-    why = "they are shared, pinned or borrowed, or something else is using them, such as a thread or a memoryview"
+    holders = ", ".join(path.short for path in outcome.searched)
+    causes = ["they are shared, pinned or borrowed, or in use by a thread or by native code"]
     if outcome.address_line:
-        why = f"small ones would change their address, and {outcome.address_line} takes addresses. Or {why}"
-    return notice(f"{format_size(outcome.stayed)} of tensors or arrays cannot be moved to disk: {why}.")
+        causes.append(f"small ones would get new addresses, and {outcome.address_line} takes addresses")
+    rows = [
+        ("Held by", holders),
+        ("Cause", ". Or ".join(causes)),
+        ("Fix", "keep a .clone() or a .copy() of what comes from DataLoader workers or from another library"),
+    ]
+    headline = f"{format_size(outcome.stayed)} of tensors or arrays cannot be moved to disk."
+    return Message("notice", Card.of(headline, rows))
 
 
 def _describe_disk(report: MovedToDisk, seconds_a_step: float | None) -> str:

@@ -1,5 +1,6 @@
 """Carrying out a `Spill`: finding the holders, and having their buffers moved."""
 
+import contextlib
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +12,7 @@ from guardtrain.diagnosis.program import Program
 from guardtrain.policy.actions import Spill
 from guardtrain.policy.findings import HolderPath
 from guardtrain.policy.observations import SpillOutcome
-from guardtrain.sensing import heap
+from guardtrain.sensing import heap, spilled
 from guardtrain.sensing.resources import host
 from guardtrain.spill import layout
 from guardtrain.spill.addresses import line_that_takes_an_address
@@ -54,12 +55,23 @@ def spill(program: Program, action: Spill, folder: str | None) -> SpillOutcome:
     return SpillOutcome(
         moved=tuple((holders.paths[name], size) for name, size in mover.moved.most_common()),
         stayed=holders.search.gathering.stayed,
+        searched=tuple(holders.paths.values()),
         seconds=time.monotonic() - began,
         folder=disk.folder,
         disk_spare=spare,
         failure=failure,
         address_line=address_line,
     )
+
+
+def spill_new(values: list[Any], folder: str | None) -> None:
+    """Move tensors and arrays that have just been made, and that only this list has. What cannot move stays."""
+    with contextlib.suppress(layout.UnknownLayout, NoDisk, OSError), collector_paused():
+        layout.marks()
+        search = Search(Mover(find_disk(folder), may_pack=True), roots=[], barred=[], exempt=set())
+        search.spill(spilled.RESTORED, values, is_thorough=True)
+        search.finish()
+    heap.give_back()
 
 
 class _Holders:

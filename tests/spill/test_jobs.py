@@ -1,7 +1,9 @@
 """Spilling in real Trainers and loops."""
 
+import gc
 import json
 
+import lightning.pytorch as L
 import numpy as np
 import pytest
 import torch
@@ -9,8 +11,21 @@ import torch
 from guardtrain import Guard, MemoryGuard, MemoryLimitReached
 from guardtrain.log.format.curves import SPILLED
 from tests.processes import run_forked
+from tests.resume.support import CrashAt, new_process
 from tests.spill.support import spill_files
-from tests.training import MIB, Model, batches, block, fit, kinds, leak_natively, load_log, make_trainer, used_now
+from tests.training import (
+    MIB,
+    Model,
+    batches,
+    block,
+    fit,
+    kinds,
+    leak_natively,
+    load_log,
+    make_trainer,
+    of_this_process,
+    used_now,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
 
@@ -18,9 +33,9 @@ ROOM_MIB = 90
 STEPS = 110
 
 
-def guard_with_little_room(**options):
+def guard_with_little_room(room_mib=ROOM_MIB, **options):
     fit(Model(), MemoryGuard(), steps=2)  # so that no import comes later
-    return MemoryGuard(host_limit=used_now() + ROOM_MIB * MIB, **{"spill": "spill", **options})
+    return MemoryGuard(host_limit=used_now() + room_mib * MIB, **{"spill": "spill", **options})
 
 
 def keep_its_number(model, output):
@@ -96,11 +111,8 @@ class Gathering(Model):
     def predict_step(self, batch, batch_idx):
         return block(2) * batch_idx
 
-    def test_step(self, batch, batch_idx):
-        self.validation_step(batch, batch_idx)
-
-    def on_test_epoch_end(self):
-        self.on_validation_epoch_end()
+    test_step = validation_step
+    on_test_epoch_end = on_validation_epoch_end
 
 
 def test_each_validation_run_uses_no_more_disk_than_its_own_outputs():
@@ -138,3 +150,54 @@ def test_a_plain_loop_spills_the_list_in_its_variable():
 
 def test_the_rank_that_leaks_spills():
     assert json.loads(run_forked("-m", "tests.jobs.spills_on_one_rank").stdout.splitlines()[-1]) == [1]
+
+
+def test_workers_that_keep_the_spilled_pages_are_not_taken_for_a_leak():
+    guard = guard_with_little_room(room_mib=160)
+    model = Model(keep_its_number)
+    make_trainer(guard, max_epochs=5).fit(model, batches(30, num_workers=1))
+    assert has_its_numbers(model.kept)
+    assert "spill" in kinds(guard)
+    assert "dataloader_workers" not in {event.diagnosis.cause for event in guard.events if event.diagnosis}
+
+
+class GathersInTraining(Model):
+    def __init__(self):
+        super().__init__()
+        self.outputs = []
+        self.total = 0.0
+
+    def training_step(self, batch, batch_idx):
+        self.outputs.append(block(1) * batch_idx)
+        return super().training_step(batch, batch_idx)
+
+    def on_train_epoch_end(self):
+        self.total += sum(float(output[-1]) for output in self.outputs)
+        self.outputs.clear()
+
+
+class NotesMemory(L.Callback):
+    def __init__(self):
+        self.own = of_this_process(highest=0)
+
+    def on_validation_batch_start(self, *_):
+        self.own.highest = max(self.own.highest, used_now())
+
+
+def test_outputs_that_were_spilled_are_resumed_onto_the_disk():
+    def train(guard, *callbacks):
+        model = GathersInTraining()
+        notes = NotesMemory()
+        fit(model, guard, notes, *callbacks, steps=200, validation=1, val_check_interval=180, num_sanity_val_steps=0)
+        return model.total, notes.own.highest
+
+    options = {"resume": "job", "dirpath": "guard"}
+    with pytest.raises(ZeroDivisionError):
+        train(guard_with_little_room(**options), CrashAt(170))
+    new_process()
+    gc.collect()
+    guard = guard_with_little_room(**options)
+    total, highest = train(guard, CrashAt(-1))
+    assert next(event.step for event in guard.events if event.kind == "resume") > ROOM_MIB
+    assert total == sum(range(200))
+    assert highest < guard._options.host_limit.of(0)

@@ -5,7 +5,7 @@ in a hook of the epoch's, in what such a hook calls, or beside a plain loop's ca
 """
 
 import ast
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from guardtrain.diagnosis.census.holders import Holder
 from guardtrain.diagnosis.source.functions import Function, functions_in_files_with
@@ -21,8 +21,8 @@ def is_emptied_by_hook(holder: Holder, uses: list[Use], hooks: Collection[str]) 
     if not emptying.isdisjoint(hooks):
         return True
     functions = list(functions_in_files_with(*hooks))
-    reached = set(hooks)
-    latest = set(hooks)
+    latest = {*hooks, *_other_names(hooks, functions)}
+    reached = set(latest)
     while latest:
         callers = [function for function in functions if function.name in latest]
         latest = {name for caller in callers for name in _called_on_the_way(holder, caller)} - reached
@@ -40,6 +40,14 @@ def is_emptied_by_loop(holder: Holder, uses: list[Use]) -> bool:
             if use.is_sure and ends_epoch and any(_empties(node, holder, use) for node in nodes):
                 return True
     return False
+
+
+def _other_names(hooks: Collection[str], functions: list[Function]) -> Iterator[str]:
+    """Yield the functions that a class takes for these hooks, as in ``on_test_epoch_end = on_validation_epoch_end``."""
+    for function in functions:
+        for assignment in function.find(ast.Assign):
+            if isinstance(assignment.value, ast.Name) and any(last_name(name) in hooks for name in assignment.targets):
+                yield assignment.value.id
 
 
 def _called_on_the_way(holder: Holder, caller: Function) -> set[str]:

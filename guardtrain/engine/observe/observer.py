@@ -284,7 +284,7 @@ class Observer:
         for reader in self._judged:
             reader.add_sample(steps)
         if self._judged and self.host is not None:
-            self._children.add(steps, self.host.workers)
+            self._children.add(steps, max(0, self.host.workers - self.host.children.left_by_spills))
         is_routine = steps % thresholds.MOST_CALM_STEPS == 0
         needs_look = steps <= thresholds.FIRST_STEPS or (is_routine and not self._can_look_wait())
         for reader in self._judged:
@@ -323,17 +323,15 @@ class Observer:
             self._faults.isolate(Feature.HOST, self.host.read, exact=True)
         return self.read_again(HOST)
 
-    def read_after_spill(self, *, is_validating: bool) -> Reading:
-        """Return a reading of the host, whose level is as it was before the spill: what that gave back is counted."""
-        host = self.host
-        assert host is not None
-        used = host.used
-        on_disk = host.spilled
-        self._faults.isolate(Feature.HOST, host.read, exact=True)
-        host.relief += max(0, min(used - host.used, host.spilled - on_disk))
-        self._host_memory.has_spilled_in_validation |= is_validating and host.spilled > on_disk
+    @contextlib.contextmanager
+    def spilling(self, *, is_validating: bool) -> Iterator[None]:
+        """Measure the spill within the context, so that the host's level is afterwards what it was before."""
+        assert self.host is not None
+        on_disk = self.host.spilled
+        with self.host.spilling():
+            yield
+        self._host_memory.has_spilled_in_validation |= is_validating and self.host.spilled > on_disk
         self._host_memory.swing.pass_over()  # the spill's peak is none of the job's
-        return self.read_again(HOST)
 
     def read_pools(self) -> tuple[float, float]:
         """Return what is free in the device's private pools, and the room beside them."""

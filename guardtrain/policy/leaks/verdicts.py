@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from guardtrain.policy import thresholds
-from guardtrain.policy.findings import Finding
+from guardtrain.policy.findings import Finding, HolderPath
 from guardtrain.policy.leaks.epochs import Epochs
 from guardtrain.policy.leaks.gathered import GatheredHolders
 from guardtrain.policy.leaks.growth import Growth, Key
@@ -88,6 +88,10 @@ class Verdicts:
         if not self._pressing.isdisjoint(map(growth.key, growth.findings)):
             return True
         return any(self._verdict_on(growth, finding) == "leak" for finding in growth.findings)
+
+    def leaking_holders(self) -> set[HolderPath | None]:
+        """Return the holders that stand declared as leaks."""
+        return {declared.finding.path for declared in self._declared.values() if declared.verdict == "leak"}
 
     def undecided(self, growth: Growth) -> list[Finding]:
         """List the findings that are ready to be judged. There are none while the curve pauses."""

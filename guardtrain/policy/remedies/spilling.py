@@ -6,6 +6,7 @@ unbroken, and a leak that is spilled is still seen, diagnosed and judged as one.
 
 import math
 from collections.abc import Iterator
+from operator import eq
 from typing import NamedTuple
 
 from guardtrain.common.sizes import MIB
@@ -17,7 +18,7 @@ from guardtrain.policy.history import ResourceHistory
 from guardtrain.policy.leaks.growth import Growth
 from guardtrain.policy.leaks.states import State
 from guardtrain.policy.observations import Observation, Reading, Spilled
-from guardtrain.policy.reports import CannotSpill, MovedToDisk
+from guardtrain.policy.reports import Account, CannotSpill, MovedToDisk
 
 _WORK_BYTES = 24 * MIB  # a spill takes a census and keeps records, and a stop may have to follow it
 _LEAD_STEPS = 3  # of room are left: a safety checkpoint may come first, and gains are uneven
@@ -76,16 +77,14 @@ class Spilling:
 
     def __init__(self) -> None:
         self._holders: dict[HolderPath, None] = {}  # in the order in which they were first spilled
-        self._floor = math.inf  # the lowest level since the last spill
         self._least_gain = 0.0  # that is worth another attempt
         self._moved_share = 1.0  # of what had grown, at the last spill that moved anything
         self._relief: _Relief | None = None
         self._is_futile = False
         self._has_told_of_trouble = False
 
-    def look(self, host: ResourceHistory, now: Observation) -> None:
+    def look(self, host: ResourceHistory) -> None:
         """Take in an observation."""
-        self._floor = min(self._floor, host.reading.level, *now.samples[host.name])
         relief = self._relief
         if relief is not None and host.steps_run > relief.steps_run:
             self._relief = None
@@ -106,7 +105,7 @@ class Spilling:
         is_on_address_space = reading.is_own_limit and not reading.is_explicit  # a mapped file counts there too
         if not now.can_spill or self._is_futile or is_on_address_space:
             return False
-        if reading.level - self._floor < max(host.rules.least_growth, self._least_gain):
+        if host.grown_in_memory < max(host.rules.least_growth, self._least_gain):
             return False
         if not self._paths(growth) and not _may_search(growth, now):
             return False
@@ -114,7 +113,7 @@ class Spilling:
 
     def start(self, host: ResourceHistory, growth: Growth | None, pace: Pace, now: Observation) -> Spill:
         """Return the action for a spill that is due."""
-        grown = host.reading.level - self._floor
+        grown = host.grown_in_memory
         action = Spill(self._paths(growth), grown, self._moved_share * grown, may_search=_may_search(growth, now))
         self._attempt = _Attempt(action, pace, host.reading.resident)
         return action
@@ -128,27 +127,43 @@ class Spilling:
         grown = self._attempt.action.grown
         moved = sum(size for _, size in outcome.moved)
         given_back = self._attempt.resident - reading.resident
-        self._floor = reading.level
         has_helped = moved > 0 and reading.room > 0
         self._least_gain = 0.0 if has_helped else 2 * grown  # so that it tries more and more seldom
         if moved:
             self._moved_share = min(1.0, moved / grown)
         is_in_steps = now.validation is None
         self._relief = _Relief(given_back, reading, host.steps_run) if moved and is_in_steps else None
-        if is_in_steps:
-            room = _room_with_disk(reading.room, outcome.disk_spare, grown, max(moved, given_back), host)
-            host.note_spill(ceiling=reading.level + room)
+        room = _room_with_disk(reading.room, outcome.disk_spare, grown, max(moved, given_back), host)
+        host.note_spill(ceiling=reading.level + room if is_in_steps else host.ceiling)
 
-        is_new = any(path not in self._holders for path, _ in outcome.moved)
+        is_new = not all(map(self._is_known, dict(outcome.moved)))
         self._holders |= dict.fromkeys(path for path, _ in outcome.moved)
         if is_new:
             findings = [finding for finding in growth.findings if finding.path in self._holders] if growth else []
-            account = growth.account(findings[0]) if growth and findings and is_in_steps else None
-            gathered = None if is_in_steps else reading.level - host.resting
-            yield MovedToDisk(reading, outcome, *self._attempt.pace, gathered, account)
+            account = growth.account(findings[0]) if growth and findings else None
+            yield self._report(result, host, account, now)
         if (outcome.failure or outcome.stayed > _STAYED_SHARE * grown) and not self._has_told_of_trouble:
             self._has_told_of_trouble = True
             yield CannotSpill(outcome)
+
+    @property
+    def holders(self) -> list[HolderPath]:
+        """The holders that have been spilled."""
+        return list(self._holders)
+
+    def _report(self, result: Spilled, host: ResourceHistory, account: Account | None, now: Observation) -> MovedToDisk:
+        """Return the report of a spill. Its rate leaves out the heap's holes, which the curve had until just now."""
+        rate, to_go = self._attempt.pace
+        if now.validation is None:
+            rate = account.finding.rate if account else rate * self._moved_share
+            return MovedToDisk(result.reading, result.outcome, rate, to_go, gathered=None, account=account)
+        gathered = result.reading.level - host.resting
+        rate = gathered / now.validation.batches_run
+        return MovedToDisk(result.reading, result.outcome, rate, to_go, gathered=gathered, account=None)
+
+    def _is_known(self, path: HolderPath) -> bool:
+        """Tell whether a holder has been spilled, or one within it or around it."""
+        return any(all(map(eq, path.parts, known.parts)) for known in self._holders)
 
     def _paths(self, growth: Growth | None) -> tuple[HolderPath, ...]:
         return tuple(self._holders | dict.fromkeys(_movable_holders(growth)))
@@ -174,7 +189,8 @@ def _is_running_out(host: ResourceHistory, growth: Growth | None, pace: Pace, no
         return False
     if now.validation is None:
         leap = possible_leap(host, with_validation=True)
-        gain = min(pace.rate * pace.to_go, growth.trusted_bound if growth else math.inf)
+        is_bound_sure = not reading.spilled  # a full ring goes on taking memory, as its entries on disk are replaced
+        gain = min(pace.rate * pace.to_go, growth.trusted_bound if growth and is_bound_sure else math.inf)
         swing = reading.swing
     else:
         leap = 0.0

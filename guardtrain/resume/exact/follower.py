@@ -24,13 +24,14 @@ from guardtrain.resume.snapshot import Facts, Snapshot
 from guardtrain.resume.state import tensors, tokens
 from guardtrain.resume.state.baseline import Baseline, Change, Changes
 from guardtrain.resume.state.buffers import Buffer
-from guardtrain.resume.state.leaks import Leaks
+from guardtrain.resume.state.leaks import HOST, MOST_RESTORED, Leaks
 from guardtrain.resume.state.load_traces import LoadTraces
 from guardtrain.resume.state.memento import Memento
 from guardtrain.resume.state.nodes import Nodes, Rules
 from guardtrain.resume.state.pickling import CannotSave, Key, Sources
 from guardtrain.resume.state.variables import Variables
 from guardtrain.resume.state.walk import Walk, readable
+from guardtrain.sensing import spilled
 
 _MOST_COPIED_OF_A_STREAM = 64 * MIB  # at each pass's start, since a stream may hold a whole shard
 
@@ -82,6 +83,7 @@ class StateFollower(ABC):
 
     Attributes:
         rooms: The memory that the fit had to spare as it began, by the type of device.
+        spilled_and_needed: Lists the holders that have been spilled and are no leak.
     """
 
     def __init__(self, data: DataFollower, loggers: LoggerRuns, faults: Faults) -> None:
@@ -94,6 +96,7 @@ class StateFollower(ABC):
         self._leaks = Leaks(self.nodes)
         self.baseline: Baseline | None = None
         self.rooms: Mapping[str, float] = {}
+        self.spilled_and_needed: Callable[[], list[Any]] = list
         self._before_validation: Memento | None = None
         self._at_pass_start: dict[TrackedLoader, Memento] = {}
         self._at_workers_start: dict[TrackedLoader, Memento] = {}
@@ -196,7 +199,7 @@ class StateFollower(ABC):
         walk = self.note_lengths()
         keys = dict(_unchanged(in_checkpoint))
         changes = self.baseline.changes(walk, always=() if is_in_step else keys)
-        leaks = self._leaks.choose(walk, self._batches_run(), self.rooms)
+        leaks = self._leaks.choose(walk, self._batches_run(), self.rooms, self.spilled_and_needed())
         left = {id(leak.container) for leak in leaks}
         undone = self._changes_to_before_validation() if repeats_validation else []
         return StateDraft(
@@ -233,7 +236,8 @@ class StateFollower(ABC):
         places = Places([*checkpoint_folders, *self.loggers.folders(), root, *current.written_paths()])
         names = self._names_of(places, draft)
         files = current.files_state(is_guards_save=saves_at_once)
-        return Facts(draft.changes.unchanged, names, same_start.script_names(places), files, loggers)
+        spill_above = MOST_RESTORED * self.rooms.get(HOST, math.inf) if spilled.total() else math.inf
+        return Facts(draft.changes.unchanged, names, same_start.script_names(places), files, loggers, spill_above)
 
     def _names_of(self, places: Places, draft: StateDraft) -> Names:
         """Find the unchanged text that names one of the places, by its token."""

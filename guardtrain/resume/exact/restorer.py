@@ -18,6 +18,7 @@ import contextlib
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,6 +39,7 @@ from guardtrain.resume.state.left_behind import LeftBehind, reason_of
 from guardtrain.resume.state.memento import Memento
 from guardtrain.resume.state.tokens import Tokens
 from guardtrain.resume.state.walk import Walk, readable
+from guardtrain.sensing.process import USE_PROC
 
 
 class StateRestorer(ABC):
@@ -118,9 +120,10 @@ class StateRestorer(ABC):
             return str(error)
         return None
 
-    def _load(self, reader: SnapshotReader, start: Walk, checkpoint: dict[str, Any]) -> None:
+    def _load(self, reader: SnapshotReader, start: Walk, checkpoint: dict[str, Any], spill: bool | str) -> None:
         by_path = {visit.path: visit.node for visit in start}
-        self._saved = reader.load(self._state.nodes, by_path, checkpoint, self.keeper.refuse)
+        to_disk = partial(_spill, spill) if spill and USE_PROC else None
+        self._saved = reader.load(self._state.nodes, by_path, checkpoint, self.keeper.refuse, to_disk)
 
     def _undo(self, before: Memento) -> None:
         """Take back what has changed since the memento, except for values that the guard cannot see into."""
@@ -243,3 +246,9 @@ def _without_later_attributes(start: Walk, facts: Facts, changes: list[Change]) 
 
 def _path_of(missing: LeftBehind) -> str:
     return reason_of(missing).partition(" is used")[0]
+
+
+def _spill(option: bool | str, values: list[Any]) -> None:
+    from guardtrain.spill.spiller import spill_new  # it loads only on Linux, and few jobs need it
+
+    spill_new(values, option if isinstance(option, str) else None)

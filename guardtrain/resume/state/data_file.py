@@ -17,10 +17,14 @@ import numpy as np
 import torch
 
 from guardtrain import torch_internals
+from guardtrain.common.sizes import MIB
 from guardtrain.resume.state import tensors
 from guardtrain.resume.state.buffers import Buffer
 
 _LENGTHS = struct.Struct("<IQ")  # of a record's description, and of its bytes
+_SPILLED_AT_ONCE = 16 * MIB  # which is in memory meanwhile
+
+Spill = Callable[[list[Any]], None]  # moves the tensors and arrays in a list to disk
 
 
 class _Plain(NamedTuple):
@@ -67,35 +71,62 @@ class DataWriter:
 
 
 class DataReader:
-    """Reads records from the bytes of a file that a `DataWriter` wrote."""
+    """Reads records from the bytes of a file that a `DataWriter` wrote.
 
-    def __init__(self, data: np.ndarray) -> None:
+    Args:
+        spill: If given, it gets the new tensors and arrays, some at a time, before anything else refers to them.
+    """
+
+    def __init__(self, data: np.ndarray, spill: Spill | None = None) -> None:
         self._data = data
+        self._spill = spill
         self._made: dict[int, Any] = {}
 
     def read(self, offset: int) -> Any:
         """Return a record's tensor or array, which is made only once, or else a `Buffer` of its bytes."""
-        if offset in self._made:
-            return self._made[offset]
+        if offset not in self._made:
+            description, buffer, _ = self._record(offset)
+            if not description:
+                return buffer
+            if self._spill is None:
+                self._made[offset] = _make(description, buffer)
+            else:
+                self._make_ahead(offset, self._spill)
+        return self._made[offset]
+
+    def _make_ahead(self, first: int, spill: Spill) -> None:
+        offsets: list[int] = []
+        values = []
+        offset = first
+        while offset < min(first + _SPILLED_AT_ONCE, len(self._data)):
+            description, buffer, end = self._record(offset)
+            if description and offset not in self._made:
+                offsets.append(offset)
+                values.append(_make(description, buffer))
+            offset = end
+        spill(values)
+        self._made.update(zip(offsets, values, strict=True))
+
+    def _record(self, offset: int) -> tuple[bytes, Buffer, int]:
+        """Return a record's description, its bytes, and its end."""
         described, size = _LENGTHS.unpack_from(self._data.data, offset)
         start = offset + _LENGTHS.size + described
-        buffer = Buffer(self._data[start : start + size])
-        if not described:
-            return buffer
-        dtype, shape, device = _unpickled(self._data[start - described : start].tobytes())
-        made: Any
-        if device is None:
-            made = np.empty(shape, dtype)
-            buffer.copy_into(made)
-        else:
-            made = torch.empty(shape, dtype=dtype, device=device)
-            buffer.copy_into(made.untyped_storage())
-        self._made[offset] = made
-        return made
+        return self._data[start - described : start].tobytes(), Buffer(self._data[start : start + size]), start + size
+
+
+def _make(description: bytes, buffer: Buffer) -> Any:
+    dtype, shape, device = _unpickled(description)
+    if device is None:
+        array = np.empty(shape, dtype)
+        buffer.copy_into(array)
+        return array
+    tensor = torch.empty(shape, dtype=dtype, device=device)
+    buffer.copy_into(tensor.untyped_storage())
+    return tensor
 
 
 def _plain_array(array: np.ndarray) -> _Plain | None:
-    if array.base is not None or not array.flags.c_contiguous or array.dtype.hasobject:
+    if isinstance(array.base, np.ndarray) or not array.flags.c_contiguous or array.dtype.hasobject:
         return None
     return _Plain(Buffer(array), (array.dtype, array.shape, None))
 

@@ -3,7 +3,7 @@
 import gc
 import sys
 from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from guardtrain.resume.state.walk import Visit, Walk, readable
 
 HOST = "cpu"
 
-_MOST_RESTORED = 0.5  # All growing containers together may take this share of the room after a restart.
+MOST_RESTORED = 0.5  # All growing containers together may take this share of the room after a restart.
 _NEWEST_RESTORED = 0.02  # A container that is left behind keeps its newest members, up to this share of the room.
 _LEAST_BYTES = 8 * MIB  # So much is restored however little room there is.
 _MOST_PAUSE = 2  # A container has stopped growing once it has paused this many times as long as it usually does.
@@ -62,19 +62,21 @@ class Leaks:
                 histories[visit.path] = _History(length, since, has_shrunk=before.has_shrunk or length < before.length)
         self._histories = histories
 
-    def choose(self, walk: Walk, batches: int, rooms: Mapping[str, float]) -> list[Leak]:
+    def choose(self, walk: Walk, batches: int, rooms: Mapping[str, float], on_disk: Iterable[Any] = ()) -> list[Leak]:
         """Pick the heaviest growing containers, until the others fit well into the room.
 
         Args:
             rooms: The memory that the fit had to spare as it began, by the type of device.
+            on_disk: Holders that a resume puts on disk again, and that so take none of the room.
         """
-        growing = [visit for visit in walk if self._is_growing(visit, batches)]
+        paths = [walk.visits[id(holder)].path for holder in on_disk if id(holder) in walk.visits]
+        growing = [visit for visit in walk if self._is_growing(visit, batches) and not _is_within(visit.path, paths)]
         weighed = [(visit, self._weigh_members(Items(visit.node), _MOST_DEPTH)) for visit in growing]
         leaks: dict[int, Leak] = {}
         for device, room in rooms.items():
             total = sum(weights[device] for _, weights in weighed)
             for visit, weights in sorted(weighed, key=lambda pair: -pair[1][device]):
-                if total <= max(_LEAST_BYTES, _MOST_RESTORED * room):
+                if total <= max(_LEAST_BYTES, MOST_RESTORED * room):
                     break
                 total -= weights[device]
                 leaks[id(visit.node)] = _leak(visit, weights[device], room)
@@ -126,6 +128,10 @@ class Leaks:
 
 def _values(items: Items) -> Iterator[Any]:
     return iter(items.base.values(items.container) if issubclass(items.base, dict) else items)
+
+
+def _is_within(path: str, holders: list[str]) -> bool:
+    return any(path == holder or path.startswith((f"{holder}.", f"{holder}[")) for holder in holders)
 
 
 def _is_unbounded(visit: Visit) -> bool:

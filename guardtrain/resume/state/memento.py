@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from guardtrain.common.sizes import MIB
@@ -14,6 +15,7 @@ from guardtrain.resume.state.containers import KEYS, Fields, Items, Removed
 from guardtrain.resume.state.natives import Unsavable
 from guardtrain.resume.state.nodes import CLASS, Nodes, PickledState
 from guardtrain.resume.state.walk import Visit
+from guardtrain.sensing import spilled
 
 _MOST_BYTES = MIB  # of one node, since a memento of the whole program is made before each validation run
 _POINTER_BYTES = 8
@@ -30,7 +32,7 @@ class _LeftOut(NamedTuple):
 
 
 class Memento:
-    """The fields of some nodes at one moment. Weights, and buffers or containers that are large, are left out.
+    """The fields of some nodes at one moment. Weights, what is spilled, and whatever is large are left out.
 
     Args:
         most_bytes: The most that is copied of any one node.
@@ -47,7 +49,7 @@ class Memento:
         visits = list(visits)
         weights = {_storage_id(visit) for visit in visits if visit.fields.get(CLASS) is torch.nn.Parameter}
         for visit in visits:
-            if _size_of(visit.fields) <= most_bytes and id(visit.node) not in weights:
+            if _size_of(visit.fields) <= most_bytes and id(visit.node) not in weights and not _is_on_disk(visit.node):
                 self._kept.append(Change(visit.node, {label: _copy(value) for label, value in visit.fields.items()}))
             elif type(visit.node) is not torch.UntypedStorage:
                 self._leave_out(visit, size_now)
@@ -83,7 +85,16 @@ def _storage_id(tensor: Visit) -> int | None:
 
 def _has_small_storage(tensor: Visit, most_bytes: float) -> bool:
     storage = tensors.storage_in(tensor.fields)
-    return storage is not None and storage.nbytes() <= most_bytes
+    return storage is not None and storage.nbytes() <= most_bytes and not _is_on_disk(storage)
+
+
+def _is_on_disk(node: object) -> bool:
+    """Tell whether a storage or an array has been spilled. Copies of all those would not fit."""
+    if not issubclass(type(node), torch.UntypedStorage | np.ndarray) or not spilled.total():
+        return False
+    from guardtrain.spill.buffers import is_spilled, way_to_owner  # it loads only on Linux
+
+    return is_spilled(way_to_owner(node)[-1])
 
 
 def _version_of(tensor: torch.Tensor) -> int | None:

@@ -24,7 +24,7 @@ import torch
 from guardtrain.resume.state import containers, kinds, reducing, tensors
 from guardtrain.resume.state.buffers import Buffer
 from guardtrain.resume.state.containers import Fields, Items
-from guardtrain.resume.state.data_file import DataReader, DataWriter
+from guardtrain.resume.state.data_file import DataReader, DataWriter, Spill
 from guardtrain.resume.state.leaks import Leak
 from guardtrain.resume.state.left_behind import LeftBehind, Refuse, reason_of
 from guardtrain.resume.state.natives import UNSAVABLE
@@ -68,12 +68,14 @@ class Targets(NamedTuple):
     Attributes:
         nodes: The nodes of its baseline, by their paths.
         data: All that the `Pickler` wrote to its data file.
+        spill: What its tensors and arrays are given to, if they would not fit in memory.
     """
 
     nodes: Mapping[str, Any]
     checkpoint: Any
     data: np.ndarray
     refuse: Refuse
+    spill: Spill | None = None
 
 
 class _Call:
@@ -245,7 +247,7 @@ class Unpickler(pickle.Unpickler):
     def __init__(self, file: IO[bytes], nodes: Nodes, targets: Targets) -> None:
         super().__init__(file)
         self._targets = targets
-        self._data = DataReader(targets.data)
+        self._data = DataReader(targets.data, targets.spill)
         self._with_context: dict[str, Callable[..., Any]] = {
             _stand_in.__name__: partial(LeftBehind, refuse=targets.refuse),
             _in_checkpoint.__name__: partial(_from_checkpoint, targets.checkpoint),

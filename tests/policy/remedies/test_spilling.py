@@ -22,6 +22,8 @@ class SpillingJob(CappedJob):
 
     Attributes:
         copies: Whether each step makes its parts anew, which brings them back into memory.
+
+    A part that has reached its capacity is a ring: each step frees its oldest entry, and adds a new one.
     """
 
     movable: tuple = (0,)
@@ -40,6 +42,10 @@ class SpillingJob(CappedJob):
     def _use(self, where, ends=None, validating=False):
         if self.copies:
             self.on_disk = dict.fromkeys(self.movable, 0.0)
+        for index in self.movable:
+            part = self.parts[index]
+            if part.where == where and self.holders[index].size >= part.capacity * MIB:
+                self.on_disk[index] = max(0.0, self.on_disk[index] - part.gain(self.step) * MIB)
         super()._use(where, ends, validating)
         self.on_disk = {index: min(size, self.holders[index].size) for index, size in self.on_disk.items()}
 
@@ -49,6 +55,9 @@ class SpillingJob(CappedJob):
 
     def _reading(self):
         return replace(super()._reading(), spilled=self.spilled, gathered=self._gathered())
+
+    def _is_calm(self):
+        return super()._is_calm() and self._reading().limit >= self.controller.calm_bands["host"].limit
 
     def _gathered(self):
         return self.level - self._resting if self._progress else 0.0
@@ -114,6 +123,12 @@ def test_outputs_that_are_too_big_are_spilled_in_every_epoch_with_one_card(where
     job = SpillingJob(parts=(outputs, steady(0.05)), steps=6 * lengths["epoch"], room_mib=250, **lengths).run()
     assert (job.end, job.kinds.count("spill")) == ("finished", 1)
     assert job.count(do.Spill) >= 12
+
+
+def test_a_ring_that_is_too_big_is_spilled_for_as_long_as_it_turns():
+    job = SpillingJob(parts=(steady(2, capacity=400),), steps=2000, room_mib=200).run()
+    assert job.end == "finished"
+    assert 15 < job.count(do.Spill) < 30
 
 
 def test_the_card_of_a_validation_run_says_how_much_room_it_needs():

@@ -40,8 +40,11 @@ class TrainerStateRestorer(StateRestorer):
         """Tell whether Lightning loads the weights. Otherwise the state file restores them, like any other tensor."""
         return self._kinship is Kinship.EDITED or not self._is_replicated
 
-    def restore(self, start: Walk, checkpoint: Postponed) -> Position:
+    def restore(self, start: Walk, checkpoint: Postponed, spill: bool | str) -> Position:
         """Restore all but the data's position, and return that. `start` is the walk that made the baseline.
+
+        Args:
+            spill: The guard's option. What was too big for memory at the save goes to disk again.
 
         Raises:
             JobRefused: On every rank, if the resume would not be exact on any.
@@ -53,7 +56,7 @@ class TrainerStateRestorer(StateRestorer):
             before_hooks = Memento(self._state.walk(), self._state.nodes)
             with loading.mapping_into_memory(trainer, checkpoint.path, copies_optimizers=self._is_replicated):
                 loaded = loading.read_checkpoint(trainer, checkpoint.path, weights_only=checkpoint.weights_only)
-            self._load(reader, start, loaded)
+            self._load(reader, start, loaded, spill)
             self._let_lightning_load(loaded, start, before_hooks)
             position = read_position(self._saved.loop["position"])
             loop_state.load_counters(trainer, self._saved.loop)

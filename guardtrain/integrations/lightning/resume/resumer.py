@@ -76,6 +76,7 @@ class FitResumer:
         begin_training: Callable[[], None],
     ) -> None:
         self._trainer = trainer
+        self._spill = options.spill
         self._stops = options.stops
         self._features = features
         self._faults = features.faults
@@ -241,12 +242,13 @@ class FitResumer:
             self._position_restorer.leave_counters_alone()
         self._state_restorer = TrainerStateRestorer(self._trainer, state, self.data, self._keeper)
         with self._keeper.loading(checkpoint.path):
-            position = self._state_restorer.restore(state.take_baseline(), checkpoint)
+            position = self._state_restorer.restore(state.take_baseline(), checkpoint, self._spill)
         self._restore_position(position)
 
     def _begin_saving_state(self, state: TrainerStateFollower, session: "Session") -> None:
         trainer = self._trainer
         state.rooms = session.rooms()
+        state.spilled_and_needed = session.spilled_and_needed
         self._state_saver = StateSaver(
             trainer, state, self._keeper, self._writer, self._features, self._training_patches
         )
