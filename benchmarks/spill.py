@@ -3,8 +3,8 @@
 python -m benchmarks.spill [speed] [cap]
 """
 
+import contextlib
 import ctypes.util
-import json
 import os
 import statistics
 import subprocess
@@ -71,7 +71,7 @@ def train(kind: str, size: int) -> None:
     import lightning.pytorch as L
     import torch
 
-    from guardtrain import MemoryGuard
+    from guardtrain import MemoryGuard, MemoryLimitReached
     from tests.training import QUIET, Model, batches
 
     per_step = max(1, 2 * MIB // size)
@@ -86,14 +86,15 @@ def train(kind: str, size: int) -> None:
     cap = memory_of("self")[0] + ROOM_MIB * MIB
     print(cap, flush=True)
     model = Model(keep)
-    guard = MemoryGuard(host_limit=cap)
-    L.Trainer(max_steps=steps, callbacks=[guard], accelerator="cpu", **QUIET).fit(model, batches(steps))
-    print(json.dumps([event.kind for event in guard.events]), flush=True)
+    trainer = L.Trainer(max_steps=steps, callbacks=[MemoryGuard(host_limit=cap)], accelerator="cpu", **QUIET)
+    with contextlib.suppress(MemoryLimitReached):
+        trainer.fit(model, batches(steps))
+    print(len(model.kept) * size / (ROOM_MIB * MIB), flush=True)
     sys.stdin.readline()  # reading it all back raises the peak of RSS, so the parent stops looking at that first
     assert all(value[-1] == number for number, value in enumerate(model.kept, 1))
 
 
-def under_a_cap(kind: str, size: int, malloc: str) -> bool:
+def under_a_cap(kind: str, size: int, malloc: str) -> str:
     """Kill the job if its memory, or the peak of it, passes the cap."""
     environment = {**os.environ, "LD_PRELOAD": ctypes.util.find_library(malloc) or "", "PYTHONPATH": os.getcwd()}
     command = [sys.executable, "-m", "benchmarks.spill", "--train", kind, str(size)]
@@ -106,19 +107,22 @@ def under_a_cap(kind: str, size: int, malloc: str) -> bool:
         os.set_blocking(job.stdout.fileno(), False)
         began = time.monotonic()
         highest = 0
-        while job.poll() is None and not (kinds := job.stdout.readline()):
+        kept = b""
+        while job.poll() is None and not (kept := job.stdout.readline()):
             highest = max(highest, *memory_of(job.pid))
             if highest > cap:
                 job.kill()
             time.sleep(0.001)
         job.stdin.close()
-        end = {0: "finished", -9: "KILLED"}.get(job.wait(), "FAILED")
+        end = {0: "finished" if float(kept or 0) >= TIMES_THE_ROOM else "stopped", -9: "KILLED"}.get(
+            job.wait(), "FAILED"
+        )
     print(
         f"{kind:6} {size // KIB:5} KiB, lib{malloc:17} {end} in {time.monotonic() - began:3.0f} s, "
-        f"{(cap - highest) / MIB:.0f} MiB under the cap at its highest; {sorted(set(json.loads(kinds or '[]')))}",
+        f"{(cap - highest) / MIB:.0f} MiB under the cap at its highest, with {float(kept or 0):.1f} times its room kept",
         flush=True,
     )
-    return end == "finished"
+    return end
 
 
 def main(parts: list[str]) -> int:
@@ -128,8 +132,12 @@ def main(parts: list[str]) -> int:
         speed("tensor", 4 * KIB)
     jobs = [("tensor", 2 * MIB, "c"), ("array", 64 * KIB, "c"), ("lent", 256 * KIB, "c"), ("tensor", 16 * KIB, "c")]
     jobs += [(kind, size, malloc) for malloc in ("jemalloc", "tcmalloc_minimal") for kind, size, _ in jobs[:2]]
-    finished = [under_a_cap(*job) for job in jobs] if "cap" in parts else []
-    return finished.count(False)
+    tiny = [("array", 4 * KIB, "c"), ("tensor", 4 * KIB, "c"), ("tensor", 4 * KIB, "jemalloc")]
+    if "cap" not in parts:
+        return 0
+    ends = {under_a_cap(*job) for job in jobs}
+    ends_of_tiny = {under_a_cap(*job) for job in tiny}  # their own objects fill the room, so they may be stopped
+    return ends != {"finished"} or not ends_of_tiny <= {"finished", "stopped"}
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ class EventLog:
         )
         self.adopt(logged)
         if self.supervisor is not None:
-            self.supervisor.note_event(logged.event)
+            self.supervisor.note_event(logged.event, withdraws_leak=message.verdict == "withdrawn")
         if self._world_size > 1 and not message.on_all_ranks:
             self.unshared.append(logged)
             self.faults.isolate(Feature.CONSOLE, console.show, message.text, message.level, self._rank)

@@ -1,5 +1,6 @@
 """What comes out of the decisions. An action that has a result gets it within the same step, unless it fails."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
@@ -80,12 +81,14 @@ class Spill:
         grown: What the host has gained since the last spill.
         expected: How much of that is expected to move. With much less, the search goes further.
         may_search: Whether it may then go on to other holders.
+        room: The memory that is left, of which a spill takes some for each object.
     """
 
     paths: tuple[HolderPath, ...]
     grown: float
     expected: float
     may_search: bool
+    room: float = math.inf
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,7 @@ def _finding(summary: RunSummary) -> Headline | None:
     if decisive.ended == "unfinished" and any(event.kind == "checkpoint" for event in decisive.events):
         return Headline("Memory was heading for its limit, and the guard saved a checkpoint", "doubtful")
     growing = [diagnosis for diagnosis in summary.diagnoses if diagnosis.steps_left is not None]
-    if growing and "leak" not in kinds:
+    if growing and not kinds & {"leak", "spill"}:
         tense = "is" if decisive.alive else "was"
         return Headline(f"No leak was declared, but memory {tense} growing: {_name(growing[0])}", "doubtful")
     return None

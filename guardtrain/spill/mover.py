@@ -9,14 +9,15 @@ the buffer is unchanged and still unused, and makes the switch.
 """
 
 import contextlib
+import math
 import os
 import tempfile
 from collections import Counter
 from typing import IO
 
 from guardtrain.common.sizes import KIB, MIB
-from guardtrain.sensing import spilled
-from guardtrain.sensing.process import PROC
+from guardtrain.sensing import heap, spilled
+from guardtrain.sensing.process import PROC, open_process
 from guardtrain.spill.buffers import Buffer, Proof, is_registered_with_a_device
 from guardtrain.spill.disk import Disk, NoDisk
 from guardtrain.spill.extents import Extent, forget_freed
@@ -28,8 +29,13 @@ _LEAST_IN_PLACE_BYTES = MIB  # a file for each smaller buffer would be slow
 _LEAST_UNPACKED_BYTES = 256 * KIB  # but that is better than nothing, as far as a batch's open files allow
 _IN_PLACE_SHARE = 1 / 8  # of the kernel's limit on mappings: beyond it, large buffers are packed too
 _MOST_MAPPINGS_SHARE = 1 / 2  # of that limit: the rest is the program's
+_LEFT_FOR_A_STOP_BYTES = 12 * MIB  # and for one more batch
 _LEAST_EXTENT_BYTES = 2 * MIB  # one buffer that lives on keeps its whole extent, so extents are small
 _EXTENTS_A_DOUBLING = 512  # extents grow with the total, so that a terabyte takes some 6,000 mappings
+
+
+class OutOfRoom(Exception):
+    """A spill has taken more memory than it gave back, as one of tiny tensors may, and cannot go on."""
 
 
 class Mover:
@@ -37,15 +43,17 @@ class Mover:
 
     Args:
         may_pack: Whether a buffer's address may change.
+        room: The memory that is left.
 
     Attributes:
         moved: The bytes that have been moved, by holder.
     """
 
-    def __init__(self, disk: Disk, *, may_pack: bool) -> None:
+    def __init__(self, disk: Disk, *, may_pack: bool, room: float = math.inf) -> None:
         self.moved: Counter[str] = Counter()
         self._disk = disk
         self._may_pack = may_pack
+        self._most_anonymous = _anonymous_bytes() + room - _LEFT_FOR_A_STOP_BYTES
         forget_freed()
         with open(f"{PROC}/sys/vm/max_map_count", "rb") as file:
             self._most_mappings = int(file.read())
@@ -63,7 +71,12 @@ class Mover:
         Raises:
             OSError: If the disk fails. What has not been moved is as it was.
             NoDisk: If the disk or the kernel has no room for more.
+            OutOfRoom: If the spill is about to take the last of the room.
         """
+        if self.moved and _anonymous_bytes() > self._most_anonymous:
+            heap.give_back()
+            if _anonymous_bytes() > self._most_anonymous:
+                raise OutOfRoom
         proofs = prove_unused(buffers)
         plans = self._plan([buffer for buffer in proofs if not is_registered_with_a_device(buffer)])
         spare = self._disk.spare()
@@ -119,6 +132,11 @@ class Mover:
         for buffer in moved:
             self.moved[buffer.holder] += buffer.size
         return set(moved)
+
+
+def _anonymous_bytes() -> int:
+    with contextlib.closing(open_process(os.getpid())) as process:
+        return process.resident()[1]
 
 
 def _drop_cache(file: IO[bytes]) -> None:

@@ -21,6 +21,7 @@ class SupervisorClient:
         self._results = results
         self._faults = faults
         self._diagnoses: list[Any] = []  # what identifies those that have been told
+        self._leaks: dict[str | None, bool] = {}  # whether each holder's leak still stands
         self._signal: int | None = None
         self._reporter = faults.isolate(Feature.SUPERVISOR, StageReporter, folder, **about)
 
@@ -30,14 +31,15 @@ class SupervisorClient:
             self._faults.isolate(Feature.SUPERVISOR, self._reporter.note_step, step + 1, is_growing=is_growing)
             self._tell_of_diagnoses()
 
-    def note_event(self, event: Event) -> None:
+    def note_event(self, event: Event, *, withdraws_leak: bool = False) -> None:
         """Report what an event says of checkpoints, of leaks and of the stage's end."""
         if event.checkpoint and event.kind != "resume":
             self._tell(checkpoint=event.checkpoint)
         if event.kind == "checkpoint" and self._signal is None:
             self._tell(has_saved_for_safety=True)
-        if event.kind == "leak":
-            self._tell(has_leaked=True)
+        if event.kind == "leak" or withdraws_leak:
+            self._leaks[event.diagnosis.holder if event.diagnosis else None] = not withdraws_leak
+            self._tell(has_leaked=any(self._leaks.values()))
         if event.kind in ("stop", "oom"):  # This cannot wait for `close`: another rank's end may kill this one.
             self._tell(ending=Ending(event.kind))
 

@@ -18,10 +18,10 @@ class Keeper(torch.nn.Module):
         self.kept = [] if kept is None else kept
 
 
-def spill(keeper, folder=".", optimizers=(), grown=0):
+def spill(keeper, folder=".", optimizers=(), grown=0, **options):
     """The outcome of spilling `keeper.kept`."""
     return spiller.spill(
-        Program(keeper, optimizers=lambda: list(optimizers)), Spill((KEPT,), grown, grown, False), folder
+        Program(keeper, optimizers=lambda: list(optimizers)), Spill((KEPT,), grown, grown, False, **options), folder
     )
 
 

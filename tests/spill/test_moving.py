@@ -200,6 +200,12 @@ def test_when_that_is_too_little_it_visits_all():
     assert moved_by(spill(keeper, grown=MIB)) == MIB
 
 
+def test_a_spill_ends_before_it_takes_the_last_of_the_room(monkeypatch):
+    monkeypatch.setattr(gathering, "_BATCH_RECORDS", 20)
+    outcome = spill(Keeper([tensor(KIB) for _ in range(100)]), room=MIB)
+    assert (moved_by(outcome), outcome.failure) == (pytest.approx(20 * KIB, abs=KIB), None)
+
+
 def test_large_buffers_are_packed_too_once_mappings_are_many(monkeypatch):
     monkeypatch.setattr(mover, "_IN_PLACE_SHARE", 0)
     monkeypatch.setattr(mover, "_LEAST_EXTENT_BYTES", 8 * MIB)

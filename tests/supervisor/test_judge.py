@@ -7,9 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guardtrain.common.endings import Ending
+from guardtrain.common.faults import Faults
+from guardtrain.events import Event, Results
 from guardtrain.resume.ledger import FitReport
+from guardtrain.supervisor.client import SupervisorClient
 from guardtrain.supervisor.judge import Attempt, Outcome, judge, memory_ending, steps_redone
-from guardtrain.supervisor.protocol import StageReport
+from guardtrain.supervisor.protocol import StageReport, read_stages
 from guardtrain.supervisor.summary import summary
 from tests.log.support import diagnosis
 
@@ -124,3 +127,12 @@ def test_it_is_started_again_only_for_a_checkpoint_that_has_all_of_its_state(exa
 def test_a_fit_that_a_finished_one_has_left_no_room_gets_a_restart_if_both_are_saved(is_restorable, saved, status):
     attempt = attempt_of(("a", 0, 30, "finished"), ("b", 0, saved, "stop"), is_hopeless=True)
     assert judge(with_facts(attempt, {"is_restorable": is_restorable}, {}), []).status == status
+
+
+def test_a_leak_that_was_withdrawn_is_not_in_the_summary(tmp_path):
+    found = diagnosis()
+    client = SupervisorClient(tmp_path, Results(diagnoses=[found]), Faults(), stage="fit", fit=None, first_step=0)
+    client.note_event(Event("leak", 5, 0, "", found))
+    client.note_event(Event("notice", 9, 0, "", found), withdraws_leak=True)
+    client.close(None, is_out_of_memory=False)
+    assert "Leak" not in summary(Outcome(0, "the command finished"), [Attempt(0, 0, read_stages(tmp_path))]).text

@@ -114,7 +114,14 @@ class Spilling:
     def start(self, host: ResourceHistory, growth: Growth | None, pace: Pace, now: Observation) -> Spill:
         """Return the action for a spill that is due."""
         grown = host.grown_in_memory
-        action = Spill(self._paths(growth), grown, self._moved_share * grown, may_search=_may_search(growth, now))
+        room = host.reading.room / host.reading.sharers
+        action = Spill(
+            self._paths(growth),
+            grown,
+            expected=self._moved_share * grown,
+            may_search=_may_search(growth, now),
+            room=room if room > 0 else math.inf,  # a limit that is passed already is none that kills
+        )
         self._attempt = _Attempt(action, pace, host.reading.resident)
         return action
 
