@@ -119,7 +119,8 @@ def under_a_cap(kind: str, size: int, malloc: str) -> str:
         )
     print(
         f"{kind:6} {size // KIB:5} KiB, lib{malloc:17} {end} in {time.monotonic() - began:3.0f} s, "
-        f"{(cap - highest) / MIB:.0f} MiB under the cap at its highest, with {float(kept or 0):.1f} times its room kept",
+        f"{(cap - highest) / MIB:.0f} MiB under the cap at its highest, "
+        f"with {float(kept or 0):.1f} times its room kept",
         flush=True,
     )
     return end

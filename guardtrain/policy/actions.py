@@ -82,6 +82,7 @@ class Spill:
         expected: How much of that is expected to move. With much less, the search goes further.
         may_search: Whether it may then go on to other holders.
         room: The memory that is left, of which a spill takes some for each object.
+        only_if_small: Whether to move nothing unless the buffers are small.
     """
 
     paths: tuple[HolderPath, ...]
@@ -89,6 +90,7 @@ class Spill:
     expected: float
     may_search: bool
     room: float = math.inf
+    only_if_small: bool = False
 
 
 @dataclass(frozen=True)

@@ -270,6 +270,9 @@ class Controller:
                 yield from remedies
                 if isinstance(remedies[-1], Spill):
                     return
+            elif early := self._early_spill(history, pace, now, is_leak=is_leak):
+                yield early
+                return
             reason = reason or self._limits.check_passed(history, now)
             if reason is not None:
                 yield from self._stop_or_warn(reason, now)
@@ -286,6 +289,11 @@ class Controller:
         if history.name != HOST:
             return False
         return self._spilling.is_due(history, self._tracker.open.get(HOST), pace, now, must_stop=must_stop)
+
+    def _early_spill(self, history: ResourceHistory, pace: Pace, now: Observation, *, is_leak: bool) -> Spill | None:
+        if history.name != HOST:
+            return None
+        return self._spilling.early(history, self._tracker.open.get(HOST), pace, now, is_leak=is_leak)
 
     def _save_or_spill(self, pace: Pace, now: Observation, *, can_wait: bool) -> list[Action]:
         """Spill, after which the limits are checked again. Or save first, if the spill can wait for the next look."""
@@ -309,6 +317,9 @@ class Controller:
                 yield from remedies
                 if isinstance(remedies[-1], Spill):
                     return
+            elif early := self._early_spill(history, pace, now, is_leak=False):
+                yield early
+                return
             if now.moment == "sanity_batch":  # there is nothing to save yet
                 continue
             if reason:

@@ -152,11 +152,16 @@ class ResourceHistory:
             self._after_validation = self.reading
         self._rise = self.detector.end_cycle(self.threshold) or self._rise
 
-    def note_spill(self, *, ceiling: float) -> None:
-        """Note that the latest reading is after a spill, and how far spills are expected to keep the job going."""
-        self.ceiling = ceiling
+    def note_spill(self, *, has_moved: bool) -> None:
+        """Note that the latest reading is after a spill."""
+        self._has_spilled |= has_moved
         self._lowest_in_memory = self.reading.resident
         self._lowest_at = self.steps_run
+
+    def note_spill_after_step(self, *, ceiling: float) -> None:
+        """Note how far spills are expected to keep the job going. What this one took itself is no stair."""
+        self.ceiling = ceiling
+        self.resting = max(self.resting, self.reading.level)
 
     def take_rise(self) -> Rise | None:
         """Return the latest rise, once. Other jobs' rises are dropped: their diagnosis would hold up this job's."""

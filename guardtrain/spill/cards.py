@@ -19,7 +19,7 @@ def moved_to_disk(report: MovedToDisk, seconds_a_step: float | None) -> Message:
     """Say what was moved, where, what it cost, and how long the disk will last."""
     outcome = report.outcome
     total = format_size(sum(size for _, size in outcome.moved))
-    headline = f"moved {total} to disk near {host.SPEC.describe_limit(report.reading)}, and the job goes on."
+    headline = f"moved {total} to disk, to stay under {host.SPEC.describe_limit(report.reading)}. The job goes on."
     rows = [
         ("Moved", ", ".join(f"{path.short} {format_size(size)}" for path, size in outcome.moved)),
         ("To", f"{outcome.folder}, in files with no name. They go when the objects are freed, or the process ends"),

@@ -29,13 +29,14 @@ _LEAST_IN_PLACE_BYTES = MIB  # a file for each smaller buffer would be slow
 _LEAST_UNPACKED_BYTES = 256 * KIB  # but that is better than nothing, as far as a batch's open files allow
 _IN_PLACE_SHARE = 1 / 8  # of the kernel's limit on mappings: beyond it, large buffers are packed too
 _MOST_MAPPINGS_SHARE = 1 / 2  # of that limit: the rest is the program's
+_SMALL_BYTES = 12 * KIB  # most of the hole that a larger buffer leaves in the heap is whole pages
 _LEFT_FOR_A_STOP_BYTES = 12 * MIB  # and for one more batch
 _LEAST_EXTENT_BYTES = 2 * MIB  # one buffer that lives on keeps its whole extent, so extents are small
 _EXTENTS_A_DOUBLING = 512  # extents grow with the total, so that a terabyte takes some 6,000 mappings
 
 
-class OutOfRoom(Exception):
-    """A spill has taken more memory than it gave back, as one of tiny tensors may, and cannot go on."""
+class SpillEnds(Exception):
+    """The rest of a spill is left undone, though nothing has failed."""
 
 
 class Mover:
@@ -43,17 +44,18 @@ class Mover:
 
     Args:
         may_pack: Whether a buffer's address may change.
-        room: The memory that is left.
+        room, only_if_small: As in `Spill`.
 
     Attributes:
         moved: The bytes that have been moved, by holder.
     """
 
-    def __init__(self, disk: Disk, *, may_pack: bool, room: float = math.inf) -> None:
+    def __init__(self, disk: Disk, *, may_pack: bool, room: float = math.inf, only_if_small: bool = False) -> None:
         self.moved: Counter[str] = Counter()
         self._disk = disk
         self._may_pack = may_pack
         self._most_anonymous = _anonymous_bytes() + room - _LEFT_FOR_A_STOP_BYTES
+        self._only_if_small = only_if_small
         forget_freed()
         with open(f"{PROC}/sys/vm/max_map_count", "rb") as file:
             self._most_mappings = int(file.read())
@@ -71,12 +73,15 @@ class Mover:
         Raises:
             OSError: If the disk fails. What has not been moved is as it was.
             NoDisk: If the disk or the kernel has no room for more.
-            OutOfRoom: If the spill is about to take the last of the room.
+            SpillEnds: If the first buffers are not small and have to be, or the spill is taking the last of the room.
         """
+        are_large = sum(buffer.size for buffer in buffers) > _SMALL_BYTES * len(buffers)
+        if self._only_if_small and are_large and not self.moved:
+            raise SpillEnds
         if self.moved and _anonymous_bytes() > self._most_anonymous:
             heap.give_back()
             if _anonymous_bytes() > self._most_anonymous:
-                raise OutOfRoom
+                raise SpillEnds
         proofs = prove_unused(buffers)
         plans = self._plan([buffer for buffer in proofs if not is_registered_with_a_device(buffer)])
         spare = self._disk.spare()

@@ -17,7 +17,7 @@ from guardtrain.sensing.resources import host
 from guardtrain.spill import layout
 from guardtrain.spill.addresses import line_that_takes_an_address
 from guardtrain.spill.disk import NoDisk, find_disk
-from guardtrain.spill.mover import Mover, OutOfRoom
+from guardtrain.spill.mover import Mover, SpillEnds
 from guardtrain.spill.search import Search
 
 _ENOUGH_SHARE = 1 / 2  # of what is expected: with less, the search goes further
@@ -36,14 +36,14 @@ def spill(program: Program, action: Spill, folder: str | None) -> SpillOutcome:
         layout.marks()
         disk = find_disk(folder)
         address_line = line_that_takes_an_address()
-        mover = Mover(disk, may_pack=address_line is None, room=action.room)
+        mover = Mover(disk, may_pack=address_line is None, room=action.room, only_if_small=action.only_if_small)
     except (layout.UnknownLayout, NoDisk, OSError) as error:
         return SpillOutcome(failure=str(error))
     holders = _Holders(program, action, mover)
     failure = None
     spare = 0
     try:
-        with internals.without_torch_function(), collector_paused(), contextlib.suppress(OutOfRoom):
+        with internals.without_torch_function(), collector_paused(), contextlib.suppress(SpillEnds):
             holders.move()
         spare = disk.spare()
     except NoDisk as error:

@@ -200,6 +200,11 @@ def test_when_that_is_too_little_it_visits_all():
     assert moved_by(spill(keeper, grown=MIB)) == MIB
 
 
+@pytest.mark.parametrize(("size", "moves"), [(4 * KIB, True), (64 * KIB, False)])
+def test_an_early_spill_moves_only_small_buffers(size, moves):
+    assert moved_by(spill(Keeper([tensor(size) for _ in range(10)]), only_if_small=True)) == moves * 10 * size
+
+
 def test_a_spill_ends_before_it_takes_the_last_of_the_room(monkeypatch):
     monkeypatch.setattr(gathering, "_BATCH_RECORDS", 20)
     outcome = spill(Keeper([tensor(KIB) for _ in range(100)]), room=MIB)

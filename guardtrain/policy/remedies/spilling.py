@@ -2,6 +2,10 @@
 
 What a spill gives back stays part of the host's `Reading.level`, and is added to its limit. So the curve runs on
 unbroken, and a leak that is spilled is still seen, diagnosed and judged as one.
+
+Small tensors are spilled *early*, while most of the room is left. They lie between their own objects, so their first
+spill leaves holes in the heap and gives back next to nothing. The objects of later tensors go into those holes, and
+their bytes then lie side by side and are given back. At the limit there would be no room left for that.
 """
 
 import math
@@ -22,6 +26,7 @@ from guardtrain.policy.reports import Account, CannotSpill, MovedToDisk
 
 _WORK_BYTES = 24 * MIB  # a spill takes a census and keeps records, and a stop may have to follow it
 _LEAD_STEPS = 3  # of room are left: a safety checkpoint may come first, and gains are uneven
+_EARLY_SHARE = 1 / 3  # of the room that is left may grow before small buffers are spilled
 _STAYED_SHARE = 1 / 2  # of what has grown: if so much could not be moved, the user is told why
 _RETURNED_SHARE = 1 / 2  # of what a spill gave back: if so much is in memory again at once, spilling is of no use
 _MOVABLE_CAUSES = ("retained_tensors", "python_objects", "metric_state", "autograd_graph")
@@ -81,6 +86,7 @@ class Spilling:
         self._moved_share = 1.0  # of what had grown, at the last spill that moved anything
         self._relief: _Relief | None = None
         self._is_futile = False
+        self._are_small: dict[bool, bool] = {}  # what an early spill has found, by whether it was in a validation run
         self._has_told_of_trouble = False
 
     def look(self, host: ResourceHistory) -> None:
@@ -101,17 +107,29 @@ class Spilling:
         Args:
             must_stop: Whether the limit would otherwise stop the job in this step, or be warned of.
         """
-        reading = host.reading
-        is_on_address_space = reading.is_own_limit and not reading.is_explicit  # a mapped file counts there too
-        if not now.can_spill or self._is_futile or is_on_address_space:
-            return False
-        if host.grown_in_memory < max(host.rules.least_growth, self._least_gain):
-            return False
-        if not self._paths(growth) and not _may_search(growth, now):
-            return False
-        return must_stop or _is_running_out(host, growth, pace, now)
+        return self._may_help(host, growth, now) and (must_stop or _is_running_out(host, growth, pace, now))
 
-    def start(self, host: ResourceHistory, growth: Growth | None, pace: Pace, now: Observation) -> Spill:
+    def early(
+        self, host: ResourceHistory, growth: Growth | None, pace: Pace, now: Observation, *, is_leak: bool
+    ) -> Spill | None:
+        """Return the action for an early spill, if one is due. The first finds out whether the buffers are small."""
+        reading = host.reading
+        room = reading.room / reading.sharers
+        is_validating = now.validation is not None
+        are_small = self._are_small.get(is_validating)
+        if are_small is False or host.grown_in_memory < max(_EARLY_SHARE * room, _WORK_BYTES):
+            return None
+        if not is_validating:  # so far from the limit, the limit's check has no rate
+            pace = pace._replace(rate=max(pace.rate, host.rate_beside_spills, growth.rate if growth else 0.0))
+        is_sure = are_small or (math.isfinite(pace.to_go) if is_validating else is_leak)
+        will_not_fit = pace.rate > 0 and pace.rate * pace.to_go > room
+        if not (is_sure and will_not_fit and self._may_help(host, growth, now)):
+            return None
+        return self.start(host, growth, pace, now, only_if_small=not are_small)
+
+    def start(
+        self, host: ResourceHistory, growth: Growth | None, pace: Pace, now: Observation, *, only_if_small: bool = False
+    ) -> Spill:
         """Return the action for a spill that is due."""
         grown = host.grown_in_memory
         room = host.reading.room / host.reading.sharers
@@ -121,6 +139,7 @@ class Spilling:
             expected=self._moved_share * grown,
             may_search=_may_search(growth, now),
             room=room if room > 0 else math.inf,  # a limit that is passed already is none that kills
+            only_if_small=only_if_small,
         )
         self._attempt = _Attempt(action, pace, host.reading.resident)
         return action
@@ -133,6 +152,10 @@ class Spilling:
         reading = result.reading
         grown = self._attempt.action.grown
         moved = sum(size for _, size in outcome.moved)
+        if self._attempt.action.only_if_small:
+            self._are_small[now.validation is not None] = moved > 0
+            if not moved:
+                return
         given_back = self._attempt.resident - reading.resident
         has_helped = moved > 0 and reading.room > 0
         self._least_gain = 0.0 if has_helped else 2 * grown  # so that it tries more and more seldom
@@ -140,8 +163,10 @@ class Spilling:
             self._moved_share = min(1.0, moved / grown)
         is_in_steps = now.validation is None
         self._relief = _Relief(given_back, reading, host.steps_run) if moved and is_in_steps else None
-        room = _room_with_disk(reading.room, outcome.disk_spare, grown, max(moved, given_back), host)
-        host.note_spill(ceiling=reading.level + room if is_in_steps else host.ceiling)
+        host.note_spill(has_moved=moved > 0)
+        if is_in_steps:
+            room = _room_with_disk(reading.room, outcome.disk_spare, grown, max(moved, given_back), host)
+            host.note_spill_after_step(ceiling=reading.level + room)
 
         is_new = not all(map(self._is_known, dict(outcome.moved)))
         self._holders |= dict.fromkeys(path for path, _ in outcome.moved)
@@ -157,6 +182,15 @@ class Spilling:
     def holders(self) -> list[HolderPath]:
         """The holders that have been spilled."""
         return list(self._holders)
+
+    def _may_help(self, host: ResourceHistory, growth: Growth | None, now: Observation) -> bool:
+        reading = host.reading
+        is_on_address_space = reading.is_own_limit and not reading.is_explicit  # a mapped file counts there too
+        if not now.can_spill or self._is_futile or is_on_address_space:
+            return False
+        if host.grown_in_memory < max(host.rules.least_growth, self._least_gain):
+            return False
+        return bool(self._paths(growth)) or _may_search(growth, now)
 
     def _report(self, result: Spilled, host: ResourceHistory, account: Account | None, now: Observation) -> MovedToDisk:
         """Return the report of a spill. Its rate leaves out the heap's holes, which the curve had until just now."""

@@ -29,6 +29,7 @@ class SpillingJob(CappedJob):
     movable: tuple = (0,)
     disk_mib: float = 1_000_000
     copies: bool = False
+    are_small: bool = False
 
     def run(self):
         self.on_disk = dict.fromkeys(self.movable, 0.0)
@@ -71,6 +72,8 @@ class SpillingJob(CappedJob):
     def _act(self, action, now):
         if not isinstance(action, do.Spill):
             return super()._act(action, now)
+        if action.only_if_small and not self.are_small:
+            return seen.Spilled(self._reading(), seen.SpillOutcome())
         moved = []
         for index in self.movable:
             size = min(self.holders[index].size - self.on_disk[index], self.disk_mib * MIB - self.spilled)
@@ -97,7 +100,7 @@ def test_a_leak_of_ten_times_the_room_finishes_in_few_spills(mib, room_mib, nois
     parts = (steady(mib), Part(peak=lambda step: peak_mib))
     job = SpillingJob(parts=parts, steps=steps, room_mib=room_mib, noise_mib=noise_mib, lag=lag).run()
     assert job.end == "finished"
-    assert job.count(do.Spill) <= 10 * room_mib / max(mib, room_mib - peak_mib - 4 * mib - 35) + 1
+    assert job.count(do.Spill) <= 10 * room_mib / max(mib, room_mib - peak_mib - 4 * mib - 35) + 2
     assert job.kinds.count("spill") == 1
 
 
@@ -105,7 +108,12 @@ def test_a_leak_of_ten_times_the_room_finishes_in_few_spills(mib, room_mib, nois
 @given(st.floats(0.1, 8), st.floats(0.1, 0.8), st.floats(0, 1), st.sampled_from([None, 20]))
 def test_a_job_with_room_never_spills(mib, share, noise_mib, epoch):
     job = SpillingJob(
-        parts=(steady(mib),), steps=int(share * 300 / mib), room_mib=300, noise_mib=noise_mib, epoch=epoch
+        parts=(steady(mib),),
+        steps=int(share * 300 / mib),
+        room_mib=300,
+        noise_mib=noise_mib,
+        epoch=epoch,
+        are_small=True,
     )
     assert (job.run().end, job.count(do.Spill)) == ("finished", 0)
 
@@ -123,6 +131,12 @@ def test_outputs_that_are_too_big_are_spilled_in_every_epoch_with_one_card(where
     job = SpillingJob(parts=(outputs, steady(0.05)), steps=6 * lengths["epoch"], room_mib=250, **lengths).run()
     assert (job.end, job.kinds.count("spill")) == ("finished", 1)
     assert job.count(do.Spill) >= 12
+
+
+@pytest.mark.parametrize(("are_small", "mib"), [(True, 100), (False, 365)])
+def test_only_small_buffers_are_spilled_while_most_of_the_room_is_left(are_small, mib):
+    job = SpillingJob(parts=(steady(1),), steps=1000, room_mib=400, are_small=are_small).run()
+    assert (job.end, job.step_of("spill")) == ("finished", pytest.approx(mib, abs=15))
 
 
 def test_a_ring_that_is_too_big_is_spilled_for_as_long_as_it_turns():
