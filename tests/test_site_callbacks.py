@@ -23,7 +23,9 @@ STOP = Event("stop", 9, 0, "stopped", checkpoint="last.ckpt")
 
 def run_to_a_stop(on_event):
     fit(Model(), steps=1)
-    guard = MemoryGuard(max_growth="12MiB", host_limit=used_now() + 80 * MIB, dirpath="saved", on_event=on_event)
+    guard = MemoryGuard(
+        max_growth="12MiB", host_limit=used_now() + 80 * MIB, spill=False, dirpath="saved", on_event=on_event
+    )
     with pytest.raises(MemoryLimitReached):
         fit(Model(keep_a_block), guard, steps=1000, epoch=20)
     return guard

@@ -112,7 +112,7 @@ def test_a_stopped_and_resumed_job_is_one_run_on_one_axis(log):
 
     fit(Model(), steps=1)
     with pytest.raises(MemoryLimitReached) as stop:
-        guard = MemoryGuard(max_growth="12MiB", host_limit=used_now() + 80 * MIB, dirpath="own")
+        guard = MemoryGuard(max_growth="12MiB", host_limit=used_now() + 80 * MIB, dirpath="own", spill=False)
         fit(Model(keep_a_block), guard, steps=1000, **options())
     assert report_json(".")["ended"] == "stopped"
     last = guard.events[-1].step

@@ -1,7 +1,10 @@
 """Spilling in real Trainers and loops."""
 
+import contextlib
 import gc
 import json
+import multiprocessing
+import signal
 
 import lightning.pytorch as L
 import numpy as np
@@ -10,9 +13,10 @@ import torch
 
 from guardtrain import Guard, MemoryGuard, MemoryLimitReached
 from guardtrain.log.format.curves import SPILLED
+from guardtrain.sensing.host import HostSensor
 from tests.processes import run_forked
 from tests.resume.support import CrashAt, new_process
-from tests.spill.support import spill_files
+from tests.spill.support import Keeper, spill, spill_files
 from tests.training import (
     MIB,
     Model,
@@ -33,9 +37,9 @@ ROOM_MIB = 90
 STEPS = 110
 
 
-def guard_with_little_room(room_mib=ROOM_MIB, **options):
+def guard_with_little_room(**options):
     fit(Model(), MemoryGuard(), steps=2)  # so that no import comes later
-    return MemoryGuard(host_limit=used_now() + room_mib * MIB, **{"spill": "spill", **options})
+    return MemoryGuard(host_limit=used_now() + ROOM_MIB * MIB, **{"spill": "spill", **options})
 
 
 def keep_its_number(model, output):
@@ -152,13 +156,22 @@ def test_the_rank_that_leaks_spills():
     assert json.loads(run_forked("-m", "tests.jobs.spills_on_one_rank").stdout.splitlines()[-1]) == [1]
 
 
-def test_workers_that_keep_the_spilled_pages_are_not_taken_for_a_leak():
-    guard = guard_with_little_room(room_mib=160)
-    model = Model(keep_its_number)
-    make_trainer(guard, max_epochs=5).fit(model, batches(30, num_workers=1))
-    assert has_its_numbers(model.kept)
-    assert "spill" in kinds(guard)
-    assert "dataloader_workers" not in {event.diagnosis.cause for event in guard.events if event.diagnosis}
+def test_spilled_pages_that_a_worker_keeps_are_no_growth_of_its_own_and_come_back_as_it_ends():
+    keeper = Keeper([block(4) for _ in range(25)])
+    worker = multiprocessing.Process(target=signal.pause)
+    worker.start()
+    with contextlib.closing(HostSensor()) as sensor:
+        try:
+            with sensor.spilling():
+                spill(keeper)
+            own, _ = sensor.children.by_process()[worker.pid]
+            assert sensor.workers - own > 90 * MIB
+            assert sensor.relief < 50 * MIB
+        finally:
+            worker.kill()
+            worker.join()
+        sensor.read(exact=True)
+        assert 90 * MIB < sensor.relief <= sensor.spilled
 
 
 class GathersInTraining(Model):
