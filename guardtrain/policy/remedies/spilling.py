@@ -107,7 +107,10 @@ class Spilling:
         Args:
             must_stop: Whether the limit would otherwise stop the job in this step, or be warned of.
         """
-        return self._may_help(host, growth, now) and (must_stop or _is_running_out(host, growth, pace, now))
+        is_last_chance = must_stop and host.reading.room > 0
+        if not self._may_help(host, growth, now, least_gain=0.0 if is_last_chance else self._least_gain):
+            return False
+        return must_stop or _is_running_out(host, growth, pace, now)
 
     def early(
         self, host: ResourceHistory, growth: Growth | None, pace: Pace, now: Observation, *, is_leak: bool
@@ -123,7 +126,7 @@ class Spilling:
             pace = pace._replace(rate=max(pace.rate, host.rate_beside_spills, growth.rate if growth else 0.0))
         is_sure = are_small or (math.isfinite(pace.to_go) if is_validating else is_leak)
         will_not_fit = pace.rate > 0 and pace.rate * pace.to_go > room
-        if not (is_sure and will_not_fit and self._may_help(host, growth, now)):
+        if not (is_sure and will_not_fit and self._may_help(host, growth, now, least_gain=self._least_gain)):
             return None
         return self.start(host, growth, pace, now, only_if_small=not are_small)
 
@@ -183,12 +186,12 @@ class Spilling:
         """The holders that have been spilled."""
         return list(self._holders)
 
-    def _may_help(self, host: ResourceHistory, growth: Growth | None, now: Observation) -> bool:
+    def _may_help(self, host: ResourceHistory, growth: Growth | None, now: Observation, *, least_gain: float) -> bool:
         reading = host.reading
         is_on_address_space = reading.is_own_limit and not reading.is_explicit  # a mapped file counts there too
         if not now.can_spill or self._is_futile or is_on_address_space:
             return False
-        if host.grown_in_memory < max(host.rules.least_growth, self._least_gain):
+        if host.grown_in_memory < max(host.rules.least_growth, least_gain):
             return False
         return bool(self._paths(growth)) or _may_search(growth, now)
 

@@ -22,6 +22,7 @@ class SpillingJob(CappedJob):
 
     Attributes:
         copies: Whether each step makes its parts anew, which brings them back into memory.
+        in_use_at: The spills, counted from 1, at which a thread has everything.
 
     A part that has reached its capacity is a ring: each step frees its oldest entry, and adds a new one.
     """
@@ -30,6 +31,7 @@ class SpillingJob(CappedJob):
     disk_mib: float = 1_000_000
     copies: bool = False
     are_small: bool = False
+    in_use_at: tuple = ()
 
     def run(self):
         self.on_disk = dict.fromkeys(self.movable, 0.0)
@@ -72,7 +74,8 @@ class SpillingJob(CappedJob):
     def _act(self, action, now):
         if not isinstance(action, do.Spill):
             return super()._act(action, now)
-        if action.only_if_small and not self.are_small:
+        is_in_use = self.count(do.Spill) in self.in_use_at
+        if is_in_use or (action.only_if_small and not self.are_small):
             return seen.Spilled(self._reading(), seen.SpillOutcome())
         moved = []
         for index in self.movable:
@@ -137,6 +140,10 @@ def test_outputs_that_are_too_big_are_spilled_in_every_epoch_with_one_card(where
 def test_only_small_buffers_are_spilled_while_most_of_the_room_is_left(are_small, mib):
     job = SpillingJob(parts=(steady(1),), steps=1000, room_mib=400, are_small=are_small).run()
     assert (job.end, job.step_of("spill")) == ("finished", pytest.approx(mib, abs=15))
+
+
+def test_a_spill_that_moved_nothing_is_tried_once_more_before_a_stop():
+    assert SpillingJob(parts=(steady(2),), steps=400, room_mib=200, in_use_at=(1, 2)).run().end == "finished"
 
 
 def test_a_ring_that_is_too_big_is_spilled_for_as_long_as_it_turns():
