@@ -4,12 +4,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 STACKS := $(VENV)-stacks
+CARD := .venv-card
+ON_CARD := tests/gpu/stand_in/run $(CARD)/bin/python
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 # A third of the installed source, which the tests hardly import.
 SELDOM_IMPORTED := /(tests?|testing/_internal|pip|debugpy|textual|fontTools|mypyc?|jedi|lexers|sympy/(physics|stats))/
 
-.PHONY: setup demo test test-gpu test-browser test-hub test-loggers lint score recordings bench bench-gpu bench-tab bench-compile \
-	bench-restarts bench-stacks private-names quick
+.PHONY: setup demo test test-gpu test-card test-browser test-hub test-loggers lint score recordings bench bench-gpu \
+	bench-tab bench-compile bench-restarts bench-stacks private-names quick
 
 setup: $(READY)
 
@@ -35,6 +37,14 @@ quick: $(READY)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -q -m gpu
+
+# The stand-in card needs g++, and a CUDA build of torch, which takes 6 GB. It goes on after a failure.
+test-card:
+	$(MAKE) setup VENV=$(CARD) TORCH=torch==2.14.1
+	status=0; \
+	$(ON_CARD) -m pytest -q -m gpu -n 2 --dist worksteal || status=1; \
+	$(ON_CARD) benchmarks/scenarios/score.py --root benchmarks/scenarios/cuda --accelerator cuda || status=1; \
+	exit $$status
 
 # Needs Chromium or Chrome, on PATH or named by CHROMIUM.
 test-browser: $(READY)
