@@ -70,7 +70,7 @@ def own_signal_handlers():
 @pytest.fixture(autouse=True)
 def clock(request, monkeypatch):
     """Neither the time nor what other processes put in /dev/shm reaches the guard, except on real hardware."""
-    if request.node.get_closest_marker("gpu"):
+    if request.node.get_closest_marker("gpu") and not os.environ.get("STAND_IN_CARD"):
         return None
     usage = host.shm_usage()
     monkeypatch.setattr(host, "shm_usage", lambda: usage)

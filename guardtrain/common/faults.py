@@ -21,6 +21,7 @@ class Feature(str, Enum):
     HOST_LIMIT = "reading the limit"
     WORKERS = "reading the workers"
     DEVICE = "reading the device"
+    LOOK_AHEAD = "looking ahead in the CUDA allocator"
     CHECKPOINT_SIZE = "estimating a checkpoint's size"
     GROWTH = "following what grows"  # the limits are still checked
     LIMITS = "the forecast"
@@ -48,6 +49,7 @@ class Feature(str, Enum):
     PRUNING = "pruning checkpoints"
     POINTER = "noting the folders of your checkpoints"
     OUT_OF_MEMORY = "the out-of-memory report"
+    BATCH_SIZE = "counting a batch's elements"
     SNAPSHOT = "the allocator snapshot"
     PUBLISHING = "listing diagnoses"
     LOG = "the log"

@@ -128,6 +128,8 @@ class _StandIn:
                 # Only under fullgraph is it certain that nothing has run yet.
                 if backend.failures is None or not backend.rung.keywords.get("fullgraph"):
                     raise
+                if internals.tells_of_full_device(error):
+                    raise
                 backend.fail(error)
         return self._plain(*args, **kwargs)
 

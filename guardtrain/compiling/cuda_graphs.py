@@ -50,9 +50,13 @@ class BatchMarker:
 
 
 def release_pools(model: nn.Module) -> None:
-    """Free the pools of all CUDA graphs in the process, having copied the model's gradients out of them."""
+    """Free the pools of all CUDA graphs in the process, having copied the model's gradients out of them.
+
+    An output that is still in use keeps its segment, and its values.
+    """
     for parameter in model.parameters():
         _copy_out_gradient(parameter)
+    internals.give_graph_outputs_their_memory()
     # The pools outlive a stance. Only a reset frees them, at the price of recompiling other models.
     torch.compiler.reset()
     gc.collect()

@@ -3,8 +3,10 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from guardtrain.common.faults import Faults, Feature
@@ -86,6 +88,7 @@ class Fallback:
         self._read_pools = read_pools
         self._may_change = may_change and len(options.rungs) > 1
         self._first_step_on_rung = 0
+        self._put_off: Callable[[], object] | None = None
         self._has_told_of_gradients = False
         self._is_stuck = False  # whether pools that could not be freed keep the job on its rung
 
@@ -117,6 +120,10 @@ class Fallback:
 
     def begin_batch(self) -> None:
         """Tell any CUDA graphs that a batch begins. No fault switches this off: they would overwrite live outputs."""
+        if self._put_off is not None:
+            move = self._put_off
+            self._put_off = None
+            move()
         if not self.ladder.begin_batch() and not self._has_told_of_gradients:
             self._has_told_of_gradients = True
             text = (
@@ -150,11 +157,19 @@ class Fallback:
         self.settled = action.settled
 
     def follow(self, arrangement: Arrangement, settled: Arrangement, step: int) -> None:
-        """Move to the arrangement that the ranks have agreed on, after `step`."""
+        """Move to the arrangement that the ranks have agreed on, after `step`.
+
+        A move that frees the pools of CUDA graphs is made as the next batch begins.
+        """
         self.settled = self.settled.join(settled)
         self.wanted = self.wanted.join(self.settled)
+        self._put_off = None
         if arrangement != self.ladder.arrangement and not self._is_stuck:
-            self._faults.isolate(Feature.COMPILING, self._move_to, arrangement, step)
+            move = partial(self._faults.isolate, Feature.COMPILING, self._move_to, arrangement, step)
+            if torch.cuda.is_initialized() and self.ladder.frees_pools_for(arrangement):
+                self._put_off = move  # later hooks of this batch still get its outputs, which lie in those pools
+            else:
+                move()
         if self.wanted == self.ladder.arrangement:
             self.wanted = self.ladder.arrangement  # so that a calm step can compare them by identity
 

@@ -24,6 +24,7 @@ from guardtrain.patching.patches import Patches
 from guardtrain.policy.arrangement import TOP, Arrangement, Placement
 
 _GRAPH_COUNTS_KEPT = 16  # the latest changes of dynamo's count, through which a diagnosis looks back
+_SWEEPS = 3  # the batches that empty the cache after CUDA graphs, whose last outputs pin segments until they die
 
 
 def refuse_compiling_twice(model: nn.Module, rungs: list[Rung]) -> None:
@@ -64,6 +65,7 @@ class Ladder:
         self._has_intervened = not self._is_users  # whether the guard has caused any compilation
         self._users_graph_rung: Rung | None = None
         self._marker: BatchMarker | None = None
+        self._sweeps_left = 0
         self._frames_seen = -1
         self._graphs_before, self._failures_seen = self._dynamo_counts()
         self._graph_counts = deque([(0, self._graphs_before)], maxlen=_GRAPH_COUNTS_KEPT)  # as (step, count)
@@ -122,7 +124,7 @@ class Ladder:
             if rung.is_users and self._users_graph_rung is not None:
                 rung = self._users_graph_rung
             rung = rung.without_cuda_graphs()
-        if placement.is_dynamic:
+        if placement.is_dynamic and rung != EAGER:
             rung = rung.with_dynamic_shapes()
         return rung
 
@@ -184,10 +186,14 @@ class Ladder:
         if frees_pools and torch.cuda.is_initialized():
             self.parts.remove()
             release_pools(self._model)
+            self._sweeps_left = _SWEEPS
         self._enter_rung()
 
     def begin_batch(self) -> bool:
         """Tell any CUDA graphs that a batch begins. Return whether there was room to copy gradients out of them."""
+        if self._sweeps_left:
+            self._sweeps_left -= 1
+            torch.cuda.empty_cache()
         return self._marker is None or self._marker.begin_batch()
 
     def failure(self) -> tuple[str | None, tuple[str, ...]]:
@@ -204,7 +210,10 @@ class Ladder:
         self._failures_seen = count
         if not has_failed or self.arrangement.whole.index + 1 == len(self.rungs):
             return None, ()
-        return internals.compiler_fault_since(self._installed_at), ()
+        fault = internals.compiler_fault_since(self._installed_at)
+        if fault is None or internals.tells_of_full_device(fault):  # a skipped batch, and no fault of the rung's
+            return None, ()
+        return fault, ()
 
     def remove(self) -> None:
         """Leave the model and dynamo as they were before the run."""

@@ -91,7 +91,7 @@ class Backend:
         except internals.DYNAMO_SIGNALS:
             raise
         except Exception as error:
-            if self.failures is None:
+            if self.failures is None or internals.tells_of_full_device(error):
                 raise
             self.fail(error)
             return graph.forward

@@ -9,6 +9,7 @@ from guardtrain.compiling.parts import Parts
 from guardtrain.diagnosis.census.holders import Holder
 from guardtrain.diagnosis.census.live_tensors import TensorCount
 from guardtrain.diagnosis.census.walk import Census
+from guardtrain.diagnosis.probes.compile_meter import CompileMeter
 from guardtrain.diagnosis.program import Program
 from guardtrain.policy.actions import Diagnose
 from guardtrain.policy.findings import Finding
@@ -58,6 +59,7 @@ class Interval:
         python_blocks: The gain in the number of Python's small objects.
         pools: The address ranges of libraries' own allocators, if most of `own` is in those.
         keeps_recompiling: Whether dynamo has built graph after graph since the growth began.
+        compiling_share: The share of the allocated gain that came with compilations, or None if that is not known.
     """
 
     steps: int
@@ -74,6 +76,7 @@ class Interval:
     python_blocks: int
     pools: list[range]
     keeps_recompiling: bool
+    compiling_share: float | None
 
     @property
     def rate(self) -> float:
@@ -103,7 +106,8 @@ class DiagnosisContext:
     Attributes:
         graphs_before: How many graphs had been compiled when the growth began.
         parts: The compiled parts, if some of them may step down alone.
-        has_cuda_graphs: Whether those parts run as CUDA graphs.
+        has_cuda_graphs: Whether the compiled code runs as CUDA graphs.
+        meter: What reads around compilations and compiled calls, if anything is compiled.
         findings: What the probes have found so far.
         shapes: The hashes of the batch shapes that were seen during the diagnosis.
         interval: The first probe's measurement, which all later ones rely on.
@@ -124,6 +128,7 @@ class DiagnosisContext:
     graphs_before: int
     parts: Parts | None = None
     has_cuda_graphs: bool = False
+    meter: CompileMeter | None = None
     findings: list[Finding] = field(default_factory=list)
     shapes: set[int] = field(default_factory=set)
     interval: Interval = field(init=False)

@@ -6,6 +6,7 @@ from guardtrain.common.faults import Faults, Feature
 from guardtrain.compiling.ladder import Ladder
 from guardtrain.diagnosis.census.holders import amounts_at, gains_by_path
 from guardtrain.diagnosis.context import Baseline, DiagnosisContext, Gauge
+from guardtrain.diagnosis.probes.compile_meter import CompileMeter
 from guardtrain.diagnosis.probes.garbage import GarbageCount
 from guardtrain.diagnosis.program import Program
 from guardtrain.diagnosis.runner import DiagnosisRunner
@@ -105,9 +106,13 @@ class Diagnoser:
         )
         graphs = self._ladder.graphs_at(request.since_step)
         context = DiagnosisContext(self._program, request, reader.spec, gauge, graphs_before=graphs)
-        if self._finds_parts and request.is_compiled and len(self._ladder.parts.names) > 1:
+        if not request.is_compiled:
+            return context
+        context.has_cuda_graphs = self._ladder.has_cuda_graphs
+        if not self._faults.is_off(Feature.COMPILING):
+            context.meter = _meter_for(reader, has_cuda_graphs=context.has_cuda_graphs)
+        if self._finds_parts and len(self._ladder.parts.names) > 1:
             context.parts = self._ladder.parts
-            context.has_cuda_graphs = self._ladder.has_cuda_graphs
         return context
 
     def _count_garbage(self, resource: str, enough: float) -> GarbageCounted:
@@ -118,6 +123,13 @@ class Diagnoser:
         # What is rebuilt every few steps often lives through a young collection.
         release = COLLECT_ALL if self._garbage.is_full else COLLECT_YOUNG
         return GarbageCounted(garbage.freed, release)
+
+
+def _meter_for(reader: ResourceReader, *, has_cuda_graphs: bool) -> CompileMeter:
+    spec = reader.spec
+    if spec.on_device and has_cuda_graphs:  # a replay makes tensors with no allocation
+        return CompileMeter(reader.sensor.read_what_graphs_take, tensors_on_device=None)
+    return CompileMeter(reader.requested, tensors_on_device=spec.on_device if spec.is_memory else None)
 
 
 def recount(program: Program, request: Recount, baseline: Baseline | None) -> Recounted:

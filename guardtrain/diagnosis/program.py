@@ -109,9 +109,13 @@ class Program:
 
     def training_state(self, *, is_routine: bool = True) -> "TrainingState":
         """Weigh the model and its optimizers. A routine look, as in a healthy job, takes more care with variables."""
+        return TrainingState(self.model, self.find_optimizers(is_routine=is_routine))
+
+    def find_optimizers(self, *, is_routine: bool) -> list[Any]:
+        """List the program's optimizers."""
         if self.optimizers is not None:
-            return TrainingState(self.model, self.optimizers())
-        return TrainingState(self.model, variables_of(torch.optim.Optimizer, is_routine=is_routine))
+            return self.optimizers()
+        return variables_of(torch.optim.Optimizer, is_routine=is_routine)
 
     def waiting_frames(self) -> list[types.FrameType]:
         """List the user's frames that wait for the framework to finish, whose lines make nothing."""

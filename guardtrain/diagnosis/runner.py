@@ -11,6 +11,7 @@ from guardtrain.diagnosis.context import DiagnosisContext, Steps
 from guardtrain.diagnosis.probes import (
     ask_worker,
     children,
+    compiled_calls,
     containers,
     garbage,
     heap,
@@ -22,6 +23,7 @@ from guardtrain.diagnosis.probes import (
     unexplained,
     wide_search,
 )
+from guardtrain.diagnosis.probes.compile_meter import CompileMeter
 from guardtrain.policy.observations import Diagnosed
 
 # The probes run in this order, cheapest first. A new one goes between the first and the last.
@@ -30,7 +32,7 @@ PROBES: tuple[Callable[[DiagnosisContext], Steps | bool], ...] = (
     children.blame_child_processes,
     containers.name_holders,
     containers.credit_graph,
-    recompiles.suspect_recompiles,
+    recompiles.blame_recompiles,
     heap.explain_unallocated,
     garbage.find_cycles,
     wide_search.name_hidden_holder,
@@ -58,6 +60,8 @@ class DiagnosisRunner:
         context.must_finish = must_finish
         if not must_finish:
             context.step += 1
+            if context.meter is not None:
+                context.meter.end_step()
         try:
             next(self._steps)
         except StopIteration:
@@ -72,15 +76,32 @@ class DiagnosisRunner:
 
 
 def _diagnose(context: DiagnosisContext) -> Generator[None, None, None]:
+    meter = context.meter
+    if meter is None:
+        yield from _run_probes(context)
+        unexplained.drop_bystanders(context)
+    else:
+        yield from _diagnose_compiled(context, meter)
+    yield from ask_worker.look_inside(context)
+
+
+def _diagnose_compiled(context: DiagnosisContext, meter: CompileMeter) -> Generator[None, None, None]:
+    """Run the probes with the meter on, and then find out what compiled code has to do with their findings."""
     recompiling = parts.RecompilingParts()
     with contextlib.ExitStack() as meanwhile:
+        meanwhile.callback(meter.close)
+        meter.start()
         if context.parts:
             meanwhile.enter_context(context.parts.observed_by(recompiling))
+            meanwhile.enter_context(context.parts.observed_by(meter.enter_part))
         yield from _run_probes(context)
+        recompiles.add_what_graphs_pin(context)
+        metered_steps = yield from compiled_calls.place_suspects(context, meter)
+    if meter.fault is not None:
+        raise RuntimeError(f"measuring the compiled code failed. {meter.fault!r}")
+    recompiles.drop_small_storm(context)
     unexplained.drop_bystanders(context)
-    if context.parts:
-        yield from parts.name_growing_parts(context, context.parts, recompiling)
-    yield from ask_worker.look_inside(context)
+    parts.name_growing_parts(context, recompiling, metered_steps)
 
 
 def _run_probes(context: DiagnosisContext) -> Generator[None, None, None]:

@@ -16,6 +16,7 @@ from guardtrain.engine.training_loop import TrainingLoop
 from guardtrain.policy import actions
 from guardtrain.policy.controller import Controller
 from guardtrain.policy.observations import (
+    FailedAllocation,
     Moment,
     Observation,
     Recycled,
@@ -65,21 +66,31 @@ class Decisions:
         self.last_save = ResumePoint(None, [])
 
     def decide(
-        self, moment: Moment, exhausted: str | None = None, validation: ValidationProgress | None = None
+        self,
+        moment: Moment,
+        exhausted: str | None = None,
+        validation: ValidationProgress | None = None,
+        failure: FailedAllocation | None = None,
     ) -> None:
         """Look at the latest readings, and act.
 
         After a fault, the decisions continue with no growth followed. A second fault ends them.
         """
         for feature in (Feature.GROWTH, Feature.LIMITS):
-            self._faults.isolate(feature, self._decide_and_act, moment, exhausted, validation)
+            self._faults.isolate(feature, self._decide_and_act, moment, exhausted, validation, failure)
             if not self._faults.is_off(feature):
                 return
             self._diagnoser.close()
         self._fallback.ask_for(actions.SetRung(self._fallback.settled, self._fallback.settled))
         self._observer.stop_sampling()
 
-    def _decide_and_act(self, moment: Moment, exhausted: str | None, validation: ValidationProgress | None) -> None:
+    def _decide_and_act(
+        self,
+        moment: Moment,
+        exhausted: str | None,
+        validation: ValidationProgress | None,
+        failure: FailedAllocation | None,
+    ) -> None:
         step = self._events.step
         if moment in ("step", "run_end"):
             diagnosed = self._diagnoser.advance(must_finish=moment == "run_end")
@@ -87,7 +98,7 @@ class Decisions:
         else:
             diagnosed = None
             ladder = self._fallback.position()
-        now = self._observer.observe(moment, step, ladder, diagnosed, exhausted, validation)
+        now = self._observer.observe(moment, step, ladder, diagnosed, exhausted, validation, failure)
         inputs: deque[Observation | Result] = deque([now])
         while inputs:
             results = [self._act(action, now) for action in self._controller.decide(inputs.popleft())]

@@ -12,8 +12,10 @@ An integration describes its loop as a `TrainingLoop`, and then calls a `Session
             train(batch)
             if not ends_a_step:
                 session.end_batch()
+                session.note_batch(batch)
             elif not session.end_calm_step(step):
                 due = session.end_step(step)
+                session.note_batch(batch)
                 # If something is due, call `set_awaited(True)`, and then, at the next point where the loop can be
                 # saved, `stop` or `checkpoint`, and `set_awaited(False)`.
 
@@ -28,7 +30,8 @@ An integration describes its loop as a `TrainingLoop`, and then calls a `Session
     session.close(error)  # always, with the exception that ended the run, if any
     session.remove_safety_checkpoints()  # only if the fit has finished
 
-A loop may leave out the calls for epochs and validation runs. In a stage other than a fit, each batch is a step.
+A loop may leave out `note_batch`, and the calls for epochs and validation runs. In a stage other than a fit, each batch
+is a step.
 """
 
 import contextlib
@@ -50,6 +53,7 @@ from guardtrain.diagnosis.diagnoser import Diagnoser
 from guardtrain.engine import out_of_memory
 from guardtrain.engine.decisions import Decisions
 from guardtrain.engine.event_log import EventLog
+from guardtrain.engine.failed_allocation import elements_in, read_failure
 from guardtrain.engine.observe.observer import Observer
 from guardtrain.engine.options import Options
 from guardtrain.engine.publish.publisher import Publisher
@@ -138,6 +142,11 @@ class Session:
     def note_shape(self, batch_shape: int) -> None:
         """Note a hash of a batch's shapes. Call it for each batch while the session `is_diagnosing`."""
         self._diagnoser.note_shape(batch_shape)
+
+    def note_batch(self, batch: Any) -> None:
+        """Note the size of a training batch, if it has set the device's peak. Call it after the batch's reading."""
+        if self._observer.has_new_device_peak:
+            self._observer.note_peak_batch(self.faults.isolate(Feature.BATCH_SIZE, elements_in, batch) or 0)
 
     def end_batch(self) -> None:
         """Read after a training batch that ends no step."""
@@ -396,12 +405,15 @@ class Session:
         if exhausted is None:
             return
         self._diagnoser.close()
+        failure = None
+        if exhausted != HOST:
+            failure = self.faults.isolate(Feature.OUT_OF_MEMORY, read_failure, error, self._loop.program)
         if self._options.stops and self._is_fit:  # the save comes first, since the explanation takes memory too
             saved = self.faults.isolate(Feature.LAST_SAVE, self._saves.save_at_once, error)
             if saved is not None:
                 self._decisions.last_save = saved
-        self._observer.read()
-        self._decisions.decide("out_of_memory", exhausted)
+        self._observer.read_after_failure()
+        self._decisions.decide("out_of_memory", exhausted, failure=failure)
 
     # Setting up
 

@@ -65,6 +65,8 @@ def _describe_limit_ahead(reason: StopReason, rate: float) -> str:
     ]
     if reason.save_bytes:
         sentences.append(f"A checkpoint needs {format_size(reason.save_bytes)}.")
+    if reason.unusable > spec.rules.least_growth:
+        sentences.append(f"{spec.format(reason.unusable)} of the rest is in pieces that the allocator cannot use.")
     if reason.leap:
         sentences.append(f"A jump of {spec.format(reason.leap)} is due.")
     if reason.is_in_validation and reading.is_enforced:

@@ -574,10 +574,16 @@ TABLE = (
         reads="counters guard_failures get_compilation_metrics cumulative_time_spent_ns",
     ),
     Row(
-        "torch._dynamo.callback:callback_handler",
-        "Make changing shapes dynamic.",
+        "torch._dynamo.convert_frame",
+        "Make changing shapes dynamic, and measure what a compilation keeps.",
         (Feature.COMPILING,),
-        reads="register_start_callback register_end_callback remove_start_callback remove_end_callback",
+        patches="_compile",
+    ),
+    Row(
+        "torch._dynamo.utils:CleanupManager",
+        "Find the graphs, and put a stand-in in each one's place while a diagnosis measures their calls.",
+        (Feature.COMPILING,),
+        reads="instance",
     ),
     Row(
         "torch._dynamo.config",
@@ -610,6 +616,18 @@ TABLE = (
         "Mark each batch for CUDA graphs.",
         (Feature.COMPILING,),
         sets="mark_step_counter",
+    ),
+    Row(
+        "torch._inductor.cudagraph_trees",
+        "Keep the outputs of CUDA graphs valid when their pools are freed.",
+        (Feature.COMPILING,),
+        reads="get_manager ExecutionState",
+    ),
+    Row(
+        "torch._inductor.cudagraph_trees:CUDAGraphTreeManager",
+        "Keep the outputs of CUDA graphs valid when their pools are freed.",
+        (Feature.COMPILING,),
+        reads="apply_checkpoint_execution_state_in_allocator",
     ),
     Row(
         "torch._inductor.cpp_builder",
@@ -693,9 +711,23 @@ TABLE = (
     Row("torch._C._autograd", "Stay out of the way of a profiler.", (Feature.DIAGNOSIS,), reads="_profiler_enabled"),
     Row(
         "torch.cuda.memory",
-        "Record the stacks of CUDA allocations.",
-        (Feature.DIAGNOSIS, Feature.SNAPSHOT),
+        "Record CUDA allocations for a few steps.",
+        (Feature.DIAGNOSIS, Feature.SNAPSHOT, Feature.LOOK_AHEAD),
         reads="_record_memory_history _snapshot",
+    ),
+    Row(
+        "torch._C",
+        "End that recording when you begin one. Only a CUDA build has these.",
+        (Feature.DIAGNOSIS, Feature.LOOK_AHEAD),
+        patches="_cuda_record_memory_history _cuda_record_memory_history_legacy",
+        is_optional=True,
+    ),
+    Row(
+        "torch._C",
+        "Read a device's peak just before you reset it.",
+        (Feature.DEVICE,),
+        patches="_cuda_resetPeakMemoryStats _xpu_resetPeakMemoryStats _accelerator_resetPeakStats",
+        is_optional=True,
     ),
     Row(
         "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter",

@@ -7,7 +7,7 @@ from typing import Literal
 
 from guardtrain.policy.arrangement import Arrangement
 from guardtrain.policy.findings import HolderPath
-from guardtrain.policy.observations import Reading, RecountReason
+from guardtrain.policy.observations import FailedAllocation, Reading, RecountReason
 from guardtrain.policy.reports import Account, Report
 
 
@@ -111,6 +111,7 @@ class StopReason:
             only the user's or an unenforced one can be.
         can_save: Whether a checkpoint may still fit.
         leap, save_bytes: The leap that is due, or the room that a checkpoint needs, if that is what decides.
+        unusable: The part of the room that the resource's allocator cannot use.
     """
 
     resource: str
@@ -120,6 +121,7 @@ class StopReason:
     can_save: bool
     leap: float | None = None
     save_bytes: float | None = None
+    unusable: float = 0.0
     is_at_start: bool = False
     is_in_validation: bool = False
 
@@ -158,6 +160,35 @@ class WarnOfLimit:
 
 
 @dataclass(frozen=True)
+class StepNeed:
+    """An estimate of what a step whose allocation failed would have taken of a device.
+
+    Attributes:
+        resting: What was there as the step began.
+        fixed: That, and what a first step adds for good. No batch size changes it.
+        swing: What the step takes on top.
+        outside: The part of `fixed` that is outside the allocator, or free in the pools of CUDA graphs.
+        limit: The most that the process can have.
+        batch_size: A batch size that should fit. It is 0 if none does, and None if the batch has no size.
+    """
+
+    failure: FailedAllocation
+    resting: float
+    fixed: float
+    swing: float
+    outside: float
+    limit: float
+    batch_size: int | None
+
+    @property
+    def total(self) -> float:
+        return self.fixed + self.swing
+
+
+Culprit = Literal["leak", "validation", "fragmentation", "oversized"]
+
+
+@dataclass(frozen=True)
 class ExplainOutOfMemory:
     """Tell why an allocation failed.
 
@@ -165,17 +196,18 @@ class ExplainOutOfMemory:
         history: A few earlier levels, each after how many steps ago it was.
         grown: What a leak or a validation run holds.
         has_filled_it: Whether `grown` is more than the room that was left.
+        need: What the step would have taken, if the size of the failed request is known.
     """
 
     resource: str
     reading: Reading
-    culprit: Literal["leak", "validation", "fragmentation", "oversized"]
+    culprit: Culprit
     history: tuple[tuple[int, float], ...]
     rate: float = 0.0
     grown: float = 0.0
     has_filled_it: bool = True
-    stranded: float = 0.0
     account: Account | None = None
+    need: StepNeed | None = None
 
 
 Look = Diagnose | Measure | Recount | ClearGarbage | CountGarbage

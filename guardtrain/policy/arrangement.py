@@ -1,7 +1,7 @@
 """Where on the ladder a model and its parts are: plain data, with no words."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 
@@ -14,14 +14,12 @@ class Placement:
     is_dynamic: bool = False
 
     def join(self, other: "Placement") -> "Placement":
-        """Return the highest placement that is no higher than either."""
-        if self.index != other.index:
-            return max(self, other)
-        return Placement(
-            self.index,
-            lacks_cuda_graphs=self.lacks_cuda_graphs or other.lacks_cuda_graphs,
-            is_dynamic=self.is_dynamic or other.is_dynamic,
-        )
+        """Return the highest placement that is no higher than either.
+
+        Dynamic shapes go down the ladder with the job, since the storm that they ended would come back on any backend.
+        """
+        lowest = max(self, other)  # on one rung, that is the one without CUDA graphs
+        return replace(lowest, is_dynamic=self.is_dynamic or other.is_dynamic)
 
 
 @dataclass(frozen=True, order=True)
@@ -62,8 +60,8 @@ class Arrangement:
         return self.join(other) == self
 
     def with_parts(self, parts: Mapping[str, Placement]) -> "Arrangement":
-        """Return this arrangement with those parts placed anew."""
-        return Arrangement.of(self.whole, {**dict(self.parts), **parts})
+        """Return this arrangement with those parts at least as low as given."""
+        return self.join(Arrangement.of(self.whole, parts))
 
     def as_plain_data(self) -> dict[str, Any]:
         """Return the form that checkpoints store, and that ranks exchange."""
@@ -96,12 +94,19 @@ class NamedRung:
 
 def named_rungs(labels: Sequence[str], arrangement: Arrangement, origin: Arrangement) -> tuple[NamedRung, ...]:
     """Name the placements that are not as in `origin`, or the whole model's rung if nothing differs."""
+
+    def as_it_runs(placement: Placement) -> Placement:
+        """Leave out the dynamic shapes that have come down to eager, where they mean nothing."""
+        return Placement(placement.index) if labels[placement.index] == "eager" else placement
+
+    whole = as_it_runs(arrangement.whole)
     groups: dict[Placement, tuple[str, ...]] = {}
     for name, placement in arrangement.parts:
-        if placement != origin.placement(name):
-            groups[placement] = (*groups.get(placement, ()), name)
+        own = as_it_runs(placement)
+        if placement != origin.placement(name) and own != whole:
+            groups[own] = (*groups.get(own, ()), name)
     if arrangement.whole != origin.whole or not groups:
-        groups = {arrangement.whole: (), **groups}
+        groups = {whole: (), **groups}
     return tuple(NamedRung(labels[placement.index], placement, parts) for placement, parts in groups.items())
 
 

@@ -4,7 +4,7 @@ import fnmatch
 import math
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from guardtrain.policy.arrangement import NamedRung
@@ -117,8 +117,8 @@ class Finding:
         is_recountable: Whether a census can tell that it was given back, and that would make it harmless.
         is_gathered: Whether the end of the epoch or the stage is presumed to empty its holder, or to hand it over.
         is_in_children: Whether it grows in child processes, which have a curve of their own.
-        may_be_compile: Whether only a trial in eager can clear compilation.
-        cause_once_cleared: The cause that it gets if a trial in eager clears compilation.
+        may_be_compile: Whether it is inside compiled code, or may be, so that a lower rung may end it.
+        cause_once_cleared: The cause that it gets if compilation is cleared.
         may_be_kernel_cache: Whether a cache of kernels for each input shape would look the same for a while.
         recompiles: The reason why dynamo keeps recompiling, if it does.
         parts: The compiled parts in which it grows, if that could be measured.
@@ -154,6 +154,17 @@ class Finding:
         if self.path is None:
             return self.kind
         return self._with_kind(self.path.short)
+
+    def cleared(self, *, ruled_out: str) -> "Finding":
+        """Return this finding once compilation has been shown not to be its cause.
+
+        Args:
+            ruled_out: What was shown, for the words of an unknown cause.
+        """
+        cause = self.cause_once_cleared or self.cause
+        if cause == "unknown":
+            return Finding(cause, self.rate, {"ruled_out": ruled_out}, may_be_kernel_cache=self.may_be_kernel_cache)
+        return replace(self, cause=cause, cause_once_cleared=None, may_be_compile=False)
 
     def is_ignored(self, patterns: Iterable[str]) -> bool:
         """Tell whether a pattern names the holder, either as a card shows it or by its full path."""

@@ -188,7 +188,7 @@ class ResourceHistory:
             level=reading.level,
             high=max(reading.level, self.detector.next_high(since)),
             rate=rate,
-            limit=reading.limit,
+            limit=reading.level + reading.usable_room,
             swing=reading.swing,
             save=save,
             remaining_bound=remaining_bound,

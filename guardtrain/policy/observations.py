@@ -27,6 +27,21 @@ class OtherLimit:
 
 
 @dataclass(frozen=True)
+class StepsThatFit:
+    """How many more steps a device's allocator has room for, if they go on as the last ones did.
+
+    Attributes:
+        least: The steps before an allocation may fail.
+        most: The steps after which one is sure to have failed.
+        gain: What each step keeps.
+    """
+
+    least: int
+    most: int
+    gain: float
+
+
+@dataclass(frozen=True)
 class Reading:
     """The state of one resource, in its own unit.
 
@@ -44,6 +59,7 @@ class Reading:
         is_enforced: False if nothing is known to end a job that passes `detected`.
         other_limit: The tightest enforced limit, if `detected` is not one; or else an unenforced one that is passed.
         spilled: The part of `level` that spills have moved to disk. It counts against no limit.
+        steps_that_fit: What a rehearsal on the resource's allocator has found, if there has been one.
     """
 
     level: float
@@ -62,6 +78,7 @@ class Reading:
     is_enforced: bool = True
     other_limit: OtherLimit | None = None
     spilled: float = 0.0
+    steps_that_fit: StepsThatFit | None = None
 
     @property
     def limit(self) -> float:
@@ -76,6 +93,12 @@ class Reading:
     @property
     def room(self) -> float:
         return self.limit - self.level
+
+    @property
+    def usable_room(self) -> float:
+        """The room, less what the allocator will lose to rounding and to blocks that it cannot use."""
+        fit = self.steps_that_fit
+        return self.room if fit is None else min(self.room, self.swing + fit.least * fit.gain)
 
     @property
     def is_explicit(self) -> bool:
@@ -196,6 +219,8 @@ class AllocatorReading:
         stranded: What is free inside blocks that are partly in use.
         retries: The allocations of this run that had to free the cache first.
         pooled: What is free in private pools, where only their CUDA graphs can use it.
+        resting: The level of its resource after the last step, or before the first.
+        swing_an_element: The swing of the step that set the peak, for each element of its batch, or 0 if not known.
     """
 
     resource: str
@@ -207,6 +232,33 @@ class AllocatorReading:
     retries: int = 0
     has_flex_attention: bool = False
     pooled: float = 0.0
+    resting: float = 0.0
+    swing_an_element: float = 0.0
+
+
+@dataclass(frozen=True)
+class FailedAllocation:
+    """A request that a device's allocator could not meet, in bytes.
+
+    Attributes:
+        allocated: What was in use at that moment.
+        unallocated: What the allocator had beside that, and could not give back.
+        may_expand: Whether the allocator could have expandable segments, and has none.
+        share_run: How much of the forward pass had run, if that is known.
+        batch_size, batch_elements: The batch's first dimension if it has one, and the elements of its tensors.
+        state_to_come: The gradients and the optimizer state that a first step has yet to make.
+        is_in_update: Whether one of torch's optimizers asked, when the batch's activations were gone.
+    """
+
+    request: float
+    allocated: float
+    unallocated: float = 0.0
+    may_expand: bool = False
+    share_run: float | None = None
+    batch_size: int | None = None
+    batch_elements: int = 0
+    state_to_come: float = 0.0
+    is_in_update: bool = False
 
 
 @dataclass(frozen=True)
@@ -234,6 +286,7 @@ class Observation:
         saving: What a checkpoint would gain and cost, or None if this run cannot save.
         diagnosed: The outcome of the running diagnosis, if it has just ended.
         exhausted: At ``"out_of_memory"``, the resource that ran out.
+        failure: At ``"out_of_memory"``, the request that failed, if it was one to a device's allocator.
         can_follow: False once a fault has switched off following growths. Limits, releases and compile errors are
             seen to without that feature.
         can_diagnose, can_release: False once a fault has switched that feature off.
@@ -255,6 +308,7 @@ class Observation:
     validation: ValidationProgress | None = None
     diagnosed: Diagnosed | None = None
     exhausted: str | None = None
+    failure: FailedAllocation | None = None
     can_follow: bool = True
     can_diagnose: bool = True
     can_release: bool = True

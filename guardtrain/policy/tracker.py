@@ -12,7 +12,8 @@ A steady rise on a resource's curve opens a `Growth`. Every `move` here is a row
    findings are judged (leaks/verdicts.py, leaks/gathered.py), and it is diagnosed again once it has outgrown them.
 
 Where a fallback may follow, a growth is opened *early*, at a part of its threshold, so that its diagnosis is done by
-`max_growth`. Nothing is said of an early growth. What still grows after a cure is a new growth.
+`max_growth`. Nothing is said of an early growth, unless a release gives it back. What still grows after a cure is a new
+growth.
 """
 
 import math
@@ -331,6 +332,9 @@ class GrowthTracker:
             growth.end_diagnosis(Trigger.DIAGNOSED, now.diagnosed)
         else:
             growth.end_diagnosis(Trigger.FAULT, Diagnosed())
+        # The diagnosis has given that memory back, so the growth would only start again from nothing.
+        if growth.is_early and any(finding.release for finding in growth.findings):
+            growth.begin_to_count()
         if not growth.is_early:
             yield from self._take_in_findings(growth, now)
 
@@ -363,6 +367,7 @@ class GrowthTracker:
 
     def _cure_by_rung(self, growth: Growth, account: Account, release: str | None, now: Observation) -> Actions:
         growth.drop(growth.suspects)
+        self._verdicts.close(growth, account.finding)
         yield from self._verdicts.correct(growth)
         growth.end_trial(Trigger.RUNG_HELPED)
         if release is not None and now.can_release:

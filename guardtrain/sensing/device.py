@@ -1,30 +1,32 @@
 """An accelerator's memory. Nothing here synchronises, starts a context or resets a peak counter."""
 
-import contextlib
 import math
-import os
 from collections.abc import Mapping
 from typing import Any
 
+import psutil
 import torch
 
-from guardtrain import torch_internals as internals
+from guardtrain.policy.observations import StepsThatFit
 from guardtrain.sensing import pacing
-
-_DEFAULT_POOL = (0, 0)
+from guardtrain.sensing.allocator.look_ahead import Card, LookAhead
+from guardtrain.sensing.allocator.peaks import PeakKeeper
+from guardtrain.sensing.allocator.private_pools import PrivatePools
+from guardtrain.sensing.nvml import Nvml
 
 
 class DeviceSensor:
     """Holds the latest readings of one CUDA or XPU device, in bytes.
 
     Attributes:
-        peak: The highest `allocated` since the user last reset torch's counter.
+        peak: The highest `allocated`. A reset of torch's counter while the sensor is open does not lower it.
         other: What lies outside torch's allocator: the context, NCCL, other libraries. Without NVML, other
             processes on the card too.
         pooled: What is free in private pools, where only their CUDA graphs can use it.
         requested: `allocated`, less the allocator's rounding.
         limit: The most that `allocated`, `pooled` and `other` could be together.
         stranded: Free bytes in blocks that are partly in use, which the allocator cannot give back.
+        look_ahead: What counts the steps that still fit, if the allocator is torch's native one for CUDA.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -42,21 +44,33 @@ class DeviceSensor:
         self._pacer = pacing.Pacer(pacing.CARD)
         self._highest_other = 0
         self._outside: int | None = None  # of every process on the card
-        self._nvml = _Nvml() if device.type == "cuda" else None
-        self._pools = _PrivatePools(device) if device.type == "cuda" else None
+        self._stats: Mapping[str, Any] = {}
+        is_cuda = device.type == "cuda"
+        is_native = is_cuda and torch.cuda.get_allocator_backend() == "native"
+        self.look_ahead = LookAhead(device.index) if is_native else None
+        self._pools = PrivatePools(device) if is_native else None
+        self._nvml = Nvml() if is_cuda else None
+        self._peaks = PeakKeeper(device) if device.type != "mps" else None
+
+    @property
+    def steps_that_fit(self) -> StepsThatFit | None:
+        """The steps for which the allocator still has room, if its memory is known to climb."""
+        return self.look_ahead.fit if self.look_ahead else None
 
     def read(self, *, exact: bool = False) -> None:
         """Read torch's counters, and ask the driver too if that is due or the reading has to be `exact`."""
         stats = self._backend.memory_stats_as_nested_dict(self.device)
         if not stats:
             return
+        self._stats = stats
         allocated = stats["allocated_bytes"]["all"]
         self.allocated = allocated["current"]
-        self.peak = allocated["peak"]
+        self.peak = max(allocated["peak"], self._peaks.highest if self._peaks else 0)
         self.reserved = stats["reserved_bytes"]["all"]["current"]
         self.retries = stats.get("num_alloc_retries", 0)
         self.stranded = stats["inactive_split_bytes"]["all"]["current"] if "inactive_split_bytes" in stats else 0
-        self.requested = stats.get("requested_bytes", stats["allocated_bytes"])["all"]["current"]
+        requested = stats["requested_bytes"]["all"]["current"] if "requested_bytes" in stats else 0
+        self.requested = requested or self.allocated  # cudaMallocAsync leaves that counter at 0
         self.pooled = self._pools.read(stats, exact=exact) if self._pools else 0
         # Asking the driver would start a context; reserved memory proves that there is one.
         if self.reserved and (exact or pacing.now() >= self._pacer.due_at):
@@ -65,10 +79,39 @@ class DeviceSensor:
             self._pacer.end(moved=self.other > self._highest_other)
             self._highest_other = max(self._highest_other, self.other)
 
+    def read_what_graphs_take(self) -> int:
+        """Return the size of the private pools and what lies outside the allocator, where CUDA graphs are kept."""
+        self.read(exact=True)
+        return self.other + (self._pools.size if self._pools else 0)
+
+    def end_step(self, steps_run: int, *, swing: float) -> None:
+        """Take the latest reading for that of a step's end, and look ahead in the allocator if that is due."""
+        if self.look_ahead is None or math.isinf(self.limit):
+            return
+        if self.look_ahead.is_looking:
+            self.read(exact=True)
+        capacity = self.limit - self.other
+        room = capacity - self.allocated - self.pooled
+        self.look_ahead.end_step(steps_run, Card(capacity, room, swing, self._stats))
+
+    def end_validation(self) -> None:
+        """Note that the steps go on after a validation run."""
+        if self.look_ahead is not None:
+            self.look_ahead.resume(self._stats)
+
+    def stop_looking_ahead(self) -> None:
+        """End any recording of allocations, and begin no other."""
+        look_ahead = self.look_ahead
+        self.look_ahead = None
+        if look_ahead is not None:
+            look_ahead.break_off()
+
     def close(self) -> None:
-        """Let go of NVML."""
-        if self._nvml is not None:
-            self._nvml.close()
+        """Take off what was installed, and let go of NVML."""
+        for part in (self._peaks, self._nvml):
+            if part is not None:
+                part.close()
+        self.stop_looking_ahead()
 
     def _read_card(self) -> None:
         try:
@@ -78,14 +121,22 @@ class DeviceSensor:
                 raise
             self.limit = self._backend.get_device_properties(self.device).total_memory  # some XPUs tell no more
             return
+        is_unified = self.device.type == "cuda" and bool(torch.cuda.get_device_properties(self.device).is_integrated)
+        if is_unified:  # the driver calls the file cache used, though the kernel gives it up when asked
+            free = min(psutil.virtual_memory().available, total - self.reserved)
         outside = total - free - self.reserved
         if outside != self._outside:  # NVML is slow, and is needed only to tell whose change it is
-            ours = self._nvml.used_by_this_process(self.device) if self._nvml else None
             self._outside = outside
-            self.other = max(0, outside if ours is None else ours - self.reserved)
+            self.other = self._own_share_of(outside, is_unified=is_unified)
         get_fraction = getattr(self._backend, "get_per_process_memory_fraction", None)
         fraction = get_fraction(self.device) if get_fraction else 1.0
         self.limit = self.other + min(self.reserved + free, fraction * total)
+
+    def _own_share_of(self, outside: int, *, is_unified: bool) -> int:
+        ours = self._nvml.used_by_this_process(self.device) if self._nvml else None
+        if ours is not None:
+            return max(0, ours - self.reserved)
+        return 0 if is_unified else max(0, outside)  # unified memory holds the host's own too
 
 
 class MpsSensor(DeviceSensor):
@@ -98,76 +149,6 @@ class MpsSensor(DeviceSensor):
         self.reserved = torch.mps.driver_allocated_memory()
         self.peak = max(self.peak, self.allocated)
         self.limit = torch.mps.recommended_max_memory()
-
-
-class _PrivatePools:
-    """Reads the CUDA allocator's private pools. What is free in one is of use only to the graphs recorded there.
-
-    Torch 2.13 counts their size. What is in use there, and in older torch their size too, takes a snapshot.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self._index = device.index
-        self._pacer = pacing.Pacer(pacing.PRIVATE_POOLS)
-        self._size = 0
-        self._in_use = 0
-
-    def read(self, stats: Mapping[str, Any], *, exact: bool) -> int:
-        """Return the bytes that are free in the pools. A replay moves no counter, so its tensors are among those."""
-        counted = stats.get("reserved_bytes_by_private_pools")
-        size = None if counted is None else sum(pool["all"]["current"] for pool in counted.values())
-        if size == 0 or (size is None and not internals.may_have_cuda_graphs()):
-            return 0
-        if (exact and size is None) or pacing.now() >= self._pacer.due_at:
-            self._take_snapshot()
-        if size is None:
-            size = self._size
-        unused = stats["reserved_bytes"]["all"]["current"] - stats["allocated_bytes"]["all"]["current"]
-        return int(max(0, min(size - self._in_use, unused)))
-
-    def _take_snapshot(self) -> None:
-        self._pacer.begin()
-        before = (self._size, self._in_use)
-        segments = []
-        with contextlib.suppress(Exception):  # cudaMallocAsync has no snapshots, and no such pools either
-            segments = internals.allocator_snapshot()["segments"]
-        own = (segment for segment in segments if segment.get("device") == self._index)
-        private = [segment for segment in own if tuple(segment.get("segment_pool_id", _DEFAULT_POOL)) != _DEFAULT_POOL]
-        self._size = sum(segment["total_size"] for segment in private)
-        self._in_use = sum(segment["allocated_size"] for segment in private)
-        self._pacer.end(moved=(self._size, self._in_use) != before)
-
-
-class _Nvml:
-    """Reads this process's share of a card, where the optional NVML bindings can see it."""
-
-    def __init__(self) -> None:
-        self._library: Any = None
-        try:
-            import pynvml
-        except ImportError:
-            return
-        try:
-            pynvml.nvmlInit()
-        except pynvml.NVMLError:
-            return
-        self._library = pynvml
-
-    def used_by_this_process(self, device: torch.device) -> int | None:
-        if self._library is None:
-            return None
-        try:
-            card = self._library.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
-            processes = self._library.nvmlDeviceGetComputeRunningProcesses(card)
-        except self._library.NVMLError:  # a MIG slice, or no permission
-            return None
-        # In a container NVML lists the host's process ids, and none matches.
-        return next((process.usedGpuMemory for process in processes if process.pid == os.getpid()), None)
-
-    def close(self) -> None:
-        if self._library is not None:
-            self._library.nvmlShutdown()
-            self._library = None
 
 
 def open_device(device: torch.device | None) -> DeviceSensor | None:

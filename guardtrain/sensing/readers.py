@@ -172,6 +172,7 @@ class ResourceReader:
             is_enforced=spec.is_enforced(sensor),
             other_limit=spec.other_limit(sensor),
             spilled=self.spilled,
+            steps_that_fit=spec.steps_that_fit(sensor),
         )
 
     def observe(self, moment: Moment) -> Reading:

@@ -7,6 +7,7 @@ bound with `lookup.find`, which fails only when it is called. `dataloader` and `
 # ruff: noqa: F403
 from guardtrain.torch_internals.compiler import *
 from guardtrain.torch_internals.compiler_patches import *
+from guardtrain.torch_internals.cuda import *
 from guardtrain.torch_internals.distributed import *
 from guardtrain.torch_internals.execution import *
 from guardtrain.torch_internals.memory import *

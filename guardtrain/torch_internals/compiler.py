@@ -18,6 +18,9 @@ COMPILED_CALL = "_compiled_call_impl"
 # The ways from a compiled module to its backend. Lightning adds the last.
 BACKEND_ATTRIBUTES = (f".{COMPILED_CALL}", ".dynamo_ctx", "._compile_kwargs")
 
+# The code of the method that every call of an uncompiled module goes through. It has the variables `self` and `args`.
+MODULE_CALL_CODE = getattr(lookup.find("torch.nn:Module._call_impl"), "__code__", None)
+
 # Dynamo steers itself with these, or turns them into graph breaks, so a backend wrapper has to let them through.
 DYNAMO_SIGNALS: tuple[type[Exception], ...] = (
     lookup.find("torch._dynamo.exc:RestartAnalysis"),
@@ -129,12 +132,17 @@ def is_in_compiled_region() -> bool:
     return bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
 
 
+def runs_backward(function: str) -> bool:
+    """Tell whether a function of this name is the one within which a backward pass runs."""
+    return function == _RUN_BACKWARD
+
+
 def may_run_compiled(filename: str, function: str) -> bool:
     """Tell whether compiled code may run within a call of this function.
 
     A device's backward pass runs on threads of its own, whose stacks have only the runtime of AOT autograd.
     """
-    return function == _RUN_BACKWARD or filename == _DYNAMO_ENTRY_FILE or filename.endswith(_AOT_RUNTIME_FILE)
+    return runs_backward(function) or filename == _DYNAMO_ENTRY_FILE or filename.endswith(_AOT_RUNTIME_FILE)
 
 
 def stance_forbids_compiling() -> bool:

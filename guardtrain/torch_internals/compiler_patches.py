@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -10,6 +11,8 @@ import torch
 
 from guardtrain.patching import lookup
 from guardtrain.patching.patches import Patches
+from guardtrain.torch_internals.compiler import compiler_fault_since, frames_failed
+from guardtrain.torch_internals.cuda import tells_of_full_device
 
 _config = lookup.find("torch._dynamo:config")
 
@@ -20,6 +23,7 @@ _STRICT_SETTINGS = [
     if hasattr(_config, name)
 ]
 _LONGEST_REASON = 300
+_OBSERVED = "observed_graph"  # the attribute in which a stand-in has its graph
 
 # Runs may overlap, and end in any order. The first applies these patches, and the last removes them.
 _survival_patches = Patches()
@@ -34,26 +38,62 @@ def changing_shapes_made_dynamic() -> Iterator[None]:
 
     That argument sets dynamo's config anew on each call, so the change is made as each compilation starts.
     """
-    handler = torch._dynamo.callback.callback_handler
-    while_compiling = contextlib.ExitStack()
 
-    def start(*_: object) -> None:
-        while_compiling.enter_context(_config.patch(automatic_dynamic_shapes=True))
-
-    def end(*_: object) -> None:
-        while_compiling.close()
+    def compile_dynamically(usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with _config.patch(automatic_dynamic_shapes=True):
+            return usual(*args, **kwargs)
 
     with Patches() as patches:
-        handler.register_start_callback(start)
-        patches.on_removal(partial(_unregister, handler.remove_start_callback, start))
-        handler.register_end_callback(end)
-        patches.on_removal(partial(_unregister, handler.remove_end_callback, end))
+        patches.wrap(torch._dynamo.convert_frame, "_compile", compile_dynamically)
         yield
 
 
-def _unregister(remove: Callable[[Any], object], callback: object) -> None:
-    with contextlib.suppress(ValueError):  # a reset of dynamo has dropped it
-        remove(callback)
+def around_graphs(
+    patches: Patches,
+    *,
+    compile_frame: Callable[[Callable[[], Any]], Any],
+    run_graph: Callable[[Callable[..., Any], tuple[Any, ...]], Any],
+) -> None:
+    """Send every compilation, and every call of a graph, through a function. Nothing is compiled anew for that.
+
+    Args:
+        compile_frame: Gets a function that compiles a frame, and has to return its result.
+        run_graph: Gets a graph and its arguments, and has to return its outputs.
+    """
+
+    def observe_graphs() -> None:
+        for scope, name in graphs_in_sight():
+            if not hasattr(scope[name], _OBSERVED):
+                scope[name] = _observed(scope[name], run_graph)
+
+    def leave_graphs() -> None:
+        for scope, name in graphs_in_sight():
+            scope[name] = getattr(scope[name], _OBSERVED, scope[name])
+
+    def compile_and_observe(usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        compiled = compile_frame(partial(usual, *args, **kwargs))
+        observe_graphs()
+        return compiled
+
+    patches.on_removal(leave_graphs)
+    patches.wrap(torch._dynamo.convert_frame, "_compile", compile_and_observe)
+    observe_graphs()
+
+
+def graphs_in_sight() -> list[tuple[dict[str, Any], str]]:
+    """List where dynamo keeps its graphs. Each is a global variable beside the function that it was built for."""
+    owners = list(torch._dynamo.utils.CleanupManager.instance.values.values())
+    variables = [(hook.scope, hook.name) for hooks in owners for hook in hooks]
+    return [(scope, name) for scope, name in variables if name.startswith("__compiled_fn") and name in scope]
+
+
+def _observed(graph: Callable[..., Any], run_graph: Callable[[Callable[..., Any], tuple[Any, ...]], Any]) -> Any:
+    def run(*args: Any) -> Any:
+        return run_graph(graph, args)
+
+    hidden_from_dynamo = torch.compiler.disable(run)
+    setattr(hidden_from_dynamo, _OBSERVED, graph)
+    return hidden_from_dynamo
 
 
 def lenient_settings() -> Any:
@@ -91,13 +131,25 @@ def _apply_survival_patches() -> None:
         """Stand in for the method that compiles one frame, and that decides whether a failure is raised."""
         if not _should_survive():
             return usual(*args, **kwargs)
+        failed_before = frames_failed()
+        began = time.time()
         with lenient_settings():
-            return usual(*args, **kwargs)
+            compiled = usual(*args, **kwargs)
+        if frames_failed() != failed_before:
+            _raise_if_device_was_full(since=began)
+        return compiled
 
     _survival_patches.replace(converter, "__call__", convert_leniently)
     logger = logging.getLogger("torch._dynamo.convert_frame")
     logger.addFilter(_shorten_failure)
     _survival_patches.on_removal(partial(logger.removeFilter, _shorten_failure))
+
+
+def _raise_if_device_was_full(*, since: float) -> None:
+    """Do not pass a lack of memory off as a broken compiler. Eager, which would run instead, needs more."""
+    reason = compiler_fault_since(since)
+    if reason is not None and tells_of_full_device(reason):
+        raise torch.OutOfMemoryError(reason)
 
 
 def _end_surviving_run(has_intervened: Callable[[], bool]) -> None:
@@ -125,6 +177,8 @@ def _backward_compiled_with_forward() -> Any:
 def _shorten_failure(record: logging.LogRecord) -> bool:
     """Cut the hundreds of lines that dynamo logs for a failure that it survives. They would bury the user's error."""
     error = record.exc_info[1] if record.exc_info else None
+    if error is not None and tells_of_full_device(error):
+        return False  # it is about to be raised
     if error is not None and "WON'T CONVERT" in str(record.msg) and not _config.verbose:
         first_lines = str(error).strip().splitlines()[:2]
         reason = " ".join(first_lines)[:_LONGEST_REASON]

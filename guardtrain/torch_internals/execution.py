@@ -19,6 +19,8 @@ except ImportError:
             raise lookup.MissingNames(["torch.utils._python_dispatch.TorchDispatchMode"])
 
 
+OPERATOR_FILE = torch._ops.__file__  # a graph calls each operator through this file
+
 next_node_number: Callable[[], int] = lookup.find("torch.autograd:_get_sequence_nr")
 backward_pass_id: Callable[[], int] = lookup.find("torch._C:_current_graph_task_id")  # -1 outside a backward pass
 running_node: Callable[[], Any] = lookup.find("torch._C:_current_autograd_node")

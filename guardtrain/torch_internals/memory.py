@@ -1,6 +1,5 @@
-"""Where torch keeps bytes: modules' tables, tensors, their storages, and the CUDA allocator."""
+"""Where torch keeps bytes: modules' tables, tensors and their storages."""
 
-import sys
 from typing import Any
 
 import torch
@@ -66,30 +65,3 @@ def dense_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
     if layout in (torch.sparse_csc, torch.sparse_bsc):
         return [tensor.ccol_indices(), tensor.row_indices(), tensor.detach().values()]
     return []
-
-
-def may_have_cuda_graphs() -> bool:
-    """Tell whether inductor or `torch.cuda.graph`, on its own stream, may have recorded a CUDA graph."""
-    return "torch._inductor.cudagraph_trees" in sys.modules or torch.cuda.graph.default_capture_stream is not None
-
-
-def allocator_snapshot() -> dict[str, Any]:
-    """Return the CUDA allocator's segments and blocks."""
-    return dict(torch.cuda.memory._snapshot())
-
-
-def is_recording_allocations() -> bool:
-    """Tell whether the CUDA allocator records its history. Where torch does not tell, a recording is assumed.
-
-    That is the safe answer, since a recording of the user's must not be ended.
-    """
-    is_enabled = getattr(torch._C, "_cuda_isHistoryEnabled", None)
-    return is_enabled is None or bool(is_enabled())
-
-
-def record_allocations(max_entries: int | None) -> None:
-    """Have the CUDA allocator note the Python stack of each block that it hands out. None ends the recording."""
-    if max_entries is None:
-        torch.cuda.memory._record_memory_history(enabled=None)
-    else:
-        torch.cuda.memory._record_memory_history("state", context="state", stacks="python", max_entries=max_entries)

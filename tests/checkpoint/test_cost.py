@@ -8,6 +8,8 @@ import torch
 
 from guardtrain import MemoryGuard
 from guardtrain.checkpoint.backend import CheckpointBackend, CheckpointWriter
+from guardtrain.diagnosis import program
+from guardtrain.diagnosis.census import tensors
 from guardtrain.diagnosis.program import Program
 from guardtrain.engine.session import Session
 from guardtrain.engine.training_loop import Due, TrainingLoop
@@ -15,7 +17,6 @@ from guardtrain.events import Results
 from guardtrain.policy.observations import Schedule
 from guardtrain.sensing.cgroups import CgroupLimit
 from tests.sensing.fake_cgroup import mount, write_v2
-from tests.sensing.simulated_card import SimulatedCard
 from tests.training import MIB, block
 
 pytestmark = pytest.mark.slow
@@ -23,14 +24,16 @@ pytestmark = pytest.mark.slow
 
 @pytest.mark.usefixtures("as_the_first_fit")
 @pytest.mark.parametrize(("is_sharded", "shares"), [(True, 8), (False, 1)])
-def test_the_stop_leaves_room_for_the_shards_of_all_of_a_nodes_ranks(is_sharded, shares, tmp_path, monkeypatch, clock):
+def test_the_stop_leaves_room_for_the_shards_of_all_of_a_nodes_ranks(is_sharded, shares, tmp_path, monkeypatch):
     mount(tmp_path, monkeypatch, "0::/\n", [("/", tmp_path / "v2", "cgroup2 cgroup2 rw")])
     write_v2(tmp_path / "v2", 1600 * MIB, 0)
-    model, card = torch.nn.Module(), SimulatedCard(monkeypatch, clock)
+    for module in (program, tensors):  # a SIMULATED device, whose tensors are untouched ones of this size
+        monkeypatch.setattr(module, "is_on_device", lambda tensor: tensor.nbytes == 6 * MIB)
+    model = torch.nn.Module()
     model.kept = []
     monkeypatch.setattr(CgroupLimit, "room", lambda limit, used: (1600 - 8 * len(model.kept)) * MIB)
     for part in range(10):
-        model.register_buffer(f"shard{part}", card.block(6))
+        model.register_buffer(f"shard{part}", torch.empty(6 * MIB, dtype=torch.uint8))
     writer = CheckpointWriter(print, None, lambda error: None, is_sharded=is_sharded)
     run = TrainingLoop(
         Program(model),

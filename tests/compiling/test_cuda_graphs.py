@@ -6,6 +6,7 @@ from torch._inductor.cudagraph_trees import MarkStepBox
 from torch.optim.optimizer import _global_optimizer_post_hooks
 
 from guardtrain import MemoryGuard
+from guardtrain.compiling.rungs import parse_rung
 from tests.training import Model, assert_same_weights, fit, kinds
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
@@ -94,3 +95,11 @@ def test_torch_finds_batches_by_itself_again_after_the_run(monkeypatch):
     fit(model, MemoryGuard(compile=pool.rung), steps=3)
     assert pool.batch != 0 == MarkStepBox.mark_step_counter
     assert len(_global_optimizer_post_hooks) == hooks
+
+
+@pytest.mark.parametrize(
+    ("given", "label"), [("max-autotune", "inductor:max-autotune-no-cudagraphs"), ("reduce-overhead", "inductor")]
+)
+def test_each_mode_with_cuda_graphs_has_its_like_without_them(given, label):
+    rung = parse_rung(given).without_cuda_graphs()
+    assert (rung.label, rung.uses_cuda_graphs, rung) == (label, False, parse_rung(label))

@@ -64,9 +64,25 @@ def test_the_users_own_compilation_falls_back_and_is_left_as_it_was():
     assert len(calls) == before + 1
 
 
+@torch.library.custom_op("guardtrain_tests::leaks", mutates_args=())
+def leaky_operator(batch: torch.Tensor) -> torch.Tensor:
+    leak_natively(0.5)
+    return batch.clone()
+
+
+leaky_operator.register_fake(torch.empty_like)
+
+
+def with_leaky_operator():
+    """It leaks within the graph, and in eager too."""
+    model = Model()
+    model.net.register_forward_pre_hook(lambda _, inputs: leaky_operator(*inputs))
+    return model
+
+
 def test_the_rung_is_restored_if_eager_grows_too():
     guard = MemoryGuard(compile="aot_eager", max_growth="12MiB")
-    fit(Model(lambda model, output: leak_natively(0.5)), guard, steps=250)
+    fit(with_leaky_operator(), guard, steps=250)
     assert [kind for kind in kinds(guard) if kind not in ("growth", "leak")] == ["fallback", "restore"]
     assert (guard.rung, guard.diagnoses[0].cause) == ("aot_eager", "native")
 
@@ -212,7 +228,7 @@ def test_a_trial_that_is_under_way_is_not_saved():
                 compile_states.append(guard.state_dict()["verdict"])
 
     compile_states, guard = [], MemoryGuard(compile="aot_eager", max_growth="12MiB")
-    fit(Model(lambda model, output: leak_natively(0.5)), guard, SaveInTrial(), steps=200)
+    fit(with_leaky_operator(), guard, SaveInTrial(), steps=200)
     assert compile_states and not any(compile_states)
 
 

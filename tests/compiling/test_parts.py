@@ -14,7 +14,7 @@ from guardtrain.checkpoint.state import read_state
 from guardtrain.cli import main
 from guardtrain.compiling import step_times
 from guardtrain.policy.observations import StepTime
-from tests.training import Model, assert_same_weights, fit, kinds, leak_natively, make_batch
+from tests.training import Model, assert_same_weights, block, fit, kinds, leak_natively, make_batch
 
 pytestmark = [
     pytest.mark.slow,
@@ -108,9 +108,19 @@ def test_the_parts_that_leak_are_measured_and_step_down_at_once_and_alone(leaky,
 
 
 def test_a_part_whose_leak_cannot_be_measured_is_found_by_trying_each_in_turn():
-    owed = []
-    model = Distilled(lambda model, output: owed and leak_natively(owed.pop()))  # as a thread of the backend's would
-    compile_by_hand(model, Backend("encoder", leak=owed.append))
+    kept, backend = [], Backend()
+
+    def keeps_outputs(graph, inputs):  # a reading cannot tell who keeps those
+        run = backend(graph, inputs)
+
+        def run_and_keep(*args):
+            outputs = (*run(*args), block(0.5))
+            kept.extend(outputs[1:] if "torch.tanh(" in graph.code else ())
+            return outputs
+
+        return run_and_keep
+
+    model = compile_by_hand(Distilled(), keeps_outputs)
     fit(model, guard := MemoryGuard(max_growth="12MiB"), steps=220)
     assert guard.rungs == rungs("user", encoder="aot_eager")
     assert kinds(guard) == ["growth", "fallback", "restore", "restore", "restore", "leak"]

@@ -12,7 +12,6 @@ from guardtrain.policy.observations import Observation
 from guardtrain.sensing import host
 from guardtrain.sensing.host import HostSensor
 from guardtrain.sensing.readers import Samples
-from tests.sensing.simulated_card import SimulatedCard
 from tests.training import MIB, Model, curves, fit, used_now
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
@@ -108,14 +107,6 @@ def test_the_highest_batch_of_a_step_is_its_point():
     fit(Model(each_batch), MemoryGuard(dirpath="log"), steps=310, accumulate_grad_batches=2)
     used = dict(curves("log")[USED])
     assert used[300] - max(used[299], used[301]) > 2
-
-
-def test_the_device_is_read_on_every_step(monkeypatch, clock):
-    card, kept = SimulatedCard(monkeypatch, clock), []
-    card.block(8)  # so that what follows is no new peak
-    full = steps_read_in_full(monkeypatch, 700, lambda step: step == 600 and kept.append(card.block(0.5)))
-    allocated = dict(curves("log")["memory/cuda/allocated_mib"])
-    assert allocated[600] - allocated[599] == 0.5 and len(full) < 200
 
 
 def test_a_step_that_is_left_out_has_the_level_before_it():

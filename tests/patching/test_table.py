@@ -17,7 +17,8 @@ PRIVATE = re.compile(r"_[A-Za-z]\w*[A-Za-z0-9]")
 OF_OTHERS = re.compile(
     r"_(abc|abc_impl|asdict|blake2|children|current_frames|exit|fields|frozen_importlib|getframe|hashlib|Hash|io|md5|"
     r"lru_cache_wrapper|popen|pylab_helpers|queue|replace|flag|reason|sampler|sha\d+|SimpleCData|thread|work_queue|"
-    r"ALLOC_FAILED|aot_autograd|limit|loop|mib|predictions|worst_rank_mib|guardtrain\w+)"
+    r"ALLOC_FAILED|\w+_ALLOCATION_FAILED|aot_autograd|limit|loop|mib|"
+    r"predictions|worst_rank_mib|guardtrain\w+)"
 )
 
 

@@ -20,6 +20,7 @@ _RULED_OUT = {
     "libraries": "the program's containers, libraries' globals and reference cycles",
     "objects": "tensors, Python objects and reference cycles",
     "heap": "tensors, Python objects, malloc and what malloc_trim gives back",
+    "compiled_code": "compiled code, and the program's containers",
     "compilation": "compilation, and the program's containers",
 }
 

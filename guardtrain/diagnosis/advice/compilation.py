@@ -1,9 +1,10 @@
-"""The words for growth that a lower rung has ended."""
+"""The words for growth that is inside compiled code, before and after a lower rung has ended it."""
 
 from guardtrain.compiling.words import describe_parts, describe_rungs
 from guardtrain.diagnosis.advice.words import Words
 from guardtrain.policy.findings import Cure, Finding, Recompiles
 
+_WITHOUT_CUDA_GRAPHS = "pad to a few fixed shapes, or use 'default' or 'max-autotune-no-cudagraphs'"
 _CHANGES = {
     "shape": ("the shape of {} keeps changing", "pad to a few fixed shapes, or compile with dynamic=True"),
     "dtype": ("the dtype or grad mode of {} keeps changing", "keep the dtype and grad mode the same on every call"),
@@ -18,9 +19,10 @@ _CHANGES = {
 
 
 def describe(finding: Finding) -> Words:
-    """Describe how compiled code grew. The finding has to have its `cure`."""
+    """Describe how compiled code grows, or grew until its cure."""
     cure = finding.cure
-    assert cure is not None
+    if cure is None:
+        return _describe_measured(finding)
     culprit = _culprit(cure)
     where = _where(cure)
     if finding.recompiles is not None:
@@ -28,9 +30,26 @@ def describe(finding: Finding) -> Words:
         return Words(f"{culprit} keeps recompiling{where}: {reason}", f"{fix}. It recompiles because {reason}")
     if _drops_cuda_graphs(cure):
         explanation = f"the CUDA graphs of {culprit} keep taking memory{where}. Each new shape may record one"
-        return Words(explanation, "pad to a few fixed shapes, or use 'default' or 'max-autotune-no-cudagraphs'")
+        return Words(explanation, _WITHOUT_CUDA_GRAPHS)
     advice = f"use {describe_rungs(cure.sound)} from the start, or update torch and Triton (see `guardtrain doctor`)"
     return Words(f"{culprit} leaks as it runs{where}, and {cure.sound[0].label!r} does not", advice)
+
+
+def _describe_measured(finding: Finding) -> Words:
+    """Describe what was measured around compilations and compiled calls.
+
+    Details:
+        has_cuda_graphs: Whether the calls run as CUDA graphs.
+    """
+    where = f" in {describe_parts(part.name for part in finding.parts)}" if finding.parts else ""
+    if finding.recompiles is not None:
+        reason, fix, _ = describe_recompiles(finding.recompiles)
+        return Words(f"torch.compile keeps recompiling{where}: {reason}", f"{fix}. It recompiles because {reason}")
+    explanation = f"compiled code keeps memory as it runs{where}"
+    if finding.details.get("has_cuda_graphs"):
+        return Words(f"{explanation}. Each new shape may record a CUDA graph", _WITHOUT_CUDA_GRAPHS)
+    advice = "use another backend, or update torch and Triton. With a lower max_growth, the guard tries that sooner"
+    return Words(explanation, advice)
 
 
 def describe_recompiles(recompiles: Recompiles) -> Words:

@@ -2,7 +2,7 @@
 
 Start at `interval`, which measures what the others explain, and then read `containers`, which finds most leaks.
 
-`parts` and `ask_worker` add detail to the findings once the probes have run. The other modules that have no probe are
-tools: `suspects` and `holder_findings` turn a holder into a finding, `allocations` records who allocates, and
-`part_meter` weighs compiled parts.
+`compiled_calls`, `parts` and `ask_worker` add detail to the findings once the probes have run. The other modules that
+have no probe are tools: `suspects` and `holder_findings` turn a holder into a finding, `allocations` records who
+allocates, and `compile_meter` weighs compilations and compiled calls.
 """

@@ -54,6 +54,11 @@ class AllocationOrigin(NamedTuple):
     thread_target: str | None = None
 
     @property
+    def is_in_operator(self) -> bool:
+        """Tell whether one of torch's own operators made it, as it would in eager."""
+        return self.library_file == internals.OPERATOR_FILE
+
+    @property
     def place(self) -> Site | str | None:
         return self.site or self.library_file
 
@@ -86,17 +91,19 @@ def device_origin(context: DiagnosisContext) -> Generator[None, None, Allocation
     Nothing is recorded if the user is recording already.
     """
     is_native = torch.cuda.is_initialized() and torch.cuda.get_allocator_backend() == "native"
-    if context.must_finish or not is_native or internals.is_recording_allocations():
+    if context.must_finish or not is_native:
         return None
     waiting = _waiting_lines(context.program)
-    internals.record_allocations(_DEVICE_HISTORY_ENTRIES)
+    recording = internals.AllocationRecording.begin(_DEVICE_HISTORY_ENTRIES, with_stacks=True)
+    if recording is None:
+        return None
     try:
         yield from context.wait(_DEVICE_SETTLING_STEPS)
         before = _held_on_device(waiting)
         steps = yield from context.wait(context.traced_steps)
         return _likeliest(_held_on_device(waiting) - before, context.rest * steps) if steps else None
     finally:
-        internals.record_allocations(None)
+        recording.end()
 
 
 def _likeliest(origins: Counter[AllocationOrigin], expected: float) -> AllocationOrigin | None:
@@ -168,7 +175,7 @@ class _HostAllocations:
 def _held_on_device(waiting: set[tuple[str, int]]) -> Counter[AllocationOrigin]:
     """Return the bytes in use that were allocated since recording began, by origin."""
     origins: Counter[AllocationOrigin] = Counter()
-    for segment in internals.allocator_snapshot()["segments"]:
+    for segment in internals.allocator_segments():
         for block in segment["blocks"]:
             if block["state"] == "active_allocated" and block.get("frames"):
                 stack = [Site(frame["filename"], frame["line"], frame["name"]) for frame in block["frames"]]

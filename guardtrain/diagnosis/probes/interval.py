@@ -38,6 +38,7 @@ class _Start:
     pools: dict[range, int]
     level: Level
     graphs: int
+    step: int
     python_blocks: int
 
 
@@ -104,6 +105,7 @@ def _read_start(context: DiagnosisContext, first_node: int) -> _Start:
         pools=resident_by_pool() if context.resource.is_heap else {},
         level=context.gauge.exact(),
         graphs=internals.graphs_compiled(),
+        step=context.step,
         python_blocks=sys.getallocatedblocks(),
     )
 
@@ -157,7 +159,15 @@ def _conclude(context: DiagnosisContext, start: _Start, change: _Change, python_
         python_blocks=python_blocks,
         pools=pools,
         keeps_recompiling=keeps_recompiling,
+        compiling_share=None if is_free_heap else _compiling_share(context, start, own_allocated),
     )
+
+
+def _compiling_share(context: DiagnosisContext, start: _Start, allocated: float) -> float | None:
+    meter = context.meter
+    if meter is None or meter.is_spent or allocated <= 0:
+        return None
+    return sum(step.gain for step in meter.steps[start.step :]) / allocated
 
 
 def _steps_and_period(levels: list[float], gain: float, request: Diagnose) -> tuple[int, int]:

@@ -102,7 +102,8 @@ def _on_the_heap(context: DiagnosisContext) -> Generator[None, None, Finding]:
         return Finding("native", finding.rate, {"is_profiling": True}, line=source_line(only_mention("profile")))
     if may_be_torch and has_many_shapes and owner is None and not interval.pools:  # only torch caches kernels
         finding = replace(finding, may_be_kernel_cache=True)
-    if context.request.is_compiled and (origin is None or origin.may_be_compiled):
+    is_kernel_cache = finding.may_be_kernel_cache and origin is not None and origin.is_in_operator
+    if context.request.is_compiled and (origin is None or origin.may_be_compiled) and not is_kernel_cache:
         details = {**finding.details, "ruled_out": "objects", "in_compiled_code": True}
         return replace(finding, cause="unknown", details=details, may_be_compile=True, cause_once_cleared=finding.cause)
     if interval.census.root.is_short and library is None:  # a holder may lie where the census did not get to

@@ -1,20 +1,17 @@
 """Finding out which compiled parts recompile or keep memory, so that only those have to step down."""
 
-import contextlib
 import statistics
 from collections import Counter
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from guardtrain import torch_internals as internals
-from guardtrain.compiling.parts import Parts
 from guardtrain.diagnosis.context import DiagnosisContext
-from guardtrain.diagnosis.probes.part_meter import PartMeter
+from guardtrain.diagnosis.probes.compile_meter import MeteredStep
 from guardtrain.diagnosis.probes.recompiles import read_guard_failures
 from guardtrain.policy.findings import GrowingPart
 
-_METERED_STEPS = 5  # the first gets to know the tensors, and the median of the rest ignores a busy one
 _RECOMPILES_SHARE = 1 / 8  # of those of the part that recompiles most; fewer are the usual late recompiles
 _GAIN_SHARE = 1 / 8  # of the gain of the part that grows most; less is within the error of weighing its tensors
 _ENOUGH_SHARE = 0.85  # once this much of the growth is explained, a small gain is a sound part's autograd nodes
@@ -57,19 +54,23 @@ class RecompilingParts:
         return [failures for code, failures in by_function.items() if len(failures) > before[code]]
 
 
-def name_growing_parts(
-    context: DiagnosisContext, parts: Parts, recompiling: RecompilingParts
-) -> Generator[None, None, None]:
-    """Add the parts that grow to each finding for which compilation may be to blame."""
+def name_growing_parts(context: DiagnosisContext, recompiling: RecompilingParts, steps: list[MeteredStep]) -> None:
+    """Add the parts that grow to each finding for which compilation may be to blame.
+
+    Args:
+        steps: The steps in which every call was metered.
+    """
     suspects = [finding for finding in context.findings if finding.may_be_compile]
-    if not suspects:
+    if not suspects or context.parts is None:
         return
     if any(finding.recompiles for finding in suspects):
         found = recompiling.found()
-    else:
-        gains = yield from _meter(context, parts)
+    elif steps:
+        gains = {name: statistics.median(step.by_part[name] for step in steps) for name in context.parts.names}
         names = parts_that_explain(gains, sum(finding.rate for finding in suspects))
         found = tuple(map(GrowingPart, names))
+    else:
+        return
     for index, finding in enumerate(context.findings):
         if finding.may_be_compile:
             context.findings[index] = replace(finding, parts=found)
@@ -87,25 +88,3 @@ def parts_that_explain(gains: Mapping[str, float], rate: float) -> list[str]:
     if not rate / _ERROR_RATIO <= total <= rate * _ERROR_RATIO:
         return []
     return [name for name in gains if name in chosen]
-
-
-def _meter(context: DiagnosisContext, parts: Parts) -> Generator[None, None, dict[str, float]]:
-    """Return what each part keeps in a step, or nothing if that cannot be measured."""
-    resource = context.resource
-    if not resource.is_memory or (resource.on_device and context.has_cuda_graphs):  # they replay unseen
-        return {}
-    steps: list[Mapping[str, float]] = []
-    meter = PartMeter(context.program.model, context.gauge.requested, on_device=resource.on_device)
-    with contextlib.closing(meter), parts.observed_by(meter):
-        meter.end_step()
-        for _ in range(_METERED_STEPS):
-            passed = yield from context.wait(1)
-            if not passed or meter.is_spent:
-                break
-            steps.append(meter.end_step())
-    if meter.fault is not None:
-        raise RuntimeError(f"measuring the compiled parts failed. {meter.fault!r}")
-    later_steps = steps[1:]
-    if not later_steps:
-        return {}
-    return {name: statistics.median(gains[name] for gains in later_steps) for name in parts.names}

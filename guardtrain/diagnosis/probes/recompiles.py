@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from guardtrain import torch_internals as internals
@@ -9,6 +10,8 @@ from guardtrain.diagnosis.census.keys import without_credentials
 from guardtrain.diagnosis.context import DiagnosisContext
 from guardtrain.policy.findings import Finding, RecompileKind, Recompiles
 
+WHOLE_SHARE = 0.6  # of a growth; if this much is measured in compiled code, the rest is the error of measuring
+NOTABLE_SHARE = 1 / 4  # of a growth; with less in compiled code, no rung would be seen to help
 _LATEST_FAILURES = 200  # enough to show what keeps changing, and quick to read
 
 # Each pattern's last group is the value that changed.
@@ -22,12 +25,48 @@ _GUARD_FAILURES: dict[RecompileKind, str] = {
 _QUOTED_KEY = re.compile(r"""\[b?(['"])((?:\\.|(?!\1)[^\\])*)\1\]""")
 
 
-def suspect_recompiles(context: DiagnosisContext) -> bool:
-    """Put the rest of the growth down to recompiles, if they keep coming. Its cause is unknown until a trial."""
-    if not context.interval.keeps_recompiling:
+def blame_recompiles(context: DiagnosisContext) -> bool:
+    """Add a finding for what recompiles take, if they keep coming. End the diagnosis if that is about all."""
+    interval = context.interval
+    if not interval.keeps_recompiling:
         return False
-    context.findings.append(Finding("unknown", context.rest, may_be_compile=True, recompiles=find_recompiles()))
-    return True
+    storm = Finding("unknown", context.rest, may_be_compile=True, recompiles=find_recompiles())
+    if interval.compiling_share is None:  # only a trial can tell
+        context.findings.append(storm)
+        return True
+    rate = max(0.0, interval.compiling_share * interval.rate)
+    is_whole = rate >= WHOLE_SHARE * context.rest
+    storm = replace(storm, cause="compile", cause_once_cleared="unknown")
+    context.findings.append(storm if is_whole else replace(storm, rate=rate))
+    return is_whole
+
+
+def add_what_graphs_pin(context: DiagnosisContext) -> None:
+    """Count as the storm's the tensors and objects that no code of the user's holds, since each graph pins its own.
+
+    They are made outside the compilation, as are the weights of a model that is built and compiled again and again.
+    """
+    storm = _measured_storm(context)
+    if storm is None:
+        return
+    # An unknown cause is memory that no object accounts for, and the meter can place that.
+    suspects = [finding for finding in context.findings if finding.may_be_compile and finding.cause != "unknown"]
+    context.findings = [finding for finding in context.findings if finding not in suspects]
+    context.findings.append(replace(storm, rate=sum(suspect.rate for suspect in suspects)))
+
+
+def drop_small_storm(context: DiagnosisContext) -> None:
+    """Drop the finding on recompiles that take too little of the growth to be worth a trial."""
+    storm = _measured_storm(context)
+    if storm is None:
+        return
+    of_suspects = sum(finding.rate for finding in context.findings if finding.may_be_compile)
+    if of_suspects < NOTABLE_SHARE * context.interval.rate:
+        context.findings.remove(storm)
+
+
+def _measured_storm(context: DiagnosisContext) -> Finding | None:
+    return next((finding for finding in context.findings if finding.cause == "compile" and finding.recompiles), None)
 
 
 def find_recompiles() -> Recompiles:

@@ -29,6 +29,7 @@ from guardtrain.policy.checkpoint.safety import has_room_for
 from guardtrain.policy.observations import (
     AllocatorReading,
     Diagnosed,
+    FailedAllocation,
     LadderReading,
     Moment,
     Observation,
@@ -102,6 +103,8 @@ class Observer:
         self.device_memory: ResourceReader | None = None
         self._allocated_tag = ""
         self._retries_before = 0
+        self._peak_noted = 0
+        self._swing_an_element = 0.0
         self._has_flex_attention: bool | None = None
 
         self.steps_run = 0
@@ -131,6 +134,7 @@ class Observer:
         self._most_used = 0
         self._most_allocated = 0
         self._retries_before = self.device.retries if self.device else 0
+        self._peak_noted = self.device.peak if self.device else 0
         for reader in self.readers.values():
             reader.begin()
 
@@ -208,6 +212,8 @@ class Observer:
         sensors = 1 if self.device is None else 2
         if self.host is None or len(self._sources) < sensors:
             return False
+        if self.device is not None and self.device.look_ahead is not None and self.device.look_ahead.is_looking:
+            return False
         return self.host.children.is_calm and not self._has_occasional and not self.host.relief
 
     def _take_in_if_calm(self, used: float) -> bool:
@@ -281,12 +287,13 @@ class Observer:
         self.read()
         self._count_step()
         steps = self.steps_run
+        has_new_forecast = self._look_ahead_on_device()
         for reader in self._judged:
             reader.add_sample(steps)
         if self._judged and self.host is not None:
             self._children.add(steps, max(0, self.host.workers - self.host.children.left_by_spills))
         is_routine = steps % thresholds.MOST_CALM_STEPS == 0
-        needs_look = steps <= thresholds.FIRST_STEPS or (is_routine and not self._can_look_wait())
+        needs_look = has_new_forecast or steps <= thresholds.FIRST_STEPS or (is_routine and not self._can_look_wait())
         for reader in self._judged:
             band = calm_bands.get(reader.name)
             if band and not reader.end_step(band):
@@ -295,9 +302,22 @@ class Observer:
             self._prepare_look()
         return needs_look
 
+    def _look_ahead_on_device(self) -> bool:
+        """Have the device count the steps that still fit in its allocator, and return whether it has looked."""
+        device = self.device
+        if device is None or device.look_ahead is None or self.device_memory not in self._judged:
+            return False
+        has_looked = device.look_ahead.is_looking
+        self._faults.isolate(Feature.LOOK_AHEAD, device.end_step, self.steps_run, swing=self.device_memory.swing.size)
+        if self._faults.is_off(Feature.LOOK_AHEAD):
+            self._faults.isolate(Feature.DEVICE, device.stop_looking_ahead)
+        return has_looked
+
     def end_validation_batch(self) -> bool:
         """Take a full reading after a validation batch, and return whether much of any room has gone since a look."""
         self.read(validating=True)
+        if self.device is not None and self.device.look_ahead is not None:
+            self._faults.isolate(Feature.LOOK_AHEAD, self.device.look_ahead.pause)
         needs_look = False
         for reader in self._judged:
             gain = reader.end_validation_batch()
@@ -308,9 +328,30 @@ class Observer:
     def end_cycle(self, *, after_validation: bool) -> None:
         """Take a full reading at the end of an epoch or of a validation run."""
         self.read(validating=after_validation)
+        if after_validation and self.device is not None:
+            self._peak_noted = self.device.peak  # it is no training batch's
+            self._faults.isolate(Feature.LOOK_AHEAD, self.device.end_validation)
         if after_validation:
             for reader in self.readers.values():
                 reader.end_validation()
+
+    @property
+    def has_new_device_peak(self) -> bool:
+        """Tell whether the device's peak has risen since `note_peak_batch`."""
+        return self.device is not None and self.device.peak > self._peak_noted
+
+    def note_peak_batch(self, elements: int) -> None:
+        """Note the number of elements in the batch that has just set the device's peak, or 0 if it is not known."""
+        assert self.device is not None
+        self._peak_noted = self.device.peak
+        self._swing_an_element = (self.device.peak - self.device.allocated) / elements if elements else 0.0
+
+    def read_after_failure(self) -> None:
+        """Take a full reading in which the device's limit is fresh, and end any recording of the guard's."""
+        if self.device is not None:
+            self._faults.isolate(Feature.DEVICE, self.device.read, exact=True)
+            self._faults.isolate(Feature.DEVICE, self.device.stop_looking_ahead)
+        self.read()
 
     def read_again(self, resource: str) -> Reading:
         """Take a full reading, and return that of one resource."""
@@ -350,6 +391,7 @@ class Observer:
         diagnosed: Diagnosed | None = None,
         exhausted: str | None = None,
         validation: ValidationProgress | None = None,
+        failure: FailedAllocation | None = None,
     ) -> Observation:
         """Build the controller's view of the latest readings, and hand over the samples since the last look."""
         faults = self._faults
@@ -372,6 +414,7 @@ class Observer:
             validation=validation,
             diagnosed=diagnosed,
             exhausted=exhausted,
+            failure=failure,
             can_follow=not faults.is_off(Feature.GROWTH),
             can_diagnose=not faults.is_off(Feature.DIAGNOSIS),
             can_release=not faults.is_off(Feature.RELEASE),
@@ -449,6 +492,8 @@ class Observer:
             retries=device.retries - self._retries_before,
             has_flex_attention=bool(self._has_flex_attention),
             pooled=device.pooled,
+            resting=self.device_memory.resting,
+            swing_an_element=self._swing_an_element,
         )
 
     def _seconds_a_step(self) -> float | None:

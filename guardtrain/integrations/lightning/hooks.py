@@ -166,12 +166,14 @@ class SessionCallback(ShowsResults, Callback):
         step = loops.ending_step(trainer)
         if step is None:
             session.end_batch()
+            session.note_batch(batch)
             return
         between_steps = stage.between_steps
         if between_steps is not None and between_steps.interruption is not None:
             between_steps.look_for_signal()
         if not session.end_calm_step(step):
             due = session.end_step(step)
+            session.note_batch(batch)
             if between_steps is not None:
                 between_steps.end_step(due)
         if stage.loggers is not None:

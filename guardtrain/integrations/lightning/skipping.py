@@ -107,7 +107,8 @@ class BatchSkipper:
 
     def _end_batch(self, loss: Any) -> Any:
         self._failures.add(has_failed=False)
-        self._in_gradient += 1
+        if loss is not None:  # the step has passed this batch over
+            self._in_gradient += 1
         if self._ddp is not None and self._ddp.end_batch(has_failed=False, is_spoilt=False):
             self._trainer.lightning_module.zero_grad()  # the rank that failed tells of it
             return None

@@ -1,7 +1,8 @@
 """The check that sees a limit coming. It needs no diagnosis to do so.
 
 Far from its limit, a resource gets a *calm band*, within which steps go unobserved. Nearer, each step looks for a rise
-on weaker evidence than opens a growth, and asks stop.py whether the next steps are sure not to fit.
+on weaker evidence than opens a growth, and asks stop.py whether the next steps are sure not to fit. Where a device's
+allocator has been rehearsed, the steps that fit there are checked first.
 """
 
 import math
@@ -12,7 +13,7 @@ from typing import NamedTuple
 from guardtrain.policy import thresholds
 from guardtrain.policy.actions import StopReason
 from guardtrain.policy.checkpoint.risk import possible_leap
-from guardtrain.policy.checkpoint.stop import Demand, must_stop
+from guardtrain.policy.checkpoint.stop import Demand, allocator_runs_out, must_stop
 from guardtrain.policy.checkpoint.validation import ValidationWatch
 from guardtrain.policy.history import ResourceHistory
 from guardtrain.policy.leaks.growth import Growth
@@ -74,6 +75,8 @@ class LimitCheck:
         peak = reading.resident + reading.swing if history.rules.limit_bounds_peak else reading.resident
         if peak > reading.explicit:
             return Outlook(self._past_users_limit(history, peak, now), rate=history.next_gain)
+        if reason := self._at_end_of_allocator(history, growth, now):
+            return Outlook(reason, rate=reason.rate or 0.0)
         save = _room_to_stop(history, reading, now, is_leak=is_leak)
         if band := _calm_band(history, save):
             self.calm_bands[history.name] = band
@@ -110,6 +113,17 @@ class LimitCheck:
             can_save=self._can_save(now),
             is_at_start=history.steps_run <= thresholds.WARM_UP_STEPS,
         )
+
+    def _at_end_of_allocator(
+        self, history: ResourceHistory, growth: Growth | None, now: Observation
+    ) -> StopReason | None:
+        reading = history.reading
+        fit = reading.steps_that_fit
+        bound = growth.trusted_bound if growth else math.inf
+        if fit is None or not allocator_runs_out(history, fit, now.schedule, bound=bound, lag=self._lag):
+            return None
+        unusable = max(0.0, reading.room - reading.usable_room)
+        return StopReason(history.name, reading, reading.resident, fit.gain, self._can_save(now), unusable=unusable)
 
     def _is_as_last_checked(self, history: ResourceHistory) -> bool:
         """Tell whether the room has hardly changed since the last full check, and no leap could take it all."""
@@ -211,7 +225,7 @@ def _calm_band(history: ResourceHistory, save: float) -> CalmBand | None:
     reading = history.reading
     detector = history.detector
     steps = _STEPS_TO_DIAGNOSE * reading.sharers
-    spare = reading.limit - max(save, reading.swing, history.peaks.largest())
+    spare = reading.level + reading.usable_room - max(save, reading.swing, history.peaks.largest())
     spare -= max(reading.level, detector.next_high(0))
     spare -= _CALM_MARGIN_UNITS * history.rules.unit + steps * detector.largest_jump
     if spare <= 0:

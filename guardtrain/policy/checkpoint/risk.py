@@ -63,8 +63,8 @@ def assess(history: ResourceHistory, *, save_bytes: float, users_save_bytes: flo
     users_save = history.rules.save_needs(reading, users_save_bytes)
     step_needs = max(save, gain, reading.sharers * possible_leap(history, with_validation=False))
     cycle_end_needs = max(users_save, reading.sharers * possible_leap(history, with_validation=True))
-    spare = reading.room - max(history.peaks.largest(), save)
-    safe_room = reading.room - _LAST_STRETCH_SHARE * max(0.0, grown - reading.sharers * reading.spilled)
+    spare = reading.usable_room - max(history.peaks.largest(), save)
+    safe_room = reading.usable_room - _LAST_STRETCH_SHARE * max(0.0, grown - reading.sharers * reading.spilled)
     is_at_top = reading.level > heights.top - history.threshold  # any lower, it has survived before
     risk = Risk(
         history,
@@ -73,7 +73,7 @@ def assess(history: ResourceHistory, *, save_bytes: float, users_save_bytes: flo
         is_half_gone=is_at_top and spare <= grown,
         is_last_stretch=step_needs >= safe_room,
         may_end_at_cycle=cycle_end_needs >= safe_room,
-        has_no_room_to_join=is_at_top and COPY_MARGIN * (grown + gain) >= reading.room - gain,
+        has_no_room_to_join=is_at_top and COPY_MARGIN * (grown + gain) >= reading.usable_room - gain,
     )
     is_in_danger = risk.is_half_gone or risk.is_last_stretch or risk.may_end_at_cycle or risk.has_no_room_to_join
     return risk if is_in_danger else None
@@ -100,7 +100,7 @@ def steps_of_room(history: ResourceHistory, now: Observation, rate: float) -> fl
         return math.inf
     leap = reading.sharers * possible_leap(history, with_validation=True)
     save = history.rules.save_needs(reading, now.saving.needs if now.saving else 0.0)
-    spare = reading.room - max(reading.swing, leap, save)
+    spare = reading.usable_room - max(reading.swing, leap, save)
     jump = history.detector.next_high(history.count - _RECENT_JUMP_STEPS) - history.detector.highest
     gain = reading.sharers * max(rate, history.next_gain, jump, history.rules.sudden_gain)
     return spare / gain if gain else math.inf

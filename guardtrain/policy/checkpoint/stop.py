@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 from guardtrain.policy import thresholds
 from guardtrain.policy.history import ResourceHistory
-from guardtrain.policy.observations import Schedule
+from guardtrain.policy.observations import Schedule, StepsThatFit
 from guardtrain.policy.trend.leaps import Recurrence
 
 _SMALL_STAIR_SHARE = 1 / 10  # of what has grown: stairs this small are only an uneven slope
 _UNSEEN_RATE_UNITS = 1 / 4  # of the resource's noise: a slope this slow may not show from one step to the next
+_SPARE_SHARE = 1 / 25  # of a job's climb is left unused on a device, since its allocator has only been rehearsed
 
 
 @dataclass(frozen=True)
@@ -94,10 +95,32 @@ def must_stop(demand: Demand, schedule: Schedule, *, room: float, save: float, l
         return False
     if demand.may_be_given_back and to_epoch and demand.fits_for(to_epoch, room):
         return False
-    lead = 1 + lag
-    if to_epoch == lead and not demand.may_be_given_back:  # after an epoch's last step, a stop may wait for one more
-        lead += 1
+    lead = _lead(schedule, lag, may_be_given_back=demand.may_be_given_back)
     return demand.with_margins(lead, steps_to_go=to_go, save=save) >= room
+
+
+def allocator_runs_out(
+    history: ResourceHistory, fit: StepsThatFit, schedule: Schedule, *, bound: float, lag: int
+) -> bool:
+    """Tell whether this is the last moment to stop a job that its device's allocator is sure to fail.
+
+    Args:
+        bound: The most that the resource can still gain.
+    """
+    if fit.most >= history.steps_to_last(schedule) or bound < (fit.most + 1) * fit.gain:
+        return False
+    level = history.reading.level
+    is_at_top = level >= history.heights.top  # any lower, it has survived before
+    spare_steps = _SPARE_SHARE * history.heights.above_lowest(level) / fit.gain if is_at_top else 0.0
+    return fit.least < _lead(schedule, lag, may_be_given_back=history.may_be_given_back) + int(spare_steps)
+
+
+def _lead(schedule: Schedule, lag: int, *, may_be_given_back: bool) -> int:
+    """Return the steps that will run before the job can stop, if it does not ask to now."""
+    lead = 1 + lag
+    if schedule.steps_to_next_epoch == lead and not may_be_given_back:
+        return lead + 1  # after an epoch's last step, a stop may wait for one more
+    return lead
 
 
 def _sure_peaks(history: ResourceHistory, trend_rate: float) -> tuple[Recurrence, ...]:

@@ -21,9 +21,11 @@ _SETTLING_RECOMPILES = 4  # a rung compiles again for validation, or for a size 
 _LENGTH_BLOCKS = 4  # a rung is measured for this long, which is enough for a rate
 _LEAST_LENGTH_STEPS = 9  # a rate compares thirds, and each third needs three steps
 _SAMPLES = 12  # of malloc's count on each rung, since that count is slow on a fragmented heap
+_LEAST_SAMPLES = 6  # two for each third, so that one allocation is not taken for a rate
 _WARM_UP_SHARE = 1 / 8  # of a rung's steps is left out of the curve's rate, as the heap settles
 _GARBAGE_SHARE = 1 / 8  # of the old rate; less garbage is not worth collecting
 _SAME_RATE_RATIO = 1.25  # a rate unlike the old one may be noise, and is measured for twice as long
+_WORSE_RATIO = 2  # an arrangement that gains this much more than the old one is left without measuring it in full
 _HURRIED_LENGTHS = 8  # with the limit only so many measurements away, none is repeated or made longer
 _HELPFUL_SHARE = 0.5  # of the growth may be left, for a slower rung to be worth keeping
 _HELPFUL_SHARE_IN_STORM = 0.75  # of a storm may be left on a slower rung, since recompiling costs time too
@@ -85,6 +87,8 @@ class Trial:
         self._spacing = math.ceil(self._length / _SAMPLES)
         self._graphs = now.ladder.graphs
         self._graphs_when_settled = now.ladder.graphs
+        self._graphs_before_trial = now.ladder.graphs
+        self._graphs_on_arrival = now.ladder.graphs
         self._recompiles_allowed = 0
         self._at = self.origin
         self.measure_anew()
@@ -107,6 +111,19 @@ class Trial:
         """True if the recompiles are over here, and took enough with them. The rest is then a growth of its own."""
         is_over = self.keeps_recompiling and self._graphs == self._graphs_when_settled
         return is_over and self.shares_left[self._at] <= _HELPFUL_SHARE_IN_STORM
+
+    @property
+    def is_worse(self) -> bool:
+        """True if the present arrangement has begun a storm, or gains memory far faster than the old one did."""
+        if self.keeps_recompiling:
+            return False
+        # A rung has to build the graphs that the job needs, and the run so far has shown how many those are.
+        if self._graphs - self._graphs_on_arrival > self._graphs_before_trial + _SETTLING_RECOMPILES:
+            return True
+        if self._steps < _LEAST_LENGTH_STEPS or len(self._samples) < _LEAST_SAMPLES:
+            return False
+        before, after = self._rates()
+        return after > _WORSE_RATIO * before
 
     @property
     def is_hurried(self) -> bool:
@@ -163,6 +180,10 @@ class Trial:
             self._awaits_garbage = True
         return Outcome.UNSURE
 
+    def reject(self) -> None:
+        """Note that the present arrangement is worse than the old one, so that the trial never settles there."""
+        self.shares_left[self._at] = math.inf
+
     def conclusion(self, at: Arrangement, cure: Cure) -> tuple[Finding, float | None]:
         """Return the finding against compilation, and the share that is left in `at`, if that is still growth."""
         share_left = self.shares_left.get(at, 0.0)
@@ -183,6 +204,7 @@ class Trial:
         """Measure anew in a new arrangement, and after each of its first few recompiles that are not the storm's."""
         if ladder.arrangement != self._at:
             self._at = ladder.arrangement
+            self._graphs_on_arrival = self._graphs
             self.measure_anew()
             is_dynamic = any(placement.is_dynamic for placement in self._at.placements)
             is_storm_on = self.keeps_recompiling and not is_dynamic

@@ -1,10 +1,11 @@
-"""The course of a trial, which finds out whether compilation causes a growth, by running the job on lower rungs.
+"""The course of a trial, which looks for a lower rung that ends a growth, by running the job there.
 
-A diagnosis can only suspect compilation. A growth with such a suspect gets one trial, once it passes `max_growth` or
-would reach the limit before the run ends. The trial repeats three things:
+A diagnosis measures whether a growth is inside compiled code. One that is, or may be, has a *suspect*. It gets one
+trial, once it passes `max_growth` or would reach the limit before the run ends. The trial repeats three things:
 
 1. It requests the arrangement that search.py names, and waits until all ranks are there.
-2. It lets that arrangement compile, and then measures how much of the growth is left (measuring.py).
+2. It lets that arrangement compile, and then measures how much of the growth is left (measuring.py). An arrangement
+   that makes things worse is left as soon as that shows.
 3. If the growth continues, it *steps down* further. If the growth has ended, it *steps up*: the parts go back one by
    one, to find those that have to be low.
 
@@ -99,6 +100,9 @@ class Trials:
         """Leave the present arrangement, or settle on it, once it has been measured for long enough."""
         if now.is_last and self._search.sound is not None:
             yield from self._settle(self._search.sound, now)
+        elif self._trial.is_worse and not now.is_last:
+            self._trial.reject()
+            yield from self._act_on(Outcome.CONTINUES, now)
         elif not self._trial.has_run_long_enough(now):
             return
         elif question := self._trial.garbage_question():

@@ -259,10 +259,8 @@ class Growth:
 
     def _clear_suspects(self) -> None:
         def cleared(finding: Finding) -> Finding:
-            if self._grew_in_eager and finding.cause_once_cleared:
-                finding = replace(finding, cause=finding.cause_once_cleared, cause_once_cleared=None)
-            elif self._grew_in_eager and finding.may_be_compile and finding.cause == "unknown":
-                return Finding("unknown", finding.rate, {"ruled_out": "compilation"})
+            if self._grew_in_eager and finding.may_be_compile:
+                return finding.cleared(ruled_out="compilation")
             return replace(finding, may_be_compile=False)
 
         self.findings = tuple(map(cleared, self.findings))

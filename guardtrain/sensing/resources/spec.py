@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from guardtrain.common.sizes import format_size
-from guardtrain.policy.observations import OtherLimit, Reading
+from guardtrain.policy.observations import OtherLimit, Reading, StepsThatFit
 from guardtrain.policy.settings import ResourceRules
 
 
@@ -40,6 +40,7 @@ class ResourceSpec:
         is_own_limit: Tells whether that limit bounds this process alone.
         is_enforced: Tells whether that limit is known to end a job that passes it.
         other_limit: Returns `Reading.other_limit`.
+        steps_that_fit: Returns `Reading.steps_that_fit`.
         peak: Returns a counter of its highest level, and how far that is above the present one.
         own: Returns this process's part of its level, if other jobs' use shows in that too.
         each_step: Returns the part of its level that is read after every step, in which stairs are real.
@@ -62,6 +63,7 @@ class ResourceSpec:
     is_own_limit: Callable[[Any], bool] = lambda sensor: False
     is_enforced: Callable[[Any], bool] = lambda sensor: True
     other_limit: Callable[[Any], OtherLimit | None] = lambda sensor: None
+    steps_that_fit: Callable[[Any], StepsThatFit | None] = lambda sensor: None
     peak: Callable[[Any], tuple[float, float]] | None = None
     own: Callable[[Any], float] | None = None
     each_step: Callable[[Any], float] = lambda sensor: 0.0

@@ -76,6 +76,15 @@ def test_a_gradient_scaler_steps_if_and_only_if_there_is_a_gradient(phase, numbe
     assert {int(each["step"]) for each in trainer.optimizers[0].state.values()} == {steps}
 
 
+@pytest.mark.filterwarnings("ignore:`training_step` returned")
+def test_a_gradient_scaler_does_not_step_for_a_batch_that_returned_nothing():
+    model = LeavesOut(2)
+    model.each_step = lambda model, _: model.batches_run == 3 and run_out()
+    scaled = MixedPrecision("16-mixed", "cpu", scaler=torch.amp.GradScaler("cpu", init_scale=4))
+    trainer = fit(model, guard := MemoryGuard(on_oom="skip"), steps=4, accumulate_grad_batches=2, plugins=scaled)
+    assert kinds(guard) == ["skip"] and {int(each["step"]) for each in trainer.optimizers[0].state.values()} == {3}
+
+
 def test_a_healthy_run_is_as_without_it_and_another_error_goes_through():
     fit(model := Model(dropout=0.5), MemoryGuard(on_oom="skip"), steps=5)
     fit(plain := Model(dropout=0.5), steps=5)

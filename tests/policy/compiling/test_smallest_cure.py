@@ -87,7 +87,16 @@ def test_a_storm_of_shapes_tries_dynamic_shapes_first_and_then_the_ladder():
     cured = Job([leak(recompiles=SHAPES, ended_by="is_dynamic")], 300, rungs=LADDER, parts=PARTS).run()
     assert tried(cured) == [Arrangement(Placement(is_dynamic=True))]
     uncured = Job([leak(recompiles=SHAPES)], 300, rungs=LADDER, parts=PARTS).run()
-    assert tried(uncured) == [*tried(cured), on_rung(1)]
+    assert tried(uncured) == [*tried(cured), Arrangement(Placement(1, is_dynamic=True))]
+
+
+@pytest.mark.parametrize("leaky_rungs", [(0,), (0, 1), (0, 1, 2)])
+def test_a_later_trial_keeps_the_dynamic_shapes_that_ended_a_storm(leaky_rungs):
+    storm, later = leak(recompiles=SHAPES, ended_by="is_dynamic"), leak(start=150, rungs=leaky_rungs)
+    later.name = "later"
+    job = Job([storm, later], 600, rungs=LADDER, parts=PARTS).run()
+    assert len(tried(job)) > 1 and all(each.whole.is_dynamic for each in [*tried(job), job.wish.settled])
+    assert not any("'eager' with dynamic" in message.text for _, message in job.told)
 
 
 def test_a_storm_that_has_ended_is_not_chased_to_eager_for_a_cache_of_kernels():

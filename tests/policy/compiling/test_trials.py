@@ -1,5 +1,7 @@
 """Trials of rungs, on SIMULATED jobs."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -81,3 +83,28 @@ def test_every_trial_ends_on_a_settled_rung(mib, rungs, noise_mib, seed, fails_a
     assert State.ON_TRIAL not in job.controller.states().values()
     assert job.arrangement == job.wish.settled
     assert job.rung == 0 or job.rung not in holder.rungs
+
+
+@pytest.mark.parametrize("harm", ["recompiles", "leaks faster"])
+def test_a_rung_that_makes_things_worse_is_left_early_and_never_kept(harm):
+    class Recompiling(Job):
+        graphs = 2
+
+        def _ladder(self):
+            self.graphs += harm == "recompiles" and self.rung == 1
+            return replace(super()._ladder(), graphs=self.graphs)
+
+    def steps_on_second_rung(job):
+        first, second = (step for step, message in job.run().told if message.kind == "fallback")
+        return second - first
+
+    holders = [in_compiled_code(0.01, EVERY_RUNG), Holder("worse", 0.1 * (harm == "leaks faster"), rungs=(1,))]
+    harmed = Recompiling(holders, 6000, rungs=LADDER)
+    usual = steps_on_second_rung(Job([in_compiled_code(0.01, EVERY_RUNG)], 6000, rungs=LADDER))
+    assert steps_on_second_rung(harmed) < 0.6 * usual and harmed.wish == settled_on(0)
+
+
+def test_a_cure_does_not_withdraw_the_leak_that_it_bears_out():
+    holder = Holder("compiled", 0.5, rungs=(0,), traits={"cause": "compile", "may_be_compile": True})
+    job = Job([holder], 900, max_growth_mib=300, rungs=LADDER).run()
+    assert (job.kinds, job.rung) == (["growth", "leak", "fallback", "leak"], 1)

@@ -1,0 +1,124 @@
+"""A growth is placed inside compiled code or outside it by measuring, before any trial."""
+
+import gc
+
+import pytest
+import torch
+from torch import nn
+
+from guardtrain import MemoryGuard, torch_internals
+from guardtrain.diagnosis.probes import allocations
+from tests.compiling.test_fallback import Growing, keeps_each_graph
+from tests.training import MIB, Model, assert_same_weights, block, fit, kinds, leak_natively, leaking_backend
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
+
+
+@pytest.fixture(autouse=True)
+def without_memray(monkeypatch):
+    """Its stacks would tell some of this too."""
+    monkeypatch.setattr(allocations, "has_memray", lambda: False)
+
+
+class LeaksBetweenGraphs(nn.Module):
+    def __init__(self, rest):
+        super().__init__()
+        self.first, self.rest = nn.Linear(16, 16), rest
+
+    def forward(self, batch):
+        batch = self.first(batch)
+        torch.compiler.disable(leak_natively)(0.5)
+        return self.rest(batch)
+
+
+@pytest.mark.parametrize("where", ["in the step", "between two graphs"])
+def test_growth_outside_compiled_code_gets_no_trial_and_changes_no_weight(where):
+    def run(*callbacks):
+        model = Model(lambda *_: where == "in the step" and leak_natively(0.5), dropout=0.1)
+        model.net = torch.compile(model.net if where == "in the step" else LeaksBetweenGraphs(model.net), **rung)
+        fit(model, *callbacks, steps=130)
+        return model
+
+    calls, guard = [], MemoryGuard(max_growth="12MiB")
+    rung = {"backend": leaking_backend("aot_eager", leak=lambda: calls.append(None))}
+    guarded, graphs, guarded_calls = run(guard), torch_internals.graphs_compiled(), len(calls)
+    assert (kinds(guard), guard.diagnoses[0].cause) == (["growth", "leak"], "native")
+    assert guarded_calls == (130 if where == "in the step" else 260) and graphs
+    assert not any(hasattr(scope[name], "observed_graph") for scope, name in torch_internals.graphs_in_sight())
+    assert_same_weights(guarded, run())
+
+
+@pytest.mark.parametrize(("inside", "every", "outside"), [(1, 1, 0), (3, 3, 0), (0.5, 1, 0.5)])
+def test_growth_inside_is_named_with_its_rate_at_default_options_and_with_no_trial(inside, every, outside):
+    model, guard = Model(lambda *_: outside and leak_natively(outside)), MemoryGuard(host_limit="16GiB")
+    backend = leaking_backend(leak=lambda: model.batches_run % every or leak_natively(inside))
+    model.net = torch.compile(model.net, backend=backend)
+    fit(model, guard, steps=170)
+    rates = {"compile": inside / every, "native": outside} if outside else {"compile": inside / every}
+    assert {each.cause: each.bytes_per_step / MIB for each in guard.diagnoses} == pytest.approx(rates, rel=0.25)
+    assert (guard.rung, "fallback" in kinds(guard)) == ("user", False)
+
+
+def test_a_gain_on_shapes_that_have_come_before_is_no_cache_of_kernels():
+    model, guard = Model(), MemoryGuard(host_limit="16GiB")
+    model.on_before_batch_transfer = lambda batch, _: batch.repeat(1 + model.global_step % 7, 1)
+    model.net = torch.compile(model.net, backend=leaking_backend(leak=lambda: leak_natively(1)), dynamic=True)
+    fit(model, guard, steps=150)
+    assert (kinds(guard), guard.diagnoses[0].cause) == (["growth", "leak"], "compile")
+
+
+@pytest.fixture
+def many_recompiles():
+    with torch._dynamo.config.patch(cache_size_limit=256):
+        yield
+
+
+@pytest.mark.usefixtures("many_recompiles")
+def test_what_compilations_keep_is_named_before_any_trial():
+    guard = MemoryGuard(compile={"backend": keeps_each_graph, "dynamic": False}, fallback=[], max_growth="16MiB")
+    fit(Growing(), guard, steps=40)
+    (top,) = guard.diagnoses
+    assert (top.cause, "the shape of args[0] keeps changing" in top.advice) == ("compile", True)
+    assert 1 <= top.bytes_per_step / MIB < 2
+
+
+@pytest.mark.usefixtures("many_recompiles")
+@pytest.mark.parametrize("cause", ["reference_cycles", "native"])
+def test_recompiles_that_keep_little_are_not_blamed_for_what_grows_beside_them(cause):
+    def grows(model, output):
+        if cause == "native":
+            leak_natively(4)
+        else:
+            cycle = [block(4)]
+            cycle.append(cycle)
+            model.kept[:] = [cycle]  # so that it gets old before it dies
+
+    guard = MemoryGuard(compile={"backend": "eager", "dynamic": False}, max_growth="300MiB")
+    gc.disable()
+    try:
+        fit(Growing(grows), guard, steps=42)
+    finally:
+        gc.enable()
+    assert (guard.diagnoses[0].cause, "fallback" in kinds(guard)) == (cause, False)
+
+
+@pytest.mark.usefixtures("many_recompiles")
+def test_dynamic_shapes_outlast_a_later_step_down_and_a_reset():
+    def leaks_later():
+        if model.global_step > 40:
+            leak_natively(1)
+
+    def backend(graph, inputs):
+        return leaking_backend(leak=leaks_later)(keeps_each_graph(graph, inputs).__self__, inputs)
+
+    def counts_graphs(model, output):
+        graphs.append(torch_internals.graphs_compiled())
+        if model.global_step == 130:
+            torch.compiler.reset()
+
+    graphs, guard = [], MemoryGuard(max_growth="16MiB")
+    model = Growing(counts_graphs)
+    model.net = torch.compile(model.net, backend=backend, dynamic=False)
+    fit(model, guard, steps=150)
+    assert "ended on 'aot_eager' with dynamic shapes" in guard.events[-1].message
+    assert graphs[130] - graphs[45] <= 3 and graphs[-1] == graphs[-10]
