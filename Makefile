@@ -5,13 +5,14 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 STACKS := $(VENV)-stacks
 CARD := .venv-card
+CARD_TORCH := torch==2.14.1
 ON_CARD := tests/gpu/stand_in/run $(CARD)/bin/python
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 # A third of the installed source, which the tests hardly import.
 SELDOM_IMPORTED := /(tests?|testing/_internal|pip|debugpy|textual|fontTools|mypyc?|jedi|lexers|sympy/(physics|stats))/
 
 .PHONY: setup demo test test-gpu test-card test-browser test-hub test-loggers lint score recordings bench bench-gpu \
-	bench-tab bench-compile bench-restarts bench-stacks private-names quick
+	bench-card bench-tab bench-compile bench-restarts bench-stacks private-names quick
 
 setup: $(READY)
 
@@ -40,7 +41,7 @@ test-gpu: $(READY)
 
 # The stand-in card needs g++, and a CUDA build of torch, which takes 6 GB. It goes on after a failure.
 test-card:
-	$(MAKE) setup VENV=$(CARD) TORCH=torch==2.14.1
+	$(MAKE) setup VENV=$(CARD) TORCH=$(CARD_TORCH)
 	status=0; \
 	$(ON_CARD) -m pytest -q -m gpu -n 2 --dist worksteal || status=1; \
 	$(ON_CARD) benchmarks/scenarios/score.py --root benchmarks/scenarios/cuda --accelerator cuda || status=1; \
@@ -120,6 +121,10 @@ bench-gpu: $(READY)
 	$(BIN)/python benchmarks/scenarios/score.py --root benchmarks/scenarios/cuda --accelerator cuda || status=1; \
 	$(BIN)/python -m benchmarks.overhead --accelerator cuda || status=1; \
 	exit $$status
+
+bench-card:
+	$(MAKE) setup VENV=$(CARD) TORCH=$(CARD_TORCH)
+	$(ON_CARD) -m tests.gpu.made_up_jobs 0 240
 
 # Needs Chromium, as test-browser does.
 bench-tab: $(READY)

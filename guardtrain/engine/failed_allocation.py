@@ -18,6 +18,7 @@ _SIZE = rf"(\d+(?:\.\d+)?) ({'|'.join(_UNITS)})"
 # The first of each is the native allocator's wording, and the second is that of cudaMallocAsync.
 _REQUEST = re.compile(rf"(?:Tried to allocate|Requested +:) {_SIZE}")
 _ALLOCATED = re.compile(rf"(?:Of the allocated memory|Currently allocated +:) {_SIZE}")
+_POOLED = re.compile(rf"with {_SIZE} allocated in private pools")  # it is free there, though it counts as allocated
 _UNALLOCATED = re.compile(rf"{_SIZE} is reserved by PyTorch but unallocated")
 
 
@@ -42,13 +43,16 @@ def read_failure(error: BaseException, program: Program) -> FailedAllocation | N
 
 
 def read_sizes(text: str) -> tuple[float | None, float | None, float | None]:
-    """Return the bytes that an error's text gives as asked for, as allocated, and as reserved but unallocated."""
+    """Return the bytes that an error's text gives as asked for, as in use, and as reserved but unallocated."""
 
     def size(pattern: re.Pattern[str]) -> float | None:
         match = pattern.search(text)
         return float(match[1]) * _UNITS[match[2]] if match else None
 
-    return size(_REQUEST), size(_ALLOCATED), size(_UNALLOCATED)
+    allocated = size(_ALLOCATED)
+    if allocated is not None:
+        allocated -= size(_POOLED) or 0.0
+    return size(_REQUEST), allocated, size(_UNALLOCATED)
 
 
 def elements_in(batch: Any) -> int:

@@ -84,7 +84,7 @@ class DeviceSensor:
         self.read(exact=True)
         return self.other + (self._pools.size if self._pools else 0)
 
-    def end_step(self, steps_run: int, *, swing: float) -> None:
+    def end_step(self, steps_run: int, *, swing: float, host_room: float) -> None:
         """Take the latest reading for that of a step's end, and look ahead in the allocator if that is due."""
         if self.look_ahead is None or math.isinf(self.limit):
             return
@@ -92,7 +92,7 @@ class DeviceSensor:
             self.read(exact=True)
         capacity = self.limit - self.other
         room = capacity - self.allocated - self.pooled
-        self.look_ahead.end_step(steps_run, Card(capacity, room, swing, self._stats))
+        self.look_ahead.end_step(steps_run, Card(capacity, room, swing, self._stats, host_room))
 
     def end_validation(self) -> None:
         """Note that the steps go on after a validation run."""

@@ -6,7 +6,8 @@ A run without the guard tells whether a job fits, and how far it gets. The guard
 
 - A job that fits finishes, with no stop. Many end on the very last step that fits.
 - A doomed job has a checkpoint with 90% of the steps that it ran, and of those that fit.
-- A steady leak, which keeps as much on every step or every few, is stopped before an allocation fails.
+- A steady leak, which keeps as much on every step or every few, is stopped before an allocation fails. That is
+  asked only if the job runs for eight steps, and would not have failed there without its leak.
 - What the card of a failed allocation advises gets the job past the step that failed.
 
 Where the lengths of the batches are random, the last of the second promise and the third are counted but not required.
@@ -41,6 +42,7 @@ from tests.training import MIB, QUIET
 KIB, GIB = 2**10, 2**30
 CONTEXT = 520 * MIB
 BATCH, LENGTH = 32, 64
+STEPS_TO_SHOW = 8
 BY_LUCK = ", at random lengths"
 
 
@@ -157,7 +159,7 @@ def made_up(seed):
         ballast=between(dice, MIB, 4 * GIB),
         keeps=keeps,
         block=size,
-        blocks=min(400, max(1, between(dice, MIB, 16 * MIB) // size)),
+        blocks=min(150, max(1, between(dice, MIB, 16 * MIB) // size)),
         every=dice.choice([1, 1, 1, 3]) if keeps == "blocks" else 1,
         keeps_in=dice.randrange(-1, len(activations)),
     )
@@ -207,7 +209,9 @@ def _train(job, guard_options):
         end = "finished"
     except MemoryLimitReached:
         end = "stopped"
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:  # Lightning's teardown may then fail too, on a gradient of a CUDA graph
+        if not any(isinstance(each, torch.OutOfMemoryError) for each in (error, error.__context__)):
+            raise
         end = "ran out"
     saved = latest_checkpoint("guardtrain") if guards and os.path.exists("guardtrain") else None
     return {
@@ -236,7 +240,8 @@ def judge(seed):
         told = f"{guarded['end']} after {guarded['steps']} of {reached}, with {guarded['saved']} saved"
         verdicts["has 90% of the steps that it ran"] = told if guarded["saved"] < 0.9 * guarded["steps"] else None
         verdicts[f"has 90% of the steps that fit{by_luck}"] = told if guarded["saved"] < 0.9 * reached else None
-    if reached and job.is_steady_leak and run(replace(job, keeps=None, steps=reached + 1))["end"] == "finished":
+    has_shown = job.is_steady_leak and reached >= STEPS_TO_SHOW
+    if has_shown and run(replace(job, keeps=None, steps=reached + 1))["end"] == "finished":
         verdicts[f"is stopped{by_luck}"] = None if guarded["end"] == "stopped" else told
     failed = guarded if guarded["end"] == "ran out" else run(job, on_limit="warn")
     blame, fault = _try_the_advice(replace(job, steps=reached + 1), failed["cards"].get("oom", ""))

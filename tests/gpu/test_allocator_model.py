@@ -28,7 +28,7 @@ def compare_until_full(dice):
     largest_split = torch.cuda.memory_stats()["max_split_size"]
     segments = internals.allocator_segments()
     model = AllocatorModel(segments, capacity=CAPACITY, max_split_size=max(largest_split, 0) or math.inf)
-    blocks = [model.in_use[tensor.data_ptr()] for tensor in tensors]
+    blocks = [model.block_at(tensor.data_ptr()) for tensor in tensors]
     for count in range(100_000):
         if tensors and dice.random() < 0.45:
             index = dice.randrange(len(tensors))

@@ -14,7 +14,7 @@ from guardtrain.sensing.allocator.steps import Event, find_cycle, read_step
 
 def empty_model(capacity, *, is_expandable=False):
     """One free segment of 2 MiB tells the model which kind the allocator has."""
-    blocks = [{"state": "inactive", "size": 2 * MIB}]
+    blocks = [{"address": 0, "state": "inactive", "size": 2 * MIB}]
     segment = {"address": 0, "total_size": 2 * MIB, "stream": 0, "segment_type": "small", "blocks": blocks}
     return AllocatorModel([{**segment, "is_expandable": is_expandable}], capacity=capacity)
 

@@ -308,7 +308,9 @@ class Observer:
         if device is None or device.look_ahead is None or self.device_memory not in self._judged:
             return False
         has_looked = device.look_ahead.is_looking
-        self._faults.isolate(Feature.LOOK_AHEAD, device.end_step, self.steps_run, swing=self.device_memory.swing.size)
+        swing = self.device_memory.swing.size
+        host_room = self._host_memory.room
+        self._faults.isolate(Feature.LOOK_AHEAD, device.end_step, self.steps_run, swing=swing, host_room=host_room)
         if self._faults.is_off(Feature.LOOK_AHEAD):
             self._faults.isolate(Feature.DEVICE, device.stop_looking_ahead)
         return has_looked
@@ -316,8 +318,7 @@ class Observer:
     def end_validation_batch(self) -> bool:
         """Take a full reading after a validation batch, and return whether much of any room has gone since a look."""
         self.read(validating=True)
-        if self.device is not None and self.device.look_ahead is not None:
-            self._faults.isolate(Feature.LOOK_AHEAD, self.device.look_ahead.pause)
+        self._pause_looking_ahead()
         needs_look = False
         for reader in self._judged:
             gain = reader.end_validation_batch()
@@ -344,14 +345,19 @@ class Observer:
         """Note the number of elements in the batch that has just set the device's peak, or 0 if it is not known."""
         assert self.device is not None
         self._peak_noted = self.device.peak
-        self._swing_an_element = (self.device.peak - self.device.allocated) / elements if elements else 0.0
+        swing = max(0, self.device.peak - self.device.allocated - self.device.pooled)
+        self._swing_an_element = swing / elements if elements else 0.0
 
     def read_after_failure(self) -> None:
         """Take a full reading in which the device's limit is fresh, and end any recording of the guard's."""
         if self.device is not None:
             self._faults.isolate(Feature.DEVICE, self.device.read, exact=True)
-            self._faults.isolate(Feature.DEVICE, self.device.stop_looking_ahead)
+        self._pause_looking_ahead()
         self.read()
+
+    def _pause_looking_ahead(self) -> None:
+        if self.device is not None and self.device.look_ahead is not None:
+            self._faults.isolate(Feature.LOOK_AHEAD, self.device.look_ahead.pause)
 
     def read_again(self, resource: str) -> Reading:
         """Take a full reading, and return that of one resource."""

@@ -62,7 +62,8 @@ def explain_failure(history: ResourceHistory, growth: Growth | None, now: Observ
     room_left = reading.limit - history.resting - reading.swing
     culprit: Culprit
     if now.failure is not None and need is not None:
-        culprit = _culprit_by_size(now.failure, need, grown if grown >= sign_of_growth(history) else 0.0)
+        is_growing = grown >= sign_of_growth(history) or reading.steps_that_fit is not None
+        culprit = _culprit_by_size(now.failure, need, grown if is_growing else 0.0)
     else:
         is_large = grown >= max(sign_of_growth(history), _FILLED_SHARE * room_left)
         # The limit that was met may be one that is not known here, so a leak is named whatever room seems left.
@@ -119,7 +120,8 @@ def _need_of(failure: FailedAllocation, history: ResourceHistory, now: Observati
         swing = 0.0
     elif failure.batch_size is not None:
         most = swing if is_as_before else _most_swing(failure, swing, is_first_step=is_first_step)
-        fitting = _USABLE_SHARE * failure.batch_size * (reading.detected - fixed) / most
+        in_graphs = allocator.pooled if now.ladder.has_cuda_graphs else 0.0  # a smaller batch records smaller graphs
+        fitting = _USABLE_SHARE * failure.batch_size * (reading.detected - fixed + in_graphs) / (most + in_graphs)
         batch_size = max(0, min(failure.batch_size - 1, int(fitting)))
     return StepNeed(
         failure,

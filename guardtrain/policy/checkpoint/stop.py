@@ -11,6 +11,7 @@ from guardtrain.policy.trend.leaps import Recurrence
 _SMALL_STAIR_SHARE = 1 / 10  # of what has grown: stairs this small are only an uneven slope
 _UNSEEN_RATE_UNITS = 1 / 4  # of the resource's noise: a slope this slow may not show from one step to the next
 _SPARE_SHARE = 1 / 25  # of a job's climb is left unused on a device, since its allocator has only been rehearsed
+_SURE_STEPS = 4  # a limit this near has been rehearsed step by step; a farther one may be an error of striding
 
 
 @dataclass(frozen=True)
@@ -107,11 +108,14 @@ def allocator_runs_out(
     Args:
         bound: The most that the resource can still gain.
     """
-    if fit.most >= history.steps_to_last(schedule) or bound < (fit.most + 1) * fit.gain:
+    steps_to_last = history.steps_to_last(schedule)
+    if fit.most >= steps_to_last or bound < (fit.most + 1) * fit.gain:
         return False
-    level = history.reading.level
-    is_at_top = level >= history.heights.top  # any lower, it has survived before
-    spare_steps = _SPARE_SHARE * history.heights.above_lowest(level) / fit.gain if is_at_top else 0.0
+    reading = history.reading
+    is_at_top = reading.level >= history.heights.top  # any lower, it has survived before
+    spare_steps = _SPARE_SHARE * history.heights.above_lowest(reading.level) / fit.gain if is_at_top else 0.0
+    if min(bound, steps_to_last * fit.gain) + reading.swing < reading.room:  # only the allocator's pieces doom it
+        spare_steps = min(spare_steps, _SURE_STEPS)
     return fit.least < _lead(schedule, lag, may_be_given_back=history.may_be_given_back) + int(spare_steps)
 
 

@@ -35,7 +35,8 @@ _RISES = 2  # one is a first validation, or a late buffer
 _FEWEST_STEPS = 2  # the first only shows what the second frees
 _STEADY_STEPS = 7  # steps that are alike for this long are taken to repeat, unless they have been seen to vary
 _SAMPLE_STEPS = 17  # steps that do not repeat are recorded for this long
-_MOST_BLOCKS = 100_000  # in use, for a snapshot, which then takes a quarter of a second and 40 MiB
+_MOST_BLOCKS = 1_000_000  # in use, for a snapshot, which then takes about two seconds
+_HOST_BYTES_A_BLOCK = 4096  # of the host's room: two snapshots are held at once, and may take a quarter of it
 _MOST_RECORDED_ACTIONS = 200_000  # in all those steps, which then take some 20 MiB of host memory
 _MOST_ALLOCATIONS = 25_000  # in a step whose history is read, which takes some 35 MiB for a moment
 _ENTRIES_AN_ALLOCATION = 4  # the history has one for the allocation, two for the free, and some for segments
@@ -50,12 +51,14 @@ class Card(NamedTuple):
         room: What of that is neither in use nor in a private pool.
         swing: What a step is known to need on top, for a moment.
         stats: Torch's counters.
+        host_room: What is left of the host's memory, in which a snapshot is made.
     """
 
     capacity: float
     room: float
     swing: float
     stats: Mapping[str, Any]
+    host_room: float
 
 
 class _Rehearsed(NamedTuple):
@@ -108,6 +111,8 @@ class LookAhead:
         if self.is_looking:
             self._record_step(card)
             self._conclude(steps_run, card)
+        elif _has_too_many_blocks(card):
+            self._rehearsed = None  # it could not be renewed
         elif self._is_due(steps_run, card):
             self._began_at = steps_run
             self._segments = self._own(internals.allocator_segments())
@@ -150,7 +155,7 @@ class LookAhead:
         self._least_room = min(self._least_room, room)
 
     def _is_due(self, steps_run: int, card: Card) -> bool:
-        if steps_run < self._rests_until or _has_too_many_blocks(card):
+        if steps_run < self._rests_until:
             return False
         if self._rehearsed is not None:
             return self._is_stale(steps_run, card.room)
@@ -260,7 +265,8 @@ def _allocations(stats: Mapping[str, Any]) -> int:
 
 
 def _has_too_many_blocks(card: Card) -> bool:
-    return bool(card.stats["allocation"]["all"]["current"] > _MOST_BLOCKS)
+    most = min(_MOST_BLOCKS, card.host_room / _HOST_BYTES_A_BLOCK)
+    return bool(card.stats["allocation"]["all"]["current"] > most)
 
 
 def _shared(segments: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ c10/core/AllocatorConfig.h. tests/gpu/test_allocator_model.py holds the model to
 """
 
 import math
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -40,19 +40,30 @@ class AllocatorModel:
         max_split_size: The user's ``max_split_size_mb``, in bytes.
 
     Attributes:
-        in_use: The blocks that were in use at the start, by their real address.
+        is_expandable: Whether the allocator has expandable segments.
     """
 
     def __init__(
         self, segments: Iterable[Mapping[str, Any]], *, capacity: float, max_split_size: float = math.inf
     ) -> None:
-        self.in_use: dict[int, Block] = {}
+        self._at_start: list[tuple[Mapping[str, Any], _Pool, int]] = []  # each segment, its pool and its offset
         self._spare = capacity
         self._max_split_size = max_split_size
         self._pools: dict[tuple[int, bool], _Pool] = {}
-        self._is_expandable = False
+        self.is_expandable = False
         for segment in segments:
             self._add_segment(segment)
+
+    def block_at(self, address: int) -> Block | None:
+        """Return the block that was in use at this real address at the start, if there was one."""
+        index = bisect_right(self._at_start, address, key=lambda known: known[0]["address"]) - 1
+        if index < 0:
+            return None
+        segment, pool, offset = self._at_start[index]
+        place = bisect_right(segment["blocks"], address, key=lambda block: block["address"]) - 1
+        block = segment["blocks"][place]
+        is_in_use = block["address"] == address and block["state"] == "active_allocated"
+        return Block(pool, address + offset, block["size"]) if is_in_use else None
 
     def allocate(self, requested: int, stream: int) -> Block:
         """Take a block. Raise `NoRoom` if there is none, even with the cache given back."""
@@ -96,22 +107,19 @@ class AllocatorModel:
 
     def _pool(self, stream: int, *, is_small: bool) -> "_Pool":
         if (stream, is_small) not in self._pools:
-            kind = _ExpandablePool if self._is_expandable else _FixedPool
+            kind = _ExpandablePool if self.is_expandable else _FixedPool
             self._pools[stream, is_small] = kind(is_small=is_small, max_split_size=self._max_split_size)
         return self._pools[stream, is_small]
 
     def _add_segment(self, segment: Mapping[str, Any]) -> None:
-        self._is_expandable |= segment["is_expandable"]
+        self.is_expandable |= segment["is_expandable"]
         self._spare -= segment["total_size"]
         pool = self._pool(segment["stream"], is_small=segment["segment_type"] == "small")
         offset = pool.add_segment(segment["address"], segment["total_size"]) - segment["address"]
-        address = segment["address"]
+        self._at_start.append((segment, pool, offset))
         for block in segment["blocks"]:
-            if block["state"] == "active_allocated":
-                self.in_use[address] = Block(pool, address + offset, block["size"])
-            else:  # one that waits for another stream is free by the next step
-                pool.add_free(address + offset, block["size"])
-            address += block["size"]
+            if block["state"] != "active_allocated":  # one that waits for another stream is free by the next step
+                pool.add_free(block["address"] + offset, block["size"])
 
 
 class _Pool:
@@ -212,9 +220,7 @@ class _FixedPool(_Pool):
         return address if found < too_large else None
 
     def cost_of_growing(self, size: int) -> int:
-        if self._is_small:
-            return _SMALL_SEGMENT
-        return _LARGE_SEGMENT if size < _LEAST_OWN_SEGMENT else _round_up(size, _SMALL_SEGMENT)
+        return segment_size_for(size)
 
     def grow(self, size: int) -> int:
         segment_size = self.cost_of_growing(size)
@@ -310,6 +316,13 @@ class _ExpandablePool(_Pool):
             if end >= start + size:
                 return start, pages
         raise NoRoom
+
+
+def segment_size_for(size: int) -> int:
+    """Return the size of the segment that the allocator makes for a block of that size, unless it is expandable."""
+    if size <= _LARGEST_SMALL_BLOCK:
+        return _SMALL_SEGMENT
+    return _LARGE_SEGMENT if size < _LEAST_OWN_SEGMENT else _round_up(size, _SMALL_SEGMENT)
 
 
 def _round_up(size: int, unit: int) -> int:

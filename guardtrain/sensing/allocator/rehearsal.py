@@ -3,17 +3,16 @@
 A far limit would take too many steps to rehearse. So each rehearsed step stands for a *stride* of real ones, and keeps
 as much as they would. The stride shrinks to one as the limit comes near.
 
-Where the steps differ at random, a large one may come at any time. So a *probe*, which is such a step without what it
-keeps, is tried before each of the others.
+Where the steps differ at random, a large one may come at any time. So a *probe*, which is the largest step without what
+it keeps, is tried before each of the others.
 """
 
 import math
 from collections.abc import Callable
 from itertools import cycle as repeated
 
-from guardtrain.common.sizes import MIB
 from guardtrain.policy.observations import StepsThatFit
-from guardtrain.sensing.allocator.model import AllocatorModel, Block, NoRoom
+from guardtrain.sensing.allocator.model import AllocatorModel, Block, NoRoom, segment_size_for
 from guardtrain.sensing.allocator.steps import Allocation, Cycle, Free, Step
 
 _ACTIONS = 60_000  # in one rehearsal, which then takes about a fifth of a second
@@ -21,7 +20,6 @@ _FEWEST_STRIDES = 8  # however long a step is
 _MOST_STRIDES = 512
 _CLOSER_LOOK_RATIO = 4  # an end that comes this much sooner than expected is rehearsed again, in shorter strides
 _STRIDING_ERROR = 1.25  # kept blocks fill the holes in another order when they come in strides
-_MODEL_ERROR_BYTES = 20 * MIB  # a segment more or less, since the model cannot know where the driver puts new ones
 _ALIKE_SHARE = 0.98  # a step with this much of another's swing is as large
 _TURNS_TO_BE_SURE = 6  # a size that has had this many chances to come has come, all but one time in 400
 
@@ -35,18 +33,38 @@ def count_steps_that_fit(new_model: Callable[[], AllocatorModel], cycle: Cycle, 
         new_model: Makes a model of the allocator as it is now.
         room: The bytes that are not in use. No more than that can be gained.
     """
-    by_bytes = math.ceil(max(0.0, room) / cycle.gain)
-    error = math.ceil(_MODEL_ERROR_BYTES / cycle.gain)
-    if cycle.is_exact:
-        least, most = _rehearse_closely(new_model, cycle, by_bytes, probe=None)
-        return StepsThatFit(least, most + error, cycle.gain)
-    # The largest step may have been the only one of its kind. A size that two steps have reached comes again.
+    cycle = cycle._replace(steps=[step.shortened() for step in cycle.steps])
+    is_expandable = new_model().is_expandable
     by_swing = sorted(cycle.steps, key=lambda step: -step.swing)
-    recurring = by_swing[:2][-1]
-    share = sum(step.swing >= _ALIKE_SHARE * recurring.swing for step in by_swing) / len(by_swing)
-    least, _ = _rehearse_closely(new_model, cycle, by_bytes, probe=by_swing[0])
-    _, most = _rehearse_closely(new_model, cycle, by_bytes, probe=recurring)
-    return StepsThatFit(least, max(least, most) + error + math.ceil(_TURNS_TO_BE_SURE / share), cycle.gain)
+    probe = None if cycle.is_exact else by_swing[0]
+    least, most = _rehearse_closely(new_model, cycle, math.ceil(max(0.0, room) / cycle.gain), probe=probe)
+    if is_expandable:  # a snapshot does not tell where the range of addresses begins, which may move one block
+        most += math.ceil(segment_size_for(_largest_lasting(cycle)) / cycle.gain)
+    if cycle.is_exact:
+        return StepsThatFit(least, most, cycle.gain)
+
+    # The largest step may have been the only one of its kind. A size that two steps have reached comes again.
+    recurring = by_swing[:2][-1].swing
+    share = sum(step.swing >= _ALIKE_SHARE * recurring for step in by_swing) / len(by_swing)
+    if by_swing[-1].swing < _ALIKE_SHARE * by_swing[0].swing:
+        # It is luck which pieces such steps leave, so only what the kept blocks take is sure.
+        taken_a_step = cycle.gain if is_expandable else _segments_a_step(cycle)
+        most = max(least, math.ceil((room - recurring) / taken_a_step))
+    return StepsThatFit(least, most + math.ceil(_TURNS_TO_BE_SURE / share), cycle.gain)
+
+
+def _largest_lasting(cycle: Cycle) -> int:
+    return max(block.size if block.is_kept else block.growth for step in cycle.steps for block in step.survivors)
+
+
+def _segments_a_step(cycle: Cycle) -> float:
+    """Return the bytes of segments that a step's gain takes, with its kept blocks packed as tightly as they go."""
+    kept = [block for step in cycle.steps for block in step.survivors if block.is_kept]
+    wasted = 0.0
+    for block in kept:
+        segment = segment_size_for(block.size)
+        wasted += block.count * (segment / (segment // block.size) - block.size)
+    return cycle.gain + wasted / len(cycle.steps)
 
 
 def _rehearse_closely(
@@ -69,16 +87,13 @@ def _rehearse_closely(
 def _strides_that_fit(
     model: AllocatorModel, cycle: Cycle, probe: Step | None, *, stride: int, most_strides: int
 ) -> int:
-    carried: _Carried = [model.in_use.get(address) for address in cycle.carried]
+    carried: _Carried = list(map(model.block_at, cycle.carried))
     for count, step in zip(range(most_strides), repeated(cycle.steps)):
         steps_ahead = (count + 1) * stride
         try:
             if probe is not None:
                 carried = _run(model, probe, carried, keeps=0, steps_ahead=steps_ahead)
-            if probe is None or step.swing <= probe.swing:
-                carried = _run(model, step, carried, keeps=stride, steps_ahead=steps_ahead)
-            else:
-                _only_keep(model, step, stride)
+            carried = _run(model, step, carried, keeps=stride, steps_ahead=steps_ahead)
         except NoRoom:
             return count
     return most_strides
@@ -99,7 +114,7 @@ def _run(model: AllocatorModel, step: Step, carried: _Carried, *, keeps: int, st
         elif not isinstance(action, Allocation):
             block = to_free.pop(action.place, None)
         elif action.is_kept:
-            model.keep(action.size_in(steps_ahead), action.stream, count=keeps)
+            model.keep(action.size_in(steps_ahead), action.stream, count=keeps * action.count)
         else:
             live[action] = model.allocate(action.size_in(steps_ahead), action.stream)
         if block is not None:
@@ -107,9 +122,3 @@ def _run(model: AllocatorModel, step: Step, carried: _Carried, *, keeps: int, st
     for block in filter(None, to_free.values()):  # the steps of a sample need not follow on from each other
         model.free(block)
     return list(live.values())
-
-
-def _only_keep(model: AllocatorModel, step: Step, count: int) -> None:
-    for allocation in step.survivors:
-        if allocation.is_kept:
-            model.keep(allocation.size, allocation.stream, count=count)

@@ -6,7 +6,7 @@ as gradients are. The rest are *kept*, and are the leak.
 
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -30,6 +30,7 @@ class Allocation:
     Attributes:
         growth: How much larger it is in each step than in the last, as a tensor that is joined to again and again.
         age: The steps from its own to the latest.
+        count: How many blocks it stands for, in a step that has been shortened.
         outlives_step: Whether it is still there as its step ends.
         is_kept: Whether it is still there after the next step too.
     """
@@ -39,8 +40,13 @@ class Allocation:
     stream: int
     growth: int = 0
     age: int = 0
+    count: int = 1
     outlives_step: bool = True
     is_kept: bool = False
+
+    def is_kept_like(self, other: "Allocation") -> bool:
+        """Tell whether both are kept, and ask the same of the allocator."""
+        return self.is_kept and other.is_kept and (self.size, self.stream) == (other.size, other.stream)
 
     def size_in(self, steps: int) -> int:
         """Return its size so many steps after the latest."""
@@ -84,7 +90,19 @@ class Step:
     @property
     def lasting_gain(self) -> int:
         """What each repetition of this step adds for good."""
-        return sum(block.size if block.is_kept else block.growth for block in self.survivors)
+        return sum(block.count * block.size if block.is_kept else block.growth for block in self.survivors)
+
+    def shortened(self) -> "Step":
+        """Return this step with one allocation for each row of kept blocks that are alike, which is quicker to run."""
+        actions: list[Allocation | Free | FreeCarried] = []
+        for action in self.actions:
+            before = actions[-1] if actions else None
+            if isinstance(action, Allocation) and isinstance(before, Allocation) and action.is_kept_like(before):
+                actions[-1] = replace(before, count=before.count + 1)
+            else:
+                actions.append(action)
+        allocations = [action for action in actions if isinstance(action, Allocation)]
+        return replace(self, actions=actions, allocations=allocations)
 
 
 class Cycle(NamedTuple):
