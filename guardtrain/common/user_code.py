@@ -61,7 +61,14 @@ def is_outside_libraries(filename: str) -> bool:
     homes = (getattr(sys.modules.get(name), "__file__", None) for name in _FRAMEWORKS)
     if any(home and filename.startswith(os.path.dirname(home) + os.sep) for home in homes):
         return False
-    return filename.endswith(".py") and "torchinductor_" not in filename
+    return filename.endswith(".py") and not _is_generated(filename)
+
+
+def _is_generated(filename: str) -> bool:
+    """Tell whether inductor has written a file, into its usual cache or into the one that the user has chosen."""
+    cache = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    is_in_chosen_cache = cache is not None and os.path.dirname(os.path.dirname(filename)) == os.path.abspath(cache)
+    return is_in_chosen_cache or "torchinductor_" in filename
 
 
 def format_location(filename: str, line: int, function: str) -> str:

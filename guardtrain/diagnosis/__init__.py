@@ -10,5 +10,6 @@ DataLoader worker, and `between_fits` for a sweep.
 - `census` counts what the `program` holds, and compares two counts.
 - `source` reads the user's code, for the line that fills a holder and for its bound.
 - `line_tracing` follows the user's lines for a few steps.
+- `compile_meter` reads memory around compilations and compiled calls.
 - `advice` puts a finding into words, and says how to add a cause.
 """

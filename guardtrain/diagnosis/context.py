@@ -9,7 +9,7 @@ from guardtrain.compiling.parts import Parts
 from guardtrain.diagnosis.census.holders import Holder
 from guardtrain.diagnosis.census.live_tensors import TensorCount
 from guardtrain.diagnosis.census.walk import Census
-from guardtrain.diagnosis.probes.compile_meter import CompileMeter
+from guardtrain.diagnosis.compile_meter import CompileMeter
 from guardtrain.diagnosis.program import Program
 from guardtrain.policy.actions import Diagnose
 from guardtrain.policy.findings import Finding

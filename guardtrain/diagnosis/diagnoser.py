@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from guardtrain.common.faults import Faults, Feature
 from guardtrain.compiling.ladder import Ladder
 from guardtrain.diagnosis.census.holders import amounts_at, gains_by_path
+from guardtrain.diagnosis.compile_meter import CompileMeter
 from guardtrain.diagnosis.context import Baseline, DiagnosisContext, Gauge
-from guardtrain.diagnosis.probes.compile_meter import CompileMeter
 from guardtrain.diagnosis.probes.garbage import GarbageCount
 from guardtrain.diagnosis.program import Program
 from guardtrain.diagnosis.runner import DiagnosisRunner

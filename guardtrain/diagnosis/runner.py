@@ -7,6 +7,7 @@ diagnosis is complete. A probe that has to see some steps is a generator, and wa
 import contextlib
 from collections.abc import Callable, Generator
 
+from guardtrain.diagnosis.compile_meter import CompileMeter
 from guardtrain.diagnosis.context import DiagnosisContext, Steps
 from guardtrain.diagnosis.probes import (
     ask_worker,
@@ -23,7 +24,6 @@ from guardtrain.diagnosis.probes import (
     unexplained,
     wide_search,
 )
-from guardtrain.diagnosis.probes.compile_meter import CompileMeter
 from guardtrain.policy.observations import Diagnosed
 
 # The probes run in this order, cheapest first. A new one goes between the first and the last.

@@ -3,13 +3,13 @@
 import re
 import traceback
 import types
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
 from guardtrain import torch_internals as internals
+from guardtrain.common.user_code import frame_variables
 from guardtrain.diagnosis.program import Program
 from guardtrain.policy.observations import FailedAllocation
 
@@ -76,15 +76,20 @@ def _tensors_of(batch: Any) -> list[torch.Tensor]:
 def _batch_in(frames: list[types.FrameType]) -> Any:
     """Return the outermost variable that is called ``batch``, or else the input of the outermost module."""
     for frame in frames:
-        if _tensors_of(frame.f_locals.get("batch")):
-            return frame.f_locals["batch"]
-    return next((frame.f_locals.get("args") for frame, _ in _module_calls(frames)), None)
+        batch = _variable(frame, "batch")
+        if _tensors_of(batch):
+            return batch
+    return next((_variable(frame, "args") for frame in _module_calls(frames)), None)
 
 
-def _module_calls(frames: list[types.FrameType]) -> Iterator[tuple[types.FrameType, nn.Module]]:
-    for frame in frames:
-        if frame.f_code is internals.MODULE_CALL_CODE:
-            yield frame, frame.f_locals["self"]
+def _variable(frame: types.FrameType, name: str) -> Any:
+    if frame.f_code.co_name == "<module>":
+        return frame.f_globals.get(name)
+    return dict(frame_variables(frame)).get(name)
+
+
+def _module_calls(frames: list[types.FrameType]) -> list[types.FrameType]:
+    return [frame for frame in frames if frame.f_code is internals.MODULE_CALL_CODE]
 
 
 def _share_run(frames: list[types.FrameType], model: nn.Module) -> float | None:
@@ -93,7 +98,8 @@ def _share_run(frames: list[types.FrameType], model: nn.Module) -> float | None:
         return 1.0
     layers = [module for module in model.modules() if next(module.children(), None) is None]
     places = {id(layer): place for place, layer in enumerate(layers, start=1)}
-    for _, module in reversed(list(_module_calls(frames))):
+    for frame in reversed(_module_calls(frames)):
+        module = _variable(frame, "self")
         own = [places[id(layer)] for layer in module.modules() if id(layer) in places]
         if own and (len(own) < len(layers) or len(layers) == 1):
             return min(own) / len(layers)

@@ -8,6 +8,7 @@ import zipfile
 import pytest
 from jupyter_client.manager import start_new_kernel
 
+from guardtrain.common.user_code import is_outside_libraries
 from tests.processes import PATIENCE_SECONDS
 from tests.training import diagnose, kinds
 
@@ -71,3 +72,9 @@ def test_a_leak_in_a_real_jupyter_kernel_gets_its_cell_and_line(tmp_path, monkey
     assert holder == "model.kept"
     assert "Cell In[2], line 7 in on_train_batch_end" in card
     assert "self.kept.append(block(0.5))" in card
+
+
+def test_what_inductor_writes_into_a_chosen_cache_is_not_the_users(monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "/scratch/kernels")
+    assert not is_outside_libraries("/scratch/kernels/ix/cixvhbqbn6.py")
+    assert is_outside_libraries("/scratch/train.py")

@@ -3,6 +3,6 @@
 Start at `interval`, which measures what the others explain, and then read `containers`, which finds most leaks.
 
 `compiled_calls`, `parts` and `ask_worker` add detail to the findings once the probes have run. The other modules that
-have no probe are tools: `suspects` and `holder_findings` turn a holder into a finding, `allocations` records who
-allocates, and `compile_meter` weighs compilations and compiled calls.
+have no probe are tools: `suspects` and `holder_findings` turn a holder into a finding, and `allocations` records who
+allocates.
 """

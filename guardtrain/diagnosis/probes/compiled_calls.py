@@ -14,8 +14,8 @@ from collections.abc import Generator
 from dataclasses import replace
 
 from guardtrain import torch_internals as internals
+from guardtrain.diagnosis.compile_meter import CompileMeter, MeteredStep
 from guardtrain.diagnosis.context import DiagnosisContext
-from guardtrain.diagnosis.probes.compile_meter import CompileMeter, MeteredStep
 from guardtrain.diagnosis.probes.recompiles import NOTABLE_SHARE, WHOLE_SHARE
 from guardtrain.policy.findings import Finding
 
@@ -30,7 +30,8 @@ def place_suspects(context: DiagnosisContext, meter: CompileMeter) -> Generator[
     if not suspects:
         return []
     rate = sum(suspect.rate for suspect in suspects)
-    may_be_cache = any(suspect.may_be_kernel_cache for suspect in suspects)
+    # Under CUDA graphs, what a new shape takes is a new graph.
+    may_be_cache = any(suspect.may_be_kernel_cache for suspect in suspects) and not context.has_cuda_graphs
     steps = yield from _meter_calls(context, meter, rate, needs_known_shapes=may_be_cache)
     if len(meter.steps) <= context.interval.period or not internals.graphs_in_sight():
         return []

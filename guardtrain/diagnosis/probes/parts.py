@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any
 
 from guardtrain import torch_internals as internals
+from guardtrain.diagnosis.compile_meter import MeteredStep
 from guardtrain.diagnosis.context import DiagnosisContext
-from guardtrain.diagnosis.probes.compile_meter import MeteredStep
 from guardtrain.diagnosis.probes.recompiles import read_guard_failures
 from guardtrain.policy.findings import GrowingPart
 
