@@ -91,8 +91,8 @@ def _advise_batch_size(need: StepNeed | None) -> str:
     if not need.batch_size:
         return "even one sample may not fit. Shorten the longest input, or use activation checkpointing"
     return (
-        f"lower the batch size from {need.failure.batch_size:,} to about {need.batch_size:,}, and accumulate gradients "
-        "to make up for it. Or shorten the longest input, or use activation checkpointing"
+        f"lower this loader's batch size from {need.failure.batch_size:,} to about {need.batch_size:,}. "
+        "Or shorten the longest input, or use activation checkpointing"
     )
 
 

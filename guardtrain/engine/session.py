@@ -239,6 +239,7 @@ class Session:
 
     def begin_validation(self, *, is_sanity_check: bool) -> None:
         """Note that a validation run begins within a fit."""
+        self._observer.begin_validation()
         self._series.begin_validation(is_sanity_check=is_sanity_check)
 
     def end_validation_batch(self, progress: Callable[[], ValidationProgress]) -> bool:

@@ -118,6 +118,7 @@ class Finding:
         is_gathered: Whether the end of the epoch or the stage is presumed to empty its holder, or to hand it over.
         is_in_children: Whether it grows in child processes, which have a curve of their own.
         may_be_compile: Whether it is inside compiled code, or may be, so that a lower rung may end it.
+        needs_proof: Whether it stays a suspect only if it is measured inside compiled code.
         cause_once_cleared: The cause that it gets if compilation is cleared.
         may_be_kernel_cache: Whether a cache of kernels for each input shape would look the same for a while.
         recompiles: The reason why dynamo keeps recompiling, if it does.
@@ -141,6 +142,7 @@ class Finding:
     is_gathered: bool = False
     is_in_children: bool = False
     may_be_compile: bool = False
+    needs_proof: bool = False
     cause_once_cleared: str | None = None
     may_be_kernel_cache: bool = False
     recompiles: Recompiles | None = None
@@ -155,6 +157,17 @@ class Finding:
             return self.kind
         return self._with_kind(self.path.short)
 
+    def inside_compiled_code(self) -> "Finding":
+        """Return this finding once it has been measured inside compilations or compiled calls."""
+        return replace(
+            self,
+            cause="compile",
+            cause_once_cleared=self.cause_once_cleared or self.cause,
+            needs_proof=False,
+            may_be_kernel_cache=False,
+            is_gathered=False,
+        )
+
     def cleared(self, *, ruled_out: str) -> "Finding":
         """Return this finding once compilation has been shown not to be its cause.
 
@@ -164,7 +177,7 @@ class Finding:
         cause = self.cause_once_cleared or self.cause
         if cause == "unknown":
             return Finding(cause, self.rate, {"ruled_out": ruled_out}, may_be_kernel_cache=self.may_be_kernel_cache)
-        return replace(self, cause=cause, cause_once_cleared=None, may_be_compile=False)
+        return replace(self, cause=cause, cause_once_cleared=None, may_be_compile=False, needs_proof=False)
 
     def is_ignored(self, patterns: Iterable[str]) -> bool:
         """Tell whether a pattern names the holder, either as a card shows it or by its full path."""

@@ -34,11 +34,13 @@ class StepsThatFit:
         least: The steps before an allocation may fail.
         most: The steps after which one is sure to have failed.
         gain: What each step keeps.
+        before_validation_fails: The steps after which a validation run would fail, if that comes sooner.
     """
 
     least: int
     most: int
     gain: float
+    before_validation_fails: int | None = None
 
 
 @dataclass(frozen=True)
@@ -132,12 +134,14 @@ class Schedule:
         steps_to_next_epoch: It is infinite if no epoch follows, and None if one follows at an unknown time.
         steps_to_validation: It is infinite if no validation run is in sight.
         has_stream_ended: Whether this step has turned out to be the last of an epoch with no length.
+        shortfall: The part of a step that an epoch's last lacks, since it accumulates fewer batches.
     """
 
     steps_to_go: float | None
     steps_to_next_epoch: float | None
     steps_to_validation: float = math.inf
     has_stream_ended: bool = False
+    shortfall: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -366,8 +366,8 @@ class GrowthTracker:
             yield from self._judge(self.open[resource], now)
 
     def _cure_by_rung(self, growth: Growth, account: Account, release: str | None, now: Observation) -> Actions:
+        self._verdicts.close(growth, [suspect for suspect in growth.suspects if suspect.cause == "compile"])
         growth.drop(growth.suspects)
-        self._verdicts.close(growth, account.finding)
         yield from self._verdicts.correct(growth)
         growth.end_trial(Trigger.RUNG_HELPED)
         if release is not None and now.can_release:

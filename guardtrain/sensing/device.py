@@ -26,6 +26,7 @@ class DeviceSensor:
         requested: `allocated`, less the allocator's rounding.
         limit: The most that `allocated`, `pooled` and `other` could be together.
         stranded: Free bytes in blocks that are partly in use, which the allocator cannot give back.
+        stats: Torch's counters, as they were last read.
         look_ahead: What counts the steps that still fit, if the allocator is torch's native one for CUDA.
     """
 
@@ -44,7 +45,7 @@ class DeviceSensor:
         self._pacer = pacing.Pacer(pacing.CARD)
         self._highest_other = 0
         self._outside: int | None = None  # of every process on the card
-        self._stats: Mapping[str, Any] = {}
+        self.stats: Mapping[str, Any] = {}
         is_cuda = device.type == "cuda"
         is_native = is_cuda and torch.cuda.get_allocator_backend() == "native"
         self.look_ahead = LookAhead(device.index) if is_native else None
@@ -62,7 +63,7 @@ class DeviceSensor:
         stats = self._backend.memory_stats_as_nested_dict(self.device)
         if not stats:
             return
-        self._stats = stats
+        self.stats = stats
         allocated = stats["allocated_bytes"]["all"]
         self.allocated = allocated["current"]
         self.peak = max(allocated["peak"], self._peaks.highest if self._peaks else 0)
@@ -92,12 +93,7 @@ class DeviceSensor:
             self.read(exact=True)
         capacity = self.limit - self.other
         room = capacity - self.allocated - self.pooled
-        self.look_ahead.end_step(steps_run, Card(capacity, room, swing, self._stats, host_room))
-
-    def end_validation(self) -> None:
-        """Note that the steps go on after a validation run."""
-        if self.look_ahead is not None:
-            self.look_ahead.resume(self._stats)
+        self.look_ahead.end_step(steps_run, Card(capacity, room, swing, self.stats, host_room))
 
     def stop_looking_ahead(self) -> None:
         """End any recording of allocations, and begin no other."""

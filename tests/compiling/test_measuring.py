@@ -59,6 +59,31 @@ def test_growth_inside_is_named_with_its_rate_at_default_options_and_with_no_tri
     assert (guard.rung, "fallback" in kinds(guard)) == ("user", False)
 
 
+def test_growth_inside_is_not_lost_beside_a_larger_holder():
+    model, guard = Model(lambda model, _: model.kept.append(block(1))), MemoryGuard(host_limit="16GiB")
+    model.net = torch.compile(model.net, backend=leaking_backend(leak=lambda: leak_natively(0.5)))
+    fit(model, guard, steps=110)
+    rates = {each.cause: each.bytes_per_step / MIB for each in guard.diagnoses}
+    assert rates == pytest.approx({"retained_tensors": 1, "compile": 0.5}, rel=0.25)
+
+
+@pytest.mark.parametrize("by_backend", [True, False])
+def test_a_list_on_the_model_is_blamed_on_compiled_code_only_if_a_graph_fills_it(by_backend):
+    class Keeps(nn.Linear):
+        def forward(self, batch):
+            if not by_backend:
+                self.kept.append(torch.ones(MIB // 8))
+            return super().forward(batch)
+
+    model, guard = Model(), MemoryGuard(max_growth="12MiB")
+    net = Keeps(16, 16)
+    net.kept = []
+    model.net = torch.compile(net, backend=leaking_backend(leak=lambda: by_backend and net.kept.append(block(0.5))))
+    fit(model, guard, steps=90)
+    expected = ("compile", "aot_eager") if by_backend else ("retained_tensors", "user")
+    assert (guard.diagnoses[0].cause, guard.rung) == expected and ("fallback" in kinds(guard)) == by_backend
+
+
 def test_a_gain_on_shapes_that_have_come_before_is_no_cache_of_kernels():
     model, guard = Model(), MemoryGuard(host_limit="16GiB")
     model.on_before_batch_transfer = lambda batch, _: batch.repeat(1 + model.global_step % 7, 1)

@@ -39,7 +39,7 @@ from tests.training import (
     fit,
     keep_a_block,
     kinds,
-    leak_natively,
+    leaking_backend,
     make_trainer,
     used_now,
 )
@@ -226,14 +226,13 @@ def test_a_set_up_that_fails_leaves_nothing_behind(place, in_a_loop, monkeypatch
 @pytest.mark.parametrize("place", [(Diagnoser, "_perform"), (Trial, "weigh")], ids=["diagnosis", "decisions"])
 def test_a_fault_in_mid_trial_puts_the_job_back_on_its_rung(place, monkeypatch):
     def each_step(model, output):
-        leak_natively(0.5)
         if guard.rung == "eager":
             monkeypatch.setattr(*place, failing(KeyError("bug")))
 
     monkeypatch.delenv("GUARDTRAIN_STRICT")
-    guard = MemoryGuard(compile="aot_eager", max_growth="12MiB")
+    guard = MemoryGuard(compile={"backend": leaking_backend()}, fallback="eager", max_growth="12MiB")
     fit(Model(each_step), guard, steps=110)
-    assert (guard.rung, guard.state_dict()["verdict"]) == ("aot_eager", None)
+    assert (guard.rung, guard.state_dict()["verdict"]) == ("leaky", None)
     told = [kind for kind in kinds(guard) if kind != "leak"]
     assert told == ["growth", "fallback", "notice", *["restore"] * (place[0] is Diagnoser)]
 

@@ -97,6 +97,36 @@ def test_validation_runs_do_not_hide_the_end_of_the_room(card, every):
     assert "oom" not in kinds(guard)
 
 
+@needs_stand_in
+def test_a_short_last_step_is_not_counted_as_a_whole_one(card):
+    bare = keeping(card, 7.1)
+    with pytest.raises(torch.OutOfMemoryError):
+        fit(bare, steps=1000, accumulate_grad_batches=16, **card.options)
+    batches = len(bare.kept)
+    del bare
+    card.empty()
+    model = keeping(card, 7.1)
+    fit(model, MemoryGuard(), steps=-1, epoch=batches, max_epochs=1, accumulate_grad_batches=16, **card.options)
+    assert batches % 16 and len(model.kept) == batches
+
+
+def test_a_leak_beside_outputs_that_each_epoch_clears_is_stopped(card):
+    mib, outputs = card.total / MIB, []
+    model = Model(lambda model, _: (model.kept.append(card.block(mib / 700)), outputs.append(card.block(mib / 270))))
+    model.on_train_epoch_end = outputs.clear
+    with pytest.raises(MemoryLimitReached):
+        fit(model, guard := MemoryGuard(), steps=2000, epoch=60, **card.options)
+    assert "oom" not in kinds(guard)
+
+
+def test_a_leak_is_stopped_before_a_validation_run_that_needs_more_than_a_step(card):
+    model, guard = keeping(card, 7.1), MemoryGuard()
+    model.validation_step = lambda *_: [card.block(card.total / MIB / 16) for _ in range(4)] and None
+    with pytest.raises(MemoryLimitReached):
+        fit(model, guard, steps=2000, epoch=40, validation=2, **card.options)
+    assert "oom" not in kinds(guard)
+
+
 class ResetsThePeak(L.Callback):
     def __init__(self, reset):
         self.reset, self.peaks = reset, []

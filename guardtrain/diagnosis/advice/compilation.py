@@ -39,14 +39,14 @@ def _describe_measured(finding: Finding) -> Words:
     """Describe what was measured around compilations and compiled calls.
 
     Details:
-        has_cuda_graphs: Whether the calls run as CUDA graphs.
+        may_record_graphs: Whether the calls run as CUDA graphs, on batches of several shapes.
     """
     where = f" in {describe_parts(part.name for part in finding.parts)}" if finding.parts else ""
     if finding.recompiles is not None:
         reason, fix, _ = describe_recompiles(finding.recompiles)
         return Words(f"torch.compile keeps recompiling{where}: {reason}", f"{fix}. It recompiles because {reason}")
     explanation = f"compiled code keeps memory as it runs{where}"
-    if finding.details.get("has_cuda_graphs"):
+    if finding.details.get("may_record_graphs"):
         return Words(f"{explanation}. Each new shape may record a CUDA graph", _WITHOUT_CUDA_GRAPHS)
     advice = "use another backend, or update torch and Triton. With a lower max_growth, the guard tries that sooner"
     return Words(explanation, advice)

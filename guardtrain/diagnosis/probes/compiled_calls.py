@@ -27,26 +27,57 @@ _STEPS_TO_DIE = 1  # the last step's outputs may well be alive
 def place_suspects(context: DiagnosisContext, meter: CompileMeter) -> Generator[None, None, list[MeteredStep]]:
     """Meter every call for a few steps, and rewrite the suspects by that. Return the steps that were metered."""
     suspects = [finding for finding in context.findings if finding.may_be_compile and finding.recompiles is None]
-    if not suspects:
+    rate = sum(suspect.rate for suspect in suspects) or _unplaced_rate(context)
+    if not rate:
         return []
-    rate = sum(suspect.rate for suspect in suspects)
     # Under CUDA graphs, what a new shape takes is a new graph.
-    may_be_cache = any(suspect.may_be_kernel_cache for suspect in suspects) and not context.has_cuda_graphs
+    may_be_cache = any(finding.may_be_kernel_cache for finding in context.findings) and not context.has_cuda_graphs
     steps = yield from _meter_calls(context, meter, rate, needs_known_shapes=may_be_cache)
-    if len(meter.steps) <= context.interval.period or not internals.graphs_in_sight():
-        return []
+    has_measured = len(meter.steps) > context.interval.period and bool(internals.graphs_in_sight())
 
     inside = _gain_a_step(steps)
-    if _surely_inside(steps) >= NOTABLE_SHARE * rate:
-        if may_be_cache and _surely_inside(_with_known_shapes(steps)) < NOTABLE_SHARE * rate:
-            return steps  # eager would fill a cache of kernels too
-        placed = [part for suspect in suspects for part in _as_inside(context, suspect, inside / rate)]
-    elif inside + _outputs_kept_a_step(meter) < NOTABLE_SHARE * rate and not _has_blind_spot(context):
-        placed = [suspect.cleared(ruled_out="compiled_code") for suspect in suspects]
-    else:
+    telling = _with_known_shapes(steps) if may_be_cache else steps  # eager would fill a cache of kernels too
+    is_inside = has_measured and _surely_inside(telling) >= NOTABLE_SHARE * rate
+    is_outside = has_measured and inside + _outputs_kept_a_step(meter) < NOTABLE_SHARE * rate
+    if not suspects:
+        if is_inside and inside >= NOTABLE_SHARE * context.interval.rate:
+            _set_beside_holders(context, min(inside, rate))
         return steps
-    context.findings = [finding for finding in context.findings if finding not in suspects] + placed
+    context.findings = [finding for finding in context.findings if finding not in suspects]
+    for suspect in suspects:
+        if is_inside:
+            context.findings += _as_inside(context, suspect, inside / rate)
+        elif suspect.needs_proof or (is_outside and not _has_blind_spot(context)):
+            context.findings.append(suspect.cleared(ruled_out="compiled_code"))
+        else:
+            context.findings.append(suspect)
     return steps
+
+
+def _unplaced_rate(context: DiagnosisContext) -> float:
+    """Return the gain beside the holders that ended the diagnosis, if a compiled call that made it would matter."""
+    own = [finding for finding in context.findings if not finding.is_in_children]
+    if not own or any(finding.path is None or finding.may_be_compile for finding in own):
+        return 0.0
+    unplaced = context.interval.rate - sum(map(_seen_in_holder, own))
+    return unplaced if unplaced >= NOTABLE_SHARE * context.interval.rate else 0.0
+
+
+def _seen_in_holder(finding: Finding) -> float:
+    return min(finding.rate, finding.bytes_per_step or 0.0)
+
+
+def _set_beside_holders(context: DiagnosisContext, inside: float) -> None:
+    """Add a finding on compiled code, and take its rate from the holders that had been credited with it."""
+    excess = inside - context.rest
+    for index, finding in enumerate(context.findings):
+        if excess > 0 and not finding.is_in_children:
+            credit = min(excess, finding.rate - _seen_in_holder(finding))
+            context.findings[index] = replace(finding, rate=finding.rate - credit)
+            excess -= credit
+    context.findings = [finding for finding in context.findings if finding.rate > 0]
+    suspect = Finding("unknown", inside, may_be_compile=True)
+    context.findings += _as_inside(context, suspect, share=1.0)
 
 
 def _meter_calls(
@@ -92,16 +123,11 @@ def _has_blind_spot(context: DiagnosisContext) -> bool:
 
 def _as_inside(context: DiagnosisContext, suspect: Finding, share: float) -> list[Finding]:
     """Return the findings for a suspect of which that share is inside compiled code."""
-    if suspect.path is not None:
-        return [suspect]  # its holder says more
-    inside = replace(
-        suspect,
-        cause="compile",
-        may_be_kernel_cache=False,
-        cause_once_cleared=suspect.cause_once_cleared or suspect.cause,
-        details={**suspect.details, "has_cuda_graphs": context.has_cuda_graphs},
-    )
+    details = {**suspect.details, "may_record_graphs": context.has_cuda_graphs and len(context.shapes) > 1}
+    inside = replace(suspect.inside_compiled_code(), details=details)
     if share >= WHOLE_SHARE:
         return [inside]
+    if suspect.path is not None:  # a holder is filled in one place, and the other suspects have the rest
+        return [suspect.cleared(ruled_out="compiled_code") if suspect.needs_proof else suspect]
     outside = replace(suspect.cleared(ruled_out="compiled_code"), rate=(1 - share) * suspect.rate, line=None)
     return [replace(inside, rate=share * suspect.rate), outside]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from guardtrain.diagnosis.census.holders import Holder, amounts_at, gains_by_path
 from guardtrain.diagnosis.context import TRACED_STEPS, WORTH_EXPLAINING_SHARE, Baseline, DiagnosisContext, Steps
-from guardtrain.diagnosis.probes.recompiles import find_recompiles
+from guardtrain.diagnosis.probes.recompiles import as_part_of_storm
 from guardtrain.diagnosis.probes.suspects import Suspect, trace_stores
 from guardtrain.policy.findings import Finding
 from guardtrain.policy.trend.still_growing import still_growing
@@ -74,7 +74,7 @@ def _confirm(context: DiagnosisContext, suspects: list[Suspect]) -> Generator[No
         if held is not None and held.of(resource) < _EMPTIED_SHARE * holder.total.of(resource):
             finding = replace(finding, age=0)
         if finding.may_be_compile and interval.keeps_recompiling:  # it may be a backend's own list of its graphs
-            finding = replace(finding, recompiles=find_recompiles())
+            finding = as_part_of_storm(finding, interval)
         _add(context.findings, finding)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from guardtrain import torch_internals as internals
 from guardtrain.diagnosis.census.keys import without_credentials
-from guardtrain.diagnosis.context import DiagnosisContext
+from guardtrain.diagnosis.context import DiagnosisContext, Interval
 from guardtrain.policy.findings import Finding, RecompileKind, Recompiles
 
 WHOLE_SHARE = 0.6  # of a growth; if this much is measured in compiled code, the rest is the error of measuring
@@ -36,9 +36,17 @@ def blame_recompiles(context: DiagnosisContext) -> bool:
         return True
     rate = max(0.0, interval.compiling_share * interval.rate)
     is_whole = rate >= WHOLE_SHARE * context.rest
-    storm = replace(storm, cause="compile", cause_once_cleared="unknown")
+    storm = storm.inside_compiled_code()
     context.findings.append(storm if is_whole else replace(storm, rate=rate))
     return is_whole
+
+
+def as_part_of_storm(holder: Finding, interval: Interval) -> Finding:
+    """Return the finding on a holder that may be filled as dynamo compiles."""
+    in_compilations = (interval.compiling_share or 0.0) * interval.rate
+    if in_compilations >= WHOLE_SHARE * holder.rate:
+        return replace(holder.inside_compiled_code(), recompiles=find_recompiles())
+    return holder if holder.needs_proof else replace(holder, recompiles=find_recompiles())
 
 
 def add_what_graphs_pin(context: DiagnosisContext) -> None:
@@ -49,10 +57,14 @@ def add_what_graphs_pin(context: DiagnosisContext) -> None:
     storm = _measured_storm(context)
     if storm is None:
         return
-    # An unknown cause is memory that no object accounts for, and the meter can place that.
-    suspects = [finding for finding in context.findings if finding.may_be_compile and finding.cause != "unknown"]
+    suspects = [finding for finding in context.findings if _may_be_pinned(finding)]
     context.findings = [finding for finding in context.findings if finding not in suspects]
     context.findings.append(replace(storm, rate=sum(suspect.rate for suspect in suspects)))
+
+
+def _may_be_pinned(finding: Finding) -> bool:
+    # An unknown cause is memory that no object accounts for, and the meter can place that.
+    return finding.may_be_compile and not finding.needs_proof and finding.cause != "unknown"
 
 
 def drop_small_storm(context: DiagnosisContext) -> None:

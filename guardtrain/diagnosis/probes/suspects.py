@@ -57,7 +57,13 @@ class Suspect:
 
     def finding(self, growth_rate: float) -> Finding:
         """Return the finding on the holder, with a rate that does not exceed the growth's by much."""
-        finding = replace(self._finding, line=source_line(self._site()), may_be_compile=self._may_be_compile())
+        may_be_compile = self._context.request.is_compiled and not self.lookout.is_outside_compiled_code
+        finding = replace(
+            self._finding,
+            line=source_line(self._site()),
+            may_be_compile=may_be_compile,
+            needs_proof=may_be_compile and not self._looks_like_a_compilers(),
+        )
         if self._may_be_cache():
             samples = self._own_datasets_length or self._longest_datasets_length()
             if samples >= (self.holder.node.length or 0):
@@ -67,9 +73,7 @@ class Suspect:
             finding = replace(finding, rate=growth_rate, bytes_per_step=None)
         return finding
 
-    def _may_be_compile(self) -> bool:
-        if not self._context.request.is_compiled or self.lookout.is_outside_compiled_code:
-            return False
+    def _looks_like_a_compilers(self) -> bool:
         if 0 < self.holder.added < self._steps:  # compiled code runs on every step
             return False
         path = self.holder.path

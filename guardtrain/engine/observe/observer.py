@@ -39,6 +39,7 @@ from guardtrain.policy.observations import (
 )
 from guardtrain.policy.settings import HOST
 from guardtrain.sensing import pacing, process
+from guardtrain.sensing.allocator.look_ahead import LookAhead
 from guardtrain.sensing.device import DeviceSensor, open_device
 from guardtrain.sensing.host import HostSensor
 from guardtrain.sensing.node import Peer
@@ -315,10 +316,14 @@ class Observer:
             self._faults.isolate(Feature.DEVICE, device.stop_looking_ahead)
         return has_looked
 
+    def begin_validation(self) -> None:
+        """Note that a validation run begins."""
+        self._tell_look_ahead(LookAhead.begin_validation)
+
     def end_validation_batch(self) -> bool:
         """Take a full reading after a validation batch, and return whether much of any room has gone since a look."""
         self.read(validating=True)
-        self._pause_looking_ahead()
+        self._tell_look_ahead(LookAhead.end_validation_batch)
         needs_look = False
         for reader in self._judged:
             gain = reader.end_validation_batch()
@@ -331,7 +336,7 @@ class Observer:
         self.read(validating=after_validation)
         if after_validation and self.device is not None:
             self._peak_noted = self.device.peak  # it is no training batch's
-            self._faults.isolate(Feature.LOOK_AHEAD, self.device.end_validation)
+            self._tell_look_ahead(LookAhead.resume)
         if after_validation:
             for reader in self.readers.values():
                 reader.end_validation()
@@ -352,12 +357,12 @@ class Observer:
         """Take a full reading in which the device's limit is fresh, and end any recording of the guard's."""
         if self.device is not None:
             self._faults.isolate(Feature.DEVICE, self.device.read, exact=True)
-        self._pause_looking_ahead()
+        self._tell_look_ahead(lambda look_ahead, stats: look_ahead.pause())
         self.read()
 
-    def _pause_looking_ahead(self) -> None:
+    def _tell_look_ahead(self, tell: Callable[[LookAhead, Mapping[str, Any]], None]) -> None:
         if self.device is not None and self.device.look_ahead is not None:
-            self._faults.isolate(Feature.LOOK_AHEAD, self.device.look_ahead.pause)
+            self._faults.isolate(Feature.LOOK_AHEAD, tell, self.device.look_ahead, self.device.stats)
 
     def read_again(self, resource: str) -> Reading:
         """Take a full reading, and return that of one resource."""

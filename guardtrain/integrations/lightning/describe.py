@@ -195,7 +195,8 @@ def _fit_schedule(trainer: "Trainer") -> Schedule:
     in_epoch = math.ceil(max(0, batches - loops.batches_this_epoch(trainer)) / accumulation)
     steps_an_epoch = max(1, math.ceil(batches / accumulation))
     to_go = min(to_go, in_epoch + max(0, epochs_to_go) * steps_an_epoch)
-    return Schedule(to_go, in_epoch if in_epoch < to_go else math.inf, to_validation)
+    shortfall = -batches % accumulation / accumulation
+    return Schedule(to_go, in_epoch if in_epoch < to_go else math.inf, to_validation, shortfall=shortfall)
 
 
 def _steps_to_stop(trainer: "Trainer") -> float:

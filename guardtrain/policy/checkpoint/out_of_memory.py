@@ -69,12 +69,13 @@ def explain_failure(history: ResourceHistory, growth: Growth | None, now: Observ
         # The limit that was met may be one that is not known here, so a leak is named whatever room seems left.
         is_standing = rise is not None and not (account and account.is_bounded)
         culprit = "leak" if is_large or is_standing else "oversized"
+    rate = rise.rate if rise else grown / max(1, history.steps_run - 1)
     return ExplainOutOfMemory(
         name,
         reading,
         culprit,
         past,
-        rate=rise.rate if rise else grown / max(1, history.steps_run - 1),
+        rate=account.finding.rate if account else rate,  # the card names that finding's holder
         grown=grown,
         has_filled_it=grown >= room_left,
         account=account,

@@ -92,9 +92,9 @@ def must_stop(demand: Demand, schedule: Schedule, *, room: float, save: float, l
     """
     to_go = math.inf if schedule.steps_to_go is None else schedule.steps_to_go
     to_epoch = schedule.steps_to_next_epoch
-    if to_go <= 0 or demand.fits_for(to_go, room):
+    if to_go <= 0 or demand.fits_for(to_go - schedule.shortfall, room):
         return False
-    if demand.may_be_given_back and to_epoch and demand.fits_for(to_epoch, room):
+    if demand.may_be_given_back and to_epoch and demand.fits_for(to_epoch - schedule.shortfall, room):
         return False
     lead = _lead(schedule, lag, may_be_given_back=demand.may_be_given_back)
     return demand.with_margins(lead, steps_to_go=to_go, save=save) >= room
@@ -108,15 +108,24 @@ def allocator_runs_out(
     Args:
         bound: The most that the resource can still gain.
     """
-    steps_to_last = history.steps_to_last(schedule)
-    if fit.most >= steps_to_last or bound < (fit.most + 1) * fit.gain:
-        return False
     reading = history.reading
+    steps_to_last = history.steps_to_last(schedule) - math.ceil(schedule.shortfall)
+    if bound < (fit.most + 1) * fit.gain:
+        return False
+    lead = _lead(schedule, lag, may_be_given_back=history.may_be_given_back)
+    lacks_bytes = steps_to_last * fit.gain + reading.swing >= reading.room
     is_at_top = reading.level >= history.heights.top  # any lower, it has survived before
-    spare_steps = _SPARE_SHARE * history.heights.above_lowest(reading.level) / fit.gain if is_at_top else 0.0
-    if min(bound, steps_to_last * fit.gain) + reading.swing < reading.room:  # only the allocator's pieces doom it
+    spare_steps = int(_SPARE_SHARE * history.heights.above_lowest(reading.level) / fit.gain)
+    if not is_at_top or schedule.steps_to_go is None:
+        spare_steps = 0
+    elif not lacks_bytes:
         spare_steps = min(spare_steps, _SURE_STEPS)
-    return fit.least < _lead(schedule, lag, may_be_given_back=history.may_be_given_back) + int(spare_steps)
+
+    # A stop waits for the validation run after its step, so it has to come a step before that.
+    is_last_chance = lacks_bytes and 0 < schedule.steps_to_validation <= lead
+    if is_last_chance and fit.before_validation_fails is not None and fit.before_validation_fails <= lead + spare_steps:
+        return True
+    return fit.most < steps_to_last and fit.least < lead + spare_steps
 
 
 def _lead(schedule: Schedule, lag: int, *, may_be_given_back: bool) -> int:

@@ -108,9 +108,10 @@ class Trial:
 
     @property
     def has_ended_storm(self) -> bool:
-        """True if the recompiles are over here, and took enough with them. The rest is then a growth of its own."""
+        """True if the recompiles are over here, and were seen to take memory. The rest is then a growth of its own."""
         is_over = self.keeps_recompiling and self._graphs == self._graphs_when_settled
-        return is_over and self.shares_left[self._at] <= _HELPFUL_SHARE_IN_STORM
+        was_measured = self.suspect.cause == "compile"
+        return is_over and (was_measured or self.shares_left[self._at] <= _HELPFUL_SHARE_IN_STORM)
 
     @property
     def is_worse(self) -> bool:
@@ -189,12 +190,12 @@ class Trial:
         share_left = self.shares_left.get(at, 0.0)
         continues = still_growing(share_left, 1)
         rate = self._rate_before(self.growth.explained_rate) * self._suspect_share
-        if continues:
+        if continues and share_left <= _HELPFUL_SHARE_IN_STORM:  # any more is a new growth, beside a measured storm
             rate *= 1 - share_left
         recompiles = self.suspect.recompiles
         value = recompiles.value if recompiles else None
         finding = Finding("compile", rate, kind=value, recompiles=recompiles, parts=self.suspect.parts, cure=cure)
-        return finding, share_left if continues else None
+        return finding, min(1.0, share_left) if continues else None
 
     @property
     def _suspect_share(self) -> float:

@@ -155,9 +155,10 @@ class Verdicts:
                 self._declared[key] = _Declared(growth.resource, finding, "leak")
                 yield Leaking(growth.account(finding, is_over=True), "leak", was_unconfirmed=earlier is not None)
 
-    def close(self, growth: Growth, cured: Finding) -> None:
-        """Forget the verdict on a finding that a cure has borne out, without withdrawing it."""
-        self._declared.pop(growth.key(cured), None)
+    def close(self, growth: Growth, cured: Iterable[Finding]) -> None:
+        """Forget the verdicts on the findings that a cure has borne out, without withdrawing them."""
+        for finding in cured:
+            self._declared.pop(growth.key(finding), None)
 
     def correct(self, growth: Growth) -> Iterator[Withdrawn]:
         """Withdraw the verdicts on what is no longer among the growth's findings."""

@@ -8,6 +8,7 @@ climb that the next one waits for.
 import math
 from collections import deque
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from guardtrain.common.sizes import MIB
 from guardtrain.policy.observations import StepsThatFit
 from guardtrain.sensing.allocator.model import AllocatorModel
 from guardtrain.sensing.allocator.private_pools import is_private
-from guardtrain.sensing.allocator.rehearsal import count_steps_that_fit
+from guardtrain.sensing.allocator.rehearsal import count_steps_before_validation_fails, count_steps_that_fit
 from guardtrain.sensing.allocator.steps import (
     Cycle,
     Event,
@@ -33,6 +34,7 @@ _CLIMB_SHARE_OF_ROOM = 1 / 8
 _FRESH_SHARE = 1 / 3  # of the steps that fit; a rehearsal in long strides may count twice too many
 _RISES = 2  # one is a first validation, or a late buffer
 _FEWEST_STEPS = 2  # the first only shows what the second frees
+_LATEST_STEPS = 4
 _STEADY_STEPS = 7  # steps that are alike for this long are taken to repeat, unless they have been seen to vary
 _SAMPLE_STEPS = 17  # steps that do not repeat are recorded for this long
 _MOST_BLOCKS = 1_000_000  # in use, for a snapshot, which then takes about two seconds
@@ -82,6 +84,7 @@ class LookAhead:
         self.fit: StepsThatFit | None = None
         self._index = index
         self._rehearsed: _Rehearsed | None = None
+        self._validation_batch: Step | None = None
 
         # The wait for a climb
         self._climb_needed = _FIRST_CLIMB_BYTES
@@ -95,6 +98,7 @@ class LookAhead:
         self._recording: internals.AllocationRecording | None = None
         self._steps: deque[Step] = deque(maxlen=_SAMPLE_STEPS)
         self._freed_in_pause: list[Event] = []
+        self._steps_without_cycle = 0
         self._is_guessing = False
         self._has_varied = False
         self._allocations_before = 0
@@ -125,19 +129,33 @@ class LookAhead:
         self.pause()
         self._segments = None
         self._steps.clear()
+        self._steps_without_cycle = 0
         self._freed_in_pause = []
 
     def pause(self) -> None:
-        """Record nothing until `resume`, since a validation run is no part of a step."""
+        """End the recording that is under way, and keep the steps so far."""
         if self._recording is not None:
             self._recording.end()
         self._recording = None
 
+    def begin_validation(self, stats: Mapping[str, Any]) -> None:
+        """Stop recording steps. Record the first validation batch instead, once, if the job is known to climb."""
+        self.pause()
+        if self._rehearsed is not None and self._validation_batch is None:
+            self._begin_recording(stats)
+
+    def end_validation_batch(self, stats: Mapping[str, Any]) -> None:
+        """Keep the batch that has just run, if it was recorded."""
+        if self._validation_batch is None and self._has_history(stats):
+            history = internals.allocator_snapshot()["device_traces"][self._index]
+            self._validation_batch = read_step(events_in_history(history), before=None)
+        self.pause()
+
     def resume(self, stats: Mapping[str, Any]) -> None:
-        """Go on recording. What the last step carried over and is gone, as its gradients are, counts as freed."""
+        """Go on after a validation. What the last step carried over and is gone, such as gradients, was freed."""
+        self.pause()
         if self._segments is None:
             return
-        self.pause()
         segments = self._own(internals.allocator_segments())
         carried = {survivor.address for survivor in self._steps[-1].survivors} if self._steps else set()
         changes = guess_events(_shared(self._segments), _shared(segments), swing=0)
@@ -165,7 +183,9 @@ class LookAhead:
 
     def _is_stale(self, steps_run: int, room: float) -> bool:
         assert self._rehearsed is not None
-        return max(self._steps_since(steps_run, room)) >= _FRESH_SHARE * self._rehearsed.fit.least
+        fit = self._rehearsed.fit
+        nearest = fit.least if fit.before_validation_fails is None else max(fit.before_validation_fails, _SAMPLE_STEPS)
+        return max(self._steps_since(steps_run, room)) >= _FRESH_SHARE * min(nearest, fit.least)
 
     def _steps_since(self, steps_run: int, room: float) -> tuple[float, float]:
         """Return how far the job has come since the rehearsal: by its steps, and by the room that has gone."""
@@ -177,7 +197,8 @@ class LookAhead:
             return None
         fit = self._rehearsed.fit
         gone = round(min(self._steps_since(steps_run, room)))  # a leak may have paused, or been given back
-        return StepsThatFit(max(0, fit.least - gone), max(0, fit.most - gone), fit.gain)
+        fails_in = None if fit.before_validation_fails is None else max(0, fit.before_validation_fails - gone)
+        return StepsThatFit(max(0, fit.least - gone), max(0, fit.most - gone), fit.gain, fails_in)
 
     # Looking
 
@@ -185,11 +206,14 @@ class LookAhead:
         self._allocations_before = _allocations(stats)
         self._recording = internals.AllocationRecording.begin(_ENTRIES_AN_ALLOCATION * _MOST_ALLOCATIONS)
 
+    def _has_history(self, stats: Mapping[str, Any]) -> bool:
+        """Tell whether the recording is the guard's own, and short enough to read."""
+        is_on = self._recording is not None and self._recording.is_on
+        return is_on and _allocations(stats) - self._allocations_before <= _MOST_ALLOCATIONS
+
     def _record_step(self, card: Card) -> None:
         assert self._segments is not None
-        recording = self._recording
-        is_too_long = _allocations(card.stats) - self._allocations_before > _MOST_ALLOCATIONS
-        is_guessing = recording is None or not recording.is_on or is_too_long
+        is_guessing = not self._has_history(card.stats)
         if is_guessing:
             segments = self._own(internals.allocator_segments())
             events = guess_events(_shared(self._segments), _shared(segments), swing=card.swing)
@@ -207,11 +231,15 @@ class LookAhead:
 
     def _conclude(self, steps_run: int, card: Card) -> None:
         """Rehearse, if that would tell something new. End the look once it has seen enough, and the limit is far."""
+        cycle = self._find_cycle()
+        self._steps_without_cycle = self._steps_without_cycle + 1 if cycle is None else 0
         steps = list(self._steps)
-        is_full = len(steps) == _SAMPLE_STEPS or sum(len(step.actions) for step in steps) > _MOST_RECORDED_ACTIONS
-        cycle = find_cycle(steps) if len(steps) >= _FEWEST_STEPS else None
+        is_too_large = sum(len(step.actions) for step in steps) > _MOST_RECORDED_ACTIONS
+        is_full = len(steps) == _SAMPLE_STEPS or is_too_large
+        if is_too_large and len(steps) > _LATEST_STEPS:
+            self._steps.popleft()
         if cycle is None:
-            if is_full and len(steps) >= _FEWEST_STEPS:
+            if self._steps_without_cycle >= _SAMPLE_STEPS:
                 self._wait_for_a_climb(card.room)
             return
         if self._is_guessing:
@@ -220,16 +248,34 @@ class LookAhead:
         is_steady = cycle.is_exact and len(steps) >= _STEADY_STEPS and not self._has_varied
         has_seen_enough = is_full or is_steady
         if self._is_news(cycle, steps_run, card, has_seen_enough=has_seen_enough):
-            fit = count_steps_that_fit(partial(self._new_model, card), cycle, room=card.room)
-            self._rehearsed = _Rehearsed(fit, steps_run, card.room, cycle.is_exact, has_seen_enough)
+            self._rehearsed = _Rehearsed(
+                self._rehearse(cycle, card), steps_run, card.room, cycle.is_exact, has_seen_enough
+            )
         assert self._rehearsed is not None
         if steps_run - self._began_at >= _LONGEST_LOOK_STEPS:
             self._rests_until = steps_run + _LONGEST_LOOK_STEPS
             self.break_off()
         elif has_seen_enough and self._rehearsed.fit.least * _FRESH_SHARE > _SAMPLE_STEPS / 2:
             self.break_off()
-        elif is_full and len(steps) > _FEWEST_STEPS:
-            self._steps.popleft()
+
+    def _rehearse(self, cycle: Cycle, card: Card) -> StepsThatFit:
+        new_model = partial(self._new_model, card)
+        fit = count_steps_that_fit(new_model, cycle, room=card.room)
+        batch = self._validation_batch
+        if batch is None:
+            return fit
+        steps = count_steps_before_validation_fails(new_model, cycle, batch, steps_that_fit=fit.least)
+        return replace(fit, before_validation_fails=steps)
+
+    def _find_cycle(self) -> Cycle | None:
+        """Find the cycle of all recorded steps, or else of the latest: an epoch's end may have freed much before."""
+        steps = list(self._steps)
+        if len(steps) < _FEWEST_STEPS:
+            return None
+        cycle = find_cycle(steps)
+        if cycle is None and len(steps) > _LATEST_STEPS and (cycle := find_cycle(steps[-_LATEST_STEPS:])):
+            self._steps = deque(steps[-_LATEST_STEPS:], maxlen=_SAMPLE_STEPS)
+        return cycle
 
     def _is_news(self, cycle: Cycle, steps_run: int, card: Card, *, has_seen_enough: bool) -> bool:
         """Tell whether a new rehearsal could differ by much from the last."""

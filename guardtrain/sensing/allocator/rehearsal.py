@@ -4,7 +4,7 @@ A far limit would take too many steps to rehearse. So each rehearsed step stands
 as much as they would. The stride shrinks to one as the limit comes near.
 
 Where the steps differ at random, a large one may come at any time. So a *probe*, which is the largest step without what
-it keeps, is tried before each of the others.
+it keeps, is tried before each of the others. A validation batch is tried in the same way.
 """
 
 import math
@@ -51,6 +51,15 @@ def count_steps_that_fit(new_model: Callable[[], AllocatorModel], cycle: Cycle, 
         taken_a_step = cycle.gain if is_expandable else _segments_a_step(cycle)
         most = max(least, math.ceil((room - recurring) / taken_a_step))
     return StepsThatFit(least, most + math.ceil(_TURNS_TO_BE_SURE / share), cycle.gain)
+
+
+def count_steps_before_validation_fails(
+    new_model: Callable[[], AllocatorModel], cycle: Cycle, batch: Step, *, steps_that_fit: int
+) -> int | None:
+    """Return after how many steps a validation batch no longer fits, or None if a step is the first to fail."""
+    cycle = cycle._replace(steps=[step.shortened() for step in cycle.steps])
+    least, _ = _rehearse_closely(new_model, cycle, steps_that_fit, probe=batch)
+    return least if least < steps_that_fit else None
 
 
 def _largest_lasting(cycle: Cycle) -> int:

@@ -106,6 +106,15 @@ def test_a_storm_that_has_ended_is_not_chased_to_eager_for_a_cache_of_kernels():
     assert tried(job)[0] == job.wish.settled == Arrangement(Placement(is_dynamic=True))
 
 
+def test_a_measured_storm_stays_on_dynamic_shapes_however_much_grows_beside_it():
+    storm = leak(recompiles=SHAPES, ended_by="is_dynamic")
+    storm.traits["cause"] = "compile"
+    cache = Holder("cache", 0.5, rungs=(0,), traits={"cause": "native"})
+    cache.grows_in = lambda arrangement: arrangement.whole.is_dynamic
+    job = Job([storm, cache], 300, rungs=LADDER, parts=PARTS).run()
+    assert tried(job)[0] == job.wish.settled == Arrangement(Placement(is_dynamic=True))
+
+
 @pytest.mark.parametrize("counted", [0.55, 1, 2])
 def test_a_storm_is_cured_and_sized_by_the_curve_however_much_of_it_a_short_diagnosis_counts(counted):
     class Miscounted(Job):
