@@ -145,8 +145,9 @@ class Session:
 
     def note_batch(self, batch: Any) -> None:
         """Note the size of a training batch, if it has set the device's peak. Call it after the batch's reading."""
-        if self._observer.has_new_device_peak:
-            self._observer.note_peak_batch(self.faults.isolate(Feature.BATCH_SIZE, elements_in, batch) or 0)
+        allocator = self._observer.allocator
+        if allocator is not None and allocator.has_new_peak:
+            allocator.note_peak_batch(self.faults.isolate(Feature.BATCH_SIZE, elements_in, batch) or 0)
 
     def end_batch(self) -> None:
         """Read after a training batch that ends no step."""
@@ -239,7 +240,8 @@ class Session:
 
     def begin_validation(self, *, is_sanity_check: bool) -> None:
         """Note that a validation run begins within a fit."""
-        self._observer.begin_validation()
+        if self._observer.allocator is not None:
+            self._observer.allocator.begin_validation()
         self._series.begin_validation(is_sanity_check=is_sanity_check)
 
     def end_validation_batch(self, progress: Callable[[], ValidationProgress]) -> bool:
@@ -413,7 +415,9 @@ class Session:
             saved = self.faults.isolate(Feature.LAST_SAVE, self._saves.save_at_once, error)
             if saved is not None:
                 self._decisions.last_save = saved
-        self._observer.read_after_failure()
+        if self._observer.allocator is not None:
+            self._observer.allocator.note_failure()
+        self._observer.read()
         self._decisions.decide("out_of_memory", exhausted, failure=failure)
 
     # Setting up

@@ -89,7 +89,7 @@ class DeviceSensor:
         """Take the latest reading for that of a step's end, and look ahead in the allocator if that is due."""
         if self.look_ahead is None or math.isinf(self.limit):
             return
-        if self.look_ahead.is_looking:
+        if self.look_ahead.recorder.is_on:
             self.read(exact=True)
         capacity = self.limit - self.other
         room = capacity - self.allocated - self.pooled
@@ -100,7 +100,7 @@ class DeviceSensor:
         look_ahead = self.look_ahead
         self.look_ahead = None
         if look_ahead is not None:
-            look_ahead.break_off()
+            look_ahead.recorder.stop()
 
     def close(self) -> None:
         """Take off what was installed, and let go of NVML."""

@@ -137,12 +137,17 @@ def runs_backward(function: str) -> bool:
     return function == _RUN_BACKWARD
 
 
-def may_run_compiled(filename: str, function: str) -> bool:
-    """Tell whether compiled code may run within a call of this function.
+def may_run_backward(filename: str, function: str) -> bool:
+    """Tell whether a compiled backward pass may run within a call of this function.
 
     A device's backward pass runs on threads of its own, whose stacks have only the runtime of AOT autograd.
     """
-    return runs_backward(function) or filename == _DYNAMO_ENTRY_FILE or filename.endswith(_AOT_RUNTIME_FILE)
+    return runs_backward(function) or filename.endswith(_AOT_RUNTIME_FILE)
+
+
+def may_run_compiled(filename: str, function: str) -> bool:
+    """Tell whether compiled code may run within a call of this function."""
+    return filename == _DYNAMO_ENTRY_FILE or may_run_backward(filename, function)
 
 
 def stance_forbids_compiling() -> bool:

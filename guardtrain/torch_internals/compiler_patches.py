@@ -11,7 +11,7 @@ import torch
 
 from guardtrain.patching import lookup
 from guardtrain.patching.patches import Patches
-from guardtrain.torch_internals.compiler import compiler_fault_since, frames_failed
+from guardtrain.torch_internals.compiler import compiler_fault_since, frames_failed, may_run_backward
 from guardtrain.torch_internals.cuda import tells_of_full_device
 
 _config = lookup.find("torch._dynamo:config")
@@ -23,6 +23,7 @@ _STRICT_SETTINGS = [
     if hasattr(_config, name)
 ]
 _LONGEST_REASON = 300
+_ENTRIES = ("run", "compile_and_observe")  # the functions of this file through which `around_graphs` sends calls
 _OBSERVED = "observed_graph"  # the attribute in which a stand-in has its graph
 
 # Runs may overlap, and end in any order. The first applies these patches, and the last removes them.
@@ -85,6 +86,14 @@ def graphs_in_sight() -> list[tuple[dict[str, Any], str]]:
     owners = list(torch._dynamo.utils.CleanupManager.instance.values.values())
     variables = [(hook.scope, hook.name) for hooks in owners for hook in hooks]
     return [(scope, name) for scope, name in variables if name.startswith("__compiled_fn") and name in scope]
+
+
+def is_entry_to_observed_code(filename: str, function: str) -> bool:
+    """Tell whether a graph, a compilation or a backward pass runs within a call of this function.
+
+    This holds under `around_graphs`. Unlike `may_run_compiled`, it leaves out the Python between two graphs.
+    """
+    return (filename == __file__ and function in _ENTRIES) or may_run_backward(filename, function)
 
 
 def _observed(graph: Callable[..., Any], run_graph: Callable[[Callable[..., Any], tuple[Any, ...]], Any]) -> Any:

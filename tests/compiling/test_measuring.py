@@ -84,6 +84,24 @@ def test_a_list_on_the_model_is_blamed_on_compiled_code_only_if_a_graph_fills_it
     assert (guard.diagnoses[0].cause, guard.rung) == expected and ("fallback" in kinds(guard)) == by_backend
 
 
+OUTPUTS = []
+
+
+class KeepsItsOutputs(nn.Linear):
+    def forward(self, batch):
+        output = super().forward(batch)
+        OUTPUTS.append(output.detach().repeat(1024, 1))
+        return output
+
+
+def test_outputs_that_the_users_compiled_function_keeps_get_no_trial():
+    model, guard = Model(), MemoryGuard(max_growth="12MiB")
+    model.net = torch.compile(KeepsItsOutputs(16, 16), backend="aot_eager")
+    fit(model, guard, steps=90)
+    OUTPUTS.clear()
+    assert (kinds(guard), guard.diagnoses[0].cause) == (["growth", "leak"], "retained_tensors")
+
+
 def test_a_gain_on_shapes_that_have_come_before_is_no_cache_of_kernels():
     model, guard = Model(), MemoryGuard(host_limit="16GiB")
     model.on_before_batch_transfer = lambda batch, _: batch.repeat(1 + model.global_step % 7, 1)

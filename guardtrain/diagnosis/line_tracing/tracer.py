@@ -59,7 +59,9 @@ def trace_lines(
     if context.must_finish or not lookouts or not can_trace:
         return 0
     began = context.step
-    tracer = _LineTracer(context.program, lookouts)
+    are_graphs_observed = context.meter is not None and bool(internals.graphs_in_sight())
+    is_entry = internals.is_entry_to_observed_code if are_graphs_observed else internals.may_run_compiled
+    tracer = _LineTracer(context.program, lookouts, is_entry)
     try:
         while context.step - began < steps and tracer.is_active and not (context.must_finish or is_done()):
             yield
@@ -71,10 +73,15 @@ def trace_lines(
 
 
 class _LineTracer:
-    """Traces lines from its creation until `close`, a fault in a lookout, or the end of its budget."""
+    """Traces lines from its creation until `close`, a fault in a lookout, or the end of its budget.
 
-    def __init__(self, program: Program, lookouts: Sequence[Lookout]) -> None:
+    Args:
+        is_entry: Tells, by a function's file and name, whether compiled code runs within its calls.
+    """
+
+    def __init__(self, program: Program, lookouts: Sequence[Lookout], is_entry: Callable[[str, str], bool]) -> None:
         self.fault: str | None = None
+        self._is_entry = is_entry
         self._lookouts = lookouts
         self._running = program.running_frames()
         self._waiting = frozenset(map(id, program.waiting_frames()))
@@ -112,7 +119,7 @@ class _LineTracer:
         if self._calls_left < 0:
             self.stop()
             return False
-        return is_user_file(code.co_filename) or internals.may_run_compiled(code.co_filename, code.co_name)
+        return is_user_file(code.co_filename) or self._is_entry(code.co_filename, code.co_name)
 
     def _on_event(self, frame: types.FrameType, event: str, argument: object) -> None:
         if not is_user_file(frame.f_code.co_filename):  # then it is a way into compiled code

@@ -44,10 +44,11 @@ def place_suspects(context: DiagnosisContext, meter: CompileMeter) -> Generator[
             _set_beside_holders(context, min(inside, rate))
         return steps
     context.findings = [finding for finding in context.findings if finding not in suspects]
-    for suspect in suspects:
-        if is_inside:
-            context.findings += _as_inside(context, suspect, inside / rate)
-        elif suspect.needs_proof or (is_outside and not _has_blind_spot(context)):
+    for suspect in sorted(suspects, key=lambda suspect: suspect.needs_proof):  # the likelier ones are served first
+        if is_inside and inside >= NOTABLE_SHARE * suspect.rate > 0:
+            context.findings += _as_inside(context, suspect, inside / suspect.rate)
+            inside -= suspect.rate
+        elif suspect.needs_proof or ((is_inside or is_outside) and not _has_blind_spot(context)):
             context.findings.append(suspect.cleared(ruled_out="compiled_code"))
         else:
             context.findings.append(suspect)

@@ -16,8 +16,8 @@ from guardtrain.checkpoint.cost import SaveCost
 from guardtrain.common.faults import Feature
 from guardtrain.common.sizes import MIB
 from guardtrain.compiling.ladder import Ladder
-from guardtrain.compiling.parts import uses_flex_attention
 from guardtrain.engine.event_log import EventLog
+from guardtrain.engine.observe.allocator_watch import AllocatorWatch
 from guardtrain.engine.observe.calm_steps import NO_BAND, CalmSteps
 from guardtrain.engine.options import Options
 from guardtrain.engine.training_loop import TrainingLoop
@@ -39,7 +39,6 @@ from guardtrain.policy.observations import (
 )
 from guardtrain.policy.settings import HOST
 from guardtrain.sensing import pacing, process
-from guardtrain.sensing.allocator.look_ahead import LookAhead
 from guardtrain.sensing.device import DeviceSensor, open_device
 from guardtrain.sensing.host import HostSensor
 from guardtrain.sensing.node import Peer
@@ -74,6 +73,7 @@ class Observer:
     Attributes:
         readers: The reader of each resource, by its name.
         device_memory: The reader of the device's own memory, if there is a device.
+        allocator: What follows that device's allocator.
         dense: The last step's point of the curves that have one for every step.
         highest_mib: The highest of those since `forget_highest`, on the host and the device. Rank 0 does not keep it.
     """
@@ -103,10 +103,7 @@ class Observer:
         self.device: DeviceSensor | None = None
         self.device_memory: ResourceReader | None = None
         self._allocated_tag = ""
-        self._retries_before = 0
-        self._peak_noted = 0
-        self._swing_an_element = 0.0
-        self._has_flex_attention: bool | None = None
+        self.allocator: AllocatorWatch | None = None
 
         self.steps_run = 0
         self.dense: dict[str, float] = {}
@@ -134,8 +131,8 @@ class Observer:
         self._prepare_look()
         self._most_used = 0
         self._most_allocated = 0
-        self._retries_before = self.device.retries if self.device else 0
-        self._peak_noted = self.device.peak if self.device else 0
+        if self.allocator is not None:
+            self.allocator.start()
         for reader in self.readers.values():
             reader.begin()
 
@@ -213,7 +210,7 @@ class Observer:
         sensors = 1 if self.device is None else 2
         if self.host is None or len(self._sources) < sensors:
             return False
-        if self.device is not None and self.device.look_ahead is not None and self.device.look_ahead.is_looking:
+        if self.allocator is not None and self.allocator.is_recording:
             return False
         return self.host.children.is_calm and not self._has_occasional and not self.host.relief
 
@@ -305,25 +302,17 @@ class Observer:
 
     def _look_ahead_on_device(self) -> bool:
         """Have the device count the steps that still fit in its allocator, and return whether it has looked."""
-        device = self.device
-        if device is None or device.look_ahead is None or self.device_memory not in self._judged:
+        if self.allocator is None or not self._judged:
             return False
-        has_looked = device.look_ahead.is_looking
-        swing = self.device_memory.swing.size
-        host_room = self._host_memory.room
-        self._faults.isolate(Feature.LOOK_AHEAD, device.end_step, self.steps_run, swing=swing, host_room=host_room)
-        if self._faults.is_off(Feature.LOOK_AHEAD):
-            self._faults.isolate(Feature.DEVICE, device.stop_looking_ahead)
+        has_looked = self.allocator.is_recording
+        self.allocator.end_step(self.steps_run, host_room=self._host_memory.room)
         return has_looked
-
-    def begin_validation(self) -> None:
-        """Note that a validation run begins."""
-        self._tell_look_ahead(LookAhead.begin_validation)
 
     def end_validation_batch(self) -> bool:
         """Take a full reading after a validation batch, and return whether much of any room has gone since a look."""
         self.read(validating=True)
-        self._tell_look_ahead(LookAhead.end_validation_batch)
+        if self.allocator is not None:
+            self.allocator.end_validation_batch()
         needs_look = False
         for reader in self._judged:
             gain = reader.end_validation_batch()
@@ -334,35 +323,12 @@ class Observer:
     def end_cycle(self, *, after_validation: bool) -> None:
         """Take a full reading at the end of an epoch or of a validation run."""
         self.read(validating=after_validation)
-        if after_validation and self.device is not None:
-            self._peak_noted = self.device.peak  # it is no training batch's
-            self._tell_look_ahead(LookAhead.resume)
-        if after_validation:
-            for reader in self.readers.values():
-                reader.end_validation()
-
-    @property
-    def has_new_device_peak(self) -> bool:
-        """Tell whether the device's peak has risen since `note_peak_batch`."""
-        return self.device is not None and self.device.peak > self._peak_noted
-
-    def note_peak_batch(self, elements: int) -> None:
-        """Note the number of elements in the batch that has just set the device's peak, or 0 if it is not known."""
-        assert self.device is not None
-        self._peak_noted = self.device.peak
-        swing = max(0, self.device.peak - self.device.allocated - self.device.pooled)
-        self._swing_an_element = swing / elements if elements else 0.0
-
-    def read_after_failure(self) -> None:
-        """Take a full reading in which the device's limit is fresh, and end any recording of the guard's."""
-        if self.device is not None:
-            self._faults.isolate(Feature.DEVICE, self.device.read, exact=True)
-        self._tell_look_ahead(lambda look_ahead, stats: look_ahead.pause())
-        self.read()
-
-    def _tell_look_ahead(self, tell: Callable[[LookAhead, Mapping[str, Any]], None]) -> None:
-        if self.device is not None and self.device.look_ahead is not None:
-            self._faults.isolate(Feature.LOOK_AHEAD, tell, self.device.look_ahead, self.device.stats)
+        if not after_validation:
+            return
+        for reader in self.readers.values():
+            reader.end_validation()
+        if self.allocator is not None:
+            self.allocator.end_validation()
 
     def read_again(self, resource: str) -> Reading:
         """Take a full reading, and return that of one resource."""
@@ -419,7 +385,7 @@ class Observer:
             schedule=self._loop.schedule(),
             ladder=ladder,
             children=children if has_children else (),
-            allocator=self._allocator(ladder),
+            allocator=self._allocator_reading(ladder),
             checkpoint_bytes=cost.checkpoint_bytes if cost else 0.0,
             saving=self._next_save(),
             validation=validation,
@@ -480,6 +446,7 @@ class Observer:
         readers = [ResourceReader(spec, sensor, str(sensor.device)) for spec in RESOURCES if spec.on_device]
         self.device = sensor
         self.device_memory = next(reader for reader in readers if reader.spec.is_memory)
+        self.allocator = AllocatorWatch(sensor, self.device_memory, self._faults)
         self._sources.append(_Source(Feature.DEVICE, sensor, readers))
         self._allocated_tag = main_tag(sensor.device.type)
         self.readers |= {reader.name: reader for reader in readers}
@@ -487,25 +454,10 @@ class Observer:
             self._judged = [self.readers[spec.name] for spec in RESOURCES if spec.name in self.readers]
             self._judged_each_step.append(self.device_memory)
 
-    def _allocator(self, ladder: LadderReading) -> AllocatorReading | None:
-        device = self.device
-        if device is None or self.device_memory is None or not self._judged:
+    def _allocator_reading(self, ladder: LadderReading) -> AllocatorReading | None:
+        if self.allocator is None or not self._judged:
             return None
-        if ladder.is_compiled and self._has_flex_attention is None:
-            self._has_flex_attention = uses_flex_attention(self._loop.program.model)
-        return AllocatorReading(
-            self.device_memory.name,
-            allocated=device.allocated,
-            reserved=device.reserved,
-            peak=device.peak,
-            other=device.other,
-            stranded=device.stranded,
-            retries=device.retries - self._retries_before,
-            has_flex_attention=bool(self._has_flex_attention),
-            pooled=device.pooled,
-            resting=self.device_memory.resting,
-            swing_an_element=self._swing_an_element,
-        )
+        return self.allocator.reading(self._loop.program.model, is_compiled=ladder.is_compiled)
 
     def _seconds_a_step(self) -> float | None:
         steps = self.steps_run - _FIRST_TIMED_STEP

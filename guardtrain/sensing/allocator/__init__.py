@@ -7,7 +7,7 @@ The bytes that are not in use overstate that room. The allocator takes *segments
 No counter tells of that in advance, so the guard rehearses the coming steps on a model of the allocator:
 
 1. `look_ahead.py` decides when. A job whose device memory does not climb is never looked at.
-2. `steps.py` turns torch's history of a few real steps into steps that can be repeated.
+2. `recorder.py` reads torch's history of a few real steps, and `steps.py` makes steps of it that can be repeated.
 3. `rehearsal.py` repeats those on `model.py`, from the allocator's present segments, until an allocation fails.
 
 `peaks.py` and `private_pools.py` read two things that torch's counters lose.

@@ -6,43 +6,26 @@ climb that the next one waits for.
 """
 
 import math
-from collections import deque
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from guardtrain import torch_internals as internals
 from guardtrain.common.sizes import MIB
 from guardtrain.policy.observations import StepsThatFit
-from guardtrain.sensing.allocator.model import AllocatorModel
-from guardtrain.sensing.allocator.private_pools import is_private
+from guardtrain.sensing.allocator.recorder import SAMPLE_STEPS, StepRecorder
 from guardtrain.sensing.allocator.rehearsal import count_steps_before_validation_fails, count_steps_that_fit
-from guardtrain.sensing.allocator.steps import (
-    Cycle,
-    Event,
-    Step,
-    events_in_history,
-    find_cycle,
-    guess_events,
-    read_step,
-)
+from guardtrain.sensing.allocator.steps import Cycle
 
 _FIRST_CLIMB_BYTES = 16 * MIB  # a quarter of what counts as growth, so that the first card has its forecast
 _LEAST_CLIMB_BYTES = MIB
 _CLIMB_SHARE_OF_ROOM = 1 / 8
-_FRESH_SHARE = 1 / 3  # of the steps that fit; a rehearsal in long strides may count twice too many
 _RISES = 2  # one is a first validation, or a late buffer
-_FEWEST_STEPS = 2  # the first only shows what the second frees
-_LATEST_STEPS = 4
+_FRESH_SHARE = 1 / 3  # of the steps that fit; a rehearsal in long strides may count twice too many
 _STEADY_STEPS = 7  # steps that are alike for this long are taken to repeat, unless they have been seen to vary
-_SAMPLE_STEPS = 17  # steps that do not repeat are recorded for this long
+_LONGEST_LOOK_STEPS = 64  # after these, a job that stays at its limit gets a rest of as many steps
 _MOST_BLOCKS = 1_000_000  # in use, for a snapshot, which then takes about two seconds
 _HOST_BYTES_A_BLOCK = 4096  # of the host's room: two snapshots are held at once, and may take a quarter of it
-_MOST_RECORDED_ACTIONS = 200_000  # in all those steps, which then take some 20 MiB of host memory
-_MOST_ALLOCATIONS = 25_000  # in a step whose history is read, which takes some 35 MiB for a moment
-_ENTRIES_AN_ALLOCATION = 4  # the history has one for the allocation, two for the free, and some for segments
-_LONGEST_LOOK_STEPS = 64  # after these, a job that stays at its limit gets a rest of as many steps
 
 
 class Card(NamedTuple):
@@ -78,13 +61,13 @@ class LookAhead:
 
     Attributes:
         fit: That count as of the latest step, or None if nothing is known to climb.
+        recorder: It is on while a look is under way.
     """
 
     def __init__(self, index: int) -> None:
         self.fit: StepsThatFit | None = None
-        self._index = index
+        self.recorder = StepRecorder(index)
         self._rehearsed: _Rehearsed | None = None
-        self._validation_batch: Step | None = None
 
         # The wait for a climb
         self._climb_needed = _FIRST_CLIMB_BYTES
@@ -94,74 +77,27 @@ class LookAhead:
         self._rests_until = 0
 
         # The look that is under way
-        self._segments: list[dict[str, Any]] | None = None  # as the last step left them
-        self._recording: internals.AllocationRecording | None = None
-        self._steps: deque[Step] = deque(maxlen=_SAMPLE_STEPS)
-        self._freed_in_pause: list[Event] = []
-        self._steps_without_cycle = 0
-        self._is_guessing = False
-        self._has_varied = False
-        self._allocations_before = 0
         self._began_at = 0
-
-    @property
-    def is_looking(self) -> bool:
-        """Tell whether steps are being recorded, so that each needs a call of `end_step`."""
-        return self._segments is not None
+        self._steps_without_cycle = 0
+        self._has_varied = False
 
     def end_step(self, steps_run: int, card: Card) -> None:
         """Take in a step that had a full reading."""
         self._note_room(card.room)
-        if self.is_looking:
-            self._record_step(card)
+        if self.recorder.is_on:
+            self.recorder.end_step(card.stats, swing=card.swing)
             self._conclude(steps_run, card)
         elif _has_too_many_blocks(card):
             self._rehearsed = None  # it could not be renewed
         elif self._is_due(steps_run, card):
             self._began_at = steps_run
-            self._segments = self._own(internals.allocator_segments())
-        if self.is_looking:
-            self._begin_recording(card.stats)
+            self._steps_without_cycle = 0
+            self.recorder.start(card.stats)
         self.fit = self._what_is_left(steps_run, card.room)
 
-    def break_off(self) -> None:
-        """End the look that is under way."""
-        self.pause()
-        self._segments = None
-        self._steps.clear()
-        self._steps_without_cycle = 0
-        self._freed_in_pause = []
-
-    def pause(self) -> None:
-        """End the recording that is under way, and keep the steps so far."""
-        if self._recording is not None:
-            self._recording.end()
-        self._recording = None
-
     def begin_validation(self, stats: Mapping[str, Any]) -> None:
-        """Stop recording steps. Record the first validation batch instead, once, if the job is known to climb."""
-        self.pause()
-        if self._rehearsed is not None and self._validation_batch is None:
-            self._begin_recording(stats)
-
-    def end_validation_batch(self, stats: Mapping[str, Any]) -> None:
-        """Keep the batch that has just run, if it was recorded."""
-        if self._validation_batch is None and self._has_history(stats):
-            history = internals.allocator_snapshot()["device_traces"][self._index]
-            self._validation_batch = read_step(events_in_history(history), before=None)
-        self.pause()
-
-    def resume(self, stats: Mapping[str, Any]) -> None:
-        """Go on after a validation. What the last step carried over and is gone, such as gradients, was freed."""
-        self.pause()
-        if self._segments is None:
-            return
-        segments = self._own(internals.allocator_segments())
-        carried = {survivor.address for survivor in self._steps[-1].survivors} if self._steps else set()
-        changes = guess_events(_shared(self._segments), _shared(segments), swing=0)
-        self._freed_in_pause += [event for event in changes if not event.is_allocation and event.address in carried]
-        self._segments = segments
-        self._begin_recording(stats)
+        """Note that a validation run begins. Only a job that is known to climb has a batch of it recorded."""
+        self.recorder.begin_validation(stats, wants_a_batch=self._rehearsed is not None)
 
     # When to look
 
@@ -184,7 +120,7 @@ class LookAhead:
     def _is_stale(self, steps_run: int, room: float) -> bool:
         assert self._rehearsed is not None
         fit = self._rehearsed.fit
-        nearest = fit.least if fit.before_validation_fails is None else max(fit.before_validation_fails, _SAMPLE_STEPS)
+        nearest = fit.least if fit.before_validation_fails is None else max(fit.before_validation_fails, SAMPLE_STEPS)
         return max(self._steps_since(steps_run, room)) >= _FRESH_SHARE * min(nearest, fit.least)
 
     def _steps_since(self, steps_run: int, room: float) -> tuple[float, float]:
@@ -202,125 +138,55 @@ class LookAhead:
 
     # Looking
 
-    def _begin_recording(self, stats: Mapping[str, Any]) -> None:
-        self._allocations_before = _allocations(stats)
-        self._recording = internals.AllocationRecording.begin(_ENTRIES_AN_ALLOCATION * _MOST_ALLOCATIONS)
-
-    def _has_history(self, stats: Mapping[str, Any]) -> bool:
-        """Tell whether the recording is the guard's own, and short enough to read."""
-        is_on = self._recording is not None and self._recording.is_on
-        return is_on and _allocations(stats) - self._allocations_before <= _MOST_ALLOCATIONS
-
-    def _record_step(self, card: Card) -> None:
-        assert self._segments is not None
-        is_guessing = not self._has_history(card.stats)
-        if is_guessing:
-            segments = self._own(internals.allocator_segments())
-            events = guess_events(_shared(self._segments), _shared(segments), swing=card.swing)
-        else:
-            snapshot = internals.allocator_snapshot()
-            segments = self._own(snapshot["segments"])
-            events = _outside_private_pools(events_in_history(snapshot["device_traces"][self._index]), segments)
-        self.pause()
-        if is_guessing != self._is_guessing:
-            self._steps.clear()
-        self._is_guessing = is_guessing
-        self._segments = segments
-        self._steps.append(read_step([*self._freed_in_pause, *events], self._steps[-1] if self._steps else None))
-        self._freed_in_pause = []
-
     def _conclude(self, steps_run: int, card: Card) -> None:
         """Rehearse, if that would tell something new. End the look once it has seen enough, and the limit is far."""
-        cycle = self._find_cycle()
-        self._steps_without_cycle = self._steps_without_cycle + 1 if cycle is None else 0
-        steps = list(self._steps)
-        is_too_large = sum(len(step.actions) for step in steps) > _MOST_RECORDED_ACTIONS
-        is_full = len(steps) == _SAMPLE_STEPS or is_too_large
-        if is_too_large and len(steps) > _LATEST_STEPS:
-            self._steps.popleft()
+        recorder = self.recorder
+        cycle = recorder.cycle()
         if cycle is None:
-            if self._steps_without_cycle >= _SAMPLE_STEPS:
+            self._steps_without_cycle += 1
+            if self._steps_without_cycle >= SAMPLE_STEPS:
                 self._wait_for_a_climb(card.room)
             return
-        if self._is_guessing:
-            cycle = cycle._replace(is_exact=False)
-        self._has_varied |= is_full and not cycle.is_exact
-        is_steady = cycle.is_exact and len(steps) >= _STEADY_STEPS and not self._has_varied
-        has_seen_enough = is_full or is_steady
+        self._steps_without_cycle = 0
+        self._has_varied |= recorder.is_full and not cycle.is_exact
+        is_steady = cycle.is_exact and len(recorder.steps) >= _STEADY_STEPS and not self._has_varied
+        has_seen_enough = recorder.is_full or is_steady
         if self._is_news(cycle, steps_run, card, has_seen_enough=has_seen_enough):
-            self._rehearsed = _Rehearsed(
-                self._rehearse(cycle, card), steps_run, card.room, cycle.is_exact, has_seen_enough
-            )
+            fit = self._rehearse(cycle, card)
+            self._rehearsed = _Rehearsed(fit, steps_run, card.room, cycle.is_exact, has_seen_enough)
         assert self._rehearsed is not None
         if steps_run - self._began_at >= _LONGEST_LOOK_STEPS:
             self._rests_until = steps_run + _LONGEST_LOOK_STEPS
-            self.break_off()
-        elif has_seen_enough and self._rehearsed.fit.least * _FRESH_SHARE > _SAMPLE_STEPS / 2:
-            self.break_off()
-
-    def _rehearse(self, cycle: Cycle, card: Card) -> StepsThatFit:
-        new_model = partial(self._new_model, card)
-        fit = count_steps_that_fit(new_model, cycle, room=card.room)
-        batch = self._validation_batch
-        if batch is None:
-            return fit
-        steps = count_steps_before_validation_fails(new_model, cycle, batch, steps_that_fit=fit.least)
-        return replace(fit, before_validation_fails=steps)
-
-    def _find_cycle(self) -> Cycle | None:
-        """Find the cycle of all recorded steps, or else of the latest: an epoch's end may have freed much before."""
-        steps = list(self._steps)
-        if len(steps) < _FEWEST_STEPS:
-            return None
-        cycle = find_cycle(steps)
-        if cycle is None and len(steps) > _LATEST_STEPS and (cycle := find_cycle(steps[-_LATEST_STEPS:])):
-            self._steps = deque(steps[-_LATEST_STEPS:], maxlen=_SAMPLE_STEPS)
-        return cycle
+            recorder.stop()
+        elif has_seen_enough and self._rehearsed.fit.least * _FRESH_SHARE > SAMPLE_STEPS / 2:
+            recorder.stop()
 
     def _is_news(self, cycle: Cycle, steps_run: int, card: Card, *, has_seen_enough: bool) -> bool:
         """Tell whether a new rehearsal could differ by much from the last."""
         last = self._rehearsed
         if last is None or self._is_stale(steps_run, card.room) or cycle.is_exact != last.is_exact:
             return True
-        has_new_largest = not cycle.is_exact and max(cycle.steps, key=lambda step: step.swing) is self._steps[-1]
+        largest = max(cycle.steps, key=lambda step: step.swing)
+        has_new_largest = not cycle.is_exact and largest is self.recorder.steps[-1]
         return has_new_largest or (has_seen_enough and not last.has_seen_enough)
 
+    def _rehearse(self, cycle: Cycle, card: Card) -> StepsThatFit:
+        new_model = partial(self.recorder.new_model, card.stats, card.capacity)
+        fit = count_steps_that_fit(new_model, cycle, room=card.room)
+        batch = self.recorder.validation_batch
+        if batch is None:
+            return fit
+        steps = count_steps_before_validation_fails(new_model, cycle, batch, steps_that_fit=fit.least)
+        return replace(fit, before_validation_fails=steps)
+
     def _wait_for_a_climb(self, room: float) -> None:
-        self.break_off()
+        self.recorder.stop()
         self._rehearsed = None
         self._climb_needed *= 2
         self._room_before_climb = min(room, self._least_room)
         self._rises = 0
 
-    def _new_model(self, card: Card) -> AllocatorModel:
-        assert self._segments is not None
-        in_private_pools = sum(segment["total_size"] for segment in self._segments if is_private(segment))
-        max_split_size = card.stats["max_split_size"]
-        return AllocatorModel(
-            _shared(self._segments),
-            capacity=card.capacity - in_private_pools,
-            max_split_size=max_split_size if max_split_size > 0 else math.inf,
-        )
-
-    def _own(self, segments: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        return [segment for segment in segments if segment["device"] == self._index]
-
-
-def _allocations(stats: Mapping[str, Any]) -> int:
-    return int(stats["allocation"]["all"]["allocated"])
-
 
 def _has_too_many_blocks(card: Card) -> bool:
     most = min(_MOST_BLOCKS, card.host_room / _HOST_BYTES_A_BLOCK)
     return bool(card.stats["allocation"]["all"]["current"] > most)
-
-
-def _shared(segments: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [segment for segment in segments if not is_private(segment)]
-
-
-def _outside_private_pools(events: list[Event], segments: list[dict[str, Any]]) -> list[Event]:
-    for segment in filter(is_private, segments):
-        addresses = range(segment["address"], segment["address"] + segment["total_size"])
-        events = [event for event in events if event.address not in addresses]
-    return events
