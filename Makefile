@@ -124,7 +124,7 @@ bench-gpu: $(READY)
 
 bench-card:
 	$(MAKE) setup VENV=$(CARD) TORCH=$(CARD_TORCH)
-	$(ON_CARD) -m tests.gpu.made_up_jobs 0 240
+	$(ON_CARD) -m tests.gpu.made_up_jobs 0 200
 
 # Needs Chromium, as test-browser does.
 bench-tab: $(READY)

@@ -22,8 +22,10 @@ import os
 import random
 import re
 import signal
+import statistics
 import sys
 import tempfile
+import time
 import traceback
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -37,6 +39,7 @@ from torch.utils.data import DataLoader
 
 from guardtrain import MemoryGuard, MemoryLimitReached, latest_checkpoint
 from guardtrain.integrations.lightning import stage  # noqa: F401 (or each fork would import it anew)
+from guardtrain.sensing.allocator.look_ahead import LookAhead
 from tests.training import MIB, QUIET
 
 KIB, GIB = 2**10, 2**30
@@ -192,11 +195,24 @@ def run(job, **guard_options):
         return json.loads(outcome.read_text())
 
 
+def _timed_looks():
+    seconds, usual = [], LookAhead.end_step
+
+    def timed(*arguments):
+        began = time.process_time()
+        usual(*arguments)
+        seconds.append(time.process_time() - began)
+
+    LookAhead.end_step = timed
+    return seconds
+
+
 def _train(job, guard_options):
     logging.disable(logging.CRITICAL)
     warnings.simplefilter("ignore")
     ctypes.CDLL("libcuda.so.1").card_set_size(ctypes.c_size_t(job.card))
     torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{job.is_expandable}")
+    looking = _timed_looks()
     model = Model(job)
     if job.graphs == "compiled":
         for layer in model.layers:
@@ -217,6 +233,7 @@ def _train(job, guard_options):
     return {
         "end": end,
         "steps": trainer.fit_loop.epoch_loop.batch_progress.total.completed,
+        "seconds looking": sum(looking),
         "peak": torch.cuda.max_memory_reserved(),
         "saved": torch.load(saved, map_location="cpu")["global_step"] if saved else 0,
         "cards": {event.kind: event.message for guard in guards for event in guard.events},
@@ -224,11 +241,14 @@ def _train(job, guard_options):
 
 
 def judge(seed):
-    """Return the promises that were put to the test by this seed's job, each with its fault or None."""
+    """Return the promises that were put to the test by this seed's job, each with its fault or None.
+
+    With them comes the CPU time that looking ahead took, if the job is a doomed leak.
+    """
     job = made_up(seed)
     bare = run(job)
     if bare["end"] == "finished":
-        return {"fits": _fault_of_fitting(job)}
+        return {"fits": _fault_of_fitting(job)}, None
     reached = bare["steps"]
     verdicts = {}
     if reached and job.is_steady_leak:
@@ -245,7 +265,7 @@ def judge(seed):
         verdicts[f"is stopped{by_luck}"] = None if guarded["end"] == "stopped" else told
     failed = guarded if guarded["end"] == "ran out" else run(job, on_limit="warn")
     blame, fault = _try_the_advice(replace(job, steps=reached + 1), failed["cards"].get("oom", ""))
-    return {**verdicts, f"is explained: {blame}": fault}
+    return {**verdicts, f"is explained: {blame}": fault}, guarded["seconds looking"] if has_shown else None
 
 
 def _fault_of_fitting(job):
@@ -269,9 +289,10 @@ def _try_the_advice(job, card):
 
 def main(first, count):
     seeds = range(first, first + count)
-    tried, faults = collections.Counter(), collections.Counter()
+    tried, faults, costs = collections.Counter(), collections.Counter(), []
     with ProcessPoolExecutor(2) as pool:
-        for seed, verdicts in zip(seeds, pool.map(judge, seeds), strict=True):
+        for seed, (verdicts, cost) in zip(seeds, pool.map(judge, seeds), strict=True):
+            costs += [] if cost is None else [cost]
             for promise, fault in verdicts.items():
                 tried[promise] += 1
                 if fault:
@@ -279,6 +300,8 @@ def main(first, count):
                     print(f"{'luck' if BY_LUCK in promise else 'FAIL'} {seed} {promise}: {fault}", flush=True)
     for promise in sorted(tried):
         print(f"{promise}: {tried[promise] - faults[promise]} of {tried[promise]}")
+    if costs:
+        print(f"looking ahead in a doomed leak: {statistics.median(costs):.1f} s, and at most {max(costs):.0f} s")
     return int(any(BY_LUCK not in promise for promise in faults))
 
 
