@@ -40,10 +40,12 @@ test-gpu: $(READY)
 	$(BIN)/pytest -q -m gpu
 
 # The stand-in card needs g++, and a CUDA build of torch, which takes 6 GB. It goes on after a failure.
+# As in the tests, malloc's threshold is fixed, or it would be luck how far the workers' heaps spread on the host.
 test-card:
 	$(MAKE) setup VENV=$(CARD) TORCH=$(CARD_TORCH)
 	status=0; \
 	$(ON_CARD) -m pytest -q -m gpu -n 2 --dist worksteal || status=1; \
+	MALLOC_MMAP_THRESHOLD_=131072 \
 	$(ON_CARD) benchmarks/scenarios/score.py --root benchmarks/scenarios/cuda --accelerator cuda || status=1; \
 	exit $$status
 
