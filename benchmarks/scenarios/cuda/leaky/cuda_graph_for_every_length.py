@@ -33,5 +33,5 @@ def build(fixed=False):
         "fit": {"train_dataloaders": DataLoader(range(STEPS), batch_size=None, collate_fn=make_batch)},
         "trainer": {"max_steps": STEPS},
         "compile": None,
-        "guard": {"compile": {"mode": "reduce-overhead", "dynamic": True}, "max_growth": "48MiB"},
+        "guard": {"compile": {"mode": "reduce-overhead", "dynamic": True}, "max_growth": "24MiB"},
     }
