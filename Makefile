@@ -7,12 +7,13 @@ STACKS := $(VENV)-stacks
 CARD := .venv-card
 CARD_TORCH := torch==2.14.1
 ON_CARD := tests/gpu/stand_in/run $(CARD)/bin/python
+BIOME := npx --yes @biomejs/biome@2.6.12
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 # A third of the installed source, which the tests hardly import.
 SELDOM_IMPORTED := /(tests?|testing/_internal|pip|debugpy|textual|fontTools|mypyc?|jedi|lexers|sympy/(physics|stats))/
 
-.PHONY: setup demo test test-gpu test-card test-browser test-hub test-loggers test-libraries lint score recordings bench bench-gpu \
-	bench-card bench-tab bench-compile bench-restarts bench-stacks private-names quick
+.PHONY: setup demo test test-gpu test-card test-browser test-hub test-loggers test-libraries lint lint-js score recordings \
+	bench bench-gpu bench-card bench-tab bench-compile bench-restarts bench-stacks private-names quick
 
 setup: $(READY)
 
@@ -51,7 +52,6 @@ test-card:
 
 # Needs Chromium or Chrome, on PATH or named by CHROMIUM.
 test-browser: $(READY)
-	$(BIN)/pip install --quiet 'playwright>=1.50,<2'
 	$(BIN)/pytest -q -m browser
 
 # Downloads distilgpt2. Naming torch keeps pip from replacing it.
@@ -73,6 +73,10 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Needs Node.js. `$(BIOME) check --write` mends what it can.
+lint-js:
+	$(BIOME) ci --error-on-warnings
 
 score: $(READY)
 	$(BIN)/python benchmarks/scenarios/score.py
@@ -134,7 +138,6 @@ bench-card:
 
 # Needs Chromium, as test-browser does.
 bench-tab: $(READY)
-	$(BIN)/pip install --quiet 'playwright>=1.50,<2'
 	$(BIN)/python -m benchmarks.tab
 
 # torchvision has to be built for the torch that is installed, as with TORCH=torch==2.14.1.

@@ -2,7 +2,7 @@
 
     python benchmarks/report.py [--steps 1000000]
 
-The logs are written through RunLog, with the curves of a GPU run. Fast steps are reduced to window maxima. A step that
+The logs are written through RunLog, with the curves of a GPU run. Fast steps are thinned out in windows. A step that
 is slower than a second keeps its own point, so that log is the largest there can be.
 """
 
@@ -52,6 +52,7 @@ def write_log(folder: Path, steps: int, *, is_slow: bool) -> set[tuple[str, int,
         if step == steps // 2:
             diagnosis = Diagnosis("retained_tensors", "cpu", "model.kept", "train.py:1", 1024.0, 10**7, "clear it")
             card = Card("host memory is leaking 1 KiB a step.")
+            log.add_card(step, card.text)
             log.add_event(LoggedEvent("leak", step, 0, card.text, diagnosis, card=card, verdict="leak"))
         if is_slow:
             with log._lock:

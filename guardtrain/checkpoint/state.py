@@ -18,17 +18,20 @@ class GuardState:
         job: The job's name.
         saved: The checkpoints that the guard wrote for the job.
         compile_state: The rungs that the job has settled on, with the versions that they depend on.
+        attempt: The name, in the log, of the stage that this is the state of.
     """
 
     job: str = field(default_factory=new_name)
     saved: tuple[str, ...] = ()
     compile_state: dict[str, Any] | None = None
+    attempt: str | None = None
 
     def as_plain_data(self) -> dict[str, Any]:
         """Return the state as a checkpoint keeps it."""
         return {
             "format": STATE_FORMAT,
             "job": self.job,
+            "attempt": self.attempt,
             "saved": list(self.saved),
             COMPILE_STATE_KEY: self.compile_state,
         }
@@ -53,7 +56,10 @@ def read_state(stored: object) -> GuardState:
     compile_state = stored.get(COMPILE_STATE_KEY)
     if compile_state is not None and not _is_compile_state(compile_state):
         raise _malformed(COMPILE_STATE_KEY, compile_state)
-    return GuardState(job, tuple(saved), compile_state)
+    attempt = stored.get("attempt")
+    if not isinstance(attempt, str | None):
+        raise _malformed("attempt", attempt)
+    return GuardState(job, tuple(saved), compile_state, attempt)
 
 
 def _malformed(key: str, value: object) -> ValueError:

@@ -24,9 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--all", action="store_true", help="every run under PATH, as a table or a JSON list")
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
     parser.add_argument("--html", metavar="FILE", help="also write TensorBoard's Memory tab as one file")
-    parser.add_argument(
-        "--check", action="store_true", help="exit with 1 if there is a leak, unless it has levelled off"
-    )
+    parser.add_argument("--check", action="store_true", help="exit with 1 if a leak stands, or memory ended the job")
     parser.epilog = "The exit status is 2 if there is no run to tell of."
 
 
@@ -37,7 +35,7 @@ def run(arguments: argparse.Namespace) -> int:
 
     _check_paths(arguments)
     try:
-        runs = find_runs(arguments.path)
+        runs = find_runs(arguments.path, of_all=arguments.all)
         text = _as_text(runs, arguments)
         if arguments.html is not None:
             _write_page(arguments.html, _as_page(runs, text, of_all=arguments.all))
@@ -46,9 +44,9 @@ def run(arguments: argparse.Namespace) -> int:
     except OSError as error:
         raise CommandError(f"{arguments.path} cannot be read: {error}") from None
     _print(text)
-    if arguments.all:
-        for why in runs.unread:
-            print(f"guardtrain report: {terminal_text(why)}", file=sys.stderr)
+    if arguments.all and arguments.json:
+        for log in runs.unread:
+            print(f"guardtrain report: {terminal_text(log.why)}", file=sys.stderr)
     return _status_of_check(runs, of_all=arguments.all) if arguments.check else 0
 
 
@@ -60,12 +58,12 @@ def _check_paths(arguments: argparse.Namespace) -> None:
 
 
 def _as_text(runs: "Runs", arguments: argparse.Namespace) -> str:
-    from guardtrain.report import printout
+    from guardtrain.report import printout, table
 
     if arguments.all and arguments.json:
         return json.dumps([printout.as_data(summary) for summary in runs.read_all()], indent=2)
     if arguments.all:
-        return printout.as_table(runs.read_all())
+        return table.as_text([*map(table.row_of, runs.read_all()), *map(table.row_of_unreadable, runs.unread)])
     if arguments.json:
         return json.dumps(printout.as_data(runs.newest()), indent=2)
     return printout.as_text(runs.newest())
@@ -75,13 +73,15 @@ def _as_page(runs: "Runs", text: str, *, of_all: bool) -> str:
     from guardtrain.report.tab.page import as_html
 
     if of_all:
-        return as_html(runs.read_all(), len(runs.found), text)
+        return as_html(runs.read_all(), len(runs.found), text, runs.unread)
     return as_html([runs.newest()], 1, text)
 
 
 def _status_of_check(runs: "Runs", *, of_all: bool) -> int:
-    checked = runs.found if of_all else runs.found[:1]
-    if any(summary.leaks for summary in checked):
+    from guardtrain.report.headline import passes_check
+
+    checked = runs.read_all() if of_all else [runs.newest()]
+    if not all(map(passes_check, checked)):
         return 1
     return 2 if of_all and runs.unread else 0
 

@@ -11,6 +11,7 @@ from guardtrain.engine.training_loop import TrainingLoop
 from guardtrain.events import Event, Results
 from guardtrain.log.format.logged_event import LoggedEvent
 from guardtrain.log.write.run_log import RunLog
+from guardtrain.log.write.series_buffer import SeriesBuffer
 from guardtrain.patching import lookup
 from guardtrain.supervisor.client import SupervisorClient
 
@@ -22,6 +23,7 @@ class EventLog:
         step: The step at which an event is recorded.
         faults: The faults of this run, each of which gets a notice.
         log: None on a rank that keeps no log.
+        series: What takes this rank's curves: its log, or the parcels for rank 0's. None if nothing does.
         supervisor: None unless the job is under `guardtrain run`.
         unshared: This rank's events that have not been sent to rank 0 yet.
     """
@@ -30,6 +32,7 @@ class EventLog:
         self.step = loop.first_step
         self.faults = Faults(self._tell_of_fault)
         self.log: RunLog | None = None
+        self.series: SeriesBuffer | None = None
         self.supervisor: SupervisorClient | None = None
         self.unshared: list[LoggedEvent] = []
         # The loop is not kept: this object and its faults form a cycle, which would keep the model until a collection.
@@ -45,6 +48,7 @@ class EventLog:
     def open(self) -> None:
         """Open this rank's log, if it is to have one."""
         self.log = self.faults.isolate(Feature.LOG, self._open_log)
+        self.series = self.log
 
     def close(self) -> None:
         """Close the log."""
@@ -70,6 +74,7 @@ class EventLog:
             card=message.card,
             verdict=message.verdict,
             device=message.diagnosis.device if message.diagnosis else message.device,
+            batch=self.series.validation_batch if self.series else None,
         )
         self.adopt(logged)
         if self.supervisor is not None:
@@ -96,6 +101,11 @@ class EventLog:
         """Call a method of the log, if there is a log."""
         if self.log is not None:
             self.faults.isolate(Feature.LOG, method, self.log, *args, **kwargs)
+
+    def write_series(self, action: Callable[[SeriesBuffer], None]) -> None:
+        """Give the action what takes this rank's curves, if anything does."""
+        if self.series is not None:
+            self.faults.isolate(Feature.LOG, action, self.series)
 
     def write_start(self, **fields: object) -> None:
         """Log the run's start, and then the events so far. A reader would take earlier ones for another run's."""

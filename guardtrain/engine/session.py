@@ -63,6 +63,7 @@ from guardtrain.engine.publish.series_log import SeriesLog
 from guardtrain.engine.stopping import Stopper
 from guardtrain.engine.training_loop import Due, TrainingLoop
 from guardtrain.events import MemoryLimitReached, Results
+from guardtrain.log.write.relayed_log import RelayedLog
 from guardtrain.policy.controller import Controller
 from guardtrain.policy.observations import ValidationProgress
 from guardtrain.policy.reading_forward import ReadingForward
@@ -96,9 +97,12 @@ class Session:
             self.faults = self._events.faults
             if loop.keeps_log and options.tracks:
                 self._events.open()
+            elif loop.has_peers and options.tracks:
+                self._events.series = RelayedLog(loop.rank)
             self._switch_off_unsupported_features()
             resumed_state = self._resumed_state()
-            self._state = resumed_state or GuardState(loop.log_job or new_name())
+            state = resumed_state or GuardState(loop.log_job or new_name())
+            self._state = replace(state, attempt=new_name())
 
             self._observer = Observer(loop, options, self._events)
             cleanup.callback(self._observer.close)
@@ -113,7 +117,7 @@ class Session:
                 self._fallback.ladder.count_earlier_graphs()
 
             self._set_up_decisions()
-            self._set_up_publishing(results, is_resumed=resumed_state is not None)
+            self._set_up_publishing(results, resumed_state)
             self._cleanup = cleanup.pop_all()
             on_failure.pop_all()
         # These two run on every step, and are bound here to save a call.
@@ -190,7 +194,8 @@ class Session:
         ladder = self._fallback.ladder
         self.watches_batches = ladder.is_in_use or self.is_diagnosing
         steps_before_poll = self._ranks.due_at - self._observer.steps_run - 1
-        self._observer.allow_calm_steps(self._controller.calm_bands, steps_before_poll, ladder, self._fallback.times)
+        most_steps = min(steps_before_poll, self._series.most_calm_steps)
+        self._observer.allow_calm_steps(self._controller.calm_bands, most_steps, ladder, self._fallback.times)
 
     def _agree(self) -> Vote | None:
         """Return what the ranks have agreed to do after this step, or None if they have not come to it yet."""
@@ -251,7 +256,7 @@ class Session:
     def end_validation_batch(self, progress: Callable[[], ValidationProgress]) -> bool:
         """Read after a batch of a fit's validation, and perhaps save. Return whether to `stop_in_validation`."""
         needs_look = self._observer.end_validation_batch()
-        self._series.add_validation_batch()
+        self._publisher.record_validation_batch()
         if not needs_look:
             return False
         self._decisions.decide("validation_batch", validation=progress())
@@ -266,7 +271,7 @@ class Session:
     def end_unsaved_batch(self, progress: Callable[[], ValidationProgress]) -> None:
         """Read after a batch of a fit's validation at which nothing may be saved, as in a sanity check."""
         needs_look = self._observer.end_validation_batch()
-        self._series.add_validation_batch()
+        self._publisher.record_validation_batch()
         if needs_look and self._options.spill:
             self._decisions.decide("sanity_batch", validation=progress())
             self._series.note_spilled()
@@ -327,7 +332,7 @@ class Session:
     def state(self) -> dict[str, Any]:
         """Return what a checkpoint keeps of the guard."""
         saved = tuple(self._saves.store.saved)
-        return GuardState(self._state.job, saved, self._fallback.compile_state()).as_plain_data()
+        return replace(self._state, saved=saved, compile_state=self._fallback.compile_state()).as_plain_data()
 
     # What an integration may ask at any time
 
@@ -435,7 +440,7 @@ class Session:
             Feature.SPILLING: bool(options.spill),
             Feature.RANKS: self._loop.has_peers,
             Feature.CHECKPOINT_SIZE: options.intervenes and self._loop.checkpoints.writer is not None,
-            Feature.CONTENTS: self._events.log is not None,
+            Feature.CONTENTS: self._events.series is not None,
         }
         self._events.require(feature for feature in is_used if is_used[feature])
         if self.faults.is_off(Feature.COMPILING):  # or the results would name a rung that never ran
@@ -518,7 +523,7 @@ class Session:
             events=self._events,
         )
 
-    def _set_up_publishing(self, results: Results, *, is_resumed: bool) -> None:
+    def _set_up_publishing(self, results: Results, resumed: GuardState | None) -> None:
         """Build what keeps the results and the log, and record the run's start."""
         self._series = SeriesLog(self._loop, self._observer, self._controller, self._events)
         self._publisher = Publisher(
@@ -531,6 +536,6 @@ class Session:
             events=self._events,
             series=self._series,
         )
-        self._publisher.record_start(job=self._state.job, resumed=is_resumed, diagnosing=self._options.intervenes)
+        self._publisher.record_start(self._state, resumed=resumed, diagnosing=self._options.intervenes)
         for text in self._loop.notices:
             self._events.emit(notice(text, on_all_ranks=True))

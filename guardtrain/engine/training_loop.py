@@ -37,6 +37,8 @@ class TrainingLoop:
         saved_state: The guard's state from the checkpoint that the run resumes, as it was stored.
         recycle: Replaces the DataLoader workers, and tells whether the new ones continue their random streams.
         fit_name: The name of the fit's record, if it has a record.
+        resumes_itself: Whether the job carries on that record by itself, so that its name tells each of its restarts.
+        is_branch: Whether it is known to be another experiment than the fit whose checkpoint it starts from.
         log_job: The job's name in the log and in checkpoints, unless the `saved_state` has one.
         is_only_watched: Whether the program knows nothing of the guard, which thus cannot save it. Each rank is then
             watched alone, and has a log of its own within the folder of `checkpoints`.
@@ -58,6 +60,8 @@ class TrainingLoop:
     can_recycle: Callable[[], bool] = lambda: False
     recycle: Callable[[], bool] = lambda: False
     fit_name: str | None = None
+    resumes_itself: bool = False
+    is_branch: bool = False
     log_job: str | None = None
     is_only_watched: bool = False
 

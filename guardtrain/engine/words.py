@@ -177,10 +177,17 @@ def _growth_message(
     kind: Kind, account: Account, verb: str, outlook: str | None, level: int, *, verdict: LoggedVerdict | None = None
 ) -> Message:
     spec = BY_NAME[account.resource]
-    so_far = f" (+{spec.format(account.grown)} since step {account.first_step:,})" if account.grown else ""
-    headline = f"{_title(account)} {verb} {spec.format(account.finding.rate)} a step{so_far}."
+    headline = f"{_title(account)} {verb} {spec.format(account.finding.rate)} a step{_gain_so_far(account)}."
     card = Card.of(headline, finding_rows(account.finding, outlook))
     return Message(kind, card, diagnosis_of(account), level=level, verdict=verdict)
+
+
+def _gain_so_far(account: Account) -> str:
+    """Say what the curve has gained. Only that is measured, and not each finding's part of it."""
+    if not account.grown:
+        return ""
+    gain = f"+{BY_NAME[account.resource].format(account.grown)} since step {account.first_step:,}"
+    return f" ({gain})" if account.findings == 1 else f" (one of {account.findings} causes, together {gain})"
 
 
 def _title(account: Account) -> str:

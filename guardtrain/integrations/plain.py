@@ -188,6 +188,7 @@ class Guard(ShowsResults):
             local_ranks=int(os.environ.get("LOCAL_WORLD_SIZE", 1)),
             saved_state=record.state.as_plain_data() if record and record.state.saved else None,
             fit_name=record.name if record else None,
+            resumes_itself=record is not None,
             log_job=record.name if record else None,
         )
 

@@ -54,6 +54,7 @@ class Reading:
         scope: The name of that scope.
         swing: What a step or a validation run needs on top of `level`, for a moment.
         sharers: The number of ranks that draw on the same limit.
+        sharers_level: What the other such ranks hold themselves, without their workers, if that can be read.
         own: The part of `level` that this process is seen to hold, if other jobs' use shows in it too.
         peak: The highest level since the step before, or 0 if that was not seen.
         gathered: What the validation run that is under way has gained after its first batch.
@@ -81,6 +82,7 @@ class Reading:
     other_limit: OtherLimit | None = None
     spilled: float = 0.0
     steps_that_fit: StepsThatFit | None = None
+    sharers_level: float | None = None
 
     @property
     def limit(self) -> float:

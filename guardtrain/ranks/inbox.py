@@ -7,7 +7,7 @@ from guardtrain.ranks.store import Store, append_line, read
 
 
 class Inbox:
-    """One rank's access to rank 0's inbox, which holds items, points of the ranks' curves, and a request for a save.
+    """One rank's access to rank 0's inbox, which holds items, parcels of the ranks' series, and a request for a save.
 
     Each item has a key of its own, which an index lists. Whoever deletes that key, rank 0 or the sender, has to log the
     item. So it is logged once, even if the sender takes it back just as rank 0 reads it.
@@ -17,7 +17,7 @@ class Inbox:
         self._store = store
         self._rank = rank
         self.index_key = f"{name}/inbox"
-        self.levels_key = f"{name}/levels"
+        self.parcels_key = f"{name}/parcels"
         self._request_key = f"{name}/inbox/request"
         self._closed_key = f"{name}/inbox/closed"
         self._sent = 0
@@ -55,13 +55,13 @@ class Inbox:
         """Tell whether rank 0 has closed the inbox."""
         return bool(self._store.ask("check", self._closed_key))
 
-    def leave_level(self, level: object) -> None:
-        """Send a point of this rank's curve, which is too small to need a key of its own."""
-        append_line(self._store, self.levels_key, level)
+    def leave_parcel(self, parcel: object) -> None:
+        """Send a parcel of this rank's series. Nobody takes it back, so it needs no key of its own."""
+        append_line(self._store, self.parcels_key, parcel)
 
-    def take_levels(self) -> list[Any]:
-        """Take the points of the ranks' curves that have come, on rank 0."""
-        return self._take_lines(self.levels_key)
+    def take_parcels(self) -> list[Any]:
+        """Take the parcels that have come, on rank 0."""
+        return self._take_lines(self.parcels_key)
 
     def leave_save_request(self, request: object) -> None:
         """Ask rank 0 for a checkpoint, once the agreement has ended. One save serves all, so only the last is kept."""

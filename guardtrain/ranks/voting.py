@@ -191,7 +191,7 @@ class DistributedRanks(Ranks):
             # A launcher ends every rank once one has raised, so after a stop each waits until all logs are closed.
             wait_for(self._polls.last_barrier())
             self.set_awaited(False)
-            for key in (self._node_key, self._joined_key, self.inbox.index_key, self.inbox.levels_key):
+            for key in (self._node_key, self._joined_key, self.inbox.index_key, self.inbox.parcels_key):
                 self._store.ask("delete_key", key)
             wait_for(self._polls.leave())
 

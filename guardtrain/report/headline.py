@@ -51,9 +51,18 @@ def headline_of(summary: RunSummary) -> Headline:
         return Headline(f"{finding.text}. {died}", "bad" if death.is_alarming else finding.tone)
     if death.is_alarming:
         return Headline(died, "bad")
-    if stage.world_size > 1 and stage.series.is_validating:
+    if stage.world_size > 1 and stage.series.is_validating and not _has_validation_of_others(stage):
         return Headline(f"{died} The other ranks' validation is not logged.", "doubtful")
     return Headline(f"{died} The log shows no growth before that.", "doubtful")
+
+
+def passes_check(summary: RunSummary) -> bool:
+    """Tell whether no leak stands, and memory is not seen to have ended the job or any of its attempts."""
+    return not summary.leaks and headline_of(summary).tone != "bad"
+
+
+def _has_validation_of_others(stage: StageLog) -> bool:
+    return any(stage.of_rank(rank).series.last_validation("host") for rank in stage.ranks - {stage.rank})
 
 
 def _finding(summary: RunSummary) -> Headline | None:
@@ -87,7 +96,8 @@ def _growing_in_validation(stage: StageLog) -> Headline | None:
     if level is None or level.rise is None or level.rise.unit != "batch":
         return None
     rate = format_size(level.rise.amount * MIB)
-    return Headline(f"{device_title(level.device)} memory is growing {rate} a batch in validation", "doubtful")
+    where = f" on rank {level.rank}" if stage.world_size > 1 else ""
+    return Headline(f"{device_title(level.device)} memory{where} is growing {rate} a batch in validation", "doubtful")
 
 
 def _nothing_found(summary: RunSummary) -> Headline:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from guardtrain.log.format.curves import SPILLED, VALIDATION, Curve, Floats, Steps, devices, main_tag, size_tag
-from guardtrain.log.format.stage_log import Series, StageLog
+from guardtrain.log.format.stage_log import StageLog
 from guardtrain.policy.trend.detector import Detector
 from guardtrain.policy.trend.leaps import Leap, Leaps
 from guardtrain.report.spills import with_spilled
@@ -24,6 +24,7 @@ _SUDDEN_FACTOR = 3.0  # a last jump that is this many times the usual gain says 
 _WARM_UP_POINTS = 10  # a job takes its memory in stairs as it starts
 _FEWEST_NOISE_POINTS = 16  # in a shorter curve, the moves are the warm-up or the growth itself
 _MOST_NOISE_POINTS = 256  # only the noise near the curve's end matters
+_EVEN_POINTS = 2000  # a curve that has been thinned out is judged by at least so many
 _NOISE_FACTOR = 6.0  # noise seldom moves a point by more than this many times its median move
 _CLEAR_RISE_FACTOR = 4.0  # a rise of this many times the noise is looked for first, since its rate is truer
 _RANKS_LOOKED_AT = 8  # only the ranks with the most memory can be near a limit
@@ -72,15 +73,14 @@ class LastLevel:
 def last_level(stage: StageLog) -> LastLevel | None:
     """Return the level that most likely ended a stage: an alarming one first, and then the nearest to its limit."""
     levels: list[LastLevel] = []
+    ranks = [stage.of_rank(rank) for rank in sorted(stage.ranks)]
     for device in devices(stage.series.curves):
-        own = _level_of_rank_0(stage, device)
-        if own is not None:
-            levels.append(own)
-        levels += _levels_of_other_ranks(stage.series, device)
+        fullest = sorted(ranks, key=lambda rank: -_last_value(rank.curve(main_tag(device)), default=0.0))
+        levels += filter(None, (_level_of(rank, device) for rank in fullest[:_RANKS_LOOKED_AT]))
     return max(levels, key=lambda level: (level.is_alarming, level.share), default=None)
 
 
-def _level_of_rank_0(stage: StageLog, device: str) -> LastLevel | None:
+def _level_of(stage: StageLog, device: str) -> LastLevel | None:
     series = stage.series
     whole = stage.curve(main_tag(device))
     if not whole:
@@ -96,23 +96,12 @@ def _level_of_rank_0(stage: StageLog, device: str) -> LastLevel | None:
         by_batch = with_spilled(by_batch, spilled_by_batch)
         spilled = _last_value(spilled_by_batch or spilled_by_step, default=0.0)
     rise = rise or _rise_in_validation(by_batch, by_step) or last_rise(by_step.steps, by_step.values, "step")
+    if rise is None and series.is_validating and stage.rank and not by_batch:
+        return None  # its validation has not reached the log, so its level is out of date
     outside_allocator = _last_value(series.curves.get(size_tag(device, "other")), default=0.0)
     limit = _last_value(series.curves.get(size_tag(device, "limit")), default=math.inf)
     level = whole.last.value + outside_allocator
-    return LastLevel(device, rank=0, level=level, limit=limit, rise=rise, spilled=spilled)
-
-
-def _levels_of_other_ranks(series: Series, device: str) -> Iterator[LastLevel]:
-    latest = {rank: rows[-1].level_on(device) for rank, rows in series.ranks.items() if rank != 0}
-    for rank in sorted(latest, key=lambda rank: -latest[rank])[:_RANKS_LOOKED_AT]:
-        curve = series.rank_curve(rank, device)
-        if not curve:
-            continue
-        rise = last_rise(curve.steps, curve.values, "step")
-        if rise is None and series.is_validating:
-            continue  # its validation is not logged, so its level is out of date
-        limit = _last_value(series.rank_limits(rank, device), default=math.inf)
-        yield LastLevel(device, rank=rank, level=curve.last.value, limit=limit, rise=rise)
+    return LastLevel(device, rank=stage.rank, level=level, limit=limit, rise=rise, spilled=spilled)
 
 
 def _last_value(curve: Curve | None, *, default: float) -> float:
@@ -150,6 +139,7 @@ def last_rise(steps: Steps, values: Floats, unit: str) -> LastRise | None:
     """Return how a curve in MiB grows at its end, or None if it does not. `unit` is what `steps` counts."""
     if len(values) < 2:
         return None
+    steps, values = _evenly_spaced(steps, values)
     least_leap = max(LEAST_RISE_MIB, _noise(values))
     rate = _slope_rate(steps, values, least_leap) or _stairs_rate(steps, values, least_leap)
     jump = float(values[-1] - values[-2])
@@ -158,6 +148,16 @@ def last_rise(steps: Steps, values: Floats, unit: str) -> LastRise | None:
     if is_new_height and jump > _SUDDEN_FACTOR * usual_gain:
         return LastRise(jump, None)
     return LastRise(rate, unit) if rate else None
+
+
+def _evenly_spaced(steps: Steps, values: Floats) -> tuple[Steps, Floats]:
+    """Return the curve with equal gaps, as the detector needs. The log keeps few points where a curve is straight."""
+    span = int(steps[-1] - steps[0])
+    if span < len(steps):
+        return steps, values
+    gap = math.ceil(span / max(len(steps), _EVEN_POINTS))
+    even = np.arange(steps[-1], steps[0] - 1, -gap)[::-1]
+    return even, np.interp(even, steps, values)
 
 
 def _noise(values: Floats) -> float:

@@ -2,8 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from guardtrain.log.format.curves import Curve, devices, main_tag, size_tag
-from guardtrain.log.format.stage_log import RankLevel, StageLog
+from guardtrain.log.format.stage_log import StageLog
 
 
 def join(stages: list[StageLog]) -> list[StageLog]:
@@ -29,22 +28,3 @@ def join(stages: list[StageLog]) -> list[StageLog]:
         lowest.other_ranks = others
         joined.update(others)
     return [stage for stage in stages if stage not in joined]
-
-
-def levels_of(stage: StageLog) -> list[RankLevel]:
-    """Return a rank's curves as the rows that it would have sent to rank 0. Its series has to have been read."""
-    curves = stage.series.curves
-    rows = []
-    for device in devices(curves)[:2]:  # the host, and the one kind of device that a rank has
-        limit = _last(curves.get(size_tag(device, "limit"))) - _last(curves.get(size_tag(device, "other")))
-        curve = curves.get(main_tag(device), Curve())
-        for step, level in zip(map(int, curve.steps), map(float, curve.values), strict=True):
-            if device == "host":
-                rows.append(RankLevel(stage.rank, step, host=level, host_limit=limit, device=0, device_limit=0))
-            else:
-                rows.append(RankLevel(stage.rank, step, host=0, host_limit=0, device=level, device_limit=limit))
-    return rows
-
-
-def _last(curve: Curve | None) -> float:
-    return curve.last.value if curve else 0.0

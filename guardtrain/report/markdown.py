@@ -1,9 +1,13 @@
 """The cards and the summary, as Markdown for TensorBoard's Text tab."""
 
+from dataclasses import replace
+
 from guardtrain.common.text import markdown_text, terminal_text
 from guardtrain.log.format.logged_event import LoggedEvent
 from guardtrain.log.read import old_logs
 from guardtrain.report.headline import headline_of
+from guardtrain.report.levels import level_rows
+from guardtrain.report.present import card_of
 from guardtrain.report.summary import RunSummary
 
 CODE_ROWS = ("Held by", "Made at", "Line", "File", "Resume", *old_logs.CODE_ROWS)  # the rows that are set as code
@@ -29,9 +33,10 @@ def at_a_glance(summary: RunSummary) -> str:
     stage = summary.decisive
     events = summary.events
     ending = f"The {markdown_text(stage.kind)} {markdown_text(stage.ending)}."
-    levels = [f"**{name}:** {level}." for name, level in summary.levels]
+    levels = [f"**{name}:** {level}." for name, level in level_rows(summary, summary.rank)]
     blocks = [f"### {markdown_text(headline_of(summary).text)}", " ".join([ending, *levels])]
-    blocks += [event_card(event, shows_rank=stage.world_size > 1) for event in summary.leaks[:_MOST_LEAK_CARDS]]
+    for leak in summary.leaks[:_MOST_LEAK_CARDS]:
+        blocks.append(event_card(replace(leak, card=card_of(leak)), shows_rank=stage.world_size > 1))
     if events:
         items = [
             f"{number}. **{markdown_text(event.kind)}** at step {event.step:,}: {markdown_text(event.card.headline)}"

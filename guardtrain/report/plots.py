@@ -1,6 +1,5 @@
 """Laying out a plot as lines, labels and marks, which `picture` then draws. Positions are pixels from the top left."""
 
-import bisect
 import math
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -143,10 +142,9 @@ def _lay_out(summary: RunSummary, device: str, size: Size, events: dict[int, Log
     plot.labels.append(PlotLabel((12, _TITLE_Y), f"{device_title(device)} (MiB)", INK, "start"))
     _add_grid(plot, axes)
     _add_curves(plot, axes, curves)
-    main = sorted(point for piece in summary.curves(main_tag(device)) for point in piece.points)
     for number, event in events.items():
-        latest = bisect.bisect_right(main, (event.step, math.inf)) - 1
-        _, level = main[max(0, latest)]
+        stage = next(stage for stage in summary.main_stages if event in stage.events)
+        level = stage.level_at(event, device) or axes.low
         _add_mark(plot, (axes.x(event.step), axes.y(level)), number, event)
     return plot
 

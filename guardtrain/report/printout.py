@@ -1,4 +1,4 @@
-"""What `guardtrain report` prints: a run as text or as JSON, and a table of runs. The Memory tab shares the words."""
+"""What `guardtrain report` prints: a run as text or as JSON. The Memory tab shares the words."""
 
 import math
 import os
@@ -8,17 +8,15 @@ from datetime import datetime
 from itertools import groupby
 from typing import Any
 
-import numpy as np
-
-from guardtrain.common.cards import Card, about, format_duration
-from guardtrain.common.sizes import MIB, format_size
+from guardtrain.common.cards import Card, format_duration
+from guardtrain.common.sizes import format_size
 from guardtrain.common.text import terminal_text
 from guardtrain.events import Diagnosis, Event
-from guardtrain.log.format.curves import SPILLED, Curve, main_tag
 from guardtrain.log.format.logged_event import LoggedEvent
 from guardtrain.log.format.stage_log import StageLog
-from guardtrain.report.headline import Headline, headline_of
-from guardtrain.report.spills import with_spilled
+from guardtrain.report.headline import headline_of, passes_check
+from guardtrain.report.levels import level_rows, ranks_worst_first
+from guardtrain.report.present import card_of, forecast_of
 from guardtrain.report.summary import RunSummary
 
 REPORT_FORMAT = 1
@@ -26,7 +24,10 @@ REPORT_FORMAT = 1
 
 def as_text(summary: RunSummary) -> str:
     """Return the report on one run: its headline, its stages and levels, its diagnoses and its events."""
-    rows = [("Run", _short_path(summary.decisive.folder)), *stage_rows(summary), *summary.levels]
+    forecast = forecast_of(summary.decisive)
+    rows = [("Outlook", forecast.text)] if forecast else []
+    rows += [("Run", short_path(summary.decisive.folder)), *stage_rows(summary)]
+    rows += level_rows(summary, ranks_worst_first(summary)[0])
     rows += [("Note", note) for note in summary.notes]
     blocks = [Card.of(headline_of(summary).text, rows).text]
     if diagnoses := summary.diagnoses:
@@ -41,7 +42,7 @@ def stage_rows(summary: RunSummary) -> list[tuple[str, str]]:
     rows = []
     for stage in summary.stages:
         name = "Resumed" if stage.is_fit and stage.resumed else stage.kind.capitalize()
-        where = "" if stage.folder == summary.decisive.folder else f" in {_short_path(stage.folder)}"
+        where = "" if stage.folder == summary.decisive.folder else f" in {short_path(stage.folder)}"
         ranks = f" on {stage.world_size} ranks" if stage.world_size > 1 else ""
         rows.append((name, f"from step {stage.first_step:,}{ranks}{where}; {stage.ending} ({_period(stage)})"))
     return rows
@@ -50,14 +51,10 @@ def stage_rows(summary: RunSummary) -> list[tuple[str, str]]:
 def diagnosis_card(diagnosis: Diagnosis) -> Card:
     where = "host" if diagnosis.device == "cpu" else diagnosis.device
     rate = f", {format_size(diagnosis.bytes_per_step)} a step" if diagnosis.bytes_per_step else ""
-    outlook = None
-    if diagnosis.steps_left is not None:
-        outlook = f"{about(diagnosis.steps_left)} steps to the limit, when diagnosed"
     rows = [
         ("Held by", diagnosis.holder),
         ("Line", diagnosis.location),
         ("File", diagnosis.path),
-        ("Outlook", outlook),
         ("Fix", diagnosis.advice),
     ]
     return Card.of(f"{diagnosis.cause} in {where} memory{rate}", rows)
@@ -91,7 +88,7 @@ def event_place(stage: StageLog, event: Event) -> str:
 
 def _brief(event: LoggedEvent) -> str:
     # The rows of a growth are repeated by its leak or its diagnosis.
-    rows = () if event.kind == "growth" else event.card.rows
+    rows = () if event.kind == "growth" else card_of(event).rows
     return Card(f"{event.kind}: {event.card.headline}", rows).text
 
 
@@ -103,6 +100,7 @@ def _section(title: str, items: list[str]) -> str:
 def as_data(summary: RunSummary) -> dict[str, Any]:
     """Return the report on one run as the plain data of `--json`. docs/reference/report.md describes its keys."""
     decisive = summary.decisive
+    forecast = forecast_of(decisive)
     curves = _curve_figures(summary)
     for evaluation in summary.evaluations:
         for tag, figures in _curve_figures(evaluation).items():
@@ -111,6 +109,8 @@ def as_data(summary: RunSummary) -> dict[str, Any]:
         "format": REPORT_FORMAT,
         "run": decisive.folder,
         "verdict": headline_of(summary).text,
+        "passes_check": passes_check(summary),
+        "forecast": forecast._asdict() if forecast else None,
         "ended": decisive.ended,
         "alive": decisive.alive,
         "phase": decisive.phase,
@@ -156,65 +156,7 @@ def _curve_figures(summary: RunSummary) -> dict[str, dict[str, float]]:
     return figures
 
 
-def as_table(summaries: Iterable[RunSummary]) -> str:
-    """Return the table of `--all`, with a line for each run."""
-    rows = [table_row(summary, headline_of(summary)) for summary in summaries]
-    lines = [list(rows[0])]
-    lines += [[terminal_text(cell).replace("\n", "\\n") for cell in row.values()] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-
-
-def table_row(summary: RunSummary, headline: Headline, folder: str | None = None) -> dict[str, str]:
-    """Return the cells of a run's line among all runs, by column. `folder` replaces the path of the run's folder."""
-    decisive = summary.decisive
-    name = folder or _short_path(decisive.folder)
-    if decisive.name:
-        name += f" ({decisive.name})"
-    figures = [_peak_and_growth(summary, device) for device in summary.devices]
-    return {
-        "Run": name,
-        "Started": _clock_time(summary.stages[0].first_time),
-        "State": decisive.state,
-        "Step": f"{summary.main_stages[-1].last_step:,}",
-        "Peak": ", ".join(peak for peak, _ in figures),
-        "Growth": ", ".join(growth for _, growth in figures),
-        "Verdict": headline.text,
-    }
-
-
-def _peak_and_growth(summary: RunSummary, device: str) -> tuple[str, str]:
-    """Return the worst rank's peak and growth in words. A device's figures follow its name."""
-    curves: list[tuple[int, Curve]] = []
-    growing: list[Curve] = []
-    for stages in (summary, *summary.evaluations):
-        if by_rank := stages.by_rank(device):
-            worst_rank = next(iter(by_rank))
-            curves += [(worst_rank, curve) for curve in by_rank[worst_rank]]
-            growing += by_rank[worst_rank] if worst_rank or device != "host" else _had_nothing_been_spilled(stages)
-    peak, peak_rank = max((curve.peak.value, rank) for rank, curve in curves)
-    growth = max(map(_net_growth, growing))
-    name = "" if device == "host" else f"{device} "
-    on_rank = f" (rank {peak_rank})" if summary.decisive.world_size > 1 else ""
-    grown = f"+{format_size(growth * MIB)}" if growth >= 1 else "none"
-    return name + format_size(peak * MIB) + on_rank, name + grown
-
-
-def _had_nothing_been_spilled(summary: RunSummary) -> list[Curve]:
-    curves = (with_spilled(stage.curve(main_tag("host")), stage.curve(SPILLED)) for stage in summary.main_stages)
-    return [curve for curve in curves if curve]
-
-
-def _net_growth(curve: Curve) -> float:
-    """Return the lowest value of the last tenth of the steps, less that of the second, which is past the warm-up."""
-    first = curve.first.step
-    span = curve.last.step - first
-    second, third, last = np.searchsorted(curve.steps, [first + span * share for share in (0.1, 0.2, 0.9)])
-    second_tenth = curve.values[second : max(second + 1, third)]
-    return float(curve.values[last:].min() - second_tenth.min())
-
-
-def _short_path(folder: str) -> str:
+def short_path(folder: str) -> str:
     """Return a folder's path relative to the working folder, if it lies within that."""
     inside = os.path.join(os.getcwd(), "").replace(os.sep, "/")
     return (folder + "/").removeprefix(inside).rstrip("/") or "."
@@ -222,11 +164,12 @@ def _short_path(folder: str) -> str:
 
 def _period(stage: StageLog) -> str:
     seconds = stage.last_time - stage.first_time
-    until = f"until {_clock_time(stage.last_time)}"
+    until = f"until {clock_time(stage.last_time)}"
     return f"{format_duration(seconds)}, {until}" if math.isfinite(seconds) else until
 
 
-def _clock_time(seconds: float) -> str:
+def clock_time(seconds: float) -> str:
+    """Write a time as this machine's clock shows it."""
     try:
         return datetime.fromtimestamp(seconds).strftime("%Y-%m-%d %H:%M:%S")
     except (OverflowError, ValueError, OSError):

@@ -1,13 +1,14 @@
 """The runs under a path: which stages make up each run, and reading their summaries back."""
 
 import posixpath
-from collections import defaultdict
 from collections.abc import Iterator
 
+from guardtrain.common.cards import format_count
 from guardtrain.log.format import event_files
 from guardtrain.log.format.stage_log import StageLog
-from guardtrain.log.read.index import Index
+from guardtrain.log.read.index import Index, Unreadable
 from guardtrain.report import lone_ranks
+from guardtrain.report.jobs import jobs_of
 from guardtrain.report.summary import RunSummary
 
 
@@ -15,15 +16,16 @@ class NoRun(Exception):
     """There is no run to tell of. The message says why."""
 
 
-def find_runs(path: str) -> "Runs":
+def find_runs(path: str, *, of_all: bool = False) -> "Runs":
     """Find the runs at a path.
 
     Raises:
-        NoRun: If there is none, or the newest cannot be read.
+        NoRun: If there is none, or the newest cannot be read and not all are asked for.
     """
     runs = Runs(path)
     runs.refresh()
-    runs.check()
+    if not (of_all and runs.found):
+        runs.check()
     return runs
 
 
@@ -47,6 +49,7 @@ class Runs:
         self._inside: dict[str, int] = {}  # the size of each event file at the path
         self._searched_beside: set[str] = set()  # the folders above the path that are searched for earlier fits
         self._begun: set[str] = set()  # the jobs whose first fit was found
+        self._timed: dict[StageLog, int] = {}  # the size of each stage when its last time was looked up
         self.found: list[RunSummary] = []
 
     @property
@@ -54,9 +57,9 @@ class Runs:
         return self._index.address_of(self._root)
 
     @property
-    def unread(self) -> list[str]:
-        """The reasons why `found` may lack some runs."""
-        return [why for path, why in self._index.unread.items() if path in self._inside]
+    def unread(self) -> list[Unreadable]:
+        """The logs at the path that cannot be read, and whose runs `found` thus lacks."""
+        return [log for path, log in self._index.unread.items() if path in self._inside]
 
     def refresh(self) -> None:
         """Bring `found` up to date with the files."""
@@ -86,11 +89,8 @@ class Runs:
 
     def read(self, summary: RunSummary) -> RunSummary:
         """Bring a run's series and its stages' `alive` up to date, and return the run."""
-        for stage in summary.stages:
+        for stage in summary.stages_of_all_ranks:
             self._index.read_series(stage)
-            for other in stage.other_ranks:
-                self._index.read_series(other)
-                stage.series.ranks[other.rank] = lone_ranks.levels_of(other)
         self.check_life(summary)
         return summary
 
@@ -103,6 +103,8 @@ class Runs:
             notes.append(f"This is the newest of {len(self.found):,} runs in {self._path}.")
         if leaking:
             notes.append(f"{leaking:,} other {'run has' if leaking == 1 else 'runs have'} a leak; --all lists them.")
+        if self.unread:
+            notes.append(f"{format_count(len(self.unread), 'log')} in {self._path} cannot be read; --all says why.")
         return self.read(RunSummary(newest.stages, notes + newest.notes))
 
     def read_all(self) -> Iterator[RunSummary]:
@@ -120,6 +122,8 @@ class Runs:
                 stage.alive = stage.author.is_alive(stage.last_time)
             else:
                 stage.alive = False
+            for other in stage.other_ranks:
+                other.alive = stage.alive and other.ended == "unfinished"
 
     def forget(self, summary: RunSummary) -> None:
         """Give back the memory of a run's series."""
@@ -146,7 +150,7 @@ class Runs:
         stages = lone_ranks.join(sorted(self._index.stages, key=lambda stage: stage.first_time))
         asked_for = {self._root} if self._root in self._inside else set(self._inside)
         jobs = []
-        for job in _jobs(stages):
+        for job in jobs_of(stages, self._last_time):
             # What came later, beside the path, is not what was asked for.
             while job and asked_for.isdisjoint(self._index.files_of(job[-1])):
                 job.pop()
@@ -155,6 +159,17 @@ class Runs:
         jobs.sort(key=lambda job: -job[-1].first_time)
         self._begun = {stage.job for stage in stages if stage.is_fit and not stage.resumed}
         self.found = [RunSummary(job, self._notes_on(job)) for job in jobs]
+
+    def _last_time(self, stage: StageLog) -> float:
+        """Return when a stage last wrote. Only its curves tell that of one that has no end."""
+        size = self._index.size_of(stage)
+        if stage.ended == "unfinished" and self._timed.get(stage) != size:
+            self._timed[stage] = size
+            had_series = bool(stage.series.curves)
+            self._index.read_series(stage)
+            if not had_series:
+                self._index.forget_series(stage)
+        return stage.last_time
 
     def _has_resumed_run_in(self, parent: str) -> bool:
         """Tell whether a run whose beginning was not found starts in a folder directly under `parent`."""
@@ -184,52 +199,9 @@ class Runs:
             "TensorBoardLogger's folder, or else the guard's dirpath (default_root_dir/guardtrain, unless you set it)."
         )
         notes = [note for in_folder in self._index.notes.values() for note in in_folder]
+        notes = [log.why for log in self.unread] + notes
         return f"{message} {notes[0]}" if notes else message
 
 
 def _without_protocol(folder: str) -> str:
     return event_files.locate(folder)[1] if "://" in folder else folder
-
-
-def _jobs(stages: list[StageLog]) -> Iterator[list[StageLog]]:
-    """Yield each job's fits, with the evaluations that follow its last fit. Any other evaluation stands alone."""
-    followers = _evaluations_by_fit(stages)
-    for fits in _restart_chains(stages):
-        yield fits + followers.pop(fits[-1], [])
-    for evaluations in followers.values():
-        for evaluation in evaluations:
-            yield [evaluation]
-
-
-def _restart_chains(stages: list[StageLog]) -> list[list[StageLog]]:
-    """Group the fits into chains, in which each fit resumes the one before."""
-    by_job: dict[object, list[list[StageLog]]] = defaultdict(list)
-    for stage in stages:
-        if not stage.is_fit:
-            continue
-        chains = by_job[stage.job or stage]
-        if not chains or _branches_off(stage, chains[-1][-1]):
-            chains.append([])
-        chains[-1].append(stage)
-    return [chain for chains in by_job.values() for chain in chains]
-
-
-def _branches_off(fit: StageLog, before: StageLog) -> bool:
-    """Tell whether a fit repeats a finished one's steps, which makes it another experiment from the same checkpoint."""
-    return before.ended == "finished" and fit.first_step < before.last_step
-
-
-def _evaluations_by_fit(stages: list[StageLog]) -> dict[StageLog | None, list[StageLog]]:
-    """Sort each evaluation under the last fit before it in its folder or its process, or else under None."""
-    followers: dict[StageLog | None, list[StageLog]] = defaultdict(list)
-    last_fit_in: dict[tuple[str, str], StageLog] = {}
-    for stage in stages:
-        places = [("folder", stage.folder)]
-        if stage.process:
-            places.append(("process", stage.process))
-        if stage.is_fit:
-            last_fit_in |= dict.fromkeys(places, stage)
-        else:
-            fits = [last_fit_in[place] for place in places if place in last_fit_in]
-            followers[max(fits, key=lambda fit: fit.first_time, default=None)].append(stage)
-    return followers

@@ -3,7 +3,7 @@
 import numpy as np
 
 from guardtrain.log.format.curves import SPILLED, VALIDATION, Curve, Floats, Steps
-from guardtrain.log.format.stage_log import Series
+from guardtrain.log.format.series import Series
 
 
 def most_spilled(series: Series) -> float:

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from guardtrain.common.sizes import MIB, format_size
 from guardtrain.events import Diagnosis
-from guardtrain.log.format.curves import Curve, CurvePoint, device_title, devices, main_tag, size_tag, worst_rank_tag
+from guardtrain.log.format.curves import Curve, CurvePoint, devices, main_tag
 from guardtrain.log.format.logged_event import LoggedEvent
 from guardtrain.log.format.stage_log import StageLog
 from guardtrain.report import spills
@@ -34,8 +33,17 @@ class RunSummary:
 
     @property
     def rank(self) -> int:
-        """The rank whose curves the stages have. That is 0, unless the path has only other ranks' logs."""
+        """The rank whose curves the stages have."""
         return self.decisive.rank
+
+    @property
+    def ranks(self) -> list[int]:
+        """The ranks that the log has a series of, in order."""
+        return sorted({rank for stage in self.main_stages for rank in stage.ranks})
+
+    def of_rank(self, rank: int) -> "RunSummary":
+        """Return the run with that rank's series in place of the first rank's."""
+        return RunSummary([stage.of_rank(rank) for stage in self.stages], self.notes)
 
     @property
     def evaluations(self) -> list["RunSummary"]:
@@ -94,16 +102,12 @@ class RunSummary:
 
     @property
     def most_spilled(self) -> float:
-        """The most that rank 0 had on disk at once in any stage, in MiB."""
-        return max(spills.most_spilled(stage.series) for stage in self.stages)
+        """The most that any rank had on disk at once in any stage, in MiB."""
+        return max(spills.most_spilled(stage.of_rank(rank).series) for stage in self.stages for rank in stage.ranks)
 
     def by_rank(self, device: str) -> dict[int, list[Curve]]:
         """Return the main curves of each rank that has any. The rank with the highest peak comes first."""
-        curves = {self.rank: self.curves(main_tag(device))}
-        for stage in self.main_stages:
-            for rank in stage.series.ranks.keys() - {self.rank}:
-                if curve := stage.series.rank_curve(rank, device):
-                    curves.setdefault(rank, []).append(curve)
+        curves = {rank: self.of_rank(rank).curves(main_tag(device)) for rank in self.ranks}
         peaks = {rank: max(curve.peak.value for curve in pieces) for rank, pieces in curves.items() if pieces}
         return {rank: curves[rank] for rank in sorted(peaks, key=lambda rank: (-peaks[rank], rank))}
 
@@ -116,34 +120,6 @@ class RunSummary:
     def devices(self) -> list[str]:
         """The host and each kind of device, as far as they have a main curve."""
         return [device for device in devices(self.tags) if self.curves(main_tag(device))]
-
-    @property
-    def levels(self) -> list[tuple[str, str]]:
-        """A row for the host and each device: where memory began, ended and peaked, and its limit. Then any spill."""
-        rows = [(device_title(device), self._describe_levels(device)) for device in self.devices]
-        for evaluation in self.evaluations:
-            for device in evaluation.devices:
-                text = evaluation._describe_levels(device)
-                rows.append((device_title(device), f"in {evaluation.decisive.kind}, {text}"))
-        if self.most_spilled:
-            where = f"on rank {self.rank} " if self.decisive.world_size > 1 else ""
-            rows.append(("Spilled", f"{where}up to {format_size(self.most_spilled * MIB)} was on disk, not in memory"))
-        return rows
-
-    def _describe_levels(self, device: str) -> str:
-        curves = self.curves(main_tag(device))
-        first = format_size(curves[0].first.value * MIB)
-        last = format_size(curves[-1].last.value * MIB)
-        peak = self.peak(main_tag(device))
-        text = f"from {first} to {last}, with a peak of {format_size(peak.value * MIB)} at step {peak.step:,}"
-        if limits := self.curves(size_tag(device, "limit")):
-            text += f"; the limit is {format_size(limits[-1].last.value * MIB)}"
-        worst = self.peak(worst_rank_tag(device)).value
-        if not worst and not self.decisive.other_ranks:
-            return f"on rank {self.rank} {text}" if self.rank else text
-        of_worst_rank = next(iter(self.by_rank(device).values()))
-        worst = max(worst, *(curve.peak.value for curve in of_worst_rank))
-        return f"on rank {self.rank} {text}; the worst rank reached {format_size(worst * MIB)}"
 
 
 def is_confirmed(leak: LoggedEvent) -> bool:

@@ -69,6 +69,7 @@ class HostSensor:
         peak_rss: The highest RSS so far, or 0 if the system does not tell.
         limit: `used` plus the room left in the tightest scope. An unenforced scope counts only until it is passed.
         sharers: The other ranks in that `scope`.
+        sharers_used: Their anonymous memory, or None if there are none or one cannot be read.
         other_bound: The tightest enforced bound, if `scope` is not enforced; or else an unenforced one that is passed.
         ulimits: The limits on mapped memory that are set.
         asks_malloc: Whether `allocated` has malloc's own account to go by.
@@ -106,6 +107,7 @@ class HostSensor:
         self.descriptor_limit = math.inf
         self.scope = self._scopes[-1]
         self.sharers = self._peers
+        self.sharers_used: int | None = None
         self.other_bound: Bound | None = None
 
         self._free_pacer = Pacer(pacing.FREE_SPACE)
@@ -276,6 +278,7 @@ class HostSensor:
         ruling, self.other_bound = _ruling_and_other(bounds, self.used)
         self.scope = ruling.scope
         self.sharers = ruling.sharers
+        self.sharers_used = _anonymous_of(ruling.sharers)
         self.limit = max(self.used, ruling.limit)
         self.descriptor_limit = descriptor_limit()
         self._limit_pacer.end()
@@ -292,6 +295,11 @@ class HostSensor:
             size = peer.anonymous()
             total += size + self.workers if size else self.used
         return total
+
+
+def _anonymous_of(peers: list[Peer]) -> int | None:
+    sizes = [peer.anonymous() for peer in peers]
+    return sum(filter(None, sizes)) if sizes and None not in sizes else None
 
 
 def _ruling_and_other(bounds: list[Bound], used: int) -> tuple[Bound, Bound | None]:

@@ -72,7 +72,7 @@ CHECKPOINT_SIZE = Rule(large_move=0, large_share=1 / 8)
 DIAGNOSES = Rule(large_move=0)
 # The sizes of the holders that have been named, on both sides of a validation run or an epoch's end.
 HOLDERS = Rule(can_be_busy=True)
-# What the memory consists of, as `RecordSpacing` allows. At a new height it gets the busy budget.
+# What the memory consists of, as `RecordSpacing` allows. After a large move it gets the busy budget.
 CONTENTS = Rule(is_for_log=True)
 # The free space that malloc keeps, as a part of the contents. Gauge: anonymous memory, against itself.
 FREE_SPACE = Rule(large_move=4 * MIB, large_share=0.02, is_for_log=True)
@@ -203,13 +203,16 @@ class RecordSpacing:
 
     Args:
         sparseness: How many times fewer records are wanted.
+
+    Attributes:
+        highest: The highest levels that have been recorded, on the host and on the device.
     """
 
     def __init__(self, sparseness: float = 1.0) -> None:
         self._steps_share = _RECORD_STEPS_SHARE * sparseness
         self._rise_share = _RECORD_RISE_SHARE * math.sqrt(sparseness)
         self._steps = 0
-        self._highest: Sequence[float] = (0, 0)
+        self.highest: Sequence[float] = (0, 0)
 
     def has_waited(self, steps: int) -> bool:
         """Tell whether enough steps have passed since the last record."""
@@ -217,7 +220,7 @@ class RecordSpacing:
 
     def has_risen(self, levels_mib: Sequence[float]) -> bool:
         """Tell whether the host or the device is clearly above the highest level that has been recorded."""
-        for level, highest in zip(levels_mib, self._highest, strict=True):
+        for level, highest in zip(levels_mib, self.highest, strict=True):
             if level - highest > max(_RECORD_LEAST_RISE_MIB, self._rise_share * highest):
                 return True
         return False
@@ -225,4 +228,4 @@ class RecordSpacing:
     def note_record(self, steps: int, levels_mib: Sequence[float]) -> None:
         """Note that a record has been made."""
         self._steps = steps
-        self._highest = tuple(map(max, self._highest, levels_mib))
+        self.highest = tuple(map(max, self.highest, levels_mib))

@@ -164,6 +164,7 @@ class ResourceReader:
             max_growth=self._max_growth,
             swing=self.swing.size,
             sharers=1 + len(self.sharers),
+            sharers_level=sensor.sharers_used if self.sharers else None,
             device=self.device,
             own=spec.own(sensor) if spec.own else None,
             peak=self.swing.highest,

@@ -161,7 +161,7 @@ def test_a_checkpoint_resumes_however_the_guard_comes_and_goes(first, second, mo
         warnings.simplefilter("always")
         assert run(second, steps=4, ckpt_path="last.ckpt").global_step == 4
     if second != "none":
-        assert len(report_json(".")["parts"]) == 1 + (first != "none")
+        assert report_json(".")["parts"][-1]["resumed"] == (first != "none")
         assert not any("Please add the following callbacks" in str(each.message) for each in caught)
 
 

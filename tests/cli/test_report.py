@@ -243,7 +243,7 @@ def test_a_validation_alone_is_a_run():
 
 
 def test_a_missing_beginning_is_pointed_out():
-    write_run("monday/logs/run", leak())
+    write_run("monday/logs/run", leak(), ended="stopped")
     write_run("tuesday/logs/run", steps=range(100, 200), resumed=True)
     assert "its beginning was not found" in report("tuesday")[1]
     assert len(report_json(".")["parts"]) == 2

@@ -313,7 +313,10 @@ def test_state_of_format_1_opens_and_a_later_format_is_set_aside():
         torch.save({**torch.load("stored.ckpt"), "callbacks": {"MemoryGuard": stored}}, "stored.ckpt")
         guard = MemoryGuard()
         fit(Model(), guard, steps=2, ckpt_path="stored.ckpt")
-        assert (guard.state_dict() == state, kinds(guard)) == (job_is_kept, [] if job_is_kept else ["notice"])
+        assert (state.items() <= guard.state_dict().items(), kinds(guard)) == (
+            job_is_kept,
+            [] if job_is_kept else ["notice"],
+        )
 
 
 def test_a_parent_kills_the_unguarded_job_and_not_the_guarded_one(request):

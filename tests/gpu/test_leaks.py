@@ -35,7 +35,7 @@ def test_the_stack_has_the_holder_and_adds_up(card):
     layers = {name: layer[119] for name, layer in lines_of(view, "cuda stack").items()}
     in_all = sum(logged[f"memory/cuda/{name}_mib"][-1][1] for name in ("reserved", "other"))
     assert (layers["model.kept"], sum(layers.values())) == pytest.approx((240, in_all), rel=0.02)
-    assert [each["key"] for each in view["charts"] if each.get("forecast")] == ["cuda"]
+    assert len(lines_of(view, "cuda")["allocated"]) == 120 and lines_of(view, "cuda")["limit"]
 
 
 @pytest.mark.parametrize("user_records", [False, True])

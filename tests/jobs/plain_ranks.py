@@ -223,7 +223,7 @@ def under_slurm():
             guard.step()
         reading = guard._session._observer.read_again("host")
         dist.barrier()
-    return {"used": reading.level, "room": reading.room, "sharers": reading.sharers}
+    return {"used": reading.level, "room": reading.room, "sharers": reading.sharers, "others": reading.sharers_level}
 
 
 def in_cgroups():

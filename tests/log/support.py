@@ -3,7 +3,7 @@
 import contextlib
 import io
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from guardtrain.cli import main
 from guardtrain.common.cards import Card
@@ -17,6 +17,7 @@ from tests.training import block, load_log
 
 USED, LIMIT = "memory/host/used_mib", "memory/host/limit_mib"
 HERE = ProcessIdentity.this_process(pulses=True)
+GONE = replace(HERE, started=HERE.started - 100)  # an earlier process with this id
 HOSTILE = 'cache["<script>|*x*"]'
 
 
@@ -42,6 +43,13 @@ def leak(step=50, holder="model.kept", *, rank=0, device="cpu"):
 def withdrawal(step=80, holder="model.kept", *, rank=0):
     card = Card(f"host memory has levelled off, so the leak in {holder} is withdrawn.")
     return logged("notice", step, card, diagnosis(holder, steps_left=None), rank=rank, verdict="withdrawn")
+
+
+def start_log(folder, step=0, *, author=HERE, **start):
+    """A log that has its start record, and is still open."""
+    log = RunLog(str(folder))
+    log.add_record(step, "start", **{"job": "a", "stage": "fit", "author": asdict(author), **start})
+    return log
 
 
 def write_run(folder, *events, job="a", steps=range(100), ended="finished", prefix="", dense=None, **start):

@@ -8,9 +8,10 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from guardtrain.common.text import terminal_text
 from guardtrain.log.format import event_files, records
-from guardtrain.log.format.stage_log import Holding, StageLog
+from guardtrain.log.format.series import Holding
+from guardtrain.log.format.stage_log import StageLog
 from guardtrain.log.write.writers import string_event
-from guardtrain.report import printout, runs
+from guardtrain.report import printout, runs, table
 from guardtrain.report.headline import headline_of
 from guardtrain.report.tab import view
 from tests.log.support import USED, diagnosis, leak, read_summary, withdrawal, write_run
@@ -37,7 +38,8 @@ def read_in_every_form(path):
         summary = read_summary(path)
     except runs.NoRun:
         return None
-    assert terminal_text(headline_of(summary).text) in printout.as_text(summary) and printout.as_table([summary])
+    assert terminal_text(headline_of(summary).text) in printout.as_text(summary)
+    assert table.as_text([table.row_of(summary)])
     json.dumps([printout.as_data(summary), view.as_row(summary), view.of_run(summary, 100)], allow_nan=False)
     return summary
 
@@ -133,7 +135,8 @@ def test_a_later_releases_kind_of_event_verdict_and_columns_do_not_cost_their_re
     ):
         records.apply(stage, record, 5, 1.0)
     assert [(event.kind, event.verdict) for event in stage.events] == [("weather", None)]
-    assert stage.series.ranks == {1: [(1, 5, 10, 20, 0, 0)]}
+    relayed = {tag: curve.points for tag, curve in stage.of_rank(1).series.curves.items()}
+    assert relayed == {"memory/host/used_mib": [(5, 10)], "memory/host/limit_mib": [(5, 20)]}
     assert stage.series.weighings["host"][0].holders == {"model.kept": Holding(3, 0.5)}
 
 

@@ -56,5 +56,5 @@ def test_an_outline_keeps_the_peak_and_the_trough_and_has_more_within_its_window
     curve, window = Curve.of(range(count), values), (count // 2, count // 2 + most)
     outline = curve.outline(most, window)
     assert (outline.first, outline.last, outline.peak) == (curve.first, curve.last, curve.peak)
-    assert outline.values.min() == values.min() and len(outline) <= 2 * most + 6
+    assert outline.values.min() == values.min() and len(outline) <= 2.5 * most + 6
     assert outline.between(window[0], window[1] - 1).points == curve.between(window[0], window[1] - 1).points

@@ -132,11 +132,12 @@ def test_any_name_stays_text_in_a_card(name):
     assert tags <= {"p", "strong", "ul", "li", "code"}
 
 
-def test_a_long_run_keeps_every_peak_in_a_hundredth_of_the_points():
+def test_a_long_run_keeps_every_peak_with_its_feet_in_a_thirtieth_of_the_points():
     peaks = {step: 900.0 + step % 7 for step in range(DENSE_STEPS, 60_000, 331)}
     write_run("log", steps=range(DENSE_STEPS, 60_000), dense=lambda step: {USED: peaks.get(step, 100.0)})
     used = curves("log")[USED]
-    assert set(peaks.items()) <= set(used) and len(used) < 600
+    feet = {(step + side, 100.0) for step in list(peaks)[1:] for side in (-1, 1)}
+    assert {*peaks.items(), *feet} <= set(used) and len(used) < 1700
     assert used == sorted(used)
 
 

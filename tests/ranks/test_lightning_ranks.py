@@ -35,6 +35,8 @@ def test_restarts_carry_a_job_with_one_leaking_rank_to_the_uninterrupted_weights
     ranks = lines_of(view_of("logs"), "host ranks")
     assert list(ranks) == ["rank 1", "rank 0"] and max(ranks["rank 1"].values()) > own + 40
     assert max(ranks["rank 1"]) == 99 and "on rank 1" in view_of("logs")["cells"]["Verdict"]
+    assert max(lines_of(view_of("logs"), "host stack")["model.kept"].values()) > 40
+    assert "model.kept" not in lines_of(view_of("logs", rank=0), "host stack")
     (tmp_path / "whole").mkdir()
     monkeypatch.chdir(tmp_path / "whole")
     torchrun("whole")

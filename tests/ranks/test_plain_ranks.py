@@ -80,8 +80,8 @@ def test_a_nodes_ranks_count_themselves_and_share_slurms_limit_by_what_each_uses
     run("under_slurm", env={"SLURM_MEM_PER_NODE": "4096"})
     seen = [seen_by(rank) for rank in (0, 1)]
     assert seen[0]["used"] > seen[1]["used"] + 150 * MIB
-    for each in seen:
-        assert each["sharers"] == 2
+    for each, other in zip(seen, reversed(seen), strict=True):
+        assert each["sharers"] == 2 and each["others"] == pytest.approx(other["used"], abs=30 * MIB)
         assert each["room"] == pytest.approx(4 * GIB - seen[0]["used"] - seen[1]["used"], abs=30 * MIB)
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -43,7 +44,7 @@ def test_a_checkpoint_resumes_with_its_job_and_on_its_rung(is_same_torch, monkey
     assert model.batches_run == 2
     if is_same_torch:
         assert "starting on 'eager', where this job fell back to before" in guard.events[0].message
-        assert (guard.rung, kinds(guard), guard.state_dict()) == ("eager", ["notice"], state)
+        assert (guard.rung, kinds(guard), guard.state_dict()) == ("eager", ["notice"], state | {"attempt": ANY})
     else:
         assert "verdict on compilation is dropped, since torch changed" in guard.events[0].message
     assert [part["resumed"] for part in report_json(FOLDER)["parts"]] == [False, True]
@@ -72,9 +73,10 @@ def test_a_log_gives_the_report_that_it_gave():
         return {**table, "path": None} if "location" in table else table
 
     status, text = report(FOLDER, "--check")
-    assert (status, without_local_time(text)) == (1, without_local_time((STORED / "report.txt").read_text()))
+    without_forecasts = re.sub(r" +Outlook: .*\n", "", (STORED / "report.txt").read_text())  # the job is over
+    assert (status, without_local_time(text)) == (1, without_local_time(without_forecasts))
     stored = json.loads((STORED / "report.json").read_text(), object_hook=with_later_keys)
-    assert report_json(FOLDER) == {**stored, "alive": False, "phase": None}
+    assert report_json(FOLDER) == {**stored, "alive": False, "phase": None, "forecast": None, "passes_check": False}
 
 
 def test_a_config_file_gives_its_options(monkeypatch):

@@ -49,4 +49,7 @@ def test_a_record_is_resumed_under_its_name_and_by_no_other_job(stored_job, caps
 
 
 def test_a_log_gives_the_report_that_it_gave():
-    assert report_json(FOLDER) == json.loads((STORED / "report.json").read_text())
+    assert report_json(FOLDER) == json.loads((STORED / "report.json").read_text()) | {
+        "forecast": None,
+        "passes_check": False,
+    }

@@ -17,6 +17,7 @@ from guardtrain.log.write.run_log import RunLog
 from guardtrain.log.write.writers import EventFile
 from guardtrain.report.headline import headline_of
 from tests.log.support import HERE, USED, leak, read_summary, report, report_json, write_run
+from tests.report.tab.support import view_of
 from tests.training import Model, block, curves, fit
 from tests.waiting_job import job_in_training
 
@@ -36,6 +37,9 @@ def test_a_job_is_alive_until_it_is_killed_in_validation_and_then_says_how_it_gr
     said = r"The job was killed in validation after step 59. Its host memory grew (.*) MiB a batch and had reached "
     rate, share = re.fullmatch(said + r"\d+ MiB, (\d+)% of its 4\.\d+ GiB limit\.", killed["verdict"]).groups()
     assert float(rate) == pytest.approx(8, rel=0.1) and 10 < int(share) < 25
+    assert (running["passes_check"], killed["passes_check"], report(".", "--check")[0]) == (True, False, 1)
+    view = view_of(".")
+    assert view["cells"]["Growth"] != "none" and view["charts"][1]["marks"][-1]["kind"] == "death"
     assert killed["curves"][USED]["peak"] > running["curves"][USED]["peak"] + 220
     assert [batch for batch, _ in curves("lightning_logs/version_0")[f"validation/{USED}"]] == list(range(32))
 
@@ -218,7 +222,8 @@ def test_the_headline_within_a_validation(start, gain, headline):
     log = RunLog("log")
     log.add_record(0, "start", job="a", stage="fit", **start)
     log.add_step(50, {USED: 100.0}, dict)
-    log.add_to_series(50, "ranks", levels=[(1, 50, 110, 1000, 0, 0)] * start.get("world_size", 0))
+    if "world_size" in start:
+        log.add_to_series(50, "rank", rank=1, curves={USED: [(50, 110)]}, records=[])
     log.enter("validation", validates_after=50)
     for batch in range(30):
         log.add_validation_batch({USED: 100.0 + gain * batch})
@@ -236,12 +241,13 @@ def test_a_device_that_fills_in_the_sanity_check_speaks():
     assert "before its first step. Its cuda memory had jumped by 500 MiB" in report_json("log")["verdict"]
 
 
-def test_the_last_validation_counts_for_the_peak_and_not_for_the_last_level():
+def test_the_last_validation_counts_for_the_peak_and_what_it_gave_back_not_for_the_last_level():
     log = RunLog("log")
     log.add_record(0, "start", job="a", stage="fit")
     log.add_step(0, {USED: 500.0}, dict)
     log.enter("validation", validates_after=0)
     log.add_validation_batch({USED: 3000.0})
+    log.add_resting(0, {"host": 500.0})
     log.enter("training")
     log.close()
     assert report_json("log")["curves"][USED] == {"first": 500, "last": 500, "peak": 3000, "peak_step": 0}

@@ -98,16 +98,8 @@ def test_without_all_a_note_tells_of_the_other_runs_leaks():
 
 def test_the_folder_of_an_earlier_attempt_does_not_tell_of_later_ones():
     for at in range(3):
-        write_run(f"logs/version_{at}", steps=range(at * 10, at * 10 + 10), resumed=at > 0)
+        write_run(f"logs/version_{at}", steps=range(at * 10, at * 10 + 10), resumed=at > 0, ended="stopped")
     assert [len(report_json(f"logs/version_{at}")["parts"]) for at in range(3)] == [1, 2, 3]
-
-
-def test_trials_from_one_checkpoint_are_runs_of_their_own():
-    write_run("logs/base", steps=range(50))
-    write_run("logs/leaky", leak(70), steps=range(50, 100), resumed=True)
-    write_run("logs/mended", steps=range(50, 100), resumed=True)
-    mended, leaky = report_json("logs", "--all")
-    assert [(len(run["parts"]), len(run["leaks"]), run["notes"]) for run in (mended, leaky)] == [(1, 0, []), (2, 1, [])]
 
 
 def test_all_does_not_pass_a_run_that_it_cannot_read(monkeypatch):

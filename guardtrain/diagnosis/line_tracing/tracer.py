@@ -12,9 +12,8 @@ from collections.abc import Callable, Generator, Sequence
 from typing import NamedTuple
 
 from guardtrain import torch_internals as internals
-from guardtrain.common.frames import frame_variables, stack_of
+from guardtrain.common.frames import stack_of
 from guardtrain.common.user_code import is_user_file
-from guardtrain.diagnosis.census.roots import user_frames
 from guardtrain.diagnosis.context import DiagnosisContext
 from guardtrain.diagnosis.program import Program
 from guardtrain.diagnosis.source.files import Site
@@ -22,6 +21,9 @@ from guardtrain.profiling.line_events import LineEvents
 
 _MOST_CALLS = 500_000  # about a third of a second, since each call of any function calls the trace function
 _MOST_LOOKS = 40_000  # about a third of a second of calling lookouts
+# Python 3.10 copies a frame's variables for each call of a trace function, and keeps the copy until the next. A file
+# that the program closes by dropping it would stay open.
+_TRACING_KEEPS_VALUES = sys.version_info < (3, 11)
 
 
 class Stretch(NamedTuple):
@@ -57,7 +59,7 @@ def trace_lines(
     """Trace the user's lines for up to so many steps, or until `is_done`. Return how many steps did pass."""
     # An IDE's debugger puts a function of its own there, which objects to being called.
     can_trace = isinstance(sys.settrace, types.BuiltinFunctionType)
-    if context.must_finish or not lookouts or not can_trace:
+    if context.must_finish or not lookouts or not can_trace or _TRACING_KEEPS_VALUES:
         return 0
     began = context.step
     are_graphs_observed = context.meter is not None and bool(internals.graphs_in_sight())
@@ -67,14 +69,14 @@ def trace_lines(
         while context.step - began < steps and tracer.is_active and not (context.must_finish or is_done()):
             yield
     finally:
-        tracer.close()
+        tracer.stop()
     if tracer.fault is not None:
         raise RuntimeError(f"following your lines failed. {tracer.fault}")
     return context.step - began
 
 
 class _LineTracer:
-    """Traces lines from its creation until `close`, a fault in a lookout, or the end of its budget.
+    """Traces lines from its creation until `stop`, a fault in a lookout, or the end of its budget.
 
     Args:
         is_entry: Tells, by a function's file and name, whether compiled code runs within its calls.
@@ -85,7 +87,6 @@ class _LineTracer:
         self._is_entry = is_entry
         self._lookouts = lookouts
         running = program.running_frames()  # a frame that is kept would keep its variables after it has returned
-        self._is_in_plain_loop = bool(running)
         self._waiting = frozenset(map(id, program.waiting_frames()))
         self._calls_left = _MOST_CALLS
         self._looks_left = _MOST_LOOKS
@@ -101,13 +102,6 @@ class _LineTracer:
     @property
     def is_active(self) -> bool:
         return self in _active
-
-    def close(self) -> None:
-        """Stop tracing, and drop the copies of variables that Python 3.10 makes for a trace function."""
-        self.stop()
-        if self._is_in_plain_loop:
-            for frame in user_frames():
-                frame_variables(frame)
 
     def stop(self) -> None:
         """Stop tracing. This may be called from within the trace function."""

@@ -76,7 +76,6 @@ class Observer:
         device_memory: The reader of the device's own memory, if there is a device.
         allocator: What follows that device's allocator.
         dense: The last step's point of the curves that have one for every step.
-        highest_mib: The highest of those since `forget_highest`, on the host and the device. Rank 0 does not keep it.
     """
 
     _ladder: Ladder  # it is set before the first calm step
@@ -108,7 +107,6 @@ class Observer:
 
         self.steps_run = 0
         self.dense: dict[str, float] = {}
-        self.highest_mib: tuple[int, ...] = (0, 0)
         self._most_used = 0  # over the batches of this step
         self._most_allocated = 0  # on the device, over the batches of this step
         self._timed_since: float | None = None
@@ -158,8 +156,8 @@ class Observer:
         self._host_band = self._calm_steps.band(self._host_memory, bands)
         if self.device_memory is not None:
             self._device_band = self._calm_steps.band(self.device_memory, bands)
-        log = None if self._faults.is_off(Feature.LOG) else self._events.log
-        self._add_point = log.add_calm_point if log else _DISCARD
+        series = None if self._faults.is_off(Feature.LOG) else self._events.series
+        self._add_point = series.add_calm_point if series else _DISCARD
         self._ladder = ladder
         self._timer = timer
         self._page_faults = -1
@@ -246,8 +244,6 @@ class Observer:
         self.dense = {_USED: self._most_used / MIB} if self._most_used else {}
         if self.device is not None:
             self.dense[self._allocated_tag] = self._most_allocated / MIB
-        if self._loop.rank:
-            self.highest_mib = tuple(map(max, self.highest_mib, (self._most_used // MIB, self._most_allocated // MIB)))
         self._most_used = 0
         self._most_allocated = 0
         for reader in self._judged_each_step:
@@ -398,7 +394,7 @@ class Observer:
             can_release=not faults.is_off(Feature.RELEASE),
             can_recycle=has_children and bool(faults.isolate(Feature.RECYCLING, self._loop.can_recycle)),
             can_spill=self._can_spill(),
-            seconds_a_step=self._seconds_a_step(),
+            seconds_a_step=self.seconds_a_step(),
         )
 
     def stop_sampling(self) -> None:
@@ -466,12 +462,6 @@ class Observer:
             return None
         return self.allocator.reading(self._loop.program.model, is_compiled=ladder.is_compiled)
 
-    def _seconds_a_step(self) -> float | None:
-        steps = self.steps_run - _FIRST_TIMED_STEP
-        if self._timed_since is None or steps <= 0:
-            return None
-        return (monotonic() - self._timed_since) / steps
-
     # Saves
 
     @contextlib.contextmanager
@@ -525,9 +515,12 @@ class Observer:
         allocated = self.device.allocated if self.device else 0
         return math.ceil(used / MIB), math.ceil(allocated / MIB)
 
-    def forget_highest(self) -> None:
-        """Start `highest_mib` anew."""
-        self.highest_mib = (0, 0)
+    def seconds_a_step(self) -> float | None:
+        """Return the mean time of the steps since the warm-up, once there have been any."""
+        steps = self.steps_run - _FIRST_TIMED_STEP
+        if self._timed_since is None or steps <= 0:
+            return None
+        return (monotonic() - self._timed_since) / steps
 
     def host_free_space(self, *, may_be_old: bool) -> int:
         """Return the part of `used` that malloc keeps and nothing uses. This is slow on a fragmented heap."""

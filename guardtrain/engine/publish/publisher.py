@@ -1,10 +1,10 @@
 """Publishing a run: its curves, its diagnoses, and what the other ranks have found."""
 
-import math
 from dataclasses import asdict
 from typing import Any
 
 from guardtrain import __version__
+from guardtrain.checkpoint.state import GuardState
 from guardtrain.common.endings import Ending, ending_of
 from guardtrain.common.faults import Feature
 from guardtrain.common.job_names import new_name
@@ -15,13 +15,14 @@ from guardtrain.engine.event_log import EventLog
 from guardtrain.engine.observe.observer import Observer
 from guardtrain.engine.out_of_memory import exhausted
 from guardtrain.engine.publish.findings_exchange import FindingsExchange, fastest_first
-from guardtrain.engine.publish.rank_levels import RankLevels
+from guardtrain.engine.publish.relay import Relay
 from guardtrain.engine.publish.series_log import SeriesLog
 from guardtrain.engine.training_loop import TrainingLoop
 from guardtrain.events import Diagnosis, Results
-from guardtrain.log.format.curves import GRAPHS, RUNG, STEPS_LEFT, worst_rank_tag
+from guardtrain.log.format.curves import GRAPHS, RUNG, worst_rank_tag
 from guardtrain.log.format.logged_event import LoggedEvent
 from guardtrain.log.write.run_log import RunLog
+from guardtrain.log.write.series_buffer import SeriesBuffer
 from guardtrain.policy.controller import Controller
 from guardtrain.ranks.voting import Ranks
 from guardtrain.sensing import pacing
@@ -57,12 +58,12 @@ class Publisher:
         self._faults = events.faults
         self._series = series
         self._exchange = FindingsExchange(loop.rank, ranks, events)
-        self._rank_levels = RankLevels(loop, observer, ranks, events)
+        self._relay = Relay(loop, observer, ranks, events)
         self._diagnoses_pacer = pacing.Pacer(pacing.DIAGNOSES)
         self._between_fits: list[Diagnosis] = []
         self._logged_diagnoses: list[tuple[Any, ...]] = []
 
-    def record_start(self, *, job: str, resumed: bool, diagnosing: bool) -> None:
+    def record_start(self, state: GuardState, *, resumed: GuardState | None, diagnosing: bool) -> None:
         """Write the log's first record, and get in touch with `guardtrain run` if the job is under it."""
         loop = self._loop
         supervised = supervision() if diagnosing else None
@@ -88,8 +89,11 @@ class Publisher:
             process=_PROCESS,
             name=name,
             author=author,
-            job=job,
-            resumed=resumed,
+            job=state.job,
+            attempt=state.attempt,
+            follows=resumed.attempt if resumed else None,
+            fit=loop.fit_name if loop.resumes_itself else None,
+            resumed=resumed is not None and not loop.is_branch,
             diagnosing=diagnosing,
             rank=loop.rank,
             run=supervised.run if supervised and loop.is_only_watched else None,
@@ -103,7 +107,7 @@ class Publisher:
 
     def record_curves(self) -> None:
         """Log a step that had a full reading, and needed no look."""
-        self._events.write(RunLog.add_step, self._events.step, self._observer.dense, self._update_series_and_curves)
+        self._events.write_series(self._add_step)
 
     def record(self) -> None:
         """Publish a step that had a look or a poll."""
@@ -126,25 +130,27 @@ class Publisher:
             return
         if self._faults.isolate(Feature.SHARING, self._exchange.receive):
             self._publish_diagnoses(self._list_diagnoses())
-        self._faults.isolate(Feature.RANK_LEVELS, self._rank_levels.exchange)
+        self._faults.isolate(Feature.RANK_LEVELS, self._relay.at_poll)
+
+    def record_validation_batch(self) -> None:
+        """Log the memory after a validation batch."""
+        self._series.add_validation_batch()
+        if self._ranks.lag:
+            self._faults.isolate(Feature.RANK_LEVELS, self._relay.after_validation_batch)
 
     def share_with_all(self, *, is_last: bool) -> None:
         """Let every rank have what all have found. Every rank calls it, at a stop and at the end."""
         if not self._ranks.lag:
             return
         if self._loop.rank != 0:
-            self._faults.isolate(Feature.RANK_LEVELS, self._rank_levels.exchange, is_last=True)
+            self._faults.isolate(Feature.RANK_LEVELS, self._relay.exchange)
         self._exchange.finish(self._own_diagnoses(), is_last=is_last)
-        if self._loop.rank == 0:  # every other rank has left its point by now
-            self._faults.isolate(Feature.RANK_LEVELS, self._rank_levels.exchange, is_last=True)
+        if self._loop.rank == 0:  # every other rank has left its parcel by now
+            self._faults.isolate(Feature.RANK_LEVELS, self._relay.exchange)
 
     def curves(self) -> dict[str, float]:
         """Return the latest points of all curves that seldom change."""
-        curves = self._series.slow_curves()
-        if not self._controller.is_idle:
-            steps_left = self._controller.steps_left()
-            if math.isfinite(steps_left):
-                curves[STEPS_LEFT] = steps_left
+        curves = self._series.slow_curves() | self._series.steps_left()
         worst = self._ranks.worst_levels
         if worst and worst[0]:
             used, allocated = map(max, worst, self._observer.levels_mib())
@@ -158,6 +164,8 @@ class Publisher:
     def end(self, error: BaseException | None, *, is_failing: bool) -> None:
         """Publish how the run has ended."""
         unheard = self._faults.isolate(Feature.SHARING, self._exchange.close, is_failing=is_failing)
+        if is_failing:  # otherwise the ranks have met, and passed everything on
+            self._faults.isolate(Feature.RANK_LEVELS, self._relay.exchange)
         self._publish_diagnoses(self._list_diagnoses())
         self._publish_rungs()
         supervisor = self._events.supervisor
@@ -186,10 +194,15 @@ class Publisher:
         for event in unheard:
             self._events.write_event(event)
 
+    def _add_step(self, series: SeriesBuffer) -> None:
+        series.add_step(self._events.step, self._observer.dense, self._update_series_and_curves)
+
     def _update_series_and_curves(self) -> dict[str, float]:
         """Give the log its sparse curves, which it asks for every few steps."""
         self._series.update()
-        return self.curves()
+        if self._loop.keeps_log:
+            return self.curves()
+        return self._series.slow_curves() | self._series.steps_left()
 
     def _publish_rungs(self) -> None:
         ladder = self._fallback.ladder

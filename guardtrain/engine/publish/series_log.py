@@ -1,6 +1,7 @@
 """What the log gets for the Memory tab: the memory's curves, phases, rungs, weighings, and what the forecast is of."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
 
@@ -11,10 +12,12 @@ from guardtrain.compiling.words import describe_rungs
 from guardtrain.engine.event_log import EventLog
 from guardtrain.engine.observe.observer import Observer
 from guardtrain.engine.publish.contents import ContentsMeter
+from guardtrain.engine.publish.relay import sparseness_of
 from guardtrain.engine.training_loop import TrainingLoop
-from guardtrain.log.format.curves import SPILLED, main_tag, size_tag
-from guardtrain.log.format.stage_log import EPOCH_END, SANITY_CHECK, TRAINING, VALIDATING
+from guardtrain.log.format.curves import SPILLED, STEPS_LEFT, main_tag, size_tag
+from guardtrain.log.format.series import EPOCH_END, SANITY_CHECK, TRAINING, VALIDATING, ForecastTerms
 from guardtrain.log.write.run_log import RunLog
+from guardtrain.log.write.series_buffer import SeriesBuffer
 from guardtrain.policy.arrangement import TOP, named_rungs
 from guardtrain.policy.controller import Controller
 from guardtrain.policy.leaks.states import State
@@ -23,9 +26,13 @@ from guardtrain.policy.settings import HOST
 from guardtrain.sensing.host import HostSensor
 from guardtrain.sensing.resources import BY_NAME
 
+_PACE_CHANGE_SHARE = 0.1  # the time of a step is logged anew once it has changed by this much
+_MOST_CALM_STEPS_WITH_HOLDERS = 9
+_END_SLACK_STEPS = 2  # the run's last step is worked out from a count that may be rounded
+
 
 class SeriesLog:
-    """Writes the series of the Memory tab. It writes nothing on a rank that has no log."""
+    """Gives one rank's series of the Memory tab to its log, or to the parcels for rank 0's log."""
 
     def __init__(self, loop: TrainingLoop, observer: Observer, controller: Controller, events: EventLog) -> None:
         self._observer = observer
@@ -33,13 +40,20 @@ class SeriesLog:
         self._events = events
         self._faults = events.faults
         self._has_phases = loop.stage == "fit" and loop.program.framework is not None  # a plain loop does not tell them
-        self._contents = ContentsMeter(loop.program, observer)
+        self._contents = ContentsMeter(loop.program, observer, sparseness_of(loop))
+        self._schedule = loop.schedule
         self._rung = ("eager", TOP)
         self._spilled = 0
         self._has_spilled = False
-        self._forecast_on: str | None = None
+        self._forecast = ForecastTerms(device=None)
+        self._scope: str | None = None
         if events.log is not None and observer.host is not None:
             events.log.read_used = partial(_used_mib_now, observer.host)  # the sensor keeps no model alive
+
+    @property
+    def most_calm_steps(self) -> float:
+        """The longest stretch without a full reading. A calm step would not notice that a holder has been emptied."""
+        return _MOST_CALM_STEPS_WITH_HOLDERS if self._contents.has_holders else math.inf
 
     def begin_training(self) -> None:
         """Log that steps come next."""
@@ -47,26 +61,31 @@ class SeriesLog:
 
     def begin_validation(self, *, is_sanity_check: bool) -> None:
         """Log that a validation run begins."""
-        step = self._events.step
-        self._events.write(RunLog.add_changed, step, self.slow_curves())  # no step may have come yet
-        self._enter(SANITY_CHECK if is_sanity_check else VALIDATING, validates_after=step)
+        self._add_slow_curves()  # no step may have come yet
+        self._enter(SANITY_CHECK if is_sanity_check else VALIDATING, validates_after=self._events.step)
 
     def add_validation_batch(self) -> None:
         """Log the memory after a validation batch."""
-        if self._events.log is None:
+        if self._events.series is None:
             return
-        host = self._observer.host
-        device = self._observer.device
-        levels = {main_tag("host"): host.used / MIB} if host else {}
-        if device is not None:
-            levels[main_tag(device.device.type)] = device.allocated / MIB
-        self._events.write(RunLog.add_validation_batch, levels | self._spilled_curve())
+        levels = {main_tag(device): level for device, level in self._levels().items()} | self._spilled_curve()
+        self._events.write_series(lambda series: series.add_validation_batch(levels))
+        self._weigh(self._contents.weigh_if_moved)
 
     def end_cycle(self, *, is_epoch: bool) -> None:
         """Log the end of an epoch, or of a validation run."""
+        step = self._events.step
         if is_epoch:
-            self._events.write(RunLog.end_epoch, self._events.step)
+            self._events.write(RunLog.end_epoch, step)
+        else:
+            self._weigh(self._contents.end_phase)
+        self._events.write_series(lambda series: series.add_resting(step, self._levels()))
         self._enter(EPOCH_END if is_epoch else TRAINING)
+
+    def steps_left(self) -> dict[str, float]:
+        """Return the latest point of the forecast's curve, if anything is on its way to a limit."""
+        steps = math.inf if self._controller.is_idle else self._controller.steps_left()
+        return {STEPS_LEFT: steps} if math.isfinite(steps) else {}
 
     def slow_curves(self) -> dict[str, float]:
         """Return the latest points of the memory's curves that seldom change."""
@@ -88,7 +107,7 @@ class SeriesLog:
         host = self._observer.host
         if host is not None and host.spilled != self._spilled:
             self._spilled = host.spilled
-            self._events.write(RunLog.add_changed, self._events.step, self.slow_curves())
+            self._add_slow_curves()
 
     def note_rung(self, ladder: Ladder, label: str) -> None:
         """Log the rung, if it has changed."""
@@ -104,20 +123,58 @@ class SeriesLog:
     def update(self) -> None:
         """Log what has changed about the growths, and the contents if they are due. Call it every few steps."""
         self.note_growth()
-        if self._may_weigh():
-            self._faults.isolate(Feature.CONTENTS, self._contents.weigh_if_due, self._events.log, self._events.step)
+        self._weigh(self._contents.weigh_if_due)
 
     def note_growth(self) -> None:
-        """Follow the holders of the growths, and log whose limit the curve of the steps left is about."""
+        """Follow the holders of the growths, and log what the limit and the curve of the steps left are about."""
         self._faults.isolate(Feature.PUBLISHING, self._note_growth)
 
     def _note_growth(self) -> None:
         accounts = [] if self._controller.is_idle else self._controller.accounts()
         self._contents.follow(accounts)
-        device = _device_nearest_its_limit(accounts) if accounts else None
-        if device != self._forecast_on:
-            self._forecast_on = device
-            self._events.write(RunLog.add_to_series, self._events.step, "forecast", device=device)
+        forecast = self._forecast_terms(accounts)
+        if _differs(forecast, self._forecast):
+            self._forecast = forecast
+            self._add_record("forecast", **forecast._asdict())
+        scope = self._host_scope()
+        if scope != self._scope:
+            self._scope = scope
+            self._add_record("scope", words=scope)
+
+    def _forecast_terms(self, accounts: list[Account]) -> ForecastTerms:
+        """Describe the resource that runs out first, if any does."""
+        nearest = min(accounts, key=attrgetter("steps_left"), default=None)
+        if nearest is None or not math.isfinite(nearest.steps_left):
+            return ForecastTerms(device=None)
+        to_go = self._schedule().steps_to_go
+        last_step = None if to_go is None or math.isinf(to_go) else self._events.step + round(to_go)
+        terms = ForecastTerms(device=None, seconds_a_step=self._observer.seconds_a_step(), last_step=last_step)
+        spec = BY_NAME[nearest.resource]
+        if not spec.is_memory:
+            return terms._replace(limit=spec.describe_limit(nearest.reading))
+        return terms._replace(device=HOST if nearest.resource == HOST else nearest.reading.device.partition(":")[0])
+
+    def _host_scope(self) -> str | None:
+        """Name the limit as the cards do, if that has another size than the curve of the limit."""
+        reader = self._observer.readers[HOST]
+        if self._observer.host is None or reader.explicit <= reader.detected:
+            return None
+        return reader.spec.describe_limit(reader.reading())
+
+    def _levels(self) -> dict[str, float]:
+        """Return the latest reading of the host and the device in MiB, by the kind of device."""
+        host = self._observer.host
+        device = self._observer.device
+        levels = {HOST: host.used / MIB} if host else {}
+        if device is not None:
+            levels[device.device.type] = device.allocated / MIB
+        return levels
+
+    def _add_slow_curves(self) -> None:
+        self._events.write_series(lambda series: series.add_changed(self._events.step, self.slow_curves()))
+
+    def _add_record(self, kind: str, **fields: object) -> None:
+        self._events.write_series(lambda series: series.add_to_series(self._events.step, kind, **fields))
 
     def _spilled_curve(self) -> dict[str, float]:
         """Return the point of the curve of what is spilled, which begins with the first spill."""
@@ -128,21 +185,24 @@ class SeriesLog:
     def _enter(self, phase: str, validates_after: int | None = None) -> None:
         if not self._has_phases:
             return
-        if phase != TRAINING and self._may_weigh():  # holders are often emptied between two phases
-            self._faults.isolate(Feature.CONTENTS, self._contents.end_phase, self._events.log, self._events.step)
-        self._events.write(RunLog.enter, phase, validates_after=validates_after)
+        if phase != TRAINING:  # holders are often emptied between two phases
+            self._weigh(self._contents.end_phase)
+        self._events.write_series(lambda series: series.enter(phase, validates_after=validates_after))
 
-    def _may_weigh(self) -> bool:
-        """Tell whether there is a log, and no diagnosis whose measures a weighing would disturb."""
-        return self._events.log is not None and State.DIAGNOSING not in self._controller.states().values()
+    def _weigh(self, weigh: Callable[[SeriesBuffer, int], None]) -> None:
+        """Let the contents be weighed, unless nothing takes them or that would disturb a diagnosis."""
+        series = self._events.series
+        if series is not None and State.DIAGNOSING not in self._controller.states().values():
+            self._faults.isolate(Feature.CONTENTS, weigh, series, self._events.step)
 
 
-def _device_nearest_its_limit(accounts: list[Account]) -> str | None:
-    """Return the type of the device that runs out first, or None if that is no memory, or nothing runs out."""
-    nearest = min(accounts, key=attrgetter("steps_left"))
-    if not math.isfinite(nearest.steps_left) or not BY_NAME[nearest.resource].is_memory:
-        return None
-    return HOST if nearest.resource == HOST else nearest.reading.device.partition(":")[0]
+def _differs(terms: ForecastTerms, logged: ForecastTerms) -> bool:
+    """Tell whether the terms of the forecast have changed by enough to be logged."""
+    if (terms.device, terms.limit) != (logged.device, logged.limit):
+        return True
+    if not math.isclose(terms.seconds_a_step or 0, logged.seconds_a_step or 0, rel_tol=_PACE_CHANGE_SHARE):
+        return True
+    return abs((terms.last_step or 0) - (logged.last_step or 0)) > _END_SLACK_STEPS
 
 
 def _used_mib_now(host: HostSensor) -> float | None:

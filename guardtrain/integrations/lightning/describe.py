@@ -74,6 +74,8 @@ def describe(
         can_recycle=resumer.data.can_recycle,
         recycle=resumer.data.recycle,
         fit_name=resumer.name,
+        resumes_itself=resumer.job.resumes,
+        is_branch=resumer.is_branch,
         log_job=resumer.log_job,
     )
 

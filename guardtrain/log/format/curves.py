@@ -1,6 +1,6 @@
 """Curves of any length in bounded memory, with no peak lost, and their tags."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,8 @@ Floats = NDArray[np.float64]
 Window = tuple[float, float]  # the first and the last step of a zoom
 
 MOST_POINTS = 2**18  # a curve of this many points takes 4 MiB
+UNSEEN_SHARE = 0.005  # a change by less than this share of a curve's height would not show on a chart
+_MOST_ADDED = 30  # the points that `simplify` may keep besides the ends and the peak
 HIGHEST_STEP = 2**53 - 1  # a browser counts no further, so a higher step is damage
 
 VALIDATION = "validation/"  # begins the tags whose x-axis counts a fit's validation batches
@@ -28,7 +30,7 @@ class CurvePoint(NamedTuple):
 
 
 class Curve:
-    """Points in the order of their steps. Past `most_points`, only the highest of each stretch of steps is kept."""
+    """Points in the order of their steps. Past `most_points`, only its outline is kept."""
 
     def __init__(self, most_points: int = MOST_POINTS) -> None:
         self._most_points = most_points
@@ -55,7 +57,7 @@ class Curve:
         if (self.steps[1:] < self.steps[:-1]).any():
             self._select(np.argsort(self.steps, kind="stable"))
         if len(self) > self._most_points:
-            self._select(_highest(self.steps, self.values, self._most_points // 2))
+            self._select(_outline(self.steps, self.values, self._most_points // 4))
 
     def with_points(self, steps: ArrayLike, values: ArrayLike) -> "Curve":
         """Return a copy that has these points too."""
@@ -69,12 +71,18 @@ class Curve:
         return Curve.of(self.steps[inside], self.values[inside])
 
     def outline(self, most_points: int, window: Window | None = None) -> "Curve":
-        """Return about `most_points` highs and lows of the whole curve, and as many more within `window`."""
-        kept = _extremes(self.steps, self.values, most_points)
+        """Return about `most_points` highs, lows and jumps of the whole curve, and as many more within `window`."""
+        kept = _outline(self.steps, self.values, most_points)
         if window:
             inside = slice(*np.searchsorted(self.steps, window))
-            kept[inside] |= _extremes(self.steps[inside], self.values[inside], most_points)
+            kept[inside] |= _outline(self.steps[inside], self.values[inside], most_points)
         return Curve.of(self.steps[kept], self.values[kept])
+
+    def at(self, step: float) -> float:
+        """Return the height of the line through the points. Of several points at one step, the first counts."""
+        after = min(int(np.searchsorted(self.steps, step)), len(self) - 1)
+        around = slice(max(0, after - 1), after + 1)
+        return float(np.interp(step, self.steps[around], self.values[around]))
 
     def held_at(self, steps: Steps) -> Floats:
         """Return the value in force at each of `steps`, for a curve that is written only when it changes."""
@@ -105,11 +113,43 @@ class Curve:
         self.values = self.values[chosen]
 
 
-def _extremes(steps: Steps, values: Floats, most: int) -> NDArray[np.bool_]:
-    """Mark about `most` points: the highest and the lowest of each stretch of steps."""
+def simplify(points: Sequence[tuple[int, float]]) -> Sequence[tuple[int, float]]:
+    """Return the few points that a chart needs to look like all of them, with both ends and the peak.
+
+    The point that is furthest from the line so far is added, for as long as that shows. Each further point has to be
+    further off than the one before had to be, so that noise does not fill the log.
+    """
+    if len(points) <= 2:
+        return points
+    steps, values = np.array(points).T
+    kept = np.zeros(len(points), bool)
+    kept[[0, -1, int(values.argmax())]] = True
+    unseen = UNSEEN_SHARE * np.abs(values).max()
+    for added in range(_MOST_ADDED):
+        errors = np.abs(values - np.interp(steps, steps[kept], values[kept]))
+        if not errors.max() > unseen * (1 + added / 3):
+            break
+        kept[errors.argmax()] = True
+    return [points[index] for index in np.flatnonzero(kept).tolist()]
+
+
+def _outline(steps: Steps, values: Floats, most: int) -> NDArray[np.bool_]:
+    """Mark about `most` points: the highest and the lowest of each stretch of steps, and the largest jumps."""
     if len(steps) <= most:
         return np.ones(len(steps), bool)
-    return _highest(steps, values, most // 2) | _highest(steps, -values, most // 2)
+    return _highest(steps, values, most // 2) | _highest(steps, -values, most // 2) | _jumps(values, most // 4)
+
+
+def _jumps(values: Floats, most: int) -> NDArray[np.bool_]:
+    """Mark both ends of the largest jumps, since a jump with only one end would be drawn as a slope."""
+    sizes = np.abs(np.diff(values))
+    visible = np.flatnonzero(sizes > UNSEEN_SHARE * np.abs(values).max())
+    if len(visible) > most:
+        visible = visible[np.argpartition(-sizes[visible], most)[:most]]
+    kept = np.zeros(len(values), bool)
+    kept[visible] = True
+    kept[visible + 1] = True
+    return kept
 
 
 def _highest(steps: Steps, values: Floats, most: int) -> NDArray[np.bool_]:

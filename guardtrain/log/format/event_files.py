@@ -24,6 +24,7 @@ _SEARCH_CHUNK = 2**16  # small, since a running job searches its own log
 _LONGEST_LEAD = 64  # the bytes from the start of a record to the tag of its first value
 _LONGEST_DATA = 2**32
 _POSSIBLE_LENGTH = re.compile(rb"(?=(?!\0{3}).{3}\0{5})", re.DOTALL)  # from 1 byte to 16 MiB, little-endian
+_OUR_NAME = re.compile(r"\.guardtrain\.\d+$")
 
 
 def frame(data: bytes) -> bytes:
@@ -82,6 +83,11 @@ def list_event_files(system: Any, folder: str, depth: int | None) -> dict[str, i
     """Return the size of each event file by path, down to `depth`. The folder's own files are at depth 1."""
     sizes = list_files(system, folder, depth=depth, named=lambda name: "tfevents" in name)
     return dict(sorted(sizes.items()))
+
+
+def is_named_as_ours(path: str) -> bool:
+    """Tell whether an event file has the name of one that the guard has written."""
+    return _OUR_NAME.search(path) is not None
 
 
 class Tagged(NamedTuple):

@@ -8,6 +8,7 @@ import msgspec
 from guardtrain.common.cards import Card
 from guardtrain.common.message import LoggedVerdict
 from guardtrain.events import Event
+from guardtrain.log.format.series import Count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,11 +19,13 @@ class LoggedEvent(Event):
         card: The message, as a headline and rows.
         verdict: Whether the event declares a leak, doubts one or withdraws one.
         device: The device that the event is about, if any.
+        batch: The place on the validation's x-axis, if the event came within a validation run.
     """
 
     card: Card
     verdict: LoggedVerdict | None = None
     device: str | None = None
+    batch: int | None = None
 
     @property
     def event(self) -> Event:
@@ -36,7 +39,13 @@ class LoggedEvent(Event):
 
     def record_fields(self) -> dict[str, Any]:
         """Return the fields of the event's record, as plain data."""
-        return {"event": asdict(self.event), "card": asdict(self.card), "verdict": self.verdict, "device": self.device}
+        return {
+            "event": asdict(self.event),
+            "card": asdict(self.card),
+            "verdict": self.verdict,
+            "device": self.device,
+            "batch": self.batch,
+        }
 
 
 class _LoggedFields(msgspec.Struct):
@@ -45,14 +54,15 @@ class _LoggedFields(msgspec.Struct):
     card: Card
     verdict: Any
     device: str | None
+    batch: Count | None = None
 
 
 def from_record(event: Event, record: dict[str, Any]) -> LoggedEvent:
-    """Return `event` with the card, the verdict and the device of its record. An unknown verdict becomes None.
+    """Return `event` with the further fields of its record. An unknown verdict becomes None.
 
     Raises:
         msgspec.ValidationError: If those fields are malformed.
     """
     logged = msgspec.convert(record, _LoggedFields)
     verdict = logged.verdict if logged.verdict in get_args(LoggedVerdict) else None
-    return LoggedEvent(**vars(event), card=logged.card, verdict=verdict, device=logged.device)
+    return LoggedEvent(**vars(event), card=logged.card, verdict=verdict, device=logged.device, batch=logged.batch)

@@ -6,23 +6,25 @@ adds it to a `StageLog`. Kinds and fields that a later release added are passed 
 
 import json
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from guardtrain.common.liveness import ProcessIdentity
 from guardtrain.events import Diagnosis, Event
+from guardtrain.log.format.curves import is_our_tag, main_tag, size_tag
 from guardtrain.log.format.logged_event import from_record
-from guardtrain.log.format.stage_log import (
-    ENDINGS,
+from guardtrain.log.format.series import (
+    ANY_DEVICE,
     Count,
     Finite,
+    ForecastTerms,
     Holding,
     InterimReading,
-    RankLevel,
-    StageLog,
+    Series,
     Weighing,
 )
+from guardtrain.log.format.stage_log import ENDINGS, StageLog
 
 LOG_FORMAT = 1
 RECORD_TAG = "guard/record"
@@ -90,11 +92,24 @@ class _Record(msgspec.Struct):
         raise NotImplementedError
 
 
+class _SeriesRecord(_Record):
+    """A record that belongs to one rank's series."""
+
+    def add_to(self, stage: StageLog, step: int, wall_time: float) -> None:
+        self.add_to_series(stage.series, step, wall_time)
+
+    def add_to_series(self, series: Series, step: int, wall_time: float) -> None:
+        raise NotImplementedError
+
+
 class _Start(_Record):
     """The start of a stage."""
 
     job: str
     stage: str
+    attempt: str = ""
+    follows: str | None = None
+    fit: str | None = None
     process: str = ""
     name: str | None = None
     author: ProcessIdentity | None = None
@@ -107,6 +122,9 @@ class _Start(_Record):
     def add_to(self, stage: StageLog, step: int, wall_time: float) -> None:
         stage.job = self.job
         stage.kind = self.stage
+        stage.attempt = self.attempt
+        stage.follows = self.follows or ""
+        stage.fit = self.fit or ""
         stage.process = self.process
         stage.name = self.name or ""
         stage.author = self.author or stage.author
@@ -126,6 +144,7 @@ class _Event(_Record):
     card: Any
     verdict: Any
     device: Any
+    batch: Any = None
 
     def add_to(self, stage: StageLog, step: int, wall_time: float) -> None:
         event = Event(**msgspec.structs.asdict(self.event))
@@ -158,73 +177,136 @@ class _End(_Record):
         stage.error = self.error or None
 
 
-class _Progress(_Record):
+class _Progress(_SeriesRecord):
     """The phase of a fit, and the epochs and validation runs since the last such record."""
 
     phase: str | None
     epochs: tuple[Count, ...] = ()
     validations: tuple[tuple[Count, Count], ...] = ()
     used: Finite | None = None
+    resting: tuple[Count, dict[str, Finite]] | None = None
 
-    def add_to(self, stage: StageLog, step: int, wall_time: float) -> None:
-        series = stage.series
+    def add_to_series(self, series: Series, step: int, wall_time: float) -> None:
         series.phase = self.phase or None
         series.epochs += self.epochs
         series.validations += self.validations
+        series.resting = self.resting or series.resting
         if self.used is not None and math.isfinite(wall_time):
             series.interim.append(InterimReading(wall_time, self.used))
 
 
-class _Rung(_Record):
+class _Rung(_SeriesRecord):
     """A change of rung."""
 
     label: str
 
-    def add_to(self, stage: StageLog, step: int, wall_time: float) -> None:
-        stage.series.rungs.append((step, self.label))
+    def add_to_series(self, series: Series, step: int, wall_time: float) -> None:
+        series.rungs.append((step, self.label))
 
 
-class _Forecast(_Record):
-    """The kind of device whose limit the curve of the steps left is about."""
+class _Forecast(_SeriesRecord):
+    """What the curve of the steps left is about from now on. With neither a device nor a limit, there is none."""
 
     device: str | None
+    limit: str | None = None
+    seconds_a_step: Finite | None = None
+    last_step: Count | None = None
 
-    def add_to(self, stage: StageLog, step: int, wall_time: float) -> None:
-        stage.series.forecast_on = self.device or ""
-
-
-class _Ranks(_Record):
-    """The levels of other ranks. A later release may add columns to a row."""
-
-    levels: list[list[Any]]
-
-    def add_to(self, stage: StageLog, step: int, wall_time: float) -> None:
-        for row in self.levels:
-            level = msgspec.convert(row[: len(RankLevel._fields)], RankLevel)
-            stage.series.ranks.setdefault(level.rank, []).append(level)
+    def add_to_series(self, series: Series, step: int, wall_time: float) -> None:
+        is_on = self.device or self.limit
+        series.forecast = ForecastTerms(**msgspec.structs.asdict(self)) if is_on else None
 
 
-class _Contents(_Record):
+class _Scope(_SeriesRecord):
+    """The shared limit from which the host's limit is derived."""
+
+    words: str | None
+
+    def add_to_series(self, series: Series, step: int, wall_time: float) -> None:
+        series.host_scope = self.words
+
+
+class _Contents(_SeriesRecord):
     """A weighing of what the host's or a device's memory consists of."""
 
     device: str
     holders: dict[str, Holding]
     sizes: dict[str, Finite] = msgspec.field(name="parts")
+    batches: Count | None = None
+
+    def add_to_series(self, series: Series, step: int, wall_time: float) -> None:
+        series.weighings.setdefault(self.device, []).append(Weighing(step, self.sizes, self.holders, self.batches))
+
+
+class _RelayedHead(msgspec.Struct):
+    """The kind and the step of a record within a `rank` record."""
+
+    record: str
+    step: Count
+
+
+class _Rank(_Record):
+    """A parcel of another rank's points and records."""
+
+    rank: Count
+    curves: dict[str, list[tuple[Count, float]]]
+    records: list[dict[str, Any]]
 
     def add_to(self, stage: StageLog, step: int, wall_time: float) -> None:
-        stage.series.weighings.setdefault(self.device, []).append(Weighing(step, self.sizes, self.holders))
+        relayed = stage.series.relayed_by(self.rank)
+        for tag in filter(is_our_tag, self.curves):
+            relayed.add_points(tag, self.curves[tag])
+        for fields in self.records:
+            head = msgspec.convert(fields, _RelayedHead)
+            if head.record in _SERIES_KINDS:
+                msgspec.convert(fields, _SERIES_KINDS[head.record]).add_to_series(relayed.series, head.step, wall_time)
 
 
+class _RankLevel(NamedTuple):
+    """A rank's highest memory since its last such row, and its limits. What the rank does not have is 0."""
+
+    rank: Count
+    step: Count
+    host: Finite
+    host_limit: Finite
+    device: Finite
+    device_limit: Finite
+
+
+class _Ranks(_Record):
+    """The levels of other ranks, as release 0.2.0 logged them."""
+
+    levels: list[list[Any]]
+
+    def add_to(self, stage: StageLog, step: int, wall_time: float) -> None:
+        for row in self.levels:
+            level = msgspec.convert(row[: len(_RankLevel._fields)], _RankLevel)
+            sizes = {
+                main_tag("host"): level.host,
+                size_tag("host", "limit"): level.host_limit,
+                main_tag(ANY_DEVICE): level.device,
+                size_tag(ANY_DEVICE, "limit"): level.device_limit,
+            }
+            for tag, size in sizes.items():
+                if size:
+                    stage.series.relayed_by(level.rank).add_points(tag, [(level.step, size)])
+
+
+_SERIES_KINDS: dict[str, type[_SeriesRecord]] = {
+    "progress": _Progress,
+    "rung": _Rung,
+    "forecast": _Forecast,
+    "scope": _Scope,
+    "contents": _Contents,
+}
 _KINDS: dict[str, type[_Record]] = {
     "start": _Start,
     "event": _Event,
     "diagnoses": _Diagnoses,
     "end": _End,
-    "progress": _Progress,
-    "rung": _Rung,
-    "forecast": _Forecast,
+    "rank": _Rank,
     "ranks": _Ranks,
-    "contents": _Contents,
+    **_SERIES_KINDS,
 }
 
 

@@ -1,130 +1,15 @@
 """What the log has of one stage: a fit, a validate, a test or a predict."""
 
 import math
-import sys
-from dataclasses import dataclass, field
-from typing import Annotated, NamedTuple
-
-import msgspec
-from numpy.typing import ArrayLike
+from dataclasses import dataclass, field, replace
 
 from guardtrain.common.liveness import ProcessIdentity
 from guardtrain.events import Diagnosis
-from guardtrain.log.format.curves import HIGHEST_STEP, MOST_POINTS, VALIDATION, Curve, main_tag
+from guardtrain.log.format.curves import UNSEEN_SHARE, VALIDATION, Curve, main_tag
 from guardtrain.log.format.logged_event import LoggedEvent
+from guardtrain.log.format.series import EPOCH_END, SANITY_CHECK, TRAINING, InterimReading, Series
 
 ENDINGS = ("finished", "stopped", "crashed", "unfinished")
-
-# The phases of a fit.
-TRAINING = "training"
-EPOCH_END = "the end of an epoch"
-VALIDATING = "validation"
-SANITY_CHECK = "the sanity check"
-
-# The bounds are checked as a record is read.
-Count = Annotated[int, msgspec.Meta(ge=0, le=HIGHEST_STEP)]
-Finite = Annotated[float, msgspec.Meta(ge=-sys.float_info.max, le=sys.float_info.max)]
-
-
-class RankLevel(NamedTuple):
-    """A rank's highest memory since its last such row, and its limits, in MiB. What the rank does not have is 0."""
-
-    rank: Count
-    step: Count
-    host: Finite
-    host_limit: Finite
-    device: Finite
-    device_limit: Finite
-
-    def level_on(self, device: str) -> float:
-        return self.host if device == "host" else self.device
-
-    def limit_on(self, device: str) -> float:
-        return self.host_limit if device == "host" else self.device_limit
-
-
-class Holding(msgspec.Struct, array_like=True):
-    """The size of a named holder, and its gain a step, in MiB."""
-
-    size: Finite
-    rate: Finite
-
-
-class Weighing(NamedTuple):
-    """What the host's or a device's memory consists of at a step, in MiB.
-
-    Attributes:
-        sizes: The size of the parameters, the gradients and so on, by name.
-        holders: The holders that grow, by path.
-    """
-
-    step: int
-    sizes: dict[str, float]
-    holders: dict[str, Holding]
-
-
-class InterimReading(NamedTuple):
-    """A reading of the host's memory in MiB, taken when no step or validation batch had come for a while."""
-
-    time: float
-    used: float
-
-
-@dataclass
-class Series:
-    """The data that grows with the length of a stage, which is read only when it is asked for.
-
-    Attributes:
-        curves: The curves, by tag.
-        points_time: When the last step or validation batch was logged.
-        phase: The last phase of a fit, if the log tells of phases.
-        epochs: The last step of each epoch.
-        validations: For each validation run, the step that it follows and the validation batches before it.
-        rungs: Each label, with the step from which it holds.
-        forecast_on: The kind of device whose limit was last being forecast, if any was.
-        ranks: The levels of each rank, by rank.
-        weighings: The weighings of ``"host"`` and of each kind of device.
-    """
-
-    curves: dict[str, Curve] = field(default_factory=dict)
-    points_time: float = 0.0
-    interim: list[InterimReading] = field(default_factory=list)
-    phase: str | None = None
-    epochs: list[int] = field(default_factory=list)
-    validations: list[tuple[int, int]] = field(default_factory=list)
-    rungs: list[tuple[int, str]] = field(default_factory=list)
-    forecast_on: str = ""
-    ranks: dict[int, list[RankLevel]] = field(default_factory=dict)
-    weighings: dict[str, list[Weighing]] = field(default_factory=dict)
-
-    def add_points(self, tag: str, steps: ArrayLike, values: ArrayLike, most_points: int = MOST_POINTS) -> None:
-        """Extend the curve with that tag. A curve is not kept until it has a sound point."""
-        curve = self.curves.get(tag, Curve(most_points))
-        curve.extend(steps, values)
-        if curve:
-            self.curves[tag] = curve
-
-    def last_validation(self, device: str) -> Curve:
-        """Return the main curve of the last validation run, by batch."""
-        curve = self.curves.get(VALIDATION + main_tag(device))
-        if not (curve and self.validations):
-            return Curve()
-        _, first_batch = self.validations[-1]
-        return curve.between(first_batch, curve.last.step)
-
-    @property
-    def is_validating(self) -> bool:
-        return self.phase in (VALIDATING, SANITY_CHECK)
-
-    def rank_curve(self, rank: int, device: str) -> Curve:
-        """Return the main curve of a rank other than 0."""
-        rows = [row for row in self.ranks.get(rank, ()) if row.level_on(device)]
-        return Curve.of([row.step for row in rows], [row.level_on(device) for row in rows])
-
-    def rank_limits(self, rank: int, device: str) -> Curve:
-        """Return the curve of the limit of a rank other than 0."""
-        rows = [row for row in self.ranks.get(rank, ()) if row.limit_on(device)]
-        return Curve.of([row.step for row in rows], [row.limit_on(device) for row in rows])
 
 
 @dataclass(eq=False)
@@ -132,6 +17,9 @@ class StageLog:
     """One stage, from its start record to its end. Times are seconds since 1970.
 
     Attributes:
+        job: What a checkpoint passes on to each fit that starts from it.
+        attempt: The name of this stage alone. `follows` is that of the stage which wrote the checkpoint it resumes.
+        fit: The name of the fit, if the guard itself carries that over its restarts.
         name: What the user's logger calls the run, if the log is not in that logger's folder.
         kind: ``"fit"``, ``"validate"``, ``"test"`` or ``"predict"``.
         rank: The rank that wrote it.
@@ -144,6 +32,9 @@ class StageLog:
 
     folder: str = ""
     job: str = ""
+    attempt: str = ""
+    follows: str = ""
+    fit: str = ""
     process: str = ""
     name: str = ""
     author: ProcessIdentity = field(default_factory=ProcessIdentity)
@@ -171,6 +62,22 @@ class StageLog:
         if wall_time < math.inf:
             self.last_time = max(self.last_time, wall_time)
 
+    @property
+    def ranks(self) -> set[int]:
+        """The ranks that the log has a series of."""
+        return {self.rank, *self.series.relayed, *(other.rank for other in self.other_ranks)}
+
+    def of_rank(self, rank: int) -> "StageLog":
+        """Return the stage as that rank had it. Its series is empty if the log has nothing of that rank."""
+        if rank == self.rank:
+            return self
+        for other in self.other_ranks:
+            if other.rank == rank:
+                return other
+        relayed = self.series.relayed.get(rank)
+        series = relayed.complete(self.series) if relayed else Series()
+        return replace(self, rank=rank, series=series, other_ranks=[])
+
     def since_last_point(self, device: str) -> list[InterimReading]:
         """Return the interim readings that no point has followed, if the stage still runs or has died."""
         if device != "host" or self.ended not in ("unfinished", "crashed"):
@@ -181,23 +88,33 @@ class StageLog:
         """Return the curve with that tag. A main curve also gets, at the last step, what was read after that step."""
         device = tag.removeprefix("memory/").partition("/")[0]
         curve = self.series.curves.get(tag, Curve())
-        if tag != main_tag(device):
-            return curve
-        later = self._uncovered_validation(device, curve)
-        later += [reading.used for reading in self.since_last_point(device)]
+        later = self.after_last_step(device) if tag == main_tag(device) else []
         return curve.with_points([self.last_step] * len(later), later) if later else curve
 
-    def _uncovered_validation(self, device: str, curve: Curve) -> list[float]:
-        """Return the first, highest and final level of the last validation run, unless a step's point covers it."""
-        validation = self.series.last_validation(device)
-        if not validation:
-            return []
-        after_step, _ = self.series.validations[-1]
-        if curve and curve.last.step > after_step:
-            return []
-        is_back_in_training = bool(curve) and not self.series.is_validating
-        final = curve.last if is_back_in_training else validation.last
-        return [validation.first.value, validation.peak.value, final.value]
+    def after_last_step(self, device: str) -> list[float]:
+        """Return the levels that no step's point covers: of a validation run, an epoch's end, or a long step."""
+        series = self.series
+        tag = main_tag(device)
+        by_step = series.curves.get(tag, Curve())
+        last_point = by_step.last.step if by_step else 0
+        levels = []
+        validation = series.last_validation(device)
+        if validation and series.validations[-1][0] >= last_point:
+            levels += [validation.first.value, validation.peak.value, validation.last.value]
+        step, resting = series.resting or (0, {})
+        if by_step and tag in resting and step >= last_point and not series.is_validating:
+            before = levels[-1] if levels else by_step.last.value
+            if abs(resting[tag] - before) > UNSEEN_SHARE * before:
+                levels.append(resting[tag])
+        return levels + [reading.used for reading in self.since_last_point(device)]
+
+    def level_at(self, event: LoggedEvent, device: str) -> float | None:
+        """Return the height of the main curve when an event came, or None if there is no such curve."""
+        by_batch = self.series.curves.get(VALIDATION + main_tag(device))
+        if event.batch is not None and by_batch:
+            return by_batch.at(event.batch)
+        curve = self.curve(main_tag(device))
+        return curve.at(event.step) if curve else None
 
     @property
     def is_fit(self) -> bool:

@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 
 from guardtrain.log.format import event_files, records
 from guardtrain.log.format.curves import VALIDATION, is_our_tag, main_tag
-from guardtrain.log.format.stage_log import Series, StageLog
+from guardtrain.log.format.series import Series
+from guardtrain.log.format.stage_log import StageLog
 from guardtrain.log.read import old_logs
 from guardtrain.log.read.points import Points, read_points
 
@@ -60,7 +61,16 @@ class _File:
 
     size: int = 0
     searched_to: int = 0
+    is_too_new: bool = False
     stretch: _Stretch | None = None
+
+
+class Unreadable(NamedTuple):
+    """An event file that cannot be read, or that has a run which cannot."""
+
+    path: str
+    folder: str
+    why: str
 
 
 class TooNew(NamedTuple):
@@ -76,14 +86,14 @@ class Index:
     Attributes:
         stages: Every stage that was found, with its stretches.
         notes: Remarks on the reading, by folder. Each is a key, so that it is kept once and in order.
-        unread: Why a file, or a run in it, could not be read, by path.
+        unread: The files that could not be read, by path.
         too_new: The last record of a later format, if there is one.
     """
 
     def __init__(self, system: Any, *, as_urls: bool) -> None:
         self.stages: dict[StageLog, list[_Stretch]] = {}
         self.notes: dict[str, dict[str, None]] = defaultdict(dict)
-        self.unread: dict[str, str] = {}
+        self.unread: dict[str, Unreadable] = {}
         self.too_new: TooNew | None = None
         self._system = system
         self._as_urls = as_urls
@@ -93,7 +103,8 @@ class Index:
 
     def is_outdated_by(self, sizes: dict[str, int]) -> bool:
         """Tell whether a file that records were taken from has been deleted or cut."""
-        return any(file.stretch and sizes.get(path, -1) < file.size for path, file in self._files.items())
+        used = ((path, file) for path, file in self._files.items() if file.stretch or path in self.unread)
+        return any(sizes.get(path, -1) < file.size for path, file in used)
 
     def add(self, sizes: dict[str, int]) -> None:
         """Read the records that these files have gained."""
@@ -148,9 +159,10 @@ class Index:
             with self._system.open(path, "rb") as opened:
                 tagged = list(event_files.find_tagged(opened, records.RECORD_TAG, file.searched_to, size))
         except OSError as error:
-            self.unread[path] = f"{path} could not be read: {error.strerror or error}."
-            self._note(path, self.unread[path])
+            self._note(path, self._fail(path, f"could not be read: {error.strerror or error}."))
             return
+        if not file.is_too_new:
+            self.unread.pop(path, None)
         file.size = size
         # A record that is cut is searched for again once the file has grown.
         file.searched_to = min((offset for offset, event in tagged if event is None), default=size)
@@ -159,6 +171,23 @@ class Index:
                 self._add_record(path, file, offset, event)
         if file.stretch is not None:
             self._extend(file.stretch, path, size)
+        elif not file.is_too_new and self._is_damaged_log(path, size):
+            self._fail(path, "has no record that can be read. It is damaged, or was cut as it began.")
+
+    def _is_damaged_log(self, path: str, size: int) -> bool:
+        """Tell whether a file with no record is a log of the guard's, and not one of its files with curves alone."""
+        if not event_files.is_named_as_ours(path):
+            return False
+        with contextlib.suppress(OSError), self._system.open(path, "rb") as file:
+            for chunk in event_files.read_chunks(file, 0, size):
+                # Such a file is sound from its start, and has something after its version.
+                return len(chunk.bounds) <= 2 or records.RECORD_TAG.encode() in chunk.data
+        return True
+
+    def _fail(self, path: str, predicate: str) -> str:
+        """Note why a file cannot be read, and return that sentence."""
+        self.unread[path] = Unreadable(path, self._folder_of(path), f"{path} {predicate}")
+        return self.unread[path].why
 
     def _add_record(self, path: str, file: _File, offset: int, event: Any) -> None:
         record = self._decode(path, event)
@@ -189,8 +218,8 @@ class Index:
         try:
             fields = records.decode(event_files.text_of(event))
         except records.LaterFormat as error:
-            self.unread[path] = f"{path} has {error}. Upgrade guardtrain."
-            too_new = TooNew(event.wall_time, self.unread[path])
+            self._files[path].is_too_new = True
+            too_new = TooNew(event.wall_time, self._fail(path, f"has {error}. Upgrade guardtrain."))
             self.too_new = max(self.too_new or too_new, too_new)
             return None
         except ValueError as error:

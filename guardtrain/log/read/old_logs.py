@@ -1,4 +1,4 @@
-"""Everything that serves only to read the logs of release 0.1.0.
+"""Everything that serves only to read the logs of releases 0.1.0 and 0.2.0.
 
 Those logs have the same format number as later ones, but they lack several fields and kinds of record. What is missing
 is worked out here from what they do have. Nothing else in the package reads the words of a message back.
@@ -72,14 +72,15 @@ def is_old(stage: StageLog) -> bool:
     return not stage.author.machine
 
 
-def forecast_on(stage: StageLog, devices: list[str]) -> str:
-    """Return the one of `devices` whose limit was last being forecast, by the last diagnosis; or else ``""``."""
-    if not stage.diagnoses:
-        return ""
-    for event in reversed(stage.events):
-        if event.diagnosis is not None:
-            return "" if event.diagnosis.steps_left is None else event.charted_on(devices)
-    return ""
+def identity_of(fit: StageLog) -> tuple[str, str, str] | None:
+    """Return what tells the restarts of a fit that names no attempt: its job, within one logger's run."""
+    return (fit.job, fit.folder, fit.name) if fit.job else None
+
+
+def parent_of(fit: StageLog, of_its_job: list[StageLog]) -> StageLog | None:
+    """Return the likely writer of a checkpoint that names no attempt: the job's last fit to begin before its step."""
+    earlier = [other for other in of_its_job if other.first_time < fit.first_time and not other.attempt]
+    return next((other for other in reversed(earlier) if other.first_step < fit.first_step), None)
 
 
 def rung_changes(stage: StageLog, *, has_graphs: bool) -> list[tuple[int, str]]:

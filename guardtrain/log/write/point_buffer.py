@@ -1,17 +1,19 @@
 """The points of a run's curves, from the step that gives them until the log's thread takes them."""
 
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Mapping
+
+from guardtrain.log.format.curves import simplify
 
 Point = tuple[float, int, Mapping[str, float]]  # its wall time, its step, and its values by tag
 
 DENSE_STEPS = 10_000  # each of the first steps keeps its point
-WINDOW = 100  # of later steps, only the highest point in each window of this many is kept
+WINDOW = 100  # later steps are simplified in windows of this many
 
 
 class PointBuffer:
-    """Keeps a point for each step, or window maxima in a long run. Only `add_step` may be called without a lock.
+    """Keeps a point for each step, or a few of each window in a long run. Only `add_step` may be called without a lock.
 
     Attributes:
         add_step: Takes the point of one step.
@@ -23,7 +25,7 @@ class PointBuffer:
         self.add_step = self._unsorted.append
         self.last_time = time.time()
         self._points: list[Point] = []
-        self._window: dict[str, tuple[float, int]] = {}
+        self._window: dict[str, list[tuple[int, float]]] = defaultdict(list)
 
     def add_sparse(self, point: Point) -> None:
         """Add a point that is kept whatever its step."""
@@ -40,15 +42,14 @@ class PointBuffer:
                 self._points.append(point)
                 continue
             for tag, value in scalars.items():
-                if tag not in window or value >= window[tag][0]:
-                    window[tag] = (value, step)
+                window[tag].append((step, value))
             if step % WINDOW == WINDOW - 1:
-                self._keep_maxima()
+                self._simplify_window()
 
     def close_window(self) -> None:
         """End the present window early."""
         self.sort_in()
-        self._keep_maxima()
+        self._simplify_window()
 
     def take(self) -> list[Point]:
         """Return the points that are to be written, and forget them."""
@@ -57,9 +58,10 @@ class PointBuffer:
         self._points = []
         return points
 
-    def _keep_maxima(self) -> None:
-        by_step: dict[int, dict[str, float]] = {}
-        for tag, (value, step) in self._window.items():
-            by_step.setdefault(step, {})[tag] = value
-        self._points.extend((self.last_time, step, scalars) for step, scalars in by_step.items())
+    def _simplify_window(self) -> None:
+        by_step: dict[int, dict[str, float]] = defaultdict(dict)
+        for tag, points in self._window.items():
+            for step, value in simplify(points):
+                by_step[step][tag] = value
+        self._points.extend((self.last_time, step, by_step[step]) for step in sorted(by_step))
         self._window.clear()

@@ -27,6 +27,7 @@ class ProgressRecords:
         self._phase: str | None = None
         self._epochs: list[int] = []
         self._validations: list[tuple[int, int]] = []
+        self._resting: tuple[int, dict[str, float]] | None = None
         self._has_changed = False
         self._changes = 0
         self._changed_at = 0.0
@@ -50,6 +51,11 @@ class ProgressRecords:
         self._epochs.append(step)
         self._has_changed = True
 
+    def note_resting(self, step: int, levels: dict[str, float]) -> None:
+        """Note the memory that an epoch's end or a validation run has left. Only the latest is written."""
+        self._resting = (step, levels)
+        self._has_changed = True
+
     def take(self, *, writes_anyway: bool, used: float | None) -> dict[str, Any] | None:
         """Return the fields of a record, if there is news, or if the log needs a heartbeat.
 
@@ -70,6 +76,9 @@ class ProgressRecords:
         fields: dict[str, Any] = {"phase": self._phase, "epochs": self._epochs, "validations": self._validations}
         if used is not None:
             fields["used"] = round(used, 1)
+        if self._resting is not None:
+            fields["resting"] = self._resting
+        self._resting = None
         self._epochs = []
         self._validations = []
         self._has_changed = False

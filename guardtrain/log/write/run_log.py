@@ -1,41 +1,35 @@
 """Writing a run's curves, events and records to a TensorBoard event file.
 
-A *dense* curve has a point for every step, and a *sparse* one only where it has changed. The training thread puts
-points and records into buffers, and the writer's thread takes them from there. A record, a new phase and a leap to a
-new height are written at once, so that a kill costs none of them.
+The training thread puts points and records into buffers, and the writer's thread takes them from there. A record, a new
+phase and a leap to a new height are written at once, so that a kill costs none of them.
 """
 
 import contextlib
-import math
 import os
-import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from guardtrain.log.format import records
-from guardtrain.log.format.curves import SPILLED, VALIDATION
+from guardtrain.log.format.curves import VALIDATION
 from guardtrain.log.format.logged_event import LoggedEvent
 from guardtrain.log.format.stage_log import StageLog
-from guardtrain.log.write.background_writer import ROUND_SECONDS, BackgroundWriter, InlineWriter
+from guardtrain.log.write.background_writer import BackgroundWriter, InlineWriter
 from guardtrain.log.write.growing_file import UPLOAD_SECONDS
 from guardtrain.log.write.layout import LAYOUT_TAG, layout_to_write
-from guardtrain.log.write.point_buffer import DENSE_STEPS, WINDOW, Point, PointBuffer
-from guardtrain.log.write.progress import ProgressRecords, next_leap
+from guardtrain.log.write.point_buffer import Point
+from guardtrain.log.write.series_buffer import SeriesBuffer
 from guardtrain.log.write.writers import EventFile, image_event, record_event, scalars_event, string_event
 from guardtrain.sensing.limits import is_address_space_limited
 
 TEXT_TAG = "guard/events/text_summary"
 SUMMARY_TAG = "guard/at_a_glance"  # the Text tab is in the order of the tags
 CHART_TAG = "guard/chart"
-_SPARSE_STEPS = 10  # between two looks at the sparse curves, until the dense ones are thinned out too
-_SPARSE_CHANGE_SHARE = 0.005  # a smaller change of a sparse curve would not show on a chart
-_SPARSE_REPEAT_STEPS = 1000  # an unchanged sparse curve gets a point this often, so that its line goes on
 _POINTS_KEPT = 1024  # the summary keeps this many points of each curve
 _QUIET_SECONDS = 0.5  # after so long with no point, the thread reads the memory itself
 
 
-class RunLog:
+class RunLog(SeriesBuffer):
     """Buffers points, which a thread writes once a second, or twice a minute to a URL. Records are written at once.
 
     Args:
@@ -45,29 +39,21 @@ class RunLog:
 
     Attributes:
         read_used: Returns the host's memory in MiB, or None. The thread calls it when no step comes.
-        add_calm_point: Logs the dense point of a step, and does nothing else.
     """
 
     def __init__(self, folder: str, prefix: str = "", *, is_beside_logger: bool = False) -> None:
+        super().__init__()
         self._is_beside_logger = is_beside_logger
         self._folder = folder if "://" in folder else os.path.abspath(folder)  # the job may change its directory
         self._prefix = prefix
         self.read_used: Callable[[], float | None] = lambda: None
 
         # Both threads use these, under the lock.
-        self._lock = threading.RLock()
-        self._points = PointBuffer()
         self._queued: list[Any] = []  # TensorBoard's events, other than points
         self._for_the_summary: list[Point] = []
         self._stage = StageLog()
-        self._progress = ProgressRecords()
 
-        # These are the training thread's.
-        self.add_calm_point = self._points.add_step
-        self._written: dict[str, tuple[float, int]] = {}  # the last value and step of each sparse curve
-        self._leaps_at: dict[str, float] = {}
-        self._sparse_period = -1
-        self._check_due_at = 0.0
+        # This is the training thread's.
         self._text_step = -1
 
         # These are the writer's.
@@ -83,67 +69,9 @@ class RunLog:
         """Tell whether the log is written to however long a step takes."""
         return isinstance(self._writer, BackgroundWriter)
 
-    def add_step(self, step: int, dense: Mapping[str, float], sparse: Callable[[], Mapping[str, float]]) -> None:
-        """Log one step: `dense` each time, or as window maxima in a long run, and `sparse` when it has changed."""
-        now = time.time()
-        with self._lock:
-            self._points.add_step((now, step, dense))
-            self._points.sort_in()
-        is_leap = False
-        for tag, value in dense.items():
-            if value > self._leaps_at.get(tag, 0.0):
-                self._leaps_at[tag] = next_leap(value)
-                is_leap = True
-        period = step // (_SPARSE_STEPS if step < DENSE_STEPS else WINDOW)
-        is_new_period = period != self._sparse_period
-        self._sparse_period = period
-        is_check_due = not self._check_due_at - ROUND_SECONDS <= now < self._check_due_at  # the clock may be set back
-        if is_check_due:
-            self._check_due_at = now + ROUND_SECONDS
-            self._writer.check()
-        if is_new_period or is_check_due or is_leap:
-            self.add_changed(step, sparse())
-        if is_leap:
-            self._writer.wake()
-
-    def enter(self, phase: str, *, validates_after: int | None = None) -> None:
-        """Log a new phase. A validation run has the step that it comes after."""
-        with self._lock:
-            self._points.close_window()  # or a window would span two phases
-            is_prompt = self._progress.enter(phase, validates_after=validates_after)
-        self._check_due_at = 0.0  # the next step has a look at what else has changed
-        if is_prompt:
-            self._writer.wake()
-
-    def add_validation_batch(self, levels: Mapping[str, float]) -> None:
-        """Log a validation batch. Its x-axis is the count of such batches, since they lie between two steps."""
-        dense = {VALIDATION + tag: level for tag, level in levels.items()}
-        self.add_step(self._progress.validation_batches, dense, sparse=dict)
-        self._progress.validation_batches += 1
-
-    def end_epoch(self, step: int) -> None:
-        """Log the last step of an epoch."""
-        with self._lock:
-            self._progress.end_epoch(step)
-
     def add_to_series(self, step: int, kind: str, **fields: Any) -> None:
         """Log a record that can wait for the next points."""
         self._queue(record_event(step, kind, fields, records.SERIES_TAG))
-
-    def add_changed(self, step: int, scalars: Mapping[str, float], *, always: bool = False) -> None:
-        """Log those points of sparse curves that have changed, or with `always` all that this step has not had yet."""
-        repeat_steps = 1 if always else _SPARSE_REPEAT_STEPS
-        changed = {}
-        for tag, value in scalars.items():
-            last, last_step = self._written.get(tag, (math.nan, -_SPARSE_REPEAT_STEPS))
-            # One spill may be a small share of all, yet readers add it to `used`, where it is a large one.
-            least_change = 0.0 if tag == SPILLED else _SPARSE_CHANGE_SHARE * abs(last)
-            if step - last_step >= repeat_steps or abs(value - last) > least_change:
-                changed[tag] = value
-                self._written[tag] = (value, step)
-        if changed:
-            with self._lock:
-                self._points.add_sparse((time.time(), step, changed))
 
     def add_event(self, event: LoggedEvent) -> None:
         """Write the record of an event, at once."""
@@ -193,6 +121,12 @@ class RunLog:
         self._is_asked_for = True
         self._writer.close()
 
+    def _hurry(self) -> None:
+        self._writer.wake()
+
+    def _check(self) -> None:
+        self._writer.check()
+
     def _queue(self, event: Any) -> None:
         with self._lock:
             self._queued.append(event)
@@ -239,9 +173,10 @@ class RunLog:
         fields = self._progress.take(writes_anyway=writes_anyway, used=used) if is_under_way else None
         if fields is None:
             return []
-        self._stage.series.phase = fields["phase"]
-        if fields["validations"]:
-            self._stage.series.validations = fields["validations"][-1:]
+        series = self._stage.series
+        series.phase = fields["phase"]
+        series.validations = fields["validations"][-1:] or series.validations
+        series.resting = fields.get("resting", series.resting)
         return [record_event(self._stage.last_step, "progress", fields, records.SERIES_TAG)]
 
     def _write(self, events: list[Any]) -> None:

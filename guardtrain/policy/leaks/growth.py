@@ -73,7 +73,7 @@ class Growth:
         self._grew_in_eager = False
         self._has_full_rise = False
         self._unbounded: set[HolderPath] = set()
-        self._limit_when_opened = history.reading.limit
+        self._reading_when_opened = history.reading
 
     # What it is
 
@@ -147,11 +147,26 @@ class Growth:
 
     def forecast(self) -> Forecast:
         """Return where the resource is heading at this growth's rate."""
-        reading = self.history.reading
-        # Ranks that share the limit and leak alike bring it down to meet this one.
-        falls = (self._limit_when_opened - reading.limit) / max(1, self.age)
-        rate = self.rate + min(max(0.0, falls), self.rate * (reading.sharers - 1))
+        rate = self.rate + self._rate_of_sharers()
         return self.history.forecast(rate, since=self.rise.start, remaining_bound=self.trusted_bound)
+
+    @property
+    def growing_ranks(self) -> float:
+        """How many of the ranks that share the limit grow as this one does. Those that cannot be seen all count."""
+        reading = self.history.reading
+        if reading.sharers_level is None or self.rate <= 0:
+            return reading.sharers
+        return 1 + self._rate_of_sharers() / self.rate
+
+    def _rate_of_sharers(self) -> float:
+        """Return how fast the ranks that share the limit bring it down to meet this one."""
+        now = self.history.reading
+        then = self._reading_when_opened
+        taken = then.limit - now.limit
+        is_in_children = any(finding.is_in_children for finding in self.findings)
+        if now.sharers_level is not None and then.sharers_level is not None and not is_in_children:
+            taken = now.sharers_level - then.sharers_level  # the limit also moves with all else on the machine
+        return min(max(0.0, taken / max(1, self.age)), self.rate * (now.sharers - 1))
 
     def steps_left(self) -> float:
         """Return the steps until the job can go no further. Once a spill has worked, the disk counts as room."""
@@ -168,6 +183,7 @@ class Growth:
             first_step=self.first_step,
             steps_left=math.inf if is_over else self.steps_left(),
             is_bounded=math.isfinite(self.remaining_bound),
+            findings=max(1, len(self.findings)),
         )
 
     def main_account(self) -> Account | None:

@@ -85,6 +85,7 @@ class Spilling:
         self._least_gain = 0.0  # that is worth another attempt
         self._moved_share = 1.0  # of what had grown, at the last spill that moved anything
         self._relief: _Relief | None = None
+        self._growing_ranks = 1.0  # among which the disk is shared
         self._is_futile = False
         self._are_small: dict[bool, bool] = {}  # what an early spill has found, by whether it was in a validation run
         self._has_told_of_trouble = False
@@ -168,7 +169,10 @@ class Spilling:
         self._relief = _Relief(given_back, reading, host.steps_run) if moved and is_in_steps else None
         host.note_spill(has_moved=moved > 0)
         if is_in_steps:
-            room = _room_with_disk(reading.room, outcome.disk_spare, grown, max(moved, given_back), host)
+            # The most that were seen, since the other ranks' own spills hide their growth from now on.
+            self._growing_ranks = max(self._growing_ranks, growth.growing_ranks if growth else reading.sharers)
+            own_disk = outcome.disk_spare / self._growing_ranks
+            room = _room_with_disk(reading.room, own_disk, grown, max(moved, given_back), host)
             host.note_spill_after_step(ceiling=reading.level + room)
 
         is_new = not all(map(self._is_known, dict(outcome.moved)))
@@ -250,4 +254,4 @@ def _room_with_disk(room: float, disk_spare: float, grown: float, moved: float, 
     """Return how much more may grow before the disk is full, or the memory is full of what cannot be moved."""
     unmoved = grown - moved - host.rules.unit
     until_memory_is_full = room * grown / unmoved if unmoved > 0 else math.inf
-    return min(room + disk_spare / host.reading.sharers, until_memory_is_full)
+    return min(room + disk_spare, until_memory_is_full)

@@ -1,8 +1,9 @@
 """The runs of a TensorBoard, kept up to date between requests."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
+from guardtrain.common.text import terminal_text
 from guardtrain.log.format.curves import Window
 from guardtrain.report.runs import NoRun, Runs
 from guardtrain.report.summary import RunSummary
@@ -22,7 +23,8 @@ class _Listed(NamedTuple):
     @property
     def version(self) -> str:
         """A text that changes whenever the run's view would."""
-        return f"{self.source.size_of(self.summary)} {[stage.alive for stage in self.summary.stages]}"
+        lives = [stage.alive for stage in self.summary.stages]
+        return terminal_text(f"{self.source.size_of(self.summary)} {lives} {self.summary.decisive.folder}")
 
 
 class Catalogue:
@@ -50,37 +52,64 @@ class Catalogue:
             rows[run.key] = row
             self._forget_if_unused(run)
         self._rows = rows
-        return {"runs": list(rows.values())}
+        listed = [*rows.values(), *self._unreadable()]
+        if not listed:
+            self._refuse()
+        return {"runs": listed}
 
-    def view(self, key: str | None, window: Window | None) -> dict[str, Any]:
-        """Return the view of the run with that key, or else of the newest. The other runs' curves are not read."""
-        if not self._rows:
+    def view(self, key: str | None, window: Window | None = None, rank: int | None = None) -> dict[str, Any]:
+        """Return the view of the run with that key, or else of the newest. The other runs' curves are not read.
+
+        Raises:
+            NoRun: If there is no such run.
+        """
+        run = self._find(key) if self._rows else None
+        if run is None:
             self._refresh()
-        found = self._newest_first()
-        run = next((candidate for candidate in found if candidate.key == key), found[0])
+            run = self._find(key)
+        if run is None:
+            return next((row for row in self._unreadable() if key in (None, row["id"])), None) or self._refuse()
         others = [viewed for viewed in self._viewed if viewed != run.key]
         self._viewed = [run.key, *others][:_VIEWED_RUNS_KEPT]
-        return self._read_row(run) | view.of_run(run.summary, _POINTS, window)
+        return self._read_row(run) | view.of_run(run.summary, _POINTS, window, rank)
+
+    def _find(self, key: str | None) -> _Listed | None:
+        """Return the run that has a stage with that key, or with no key the newest."""
+        found = self._newest_first()
+        return next((run for run in found if key is None or key in map(view.key_of, run.summary.stages)), None)
+
+    def _refuse(self) -> NoReturn:
+        """Say why there is nothing to show."""
+        if any(source.found or source.unread for source in self._sources):
+            raise NoRun("This run is no longer in the logs. Choose another.")
+        for source in self._sources:
+            source.check()
+        raise NoRun("TensorBoard was given no --logdir.")
+
+    def _unreadable(self) -> list[dict[str, Any]]:
+        logs = ((source, log) for source in self._sources for log in source.unread)
+        return [view.of_unreadable(log, self._name_of(source, log.folder)) for source, log in logs]
 
     def _refresh(self) -> None:
         for source in self._sources:
             source.refresh()
 
     def _newest_first(self) -> list[_Listed]:
-        found = [_Listed(view.key_of(summary), source, summary) for source in self._sources for summary in source.found]
-        if not found:
-            for source in self._sources:
-                source.check()
-            raise NoRun("TensorBoard was given no --logdir.")
+        summaries = ((source, summary) for source in self._sources for summary in source.found)
+        found = [_Listed(view.key_of(summary.stages[0]), source, summary) for source, summary in summaries]
         return sorted(found, key=lambda run: -run.summary.stages[-1].first_time)
 
     def _read_row(self, run: _Listed) -> dict[str, Any]:
         run.source.read(run.summary)
         self._with_series.add(run.key)
-        logdir = run.source.folder.rstrip("/")
-        inner = f"{run.summary.decisive.folder}/".removeprefix(f"{logdir}/").rstrip("/")
-        name = "/".join(filter(None, (self._sources[run.source], inner))) or "."
+        name = self._name_of(run.source, run.summary.decisive.folder)
         return view.as_row(run.summary, name) | {"version": run.version}
+
+    def _name_of(self, source: Runs, folder: str) -> str:
+        """Name a run's folder as TensorBoard does."""
+        logdir = source.folder.rstrip("/")
+        inner = f"{folder}/".removeprefix(f"{logdir}/").rstrip("/")
+        return "/".join(filter(None, (self._sources[source], inner))) or "."
 
     def _forget_if_unused(self, run: _Listed) -> None:
         is_over = run.summary.decisive.alive is False

@@ -1,77 +1,93 @@
-"""A run's charts, as the data that the page draws. Sizes are in MiB, and a null in a line separates two restarts."""
+"""A run's charts, as the data that the page draws."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from guardtrain.common.cards import about
+from guardtrain.common.sizes import MIB, format_size
 from guardtrain.common.text import terminal_text
 from guardtrain.log.format.curves import (
     GRAPHS,
     SPILLED,
-    STEPS_LEFT,
     VALIDATION,
     Curve,
-    Floats,
     Window,
     device_title,
     main_tag,
     size_tag,
     worst_rank_tag,
 )
-from guardtrain.log.format.stage_log import StageLog
 from guardtrain.log.read import old_logs
+from guardtrain.report.levels import limit_of
+from guardtrain.report.present import forecast_of_rank
 from guardtrain.report.spills import spilled_between
 from guardtrain.report.summary import RunSummary
-from guardtrain.report.tab.layers import Layer, layers_of
+from guardtrain.report.tab import stacks
+from guardtrain.report.tab.lines import Chart, ChartLine, Pieces, as_line, if_few
+from guardtrain.report.tab.marks import Marks, ShownEvent
 
-Chart = dict[str, Any]
-ChartLine = dict[str, Any]
-
-_MOST_RANKS_DRAWN = 8  # the other ranks are faint lines, which share as many points as these have
+MOST_RANKS_DRAWN = 8  # the other ranks are faint lines, which share as many points as these have
 _FEWEST_FAINT_POINTS = 8
-_MOST_MARKS = 250  # more marks of epochs or of validation runs would only tint the chart
-_LEAST_LAYER_MIB = 0.01  # a thinner layer is rounded to nothing
 _SPILLED_NAME = "on disk, not in memory"
+_BY_BATCH = "validation batch"
 
 
 class Charts:
-    """The charts of one run. Each curve has about `most_points`, and as many more within `window`."""
+    """The charts of one run, for one of its ranks. Each curve has about `most_points`, and more within `window`.
 
-    def __init__(self, summary: RunSummary, most_points: int, window: Window | None) -> None:
+    Args:
+        ranks: All ranks, the worst first.
+    """
+
+    def __init__(
+        self,
+        summary: RunSummary,
+        events: list[ShownEvent],
+        *,
+        rank: int,
+        ranks: list[int],
+        most_points: int,
+        window: Window | None,
+    ) -> None:
         self._summary = summary
+        self._own = summary.of_rank(rank)
+        self._rank = rank
+        self._ranks = ranks
         self._most_points = most_points
         self._window = window
+        self._attempts = dict(enumerate(self._own.main_stages, start=1))
+        self._latest = self._own.main_stages[-1]
+        self._marks = Marks(summary.main_stages, events, summary.devices)
+        self._has_ranks = summary.decisive.world_size > 1
 
     def all(self) -> list[Chart]:
         """Return every chart. Those of the stage or the phase that is in trouble come first."""
         summary = self._summary
         by_step = [self._stack_chart, self._spilled_chart, self._ranks_chart]
-        by_batch = [self._validation_chart, self._spilled_in_validation_chart]
-        if summary.main_stages[-1].series.is_validating:
+        by_batch = [self._validation_chart, self._validation_stack_chart, self._spilled_in_validation_chart]
+        if self._latest.series.is_validating:
             makers = [self._memory_chart, *by_batch, *by_step]
         else:
             makers = [self._memory_chart, *by_step, *by_batch]
-        made = [make(device) for make in makers for device in summary.devices]
+        made = [make(device) for make in makers for device in self._own.devices]
         main = [chart for chart in made if chart is not None]
         evaluations = list(self._evaluation_charts())
         charts = evaluations + main if self._is_an_evaluation_in_trouble() else main + evaluations
         if summary.peak(GRAPHS).value:
-            graphs = self._line("graphs", "main", self._held_to_the_end(GRAPHS), is_held=True)
-            charts.append({"key": "graphs", "title": "Compiled graphs", "unit": "", "lines": [graphs]})
+            graphs = self._line("graphs", "main", _held_to_the_end(summary, GRAPHS), isHeld=True)
+            charts.append({"key": "graphs", "title": "Compiled graphs", "isCount": True, "lines": [graphs]})
         return charts
 
     def background(self) -> dict[str, Any]:
         """Return what every chart over steps has behind its curves."""
         stages = self._summary.main_stages
-        epochs = [step for stage in stages for step in stage.series.epochs]
-        validations = [step for stage in stages for step, _ in stage.series.validations]
+        epochs = {step for stage in stages for step in stage.series.epochs}
+        validations = {step for stage in stages for step, _ in stage.series.validations}
         return {
-            "epochs": _if_few(epochs, self._window),
-            "validations": _if_few(validations, self._window),
+            "epochs": if_few(sorted(epochs), self._window),
+            "validations": if_few(sorted(validations), self._window),
             "restarts": [stage.first_step for stage in stages[1:]],
-            "rungs": self._rung_bands(),
+            "rungs": list(self._rung_bands()),
             "end": max(stage.last_step for stage in stages),
         }
 
@@ -81,141 +97,149 @@ class Charts:
             return False
         return summary.decisive.ended != "finished" or any(evaluation.leaks for evaluation in summary.evaluations)
 
+    # Over steps
+
     def _memory_chart(self, device: str) -> Chart:
-        lines = [self._line(self._of_rank_0(_main_name(device)), "main", self._summary.curves(main_tag(device)))]
-        others = {
-            "reserved": size_tag(device, "reserved"),
-            "peak": size_tag(device, "peak"),
-            "worst rank": worst_rank_tag(device),
-        }
-        lines += [self._line(name, "other", self._held_to_the_end(tag), is_held=True) for name, tag in others.items()]
-        lines.append(self._line("limit", "limit", self._limits(device), is_held=True))
+        used = {attempt: stage.curve(main_tag(device)) for attempt, stage in self._attempts.items()}
+        lines = [self._line(_main_name(device), "main", used, rank=self._rank)]
+        others = {"reserved": size_tag(device, "reserved"), "peak": size_tag(device, "peak")}
+        if len(self._ranks) == 1:
+            others["worst rank"] = worst_rank_tag(device)
+        for name, tag in others.items():
+            lines.append(self._line(name, "other", _held_to_the_end(self._own, tag), isHeld=True))
+        lines.append(self._line("with what is outside the allocator", "other", self._with_outside(device, used)))
+        limits = _held_to_the_end(self._own, size_tag(device, "limit"))
+        lines.append(self._line("limit", "limit", limits, isHeld=True, label=self._limit_label(device)))
         return {
             "key": device,
-            "title": f"{device_title(device)} memory",
-            "marks": device,
-            "lines": [line for line in lines if line["x"]],
+            "title": self._on_rank(f"{device_title(device)} memory"),
+            "isMain": True,
+            "marks": self._marks.by_step(device, [self._rank], main_rank=self._rank),
+            "lines": [line for line in lines if line["pieces"]],
             "forecast": self._forecast(device),
         }
 
-    def _held_to_the_end(self, tag: str) -> list[Curve]:
-        """Return each main stage's curve with that tag, with its last value repeated at the stage's last step."""
-        curves = []
-        for stage in self._summary.main_stages:
-            if curve := stage.series.curves.get(tag):
-                curves.append(curve.with_points([stage.last_step], [curve.last.value]))
-        return curves
+    def _with_outside(self, device: str, allocated: Pieces) -> Pieces:
+        """Add what lies outside a device's allocator to its curves, since the limit is for both together."""
+        pieces = {}
+        for attempt, curve in allocated.items():
+            if outside := self._attempts[attempt].series.curves.get(size_tag(device, "other")):
+                pieces[attempt] = Curve.of(curve.steps, curve.values + outside.held_at(curve.steps))
+        return pieces
 
-    def _limits(self, device: str) -> list[Curve]:
-        """Return each main stage's limit, less what lies outside a device's allocator and so is in no curve."""
-        limits = []
-        for stage in self._summary.main_stages:
-            limit = stage.series.curves.get(size_tag(device, "limit"))
-            if not limit:
-                continue
-            outside = stage.series.curves.get(size_tag(device, "other")) or Curve.of([stage.last_step], [0.0])
-            steps = np.unique([*limit.steps, *outside.steps, stage.last_step])
-            limits.append(Curve.of(steps, limit.held_at(steps) - outside.held_at(steps)))
-        return limits
+    def _limit_label(self, device: str) -> str:
+        return f"limit: {format_size((limit_of(self._own, device) or 0) * MIB)}"
 
     def _forecast(self, device: str) -> dict[str, Any] | None:
-        """Return the line of the guard's own forecast, if it was still making one for this device at the end."""
-        stage = self._summary.main_stages[-1]
-        if old_logs.is_old(stage):
-            forecast_on = old_logs.forecast_on(stage, self._summary.devices)
-        else:
-            forecast_on = stage.series.forecast_on
-        left = stage.series.curves.get(STEPS_LEFT)
-        curve = stage.curve(main_tag(device))
-        limits = self._limits(device)
-        if not (left and curve and limits and forecast_on == device):
+        """Return the line from the latest point to the limit, while the job runs and is heading there."""
+        forecast = forecast_of_rank(self._latest)
+        curve = self._latest.curve(main_tag(device))
+        limit = limit_of(self._own, device)
+        if not (forecast and forecast.device == device and curve and limit):
             return None
-        step_at_limit = left.last.step + left.last.value
-        steps = max(0.0, step_at_limit - curve.last.step)
-        unless = ", had the run gone on" if stage.ended == "finished" else ""
-        spilling = ", counting spills" if device == "host" and SPILLED in stage.series.curves else ""
-        return {
-            "x": [curve.last.step, curve.last.step + steps],
-            "y": [curve.last.value, limits[-1].last.value],
-            "text": f"forecast: the limit in about {about(steps)} steps{spilling}{unless}",
-        }
-
-    def _validation_chart(self, device: str) -> Chart | None:
-        series = self._summary.main_stages[-1].series
-        curve = series.curves.get(VALIDATION + main_tag(device))
-        if not curve:
-            return None
-        lines = [_as_line(_main_name(device), "main", [curve.outline(self._most_points)])]
-        if limits := self._limits(device):
-            limit = limits[-1].last.value
-            lines.append(_as_line("limit", "limit", [Curve.of([curve.first.step, curve.last.step], [limit, limit])]))
-        last_batches = [first_batch - 1 for _, first_batch in series.validations[1:]]
-        return {
-            "key": f"{device} validation",
-            "title": f"{device_title(device)} memory during validation",
-            "axis": "validation batch",
-            "background": {"epochs": _if_few(last_batches, window=None), "end": curve.last.step},
-            "lines": lines,
-        }
-
-    def _evaluation_charts(self) -> Iterator[Chart]:
-        for index, evaluation in enumerate(self._summary.evaluations):
-            kind = terminal_text(evaluation.decisive.kind)
-            charts = Charts(evaluation, self._most_points, window=None)
-            made = [
-                make(device) for device in evaluation.devices for make in (charts._memory_chart, charts._spilled_chart)
-            ]
-            for chart in filter(None, made):
-                yield chart | {
-                    "key": f"{chart['key']} {kind} {index}",
-                    "title": f"{chart['title']} in {kind}",
-                    "marks": None,
-                    "axis": f"{kind} batch",
-                    "background": {},
-                }
+        outside = self._latest.series.curves.get(size_tag(device, "other"))
+        level = curve.last.value + (outside.last.value if outside else 0)
+        return {"x": [curve.last.step, self._latest.last_step + forecast.steps], "y": [level, limit]}
 
     def _stack_chart(self, device: str) -> Chart:
-        pieces = self._stack_pieces(device)
-        shown = [layer for _, layers in pieces for layer, sizes in layers.items() if sizes.max() >= _LEAST_LAYER_MIB]
-        lines = []
-        for layer in sorted(dict.fromkeys(shown), key=lambda layer: layer.height):
-            curves = [Curve.of(total.steps, layers.get(layer, 0 * total.values)) for total, layers in pieces]
-            lines.append(_as_line(terminal_text(layer.name), layer.role, curves))
-        title = self._of_rank_0(f"What the {'host' if device == 'host' else device.upper()} memory is")
-        return {"key": f"{device} stack", "title": title, "isStacked": True, "lines": lines}
+        by_attempt = {
+            attempt: stacks.stack_by_step(
+                self._attempts[attempt], device, until=until, most_points=self._most_points // 2, window=self._window
+            )
+            for attempt, until in self._last_unrepeated_steps().items()
+        }
+        title = self._on_rank(f"What the {_memory_name(device)} is")
+        return {"key": f"{device} stack", "title": title, "isStacked": True, "lines": stacks.stack_lines(by_attempt)}
 
-    def _stack_pieces(self, device: str) -> list[tuple[Curve, dict[Layer, Floats]]]:
-        """Return each main stage's curve and its layers."""
-        pieces = []
-        for stage, total in self._without_repeats(device):
-            outline = total.outline(self._most_points // 2, self._window)
-            pieces.append((outline, layers_of(stage.series, device, outline)))
-        return pieces
-
-    def _without_repeats(self, device: str) -> list[tuple[StageLog, Curve]]:
-        """Return each main stage with its main curve. Where a restart repeats steps, the later stage has them."""
-        pieces: list[tuple[StageLog, Curve]] = []
-        last_step = np.inf
-        for stage in reversed(self._summary.main_stages):
-            total = stage.curve(main_tag(device)).between(0, last_step)
-            if total:
-                last_step = total.first.step - 1
-                pieces.insert(0, (stage, total))
-        return pieces
+    def _last_unrepeated_steps(self) -> dict[int, float]:
+        """Return the step up to which each attempt is stacked. Where a restart repeats steps, the later has them."""
+        last_steps: dict[int, float] = {}
+        until = math.inf
+        for attempt, stage in reversed(self._attempts.items()):
+            last_steps[attempt] = until
+            if used := stage.curve(main_tag("host")):
+                until = min(until, used.first.step - 1)
+        return dict(reversed(last_steps.items()))
 
     def _spilled_chart(self, device: str) -> Chart | None:
         """Return the layer of what is spilled. It has a scale of its own, since it may be many times the limit."""
-        if device != "host" or not self._summary.peak(SPILLED).value:
+        if device != "host" or not self._own.peak(SPILLED).value:
             return None
-        curves = [
-            spilled_between(stage.curve(SPILLED), used.first.step, used.last.step)
-            for stage, used in self._without_repeats(device)
-        ]
-        line = self._line(_SPILLED_NAME, "spilled", curves, is_held=True)
-        return {"key": "host spilled", "title": self._of_rank_0("Spilled to disk"), "lines": [line]}
+        pieces = {}
+        for attempt, until in self._last_unrepeated_steps().items():
+            stage = self._attempts[attempt]
+            if used := stage.curve(main_tag(device)).between(0, until):
+                pieces[attempt] = spilled_between(stage.curve(SPILLED), used.first.step, used.last.step)
+        line = self._line(_SPILLED_NAME, "spilled", pieces, isHeld=True)
+        return {"key": "host spilled", "title": self._on_rank("Spilled to disk"), "lines": [line]}
+
+    def _ranks_chart(self, device: str) -> Chart | None:
+        if len(self._ranks) < 2:
+            return None
+        coloured = {self._rank, *self._ranks[:MOST_RANKS_DRAWN]}
+        faint_points = max(_FEWEST_FAINT_POINTS, self._most_points * MOST_RANKS_DRAWN // len(self._ranks))
+        lines = []
+        for rank in self._ranks:
+            stages = enumerate(self._summary.of_rank(rank).main_stages, start=1)
+            pieces = {attempt: stage.curve(main_tag(device)) for attempt, stage in stages}
+            if rank in coloured:
+                lines.append(self._line(f"rank {rank}", "rank", pieces, rank=rank))
+            else:
+                outlines = {attempt: curve.outline(faint_points) for attempt, curve in pieces.items()}
+                lines.append(as_line(f"rank {rank}", "faint", outlines))
+        return {
+            "key": f"{device} ranks",
+            "title": f"{device_title(device)} memory of each rank, worst first",
+            "marks": self._marks.by_step(device, self._ranks, main_rank=self._rank),
+            "lines": [line for line in lines if line["pieces"]],
+        }
+
+    def _rung_bands(self) -> Iterator[dict[str, Any]]:
+        """Yield each stretch of an attempt on one rung."""
+        for attempt, stage in enumerate(self._summary.main_stages, start=1):
+            changes = stage.series.rungs
+            if not changes and old_logs.is_old(stage):
+                changes = old_logs.rung_changes(stage, has_graphs=bool(self._summary.peak(GRAPHS).value))
+            ends = [step for step, _ in changes[1:]] + [stage.last_step]
+            for (step, label), end in zip(changes, ends, strict=False):
+                yield {"attempt": attempt, "first": step, "last": end, "label": terminal_text(label)}
+
+    # Over the batches of a validation or of a later stage
+
+    def _validation_chart(self, device: str) -> Chart | None:
+        series = self._latest.series
+        curve = series.curves.get(VALIDATION + main_tag(device))
+        if not curve:
+            return None
+        lines = [as_line(_main_name(device), "main", {1: curve.outline(self._most_points)}, rank=self._rank)]
+        if limit := limit_of(self._own, device):
+            level = Curve.of([curve.first.step, curve.last.step], [limit, limit])
+            lines.append(as_line("limit", "limit", {1: level}, isHeld=True, label=self._limit_label(device)))
+        last_batches = [first_batch - 1 for _, first_batch in self._summary.main_stages[-1].series.validations[1:]]
+        return {
+            "key": f"{device} validation",
+            "title": self._on_rank(f"{device_title(device)} memory during validation"),
+            "axis": _BY_BATCH,
+            "background": {"epochs": if_few(last_batches, window=None), "end": curve.last.step},
+            "marks": self._marks.by_batch(device, self._rank),
+            "lines": lines,
+        }
+
+    def _validation_stack_chart(self, device: str) -> Chart | None:
+        stack = stacks.stack_by_batch(self._latest, device, most_points=self._most_points // 2)
+        if not stack:
+            return None
+        return {
+            "key": f"{device} validation stack",
+            "title": self._on_rank(f"What the {_memory_name(device)} is in the last validation"),
+            "axis": _BY_BATCH,
+            "background": {},
+            "isStacked": True,
+            "lines": stacks.stack_lines({1: stack}),
+        }
 
     def _spilled_in_validation_chart(self, device: str) -> Chart | None:
-        curves = self._summary.main_stages[-1].series.curves
+        curves = self._latest.series.curves
         spilled = curves.get(VALIDATION + SPILLED)
         used = curves.get(VALIDATION + main_tag(device))
         if device != "host" or not (used and spilled and spilled.peak.value):
@@ -223,68 +247,48 @@ class Charts:
         outline = spilled_between(spilled, used.first.step, used.last.step).outline(self._most_points)
         return {
             "key": "host spilled validation",
-            "title": "Spilled to disk during validation",
-            "axis": "validation batch",
+            "title": self._on_rank("Spilled to disk during validation"),
+            "axis": _BY_BATCH,
             "background": {},
-            "lines": [_as_line(_SPILLED_NAME, "spilled", [outline]) | {"isHeld": True}],
+            "lines": [as_line(_SPILLED_NAME, "spilled", {1: outline}, isHeld=True)],
         }
 
-    def _ranks_chart(self, device: str) -> Chart | None:
-        curves = self._summary.by_rank(device)
-        if len(curves) < 2:
-            return None
-        worst_first = list(curves)
-        lines = [self._line(f"rank {rank}", "rank", curves[rank]) for rank in worst_first[:_MOST_RANKS_DRAWN]]
-        faint_points = max(_FEWEST_FAINT_POINTS, self._most_points * _MOST_RANKS_DRAWN // len(curves))
-        for rank in worst_first[_MOST_RANKS_DRAWN:]:
-            lines.append(_as_line(f"rank {rank}", "faint", [curve.outline(faint_points) for curve in curves[rank]]))
-        return {
-            "key": f"{device} ranks",
-            "marks": device,
-            "title": f"{device_title(device)} memory of each rank, worst first",
-            "lines": lines,
-        }
+    def _evaluation_charts(self) -> Iterator[Chart]:
+        for index, evaluation in enumerate(self._summary.evaluations):
+            kind = terminal_text(evaluation.decisive.kind)
+            rank = evaluation.rank
+            charts = Charts(evaluation, [], rank=rank, ranks=[rank], most_points=self._most_points, window=None)
+            makers = (charts._memory_chart, charts._spilled_chart)
+            for chart in filter(None, [make(device) for device in evaluation.devices for make in makers]):
+                yield chart | {
+                    "key": f"{chart['key']} {kind} {index}",
+                    "title": f"{chart['title']} in {kind}",
+                    "isMain": False,
+                    "axis": f"{kind} batch",
+                    "background": {},
+                }
 
-    def _rung_bands(self) -> list[tuple[int, int, str]]:
-        """Return the first step, the last step and the label of each stretch on one rung."""
-        bands = []
-        for stage in self._summary.main_stages:
-            changes = stage.series.rungs
-            if not changes and old_logs.is_old(stage):
-                changes = old_logs.rung_changes(stage, has_graphs=bool(self._summary.peak(GRAPHS).value))
-            ends = [step for step, _ in changes[1:]] + [stage.last_step]
-            bands += [(step, end, terminal_text(label)) for (step, label), end in zip(changes, ends, strict=False)]
-        return bands
+    def _on_rank(self, title: str) -> str:
+        return f"{title} on rank {self._rank}" if self._has_ranks else title
 
-    def _of_rank_0(self, title: str) -> str:
-        return f"{title} on rank {self._summary.rank}" if self._summary.decisive.world_size > 1 else title
+    def _line(self, name: str, role: str, pieces: Pieces, **style: object) -> ChartLine:
+        """Return a line through the outlines of the pieces. One that `isHeld` keeps each value until its next point."""
+        outlines = {attempt: curve.outline(self._most_points, self._window) for attempt, curve in pieces.items()}
+        return as_line(name, role, outlines, **style)
 
-    def _line(self, name: str, role: str, curves: Iterable[Curve], *, is_held: bool = False) -> ChartLine:
-        """Return a line through the outlines of `curves`. A held line keeps each value until the next point."""
-        outlines = [curve.outline(self._most_points, self._window) for curve in curves]
-        return _as_line(name, role, outlines) | {"isHeld": is_held}
+
+def _held_to_the_end(summary: RunSummary, tag: str) -> Pieces:
+    """Return each attempt's curve with that tag, with its last value repeated at the attempt's last step."""
+    pieces = {}
+    for attempt, stage in enumerate(summary.main_stages, start=1):
+        if curve := stage.series.curves.get(tag):
+            pieces[attempt] = curve.with_points([stage.last_step], [curve.last.value])
+    return pieces
 
 
 def _main_name(device: str) -> str:
     return "used" if device == "host" else "allocated"
 
 
-def _if_few(steps: list[int], window: Window | None) -> list[int]:
-    """Return the steps to mark: all if they are few, or else those within `window` if they are few, or else none."""
-    if len(steps) <= _MOST_MARKS:
-        return steps
-    first, last = window or (0, np.inf)
-    inside = [step for step in steps if first - 1 <= step <= last]
-    return inside if len(inside) <= _MOST_MARKS else []
-
-
-def _as_line(name: str, role: str, curves: list[Curve]) -> ChartLine:
-    steps: list[int] = []
-    sizes: list[float | None] = []
-    for curve in curves:
-        if steps:
-            steps.append(curve.first.step)
-            sizes.append(None)
-        steps += curve.steps.tolist()
-        sizes += curve.values.round(2).tolist()
-    return {"name": name, "role": role, "x": steps, "y": sizes}
+def _memory_name(device: str) -> str:
+    return "host memory" if device == "host" else f"{device_title(device)} memory"

@@ -1,155 +1,211 @@
-"""What the memory consists of: layers that add up to a curve, estimated from the weighings along that curve.
+"""What the memory consists of: layers that add up to a curve, as far as the weighings along that curve tell.
 
-The curve has a point for each step, and a weighing comes only now and then. So the layers are taken out of the curve in
-turn, the most certain first, and none gets more than is left. What remains is the layer "the rest".
+The curve has a point for each step, and a weighing comes only now and then. In between, each layer has `bounds`. The
+layers add up to the curve, so a layer has at least what is left when all others have their most. That much is drawn,
+and what then remains of the curve is the layer "not known". A remainder that is too small to matter is shared out.
 
 What is spilled is in no layer here, since it is no part of the curve.
 """
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from guardtrain.log.format.curves import SPILLED, Curve, Floats, Steps, size_tag
-from guardtrain.log.format.stage_log import Series, Weighing
-from guardtrain.report.spills import with_spilled
+from guardtrain.log.format.curves import Curve, Floats
+from guardtrain.log.format.series import Weighing
+from guardtrain.report.tab.bounds import Bounds, Gaps, HolderBounds, bound_holder
 
-_REST = "the rest"
-_FREE = "allocator's free space"
-_OUTSIDE = "outside the allocator"
-_WORKERS = "workers"
-_TRAINING_STATE = {  # the title of each layer, by its name in a weighing
-    "parameters": "parameters",
-    "buffers": "buffers",
-    "gradients": "gradients",
-    "optimizer": "optimizer state",
-}
-_BOTTOM_UP = [*_TRAINING_STATE.values(), _REST, _FREE, _OUTSIDE, _WORKERS]
-
-_DIP_SHARE = 0.05  # a smaller dip of the curve may be noise
-_KEPT_SHARE = 0.5  # a holder that has less than this of what its rate would have added is taken to be spilled
+_TOLERANCE_SHARE = 0.025  # of the peak; a smaller difference is taken for noise
+_SHARED_OUT_SHARE = 0.05  # of the peak; a larger remainder is drawn as not known
+_LEAP_SHARE = 0.01  # of the peak; a larger move in one step is no steady growth
+_PEAK_STEPS = 2  # a leap that is given back within so many steps is a peak
 
 
 class Layer(NamedTuple):
-    """One band of the stack: a holder that grows, or else one of the fixed set."""
+    """One band of the stack."""
 
     name: str
-    role: Literal["part", "holder"] = "part"  # as the page's script calls them
+    role: Literal["part", "holder", "unknown"] = "part"  # as the page's script calls them
 
     @property
     def height(self) -> int:
         """The layer's place in the stack, in which what grows lies on what does not."""
-        return len(_BOTTOM_UP) if self.role == "holder" else _BOTTOM_UP.index(self.name)
+        if self.role == "part":
+            return _BOTTOM_UP.index(self)
+        return len(_BOTTOM_UP) + 1 if self == UNKNOWN else len(_BOTTOM_UP)
 
 
-def layers_of(series: Series, device: str, total: Curve) -> dict[Layer, Floats]:
-    """Return each layer's size at each point of `total`. On a device, what is not allocated comes on top of `total`."""
-    weighings = series.weighings.get(device, [])
-    steps = total.steps
-    workers = _logged(series, size_tag(device, "workers"), steps)
-    estimates = {Layer(title): _weighed(weighings, name).held_at(steps) for name, title in _TRAINING_STATE.items()}
-    estimates[Layer(_WORKERS)] = workers
-    if device == "host" and SPILLED in series.curves:
-        estimates |= _layers_between_spills(weighings, total, workers, series.curves[SPILLED])
-    else:
-        estimates |= _moving_layers(weighings, total, workers)
-
-    layers = {}
-    left = total.values
-    for layer, sizes in estimates.items():
-        layers[layer] = np.clip(sizes, 0, np.maximum(left, 0))
-        left = left - layers[layer]
-    layers[Layer(_REST)] = left
-    if device != "host":
-        reserved = _logged(series, size_tag(device, "reserved"), steps)
-        layers[Layer(_FREE)] = np.maximum(reserved - total.values, 0)
-        layers[Layer(_OUTSIDE)] = _logged(series, size_tag(device, "other"), steps)
-    return layers
+REST = Layer("the rest")
+FREE = Layer("allocator's free space")
+OUTSIDE = Layer("outside the allocator")
+WORKERS = Layer("workers")
+UNKNOWN = Layer("not known", "unknown")
+_TRAINING_STATE = {  # by each layer's name in a weighing
+    "parameters": Layer("parameters"),
+    "buffers": Layer("buffers"),
+    "gradients": Layer("gradients"),
+    "optimizer": Layer("optimizer state"),
+}
+_BOTTOM_UP = [*_TRAINING_STATE.values(), REST, FREE, OUTSIDE, WORKERS]
 
 
-def _moving_layers(weighings: list[Weighing], total: Curve, workers: Floats) -> dict[Layer, Floats]:
-    """Estimate the holders and the free space. Where the curve dips between two weighings, these were emptied."""
-    layers = {Layer(name, "holder"): sizes for name, sizes in _holders(weighings, total)}
-    layers[Layer(_FREE)] = _interpolated(_weighed(weighings, "free"), total.steps)
-    expected = _interpolated(_weighed(weighings, "process"), total.steps)
-    dip = expected - (total.values - workers)
-    emptied = np.where(dip > _DIP_SHARE * total.values, dip, 0)
-    kept_share = 1 - emptied / np.maximum(sum(layers.values()), 1)
-    return {layer: sizes * kept_share for layer, sizes in layers.items()}
+class PlacedWeighing(NamedTuple):
+    """A weighing, with its place on the x-axis of a curve."""
+
+    place: float
+    weighing: Weighing
 
 
-def _layers_between_spills(
-    weighings: list[Weighing], total: Curve, workers: Floats, spilled: Curve
+def layers_of(
+    total: Curve, drawn: Curve, weighings: Sequence[PlacedWeighing], *, has_free_space: bool
 ) -> dict[Layer, Floats]:
-    """Estimate the holders and the free space of a stage that spills.
+    """Return each layer's size at the points of `drawn`.
 
-    A holder may be spilled many times between two weighings, so neither they nor its rate tell its size. But all else
-    in the process changes slowly. So the holders that are spilled share what the curve has on top of all else.
+    Args:
+        total: The curve of what the weighings are of, with all its points.
+        drawn: Some of those points.
+        has_free_space: Whether what is freed may stay in the curve, as it does with malloc.
     """
-    steps = total.steps
-    sizes = dict(_holders(weighings, with_spilled(total, spilled)))
-    names = [name for name in sizes if _lags_its_rate(weighings, name)] or list(sizes)
-    complete = [weighing for weighing in weighings if all(name in weighing.holders for name in names)]
-    if names and complete:
-        at = [weighing.step for weighing in complete]
-        all_else = [
-            each.sizes.get("process", 0.0) - sum(held.size for held in each.holders.values()) for each in complete
-        ]
-        unspilled = sum(size for name, size in sizes.items() if name not in names)
-        shared = total.values - workers - np.interp(steps, at, all_else) - unspilled
-        # One step's gain is added, so that holders that were weighed just after a spill have shares too.
-        weights = {
-            name: np.interp(steps, at, [each.holders[name].size + each.holders[name].rate for each in complete])
-            for name in names
-        }
-        in_all = np.maximum(sum(weights.values()), np.finfo(float).tiny)
-        sizes |= {name: shared * (weight / in_all) for name, weight in weights.items()}
-    layers = {Layer(name, "holder"): size for name, size in sizes.items()}
-    layers[Layer(_FREE)] = _interpolated(_weighed(weighings, "free"), steps)
-    return layers
+    if not weighings:
+        return {UNKNOWN: drawn.values}
+    peak = total.peak.value
+    bounds = _Weighed(total, drawn, weighings, has_free_space=has_free_space).bounds()
+    slack = np.maximum(sum(high for _, high in bounds.values()) - _lasting(total, drawn), 0)
+    layers = {layer: np.maximum(low, high - slack) for layer, (low, high) in bounds.items() if layer != UNKNOWN}
+    layers = _fitted(layers, drawn.values)
+
+    unknown = np.maximum(drawn.values - sum(layers.values()), 0)
+    small = np.where(unknown <= _SHARED_OUT_SHARE * peak, unknown, 0)
+    rooms = {layer: np.maximum(bounds[layer].high - sizes, 0) for layer, sizes in layers.items()}
+    share = np.minimum(small / np.maximum(sum(rooms.values()), np.finfo(float).eps), 1)
+    layers = {layer: sizes + share * rooms[layer] for layer, sizes in layers.items()}
+    layers[REST] = layers[REST] + np.maximum(small - share * sum(rooms.values()), 0)
+    return layers | {UNKNOWN: unknown - small}
 
 
-def _lags_its_rate(weighings: list[Weighing], name: str) -> bool:
-    """Tell whether a holder has gained far less from its first weighing to its last than its rate would have it."""
-    own = [weighing for weighing in weighings if name in weighing.holders]
-    first = own[0]
-    last = own[-1]
-    gained = last.holders[name].size - first.holders[name].size
-    return gained < _KEPT_SHARE * last.holders[name].rate * (last.step - first.step)
+class _Weighed:
+    """Works out the bounds of each layer from the weighings, and from what the curve does between them."""
+
+    def __init__(
+        self, total: Curve, drawn: Curve, weighings: Sequence[PlacedWeighing], *, has_free_space: bool
+    ) -> None:
+        self._total = total
+        self._drawn = drawn
+        self._has_free_space = has_free_space
+        self._tolerance = _TOLERANCE_SHARE * total.peak.value
+        self._places = np.array([place for place, _ in weighings], float)
+        self._weighings = [weighing for _, weighing in weighings]
+        self._gaps = self._gaps_of(self._places)
+        self._names = list(dict.fromkeys(name for weighing in self._weighings for name in weighing.holders))
+
+    def bounds(self) -> dict[Layer, Bounds]:
+        """Return the bounds of every layer. Those of `UNKNOWN` are for what may be there that no weighing has seen."""
+        by_name = {name: self._holder(name) for name in self._names}
+        holders = list(by_name.values())
+        bounds = {layer: self._gaps.between(self._sizes(name)) for name, layer in _TRAINING_STATE.items()}
+        bounds |= {Layer(name, "holder"): holder.bounds for name, holder in by_name.items()}
+        nothing = np.zeros(len(self._drawn))
+        free = self._gaps.between(self._sizes("free"))
+        if not holders:  # with no holder to tell it from, the rest may be anything
+            return bounds | {FREE: free, REST: Bounds(nothing, self._drawn.values)}
+        may_have_been_used = (
+            self._gaps.is_before | self._gaps.is_after | (sum(holder.dropped for holder in holders) > 0)
+        )
+        bounds[FREE] = Bounds(np.where(may_have_been_used, 0, free.low), free.high)
+        bounds[REST], unnamed = self._rest_and_unnamed(holders)
+        freed = self._freed_unseen(holders) if self._has_free_space else nothing
+        return bounds | {UNKNOWN: Bounds(nothing, unnamed + freed)}
+
+    def _gaps_of(self, places: Floats) -> Gaps:
+        return Gaps(places, self._drawn.steps.astype(float), self._total.last.step)
+
+    def _sizes(self, name: str) -> Floats:
+        return np.array([weighing.sizes.get(name, 0.0) for weighing in self._weighings])
+
+    def _holder(self, name: str) -> HolderBounds:
+        own = [index for index, weighing in enumerate(self._weighings) if name in weighing.holders]
+        holdings = [self._weighings[index].holders[name] for index in own]
+        sizes = np.array([holding.size for holding in holdings])
+        rates = np.array([max(0.0, holding.rate) for holding in holdings])
+        return bound_holder(self._gaps_of(self._places[own]), sizes, rates, self._tolerance)
+
+    def _rest_and_unnamed(self, holders: list[HolderBounds]) -> tuple[Bounds, Floats]:
+        """Bound what no other layer has, and return the most that holders had before they were named, on top.
+
+        Until a holder is named, it is weighed as part of the rest, and worked back from its rate. If those weighings
+        leave room for more than that, it may have been emptied in between.
+        """
+        counts = np.array([len(weighing.holders) for weighing in self._weighings])
+        is_complete = counts == counts.max()
+        held = np.array([sum(holding.size for holding in weighing.holders.values()) for weighing in self._weighings])
+        sizes = self._sizes("process") - sum(map(self._sizes, [*_TRAINING_STATE, "free"])) - held
+        complete = self._gaps_of(self._places[is_complete])
+        low, high = complete.between(np.maximum(sizes[is_complete], 0))
+
+        gaps = self._gaps
+        worked_back = sum(np.where(holder.is_worked_back, holder.bounds.high, 0) for holder in holders)
+        rate = sum(np.where(holder.is_worked_back, holder.rate, 0) for holder in holders)
+        most_unnamed = np.maximum(sizes[gaps.left] - high, 0) + rate * np.maximum(gaps.points - gaps.start, 0)
+        most_unnamed += sum(holder.undated for holder in holders)
+        surplus = np.where(complete.is_before, most_unnamed - worked_back, 0)
+        surplus = np.where(surplus > self._tolerance, surplus, 0)
+        least = np.clip(gaps.between(sizes).low - worked_back - surplus, 0, low)
+        return Bounds(np.where(complete.is_before, least, low), high), surplus
+
+    def _freed_unseen(self, holders: list[HolderBounds]) -> Floats:
+        """Return the most that holders may have dropped with no fall of the curve, into malloc's free space."""
+        gaps = self._gaps
+        rate = np.sum([holder.rate for holder in holders], axis=0)
+        dropped = sum(holder.dropped for holder in holders)
+        fallen, risen = self._moves_in_gaps(rate)
+        unseen = np.maximum(dropped - np.maximum(fallen, 0), 0)
+        # After the last weighing, a curve that lags the holders' rates may hide that any of them was emptied.
+        lag = rate * (gaps.end - gaps.start) - risen - fallen
+        may_hide_all = gaps.is_after & (lag > self._tolerance)
+        unseen = np.where(may_hide_all, sum(holder.bounds.high for holder in holders), unseen)
+        return np.where(unseen > self._tolerance, unseen, 0)
+
+    def _moves_in_gaps(self, rate: Floats) -> tuple[Floats, Floats]:
+        """Return how far the curve has fallen in leaps within each point's gap, and how far it has risen in all."""
+        total = self._total
+        gaps = self._gaps
+        moves = np.diff(total.values, prepend=total.values[0])
+        steady = rate.max() * np.diff(total.steps, prepend=total.steps[0])
+        least_leap = _LEAP_SHARE * total.peak.value
+        is_leap = (moves < -least_leap) | (moves > least_leap + 2 * steady)
+        ends = np.array([gaps.start, gaps.end])
+        start, end = np.maximum(np.searchsorted(total.steps, ends, side="right") - 1, 0)
+        leaps = np.cumsum(is_leap)
+        leapt = np.cumsum(np.where(is_leap, moves, 0))
+        fallen = rate * (leaps[end] - leaps[start]) - (leapt[end] - leapt[start])
+        # A weighing between two steps may have come after a fall that no point has yet.
+        unlogged = total.values[np.array([start, end])] - self._sizes("process")[np.array([gaps.left, gaps.right])]
+        unlogged[1, gaps.is_after] = 0
+        fallen += unlogged[1] - unlogged[0]
+        return fallen, total.values[end] - total.values[start] - unlogged[1] + unlogged[0]
 
 
-def _holders(weighings: list[Weighing], total: Curve) -> Iterator[tuple[str, Floats]]:
-    """Yield each holder's name, and its size at each point of `total`.
+def _lasting(total: Curve, drawn: Curve) -> Floats:
+    """Return the drawn values, less what the curve has just leapt to and soon loses. Nobody knows whose that is."""
 
-    Before its first weighing a holder goes by its rate. So it does after its last, as far as `total` has risen.
-    """
-    steps = total.steps
-    for name in dict.fromkeys(name for weighing in weighings for name in weighing.holders):
-        own = [weighing for weighing in weighings if name in weighing.holders]
-        weighed = Curve.of([weighing.step for weighing in own], [weighing.holders[name].size for weighing in own])
-        first = own[0]
-        last = own[-1]
-        yet_to_gain = first.holders[name].rate * np.maximum(first.step - steps, 0)
-        gained_since = last.holders[name].rate * np.maximum(steps - last.step, 0)
-        risen_since = np.maximum(total.values - np.interp(last.step, steps, total.values), 0)
-        sizes = np.maximum(_interpolated(weighed, steps) - yet_to_gain, 0)
-        yield name, sizes + np.minimum(gained_since, risen_since)
+    def shifted(steps: int) -> Floats:
+        return np.interp(drawn.steps + steps, total.steps, total.values)
+
+    before = np.array([shifted(-steps) for steps in range(_PEAK_STEPS + 1)])
+    has_leapt = np.abs(np.diff(before, axis=0)).max(axis=0) > _LEAP_SHARE * total.peak.value
+    after = np.min([shifted(steps) for steps in range(_PEAK_STEPS + 1)], axis=0)
+    is_at_the_end = drawn.steps + _PEAK_STEPS > total.last.step
+    return np.select([~has_leapt, is_at_the_end], [drawn.values, np.minimum(after, before.min(axis=0))], after)
 
 
-def _logged(series: Series, tag: str, steps: Steps) -> Floats:
-    """Return a logged curve's value at each step, or zeros if the log has no such curve."""
-    curve = series.curves.get(tag)
-    return curve.held_at(steps) if curve else np.zeros(len(steps))
-
-
-def _weighed(weighings: list[Weighing], name: str) -> Curve:
-    """Return the curve of one size through the weighings, which is flat at 0 if there are none."""
-    steps = [weighing.step for weighing in weighings]
-    sizes = [weighing.sizes.get(name, 0.0) for weighing in weighings]
-    return Curve.of(steps, sizes) or Curve.of([0], [0.0])
-
-
-def _interpolated(weighed: Curve, steps: Steps) -> Floats:
-    """Estimate a size at each step. Memory fills gradually and is emptied at once, so a fall is not spread out."""
-    return np.maximum(np.interp(steps, weighed.steps, weighed.values), weighed.held_at(steps))
+def _fitted(layers: dict[Layer, Floats], total: Floats) -> dict[Layer, Floats]:
+    """Lower the layers where the curve is under their sum. Any that may move could be the one that was lower."""
+    excess = np.maximum(sum(layers.values()) - total, 0)
+    fitted = {}
+    left = total
+    for layer, sizes in layers.items():
+        lowered = sizes if layer in _TRAINING_STATE.values() else sizes - excess
+        fitted[layer] = np.clip(lowered, 0, np.maximum(left, 0))
+        left = left - fitted[layer]
+    return fitted

@@ -4,16 +4,35 @@ import base64
 import hashlib
 import html
 import json
+import re
 from collections.abc import Iterable
 from importlib.resources import files
+from typing import Any
 
 from guardtrain.common.text import terminal_text
+from guardtrain.log.read.index import Unreadable
 from guardtrain.report.summary import RunSummary
 from guardtrain.report.tab import view
+from guardtrain.report.tab.charts import MOST_RANKS_DRAWN
 
 _MOST_POINTS = 20_000  # a curve needs many, since a file cannot ask for more as the reader zooms
 _POINTS_IN_ALL = 200_000  # all runs share these, so that the file of a sweep stays small
 _FEWEST_POINTS = 64  # a curve still shows its shape with these
+# The page's modules, each after those that it imports. They are joined into one script, which needs neither keyword.
+_MODULES = (
+    "elements",
+    "colours",
+    "place",
+    "sources",
+    "readout",
+    "overdraw",
+    "chart",
+    "cards",
+    "table",
+    "overlay",
+    "page",
+)
+_MODULE_SYNTAX = re.compile(r"^import [^;]*;$|^export ", re.MULTILINE)
 
 
 def as_module() -> str:
@@ -21,10 +40,11 @@ def as_module() -> str:
     return f"{_script()}\nexport function render() {{ showPage(tensorBoardSource()); }}\n"
 
 
-def as_html(summaries: Iterable[RunSummary], count: int, text: str) -> str:
+def as_html(summaries: Iterable[RunSummary], count: int, text: str, unread: Iterable[Unreadable] = ()) -> str:
     """Return a page with the script and the data of `count` runs. It shows `text` where no script is run."""
     points = max(_FEWEST_POINTS, min(_MOST_POINTS, _POINTS_IN_ALL // count))
-    runs = [view.as_row(summary) | view.of_run(summary, points) for summary in summaries]
+    runs = [_with_ranks(summary, points) for summary in summaries]
+    runs += map(view.of_unreadable, unread)
     data = json.dumps(runs, separators=(",", ":")).replace("<", "\\u003c")
     script = f'{_script()}\nshowPage(fileSource(JSON.parse(document.getElementById("runs").textContent)));\n'
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
@@ -42,11 +62,22 @@ def as_html(summaries: Iterable[RunSummary], count: int, text: str) -> str:
     return "\n".join(lines)
 
 
+def _with_ranks(summary: RunSummary, points: int) -> dict[str, Any]:
+    """Return a run's view, with those of its other worst ranks. They share their points and the chart of ranks."""
+    points = max(_FEWEST_POINTS, points // min(len(summary.ranks), MOST_RANKS_DRAWN))
+    run = view.as_row(summary) | view.of_run(summary, points)
+    ranks = run["ranks"]
+    others = [view.of_rank(summary, rank, ranks, points) for rank in ranks[1:MOST_RANKS_DRAWN]]
+    for other in others:
+        other["charts"] = [chart for chart in other["charts"] if not chart["key"].endswith(" ranks")]
+    return run | {"ranks": ranks[:MOST_RANKS_DRAWN], "otherRanks": others}
+
+
 def _script() -> str:
     """Join the style, Chart.js and the page's scripts. Chart.js comes from chartkick, which has no dependencies."""
     static = files("guardtrain.report.tab") / "static"
     library = files("chartkick") / "django" / "static" / "chartkick" / "Chart.bundle.js"
     style = f"const STYLE = {json.dumps((static / 'page.css').read_text(encoding='utf-8'))};"
-    own = [static / name for name in ("elements.js", "chart.js", "sources.js", "page.js")]
-    scripts = [path.read_text(encoding="utf-8") for path in (library, *own)]
-    return "\n".join([style, *scripts])
+    modules = [(static / f"{name}.js").read_text(encoding="utf-8") for name in _MODULES]
+    own = [_MODULE_SYNTAX.sub("", module) for module in modules]
+    return "\n".join([style, library.read_text(encoding="utf-8"), *own])

@@ -53,7 +53,8 @@ class MemoryTab(TBPlugin):  # type: ignore[misc]
         first = request.args.get("first", type=float)
         last = request.args.get("last", type=float)
         window = None if first is None or last is None else (first, last)
-        return self._answer(request, lambda catalogue: catalogue.view(request.args.get("id"), window))
+        rank = request.args.get("rank", type=int)
+        return self._answer(request, lambda catalogue: catalogue.view(request.args.get("id"), window, rank))
 
     def _answer(self, request: Request, ask: Callable[["Catalogue"], dict[str, Any]]) -> Any:
         from guardtrain.report.runs import NoRun

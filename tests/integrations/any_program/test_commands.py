@@ -63,7 +63,7 @@ def test_two_ranks_are_each_watched_and_make_one_run_in_the_report():
     assert "guardtrain [rank 1]: host memory is leaking" in done.stderr and "[rank 0]" not in done.stderr
     assert LEAK in done.stderr
     status, printed = report(log_named_in(done), "--check")
-    assert status == 1 and "main.history on rank 1" in printed and "the worst rank reached" in printed
+    assert status == 1 and "main.history on rank 1" in printed and "on rank 1 from" in printed
     summary = read_summary("guardtrain")
     assert [(rank, curve.last.step) for rank, (curve,) in summary.by_rank("host").items()] == [(1, 149), (0, 149)]
     assert "on rank 1 from" in report(f"{log_named_in(done)}/rank-1")[1]

@@ -37,3 +37,26 @@ def chromium():
     assert path, "Install Chromium, or set CHROMIUM to the path of a Chrome."
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+
+
+def drag_across(page, chart, start, end):
+    """From one share of its width to another. Returns the steps that it then spans."""
+    chart.locator("canvas").scroll_into_view_if_needed()
+    box = chart.locator("canvas").bounding_box()
+    page.mouse.move(box["x"] + start * box["width"], box["y"] + box["height"] / 2)
+    page.mouse.down()
+    page.mouse.move(box["x"] + end * box["width"], box["y"] + box["height"] / 2, steps=3)
+    page.mouse.up()
+    return span_of(chart)
+
+
+def span_of(chart):
+    return [float(chart.get_attribute(f"data-{end}")) for end in ("first", "last")]
+
+
+def hover(chart, step=None):
+    """At a step, or else in the middle."""
+    area = chart.locator(".area")
+    to_pixel = "(area, step) => Chart.getChart(area.firstChild).scales.x.getPixelForValue(step)"
+    area.hover(position=None if step is None else {"x": area.evaluate(to_pixel, step), "y": 12})
+    return " ".join(chart.locator(".tooltip").inner_text().split())

@@ -1,18 +1,13 @@
-"""A real TensorBoard on loopback, and the report's page, in headless Chromium.
+"""A real TensorBoard on loopback, and the report's page, in headless Chromium."""
 
-Set SCREENSHOTS to a folder to keep a picture of each page.
-"""
-
-import os
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 
 from guardtrain import MemoryGuard, MemoryLimitReached
 from tests.log.support import HOSTILE, keep_under_a_hostile_key, report
-from tests.report.tab.browser import chromium, tensorboard
+from tests.report.tab.browser import drag_across, hover, span_of, tensorboard
 from tests.training import MIB, Model, fit, used_now
 from tests.waiting_job import job_in_training
 
@@ -26,7 +21,7 @@ def logs(tmp_path_factory):
     options = {"steps": 400, "epoch": 50, "validation": 4, "logger": True, "default_root_dir": root}
     fit(Model(), steps=1)  # so that what a first fit loads is not counted
     with pytest.raises(MemoryLimitReached) as stop:
-        fit(Model(keep_under_a_hostile_key), MemoryGuard(host_limit=used_now() + 300 * MIB), **options)
+        fit(Model(keep_under_a_hostile_key), MemoryGuard(host_limit=used_now() + 300 * MIB, spill=False), **options)
     fit(Model(), MemoryGuard(), ckpt_path=stop.value.checkpoint, **options)
     return root / "lightning_logs"
 
@@ -35,53 +30,6 @@ def logs(tmp_path_factory):
 def address(logs):
     with tensorboard(logs) as address:
         yield address
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-def is_an_error(message):
-    """Under --path_prefix, TensorBoard itself asks for its fonts without the prefix."""
-    return message.type == "error" and "/font-roboto/" not in message.location["url"]
-
-
-@pytest.fixture
-def page(browser, request):
-    page = browser.new_page(viewport={"width": 1400, "height": 1000})
-    page.set_default_timeout(120_000)
-    page.problems = []
-    page.route(re.compile(r"^https?://(?!127\.0\.0\.1:)"), lambda route: (page.problems.append(route), route.abort()))
-    page.on("dialog", lambda dialog: (page.problems.append(dialog.message), dialog.dismiss()))
-    page.on("pageerror", lambda error: page.problems.append(error.stack))
-    page.on("console", lambda message: is_an_error(message) and page.problems.append(message))
-    yield page
-    if folder := os.environ.get("SCREENSHOTS"):
-        page.wait_for_timeout(1500)
-        page.screenshot(path=Path(folder, f"{request.node.name}.png"), full_page=True)
-    page.close()
-
-
-def drag_across(page, chart, start, end):
-    """From one share of its width to another. Returns the steps that it then spans."""
-    chart.locator("canvas").scroll_into_view_if_needed()
-    box = chart.locator("canvas").bounding_box()
-    page.mouse.move(box["x"] + start * box["width"], box["y"] + box["height"] / 2)
-    page.mouse.down()
-    page.mouse.move(box["x"] + end * box["width"], box["y"] + box["height"] / 2, steps=3)
-    page.mouse.up()
-    return span_of(chart)
-
-
-def span_of(chart):
-    return [float(chart.get_attribute(f"data-{end}")) for end in ("first", "last")]
-
-
-def hover(chart):
-    chart.locator(".area").hover()
-    return " ".join(chart.locator(".tooltip").inner_text().split())
 
 
 def test_the_tab_follows_a_job_until_it_is_killed_and_zooms_and_overlays(page, logs, tmp_path):
@@ -97,8 +45,10 @@ def test_the_tab_follows_a_job_until_it_is_killed_and_zooms_and_overlays(page, l
         tab.get_by_role(
             "heading", name=re.compile("The job was killed in validation after step 59\\. .* MiB")
         ).wait_for()
-        assert tab.locator("#state").inner_text() == "killed"
-        assert re.fullmatch(r"validation batch 1\d used [\d,]+ MiB limit .*", hover(tab.locator("[data-chart$=tion]")))
+        assert tab.locator("#state").inner_text() == "killed" and "died here" in tab.locator("#charts").inner_text()
+        assert re.fullmatch(
+            r"validation batch 1\d used [\d,]+ MiB limit .*", hover(tab.locator("[data-chart='host validation']"))
+        )
 
         host, stack = tab.locator("[data-chart=host]"), tab.locator("[data-chart='host stack']")
         whole, (first, last) = span_of(host), drag_across(page, host, 0.4, 0.6)
@@ -112,7 +62,7 @@ def test_the_tab_follows_a_job_until_it_is_killed_and_zooms_and_overlays(page, l
         overlay = tab.locator("[data-chart='host overlay']")
         overlay.locator(".legend span", has_text="version_2").wait_for()
         drag_across(page, overlay, 0.06, 0.15)
-        assert re.search("version_1 .* MiB version_2 .* MiB", hover(overlay))
+        assert re.search(r"version_1, attempt 1, step \d+ .* MiB version_2, step \d+ .* MiB", hover(overlay))
 
         tab.get_by_role("button", name="version_1").click()
         tab.get_by_role("heading", name=f"Memory leaked: model.{HOSTILE}").wait_for()

@@ -10,8 +10,9 @@ from torch import nn
 from guardtrain import Guard, MemoryGuard, MemoryMonitor
 from guardtrain.diagnosis.program import Program
 from guardtrain.policy.findings import HolderPath
-from guardtrain.sensing import heap
+from guardtrain.sensing import heap, spilled
 from guardtrain.sensing.host import HostSensor
+from tests.log.support import report_json
 from tests.report.tab.support import lines_of, view_of
 from tests.training import MIB, Model, batches, block, curves, fit, make_trainer
 
@@ -45,8 +46,8 @@ def test_the_stack_adds_up_to_used_and_its_parts_are_within_a_tenth_of_the_truth
     for step in (10, 60, 129):
         truth = {"parameters": 12, "buffers": 2, "gradients": 8, "optimizer state": 16}
         truth |= {"model.kept": step + 1, "model.rows": (step + 1) / 2}
-        assert {name: layers[name][step] for name in truth} == pytest.approx(truth, rel=0.1)
-    assert list(layers)[-2:] == ["model.kept", "model.rows"]
+        assert {name: layers[name][step] for name in truth} == pytest.approx(truth, rel=0.1, abs=2)
+    assert [name for name in layers if name != "not known"][-2:] == ["model.kept", "model.rows"]
 
 
 @pytest.fixture
@@ -77,6 +78,50 @@ def test_a_holder_that_each_epochs_end_empties_is_a_sawtooth(weighed_often):
     fit(model, MemoryGuard(max_growth="16MiB"), steps=300, epoch=100, logger=True)
     kept = lines_of(view_of(RUN), "host stack")["model.kept"]
     assert [kept[step] for step in (99, 109, 199, 249)] == pytest.approx([100, 10, 100, 50], rel=0.1)
+
+
+def test_a_list_that_is_emptied_for_good_is_not_drawn_growing_on():
+    def each_step(model, output):
+        if model.batches_run < 150:
+            model.kept.append(block(1))
+        else:
+            model.kept.clear()
+
+    fit(Model(each_step), MemoryGuard(max_growth="16MiB"), steps=450, logger=True)
+    kept = lines_of(view_of(RUN), "host stack")["model.kept"]
+    assert kept[140] == pytest.approx(141, rel=0.1) and max(kept[step] for step in range(150, 450)) < 15
+
+
+def test_a_fit_whose_last_validation_leaks_ends_that_much_higher():
+    class LeakingInValidation(Model):
+        def validation_step(self, batch, batch_idx):
+            self.kept.append(block(5))
+
+    fit(LeakingInValidation(), MemoryGuard(), steps=20, validation=10, num_sanity_val_steps=0, logger=True)
+    last_step = curves(RUN)[USED][-1][1]
+    view = view_of(RUN)
+    assert report_json(RUN)["curves"][USED]["last"] == pytest.approx(last_step + 50, abs=5)
+    assert lines_of(view, "host")["used"][19] == pytest.approx(last_step + 50, abs=5)
+    assert sum(layer[20] for layer in lines_of(view, "host stack").values()) == pytest.approx(last_step + 50, abs=5)
+
+
+def test_a_holder_that_grows_in_validation_has_its_layer_there(weighed_often):
+    class Both(Model):
+        def validation_step(self, batch, batch_idx):
+            self.kept.append(block(8) if batch_idx < 30 else {}[batch_idx])
+
+    model = Both(lambda model, _: model.kept.append(block(1)))
+    with pytest.raises(KeyError):
+        fit(model, MemoryGuard(max_growth="16MiB"), steps=100, validation=40, num_sanity_val_steps=0, logger=True)
+    kept = lines_of(view_of(RUN), "host validation stack")["model.kept"]
+    assert [kept[batch] for batch in (0, 14, 27)] == pytest.approx([108, 220, 324], rel=0.1)
+
+
+def test_no_holder_is_weighed_while_some_of_it_may_lie_in_files_that_a_resume_has_restored(monkeypatch):
+    monkeypatch.setitem(spilled._BY_HOLDER, spilled.RESTORED, MIB)
+    fit(Known(fill_two_holders), MemoryGuard(max_growth="24MiB"), steps=80, logger=True)
+    layers = lines_of(view_of(RUN), "host stack")
+    assert "model.kept" not in layers and layers["the rest"][79] > layers["the rest"][9] + 80
 
 
 def test_the_monitor_has_the_stack_with_the_workers():

@@ -1,21 +1,24 @@
 """What the page is given to draw."""
 
+from dataclasses import replace
+
 import pytest
 from lightning.pytorch.loggers import CSVLogger
 
 from guardtrain import MemoryGuard
+from guardtrain.common.cards import Card
 from guardtrain.log.write.run_log import RunLog
 from guardtrain.report.tab.catalogue import Catalogue
-from tests.log.support import USED, leak, report_json, write_run
+from tests.log.support import GONE, USED, leak, logged, report, report_json, start_log, write_run
 from tests.released.write_stored import STORED
-from tests.report.tab.support import lines_of, view_of
+from tests.report.tab.support import chart_of, lines_of, view_of
 from tests.training import MIB, Model, fit, keep_a_block, leaking_backend, used_now
 
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
 
 
 @pytest.mark.slow
-def test_a_fit_has_its_epochs_validations_card_limit_and_forecast():
+def test_a_fit_has_its_epochs_validations_card_and_limit_and_at_its_end_no_forecast():
     guard = MemoryGuard(max_growth="12MiB", host_limit=(limit := used_now() // MIB + 500) * MIB)
     fit(Model(keep_a_block), guard, steps=80, epoch=20, validation=3, logger=True)
     view = view_of(".")
@@ -30,9 +33,8 @@ def test_a_fit_has_its_epochs_validations_card_limit_and_forecast():
     assert {name: value for name, value, _ in card["rows"]}["Made at"].endswith("model.kept.append(block(0.5))")
     assert set(lines_of(view, "host")["limit"].values()) == {limit}
     assert list(lines_of(view, "host validation")["used"]) == list(range(2 + 4 * 3))
-    forecast = view["charts"][0]["forecast"]
-    assert forecast["text"].endswith("had the run gone on")
-    assert forecast["y"][1] == limit and forecast["x"][1] == pytest.approx(79 + 2 * (limit - forecast["y"][0]), rel=0.2)
+    assert (view["charts"][0]["forecast"], view["outlook"]) == (None, None) and "Outlook" not in str(view["events"])
+    assert view["present"] == "The fit finished after step 79."
 
 
 @pytest.mark.slow
@@ -41,7 +43,8 @@ def test_the_rungs_are_a_band_and_a_cured_leak_has_no_forecast():
     fit(Model(), guard, steps=120, logger=True)
     (fallback,) = [each.step for each in guard.events if each.kind == "fallback"]
     view = view_of(".")
-    assert view["background"]["rungs"] == [(0, fallback, "leaky"), (fallback, 119, "eager")]
+    bands = [(band["first"], band["last"], band["label"]) for band in view["background"]["rungs"]]
+    assert bands == [(0, fallback, "leaky"), (fallback, 119, "eager")]
     assert view["cells"]["Verdict"] == "Memory leaked: compiled code (ended by a fallback)."
     assert view["charts"][0]["forecast"] is None
 
@@ -51,9 +54,13 @@ def test_restarts_are_one_job_whose_peaks_all_stay():
     write_run("logs/version_1", steps=range(80, 150), resumed=True, dense=lambda step: {USED: 50.0})
     view = view_of("logs")
     used = view["charts"][0]["lines"][0]
-    assert used["y"] == [*(100.0 + step for step in range(100)), None, *[50.0] * 70]
+    assert [piece["y"] for piece in used["pieces"]] == [[100.0 + step for step in range(100)], [50.0] * 70]
+    assert [(mark["kind"], mark["x"], mark["y"]) for mark in view["charts"][0]["marks"]] == [
+        ("leak", 50, 150),
+        ("death", 99, 199),
+    ]
     assert (view["cells"]["Run"], view["background"]["restarts"]) == ("version_1", [80])
-    assert list(lines_of(view, "host stack")["the rest"]) == list(range(150))
+    assert list(lines_of(view, "host stack")["not known"]) == list(range(150))
 
 
 def test_no_peak_is_lost_and_a_zoom_has_every_point():
@@ -63,15 +70,48 @@ def test_no_peak_is_lost_and_a_zoom_has_every_point():
     assert peaks.items() <= whole.items() and len(whole) < 2100 and set(range(4000, 5000)) <= set(zoomed)
 
 
+@pytest.mark.parametrize("first", [0, 50_000], ids=["each step is logged", "the log is thinned"])
+def test_a_peak_of_one_step_is_one_step_wide(first):
+    def used(step):
+        return {USED: 900.0 if step == first + 4321 else 100.0 + step % 3 / 10}
+
+    write_run("log", steps=range(first, first + 9000), dense=used)
+    drawn = lines_of(view_of("log"), "host")["used"]
+    assert [round(drawn[first + step]) for step in (4320, 4321, 4322)] == [100, 900, 100]
+
+
+def test_a_job_that_is_killed_in_validation_has_its_marks_layers_and_growth_there():
+    log = start_log("log", author=GONE)
+    for step in range(30):
+        log.add_step(step, {USED: 300.0}, dict)
+    log.add_to_series(29, "contents", device="host", parts={"process": 300, "parameters": 50}, holders={})
+    log.enter("validation", validates_after=29)
+    for batch in range(40):
+        log.add_validation_batch({USED: 300.0 + 10 * batch})
+        if batch == 25:
+            log.add_event(replace(logged("checkpoint", 29, Card("saved.")), batch=log.validation_batch))
+    log.close()
+    view = view_of("log")
+    keys = ("host", "host validation")
+    marks = {key: [(mark["kind"], mark["x"], mark["y"]) for mark in chart_of(view, key)["marks"]] for key in keys}
+    assert marks["host"] == [("checkpoint", 29, 550), ("death", 29, 690)]
+    assert marks["host validation"] == [("checkpoint", 25, 550), ("death", 39, 690)]
+    assert sum(layer[30] for layer in lines_of(view, "host stack").values()) == 690
+    assert view["cells"]["Growth"] == "+390 MiB" and report("log", "--check")[0] == 1
+
+
 def test_a_device_has_its_own_events_and_a_stack_that_adds_up_to_what_the_process_takes():
     sizes = {"allocated": 50.0, "reserved": 80.0, "other": 500.0, "limit": 8000.0}
     dense = {USED: 9.0} | {f"memory/cuda/{name}_mib": size for name, size in sizes.items()}
     write_run("log", leak(30), leak(60, "model.outputs", device="cuda:0"), dense=lambda step: dense)
     view = view_of("log")
-    assert [each["chart"] for each in view["events"]] == ["host", "cuda"]
-    assert lines_of(view, "cuda")["limit"][99] == 7500
+    assert [[mark["x"] for mark in chart_of(view, key)["marks"]] for key in ("host", "cuda")] == [[30], [60]]
+    lines = lines_of(view, "cuda")
+    assert (lines["limit"][99], lines["with what is outside the allocator"][99]) == (8000, 550)
+    assert chart_of(view, "cuda")["lines"][-1]["label"] == "limit: 7.81 GiB"
+    assert view["facts"][2][1].endswith("500 MiB more outside torch's allocator; the limit is 7.81 GiB")
     layers = {name: layer[99] for name, layer in lines_of(view, "cuda stack").items()}
-    assert layers == {"the rest": 50, "allocator's free space": 30, "outside the allocator": 500}
+    assert layers == {"not known": 50, "allocator's free space": 30, "outside the allocator": 500}
 
 
 def test_a_dip_between_two_weighings_is_the_holders():
@@ -129,10 +169,8 @@ def test_a_log_of_the_first_release_shows_all_that_it_has():
     view = view_of(STORED)
     assert view["cells"]["Verdict"] == "Memory leaked: model.rows (bytearray)."
     assert [each["kind"] for each in view["events"] if each["stands"]] == ["leak"] and len(view["events"]) == 7
-    assert (
-        len(lines_of(view, "host")["used"]) == 303 and lines_of(view, "host")["limit"] and view["charts"][0]["forecast"]
-    )
-    assert [label for _, _, label in view["background"]["rungs"]][-1] == "rung 1"
+    assert len(lines_of(view, "host")["used"]) == 303 and lines_of(view, "host")["limit"]
+    assert view["background"]["rungs"][-1]["label"] == "rung 1"
 
 
 def test_the_table_keeps_the_curves_of_few_runs_and_reads_each_once(monkeypatch):

@@ -181,10 +181,10 @@ def test_the_best_model_is_remembered_though_a_restart_has_a_new_logger_version(
     assert train(()).parts[-3:] == ("version_0", "checkpoints", "epoch=0-step=6.ckpt")
 
 
-def test_without_resume_the_users_checkpoints_are_as_they_were():
+def test_without_resume_the_users_checkpoints_have_no_position():
     start(shuffled(), ModelCheckpoint("mine"), MemoryGuard(), enable_checkpointing=True)
     state = torch.load(latest_checkpoint("mine"))["callbacks"]["MemoryGuard"]
-    assert set(state) == {"format", "job", "saved", "verdict"}
+    assert set(state) == {"format", "job", "attempt", "saved", "verdict"}
 
 
 def fail_once(name, hook):

@@ -116,6 +116,12 @@ class FitResumer:
         return choice.record.name if choice else None
 
     @property
+    def is_branch(self) -> bool:
+        """Tell whether the fit was given a checkpoint of another unfinished fit, and does not continue that."""
+        choice = self._keeper.choice
+        return choice is not None and choice.is_branch
+
+    @property
     def log_job(self) -> str | None:
         """The job's name in the log and in checkpoints, once the fit has a record."""
         choice = self._keeper.choice

@@ -1,100 +1,62 @@
-// One chart. Chart.js draws the axes and the lines; the shading, the marks, the hover and the zoom are drawn here.
+// One chart, with its legend, its hover and its zoom. Chart.js draws the axes and the lines.
 
-const PALETTE = ["blue", "orange", "green", "purple", "sky", "pink", "brown", "olive"];
-const HOLDER_COLOURS = ["red", "orange", "pink", "brown"];
-const PART_COLOURS = {
-  "parameters": "blue", "buffers": "olive", "gradients": "sky", "optimizer state": "green", "workers": "purple",
-  "the rest": "grey", "allocator's free space": "sand", "outside the allocator": "faint",
-};
-const SWATCH_SHAPES = {limit: "dashed", spilled: "hatched"};
-const ROUTINE = ["checkpoint", "resume", "release", "skip"];
-const MARK_RADIUS = 9, DOT_RADIUS = 3.5, RUNG_HEIGHT = 18, AXIS_WIDTH = 64;
-const NEAR_LIMIT = 4;  // a limit further above the peak would press the curve flat
-const FORECAST_SHARE = 0.25;  // of the steps so far, by which the axis is extended
+import { colour, hatching, isHatched, lineColours, swatch } from "./colours.js";
+import { element, fill, formatCount } from "./elements.js";
+import { drawMarks, drawRungs, drawShading, RUNG_HEIGHT } from "./overdraw.js";
+import { readoutRows } from "./readout.js";
+
+const AXIS_WIDTH = 64;
+const NEAR_LIMIT = 4; // a limit further above the peak would press the curve flat
+const FORECAST_SHARE = 0.25; // of the steps so far, by which the axis is extended
 const LEAST_DRAG = 6;
-const HATCH_PITCH = 8;
+const MIB_A_GIB = 1024;
 
-function colourNames(lines) {
-  let holders = 0, others = 0;
-  return lines.map(({role, name}) => {
-    if (role === "limit") return "red";
-    if (role === "faint") return "grey";
-    if (role === "spilled") return "teal";
-    if (role === "part") return PART_COLOURS[name];
-    return role === "holder" ? HOLDER_COLOURS[holders++ % HOLDER_COLOURS.length] : PALETTE[others++ % PALETTE.length];
-  });
-}
-
-// Solid colour is memory in use, so what is on disk is hatched.
-function hatching(name) {
-  const tile = element("canvas", {width: HATCH_PITCH, height: HATCH_PITCH}), context = tile.getContext("2d");
-  context.strokeStyle = colour(name);
-  context.stroke(new Path2D(`M0 ${HATCH_PITCH}L${HATCH_PITCH} 0`));
-  return context.createPattern(tile, "repeat");
-}
-
-// The index of the point that speaks for x, or -1 where the line has none.
-function pointAt(line, x, reach) {
-  let best = -1;
-  line.x.forEach((step, at) => {
-    const isInside = step <= x && x <= line.x[at + 1] && line.y[at + 1] !== null;
-    if (line.y[at] === null || !(isInside || Math.abs(step - x) <= reach)) return;
-    if (line.isHeld) best = step <= x || best < 0 ? at : best;
-    else if (isInside && Math.abs(line.x[at + 1] - x) < x - step) best = nearer(best, at + 1);
-    else best = nearer(best, at);
-  });
-  return best;
-
-  // Of the points under the cursor the highest, so that a peak can be read.
-  function nearer(old, at) {
-    const isUnder = each => Math.abs(line.x[each] - x) <= reach;
-    return old < 0 || (isUnder(at) && (!isUnder(old) || line.y[at] > line.y[old])) ? at : old;
-  }
-}
-
-class ChartPanel {
-  // `page` has `zoomTo(axis, zoom)` and `showEvent(number)`.
+export class ChartPanel {
+  /** `page` has `zoomTo(name, zoom)` and `showEvent(number)`. */
   constructor(page) {
     this.page = page;
+    this.spots = [];
     this.title = element("h2");
-    this.legend = element("div", {className: "legend"});
-    this.canvas = element("canvas", {role: "img"});
-    this.cursor = element("div", {className: "cursor", hidden: true});
-    this.tooltip = element("div", {className: "tooltip", hidden: true});
-    this.area = element("div", {className: "area"}, this.canvas, this.cursor, this.tooltip);
-    this.element = element("section", {className: "chart"}, element("header", {}, this.title, this.legend), this.area);
-    this.area.addEventListener("pointerdown", event => this.press(event));
-    this.area.addEventListener("pointermove", event => this.move(event));
-    this.area.addEventListener("pointerup", event => this.release(event));
-    for (const type of ["pointerleave", "pointercancel"]) this.area.addEventListener(type, () => this.leave());
-    this.area.addEventListener("dblclick", () => page.zoomTo(this.axis, null));
+    this.legend = element("div", { className: "legend" });
+    this.canvas = element("canvas", { role: "img" });
+    this.cursor = element("div", { className: "cursor", hidden: true });
+    this.tooltip = element("div", { className: "tooltip", hidden: true });
+    this.area = element("div", { className: "area" }, this.canvas, this.cursor, this.tooltip);
+    const header = element("header", {}, this.title, this.legend);
+    this.element = element("section", { className: "chart" }, header, this.area);
+    this.area.addEventListener("pointerdown", (event) => this.press(event));
+    this.area.addEventListener("pointermove", (event) => this.move(event));
+    this.area.addEventListener("pointerup", (event) => this.release(event));
+    this.area.addEventListener("pointerleave", () => this.leave());
+    this.area.addEventListener("pointercancel", () => this.leave());
+    this.area.addEventListener("dblclick", () => page.zoomTo(zoomName(this.data), undefined));
   }
 
-  show(data, {background, events, range, zoom, showsLimit}) {
-    Object.assign(this, {data, background, events, axis: data.axis ?? "step", names: colourNames(data.lines)});
-    const [first, last] = zoom ? [zoom.first, zoom.last] : range;
-    Object.assign(this.element.dataset, {chart: data.key, first, last});
-    this.isSpilled = data.lines[0]?.role === "spilled";
-    this.element.classList.toggle("spilled", this.isSpilled);
-    this.title.textContent = this.canvas.ariaLabel = data.title;
-    const heights = this.heights(), [low, high] = this.verticalRange(heights, first, last, showsLimit);
-    const axis = (min, max) => ({
-      type: "linear", min, max, grid: {color: colour("grid")}, border: {color: colour("grid")},
-      ticks: {color: colour("faint"), includeBounds: false, precision: 0, maxRotation: 0, callback: formatCount},
-    });
-    const titled = text => ({title: {display: true, text, color: colour("faint"), padding: 0}});
-    const options = {
-      animation: false, maintainAspectRatio: false, events: [], elements: {point: {radius: 0}},
-      plugins: {legend: {display: false}, tooltip: {enabled: false}},
-      layout: {autoPadding: false, padding: {top: data.marks && background.rungs?.length ? RUNG_HEIGHT + 4 : 4}},
-      scales: {
-        x: {...axis(first, last), ...titled(this.axis), afterFit: scale => { scale.paddingRight = 24; }},
-        y: {...axis(low, high), ...titled(data.unit ?? "MiB"), afterFit: scale => { scale.width = AXIS_WIDTH; }},
-      },
+  show(data, { background, first, last, showsLimit }) {
+    this.data = data;
+    this.background = background;
+    this.axis = data.axis ?? "step";
+    this.colours = lineColours(data.lines);
+    this.rungs = data.marks && !data.axis ? (background.rungs ?? []) : [];
+    Object.assign(this.element.dataset, { chart: data.key, first, last });
+    this.element.classList.toggle("spilled", data.lines[0]?.role === "spilled");
+    this.title.textContent = data.title;
+    this.canvas.ariaLabel = data.title;
+
+    const points = pointsOf(data);
+    const [low, high] = verticalRange(data, points, { first, last, showsLimit });
+    const highest = Math.max(high / 1.2, limitOf(data) ?? 0);
+    this.mibAUnit = !data.isCount && highest >= MIB_A_GIB ? MIB_A_GIB : 1;
+    const options = this.options(first, last, low / this.mibAUnit, high / this.mibAUnit);
+    const overdraw = {
+      id: "guardtrain",
+      beforeDatasetsDraw: () => this.drawBehind(),
+      afterDraw: () => this.drawAbove(),
     };
-    const drawing = {id: "guardtrain", beforeDatasetsDraw: () => this.drawBehind(), afterDraw: () => this.drawAbove()};
-    this.chart ??= new Chart(this.canvas, {type: "line", options, plugins: [drawing]});
-    Object.assign(this.chart, {options, data: {datasets: this.datasets(heights)}}).update();
+    this.chart ??= new Chart(this.canvas, { type: "line", options, plugins: [overdraw] });
+    this.chart.options = options;
+    this.chart.data = { datasets: this.datasets(points) };
+    this.chart.update();
     this.showLegend(high);
   }
 
@@ -103,138 +65,92 @@ class ChartPanel {
     this.element.remove();
   }
 
-  heights() {
-    let below = null;
-    return this.data.lines.map(({y}) => {
-      if (!this.data.isStacked) return y;
-      return below = y.map((size, at) => size === null ? null : size + (below?.[at] ?? 0));
+  options(first, last, low, high) {
+    const scale = (min, max, text, ticks) => ({
+      type: "linear",
+      min,
+      max,
+      grid: { color: colour("grid") },
+      border: { color: colour("grid") },
+      ticks: { color: colour("faint"), includeBounds: false, maxRotation: 0, ...ticks },
+      title: { display: true, text, color: colour("faint"), padding: 0 },
     });
+    const counts = { precision: 0, callback: formatCount };
+    const unit = this.mibAUnit === 1 ? "MiB" : "GiB";
+    const x = scale(first, last, this.axis, counts);
+    const y = scale(low, high, this.data.isCount ? "" : unit, this.mibAUnit === 1 ? counts : {});
+    x.afterFit = (fitted) => Object.assign(fitted, { paddingRight: 24 });
+    y.afterFit = (fitted) => Object.assign(fitted, { width: AXIS_WIDTH });
+    return {
+      animation: false,
+      locale: "en-US",
+      maintainAspectRatio: false,
+      events: [],
+      plugins: { legend: { display: false }, tooltip: { enabled: false } },
+      layout: { autoPadding: false, padding: { top: this.rungs.length ? RUNG_HEIGHT + 4 : 4 } },
+      scales: { x, y },
+    };
   }
 
-  verticalRange(heights, first, last, showsLimit) {
-    let low = this.data.isStacked || this.isSpilled ? 0 : Infinity, high = -Infinity;
-    this.limits = [];
-    this.data.lines.forEach((line, index) => line.x.forEach((x, at) => {
-      const y = heights[index][at], isOutside = (line.x[at + 1] ?? x) < first || (line.x[at - 1] ?? x) > last;
-      if (y === null || isOutside) return;
-      if (line.role === "limit") this.limits.push(y);
-      else [low, high] = [Math.min(low, y), Math.max(high, y)];
-    }));
-    if (low > high) return [0, 1];
-    high = Math.max(high, ...this.limits.filter(limit => showsLimit || limit <= NEAR_LIMIT * high));
-    const margin = Math.max(0.08 * (high - low), 0.03 * high, 0.5);  // so that noise on a flat curve looks flat
-    return [Math.max(0, low - margin), high + margin];
-  }
-
-  datasets(heights) {
-    const {lines, isStacked, forecast} = this.data;
+  datasets(points) {
+    const { lines, isStacked, forecast } = this.data;
+    const inUnits = ({ x, y }) => ({ x, y: y === null ? null : y / this.mibAUnit });
     const drawn = lines.map((line, index) => ({
-      data: line.x.map((x, at) => ({x, y: heights[index][at]})),
-      borderColor: colour(this.names[index]),
-      backgroundColor: this.isSpilled ? hatching(this.names[index]) : colour(this.names[index]) + (isStacked ? "cc" : ""),
-      borderWidth: isStacked ? 0 : line.role === "other" || line.role === "faint" ? 1 : 2,
+      data: points[index].map(inUnits),
+      borderColor: this.colours[index],
+      backgroundColor: isHatched(line) ? hatching(this.colours[index]) : this.colours[index] + (isStacked ? "cc" : ""),
+      borderWidth: isStacked ? 0 : ["other", "faint"].includes(line.role) ? 1 : 2,
       borderDash: line.role === "limit" ? [7, 4] : [],
-      pointRadius: line.x.length === 1 ? 3 : 0,
+      pointRadius: points[index].length === 1 ? 3 : 0,
       stepped: line.isHeld ? "before" : false,
-      fill: (isStacked || this.isSpilled) && (index ? "-1" : "origin"),
+      fill: (isStacked || isHatched(line)) && (index ? "-1" : "origin"),
     }));
     if (!forecast) return drawn;
-    const data = forecast.x.map((x, at) => ({x, y: forecast.y[at]}));
-    return [...drawn, {data, borderColor: colour("blue"), borderWidth: 2, borderDash: [2, 4]}];
+    const data = forecast.x.map((x, index) => inUnits({ x, y: forecast.y[index] }));
+    return [...drawn, { data, borderColor: this.colours[0], borderWidth: 2, borderDash: [2, 4], pointRadius: 0 }];
   }
 
   showLegend(high) {
-    const {lines, forecast, isStacked, marks} = this.data, {validations, epochs} = this.background;
-    const limit = this.limits.findLast(each => each <= high) ?? this.limits.at(-1);
-    const items = lines.flatMap(({role, name}, index) => {
-      if (role === "faint") return [];
-      const text = role === "limit" && limit ? `limit: ${formatSize(limit)}${limit > high ? ", far above" : ""}` : name;
-      return [[text, this.names[index], isStacked ? "block" : SWATCH_SHAPES[role] ?? "line"]];
-    });
-    const faint = lines.length - items.length;
-    if (faint) items.push([`${faint} more`, "grey", "line"]);
-    if (forecast) items.push([forecast.text, "blue", "dotted"]);
-    if (marks && validations?.length) items.push(["validation", "validation", "block"]);
-    if (marks && epochs?.length) items.push(["epochs, shaded in turn", "epoch", "block"]);
-    fill(this.legend, items, () => items.map(([text, name, shape]) => element("span", {}, swatch(name, shape), text)));
+    const { lines, forecast, isStacked, isMain, marks = [] } = this.data;
+    const items = [];
+    for (const [index, line] of lines.entries()) {
+      const value = this.colours[index];
+      if (line.role === "limit")
+        items.push([line.label + (limitOf(this.data) > high ? ", far above" : ""), value, "dashed"]);
+      else if (isHatched(line)) items.push([line.name, value, "hatched"]);
+      else if (line.role !== "faint") items.push([line.name, value, isStacked ? "block" : "line"]);
+    }
+    if (lines.length > items.length) items.push([`${lines.length - items.length} more`, colour("grey"), "line"]);
+    if (forecast) items.push(["forecast", this.colours[0], "dotted"]);
+    if (marks.some((mark) => mark.kind === "death")) items.push(["died here", colour("red"), "cross"]);
+    if (isMain && this.background.validations?.length) items.push(["validation", colour("validation"), "block"]);
+    if (isMain && this.background.epochs?.length) items.push(["epochs, shaded in turn", colour("epoch"), "block"]);
+    fill(this.legend, items, () =>
+      items.map(([text, value, shape]) => element("span", {}, swatch(value, shape), text)),
+    );
   }
 
+  // Chart.js draws once while it is being made, before `this.chart` is set.
+
   drawBehind() {
-    if (!this.chart) return;
-    const {ctx, chartArea: {left, right, top, bottom}, scales: {x}} = this.chart;
-    const shade = (name, from, to, least) => {
-      const [start, stop] = [from, to].map(step => Math.min(right, Math.max(left, x.getPixelForValue(step))));
-      ctx.fillStyle = colour(name);
-      if (to >= x.min && from <= x.max) ctx.fillRect(start, top, Math.max(least, stop - start), bottom - top);
-    };
-    const {epochs = [], validations = [], restarts = [], end} = this.background;
-    ctx.save();
-    epochs.forEach((step, at) => at % 2 || shade("epoch", step, epochs[at + 1] ?? end, 0));
-    validations.forEach(step => shade("validation", step, step + 1, 2));
-    restarts.forEach(step => shade("faint", step, step, 1));
-    Object.assign(ctx, {font: "12px sans-serif", textAlign: "left", textBaseline: "bottom", fillStyle: colour("faint")});
-    let free = left;
-    for (const at of restarts.map(step => x.getPixelForValue(step)).filter(at => this.data.marks && at < right - 44)) {
-      if (at >= free) ctx.fillText("restart", at + 4, bottom - 3);
-      free = at >= free ? at + 48 : free;
-    }
-    ctx.restore();
+    if (this.chart) drawShading(this.chart, this.background, { namesRestarts: Boolean(this.data.marks) });
   }
 
   drawAbove() {
-    this.marks = [];
-    if (!this.chart || !this.data.marks) return;
-    const {ctx} = this.chart;
-    ctx.save();
-    Object.assign(ctx, {font: "12px sans-serif", textBaseline: "middle"});
-    this.drawRungs();
-    ctx.textAlign = "center";
-    const own = this.events.filter(event => event.chart === this.data.marks);
-    own.sort((one, other) => other.stands - one.stands).forEach(event => this.placeMark(event));
-    for (const {x, y, radius, event} of this.marks) {
-      ctx.fillStyle = colour(kindColour(event.kind));
-      ctx.beginPath();
-      ctx.arc(x, y, radius, 0, 2 * Math.PI);
-      ctx.fill();
-      ctx.fillStyle = colour("paper");
-      if (radius === MARK_RADIUS) ctx.fillText(event.number, x, y + 1, 2 * MARK_RADIUS - 3);
-    }
-    ctx.restore();
+    if (!this.chart) return;
+    drawRungs(this.chart, this.rungs);
+    this.spots = drawMarks(this.chart, this.data.marks ?? [], this.mibAUnit);
   }
 
-  drawRungs() {
-    const {ctx, chartArea: {left, right, top}, scales: {x}} = this.chart;
-    const labels = [...new Set(this.background.rungs.map(([, , label]) => label))];
-    for (const [from, to, label] of this.background.rungs) {
-      const start = Math.max(left, x.getPixelForValue(from)), end = Math.min(right, x.getPixelForValue(to));
-      if (end <= start) continue;
-      ctx.fillStyle = colour(PALETTE[(labels.indexOf(label) + 2) % PALETTE.length]) + "55";
-      ctx.fillRect(start, top - RUNG_HEIGHT - 2, end - start, RUNG_HEIGHT);
-      ctx.fillStyle = colour("ink");
-      if (ctx.measureText(label).width + 10 < end - start) ctx.fillText(label, start + 5, top - RUNG_HEIGHT / 2 - 1);
-    }
-  }
-
-  // A numbered disc near its point on the curve, clear of the other discs; a dot if it is routine, or has no room.
-  placeMark(event) {
-    const {ctx, chartArea: {top, bottom}, scales} = this.chart, {lines} = this.data;
-    const line = lines.find(({name}) => name === `rank ${event.rank}` || (event.rank && name === "worst rank")) ?? lines[0];
-    if (event.step < scales.x.min || event.step > scales.x.max) return;
-    const level = line.y[pointAt(line, event.step, 0)] ?? line.y[pointAt(line, event.step, 100)] ?? scales.y.min;
-    const x = scales.x.getPixelForValue(event.step), y = scales.y.getPixelForValue(level), pitch = 2 * MARK_RADIUS + 3;
-    const spot = (ROUTINE.includes(event.kind) ? [] : [-1, -2, 1, 2, -3, 3]).map(rows => y + rows * pitch).find(each =>
-      each > top + MARK_RADIUS && each < bottom - MARK_RADIUS
-      && this.marks.every(mark => mark.radius === DOT_RADIUS || Math.hypot(mark.x - x, mark.y - each) >= pitch - 1));
-    ctx.strokeStyle = colour(kindColour(event.kind));
-    ctx.stroke(new Path2D(`M${x} ${y}V${spot ?? y}`));
-    this.marks.push({x, y: spot ?? y, radius: spot === undefined ? DOT_RADIUS : MARK_RADIUS, event});
-  }
+  // The pointer
 
   position(event) {
-    const {left, top} = this.canvas.getBoundingClientRect(), area = this.chart.chartArea;
-    const x = event.clientX - left, y = event.clientY - top;
-    const mark = this.marks.find(each => Math.hypot(each.x - x, each.y - y) <= each.radius + 2);
-    return {x: Math.min(area.right, Math.max(area.left, x)), mark};
+    const box = this.canvas.getBoundingClientRect();
+    const x = event.clientX - box.left;
+    const y = event.clientY - box.top;
+    const { left, right } = this.chart.chartArea;
+    const spot = this.spots.find((near) => Math.hypot(near.point.x - x, near.y - y) <= near.radius + 2);
+    return { x: Math.min(right, Math.max(left, x)), mark: spot?.mark };
   }
 
   press(event) {
@@ -244,64 +160,104 @@ class ChartPanel {
   }
 
   move(event) {
-    const {x, mark} = this.position(event), {top, bottom} = this.chart.chartArea, from = this.dragFrom ?? x;
-    const box = {left: Math.min(x, from), width: Math.max(1, Math.abs(x - from)), top, height: bottom - top};
+    const { x, mark } = this.position(event);
+    const { top, bottom } = this.chart.chartArea;
+    const from = this.dragFrom ?? x;
+    const box = { left: Math.min(x, from), width: Math.max(1, Math.abs(x - from)), top, height: bottom - top };
     for (const [name, pixels] of Object.entries(box)) this.cursor.style[name] = `${pixels}px`;
-    this.area.style.cursor = mark ? "pointer" : "";
-    const rows = mark ? [`${mark.event.kind}: ${mark.event.headline}`] : this.valuesAt(x);
-    this.tooltip.replaceChildren(...rows.map(row => element("div", {}, row)));
     this.cursor.hidden = false;
+    this.area.style.cursor = mark?.number ? "pointer" : "";
+
+    const scale = this.chart.scales.x;
+    const step = scale.getValueForPixel(x);
+    const rows = mark ? [mark.text] : readoutRows(this, step, scale.getValueForPixel(x + 2) - step);
+    this.tooltip.replaceChildren(...rows.map((row) => element("div", {}, row)));
     this.tooltip.hidden = !rows.length;
     const isRight = x > this.area.clientWidth / 2;
     this.tooltip.style.left = isRight ? "" : `${x + 14}px`;
     this.tooltip.style.right = isRight ? `${this.area.clientWidth - x + 14}px` : "";
   }
 
-  valuesAt(pixel) {
-    const scale = this.chart.scales.x, {lines, isStacked, unit} = this.data;
-    const x = scale.getValueForPixel(pixel), reach = scale.getValueForPixel(pixel + 2) - x;
-    // The layers of a stack are read at one step, which is that of its top.
-    const common = isStacked && lines.length ? pointAt({x: lines[0].x, y: this.heights().at(-1)}, x, reach) : null;
-    const found = lines.map((line, index) => ({line, index, at: common ?? pointAt(line, x, reach)}))
-      .filter(({at}) => at >= 0).map(each => ({...each, size: each.line.y[each.at]}));
-    if (!found.length) return [];
-    const step = found[0].line.isHeld ? x : found[0].line.x[found[0].at];
-    const rung = this.background.rungs?.findLast(([from, to]) => from <= step && step <= to);
-    const isValidated = this.background.validations?.includes(Math.round(step) - 1);
-    const heading = `${this.axis} ${formatCount(step)}${rung ? `, on ${rung[2]}` : ""}${isValidated ? ", after validation" : ""}`;
-    const row = (key, name, size) => [key, element("span", {}, name), element("b", {}, unit === "" ? formatCount(size) : formatSize(size))];
-    const shown = isStacked ? found.reverse() : lines.length > PALETTE.length ? found.sort((a, b) => b.size - a.size).slice(0, PALETTE.length) : found;
-    const rows = shown.map(({line, index, size}) => row(swatch(this.names[index], "block"), line.name, size));
-    return [heading, ...rows, ...(isStacked ? [row(null, "in all", found.reduce((sum, {size}) => sum + size, 0))] : [])];
-  }
-
   release(event) {
-    const {x, mark} = this.position(event), from = this.dragFrom;
+    const { x, mark } = this.position(event);
+    const from = this.dragFrom;
     this.leave();
     if (from === undefined) return;
-    if (Math.abs(x - from) < LEAST_DRAG) return mark && this.page.showEvent(mark.event.number);
-    const [first, last] = [Math.min(x, from), Math.max(x, from)].map(each => this.chart.scales.x.getValueForPixel(each));
-    this.page.zoomTo(this.axis, {first: Math.floor(first), last: Math.max(Math.ceil(last), Math.floor(first) + 2)});
+    if (Math.abs(x - from) < LEAST_DRAG) {
+      if (mark?.number) this.page.showEvent(mark.number);
+      return;
+    }
+    const scale = this.chart.scales.x;
+    const first = Math.floor(scale.getValueForPixel(Math.min(x, from)));
+    const last = Math.ceil(scale.getValueForPixel(Math.max(x, from)));
+    this.page.zoomTo(zoomName(this.data), { first, last: Math.max(last, first + 2) });
   }
 
   leave() {
     this.dragFrom = undefined;
-    this.cursor.hidden = this.tooltip.hidden = true;
+    this.cursor.hidden = true;
+    this.tooltip.hidden = true;
   }
 }
 
-function swatch(name, shape) {
-  const made = element("i", {className: shape});
-  made.style.color = `var(--${name})`;
-  return made;
+/** Charts that have the same name here zoom together. */
+export function zoomName(chart) {
+  return chart.isOverlay ? "overlay" : (chart.axis ?? "step");
 }
 
-// The steps that the charts span, with room for the start of a forecast.
-function rangeOf(charts, events = []) {
-  let first = Infinity, last = -Infinity;
-  const steps = [...charts.flatMap(chart => chart.lines.map(line => line.x)), events.map(event => event.step)];
-  for (const each of steps) for (const x of each) [first, last] = [Math.min(first, x), Math.max(last, x)];
-  if (first > last) return [0, 1];
-  const foreseen = Math.max(last, ...charts.map(chart => chart.forecast?.x[1] ?? 0));
-  return [first, Math.max(first + 1, Math.min(foreseen, last + FORECAST_SHARE * (last - first)) + (last - first) / 80)];
+/** Return the steps that the charts span, with room for the start of a forecast. */
+export function rangeOf(charts) {
+  const pieces = charts.flatMap((chart) => chart.lines.flatMap((line) => line.pieces));
+  const marks = charts.flatMap((chart) => chart.marks ?? []);
+  const steps = [...pieces.flatMap((piece) => [piece.x[0], piece.x.at(-1)]), ...marks.map((mark) => mark.x)];
+  if (!steps.length) return { first: 0, last: 1 };
+  const first = steps.reduce((least, step) => Math.min(least, step));
+  const last = steps.reduce((most, step) => Math.max(most, step));
+  const foreseen = Math.max(last, ...charts.map((chart) => chart.forecast?.x[1] ?? 0));
+  const span = last - first;
+  return { first, last: Math.max(first + 1, Math.min(foreseen, last + FORECAST_SHARE * span) + span / 80) };
+}
+
+/** Return each line's points as they are drawn: a layer's on top of those below, with a null between two attempts. */
+function pointsOf({ lines, isStacked }) {
+  let below = [];
+  return lines.map((line) => {
+    const points = line.pieces.flatMap((piece, index) => {
+      const own = piece.x.map((x, at) => ({ x, y: piece.y[at] }));
+      return index ? [{ x: piece.x[0], y: null }, ...own] : own;
+    });
+    if (!isStacked) return points;
+    below = points.map(({ x, y }, at) => ({ x, y: y === null ? null : y + (below[at]?.y ?? 0) }));
+    return below;
+  });
+}
+
+function limitOf({ lines }) {
+  return lines
+    .find((line) => line.role === "limit")
+    ?.pieces.at(-1)
+    .y.at(-1);
+}
+
+function verticalRange({ lines, isStacked }, points, { first, last, showsLimit }) {
+  let low = isStacked || lines.some(isHatched) ? 0 : Infinity;
+  let high = -Infinity;
+  const limits = [];
+  for (const [index, own] of points.entries()) {
+    for (const [at, { x, y }] of own.entries()) {
+      const isOutside = (own[at + 1]?.x ?? x) < first || (own[at - 1]?.x ?? x) > last;
+      if (y === null || isOutside) continue;
+      if (lines[index].role === "limit") {
+        limits.push(y);
+      } else {
+        low = Math.min(low, y);
+        high = Math.max(high, y);
+      }
+    }
+  }
+  if (low > high) return [0, 1];
+  const shownLimits = limits.filter((limit) => showsLimit || limit <= NEAR_LIMIT * high);
+  high = shownLimits.reduce((most, limit) => Math.max(most, limit), high);
+  const margin = Math.max(0.08 * (high - low), 0.03 * high, 0.5); // so that noise on a flat curve looks flat
+  return [Math.max(0, low - margin), high + margin];
 }

@@ -1,208 +1,273 @@
-// The page: the chosen run's verdict, cards and charts, and the table of all runs.
+// The page: it fetches what the reader's place asks for, and has the parts draw it.
+
+import { RunText } from "./cards.js";
+import { ChartPanel, rangeOf, zoomName } from "./chart.js";
+import { element, fill } from "./elements.js";
+import { overlayCharts } from "./overlay.js";
+import { Place } from "./place.js";
+import { MissingRun } from "./sources.js";
+import { leakCount, RunTable } from "./table.js";
 
 const REFRESH_MS = 2000;
-const BUSY_SHARE = 0.2;  // of its time, that TensorBoard may spend on refreshing this page
-const FIRST_ROWS = 50;
-
-function rowsElement(rows) {
-  return element("dl", {}, rows.flatMap(([name, value, isCode]) => [
-    element("dt", {}, name), element("dd", {}, isCode ? element("code", {}, value) : value),
-  ]));
-}
-
-function cardElement(card, isOpen) {
-  const heading = card.kind
-    ? [element("span", {className: "number"}, `${card.number}`), element("b", {}, card.kind), ` at ${card.place}: ${card.headline} `,
-      element("code", {className: "holder"}, card.holder)]
-    : element("b", {}, card.headline);
-  const made = card.rows.length
-    ? element("details", {open: isOpen}, element("summary", {}, heading), rowsElement(card.rows))
-    : element("div", {}, heading);
-  made.className = "card";
-  made.style.setProperty("--kind", `var(--${card.kind ? kindColour(card.kind) : "orange"})`);
-  return made;
-}
+const BUSY_SHARE = 0.2; // of its time, that TensorBoard may spend on refreshing this page
 
 class Page {
   constructor(source) {
-    Object.assign(this, {source, rows: [], views: new Map(), overlaid: new Set(), zooms: {}, panels: new Map()});
+    this.source = source;
+    this.place = new Place(source.host, () => this.goOn());
+    this.rows = [];
+    this.opened = null; // the latest answer on the chosen run, with what was `asked`
+    this.overlaid = new Map(); // the same for each overlaid run, by its id
+    this.zooms = {};
+    this.panels = new Map();
     this.queue = Promise.resolve();
-    const part = (tag, name, properties = {}) => this[name] = element(tag, {id: name, ...properties});
-    const onchange = () => this.draw();
-    document.head.append(element("style", {}, STYLE));
-    document.body.append(element("main", {},
-      part("p", "problem", {role: "alert"}),
-      element("div", {className: "bar"},
-        part("select", "choice", {ariaLabel: "Run", onchange: () => this.choose(this.choice.value)}),
-        part("span", "state"),
-        element("span", {className: "hint"}, "Drag to zoom."),
-        part("button", "unzoom", {textContent: "Show all steps", hidden: true, onclick: () => this.zoomTo(null)}),
-        element("label", {}, part("input", "toLimit", {type: "checkbox", onchange}), "Scale to the limit"),
-      ),
-      part("h1", "verdict", {ariaLive: "polite", textContent: "Reading the logs…"}),
-      element("div", {className: "top"}, part("div", "cards"),
-        element("div", {className: "side"}, part("div", "facts"), part("div", "attempts"))),
-      part("div", "charts"),
-      part("section", "events"),
-      element("section", {},
-        element("header", {}, element("h2", {}, "All runs"),
-          part("input", "filter", {type: "search", placeholder: "Filter", ariaLabel: "Filter runs", oninput: onchange})),
-        part("div", "table"), part("div", "overlay"),
-      ),
-    ));
-    source.onThemeChange(onchange);
+    this.trouble = null;
+    this.answeredAt = null;
+    this.text = new RunText();
+    this.table = new RunTable(this);
+    this.build();
+    this.holdStillWhilePressed();
+    source.onThemeChange(() => this.draw());
   }
 
-  // One request at a time, so that a late answer cannot replace a newer one.
-  load(fetchMore = async () => {}) {
-    return this.queue = this.queue.then(async () => {
+  build() {
+    const part = (tag, id, properties = {}) => {
+      this[id] = element(tag, { id, ...properties });
+      return this[id];
+    };
+    const bar = element(
+      "div",
+      { className: "bar" },
+      part("select", "choice", { ariaLabel: "Run", onchange: () => this.choose(this.choice.value) }),
+      part("select", "rank", { ariaLabel: "Rank", onchange: () => this.chooseRank(this.rank.value) }),
+      part("span", "state"),
+      part("button", "sweep", { className: "link", onclick: () => this.table.element.scrollIntoView() }),
+      element("span", { className: "hint" }, "Drag to zoom."),
+      part("button", "unzoom", { textContent: "Show all steps", onclick: () => this.showAllSteps() }),
+      element(
+        "label",
+        {},
+        part("input", "toLimit", { type: "checkbox", onchange: () => this.draw() }),
+        "Scale to the limit",
+      ),
+    );
+    const problem = part("p", "problem", { role: "alert" });
+    const parts = [this.text.top, part("div", "charts"), this.text.events, this.table.element, part("div", "overlay")];
+    document.head.append(element("style", {}, STYLE));
+    document.body.append(element("main", {}, bar, problem, parts));
+  }
+
+  /** Put off drawing while a button is down, since a click is lost if its element moves away meanwhile. */
+  holdStillWhilePressed() {
+    const press = (event) => {
+      this.isPressed = event.button === 0 && !event.target.closest("select"); // whose list swallows the release
+    };
+    const release = () => {
+      this.isPressed = false;
+      if (this.isDrawDue) setTimeout(() => this.draw());
+    };
+    window.addEventListener("pointerdown", press, { capture: true });
+    for (const type of ["pointerup", "pointercancel"]) window.addEventListener(type, release, { capture: true });
+    window.addEventListener("blur", release);
+  }
+
+  // What the reader does
+
+  choose(id) {
+    this.place.go({ run: id, rank: "" });
+    window.scrollTo(0, 0);
+    this.goOn();
+  }
+
+  chooseRank(rank) {
+    this.place.go({ rank });
+    this.goOn();
+  }
+
+  setOverlaid(id, isOn) {
+    this.place.setOverlaid(id, isOn);
+    this.goOn();
+  }
+
+  zoomTo(name, zoom) {
+    this.zooms[name] = zoom;
+    this.goOn();
+  }
+
+  showAllSteps() {
+    this.zooms = {};
+    this.goOn();
+  }
+
+  showEvent(number) {
+    this.text.showEvent(number);
+  }
+
+  /** Show a new place at once, as far as it is known, and then fetch the rest. */
+  goOn() {
+    if (this.opened && this.opened.asked.id !== this.place.run) {
+      this.opened = null;
+      this.zooms = { overlay: this.zooms.overlay };
+    }
+    this.draw();
+    return this.load();
+  }
+
+  // Fetching
+
+  /** Fetch and draw. There is one request at a time, so that a late answer cannot replace a newer one. */
+  load({ withRows = false } = {}) {
+    this.queue = this.queue.then(async () => {
       try {
-        await fetchMore();
-        await this.fetchViews();
-        this.problem.textContent = "";
+        if (withRows) await this.fetchRows();
+        await this.fetchOverlaid();
+        await this.fetchOpened();
+        this.trouble = null;
+        this.answeredAt = new Date();
       } catch (error) {
-        this.problem.textContent = error instanceof TypeError ? "TensorBoard does not answer." : error.message;
-        if (!this.chosen) this.verdict.textContent = "";
+        this.trouble = error.message;
+        if (error instanceof MissingRun) this.opened = null;
       }
       this.draw();
     });
+    return this.queue;
   }
 
   async refresh() {
     const began = performance.now();
-    if (!this.source.isLive || this.source.isSeen()) await this.load(async () => { this.rows = await this.source.runs(); });
-    const pause = Math.max(REFRESH_MS, (performance.now() - began) / BUSY_SHARE);
-    if (this.source.isLive) setTimeout(() => this.refresh(), this.hasRefreshed ? pause : REFRESH_MS);
-    this.hasRefreshed = true;
+    if (this.source.isSeen()) await this.load({ withRows: true });
+    const pause = this.hasRefreshed ? Math.max(REFRESH_MS, (performance.now() - began) / BUSY_SHARE) : REFRESH_MS;
+    this.hasRefreshed = true; // the first time reads every log, and says nothing of the next
+    if (this.source.isLive) setTimeout(() => this.refresh(), pause);
   }
 
-  async fetchViews() {
-    const versions = new Map(this.rows.map(row => [row.id, row.version])), zoom = this.zooms.step;
-    if (this.rows.length) {
-      for (const id of this.overlaid) if (!versions.has(id)) this.overlaid.delete(id);
-      if (!versions.has(this.chosen)) this.chosen = this.rows[0].id;
-    }
-    const wanted = new Set([this.chosen, ...this.overlaid]);
-    for (const id of this.views.keys()) if (!wanted.has(id)) this.views.delete(id);
-    for (const id of wanted) {
-      const known = this.views.get(id);
-      if (known && known.zoom === zoom && known.version === (versions.get(id) ?? known.version)) continue;
-      const view = await this.source.run(id, zoom);
-      this.views.set(view.id, {...view, zoom});
-      this.chosen ??= view.id;
-    }
+  async fetchRows() {
+    this.rows = await this.source.runs().catch((error) => {
+      if (error instanceof MissingRun) return [];
+      throw error;
+    });
+    this.hasRows = true;
   }
 
-  choose(id) {
-    Object.assign(this, {chosen: id, zooms: {}});
-    this.load().then(() => window.scrollTo(0, 0));
+  async fetchOpened() {
+    const asked = { id: this.place.run, rank: this.place.rank, zoom: this.zooms.step };
+    const answer = await this.fetchView(asked, this.opened);
+    if (asked.id !== this.place.run) return;
+    // The address names the run by its own id, or a newer run would take its place.
+    if (answer.view.id !== asked.id) this.place.go({ run: answer.view.id }, { isMinor: true });
+    this.opened = { ...answer, asked: { ...asked, id: answer.view.id } };
   }
 
-  setOverlaid(id, isOn) {
-    this.overlaid[isOn ? "add" : "delete"](id);
-    this.load();
-  }
-
-  // With no axis, every zoom is undone.
-  zoomTo(axis, zoom) {
-    this.zooms = axis ? {...this.zooms, [axis]: zoom ?? undefined} : {};
-    this.draw();
-    this.load();
-  }
-
-  showEvent(number) {
-    const card = document.getElementById(`event-${number}`);
-    card.open = true;
-    card.scrollIntoView({block: "center"});
-  }
-
-  draw() {
-    document.documentElement.classList.toggle("dark", this.source.isDark());
-    const view = this.views.get(this.chosen);
-    if (!view) return;
-    const rows = this.rows.length ? this.rows : [view];
-    const names = new Map(rows.map(({id, cells}) => [id, `${cells.Run} (${cells.Started})`]));
-    fill(this.choice, [...names], () => [...names].map(([value, name]) => element("option", {value}, name)));
-    this.choice.value = view.id;
-    this.state.textContent = this.state.className = view.cells.State;
-    this.unzoom.hidden = !Object.values(this.zooms).some(Boolean);
-    this.verdict.className = view.tone;
-    fill(this.verdict, view.cells.Verdict, () => view.cells.Verdict);
-    fill(this.facts, view.facts, () => rowsElement(view.facts));
-    fill(this.attempts, view.attempts, () => view.attempts.rows.length > 0
-      && element("details", {}, element("summary", {}, view.attempts.headline), rowsElement(view.attempts.rows)));
-    const cards = [...view.events.filter(event => event.stands), ...view.diagnoses];
-    fill(this.cards, cards, () => cards.map((card, at) => cardElement(card, at < 2)));
-    fill(this.events, view.events, () => view.events.length ? [
-      element("h2", {}, "Events"),
-      ...view.events.map(event => Object.assign(cardElement(event, false), {id: `event-${event.number}`})),
-    ] : []);
-    this.drawTable(rows);
-    const own = view.charts.map(data => [this.charts, data, view]);
-    this.drawCharts([...own, ...this.overlays(names).map(data => [this.overlay, data, null])]);
-  }
-
-  // Each overlaid run's main curve, in one chart for the host and one for each kind of device.
-  overlays(names) {
-    const charts = new Map(), views = [...this.overlaid].flatMap(id => this.views.get(id) ?? []);
-    for (const {id, cells, charts: own} of views) {
-      const name = views.filter(each => each.cells.Run === cells.Run).length > 1 ? names.get(id) : cells.Run;
-      for (const {key, title, lines} of own.filter(chart => chart.key === chart.marks)) {
-        const [worstRank] = own.find(chart => chart.key === `${key} ranks`)?.lines ?? [];
-        if (!charts.has(key)) charts.set(key, {key: `${key} overlay`, title: `${title}, run against run`, lines: []});
-        charts.get(key).lines.push({...(worstRank ?? lines[0]), name: worstRank ? `${name}, ${worstRank.name}` : name});
+  async fetchOverlaid() {
+    const answers = new Map();
+    for (const id of this.place.slots.filter(Boolean)) {
+      try {
+        answers.set(id, await this.fetchView({ id, rank: "", zoom: this.zooms.overlay }, this.overlaid.get(id)));
+      } catch (error) {
+        if (!(error instanceof MissingRun)) throw error;
       }
     }
-    return [...charts.values()];
+    this.overlaid = answers;
   }
 
-  drawCharts(wanted) {
-    const keys = new Set(wanted.map(([, data]) => data.key));
-    for (const [key, panel] of this.panels) if (!keys.has(key) && this.panels.delete(key)) panel.remove();
-    const last = new Map();
-    for (const [parent, data, view] of wanted) {
-      if (!this.panels.has(data.key)) this.panels.set(data.key, new ChartPanel(this));
-      const panel = this.panels.get(data.key), axis = data.axis ?? "step";
-      const next = last.has(parent) ? last.get(parent).nextSibling : parent.firstChild;
-      if (next !== panel.element) parent.insertBefore(panel.element, next);
-      last.set(parent, panel.element);
-      const zoom = this.zooms[axis], showsLimit = this.toLimit.checked;
-      const shown = [view ? data : JSON.stringify(data), zoom, showsLimit, this.source.isDark()];
-      if (panel.shown?.every((each, at) => each === shown[at])) continue;
-      panel.shown = shown;
-      const isOwn = view && !data.axis, events = isOwn ? view.events.filter(event => event.chart) : [];
-      const range = rangeOf(isOwn ? view.charts.filter(chart => !chart.axis) : [data], events);
-      panel.show(data, {background: data.background ?? view?.background ?? {}, events, range, zoom, showsLimit});
+  /** Return the answer that is `known`, if the same was asked and the run has not changed; or else a new one. */
+  async fetchView(asked, known) {
+    const row = this.rows.find(({ id }) => id === asked.id);
+    const isSame = known && Object.keys(asked).every((key) => known.asked[key] === asked[key]);
+    const isCurrent = row ? row.version === known?.view.version : !this.hasRows;
+    if (isSame && isCurrent) return known;
+    return { asked, view: await this.source.run(asked.id, asked.rank, asked.zoom) };
+  }
+
+  // Drawing
+
+  draw() {
+    this.isDrawDue = this.isPressed;
+    if (this.isPressed) return;
+    document.documentElement.classList.toggle("dark", this.source.isDark());
+    const view = this.opened?.view;
+    const isStale = Boolean(view && this.trouble);
+    const rows = this.hasRows || !view ? this.rows : [view];
+    const names = new Map(
+      rows.map(({ id, cells }) => [id, cells.Started ? `${cells.Run} (${cells.Started})` : cells.Run]),
+    );
+    if (view && !names.has(view.id)) names.set(view.id, view.cells.Run);
+    const since = isStale ? ` This is how the run stood at ${this.answeredAt?.toLocaleTimeString()}.` : "";
+    const problem = this.trouble ? this.trouble + since : "";
+    fill(this.problem, problem, () => problem);
+    this.drawBar(view, names, isStale);
+    this.text.show(view ?? (this.trouble ? null : { cells: { Verdict: "Reading the logs…" } }), { isStale });
+    this.table.show(rows, this.place.run);
+    this.drawCharts(view, names);
+  }
+
+  drawBar(view, names, isStale) {
+    const option = ([value, text]) => element("option", { key: value, value }, text);
+    const runs = names.has(this.place.run) ? [...names] : [[this.place.run, "Choose a run"], ...names];
+    fill(this.choice, runs, () => runs.map(option));
+    choose(this.choice, this.place.run);
+
+    const ranks = (view?.ranks ?? []).toSorted((one, other) => one - other).map((rank) => [`${rank}`, `rank ${rank}`]);
+    const choices = [["", `worst rank (${view?.ranks?.[0]})`], ...ranks];
+    fill(this.rank, choices, () => choices.map(option));
+    choose(this.rank, this.opened?.asked.rank === `${view?.rank}` ? `${view.rank}` : "");
+    this.rank.hidden = ranks.length < 2;
+
+    const state = view && !isStale ? view.cells.State : "";
+    this.state.className = state;
+    fill(this.state, state, () => state);
+    const count = this.rows.length > 1 ? leakCount(this.rows) : "";
+    fill(this.sweep, count, () => count);
+    this.sweep.hidden = !count;
+    this.unzoom.hidden = !Object.values(this.zooms).some(Boolean);
+  }
+
+  drawCharts(view, names) {
+    const own = view?.charts ?? [];
+    const overlaid = this.place.slots.map((id) => this.overlaid.get(id)?.view);
+    const overlays = overlayCharts(overlaid, names);
+    const keys = new Set([...own, ...overlays].map((chart) => chart.key));
+    for (const [key, panel] of this.panels) {
+      if (keys.has(key)) continue;
+      panel.remove();
+      this.panels.delete(key);
+    }
+    const byStep = own.filter((chart) => !chart.axis);
+    for (const [index, chart] of own.entries()) {
+      const range = rangeOf(chart.axis ? [chart] : byStep);
+      this.drawChart(this.charts, index, chart, {
+        range,
+        background: chart.background ?? view.background,
+        from: [view],
+      });
+    }
+    for (const [index, chart] of overlays.entries()) {
+      this.drawChart(this.overlay, index, chart, { range: rangeOf(overlays), background: {}, from: overlaid });
     }
   }
 
-  drawTable(rows) {
-    const text = this.filter.value.toLowerCase();
-    const matching = rows.filter(row => Object.values(row.cells).join(" ").toLowerCase().includes(text));
-    const shown = this.showsAllRows ? matching : matching.slice(0, FIRST_ROWS), titles = Object.keys(rows[0].cells);
-    const rowElement = ({id, cells, tone}) => element("tr", {className: `${tone} ${id === this.chosen ? "chosen" : ""}`},
-      element("td", {}, element("input", {
-        type: "checkbox", checked: this.overlaid.has(id), ariaLabel: `Overlay ${cells.Run}`,
-        onchange: event => this.setOverlaid(id, event.target.checked),
-      })),
-      element("td", {}, element("button", {onclick: () => this.choose(id)}, cells.Run)),
-      titles.slice(1).map(title => element("td", {className: title}, cells[title])),
-    );
-    const showAll = () => { this.showsAllRows = true; this.draw(); };
-    fill(this.table, [shown.map(({id, cells}) => [id, cells]), matching.length, this.chosen], () => [
-      element("table", {},
-        element("thead", {}, element("tr", {}, ["Overlay", ...titles].map(title => element("th", {}, title)))),
-        element("tbody", {}, shown.map(rowElement)),
-      ),
-      shown.length < matching.length && element("button", {onclick: showAll}, `Show all ${formatCount(matching.length)}`),
-    ]);
+  /** Show a chart at its index in `parent`. It is drawn anew only if the views that it is `from` have changed. */
+  drawChart(parent, index, chart, { range, background, from }) {
+    if (!this.panels.has(chart.key)) this.panels.set(chart.key, new ChartPanel(this));
+    const panel = this.panels.get(chart.key);
+    if (parent.children[index] !== panel.element) parent.insertBefore(panel.element, parent.children[index] ?? null);
+    const zoom = this.zooms[zoomName(chart)];
+    const showsLimit = this.toLimit.checked;
+    const inputs = [zoom, showsLimit, this.source.isDark(), from.length, ...from];
+    if (panel.inputs?.every((input, at) => input === inputs[at])) return;
+    panel.inputs = inputs;
+    panel.show(chart, { ...(zoom ?? range), background, showsLimit });
   }
 }
 
-// The newest run comes first, since the table has to wait for the curves of all.
-async function showPage(source) {
+/** Select an option, unless it is selected. Setting the value would disturb a list that is open. */
+function choose(select, value) {
+  if (select.value !== value) select.value = value;
+}
+
+/** The chosen run comes first, since the table has to wait for the curves of all. */
+export async function showPage(source) {
   const page = new Page(source);
-  page.draw();
-  await page.load();
+  await page.goOn();
   await page.refresh();
 }

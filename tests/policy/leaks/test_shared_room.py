@@ -1,0 +1,37 @@
+"""The forecast of a rank that shares its limit with three others."""
+
+from dataclasses import dataclass, replace
+
+import pytest
+
+from guardtrain.common.sizes import MIB
+from tests.policy.simulated_job import Holder, Job
+
+ROOM_MIB = 22_000
+STEPS = 200
+
+
+@dataclass
+class OneOfFour(Job):
+    """Something else on the machine takes 3,000 MiB at step 30."""
+
+    ranks_that_leak_too: int = 0
+    are_ranks_seen: bool = True
+
+    def _reading(self):
+        reading = super()._reading()
+        of_ranks = self.ranks_that_leak_too * self.step * MIB
+        taken = of_ranks + 3000 * MIB * (self.step >= 30)
+        level = of_ranks if self.are_ranks_seen else None
+        return replace(reading, detected=reading.detected - taken, sharers=4, sharers_level=level)
+
+
+@pytest.mark.parametrize("others", [0, 1, 3])
+def test_the_room_is_shared_only_among_the_ranks_that_grow(others):
+    job = OneOfFour([Holder("kept", 1)], STEPS, room_mib=ROOM_MIB + 3000, ranks_that_leak_too=others).run()
+    assert job.controller.steps_left() == pytest.approx(ROOM_MIB / (1 + others) - STEPS, rel=0.02)
+
+
+def test_ranks_that_cannot_be_seen_may_have_taken_whatever_the_limit_has_lost():
+    job = OneOfFour([Holder("kept", 1)], STEPS, room_mib=ROOM_MIB + 3000, are_ranks_seen=False).run()
+    assert job.controller.steps_left() == pytest.approx(ROOM_MIB / 4, rel=0.02)
