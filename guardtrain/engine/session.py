@@ -281,7 +281,7 @@ class Session:
         self._observer.end_cycle(after_validation=not is_epoch)
         self._decisions.decide("epoch_end" if is_epoch else "validation_end")
         self._series.note_spilled()
-        self._series.end_cycle(is_epoch=is_epoch)
+        self._publisher.record_cycle_end(is_epoch=is_epoch)
 
     # Saving and stopping
 

@@ -7,6 +7,7 @@ from guardtrain.common.sizes import MIB, format_size
 from guardtrain.events import Diagnosis
 from guardtrain.log.format.curves import device_title
 from guardtrain.log.format.logged_event import LoggedEvent
+from guardtrain.log.format.series import SANITY_CHECK, VALIDATING
 from guardtrain.log.format.stage_log import StageLog
 from guardtrain.report.last_growth import LastLevel, last_level
 from guardtrain.report.summary import RunSummary, is_confirmed
@@ -62,7 +63,7 @@ def passes_check(summary: RunSummary) -> bool:
 
 
 def _has_validation_of_others(stage: StageLog) -> bool:
-    return any(stage.of_rank(rank).series.last_validation("host") for rank in stage.ranks - {stage.rank})
+    return any(stage.of_rank(rank).series.validations for rank in stage.ranks - {stage.rank})
 
 
 def _finding(summary: RunSummary) -> Headline | None:
@@ -90,7 +91,7 @@ def _finding(summary: RunSummary) -> Headline | None:
 
 def _growing_in_validation(stage: StageLog) -> Headline | None:
     """Tell of growth in a validation run that is under way, which the guard judges only at its end or near a limit."""
-    if not (stage.alive and stage.series.is_validating):
+    if not (stage.alive and stage.phase in (VALIDATING, SANITY_CHECK)):
         return None
     level = last_level(stage)
     if level is None or level.rise is None or level.rise.unit != "batch":

@@ -86,7 +86,7 @@ def _level_of(stage: StageLog, device: str) -> LastLevel | None:
     if not whole:
         return None
     by_step = series.curves.get(main_tag(device), Curve())
-    by_batch = series.last_validation(device) if series.is_validating else Curve()
+    by_batch = series.last_validation(device) if series.is_validating_after(stage.last_step) else Curve()
     rise = _rise_since_last_point(stage, device, by_batch or by_step)
     spilled = 0.0
     if device == "host":

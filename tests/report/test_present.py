@@ -69,6 +69,7 @@ def test_a_run_that_ends_before_its_limit_says_so():
 def test_a_kill_in_another_ranks_validation_is_that_ranks():
     write_four_ranks("log", author=GONE, batches=30)
     view = view_of("log")
+    assert view["present"] == "The fit was killed in validation after step 99."
     assert "host memory on rank 2 grew 10 MiB a batch and had reached 688 MiB" in view["cells"]["Verdict"]
     assert lines_of(view, "host validation")["used"][29] == 688 and view["outlook"] is None
 

@@ -138,6 +138,12 @@ class Publisher:
         if self._ranks.lag:
             self._faults.isolate(Feature.RANK_LEVELS, self._relay.after_validation_batch)
 
+    def record_cycle_end(self, *, is_epoch: bool) -> None:
+        """Log the end of an epoch, or of a validation run."""
+        self._series.end_cycle(is_epoch=is_epoch)
+        if self._ranks.lag:
+            self._faults.isolate(Feature.RANK_LEVELS, self._relay.after_cycle)
+
     def share_with_all(self, *, is_last: bool) -> None:
         """Let every rank have what all have found. Every rank calls it, at a stop and at the end."""
         if not self._ranks.lag:

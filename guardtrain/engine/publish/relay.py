@@ -34,6 +34,7 @@ class Relay:
         self._spacing = RecordSpacing(self._polls_a_turn)
         self._polls = 0
         self._next_look_at = 0.0
+        self._has_told_of_validation = False
 
     def at_poll(self) -> None:
         """Send this rank's parcel if one is due, or on rank 0 log those of the others."""
@@ -51,7 +52,16 @@ class Relay:
             self._next_look_at = time.monotonic() + _VALIDATION_SECONDS
             self.exchange()
         elif self._rank != 0 and self._has_risen():
+            self._has_told_of_validation = True
             self.exchange()
+
+    def after_cycle(self) -> None:
+        """Pass on that a validation run has ended, if rank 0 has been told that it is under way."""
+        if self._has_told_of_validation:
+            self._has_told_of_validation = False
+            self.exchange()
+        elif self._rank == 0:
+            self.after_validation_batch()
 
     def exchange(self) -> None:
         """Send this rank's parcel now, or on rank 0 log those that have come."""

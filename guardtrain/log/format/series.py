@@ -3,7 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -118,6 +118,10 @@ class Series:
     def is_validating(self) -> bool:
         return self.phase in (VALIDATING, SANITY_CHECK)
 
+    def is_validating_after(self, step: int) -> bool:
+        """Tell whether the last validation run follows that step, and has not ended."""
+        return self.is_validating and any(after >= step for after, _ in self.validations[-1:])
+
     def relayed_by(self, rank: int) -> "RelayedSeries":
         """Return what takes that rank's points and records."""
         if rank not in self.relayed:
@@ -136,13 +140,14 @@ class RelayedSeries:
         """Keep points for the curve with that tag."""
         self._waiting[tag] += points
 
-    def complete(self, of_rank_0: Series) -> Series:
-        """Return the series with all its points, in the phase that the job is in."""
+    def complete(self, of_rank_0: Series, last_step: int) -> Series:
+        """Return the series with all its points. Its phase is rank 0's, unless it has told of a validation since."""
         _, device, *_ = [*devices(of_rank_0.curves), "device"]
         for tag, points in self._waiting.items():
             steps = [step for step, _ in points]
             values = [value for _, value in points]
             self.series.add_points(tag.replace(ANY_DEVICE, device), steps, values)
         self._waiting.clear()
-        self.series.phase = of_rank_0.phase
-        return self.series
+        return (
+            self.series if self.series.is_validating_after(last_step) else replace(self.series, phase=of_rank_0.phase)
+        )

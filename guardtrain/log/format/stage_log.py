@@ -75,7 +75,7 @@ class StageLog:
             if other.rank == rank:
                 return other
         relayed = self.series.relayed.get(rank)
-        series = relayed.complete(self.series) if relayed else Series()
+        series = relayed.complete(self.series, self.last_step) if relayed else Series()
         return replace(self, rank=rank, series=series, other_ranks=[])
 
     def since_last_point(self, device: str) -> list[InterimReading]:
@@ -122,8 +122,11 @@ class StageLog:
 
     @property
     def phase(self) -> str | None:
-        """The last phase of a fit, or else the kind of the stage."""
-        return self.series.phase if self.is_fit else self.kind
+        """The last phase of a fit, or else the kind of the stage. A fit validates for as long as any rank does."""
+        if not self.is_fit:
+            return self.kind
+        others = (relayed.series for relayed in self.series.relayed.values())
+        return next((other for other in others if other.is_validating_after(self.last_step)), self.series).phase
 
     @property
     def state(self) -> str:

@@ -196,7 +196,8 @@ def _lasting(total: Curve, drawn: Curve) -> Floats:
     has_leapt = np.abs(np.diff(before, axis=0)).max(axis=0) > _LEAP_SHARE * total.peak.value
     after = np.min([shifted(steps) for steps in range(_PEAK_STEPS + 1)], axis=0)
     is_at_the_end = drawn.steps + _PEAK_STEPS > total.last.step
-    return np.select([~has_leapt, is_at_the_end], [drawn.values, np.minimum(after, before.min(axis=0))], after)
+    lasting = np.where(is_at_the_end, np.minimum(after, before.min(axis=0)), after)
+    return np.where(has_leapt, lasting, drawn.values)
 
 
 def _fitted(layers: dict[Layer, Floats], total: Floats) -> dict[Layer, Floats]:

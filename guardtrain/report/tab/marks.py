@@ -58,13 +58,14 @@ class Marks:
     def by_batch(self, device: str, rank: int) -> list[Mark]:
         """Return the marks of the chart of the last attempt's validation."""
         stage = self._stages[-1]
-        curve = stage.of_rank(rank).series.curves[VALIDATION + main_tag(device)]
+        series = stage.of_rank(rank).series
+        curve = series.curves[VALIDATION + main_tag(device)]
         marks = [
             _event_mark(shown, shown.event.batch, curve.at(shown.event.batch))
             for shown in self._of_device(device)
             if shown.stage is stage and shown.event.batch is not None
         ]
-        if stage.state in _DEATHS and stage.series.is_validating:
+        if stage.state in _DEATHS and series.is_validating_after(stage.last_step):
             marks.append(_death_mark(stage, *curve.last))
         return marks
 

@@ -65,7 +65,7 @@ def _points_to_draw(
     total: Curve, weighings: list[PlacedWeighing], until: float, most_points: int, window: Window | None
 ) -> Curve:
     """Return the curve's outline, and further points on it, since its layers may change where it is straight."""
-    steps = [total.outline(most_points, window).steps]
+    steps = [total.outline(most_points, window).steps.astype(float)]
     places = np.array([place for place, _ in weighings])
     for first, last in filter(None, [(total.first.step, until), window]):
         if len(places):

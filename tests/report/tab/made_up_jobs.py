@@ -158,6 +158,8 @@ def write_four_ranks(folder, *, author=HERE, last_step=None, batches=0):
         own.enter("validation" if batches else "training", validates_after=99 if batches else None)
         for batch in range(batches):
             own.add_validation_batch({USED: used + 10.0 * batch * (rank == 2)})
+        if batches and rank != 2:
+            own.enter("training")  # and it waits for rank 2
         if rank:
             log.add_to_series(99, "rank", **own.take_parcel(99))
     log.close()
