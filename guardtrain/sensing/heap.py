@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 _REPLACEMENTS = {"jemalloc": "mallctl", "tcmalloc": "tc_malloc", "mimalloc": "mi_malloc"}
+_ALWAYS_REPLACED = ("malloc", "calloc", "realloc", "free")
 _PURGE_ALL_ARENAS = b"arena.4096.purge"
 _TOTAL = re.compile(rb'<(\w+) type="(\w+)"[^>]* size="(\d+)"')
 _COUNTS_ALL_SINCE = (2, 30)  # an older malloc_info leaves out the top of each heap
@@ -24,10 +25,16 @@ def allocator_name() -> str:
     libc = _libc()
     if libc is None or not hasattr(libc, "gnu_get_libc_version"):
         return "system"
-    glibc_malloc = ctypes.CDLL("libc.so.6").malloc
-    if ctypes.cast(libc.malloc, ctypes.c_void_p).value == ctypes.cast(glibc_malloc, ctypes.c_void_p).value:
+    # A program that is not position-independent, such as Debian's and Ubuntu's Python, has a stub of its own for each
+    # function whose address it takes. Another malloc has to replace all of these, so one that is glibc's is proof.
+    own = ctypes.CDLL("libc.so.6")
+    if any(_address_of(libc[name]) == _address_of(own[name]) for name in _ALWAYS_REPLACED):
         return "glibc"
     return next((name for name, symbol in _REPLACEMENTS.items() if hasattr(libc, symbol)), "preloaded")
+
+
+def _address_of(function: Any) -> int | None:
+    return ctypes.cast(function, ctypes.c_void_p).value
 
 
 def glibc() -> Any:
