@@ -196,7 +196,7 @@ class HostSensor:
         """Return the bytes that this process has asked for and not freed, touched or not.
 
         Only changes in that figure mean anything. It is far quieter than `used`, which malloc's holes move. Without
-        malloc's account it is this process's part of `used`.
+        malloc's account it is this process's part of `used`, read anew, since callers compare it within one step.
         """
         mapped = self._process.mapped()
         free = self._ask_for_free_space()
@@ -206,7 +206,7 @@ class HostSensor:
         elif in_use is not None:
             private = in_use + PYTHON_BLOCK_BYTES * sys.getallocatedblocks()
         else:
-            return self.used - self.workers
+            return self._process.resident()[1] + self.shared
         self._isolate(Feature.HOST_DETAIL, self._read_detail)
         self.asks_malloc = True
         return private + self.shared

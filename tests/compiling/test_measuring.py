@@ -59,6 +59,14 @@ def test_growth_inside_is_named_with_its_rate_at_default_options_and_with_no_tri
     assert (guard.rung, "fallback" in kinds(guard)) == ("user", False)
 
 
+def test_growth_inside_is_measured_under_a_malloc_that_gives_no_account(monkeypatch):
+    monkeypatch.setattr("guardtrain.sensing.heap.allocator_name", lambda: "preloaded")
+    model, guard = Model(), MemoryGuard(max_growth="24MiB")
+    model.net = torch.compile(model.net, backend=leaking_backend(leak=lambda: leak_natively(1)))
+    fit(model, guard, steps=120)
+    assert (guard.diagnoses[0].cause, guard.rung) == ("compile", "aot_eager")
+
+
 def test_growth_inside_is_not_lost_beside_a_larger_holder():
     model, guard = Model(lambda model, _: model.kept.append(block(1))), MemoryGuard(host_limit="16GiB")
     model.net = torch.compile(model.net, backend=leaking_backend(leak=lambda: leak_natively(0.5)))
