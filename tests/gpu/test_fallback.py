@@ -70,6 +70,23 @@ def graphs_leak(monkeypatch):
     monkeypatch.setattr(CUDAGraphTreeManager, "run", lambda *args, **named: leak_natively(0.5) or usual(*args, **named))
 
 
+@pytest.mark.parametrize("in_graphs", [True, False])
+def test_growth_outside_the_allocator_is_blamed_on_cuda_graphs_only_if_they_make_it(card, monkeypatch, in_graphs):
+    from torch._inductor.cudagraph_trees import CUDAGraphTreeManager
+
+    def run(*args, usual=CUDAGraphTreeManager.run, **named):
+        if in_graphs:
+            card.take_from_driver(2)
+        return usual(*args, **named)
+
+    monkeypatch.setattr(CUDAGraphTreeManager, "run", run)
+    model = Model(lambda *_: in_graphs or card.take_from_driver(2))
+    fit(model, guard := MemoryGuard(compile="reduce-overhead", max_growth="96MiB"), steps=400, **card.options)
+    expected = ("compile", "inductor") if in_graphs else ("native", "inductor:reduce-overhead")
+    assert (guard.diagnoses[0].cause, guard.rung) == expected
+    assert ("fallback" in kinds(guard)) == in_graphs
+
+
 def pooled_bytes():
     return sum(each["total_size"] for each in torch.cuda.memory_snapshot() if tuple(each["segment_pool_id"]) != (0, 0))
 

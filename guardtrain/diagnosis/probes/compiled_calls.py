@@ -14,6 +14,7 @@ from collections.abc import Generator
 from dataclasses import replace
 
 from guardtrain import torch_internals as internals
+from guardtrain.common.sizes import MIB
 from guardtrain.diagnosis.compile_meter import CompileMeter, MeteredStep
 from guardtrain.diagnosis.context import DiagnosisContext
 from guardtrain.diagnosis.probes.recompiles import NOTABLE_SHARE, WHOLE_SHARE
@@ -22,6 +23,7 @@ from guardtrain.policy.findings import Finding
 _LEAST_STEPS = 4  # after the one that gets to know the tensors; their median ignores a busy one
 _MOST_STEPS = 32  # a growth with no stairs that has not shown within these is not there
 _STEPS_TO_DIE = 1  # the last step's outputs may well be alive
+_LEAST_DRIVER_BYTES = 4 * MIB  # the driver takes pages of 2 MiB, so a smaller gain may fall between two of them
 
 
 def place_suspects(context: DiagnosisContext, meter: CompileMeter) -> Generator[None, None, list[MeteredStep]]:
@@ -48,7 +50,7 @@ def place_suspects(context: DiagnosisContext, meter: CompileMeter) -> Generator[
         if is_inside and inside >= NOTABLE_SHARE * suspect.rate > 0:
             context.findings += _as_inside(context, suspect, inside / suspect.rate)
             inside -= suspect.rate
-        elif suspect.needs_proof or ((is_inside or is_outside) and not _has_blind_spot(context)):
+        elif suspect.needs_proof or ((is_inside or is_outside) and not _has_blind_spot(context, suspect, steps)):
             context.findings.append(suspect.cleared(ruled_out="compiled_code"))
         else:
             context.findings.append(suspect)
@@ -117,8 +119,13 @@ def _outputs_kept_a_step(meter: CompileMeter) -> float:
     return meter.still_held_of(earlier) / max(1, len(earlier))
 
 
-def _has_blind_spot(context: DiagnosisContext) -> bool:
-    """Tell whether only the pools of CUDA graphs were read, so that other gains on the device were not seen."""
+def _has_blind_spot(context: DiagnosisContext, suspect: Finding, steps: list[MeteredStep]) -> bool:
+    """Tell whether the meter may have missed a gain on the device.
+
+    Under CUDA graphs it reads only their pools, and what lies outside the allocator. That moves by whole pages.
+    """
+    if suspect.details.get("on_device"):
+        return suspect.rate * len(steps) < _LEAST_DRIVER_BYTES
     return context.resource.on_device and context.has_cuda_graphs
 
 

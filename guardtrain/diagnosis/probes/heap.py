@@ -25,7 +25,9 @@ def explain_unallocated(context: DiagnosisContext) -> bool:
     if not (interval.is_free_heap or is_first_touch):
         return False
     if context.resource.on_device:
-        context.findings.append(Finding("native", context.rest, {"on_device": True}))
+        # The driver keeps each CUDA graph on the device, outside torch's allocator.
+        outside = Finding("native", context.rest, {"on_device": True}, may_be_compile=context.has_cuda_graphs)
+        context.findings.append(outside)
         return True
     if not is_first_touch and _try_a_trim(context):
         return True
