@@ -159,9 +159,12 @@ def test_a_step_down_from_cuda_graphs_to_eager_never_runs_out(card, share):
 
 
 def test_cuda_graphs_that_multiply_end_on_the_same_mode_without_them(card):
+    # Autotuning leaves free blocks of the L2 cache's size in the pool, and smaller activations would only fill those.
+    first = 2000 + torch.cuda.get_device_properties(0).L2_cache_size // 1024  # a batch has 1 KiB of activations
+
     class Lengthening(Model):
         def on_after_batch_transfer(self, batch, dataloader_idx):
-            return batch.repeat(2000 + 200 * self.global_step, 1)
+            return batch.repeat(first + 200 * self.global_step, 1)
 
     guard = MemoryGuard(compile={"mode": "max-autotune", "dynamic": True}, max_growth="48MiB")
     fit(Lengthening(), guard, steps=300, **card.options)

@@ -120,7 +120,7 @@ def test_a_leak_beside_outputs_that_each_epoch_clears_is_stopped(card):
 
 
 def test_a_leak_is_stopped_before_a_validation_run_that_needs_more_than_a_step(card):
-    model, guard = keeping(card, 7.1), MemoryGuard()
+    model, guard = keeping(card, 7.1 * card.total / (8192 * MIB)), MemoryGuard()  # any card is full within the run
     model.validation_step = lambda *_: [card.block(card.total / MIB / 16) for _ in range(4)] and None
     with pytest.raises(MemoryLimitReached):
         fit(model, guard, steps=2000, epoch=40, validation=2, **card.options)
