@@ -5,6 +5,7 @@ import gc
 import pytest
 import torch
 from torch import nn
+from torch.ao.quantization.observer import RecordingObserver
 
 from guardtrain import MemoryGuard, torch_internals
 from guardtrain.diagnosis.probes import allocations
@@ -90,6 +91,15 @@ def test_a_list_on_the_model_is_blamed_on_compiled_code_only_if_a_graph_fills_it
     fit(model, guard, steps=90)
     expected = ("compile", "aot_eager") if by_backend else ("retained_tensors", "user")
     assert (guard.diagnoses[0].cause, guard.rung) == expected and ("fallback" in kinds(guard)) == by_backend
+
+
+def test_a_librarys_object_that_compiled_code_fills_gets_the_advice_on_compiling():
+    model, guard = Model(), MemoryGuard(host_limit="16GiB")
+    model.recorder = RecordingObserver()
+    model.net = torch.compile(model.net, backend=leaking_backend(leak=lambda: model.recorder(block(1))))
+    fit(model, guard, steps=130)
+    (top,) = guard.diagnoses
+    assert top.cause == "compile" and "recorder" in top.holder and top.advice.startswith("use another backend")
 
 
 OUTPUTS = []

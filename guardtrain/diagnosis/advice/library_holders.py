@@ -163,6 +163,8 @@ def advice_for(finding: Finding) -> str | None:
     owner = finding.details.get("library_owner")
     if not owner or finding.details.get("is_attached"):
         return None
+    if finding.cause == "compile":  # the compiler has made the library's object, which is out of the user's reach
+        return None
     if finding.cause == "autograd_graph":
         return _advise_on_graphs(finding, str(owner))
     return native_calls.advice_of_row(finding, _owners_package(finding)) or _advise_on_owner(finding, str(owner))
