@@ -24,6 +24,7 @@ Steps = Generator[None, None, bool]
 
 WORTH_EXPLAINING_SHARE = 0.4  # of a gain; a smaller share is within the error of a census's estimates
 UNTOUCHED_RATIO = 1.5  # what gains more than this times the growth has pages that are never touched
+_KERNEL_CACHE_SHAPES = 4  # more batch shapes than this, and a cache of kernels may be filling
 
 
 class Gauge(NamedTuple):
@@ -161,6 +162,11 @@ class DiagnosisContext:
     def rest(self) -> float:
         """The gain a step in this process that no finding explains yet."""
         return self.interval.rate - self.named_rate
+
+    @property
+    def has_many_shapes(self) -> bool:
+        """Tell whether the batches' shapes vary enough for a cache of kernels to be filling."""
+        return len(self.shapes) > _KERNEL_CACHE_SHAPES
 
     @property
     def traced_steps(self) -> int:

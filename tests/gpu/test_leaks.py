@@ -1,6 +1,7 @@
 """A leak on the device is named and logged, and a healthy job is left alone."""
 
 import ctypes
+import random
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from guardtrain import MemoryGuard, torch_internals
 from tests.gpu.card import assert_same_values, needs_cuda
 from tests.processes import run_python
 from tests.report.tab.support import lines_of, view_of
-from tests.training import MIB, Model, curves, fit
+from tests.training import MIB, Model, curves, fit, kinds
 
 pytestmark = needs_cuda
 
@@ -62,6 +63,20 @@ def test_a_leak_outside_the_allocator_is_native(card):
     fit(Model(lambda model, _: card.take_from_driver(2)), guard, steps=600, **card.options)
     assert [(each.cause, each.device) for each in guard.diagnoses] == [("native", "cuda:0")]
     assert guard.diagnoses[0].bytes_per_step == pytest.approx(2 * MIB, rel=0.3)
+
+
+@pytest.mark.parametrize("is_bounded", [True, False])
+def test_outside_the_allocator_kernels_for_each_shape_are_told_from_a_leak(card, is_bounded):
+    def loads_a_kernel(model, output):
+        if len(output) not in shapes or not is_bounded:
+            card.take_from_driver(2)
+        shapes.add(len(output))
+
+    shapes, dice, model, guard = set(), random.Random(0), Model(loads_a_kernel), MemoryGuard()
+    model.on_before_batch_transfer = lambda batch, _: batch.repeat(dice.randint(1, 200), 1)
+    fit(model, guard, steps=400, **card.options)
+    assert "enable_cudnn_sdp" in guard.events[0].message
+    assert kinds(guard) == (["growth"] if is_bounded else ["growth", "leak"])
 
 
 def test_a_cache_that_fills_the_card_is_healthy(card):

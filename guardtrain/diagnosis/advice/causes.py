@@ -45,6 +45,12 @@ SELF_OWNING_CALLS = {
     "register_hook": "let the hook refer only weakly (weakref) to its tensor, or to an object that has that tensor",
 }
 _LOOK_AT_THE_LINE = "see what this line hands its tensors to, since that keeps them"
+_FEWER_CPU_KERNELS = (
+    "pad batches to a few fixed shapes, or set ONEDNN_PRIMITIVE_CACHE_CAPACITY=16 and LRU_CACHE_CAPACITY=16"
+)
+_FEWER_CUDA_KERNELS = (
+    "pad batches to a few fixed shapes. For attention, torch.backends.cuda.enable_cudnn_sdp(False) does as well"
+)
 
 SEGMENTS_ADVICE = "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to a few fixed shapes"
 TOO_BIG_ADVICE = (
@@ -224,14 +230,12 @@ def _native(finding: Finding) -> Words:
         entries_get_heavier: Whether the holder grows while its length stays the same.
         library: The library that allocates.
         has_memray: Whether memray is installed.
+        uses_cuda: Whether the kernels that may be cached are for a CUDA device.
     """
     if inside := finding.details.get("torch_holder"):
         return _INSIDE_TORCH[str(inside)]
     if finding.details.get("on_device"):
-        return Words(
-            "memory grows outside torch's allocator: in NCCL, another CUDA library, or another process",
-            "compare the processes in nvidia-smi, and update those libraries",
-        )
+        return _outside_the_allocator(finding)
     where = _in_library(finding)
     if counted := finding.details.get("counted"):
         what = "threads are started" if counted == "threads" else "files or sockets are opened"
@@ -239,7 +243,7 @@ def _native(finding: Finding) -> Words:
     if finding.may_be_kernel_cache:
         return Words(
             f"native memory grows{where} while batch shapes vary. Torch caches kernels for each shape",
-            "pad batches to a few fixed shapes, or set ONEDNN_PRIMITIVE_CACHE_CAPACITY=16 and LRU_CACHE_CAPACITY=16",
+            _FEWER_CUDA_KERNELS if finding.details.get("uses_cuda") else _FEWER_CPU_KERNELS,
         )
     if finding.path is None:
         return Words(f"native memory grows{where}, while no Python object or tensor does", native_calls.advise(finding))
@@ -251,6 +255,18 @@ def _native(finding: Finding) -> Words:
     return Words(
         f"objects that own native memory{where} are kept",
         kept.advise(finding),
+    )
+
+
+def _outside_the_allocator(finding: Finding) -> Words:
+    if finding.may_be_kernel_cache:
+        return Words(
+            "memory grows outside torch's allocator while batch shapes vary. cuDNN may keep kernels for each shape",
+            f"{_FEWER_CUDA_KERNELS}. If it goes on, compare the processes in nvidia-smi",
+        )
+    return Words(
+        "memory grows outside torch's allocator: in NCCL, another CUDA library, or another process",
+        "compare the processes in nvidia-smi, and update those libraries",
     )
 
 

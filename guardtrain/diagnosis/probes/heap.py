@@ -1,7 +1,7 @@
 """The probe for growth in memory that nothing has newly asked for.
 
 That is one of four things: the first touch of an older allocation, a library's own pool, holes in the heap, or
-another user of a device.
+a device's memory outside torch's allocator.
 """
 
 from guardtrain.diagnosis.context import DiagnosisContext, Interval
@@ -25,9 +25,7 @@ def explain_unallocated(context: DiagnosisContext) -> bool:
     if not (interval.is_free_heap or is_first_touch):
         return False
     if context.resource.on_device:
-        # The driver keeps each CUDA graph on the device, outside torch's allocator.
-        outside = Finding("native", context.rest, {"on_device": True}, may_be_compile=context.has_cuda_graphs)
-        context.findings.append(outside)
+        context.findings.append(_outside_the_allocator(context))
         return True
     if not is_first_touch and _try_a_trim(context):
         return True
@@ -39,6 +37,17 @@ def explain_unallocated(context: DiagnosisContext) -> bool:
     elif context.named_rate < _SPREADING_SHARE * interval.rate:
         context.findings.append(Finding("unknown", context.rest, {"ruled_out": "heap"}))
     return True
+
+
+def _outside_the_allocator(context: DiagnosisContext) -> Finding:
+    """Return the finding on a device's memory outside torch's allocator, where the driver keeps graphs and kernels."""
+    return Finding(
+        "native",
+        context.rest,
+        {"on_device": True},
+        may_be_compile=context.has_cuda_graphs,
+        may_be_kernel_cache=context.has_many_shapes,
+    )
 
 
 def _is_first_touch(interval: Interval) -> bool:

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Callable, Generator
 from dataclasses import replace
 
+import torch
+
 from guardtrain.diagnosis.advice import native_calls
 from guardtrain.diagnosis.context import DiagnosisContext, Steps
 from guardtrain.diagnosis.line_tracing.callees import CalleeLookout
@@ -18,7 +20,6 @@ from guardtrain.diagnosis.source.uses import only_mention
 from guardtrain.policy.findings import Finding
 from guardtrain.sensing.host import PYTHON_BLOCK_BYTES
 
-_KERNEL_CACHE_SHAPES = 4  # more batch shapes than this, and a cache of kernels may be filling
 _SMALL_OBJECTS_SHARE = 1 / 2  # of the unexplained gain, for Python's small objects to be its cause
 _OWNERS_OWN_SHARE = 1 / 2  # of an owner's gain with the memory behind it; if Python sees this much, its cause stays
 _MAIN_LINE_SHARE = 1 / 2  # of all that the traced lines make, for one line to stand for the whole
@@ -82,7 +83,6 @@ def _among_members(
 
 def _on_the_heap(context: DiagnosisContext) -> Generator[None, None, Finding]:
     interval = context.interval
-    has_many_shapes = len(context.shapes) > _KERNEL_CACHE_SHAPES
     in_small_objects = interval.python_blocks * PYTHON_BLOCK_BYTES / interval.steps - context.named_rate
     are_objects = in_small_objects >= _SMALL_OBJECTS_SHARE * context.rest
     if interval.pools:
@@ -104,8 +104,9 @@ def _on_the_heap(context: DiagnosisContext) -> Generator[None, None, Finding]:
     may_be_torch = library in (None, "torch")
     if may_be_torch and (held := with_torchs_holder(context, finding)) is not finding:
         return held
-    if may_be_torch and has_many_shapes and owner is None and not interval.pools:  # only torch caches kernels
-        finding = replace(finding, may_be_kernel_cache=True)
+    if may_be_torch and context.has_many_shapes and owner is None and not interval.pools:  # only torch caches kernels
+        details = {**finding.details, "uses_cuda": torch.cuda.is_initialized()}
+        finding = replace(finding, details=details, may_be_kernel_cache=True)
     is_kernel_cache = finding.may_be_kernel_cache and origin is not None and origin.is_in_operator
     if context.request.is_compiled and (origin is None or origin.may_be_compiled) and not is_kernel_cache:
         details = {**finding.details, "ruled_out": "objects", "in_compiled_code": True}
