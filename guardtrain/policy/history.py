@@ -15,6 +15,7 @@ from guardtrain.policy.trend.leaps import Heights, Leap, Leaps, next_gain
 _GROWTH_SHARE_OF_ROOM = 1 / 4  # leaves three quarters of the room in which to diagnose and act
 _EARLY_LOOK_SHARE = 1 / 4  # of max_growth: seeing a rise takes up to 1.7 times that, and its diagnosis as much again
 _SLOPE_STEPS = 9  # the levels that must rise in a row to be a slope, since a shorter rise may be a burst
+_EPOCHS_KEPT = 3  # two epochs' gain is steadier than one's, and still follows a change
 _OWN_SHARE_OF_RISE = 1 / 8  # a job that holds less of a machine-wide rise is no party to it
 
 
@@ -39,6 +40,7 @@ class ResourceHistory:
         resting: The level after the last step.
         may_be_given_back: Whether an epoch's end may lower the level. It is false if the last one did not.
         grown_at_end: The most that the resource had grown at each kind of cycle's end.
+        epoch_tops: The count of steps and the highest level so far, at each of the last few epochs' ends.
         ceiling: The level up to which spills are expected to keep the job going, or 0 before the first.
     """
 
@@ -54,6 +56,7 @@ class ResourceHistory:
         self.resting = reading.level
         self.may_be_given_back = True
         self.grown_at_end = dict.fromkeys(CycleEnd, 0.0)
+        self.epoch_tops: deque[tuple[int, float]] = deque(maxlen=_EPOCHS_KEPT)
         self.ceiling = 0.0
         self._has_spilled = False
         self._lowest_in_memory = reading.resident  # since the last spill
@@ -147,6 +150,7 @@ class ResourceHistory:
         self.grown_at_end[kind] = max(self.grown_at_end[kind], self.heights.above_lowest(self.resting))
         if kind is CycleEnd.EPOCH:
             self._epoch_ended_at = self.steps_run
+            self.epoch_tops.append((self.steps_run, self.heights.top))
         else:
             self._validated_at = self.steps_run
             self._after_validation = self.reading

@@ -85,7 +85,10 @@ def _finding(summary: RunSummary) -> Headline | None:
     growing = [diagnosis for diagnosis in summary.diagnoses if diagnosis.steps_left is not None]
     if growing and not kinds & {"leak", "spill"}:
         tense = "is" if decisive.alive else "was"
-        return Headline(f"No leak was declared, but memory {tense} growing: {_name(growing[0])}", "doubtful")
+        name = _name(growing[0])
+        ranks = {event.rank for event in summary.events if event.kind == "growth" and _name(event.diagnosis) == name}
+        where = _on_ranks(ranks, decisive.world_size) if ranks else ""
+        return Headline(f"No leak was declared, but memory {tense} growing: {name}{where}", "doubtful")
     return None
 
 

@@ -31,7 +31,7 @@ def write_trial(name, *events, follows="base", **options):
 def test_a_trial_that_leaks_and_crashes_does_not_blame_the_next_from_the_same_checkpoint():
     def trial(name, each_step, steps, **options):
         logger = TensorBoardLogger("logs", name="", version=name)
-        guard = MemoryGuard(max_growth="12MiB", host_limit=used_now() + 400 * MIB)
+        guard = MemoryGuard(max_growth="12MiB", host_limit=used_now() + 110 * MIB)
         return fit(Model(each_step), guard, steps=steps, epoch=20, logger=logger, **options)
 
     def leaks_and_crashes(model, output):

@@ -171,7 +171,28 @@ class Growth:
     def steps_left(self) -> float:
         """Return the steps until the job can go no further. Once a spill has worked, the disk counts as room."""
         forecast = self.forecast()
-        return replace(forecast, limit=max(forecast.limit, self.history.ceiling)).steps_left
+        forecast = replace(forecast, limit=max(forecast.limit, self.history.ceiling))
+        return self._over_epochs(forecast).steps_left
+
+    def _over_epochs(self, by_slope: Forecast) -> Forecast:
+        """Forecast by the gain from epoch to epoch, if the slope is measured within one and is no guide past its end.
+
+        That is so where each epoch's end empties a holder, or where the next epoch first refills the heap.
+        """
+        history = self.history
+        lasting = sum(finding.rate for finding in self.findings if not (finding.is_gathered or finding.release))
+        if len(history.epoch_tops) < 2 or not lasting:
+            return by_slope
+        first_end, first_top = history.epoch_tops[0]
+        last_end, last_top = history.epoch_tops[-1]
+        epoch = last_end - history.epoch_tops[-2][0]
+        if epoch <= self.blocks(thresholds.RATE_BLOCKS) or by_slope.steps_left < epoch:
+            return by_slope
+        rate = max(lasting, (last_top - first_top) / (last_end - first_end))
+        top = last_top + rate * (history.steps_run - last_end)
+        if by_slope.level > top + rate * epoch:  # it has sped up
+            return by_slope
+        return replace(by_slope, level=max(by_slope.level, top), rate=rate + self._rate_of_sharers())
 
     def account(self, finding: Finding, *, is_over: bool = False) -> Account:
         """Return the account of a finding. One that `is_over` has no forecast."""

@@ -216,7 +216,7 @@ class Page {
     const state = view && !isStale ? view.cells.State : "";
     this.state.className = state;
     fill(this.state, state, () => state);
-    const count = this.rows.length > 1 ? leakCount(this.rows) : "";
+    const count = leakCount(this.rows);
     fill(this.sweep, count, () => count);
     this.sweep.hidden = !count;
     this.unzoom.hidden = !Object.values(this.zooms).some(Boolean);

@@ -36,7 +36,7 @@ export class RunTable {
     const matching = rows.filter((row) => words(row).includes(filter.toLowerCase()));
     const order = sort || USUAL_ORDER;
     const shown = sorted(matching, order).slice(0, this.showsAllRows ? undefined : FIRST_ROWS);
-    const count = leakCount(rows) + (filter ? `; ${formatCount(matching.length)} match` : "");
+    const count = [leakCount(rows), filter && `${formatCount(matching.length)} shown`].filter(Boolean).join("; ");
     fill(this.count, count, () => count);
     const titles = Object.keys(rows[0]?.cells ?? {});
     const shownData = [shown.map(({ id, cells }) => [id, cells]), titles, matching.length, chosen, slots, order];
@@ -94,8 +94,8 @@ export class RunTable {
 
 export function leakCount(rows) {
   const leaks = rows.filter((row) => row.hasLeak).length;
-  const runs = `${formatCount(rows.length)} ${rows.length === 1 ? "run" : "runs"}`;
-  return `${formatCount(leaks)} of ${runs} ${leaks === 1 ? "has" : "have"} a leak`;
+  if (rows.length < 2) return "";
+  return `${formatCount(leaks)} of ${formatCount(rows.length)} runs ${leaks === 1 ? "has" : "have"} a leak`;
 }
 
 /** Rows that are equal in that column stay as they came, which is the newest first. */

@@ -1,4 +1,4 @@
-"""The forecast of a rank that shares its limit with three others."""
+"""The steps that are left, on a rank that shares its limit with three others, and in a job whose epochs differ."""
 
 from dataclasses import dataclass, replace
 
@@ -35,3 +35,16 @@ def test_the_room_is_shared_only_among_the_ranks_that_grow(others):
 def test_ranks_that_cannot_be_seen_may_have_taken_whatever_the_limit_has_lost():
     job = OneOfFour([Holder("kept", 1)], STEPS, room_mib=ROOM_MIB + 3000, are_ranks_seen=False).run()
     assert job.controller.steps_left() == pytest.approx(ROOM_MIB / 4, rel=0.02)
+
+
+@pytest.mark.parametrize("steps", [430, 500, 580])
+def test_what_each_epochs_end_empties_does_not_count_as_a_gain_for_good(steps):
+    outputs = Holder("outputs", 3, emptied="epoch", traits={"is_gathered": True})
+    job = Job([Holder("kept", 1), outputs], steps, epoch=200, room_mib=5000).run()
+    assert job.controller.steps_left() == pytest.approx(5000 - 600 - steps, rel=0.1)
+
+
+@pytest.mark.parametrize(("holder", "gained"), [({"start": 350}, 130), ({"mib": 0.2, "later": (410, 1)}, 152)])
+def test_a_leak_that_is_new_or_has_sped_up_is_forecast_at_its_own_rate(holder, gained):
+    job = Job([Holder("kept", **{"mib": 1} | holder)], 480, epoch=200, room_mib=5000).run()
+    assert job.controller.steps_left() == pytest.approx(5000 - gained, rel=0.1)
