@@ -13,7 +13,8 @@ import psutil
 
 PATIENCE_SECONDS = 600
 SERVER = multiprocessing.get_context("forkserver")
-SERVER.set_forkserver_preload(["lightning.pytorch", "torch.distributed.run", "torch._functorch.aot_autograd"])
+LIBRARIES = ["lightning.pytorch", "torch.distributed.run", "torch._functorch.aot_autograd"]
+SERVER.set_forkserver_preload([*LIBRARIES, "guardtrain.integrations.lightning.stage"])
 
 
 def run_python(*arguments, check=True, env=None):
@@ -29,7 +30,7 @@ def run_python(*arguments, check=True, env=None):
 
 
 def run_forked(*arguments, check=True, env=None, in_own_group=False):
-    """The same, in a fork of an interpreter that has imported Lightning and done nothing else. It saves seconds."""
+    """The same, in a fork of an interpreter that has imported Lightning and the guard, and done no more. It saves seconds."""
     command = list(map(str, arguments))
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, name) for name in ("stdout", "stderr")]

@@ -9,7 +9,6 @@ from pathlib import Path
 import lightning.pytorch as L
 import torch
 import torch.nn.functional as F
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -162,6 +161,8 @@ def used_now():
 
 def load_log(folder):
     """What TensorBoard shows as the run of this folder."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator  # slow, and jobs need none
+
     return EventAccumulator(str(folder), size_guidance={"scalars": 0, "tensors": 0, "images": 0}).Reload()
 
 

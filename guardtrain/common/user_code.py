@@ -21,6 +21,8 @@ _PUBLISHED |= {"accelerate", "trl", "sentence_transformers", "deepspeed"}
 _PUBLISHED |= {"numpy", "pandas", "h5py", "pyarrow", "typing_extensions"}
 _PUBLISHED |= {"optuna", "optuna_integration", "ray", "wandb"}
 
+_FILES_REMEMBERED = 2**16  # a census asks of every module in turn, so a cache that is too small never has the answer
+
 _adopted: set[str] = set()  # files, and folders with their separator
 
 
@@ -45,13 +47,13 @@ def homes_of(module_names: Iterable[str]) -> set[str]:
     return homes
 
 
-@functools.lru_cache(maxsize=8192)
+@functools.lru_cache(maxsize=_FILES_REMEMBERED)
 def is_user_file(filename: str) -> bool:
     """Tell whether a file has the user's code, be it installed or not."""
     return filename.startswith(tuple(_adopted)) or is_outside_libraries(filename)
 
 
-@functools.lru_cache(maxsize=8192)
+@functools.lru_cache(maxsize=_FILES_REMEMBERED)
 def is_outside_libraries(filename: str) -> bool:
     """Tell whether a file is a script, a cell or a module that no installed library owns."""
     if filename.startswith("<"):

@@ -402,6 +402,7 @@ class Session:
             if error is None:
                 self._decisions.decide("run_end")
             if is_clean:
+                self._series.end()
                 self._publisher.share_with_all(is_last=True)
             elif error is not None and self._options.intervenes:
                 self._explain_if_out_of_memory(error)

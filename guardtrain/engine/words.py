@@ -187,7 +187,7 @@ def _gain_so_far(account: Account) -> str:
     if not account.grown:
         return ""
     gain = f"+{BY_NAME[account.resource].format(account.grown)} since step {account.first_step:,}"
-    return f" ({gain})" if account.findings == 1 else f" (one of {account.findings} causes, together {gain})"
+    return f" (with all other growth, {gain})" if account.is_one_of_several else f" ({gain})"
 
 
 def _title(account: Account) -> str:

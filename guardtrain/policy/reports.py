@@ -17,7 +17,7 @@ class Account:
     """One finding, with how far its growth has come and where it is heading.
 
     Attributes:
-        grown: What the whole growth has gained, of which this is one of so many `findings`.
+        grown: What the whole resource has gained. If `is_one_of_several`, a good part of that is not this finding's.
         steps_left: The steps until the limit. It is infinite if the growth is cured, or has a bound that fits.
     """
 
@@ -28,7 +28,7 @@ class Account:
     first_step: int
     steps_left: float
     is_bounded: bool
-    findings: int = 1
+    is_one_of_several: bool = False
 
 
 class Report:

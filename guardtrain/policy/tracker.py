@@ -72,6 +72,7 @@ class GrowthTracker:
         # Counted by resource and by whether the growth was early, so that a noisy kind cannot starve another.
         self._diagnoses_run: Counter[tuple[str, bool]] = Counter()
         self._withdrawals = 0
+        self._has_looked_again = False  # it is done once, or each tooth of a sawtooth would be a new growth
         self._found_in_workers: list[Finding] = []  # as last diagnosed, before the workers were replaced
 
     @property
@@ -302,6 +303,10 @@ class GrowthTracker:
         elsewhere = {other.key(finding) for other in self.open.values() for finding in other.findings}
         over = [finding for finding in growth.findings if growth.key(finding) not in elsewhere]
         withdrawn = list(self._verdicts.withdraw(growth, over, "levelled_off"))
+        if len(growth.findings) > 1 and not self._has_looked_again:
+            # One holder's end may have flattened the curve, and a slower one would hide under its old height.
+            self._has_looked_again = True
+            growth.history.forget()
         if withdrawn:
             self._withdrawals += 1
         self._verdicts.hand_over(growth, self.open.values())

@@ -13,6 +13,7 @@ from guardtrain.report.last_growth import LastLevel, last_level
 from guardtrain.report.summary import RunSummary, is_confirmed
 
 _MOST_NAMES = 3  # more leaks than this are only counted
+_LARGE_JUMP_SHARE = 1 / 4  # of the level; a smaller last jump before an error is an ordinary allocation
 _FEWEST_STEPS = 9  # the guard's detector needs this many to see a steady rise
 
 Tone = Literal["bad", "doubtful", "fine"]
@@ -33,7 +34,13 @@ class _Death(NamedTuple):
 
     @property
     def is_alarming(self) -> bool:
-        return self.level is not None and self.level.is_alarming
+        """Whether memory may have been the cause. An error has its own, unless memory grew or was nearly full."""
+        level = self.level
+        if level is None or not level.is_alarming:
+            return False
+        if self.stage.state != "crashed" or level.is_near_limit or level.rise is None or level.rise.unit:
+            return True
+        return level.rise.amount >= _LARGE_JUMP_SHARE * level.level
 
 
 def headline_of(summary: RunSummary) -> Headline:

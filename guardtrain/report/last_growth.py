@@ -1,7 +1,8 @@
 """How memory stood, and how fast it grew, where a log ends. The guard may have had no time to say.
 
 The stored curve is fed to the guard's own detector and its finder of recurring stairs, so that the report and the guard
-agree on what grows. Only one case is the report's own: a last jump, after which the guard never had another step.
+agree on what grows. Two cases are the report's own: a last jump, after which the guard never had another step, and a
+long climb that has not passed an early height yet.
 """
 
 import math
@@ -21,10 +22,12 @@ from guardtrain.report.spills import with_spilled
 LEAST_RISE_MIB = 16.0  # a smaller rise is not worth naming as a possible cause of a death
 
 _SUDDEN_FACTOR = 3.0  # a last jump that is this many times the usual gain says more than the slope before it
+_ONE_JUMP_SHARE = 0.9  # a rise that came this much between two readings has no rate
 _WARM_UP_POINTS = 10  # a job takes its memory in stairs as it starts
 _FEWEST_NOISE_POINTS = 16  # in a shorter curve, the moves are the warm-up or the growth itself
 _MOST_NOISE_POINTS = 256  # only the noise near the curve's end matters
 _EVEN_POINTS = 2000  # a curve that has been thinned out is judged by at least so many
+_LONG_CLIMB_FACTOR = 1.5  # no tooth of a sawtooth lasts this many times as long as all that came before it
 _NOISE_FACTOR = 6.0  # noise seldom moves a point by more than this many times its median move
 _CLEAR_RISE_FACTOR = 4.0  # a rise of this many times the noise is looked for first, since its rate is truer
 _RANKS_LOOKED_AT = 8  # only the ranks with the most memory can be near a limit
@@ -66,8 +69,12 @@ class LastLevel:
         return self.level / self.limit if self.limit > 0 else 0.0
 
     @property
+    def is_near_limit(self) -> bool:
+        return self.share >= _NEAR_LIMIT_SHARE
+
+    @property
     def is_alarming(self) -> bool:
-        return self.rise is not None or self.share >= _NEAR_LIMIT_SHARE
+        return self.rise is not None or self.is_near_limit
 
 
 def last_level(stage: StageLog) -> LastLevel | None:
@@ -122,6 +129,9 @@ def _rise_since_last_point(stage: StageLog, device: str, before: Curve) -> LastR
     last = recent[-1]
     if last.used - max([base, *earlier]) < LEAST_RISE_MIB or last.time <= began:
         return None
+    jump = float(np.diff([base, *(reading.used for reading in recent)]).max())
+    if jump > _ONE_JUMP_SHARE * (last.used - base):
+        return LastRise(last.used - base, None)
     return LastRise((last.used - base) / (last.time - began), "second")
 
 
@@ -140,6 +150,9 @@ def last_rise(steps: Steps, values: Floats, unit: str) -> LastRise | None:
     if len(values) < 2:
         return None
     steps, values = _evenly_spaced(steps, values)
+    start = _start_of_long_climb(steps, values)
+    steps = steps[start:]
+    values = values[start:]
     least_leap = max(LEAST_RISE_MIB, _noise(values))
     rate = _slope_rate(steps, values, least_leap) or _stairs_rate(steps, values, least_leap)
     jump = float(values[-1] - values[-2])
@@ -158,6 +171,16 @@ def _evenly_spaced(steps: Steps, values: Floats) -> tuple[Steps, Floats]:
     gap = math.ceil(span / max(len(steps), _EVEN_POINTS))
     even = np.arange(steps[-1], steps[0] - 1, -gap)[::-1]
     return even, np.interp(even, steps, values)
+
+
+def _start_of_long_climb(steps: Steps, values: Floats) -> int:
+    """Return the point after the curve's last fall, if what follows is too long to be one more tooth; or else 0."""
+    falls = np.flatnonzero(np.diff(values) <= -max(LEAST_RISE_MIB, _noise(values))) + 1
+    if not len(falls):
+        return 0
+    start = int(falls[-1])
+    is_long = steps[-1] - steps[start] > _LONG_CLIMB_FACTOR * (steps[start] - steps[0])
+    return start if is_long else 0
 
 
 def _noise(values: Floats) -> float:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -61,6 +62,12 @@ def test_a_ranks_lines_name_it_in_every_chart_so_that_it_has_one_colour():
     assert all(line["name"] == f"rank {line['rank']}" for line in chart_of(view, "host ranks")["lines"])
 
 
+def test_the_file_of_a_running_job_says_when_that_was():
+    write_four_ranks("log")
+    report("log", "--html", "page.html")
+    assert "when this file was made: The fit is running" in Path("page.html").read_text()
+
+
 def test_a_run_that_ends_before_its_limit_says_so():
     write_four_ranks("log", last_step=399)
     assert view_of("log")["outlook"].startswith("The run ends first, in about 300 steps: host memory on rank 2 would")
@@ -89,7 +96,7 @@ def test_each_of_several_cards_says_that_the_gain_is_that_of_all():
 
     fit(Model(each_step), guard := MemoryGuard(max_growth="24MiB"), steps=70, epoch=20)
     headlines = [event.message.partition("\n")[0] for event in guard.events if event.kind == "leak"]
-    assert len(headlines) == 2 and all("a step (one of 2 causes, together +" in headline for headline in headlines)
+    assert len(headlines) == 2 and all("a step (with all other growth, +" in headline for headline in headlines)
 
 
 @pytest.mark.parametrize(
@@ -100,6 +107,9 @@ def test_each_of_several_cards_says_that_the_gain_is_that_of_all():
         ({"ended": None, "dense": lambda step: {USED: 8000.0}}, 1),
         ({"ended": None, "dense": lambda step: {USED: 100.0}}, 0),
         ({"ended": "crashed", "dense": lambda step: {USED: 100.0}}, 0),
+        ({"ended": "crashed", "dense": lambda step: {USED: 900.0 if step < 30 else 100.0 + step}}, 1),
+        ({"ended": "crashed", "dense": lambda step: {USED: 100.0 + 2 * (step % 35)}}, 0),
+        ({"ended": "crashed", "dense": lambda step: {USED: 300.0 + 30 * (step == 99)}}, 0),
         ({"ended": "finished"}, 0),
     ],
 )

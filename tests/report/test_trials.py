@@ -103,6 +103,14 @@ def test_a_test_goes_with_the_fit_of_its_own_logger_and_process():
     assert jobs == [["one", "one"], ["three"], ["two"]]
 
 
+def test_a_page_that_is_opened_later_gets_the_run_that_is_newest_then():
+    write_run("logs/first")
+    catalogue = Catalogue({"logs": ""})
+    catalogue.table()
+    write_run("logs/second", job="b")
+    assert catalogue.view(None)["cells"]["Run"] == "second"
+
+
 def test_a_renamed_run_keeps_its_key_and_a_deleted_one_is_not_replaced_by_another():
     write_run("logs/old", leak())
     write_run("logs/other", job="b")
@@ -117,7 +125,7 @@ def test_a_renamed_run_keeps_its_key_and_a_deleted_one_is_not_replaced_by_anothe
         catalogue.view(row["id"])
 
 
-@pytest.mark.parametrize("damage", ["zeros", "cut", "empty start", "later format"])
+@pytest.mark.parametrize("damage", ["zeros", "cut", "empty start", "empty", "later format"])
 def test_a_log_that_cannot_be_read_has_a_row_that_says_why(damage, monkeypatch):
     write_run("logs/sound")
     EventFile("logs/second_logger", is_beside_logger=True).write([scalars_event(1.0, 0, {USED: 1.0})] * 3)
@@ -126,7 +134,7 @@ def test_a_log_that_cannot_be_read_has_a_row_that_says_why(damage, monkeypatch):
         write_run("logs/bad", job="b")
     (path,) = Path("logs/bad").iterdir()
     content = path.read_bytes()
-    damaged = {"zeros": bytes(len(content)), "cut": content[:100], "empty start": content[:40]}
+    damaged = {"zeros": bytes(len(content)), "cut": content[:100], "empty start": content[:40], "empty": b""}
     path.write_bytes(damaged.get(damage, content))
     why = "Upgrade guardtrain" if damage == "later format" else "It is damaged, or was cut"
     catalogue = Catalogue({"logs": ""})

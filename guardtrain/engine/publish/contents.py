@@ -48,6 +48,11 @@ class ContentsMeter:
         """Whether any holder has been named."""
         return bool(self._rates)
 
+    @property
+    def has_unweighed_holders(self) -> bool:
+        """Whether a holder has been named since the last weighing."""
+        return bool(self._rates.keys() - self._held.keys() - self._too_large)
+
     def follow(self, accounts: list[Account]) -> None:
         """Add these growths' holders to the contents. A holder stays there, whether or not it still grows."""
         for account in accounts:
@@ -75,7 +80,11 @@ class ContentsMeter:
     def weigh_if_moved(self, log: SeriesBuffer, step: int) -> None:
         """Log the contents after a validation batch, if memory has moved."""
         if self._has_moved() and pacing.now() >= self._pacer.busy_due_at:
-            self._weigh(log, step, self._pacer, batches=log.validation_batches)
+            self.weigh_between_steps(log, step)
+
+    def weigh_between_steps(self, log: SeriesBuffer, step: int) -> None:
+        """Log the contents now, which is after that step's point."""
+        self._weigh(log, step, self._pacer, batches=log.validation_batches)
 
     def end_phase(self, log: SeriesBuffer, step: int) -> None:
         """Log the contents as a phase ends, and again after the next step, if any holder has been named."""

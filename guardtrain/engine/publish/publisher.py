@@ -1,5 +1,6 @@
 """Publishing a run: its curves, its diagnoses, and what the other ranks have found."""
 
+import os
 from dataclasses import asdict
 from typing import Any
 
@@ -29,7 +30,7 @@ from guardtrain.sensing import pacing
 from guardtrain.supervisor.client import SupervisorClient
 from guardtrain.supervisor.protocol import supervision
 
-_PROCESS = new_name()
+_INTERPRETER = new_name()  # its forks have the same
 _ENDINGS_IN_THE_LOG = {Ending.FINISHED: "finished", Ending.STOP: "stopped"}
 
 
@@ -86,7 +87,7 @@ class Publisher:
             stage=loop.stage,
             world_size=loop.world_size,
             version=__version__,
-            process=_PROCESS,
+            process=f"{_INTERPRETER}-{os.getpid()}",
             name=name,
             author=author,
             job=state.job,

@@ -125,6 +125,12 @@ class SeriesLog:
         self.note_growth()
         self._weigh(self._contents.weigh_if_due)
 
+    def end(self) -> None:
+        """Weigh the holders that were named only as the run ended."""
+        self.note_growth()
+        if self._contents.has_unweighed_holders:
+            self._weigh(self._contents.weigh_between_steps)
+
     def note_growth(self) -> None:
         """Follow the holders of the growths, and log what the limit and the curve of the steps left are about."""
         self._faults.isolate(Feature.PUBLISHING, self._note_growth)

@@ -111,7 +111,7 @@ class Index:
         # Of equal copies, the one with the shortest path is named.
         for path in sorted(sizes, key=lambda path: (path.count("/"), len(path), path)):
             file = self._files.setdefault(path, _File())
-            if sizes[path] > file.size:
+            if sizes[path] > file.size or not sizes[path]:
                 self._search(path, file, sizes[path])
         waiting = [stretch for stretch in self._stretches.values() if stretch.pending]
         # Starts come first, since the clock of another rank's machine may be behind.

@@ -17,6 +17,7 @@ from guardtrain.policy.trend.forecast import Forecast
 _REVIEWS_A_BLOCK = 2  # more reviews would see the same windows again
 _OUTRUN_RATIO = 1.6  # a rise this much steeper than the known one has a second cause
 _PASSED_BOUND_RATIO = 2  # a holder's rate and its bound are both estimates
+_OWN_SHARE = 3 / 4  # a finding whose rate explains less of the gain so far is not its only cause
 _RECOUNT_SPACING = 1 / 4  # of the steps since the diagnosis pass between two recounts, as a census is dear
 
 Key = tuple[str, HolderPath | None, str]
@@ -196,6 +197,7 @@ class Growth:
 
     def account(self, finding: Finding, *, is_over: bool = False) -> Account:
         """Return the account of a finding. One that `is_over` has no forecast."""
+        own_gain = finding.rate * (self.history.count - self.rise.start)
         return Account(
             self.resource,
             self.history.reading,
@@ -204,7 +206,7 @@ class Growth:
             first_step=self.first_step,
             steps_left=math.inf if is_over else self.steps_left(),
             is_bounded=math.isfinite(self.remaining_bound),
-            findings=max(1, len(self.findings)),
+            is_one_of_several=len(self.findings) > 1 or own_gain < _OWN_SHARE * self.grown,
         )
 
     def main_account(self) -> Account | None:

@@ -36,6 +36,7 @@ class Gaps:
 
     def __init__(self, places: Floats, points: Floats, last_step: float) -> None:
         following = np.searchsorted(places, points)
+        self.places = places
         self.points = points
         self.is_before = points < places[0]
         self.is_after = following == len(places)
@@ -69,7 +70,7 @@ class HolderBounds(NamedTuple):
 
 def bound_holder(gaps: Gaps, sizes: Floats, rates: Floats, tolerance: float) -> HolderBounds:
     """Bound a holder by its own weighings. Before the first and after the last, only its rate gives a most."""
-    rate = np.where(_stands_still(sizes)[gaps.left] & ~gaps.is_before, 0.0, rates[gaps.left])
+    rate = np.where(_stands_still(gaps.places, sizes, rates)[gaps.left] & ~gaps.is_before, 0.0, rates[gaps.left])
     first = sizes[gaps.left]
     last = sizes[gaps.right]
     forwards = np.maximum(first + rate * (gaps.points - gaps.start), 0)
@@ -84,10 +85,12 @@ def bound_holder(gaps: Gaps, sizes: Floats, rates: Floats, tolerance: float) -> 
     return HolderBounds(Bounds(low, high - undated), rate, dropped, gaps.is_before, undated)
 
 
-def _stands_still(sizes: Floats) -> NDArray[np.bool_]:
-    """Mark each weighing after which a holder is known to have levelled off. Two equal sizes could be chance."""
-    is_same = np.abs(np.diff(sizes)) < _SAME_MIB
-    is_same = np.append(is_same, is_same[-1:] if len(is_same) else False)
-    around = np.pad(is_same, 1)
-    around[-2] = False  # the gap after the last weighing proves nothing of the one before
-    return np.asarray(is_same & (around[:-2] | around[2:]))
+def _stands_still(places: Floats, sizes: Floats, rates: Floats) -> NDArray[np.bool_]:
+    """Mark each weighing before or after which a holder is known to have levelled off.
+
+    Two equal sizes prove that if it had no time to be emptied and refilled in between. Three always do.
+    """
+    is_same = np.pad(np.abs(np.diff(sizes)) < _SAME_MIB, 1)  # for the gap before each weighing, and after the last
+    is_short = np.pad(rates[:-1] * np.diff(places) < sizes[:-1], 1)
+    is_proven = is_same & (is_short | np.roll(is_same, 1) | np.roll(is_same, -1))
+    return np.asarray(is_proven[:-1] | is_proven[1:])

@@ -63,7 +63,7 @@ class Catalogue:
         Raises:
             NoRun: If there is no such run.
         """
-        run = self._find(key) if self._rows else None
+        run = self._find(key) if key and self._rows else None  # the newest may have begun since the last table
         if run is None:
             self._refresh()
             run = self._find(key)

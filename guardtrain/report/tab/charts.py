@@ -61,7 +61,7 @@ class Charts:
         self._has_ranks = summary.decisive.world_size > 1
 
     def all(self) -> list[Chart]:
-        """Return every chart. Those of the stage or the phase that is in trouble come first."""
+        """Return every chart. Those of the stage, the phase and the device that are in trouble come first."""
         summary = self._summary
         by_step = [self._stack_chart, self._spilled_chart, self._ranks_chart]
         by_batch = [self._validation_chart, self._validation_stack_chart, self._spilled_in_validation_chart]
@@ -69,7 +69,9 @@ class Charts:
             makers = [self._memory_chart, *by_batch, *by_step]
         else:
             makers = [self._memory_chart, *by_step, *by_batch]
-        made = [make(device) for make in makers for device in self._own.devices]
+        leaking = {leak.charted_on(summary.devices) for leak in summary.leaks if summary.devices}
+        devices = sorted(self._own.devices, key=lambda device: device not in leaking)
+        made = [make(device) for make in makers for device in devices]
         main = [chart for chart in made if chart is not None]
         evaluations = list(self._evaluation_charts())
         charts = evaluations + main if self._is_an_evaluation_in_trouble() else main + evaluations

@@ -71,7 +71,7 @@ def layers_of(
         return {UNKNOWN: drawn.values}
     peak = total.peak.value
     bounds = _Weighed(total, drawn, weighings, has_free_space=has_free_space).bounds()
-    slack = np.maximum(sum(high for _, high in bounds.values()) - _lasting(total, drawn), 0)
+    slack = np.maximum(sum(high for _, high in bounds.values()) - _lasting(total, drawn, weighings[-1]), 0)
     layers = {layer: np.maximum(low, high - slack) for layer, (low, high) in bounds.items() if layer != UNKNOWN}
     layers = _fitted(layers, drawn.values)
 
@@ -186,7 +186,7 @@ class _Weighed:
         return fallen, total.values[end] - total.values[start] - unlogged[1] + unlogged[0]
 
 
-def _lasting(total: Curve, drawn: Curve) -> Floats:
+def _lasting(total: Curve, drawn: Curve, last: PlacedWeighing) -> Floats:
     """Return the drawn values, less what the curve has just leapt to and soon loses. Nobody knows whose that is."""
 
     def shifted(steps: int) -> Floats:
@@ -195,8 +195,11 @@ def _lasting(total: Curve, drawn: Curve) -> Floats:
     before = np.array([shifted(-steps) for steps in range(_PEAK_STEPS + 1)])
     has_leapt = np.abs(np.diff(before, axis=0)).max(axis=0) > _LEAP_SHARE * total.peak.value
     after = np.min([shifted(steps) for steps in range(_PEAK_STEPS + 1)], axis=0)
+    # At the curve's end nothing follows, so only a weighing can show that a leap has lasted.
     is_at_the_end = drawn.steps + _PEAK_STEPS > total.last.step
-    lasting = np.where(is_at_the_end, np.minimum(after, before.min(axis=0)), after)
+    is_just_weighed = (last.place <= drawn.steps) & (drawn.steps <= last.place + 1)
+    weighed = np.where(is_just_weighed, last.weighing.sizes.get("process", 0.0), 0)
+    lasting = np.where(is_at_the_end, np.minimum(after, np.maximum(before.min(axis=0), weighed)), after)
     return np.where(has_leapt, lasting, drawn.values)
 
 

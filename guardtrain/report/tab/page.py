@@ -5,12 +5,14 @@ import hashlib
 import html
 import json
 import re
+import time
 from collections.abc import Iterable
 from importlib.resources import files
 from typing import Any
 
 from guardtrain.common.text import terminal_text
 from guardtrain.log.read.index import Unreadable
+from guardtrain.report.printout import clock_time
 from guardtrain.report.summary import RunSummary
 from guardtrain.report.tab import view
 from guardtrain.report.tab.charts import MOST_RANKS_DRAWN
@@ -66,6 +68,8 @@ def _with_ranks(summary: RunSummary, points: int) -> dict[str, Any]:
     """Return a run's view, with those of its other worst ranks. They share their points and the chart of ranks."""
     points = max(_FEWEST_POINTS, points // min(len(summary.ranks), MOST_RANKS_DRAWN))
     run = view.as_row(summary) | view.of_run(summary, points)
+    if summary.decisive.alive is not False:
+        run["present"] = f"As of {clock_time(time.time())}, when this file was made: {run['present']}"
     ranks = run["ranks"]
     others = [view.of_rank(summary, rank, ranks, points) for rank in ranks[1:MOST_RANKS_DRAWN]]
     for other in others:

@@ -48,3 +48,8 @@ def test_what_each_epochs_end_empties_does_not_count_as_a_gain_for_good(steps):
 def test_a_leak_that_is_new_or_has_sped_up_is_forecast_at_its_own_rate(holder, gained):
     job = Job([Holder("kept", **{"mib": 1} | holder)], 480, epoch=200, room_mib=5000).run()
     assert job.controller.steps_left() == pytest.approx(5000 - gained, rel=0.1)
+
+
+def test_a_leak_is_not_lost_under_the_height_of_a_holder_that_was_emptied():
+    job = Job([Holder("kept", 0.5), Holder("warm_up", 2, end=200, emptied=250)], 900).run()
+    assert [each.holder for each in job.diagnoses] == ["model.kept"] and job.kinds[-1] == "leak"

@@ -105,6 +105,18 @@ def test_a_fit_whose_last_validation_leaks_ends_that_much_higher():
     assert sum(layer[20] for layer in lines_of(view, "host stack").values()) == pytest.approx(last_step + 50, abs=5)
 
 
+def test_a_holder_that_is_named_only_at_the_end_has_its_layer():
+    class LeakingInValidation(Model):
+        def validation_step(self, batch, batch_idx):
+            self.kept.append(block(2))
+
+    options = {"epoch": 30, "validation": 30, "num_sanity_val_steps": 0}
+    fit(LeakingInValidation(), MemoryGuard(), steps=180, logger=True, **options)
+    layers = lines_of(view_of(RUN), "host stack")
+    assert layers["model.kept"][180] == pytest.approx(360, abs=30)
+    assert layers["the rest"][170] < layers["the rest"][20] + 30
+
+
 def test_a_holder_that_grows_in_validation_has_its_layer_there(weighed_often):
     class Both(Model):
         def validation_step(self, batch, batch_idx):

@@ -45,8 +45,7 @@ export class ChartPanel {
 
     const points = pointsOf(data);
     const [low, high] = verticalRange(data, points, { first, last, showsLimit });
-    const highest = Math.max(high / 1.2, limitOf(data) ?? 0);
-    this.mibAUnit = !data.isCount && highest >= MIB_A_GIB ? MIB_A_GIB : 1;
+    this.mibAUnit = !data.isCount && high >= MIB_A_GIB ? MIB_A_GIB : 1;
     const options = this.options(first, last, low / this.mibAUnit, high / this.mibAUnit);
     const overdraw = {
       id: "guardtrain",
