@@ -24,6 +24,13 @@ MOST_RATIO = 13  # ten times the runs may take this many times as long
 FORMS = ([], ["--all"], ["--all", "--json"])
 
 
+def record_template(folder: str) -> list[bytes]:
+    """Log one real fit, and return its records."""
+    options = {"epoch": 50, "validation": 5, "logger": True, "log_every_n_steps": 1, "default_root_dir": folder}
+    fit(Model(), MemoryGuard(), steps=200, **options)
+    return list(RawEventFileLoader(str(next(Path(folder).rglob("by-guardtrain.*")))).Load())
+
+
 def write_runs(folder: Path, template: list[bytes], count: int) -> None:
     """Write `count` copies of the records in `template`, each as a job of its own."""
     frames = list(map(event_files.frame, template))
@@ -51,9 +58,7 @@ def main() -> int:
     most = parser.parse_args().runs
     is_met = True
     with tempfile.TemporaryDirectory() as folder:
-        options = {"epoch": 50, "validation": 5, "logger": True, "log_every_n_steps": 1, "default_root_dir": folder}
-        fit(Model(), MemoryGuard(), steps=200, **options)
-        template = list(RawEventFileLoader(str(next(Path(folder).rglob("by-guardtrain.*")))).Load())
+        template = record_template(folder)
         counts = {Path(folder, "few"): most // 10, Path(folder, "many"): most}
         for logs, count in counts.items():
             write_runs(logs, template, count)

@@ -1,9 +1,10 @@
-"""Time the Memory tab on logs of a million steps, in a real TensorBoard and Chromium.
+"""Time the Memory tab on logs of a million steps and on a sweep, in a real TensorBoard and Chromium.
 
-    python -m benchmarks.tab [--steps 1000000]
+    python -m benchmarks.tab [--steps 1000000] [--runs 3000]
 
 The time is from the click on the tab until its chart is drawn, in a TensorBoard that has just started. Then the log
-gains a hundred steps, and the bytes that a refresh reads are counted in this process.
+gains a hundred steps, and the bytes that a refresh reads are counted in this process. For the sweep, the time is
+until the table has all runs, and then that of a refresh in this process.
 """
 
 import argparse
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.many_runs import record_template, write_runs
 from benchmarks.report import TAGS, write_log
 from guardtrain.log.format.event_files import frame
 from guardtrain.log.write.writers import scalars_event
@@ -66,9 +68,31 @@ def measure(browser, steps: int, *, is_slow: bool) -> bool:
     return seconds < MOST_SECONDS and read < MOST_BYTES_A_NEW_BYTE * added
 
 
+def measure_sweep(browser, runs: int) -> None:
+    """Time the tab on a sweep, and print the figures."""
+    with tempfile.TemporaryDirectory() as folder:
+        logs = Path(folder, "logs")
+        write_runs(logs, record_template(folder), runs)
+        with tensorboard(logs, "--reload_interval=0") as address, browser.new_page() as page:
+            page.goto(f"{address}#text")
+            page.get_by_text("Memory", exact=True).first.wait_for(timeout=600_000)
+            began = time.monotonic()
+            page.get_by_text("Memory", exact=True).first.click(timeout=600_000)
+            page.frame_locator("iframe[src*=guardtrain]").get_by_text(f"Show all {runs:,}").wait_for(timeout=600_000)
+            seconds = time.monotonic() - began
+        catalogue = Catalogue({str(logs): ""})
+        catalogue.table()
+        began = time.monotonic()
+        catalogue.table()
+        print(f"{runs:,} runs: listed in {seconds:.1f} s; a refresh took {time.monotonic() - began:.2f} s", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--steps", type=int, default=1_000_000)
+    parser.add_argument("--runs", type=int, default=3000)
+    arguments = parser.parse_args()
     with chromium() as browser:
-        results = [measure(browser, parser.parse_args().steps, is_slow=is_slow) for is_slow in (False, True)]
+        results = [measure(browser, arguments.steps, is_slow=is_slow) for is_slow in (False, True)]
+        measure_sweep(browser, arguments.runs)
     sys.exit(0 if all(results) else 1)

@@ -30,7 +30,7 @@ def run_python(*arguments, check=True, env=None):
 
 
 def run_forked(*arguments, check=True, env=None, in_own_group=False):
-    """The same, in a fork of an interpreter that has imported Lightning and the guard, and done no more. It saves seconds."""
+    """The same, in a fork of an interpreter that has only imported Lightning and the guard. It saves seconds."""
     command = list(map(str, arguments))
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, name) for name in ("stdout", "stderr")]

@@ -73,6 +73,11 @@ class SourceLine:
     title: str
     text: str
 
+    @property
+    def with_text(self) -> str:
+        """The place over the code, as a card shows them."""
+        return f"{self.title}\n{self.text}".strip()
+
 
 @dataclass(frozen=True)
 class Recompiles:

@@ -8,7 +8,7 @@ from guardtrain.common.faults import Faults, Feature
 from guardtrain.compiling import compiled_model, ladder, user_compiled
 from guardtrain.compiling.fallback import CompileOptions, Fallback
 from guardtrain.compiling.rungs import EAGER, build_ladder
-from tests.processes import run_forked
+from tests.processes import run_python
 from tests.training import Model
 
 PROGRAM = """
@@ -52,7 +52,7 @@ print(json.dumps([[guard.rung, [(event.kind, event.message) for event in guard.e
 
 @pytest.mark.slow
 def test_the_job_trains_in_eager_with_one_notice_on_compiling():
-    output = run_forked("-c", PROGRAM, env={"GUARDTRAIN_STRICT": "0"}).stdout
+    output = run_python("-c", PROGRAM, env={"GUARDTRAIN_STRICT": "0"}).stdout
     results = json.loads(output.splitlines()[-1])
     assert len(results) == 4
     for rung, events in results:

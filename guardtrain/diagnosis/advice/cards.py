@@ -46,7 +46,7 @@ def finding_rows(finding: Finding, outlook: str | None = None) -> Rows:
         ("Cause", words.explanation),
         ("Held by", _holder_words(finding)),
         ("Through", kept.through(finding)),
-        ("Made at", f"{line.title}\n{line.text}".strip() if line else None),
+        ("Made at", line.with_text if line else None),
         ("Within", native_calls.within(finding)),
         ("Outlook", outlook),
         ("Fix", words.advice),

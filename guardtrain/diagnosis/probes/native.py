@@ -173,7 +173,7 @@ def _callee_of(context: DiagnosisContext, origin: AllocationOrigin | None) -> Ge
     if origin is not None and origin.library_file is not None:
         details["library"] = package_of(origin.entry_file or origin.library_file)
     if origin is not None and (line := source_line(origin.library_site)):
-        details["library_line"] = f"{line.title}\n{line.text}".strip()
+        details["library_line"] = line.with_text
     details["calls"] = " ".join(filter(is_in_source, native_calls.calls_blamed_for(details["library"])))
     return details
 

@@ -69,19 +69,13 @@ def layers_of(
     """
     if not weighings:
         return {UNKNOWN: drawn.values}
-    peak = total.peak.value
     bounds = _Weighed(total, drawn, weighings, has_free_space=has_free_space).bounds()
     slack = np.maximum(sum(high for _, high in bounds.values()) - _lasting(total, drawn, weighings[-1]), 0)
     layers = {layer: np.maximum(low, high - slack) for layer, (low, high) in bounds.items() if layer != UNKNOWN}
     layers = _fitted(layers, drawn.values)
-
     unknown = np.maximum(drawn.values - sum(layers.values()), 0)
-    small = np.where(unknown <= _SHARED_OUT_SHARE * peak, unknown, 0)
-    rooms = {layer: np.maximum(bounds[layer].high - sizes, 0) for layer, sizes in layers.items()}
-    share = np.minimum(small / np.maximum(sum(rooms.values()), np.finfo(float).eps), 1)
-    layers = {layer: sizes + share * rooms[layer] for layer, sizes in layers.items()}
-    layers[REST] = layers[REST] + np.maximum(small - share * sum(rooms.values()), 0)
-    return layers | {UNKNOWN: unknown - small}
+    small = np.where(unknown <= _SHARED_OUT_SHARE * total.peak.value, unknown, 0)
+    return _with_shares(layers, small, bounds) | {UNKNOWN: unknown - small}
 
 
 class _Weighed:
@@ -109,9 +103,8 @@ class _Weighed:
         free = self._gaps.between(self._sizes("free"))
         if not holders:  # with no holder to tell it from, the rest may be anything
             return bounds | {FREE: free, REST: Bounds(nothing, self._drawn.values)}
-        may_have_been_used = (
-            self._gaps.is_before | self._gaps.is_after | (sum(holder.dropped for holder in holders) > 0)
-        )
+        has_dropped = sum(holder.dropped for holder in holders) > 0
+        may_have_been_used = self._gaps.is_before | self._gaps.is_after | has_dropped
         bounds[FREE] = Bounds(np.where(may_have_been_used, 0, free.low), free.high)
         bounds[REST], unnamed = self._rest_and_unnamed(holders)
         freed = self._freed_unseen(holders) if self._has_free_space else nothing
@@ -174,16 +167,17 @@ class _Weighed:
         steady = rate.max() * np.diff(total.steps, prepend=total.steps[0])
         least_leap = _LEAP_SHARE * total.peak.value
         is_leap = (moves < -least_leap) | (moves > least_leap + 2 * steady)
-        ends = np.array([gaps.start, gaps.end])
-        start, end = np.maximum(np.searchsorted(total.steps, ends, side="right") - 1, 0)
+        start = np.maximum(np.searchsorted(total.steps, gaps.start, side="right") - 1, 0)
+        end = np.maximum(np.searchsorted(total.steps, gaps.end, side="right") - 1, 0)
         leaps = np.cumsum(is_leap)
         leapt = np.cumsum(np.where(is_leap, moves, 0))
         fallen = rate * (leaps[end] - leaps[start]) - (leapt[end] - leapt[start])
         # A weighing between two steps may have come after a fall that no point has yet.
-        unlogged = total.values[np.array([start, end])] - self._sizes("process")[np.array([gaps.left, gaps.right])]
-        unlogged[1, gaps.is_after] = 0
-        fallen += unlogged[1] - unlogged[0]
-        return fallen, total.values[end] - total.values[start] - unlogged[1] + unlogged[0]
+        process = self._sizes("process")
+        at_start = process[gaps.left]
+        at_end = np.where(gaps.is_after, total.values[end], process[gaps.right])
+        fallen += (total.values[end] - at_end) - (total.values[start] - at_start)
+        return fallen, at_end - at_start
 
 
 def _lasting(total: Curve, drawn: Curve, last: PlacedWeighing) -> Floats:
@@ -201,6 +195,16 @@ def _lasting(total: Curve, drawn: Curve, last: PlacedWeighing) -> Floats:
     weighed = np.where(is_just_weighed, last.weighing.sizes.get("process", 0.0), 0)
     lasting = np.where(is_at_the_end, np.minimum(after, np.maximum(before.min(axis=0), weighed)), after)
     return np.where(has_leapt, lasting, drawn.values)
+
+
+def _with_shares(layers: dict[Layer, Floats], remainder: Floats, bounds: dict[Layer, Bounds]) -> dict[Layer, Floats]:
+    """Share a remainder out by the room that each layer has under its bound. What is then left goes to the rest."""
+    rooms = {layer: np.maximum(bounds[layer].high - sizes, 0) for layer, sizes in layers.items()}
+    all_room = sum(rooms.values())
+    share = np.minimum(remainder / np.maximum(all_room, np.finfo(float).eps), 1)
+    shared = {layer: sizes + share * rooms[layer] for layer, sizes in layers.items()}
+    shared[REST] += np.maximum(remainder - share * all_room, 0)
+    return shared
 
 
 def _fitted(layers: dict[Layer, Floats], total: Floats) -> dict[Layer, Floats]:

@@ -22,29 +22,25 @@ export function readoutRows({ data, colours, background, axis }, x, reach) {
   const hasRestarts = pieces.some(({ piece }) => piece.attempt > 1);
   return [...Map.groupBy(under, ({ piece }) => piece.attempt)].flatMap(([attempt, own]) => {
     const lead = data.isStacked ? { x: own[0].piece.x, y: totalOf(own) } : own[0].piece;
-    const leadIndex = indexAt(lead, x, reach);
-    const step = own[0].line.isHeld ? Math.round(x) : lead.x[leadIndex];
-    const title = element("em", {}, heading(axis, step, hasRestarts ? attempt : null, attempt, background));
+    const point = pointAt(own[0].line, lead, x, reach);
+    const title = element("em", {}, heading(axis, point.step, hasRestarts ? attempt : null, attempt, background));
     if (data.isStacked) {
-      const layers = own.map((layer) => row(layer, layer.piece.y[leadIndex])).reverse();
-      return [title, ...layers, [element("span", {}, "in all"), element("b", {}, format(lead.y[leadIndex]))]];
+      const layers = own.map((layer) => row(layer, valueAt(layer, point.step))).reverse();
+      return [title, ...layers, [element("span", {}, "in all"), element("b", {}, format(point.value))]];
     }
-    const readings = own.map((found) => {
-      const isLead = found.piece === lead && !found.line.isHeld;
-      return { found, value: isLead ? lead.y[leadIndex] : valueAt(found, step) };
-    });
+    const readings = own.map((found, index) => ({ found, value: index ? valueAt(found, point.step) : point.value }));
     if (readings.length > MOST_ROWS) readings.sort((one, other) => other.value - one.value);
     return [title, ...readings.slice(0, MOST_ROWS).map(({ found, value }) => row(found, value))];
   });
 }
 
-/** Runs have their points at different steps, so each row names its own. */
+/** Runs may have their peaks at different steps, so each row names its own. */
 function overlayRows(under, x, reach, row) {
   return under.map((found) => {
     const { line, piece } = found;
-    const index = indexAt(piece, x, reach);
+    const { step, value } = pointAt(line, piece, x, reach);
     const attempt = line.pieces.length > 1 ? `, attempt ${piece.attempt}` : "";
-    return row(found, piece.y[index], `${line.name}${attempt}, step ${formatCount(piece.x[index])}`);
+    return row(found, value, `${line.name}${attempt}, step ${formatCount(step)}`);
   });
 }
 
@@ -63,15 +59,16 @@ function totalOf(layers) {
   return layers[0].piece.x.map((_, index) => layers.reduce((sum, { piece }) => sum + piece.y[index], 0));
 }
 
-/** Of the points under the cursor the highest speaks, so that a peak can be read. With none there, the nearest does. */
-function indexAt(piece, x, reach) {
-  const distance = (index) => Math.max(reach, Math.abs(piece.x[index] - x));
-  let best = 0;
-  for (const index of piece.x.keys()) {
-    const isHigher = distance(index) === distance(best) && piece.y[index] > piece.y[best];
-    if (distance(index) < distance(best) || isHigher) best = index;
+/** Of the points under the cursor the highest speaks, so that a peak can be read. Between points, the line does. */
+function pointAt(line, piece, x, reach) {
+  const near = [...piece.x.keys()].filter((index) => Math.abs(piece.x[index] - x) <= Math.max(reach, 0.5));
+  if (!near.length || line.isHeld) {
+    const step = Math.round(x);
+    return { step, value: valueAt({ line, piece }, step) };
   }
-  return best;
+  const distance = (index) => Math.abs(piece.x[index] - x);
+  const [best] = near.sort((one, other) => piece.y[other] - piece.y[one] || distance(one) - distance(other));
+  return { step: piece.x[best], value: piece.y[best] };
 }
 
 /** Return the height at which a line is drawn at a step. */
