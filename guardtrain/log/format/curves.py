@@ -61,14 +61,13 @@ class Curve:
 
     def with_points(self, steps: ArrayLike, values: ArrayLike) -> "Curve":
         """Return a copy that has these points too."""
-        curve = Curve.of(self.steps, self.values)
+        curve = self._part(slice(None))
         curve.extend(steps, values)
         return curve
 
     def between(self, first: float, last: float) -> "Curve":
         """Return the points from step `first` to step `last`, both included."""
-        inside = (self.steps >= first) & (self.steps <= last)
-        return Curve.of(self.steps[inside], self.values[inside])
+        return self._part((self.steps >= first) & (self.steps <= last))
 
     def outline(self, most_points: int, window: Window | None = None) -> "Curve":
         """Return about `most_points` highs, lows and jumps of the whole curve, and as many more within `window`."""
@@ -76,7 +75,7 @@ class Curve:
         if window:
             inside = slice(*np.searchsorted(self.steps, window))
             kept[inside] |= _outline(self.steps[inside], self.values[inside], most_points)
-        return Curve.of(self.steps[kept], self.values[kept])
+        return self._part(kept)
 
     def at(self, step: float) -> float:
         """Return the height of the line through the points. Of several points at one step, the first counts."""
@@ -107,6 +106,13 @@ class Curve:
 
     def _point(self, index: int) -> CurvePoint:
         return CurvePoint(int(self.steps[index]), float(self.values[index]))
+
+    def _part(self, chosen: NDArray[np.bool_] | slice) -> "Curve":
+        """Return a curve of some of the points, which need no checking."""
+        part = Curve()
+        part.steps = self.steps[chosen]
+        part.values = self.values[chosen]
+        return part
 
     def _select(self, chosen: NDArray[Any]) -> None:
         self.steps = self.steps[chosen]
