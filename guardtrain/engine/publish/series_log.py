@@ -1,6 +1,7 @@
 """What the log gets for the Memory tab: the memory's curves, phases, rungs, weighings, and what the forecast is of."""
 
 import math
+import sys
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
@@ -198,8 +199,14 @@ class SeriesLog:
     def _weigh(self, weigh: Callable[[SeriesBuffer, int], None]) -> None:
         """Let the contents be weighed, unless nothing takes them or that would disturb a diagnosis."""
         series = self._events.series
-        if series is not None and State.DIAGNOSING not in self._controller.states().values():
+        if series is not None and not self._would_disturb_a_diagnosis():
             self._faults.isolate(Feature.CONTENTS, weigh, series, self._events.step)
+
+    def _would_disturb_a_diagnosis(self) -> bool:
+        """Tell whether to put weighings off. Once holders are named, only while lines are traced, as a lull is long."""
+        if State.DIAGNOSING not in self._controller.states().values():
+            return False
+        return not self._contents.has_holders or sys.gettrace() is not None
 
 
 def _differs(terms: ForecastTerms, logged: ForecastTerms) -> bool:

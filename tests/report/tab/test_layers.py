@@ -10,9 +10,10 @@ from torch import nn
 from guardtrain import Guard, MemoryGuard, MemoryMonitor
 from guardtrain.diagnosis.program import Program
 from guardtrain.policy.findings import HolderPath
+from guardtrain.policy.leaks.states import State
 from guardtrain.sensing import heap, spilled
 from guardtrain.sensing.host import HostSensor
-from tests.log.support import report_json
+from tests.log.support import read_summary, report_json
 from tests.report.tab.support import lines_of, view_of
 from tests.training import MIB, Model, batches, block, curves, fit, make_trainer
 
@@ -78,6 +79,17 @@ def test_a_holder_that_each_epochs_end_empties_is_a_sawtooth(weighed_often):
     fit(model, MemoryGuard(max_growth="16MiB"), steps=300, epoch=100, logger=True)
     kept = lines_of(view_of(RUN), "host stack")["model.kept"]
     assert [kept[step] for step in (99, 109, 199, 249)] == pytest.approx([100, 10, 100, 50], rel=0.1)
+
+
+def test_a_named_holder_is_still_weighed_while_a_later_diagnosis_waits(weighed_often, monkeypatch):
+    def each_step(model, output):
+        model.kept.append(block(1))
+        if model.batches_run == 60:
+            monkeypatch.setattr(guard._session._controller, "states", lambda: {"host": State.DIAGNOSING})
+
+    fit(Model(each_step), guard := MemoryGuard(max_growth="16MiB"), steps=160, logger=True)
+    weighed_at = [weighing.step for weighing in read_summary(RUN).decisive.series.weighings["host"]]
+    assert len([step for step in weighed_at if 60 < step < 159]) >= 4
 
 
 def test_a_list_that_is_emptied_for_good_is_not_drawn_growing_on():
