@@ -1,4 +1,4 @@
-# Compile the model, and step down the ladder if a rung fails to compile or leaks.
+# Compile the model, and fall back to the next backend in the list if one fails to compile or leaks.
 #   python train.py fit --config your.yaml --config compile_with_fallback.yaml
 trainer:
   callbacks+:  # the + adds to your own callbacks
@@ -6,4 +6,4 @@ trainer:
       init_args:
         compile: default  # or reduce-overhead, max-autotune, ...
         fallback: [aot_eager, eager]
-        max_growth: 1GiB  # growth beyond this starts a trial on the next rung
+        max_growth: 1GiB  # after this much growth, try the next backend to see whether the growth stops

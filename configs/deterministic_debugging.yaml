@@ -7,5 +7,5 @@ trainer:
   callbacks+:  # the + adds to your own callbacks
     - class_path: guardtrain.MemoryGuard
       init_args:
-        fallback: []  # a change of rung would change rounding and dropout masks
+        fallback: []  # changing the compile backend would change rounding and dropout masks
         max_growth: 32MiB

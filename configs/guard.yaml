@@ -1,4 +1,4 @@
-# Options for a script that was never edited. Every key may be left out.
+# Options for the guard that GUARDTRAIN adds to an unedited script. Every key may be left out.
 #   GUARDTRAIN=guard.yaml python train.py
 compile: false
 fallback: [aot_eager, eager]

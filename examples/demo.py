@@ -1,4 +1,4 @@
-"""Trains a sequence classifier whose compiled model leaks, and lets the guard cure it.
+"""Trains a sequence classifier whose compiled model leaks, and lets the guard stop the leak.
 
 The leak is a real one: the model is compiled with dynamic=False and a raised recompile limit, and a curriculum keeps
 lengthening its inputs, so each new length leaves another compiled graph behind.

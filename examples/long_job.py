@@ -2,7 +2,7 @@
 
     TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 torchrun --standalone --nproc-per-node 2 --max-restarts 10 examples/long_job.py
 
-Near its limit the guard saves and raises. torchrun starts the job again, and it carries on from the same sample.
+Near the limit, the guard saves a checkpoint and raises. torchrun restarts the job, which resumes at the same sample.
 """
 
 import argparse

@@ -17,7 +17,7 @@ SCRATCH_BYTES = 4 * 2**20
 
 class WithNativeCode(Autoencoder):
     def on_train_batch_end(self, outputs, batch, batch_idx):
-        self.codes.clear()  # which mends the leak of train.py
+        self.codes.clear()  # which fixes the leak of train.py
         ctypes.memset(LIBC.malloc(SCRATCH_BYTES), 1, SCRATCH_BYTES)  # the leak: it is never freed
 
 

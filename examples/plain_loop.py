@@ -1,7 +1,7 @@
-"""`Guard` watches a loop without Lightning, and names the leak among the loop's own variables.
+"""`Guard` monitors a loop without Lightning, and names the leak among the loop's own variables.
 
-After a stop the loop carries on, and ends with the weights of an uninterrupted run. It draws only from torch's
-generator on the CPU, so it saves no other. docs/how-to/plain-loop.md has the rest.
+If the guard stops it, the loop resumes on its next start, and ends with the weights of an uninterrupted run. It uses
+only torch's CPU random generator, so it saves no other. docs/how-to/plain-loop.md shows how to save the others.
 """
 
 import torch

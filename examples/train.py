@@ -2,7 +2,7 @@
 
     guardtrain run --config examples/small_budget.yaml -- python examples/train.py
 
-Near the limit, what it keeps is moved to disk, and it goes on in the same process. It ends with the same weights as
+Near the limit, the guard moves the leaked tensors to disk, and the process continues. It ends with the same weights as
 `python examples/train.py`, which needs 2.5 GiB.
 """
 
