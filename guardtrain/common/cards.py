@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 Rows = list[tuple[str, str | None]]
 
+_ORDINALS = ("first", "second", "third")
+
 
 @dataclass(frozen=True)
 class Card:
@@ -34,6 +36,14 @@ def format_count(count: int, noun: str) -> str:
     """Write a count with its noun, in the plural where that is due."""
     ending = "" if count == 1 else "s"
     return f"{count:,} {noun}{ending}"
+
+
+def ordinal(number: int) -> str:
+    """Write a place in a row, such as "first" or "12th"."""
+    if number <= len(_ORDINALS):
+        return _ORDINALS[number - 1]
+    ending = "th" if number % 100 in (11, 12, 13) else {1: "st", 2: "nd", 3: "rd"}.get(number % 10, "th")
+    return f"{number}{ending}"
 
 
 def format_duration(seconds: float) -> str:

@@ -12,6 +12,7 @@ from guardtrain.diagnosis.census.unreached import ContainerLengths
 from guardtrain.diagnosis.census.walk import Census
 from guardtrain.diagnosis.compile_meter import CompileMeter
 from guardtrain.diagnosis.program import Program
+from guardtrain.diagnosis.wrapped_calls import WrappedCalls
 from guardtrain.policy.actions import Diagnose
 from guardtrain.policy.findings import Finding
 from guardtrain.sensing.resources.spec import Level, ResourceSpec
@@ -117,6 +118,7 @@ class DiagnosisContext:
         parts: The compiled parts, if some of them may step down alone.
         has_cuda_graphs: Whether the compiled code runs as CUDA graphs.
         meter: What reads around compilations and compiled calls, if anything is compiled.
+        wrapped_calls: What the wrappers call that dynamo has compiled during the diagnosis.
         earlier_in_workers: What an earlier diagnosis has named in the DataLoader workers.
         findings: What the probes have found so far.
         shapes: The hashes of the batch shapes that were seen during the diagnosis.
@@ -139,6 +141,7 @@ class DiagnosisContext:
     parts: Parts | None = None
     has_cuda_graphs: bool = False
     meter: CompileMeter | None = None
+    wrapped_calls: WrappedCalls = field(default_factory=WrappedCalls)
     earlier_in_workers: Finding | None = None
     findings: list[Finding] = field(default_factory=list)
     shapes: set[int] = field(default_factory=set)

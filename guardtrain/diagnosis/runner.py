@@ -7,6 +7,7 @@ diagnosis is complete. A probe that has to see some steps is a generator, and wa
 import contextlib
 from collections.abc import Callable, Generator
 
+from guardtrain import torch_internals as internals
 from guardtrain.diagnosis.compile_meter import CompileMeter
 from guardtrain.diagnosis.context import DiagnosisContext, Steps
 from guardtrain.diagnosis.probes import (
@@ -91,6 +92,7 @@ def _diagnose_compiled(context: DiagnosisContext, meter: CompileMeter) -> Genera
     with contextlib.ExitStack() as meanwhile:
         meanwhile.callback(meter.close)
         meter.start()
+        meanwhile.enter_context(internals.frames_shown_to(context.wrapped_calls.note))
         if context.parts:
             meanwhile.enter_context(context.parts.observed_by(recompiling))
             meanwhile.enter_context(context.parts.observed_by(meter.enter_part))

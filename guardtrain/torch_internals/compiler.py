@@ -100,6 +100,11 @@ def guard_failures() -> dict[int, list[Any]]:
     return {id(code): reasons for code, reasons in list(_utils.guard_failures.items())}
 
 
+def most_recompiled() -> tuple[CodeType | None, list[Any]]:
+    """Return the code of the function that was recompiled most, and why its graphs did not fit."""
+    return max(list(_utils.guard_failures.items()), key=lambda item: len(item[1]), default=(None, []))
+
+
 def make_backend(backend: Any, mode: str | None, options: dict[str, Any] | None, dynamic: bool | None) -> Any:
     """Return the callable that ``torch.compile`` would hand to dynamo."""
     if backend == "inductor":

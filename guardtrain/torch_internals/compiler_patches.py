@@ -3,8 +3,9 @@
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import torch
@@ -46,6 +47,21 @@ def changing_shapes_made_dynamic() -> Iterator[None]:
 
     with Patches() as patches:
         patches.wrap(torch._dynamo.convert_frame, "_compile", compile_dynamically)
+        yield
+
+
+@contextlib.contextmanager
+def frames_shown_to(note: Callable[[CodeType, Mapping[str, Any]], None]) -> Iterator[None]:
+    """Give a function the code and the variables of each frame that dynamo begins to compile within the context."""
+
+    def note_and_compile(usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        match args:
+            case (CodeType() as code, _, Mapping() as variables, *_):
+                note(code, variables)
+        return usual(*args, **kwargs)
+
+    with Patches() as patches:
+        patches.wrap(torch._dynamo.convert_frame, "_compile", note_and_compile)
         yield
 
 

@@ -282,5 +282,6 @@ def test_a_storm_of_recompiles_is_explained_in_plain_words():
     guard = MemoryGuard(**STORM, max_growth="16MiB")
     with torch._dynamo.config.patch(cache_size_limit=256):
         fit(Growing(), guard, steps=100)
-    assert (guard.rung, guard.diagnoses[0].cause, guard.diagnoses[0].holder) == ("eager", "compile", "args[0]")
-    assert "the shape of args[0] keeps changing" in guard.diagnoses[0].advice
+    value = "input in Sequential.forward()"
+    assert (guard.rung, guard.diagnoses[0].cause, guard.diagnoses[0].holder) == ("eager", "compile", value)
+    assert f"the shape of {value} keeps changing" in guard.diagnoses[0].advice

@@ -139,7 +139,7 @@ def test_what_compilations_keep_is_named_before_any_trial():
     guard = MemoryGuard(compile={"backend": keeps_each_graph, "dynamic": False}, fallback=[], max_growth="16MiB")
     fit(Growing(), guard, steps=40)
     (top,) = guard.diagnoses
-    assert (top.cause, "the shape of args[0] keeps changing" in top.advice) == ("compile", True)
+    assert (top.cause, "the shape of input in Sequential.forward() keeps changing" in top.advice) == ("compile", True)
     assert 1 <= top.bytes_per_step / MIB < 2
 
 

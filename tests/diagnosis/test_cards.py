@@ -250,9 +250,35 @@ def test_the_card_says_through_what_small_entries_pin_large_memory(make, through
     assert guard.diagnoses[0].advice.startswith(advice)
 
 
+def keep_in(store, model, output):
+    store.append(block(0.5))
+
+
+def keep_by_keyword(model, output, *, store):
+    store.append(block(0.5))
+
+
+@pytest.mark.parametrize(
+    ("make", "hop", "function"),
+    [
+        (lambda: functools.partial(keep_in, []), "[0]", "keep_in"),
+        (lambda: functools.partial(keep_by_keyword, store=[]), '["store"]', "keep_by_keyword"),
+    ],
+)
+def test_the_card_explains_the_argument_of_a_partial(make, hop, function):
+    text = card(diagnose(make()))
+    assert f"Held by:  model.each_step{hop}\n" in text
+    assert f"Where:    {hop} is the argument store of {function}(), which functools.partial has bound\n" in text
+
+
+def test_the_card_explains_a_closure_on_the_way_to_the_memory():
+    text = card(diagnose(lambda model, _: model.kept.append(closure())))
+    assert "__closure__.weights is the variable weights, which the function model.kept[*] has captured\n" in text
+
+
 def test_plain_entries_have_no_such_row():
     text = card(diagnose(lambda model, _: model.kept.append(block(0.5))))
-    assert "Through" not in text and "in your code: self.kept in Model" in text
+    assert "Through" not in text and "Where" not in text and "in your code: self.kept in Model" in text
 
 
 def test_objects_that_each_refer_to_the_one_before_are_a_chain():

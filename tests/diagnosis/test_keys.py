@@ -13,6 +13,7 @@ from guardtrain.diagnosis.census.holders import find_holders
 from guardtrain.diagnosis.census.keys import key_label
 from guardtrain.diagnosis.probes.recompiles import find_recompiles
 from guardtrain.diagnosis.program import Program
+from guardtrain.diagnosis.wrapped_calls import WrappedCalls
 from guardtrain.sensing.resources import host
 from tests.log.support import report
 from tests.training import MIB, Model, block, diagnose, fit, used_now
@@ -127,4 +128,4 @@ def test_nor_has_the_value_that_forces_recompiles(key, shown):
     compiled = torch.compile(double, backend="eager", dynamic=False)
     for length in range(2, 6):
         compiled({key: torch.ones(length)})
-    assert find_recompiles().value == f"table['{shown}']"
+    assert find_recompiles(WrappedCalls()).value == f"table['{shown}']"

@@ -4,7 +4,7 @@ import math
 
 from guardtrain.common.cards import Rows
 from guardtrain.diagnosis import advice
-from guardtrain.diagnosis.advice import kept, native_calls
+from guardtrain.diagnosis.advice import hops, kept, native_calls
 from guardtrain.events import Diagnosis
 from guardtrain.policy.findings import Finding
 from guardtrain.policy.reports import Account
@@ -46,6 +46,7 @@ def finding_rows(finding: Finding, outlook: str | None = None) -> Rows:
         ("Cause", words.explanation),
         ("Held by", _holder_words(finding)),
         ("Through", kept.through(finding)),
+        ("Where", hops.explain(finding)),
         ("Made at", line.with_text if line else None),
         ("Within", native_calls.within(finding)),
         ("Outlook", outlook),

@@ -77,7 +77,7 @@ def _confirm(context: DiagnosisContext, suspects: list[Suspect]) -> Generator[No
         if held is not None and held.of(resource) < _EMPTIED_SHARE * holder.total.of(resource):
             finding = replace(finding, age=0)
         if finding.may_be_compile and interval.keeps_recompiling:  # it may be a backend's own list of its graphs
-            finding = as_part_of_storm(finding, interval)
+            finding = as_part_of_storm(finding, context)
         _add(context.findings, finding)
 
 

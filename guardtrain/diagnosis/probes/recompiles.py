@@ -7,7 +7,8 @@ from typing import Any
 
 from guardtrain import torch_internals as internals
 from guardtrain.diagnosis.census.keys import without_credentials
-from guardtrain.diagnosis.context import UNTOUCHED_RATIO, DiagnosisContext, Interval
+from guardtrain.diagnosis.context import UNTOUCHED_RATIO, DiagnosisContext
+from guardtrain.diagnosis.wrapped_calls import WrappedCalls
 from guardtrain.policy.findings import Finding, RecompileKind, Recompiles
 
 WHOLE_SHARE = 0.6  # of a growth; if this much is measured in compiled code, the rest is the error of measuring
@@ -30,7 +31,8 @@ def blame_recompiles(context: DiagnosisContext) -> bool:
     interval = context.interval
     if not interval.keeps_recompiling:
         return False
-    storm = Finding("unknown", _touched_rest(context), may_be_compile=True, recompiles=find_recompiles())
+    recompiles = find_recompiles(context.wrapped_calls)
+    storm = Finding("unknown", _touched_rest(context), may_be_compile=True, recompiles=recompiles)
     if interval.compiling_share is None:  # only a trial can tell
         context.findings.append(storm)
         return True
@@ -48,12 +50,14 @@ def _touched_rest(context: DiagnosisContext) -> float:
     return seen if is_untouched else context.rest
 
 
-def as_part_of_storm(holder: Finding, interval: Interval) -> Finding:
+def as_part_of_storm(holder: Finding, context: DiagnosisContext) -> Finding:
     """Return the finding on a holder that may be filled as dynamo compiles."""
+    interval = context.interval
+    recompiles = find_recompiles(context.wrapped_calls)
     in_compilations = (interval.compiling_share or 0.0) * interval.rate
     if in_compilations >= WHOLE_SHARE * holder.rate:
-        return replace(holder.inside_compiled_code(), recompiles=find_recompiles())
-    return holder if holder.needs_proof else replace(holder, recompiles=find_recompiles())
+        return replace(holder.inside_compiled_code(), recompiles=recompiles)
+    return holder if holder.needs_proof else replace(holder, recompiles=recompiles)
 
 
 def add_what_graphs_pin(context: DiagnosisContext) -> None:
@@ -88,9 +92,13 @@ def _measured_storm(context: DiagnosisContext) -> Finding | None:
     return next((finding for finding in context.findings if finding.cause == "compile" and finding.recompiles), None)
 
 
-def find_recompiles() -> Recompiles:
+def find_recompiles(wrapped_calls: WrappedCalls) -> Recompiles:
     """Return the reason for the recompiles of the function that was recompiled most."""
-    return read_guard_failures(max(internals.guard_failures().values(), key=len, default=[]))
+    code, failures = internals.most_recompiled()
+    recompiles = read_guard_failures(failures)
+    if code is None or recompiles.value is None:
+        return recompiles
+    return replace(recompiles, value=wrapped_calls.name(recompiles.value, code))
 
 
 def read_guard_failures(failures: list[Any]) -> Recompiles:

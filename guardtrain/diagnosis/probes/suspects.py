@@ -19,6 +19,7 @@ from guardtrain.diagnosis.probes import holder_findings
 from guardtrain.diagnosis.probes.entrance import entrance_to
 from guardtrain.diagnosis.probes.line_choice import LineChoice
 from guardtrain.diagnosis.probes.owners import with_owners
+from guardtrain.diagnosis.probes.partials import with_bound_argument
 from guardtrain.diagnosis.source.bounds import is_evicted_from
 from guardtrain.diagnosis.source.endless import is_endless
 from guardtrain.diagnosis.source.files import source_line
@@ -53,6 +54,7 @@ class Suspect:
         finding = holder_findings.from_holder(holder, context.resource, steps)
         finding = holder_findings.with_bound(finding, holder, uses, live, context.resource)
         finding = with_owners(finding, holder, uses, live)
+        finding = with_bound_argument(finding, holder, live)
         finding = holder_findings.with_gathering(finding, holder, uses, program.framework)
         finding = holder_findings.with_contents(
             finding, contents_of(holder, census, barred, context.resource), entrance
