@@ -248,7 +248,7 @@ class SaveCoordinator:
 
     def tell_of_signal(self, name: str, saved: ResumePoint) -> None:
         """Record that a signal has come, and what the job can resume from."""
-        card = Card.of(f"{name} has come, after step {self._events.step:,}.", saved.rows)
+        card = Card.of(f"received {name} after step {self._events.step:,}.", saved.rows)
         kind: Kind = "checkpoint" if saved.is_new else "notice"
         self._events.emit(Message(kind, card, checkpoint=saved.path, on_all_ranks=self._ranks.can_agree))
 
@@ -280,7 +280,7 @@ class SaveCoordinator:
             return "this rank may not have all of the weights and the optimizer's state"
         obstacle = self._faults.isolate(Feature.WEIGHTS, writer.obstacle, error)
         if self._faults.is_off(Feature.WEIGHTS):
-            return "the guard cannot tell whose weights these are"
+            return "the guard cannot tell whether the weights are those of a finished step"
         return obstacle
 
     def _save(self, writer: CheckpointWriter, *, alone: bool) -> SaveResult:

@@ -44,7 +44,7 @@ def read_state(stored: object) -> GuardState:
         ValueError: If it cannot be used. The message follows the words "the checkpoint's guard state".
     """
     if not isinstance(stored, dict):
-        raise ValueError(f"is a {type(stored).__name__} and no dict")
+        raise ValueError(f"is a {type(stored).__name__} and not a dict")
     if stored.get("format") != STATE_FORMAT:
         raise ValueError(f"has the unknown format {stored.get('format')!r:.40}")
     job = stored.get("job") or new_name()

@@ -1,4 +1,4 @@
-"""Tell what happened in a run, from its event files, even after a crash or while it runs."""
+"""Summarize the memory use and the leaks of a run, from its event files, even after a crash or while it runs."""
 
 import argparse
 import json
@@ -19,13 +19,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         nargs="?",
         default="lightning_logs",
-        help="a run, or a folder of runs, of which the newest is taken (default: %(default)s)",
+        help="a run's folder, or a folder of runs, where the newest is shown (default: %(default)s)",
     )
-    parser.add_argument("--all", action="store_true", help="every run under PATH, as a table or a JSON list")
+    parser.add_argument("--all", action="store_true", help="show every run under PATH, as a table or a JSON list")
     parser.add_argument("--json", action="store_true", help="print JSON instead of text")
     parser.add_argument("--html", metavar="FILE", help="also write TensorBoard's Memory tab as one file")
-    parser.add_argument("--check", action="store_true", help="exit with 1 if a leak stands, or memory ended the job")
-    parser.epilog = "The exit status is 2 if there is no run to tell of."
+    parser.add_argument("--check", action="store_true", help="exit with 1 if a leak remains or memory ran out")
+    parser.epilog = "The exit status is 2 if no run is found."
 
 
 def run(arguments: argparse.Namespace) -> int:

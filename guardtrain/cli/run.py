@@ -1,4 +1,4 @@
-"""Run a training command with the guard on, and start it again whenever memory has ended it."""
+"""Run a training command with the guard on, and restart it whenever it runs out of memory."""
 
 import argparse
 import os
@@ -12,8 +12,9 @@ from guardtrain.common.sizes import parse_size
 
 _DEFAULT_RESTARTS = 100
 _STATUSES = (
-    "The exit status is 0 if the command and its fits finished. If memory ended it, it is 75 where a later start under "
-    "the same name would get further, and else 70. It is 128 + N if signal N ended it. Any other is the command's own."
+    "Exit status: 0 if the command and its fits finished; 75 if the job ran out of memory, and starting it again under "
+    "the same name would get further; 70 if it would not, or the resume was refused; 128 + N if signal N ended the "
+    "job. Any other status is the command's own."
 )
 
 
@@ -21,16 +22,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
         "%(prog)s [--name NAME] [--host-limit SIZE] [--config FILE] [--dirpath DIR] [--max-restarts N] -- COMMAND"
     )
-    parser.add_argument("--name", help="under which a later run carries the job on (default: a new job)")
-    parser.add_argument("--host-limit", metavar="SIZE", help="such as 8GiB (default: the limit that is detected)")
+    parser.add_argument("--name", help="the job's name; a later run with the same name resumes it (default: a new job)")
     parser.add_argument(
-        "--config", metavar="FILE", help="the guard's options, unless the script has a guard of its own"
+        "--host-limit", metavar="SIZE", help="the RAM that the job may use, such as 8GiB (default: the detected limit)"
     )
-    parser.add_argument("--dirpath", metavar="DIR", help="where the guard keeps its checkpoints, or else its log")
     parser.add_argument(
-        "--max-restarts", metavar="N", type=int, default=_DEFAULT_RESTARTS, help="(default: %(default)s)"
+        "--config", metavar="FILE", help="a YAML file of the guard's options; not used if the script has its own guard"
     )
-    parser.add_argument("words", metavar="COMMAND", nargs=argparse.REMAINDER, help="such as: python train.py")
+    parser.add_argument(
+        "--dirpath",
+        metavar="DIR",
+        help="the folder for the guard's checkpoints, and for its log if no logger takes that",
+    )
+    parser.add_argument(
+        "--max-restarts",
+        metavar="N",
+        type=int,
+        default=_DEFAULT_RESTARTS,
+        help="how often the job may be restarted (default: %(default)s)",
+    )
+    parser.add_argument(
+        "words", metavar="COMMAND", nargs=argparse.REMAINDER, help="the training command, such as: python train.py"
+    )
     parser.epilog = _STATUSES
 
 
@@ -44,7 +57,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.max_restarts < 0:
         raise CommandError(f"--max-restarts {arguments.max_restarts} is negative. Use 0 or more.")
     if sys.platform != "linux":
-        raise CommandError("it needs Linux. Elsewhere, use MemoryGuard(resume='NAME') and a loop of your own.")
+        raise CommandError(
+            "this command needs Linux. Elsewhere, use MemoryGuard(resume='NAME') and restart it yourself."
+        )
     # These need Linux, and the other commands should not wait for them.
     from guardtrain.supervisor import slurm
     from guardtrain.supervisor.process_tree import ProcessTree

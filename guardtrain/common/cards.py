@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 Rows = list[tuple[str, str | None]]
 
+USERS_SETTINGS = "your torch.compile settings"  # the words for the rung whose label is "user"
 _ORDINALS = ("first", "second", "third")
 
 

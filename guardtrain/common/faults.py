@@ -24,8 +24,8 @@ class Feature(str, Enum):
     DEVICE = "reading the device"
     LOOK_AHEAD = "looking ahead in the CUDA allocator"
     CHECKPOINT_SIZE = "estimating a checkpoint's size"
-    GROWTH = "following what grows"  # the limits are still checked
-    LIMITS = "the forecast"
+    GROWTH = "tracking memory growth"  # the limits are still checked
+    LIMITS = "forecasting when the limit is reached"
     DIAGNOSIS = "diagnosis"  # a trial that is under way is given up
     LARGEST_HOLDERS = "listing the largest holders"
     BETWEEN_FITS = "comparing fits"
@@ -35,14 +35,14 @@ class Feature(str, Enum):
     SPILLING = "spilling to disk"
     RANKS = "agreeing with the other ranks"  # each is then watched alone
     SHARING = "passing events between the ranks"
-    LEAVING_RANKS = "leaving the other ranks"
+    LEAVING_RANKS = "disconnecting from the other ranks"
     CHOOSING_CHECKPOINT = "looking for this fit's latest checkpoint"
     POSITION = "keeping the position in the data"
     STATE = "reading the program's state"  # a restart is then refused
     FINISHED_FIT = "saving the finished fit"  # a restart in a later fit is then refused
     RECORD = "keeping the record of an unfinished fit"
-    RECYCLING = "recycling workers"
-    SUPERVISOR = "telling `guardtrain run`"
+    RECYCLING = "replacing the DataLoader workers"
+    SUPERVISOR = "reporting to `guardtrain run`"
     RESUMING = "comparing the ranks' checkpoints"
     RESTART = "preparing the restart"
     WEIGHTS = "checking that the weights are a finished step's"
@@ -55,14 +55,14 @@ class Feature(str, Enum):
     PUBLISHING = "listing diagnoses"
     LOG = "the log"
     CLOSING_LOG = "closing the log"
-    CONTENTS = "weighing what the memory consists of"
+    CONTENTS = "measuring what the memory is made of"
     RANK_LEVELS = "logging each rank's curve"
     USERS_LOGGER = "logging to your logger"
     EVENTS_TO_USERS_LOGGER = "passing events to your logger"
     LOGGER_RUN = "keeping your logger in one run"
     CONSOLE = "the console"
     ON_EVENT = "on_event"
-    SPAWN_RESULTS = "telling the parent process"
+    SPAWN_RESULTS = "reporting to the parent process"
 
 
 def is_strict() -> bool:

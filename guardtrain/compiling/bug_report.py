@@ -6,7 +6,7 @@ import torch
 
 from guardtrain import __version__
 from guardtrain import torch_internals as internals
-from guardtrain.common.cards import Card
+from guardtrain.common.cards import USERS_SETTINGS, Card
 from guardtrain.common.text import terminal_text
 from guardtrain.compiling.ladder import Ladder
 from guardtrain.compiling.rungs import Rung, triton_version
@@ -28,10 +28,10 @@ def bug_report(
         f"torch.compile: {spec.describe(account.reading)} grows by {spec.format(account.finding.rate)} a step",
         [
             ("Finding", explanation),
-            ("Rung", _describe_settings(ladder.rung_at(cure.leaky.placement))),
-            ("Part", _describe_classes(model, cured_parts or list(ladder.parts.names) or [""])),
+            ("Backend", _describe_settings(ladder.rung_at(cure.leaky.placement))),
+            ("Module", _describe_classes(model, cured_parts or list(ladder.parts.names) or [""])),
             ("Growth", "\n".join(_describe_growth(account.resource, figures) for figures in report.figures)),
-            ("Method", "one training run, moved from rung to rung between steps, with its weights and data"),
+            ("Method", "one training run, whose backend was changed between steps, on the same weights and data"),
             ("Versions", _describe_versions()),
             ("System", f"{platform.system()} {platform.machine()}, {' '.join(platform.libc_ver())}".rstrip(", ")),
             ("Device", _describe_device(device)),
@@ -42,7 +42,7 @@ def bug_report(
 
 def _describe_settings(rung: Rung) -> str:
     settings = [f"{key}={value!r}" for key, value in rung.settings.items()]
-    return ", ".join([rung.label, *settings])
+    return ", ".join([USERS_SETTINGS if rung.is_users else rung.label, *settings])
 
 
 def _describe_classes(model: torch.nn.Module, parts: list[str]) -> str:

@@ -11,8 +11,8 @@ from guardtrain.sensing.resources import BY_NAME
 _LONGEST_ERROR = 300  # in characters, of the compiler's error on a card
 _RESTORED_SINCE = {
     "cleared": "{resource} grows on {rung} too, so compilation is not the cause",
-    "no_rung_left": "{resource} grows on {rung} too, and no lower rung is left",
-    "fault": "the guard can try no more rungs",
+    "no_rung_left": "{resource} grows on {rung} too, and the fallback list has no further backend",
+    "fault": "the guard cannot try another backend",
 }
 
 
@@ -24,16 +24,16 @@ def trying_rung(report: reports.TryingRung, why_it_recompiles: str | None) -> Me
         seen = f"has grown {BY_NAME[account.resource].format(account.grown)} on {rung}"
     else:
         seen = f"grows on {rung} too"
-    text = f"{_title(account)} {seen}. The job tries {describe_rungs(report.lower_rung)}, and measures again."
+    text = f"{_title(account)} {seen}. The job tries {describe_rungs(report.lower_rung)}, to see if the growth stops."
     if why_it_recompiles is not None:
-        text += f" It keeps recompiling: {why_it_recompiles}."
+        text += f" The model keeps recompiling: {why_it_recompiles}."
     return Message("fallback", Card(text))
 
 
 def trying_fewer_parts(report: reports.TryingFewerParts) -> Message:
     """Tell that some parts step up again, to see which of them need the lower rung."""
     seen = f"{_title(report.account)} does not grow on {describe_rungs(report.sound_rung)}"
-    text = f"{seen}. To see which parts need that, the job tries {describe_rungs(report.rung)} alone."
+    text = f"{seen}. To see which submodules need that, the job tries only {describe_rungs(report.rung)}."
     return Message("restore", Card(text), level=logging.INFO)
 
 
@@ -64,7 +64,7 @@ def nothing_compiled(rung: str) -> Message:
 
 def no_room_for_eager() -> Message:
     """Tell that the last rung is out of reach."""
-    return notice("the device has no room for eager, so the guard will not fall back to it.")
+    return notice("the device has too little free memory to run in eager, so the guard will not fall back to eager.")
 
 
 def outlook_after_cure(report: reports.CuredByRung) -> str:

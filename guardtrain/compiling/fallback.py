@@ -14,7 +14,7 @@ from guardtrain.common.message import Message, notice
 from guardtrain.compiling.ladder import Ladder, UnusedLadder
 from guardtrain.compiling.rungs import EAGER, Rung, fingerprint
 from guardtrain.compiling.step_times import StepTimes
-from guardtrain.compiling.words import describe_rungs
+from guardtrain.compiling.words import describe_label, describe_rungs
 from guardtrain.policy import thresholds
 from guardtrain.policy.actions import SetRung
 from guardtrain.policy.arrangement import TOP, Arrangement, named_rungs, on_rung
@@ -127,8 +127,8 @@ class Fallback:
         if not self.ladder.begin_batch() and not self._has_told_of_gradients:
             self._has_told_of_gradients = True
             text = (
-                "there is no room on the device to copy gradients out of the CUDA graphs. If backward fails on an "
-                "overwritten output, use a rung without them, such as 'default' or 'max-autotune-no-cudagraphs'."
+                "the device has too little free memory to copy gradients out of the CUDA graphs. If backward fails on "
+                "an overwritten output, use a mode without them, such as 'default' or 'max-autotune-no-cudagraphs'."
             )
             self._emit(notice(text))
 
@@ -189,7 +189,8 @@ class Fallback:
         rungs = self._options.rungs
         changed = [name for name, value in fingerprint(rungs).items() if compile_state.get(name) != value]
         if changed:
-            text = f"the checkpoint's verdict on compilation is dropped, since {' and '.join(changed)} changed."
+            what = " and ".join("the fallback list" if name == "ladder" else name for name in changed)
+            text = f"the fallback that the checkpoint records is not applied, since {what} changed."
         else:
             self.wanted = stored
             self.settled = stored
@@ -221,8 +222,8 @@ class Fallback:
             ladder.install(before)
             self._is_stuck = True
             text = (
-                "the pools of the CUDA graphs could not be freed, and no other rung fits beside them. "
-                f"The job stays on {ladder.rung.label!r}."
+                "the memory pools of the CUDA graphs could not be freed, and no other backend fits beside them. "
+                f"The job stays on {describe_label(ladder.rung.label)}."
             )
             self._emit(notice(text))
 

@@ -105,7 +105,7 @@ def parse_rung(value: object, option: str = "compile") -> Rung:
     if callable(value):
         return _from_keywords({"backend": value}, given)
     if not isinstance(value, str) or not value.strip():
-        raise ValueError(f"{given} is not a rung. {_choices()}")
+        raise ValueError(f"{given} is not a compile setting. {_choices()}")
     name, _, mode = map(str.strip, value.partition(":"))
     if mode:
         return _from_keywords({"backend": name, "mode": mode}, given)
@@ -138,7 +138,7 @@ def build_ladder(compile: object, fallback: object) -> list[Rung]:
         if rung in ladder:
             continue
         if EAGER in ladder:
-            raise ValueError(f"fallback={fallback!r} has {rung.label!r} below 'eager'. Put 'eager' last.")
+            raise ValueError(f"fallback={fallback!r} has {rung.label!r} after 'eager'. Put 'eager' last.")
         ladder.append(rung)
     return ladder
 
@@ -158,7 +158,7 @@ def triton_version() -> str | None:
 
 def _parse_fallback(fallback: object) -> list[Rung]:
     if isinstance(fallback, bool):
-        raise ValueError(f"fallback={fallback!r} is not a rung. Use None for the usual ladder, or [] for none.")
+        raise ValueError(f"fallback={fallback!r} is not a compile setting. Use None for the default, or [] for none.")
     if isinstance(fallback, Sequence) and not isinstance(fallback, str):
         return [parse_rung(value, "fallback") for value in fallback]
     return [parse_rung(fallback, "fallback")]

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from guardtrain.common.cards import USERS_SETTINGS
+from guardtrain.compiling.rungs import USER
 from guardtrain.policy.arrangement import NamedRung
 from guardtrain.policy.observations import StepTime
 
@@ -19,6 +21,11 @@ def describe_rungs(rungs: Iterable[NamedRung]) -> str:
     return " and ".join(map(_describe_rung, rungs))
 
 
+def describe_label(label: str) -> str:
+    """Return a rung's label as the user would pass it, or words for the one label that nobody can pass."""
+    return USERS_SETTINGS if label == USER.label else repr(label)
+
+
 def describe_parts(names: Iterable[str]) -> str:
     """Name the first few parts by their paths, and count the rest."""
     paths = [f"model.{name or 'forward'}" for name in names]
@@ -29,7 +36,7 @@ def describe_parts(names: Iterable[str]) -> str:
 
 
 def _describe_rung(rung: NamedRung) -> str:
-    text = repr(rung.label)
+    text = describe_label(rung.label)
     if rung.placement.is_dynamic:
         text += " with dynamic shapes"
     if rung.placement.lacks_cuda_graphs:

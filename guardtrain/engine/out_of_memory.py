@@ -80,9 +80,9 @@ def _culprit(action: ExplainOutOfMemory) -> tuple[str, Rows]:
         blame = f"fragmentation. {format_size(need.failure.unallocated)} is free, but in pieces that are too small"
         return blame, [*(row for row in rows if row[0] != "Fix"), ("Fix", SEGMENTS_ADVICE)]
     if need is not None and (need.fixed >= need.limit or need.failure.is_in_update):
-        blame = f"the model is too large for it. With its optimizer, it needs {format_size(need.fixed)}"
+        blame = f"the model is too large for this memory. With its optimizer, it needs {format_size(need.fixed)}"
         return blame, [("Fix", "shard the model, or use lower precision or an optimizer with less state")]
-    return "one oversized batch or allocation asked for more than there was", [("Fix", _advise_batch_size(need))]
+    return "one oversized batch or allocation asked for more than was free", [("Fix", _advise_batch_size(need))]
 
 
 def _advise_batch_size(need: StepNeed | None) -> str:
@@ -103,7 +103,7 @@ def _rest_of_peak(need: StepNeed, *, named: float) -> dict[str, float]:
     return {
         "activations": made_in_step,
         "other tensors": max(0.0, allocated - named - made_in_step),
-        "the context, libraries and CUDA graphs": need.outside,
+        "the CUDA context, libraries and CUDA graphs": need.outside,
     }
 
 

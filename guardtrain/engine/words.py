@@ -27,7 +27,7 @@ _WITHDRAWN_SINCE = {
     "levelled_off": "{resource} has levelled off",
     "epoch_ended": "the growth ended with its epoch",
     "curve_is_flat": "the memory has been given back",
-    "corrected": "a closer look explains this growth differently",
+    "corrected": "a later diagnosis explains this growth differently",
 }
 
 
@@ -70,11 +70,13 @@ def _describe_limit_ahead(reason: StopReason, rate: float) -> str:
     if reason.save_bytes:
         sentences.append(f"A checkpoint needs {format_size(reason.save_bytes)}.")
     if reason.unusable > spec.rules.least_growth:
-        sentences.append(f"{spec.format(reason.unusable)} of the rest is in pieces that the allocator cannot use.")
+        sentences.append(
+            f"{spec.format(reason.unusable)} of the free memory is in pieces that the allocator cannot use."
+        )
     if reason.leap:
-        sentences.append(f"A jump of {spec.format(reason.leap)} is due.")
+        sentences.append(f"A jump of {spec.format(reason.leap)} is expected, as seen earlier.")
     if reason.is_in_validation and reading.is_enforced:
-        sentences.append("A resume validates again, and needs as much room for it.")
+        sentences.append("A resume repeats this validation, and needs as much memory for it.")
     return " ".join(sentences)
 
 
@@ -93,14 +95,15 @@ def render(report: reports.Report, now: Observation) -> Message:
         case reports.TooBig():
             return _too_big_message(report)
         case reports.Withdrawn(account, reason):
-            where = f" in {account.finding.holder}" if account.finding.holder else ""
-            text = f"{_WITHDRAWN_SINCE[reason].format(resource=_title(account))}, so the leak{where} is withdrawn."
+            where = f" about {account.finding.holder}" if account.finding.holder else ""
+            since = _WITHDRAWN_SINCE[reason].format(resource=_title(account))
+            text = f"{since}, so the guard takes back its leak warning{where}."
             return Message("notice", Card(text), diagnosis_of(account), level=logging.INFO, verdict="withdrawn")
         case reports.KeptInCheck(release, None):
-            text = f"{release} gives back what still builds up. The guard repeats it for as long as that works."
+            text = f"{release} frees what still builds up. The guard calls it again for as long as that works."
             return Message("release", Card(text), level=logging.INFO)
         case reports.KeptInCheck(release, Account() as account):
-            outlook = f"{release} gives it back. The guard repeats it for as long as that works"
+            outlook = f"{release} frees this memory. The guard calls it again for as long as that works"
             level = logging.DEBUG if advice.describe(account.finding).is_routine else logging.INFO
             return _growth_message("release", account, "was growing", outlook, level)
         case reports.WorkersRecycled():
@@ -110,7 +113,7 @@ def render(report: reports.Report, now: Observation) -> Message:
         case reports.CannotSpill():
             return spill_cards.cannot_spill(report)
         case reports.ReleaseLapsed(release):
-            return notice(f"{release} no longer gives memory back, so the guard stops calling it.")
+            return notice(f"{release} no longer frees memory, so the guard stops calling it.")
         case reports.Fragmented(account, retries):
             cause = advice.describe(account.finding)
             card = Card.of(
@@ -149,7 +152,7 @@ def _rung_message(report: reports.Report) -> Message:
 def _too_big_message(report: reports.TooBig) -> Message:
     account = report.account
     spec = BY_NAME[account.resource]
-    room = f"{spec.describe_limit(account.reading)} leaves them {spec.format(report.room)}"
+    room = f"{spec.describe_limit(account.reading)} leaves only {spec.format(report.room)}"
     held = spec.format(report.held)
     rate = spec.format(account.finding.rate)
     if report.needs is None or report.steps_to_end is None:
@@ -165,9 +168,9 @@ def _too_big_message(report: reports.TooBig) -> Message:
 
 def _recycling_message(report: reports.WorkersRecycled) -> Message:
     limit = BY_NAME[HOST].describe_limit(report.reading)
-    headline = f"replaced the DataLoader workers near {limit}, which gave back {format_size(report.given_back)}."
-    streams = "carry on" if report.keeps_streams else "start anew"
-    data = f"goes on from the same sample. The workers' random streams {streams}"
+    headline = f"replaced the DataLoader workers near {limit}, which freed {format_size(report.given_back)}."
+    streams = "continue" if report.keeps_streams else "start over"
+    data = f"continues from the same sample. The workers' random streams {streams}"
     card = Card.of(headline, [("Data", data), ("Outlook", "they are replaced again whenever that is needed")])
     level = logging.WARNING if report.is_first else logging.DEBUG
     return Message("release", card, diagnosis_of(report.account), level=level)

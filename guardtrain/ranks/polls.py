@@ -37,8 +37,8 @@ Pauses = Generator[float, None, T]  # yields the seconds to sleep before each ne
 Combine = Callable[[list[Any]], Any]
 
 LEFT = "a rank has ended its run"  # the one end of agreement that needs no notice
-_MISSED_REQUEST = "a rank did not come to the step at which all were to meet, as happens with uneven inputs"
-_NO_HEARTBEAT = "a rank gave no sign of life while the others waited for it"
+_MISSED_REQUEST = "a rank did not reach the step at which all ranks were to act, as happens with uneven inputs"
+_NO_HEARTBEAT = "a rank stopped responding while the others waited for it"
 
 PATIENCE_SECONDS = 5.0  # how long the ranks wait for one that sends no heartbeat
 _POLL_SECONDS = 1.0  # the time between polls, far from any limit

@@ -251,7 +251,7 @@ class DistributedRanks(Ranks):
         except AgreementEnded as reason:
             self._end_agreement(str(reason))
             if self._why_ended != LEFT:
-                text = f"the ranks cannot agree, since {reason}. Each is now watched alone, and stops alone at a limit."
+                text = f"the ranks cannot agree, since {reason}. Each is now guarded alone, and stops alone at a limit."
                 self._events.emit(notice(text))
             raise
         except Exception as error:

@@ -119,12 +119,12 @@ def _nothing_found(summary: RunSummary) -> Headline:
     if "leak" in kinds:
         return Headline("No leak remains: memory grew, and then stopped growing", "fine")
     if "spill" in kinds:
-        return Headline("No leak was found, but what the job keeps did not fit, and was spilled to disk", "doubtful")
+        return Headline("No leak was found, but the job's data did not fit in RAM, and was spilled to disk", "doubtful")
     if "release" in kinds:
-        return Headline("No leak was found: memory grew, and the guard gave it back", "fine")
+        return Headline("No leak was found: memory grew, and the guard freed it", "fine")
     steps = sum(stage.last_step - stage.first_step for stage in summary.stages)
     if decisive.ended != "finished" and steps < _FEWEST_STEPS:
-        return Headline("The log has too few steps to judge memory by", "doubtful")
+        return Headline("The log has too few steps to tell whether memory leaks", "doubtful")
     return Headline("No leak has been found so far" if decisive.alive else "No leak was found", "fine")
 
 

@@ -76,7 +76,7 @@ def _describe_levels(summary: RunSummary, device: str) -> str:
         text += f"; the limit is {_size(limit)}"
         scope = summary.main_stages[-1].series.host_scope
         if scope and device == "host":
-            text += f", which is what others leave of {scope}"
+            text += f", which is what other processes leave of {scope}"
     worst = summary.peak(worst_rank_tag(device)).value
     if worst > peak.value + 1:  # that curve is rounded up
         text += f"; the worst rank reached {_size(worst)}"

@@ -36,11 +36,11 @@ def name_in_use(name: str, folder: str) -> str:
 
 
 def folder_unusable(name: str, folder: str, error: OSError) -> str:
-    return f"the job {name!r} cannot use its folder {folder} ({error}). Mend that, or give it another dirpath."
+    return f"the job {name!r} cannot use its folder {folder} ({error}). Fix that, or use another dirpath."
 
 
 def name_lost(name: str, folder: str) -> str:
-    return f"another job has taken the name {name!r} in {folder}, while this one gave no sign of life."
+    return f"another job has taken the name {name!r} in {folder}, while this job was not responding."
 
 
 def edited_source(paths: Iterable[str]) -> str:
@@ -51,8 +51,8 @@ def edited_source(paths: Iterable[str]) -> str:
 
 def other_settings(changed: Iterable[ChangedValue]) -> str:
     return (
-        f"the restarted fit differs in {in_words(changed)}, so it would carry on from another experiment's weights. "
-        "If the script draws that by chance, give it a seed."
+        f"the restarted fit differs in {in_words(changed)}, so it would resume from another experiment's weights. "
+        "If that value is random, seed the script."
     )
 
 
@@ -66,8 +66,8 @@ def ranks_differ(difference: str) -> str:
 def unsupported_version(flaw: str) -> str:
     """Word the refusal of any resume, for a flaw that `missing_names` has given."""
     return (
-        f"the fit cannot carry on exactly, since {flaw} The checkpoint is kept. Try a newer guardtrain. To go on all "
-        "the same, pass the checkpoint as ckpt_path to a fit that has no `resume` and is not under `guardtrain run`."
+        f"the fit cannot resume exactly, since {flaw} The checkpoint is kept. Try a newer guardtrain. To continue "
+        "anyway, pass the checkpoint as ckpt_path to a fit that has no `resume` and is not under `guardtrain run`."
     )
 
 
@@ -75,8 +75,8 @@ def inexact(flaw: str, path: str | None = None) -> str:
     """Word the refusal of a checkpoint that has a flaw."""
     source = f" from {path}" if path else ""
     return (
-        f"the fit cannot carry on exactly{source}, since {flaw} The checkpoint is kept. To start anew, give the job "
-        "another name. To go on all the same, pass the checkpoint as ckpt_path too."
+        f"the fit cannot resume exactly{source}, since {flaw} The checkpoint is kept. To start over, give the job "
+        "another name. To continue inexactly, use another name and pass the checkpoint as ckpt_path."
     )
 
 
@@ -86,13 +86,13 @@ def inexact(flaw: str, path: str | None = None) -> str:
 def built_differently(paths: Iterable[str]) -> str:
     listed = in_words(map(ChangedValue, dict.fromkeys(paths)))
     return inexact(
-        f"this start has built {listed} differently. If the script draws that by chance, give it a seed. "
-        "If it reads that from a file, keep the file as it was."
+        f"the script has built {listed} differently this time. If that value is random, seed the script. "
+        "If it comes from a file, keep the file as it was."
     )
 
 
 def other_world_size(before: int, now: int) -> str:
-    return inexact(f"it is from a world size of {before}, not {now}.")
+    return inexact(f"the checkpoint is from a world size of {before}, not {now}.")
 
 
 def damaged_file(path: str) -> str:
@@ -100,22 +100,22 @@ def damaged_file(path: str) -> str:
 
 
 def best_model_gone(path: str) -> str:
-    return inexact(f"its best model, {path}, has gone. Do not clear or move that folder.")
+    return inexact(f"its best model, {path}, is missing. Do not clear or move that folder.")
 
 
 def uses_what_was_left_behind(error: BaseException) -> str:
-    return inexact(f"it uses something that the restart left behind: {error}.")
+    return inexact(f"it uses something that was not restored: {error}.")
 
 
 # Flaws
 
-STATE_MISSING = "its state is missing, as it is if the fit had no `resume`, or was killed while it saved."
-STATE_DAMAGED = "the state that belongs to it is damaged."
-STATE_DAMAGED_OR_LATER = "the state that belongs to it is damaged, or is of a later release."
+STATE_MISSING = "the checkpoint's state file is missing, as happens if the fit had no `resume`, or was killed mid-save."
+STATE_DAMAGED = "the checkpoint's state file is damaged."
+STATE_DAMAGED_OR_LATER = "the checkpoint's state file is damaged, or is from a newer guardtrain."
 STATE_UNREADABLE = "the guard could not read the program's state."
-SHARDED_BEFORE_A_STEP = "it was saved before a step, and its weights are sharded."
-LOADER_MOVED_IN_STEP = "it was saved in mid-step, when the loader had moved past that step's batches."
-LOGGED_IN_STEP = "it was saved in mid-step, when self.log may have counted that step already."
+SHARDED_BEFORE_A_STEP = "the checkpoint was saved before a step, and its weights are sharded."
+LOADER_MOVED_IN_STEP = "the checkpoint was saved in mid-step, when the loader had moved past that step's batches."
+LOGGED_IN_STEP = "the checkpoint was saved in mid-step, when self.log may have counted that step already."
 SOME_LOADERS_STATEFUL = "only some of its loaders have a state_dict, and one has no length. Give each of them one."
 
 
@@ -128,15 +128,15 @@ def missing_names(names: Iterable[str]) -> str:
 
 
 def changed_in_step(path: str) -> str:
-    return f"it was saved in mid-step, when that step may have changed {path} already."
+    return f"the checkpoint was saved in mid-step, when that step may have changed {path} already."
 
 
 def changed_in_validation(path: str) -> str:
-    return f"it was saved in a validation run, which had changed {path} already."
+    return f"the checkpoint was saved in a validation run, which had changed {path} already."
 
 
 def not_replayable(obstacle: str) -> str:
-    return f"{obstacle}, so its data cannot be taken back to the middle of an epoch."
+    return f"{obstacle}, so the data cannot be resumed in the middle of an epoch."
 
 
 def save_failed(error: Exception) -> str:
@@ -146,9 +146,9 @@ def save_failed(error: Exception) -> str:
 # Obstacles to a replay of the data
 
 FETCHES_ITS_OWN_BATCHES = "training_step fetches its own batches"
-LOADER_NOT_FOLLOWED = "the guard did not see the DataLoader begin"
+LOADER_NOT_FOLLOWED = "the guard did not see the DataLoader start its epoch"
 LOADER_OUT_OF_ORDER = "the DataLoader has in_order=False"
-POSITION_NOT_STORED = "the checkpoint does not have the loader's position"
+POSITION_NOT_STORED = "the checkpoint lacks the loader's place in the data"
 
 
 # Problems with the data
@@ -181,19 +181,21 @@ DATA_RESTARTS = ". For the rest of this epoch, the data starts again from its fi
 EPOCH_RESTARTS = ", so this epoch starts again. No sample is lost, but some come twice."
 NO_GENERATORS = ", so the random generators are not restored."
 _GIVE_IT_A_STATE = (
-    "Mend the stream. Or give the loader a state_dict and a load_state_dict, as torchdata's StatefulDataLoader has"
+    "Fix the stream. Or give the loader a state_dict and a load_state_dict, as torchdata's StatefulDataLoader has"
 )
 _SEED_ITS_ORDER = "Draw its order from a seeded generator of its own, or give the loader a state_dict"
 
 LOADER_CHANGED = DataProblem("the dataset's length or the loader has changed since the checkpoint", EPOCH_RESTARTS)
-DATA_ENDS_EARLY = DataProblem("the data does not reach the checkpoint's position", DATA_RESTARTS, _GIVE_IT_A_STATE)
+DATA_ENDS_EARLY = DataProblem(
+    "the data ends before the place that the checkpoint had reached", DATA_RESTARTS, _GIVE_IT_A_STATE
+)
 STREAM_LEAKS = DataProblem(
-    "the stream takes more memory the further it is read. Reading up to the saved position would not fit",
+    "the stream takes more memory the further it is read. Reading up to the checkpoint's batch would not fit",
     DATA_RESTARTS,
     _GIVE_IT_A_STATE,
 )
 DATA_DIFFERS = DataProblem(
-    "the data comes differently than before the resume",
+    "the loader yields other batches than before the resume",
     f". The rest of this epoch may repeat some samples and miss others. {_SEED_ITS_ORDER}.",
     _SEED_ITS_ORDER,
 )
@@ -201,7 +203,9 @@ SPLIT_DIFFERS = DataProblem(
     "the dataset is split differently than before the resume",
     ". Validation samples may have been trained on. Seed the script before it splits its data.",
 )
-SAVED_IN_STEP = DataProblem("that save was in mid-step", ". The step is run again, with other random numbers.")
+SAVED_IN_STEP = DataProblem(
+    "the checkpoint was saved in mid-step", ". The step is run again, with other random numbers."
+)
 ENDLESS_EPOCH = f"{STREAM_LEAKS.what}, so this epoch would never end. {_GIVE_IT_A_STATE}."
 
 
@@ -210,4 +214,6 @@ def world_size_changed(before: int, now: int, outcome: str) -> DataProblem:
 
 
 def rank_took_no_part(rank: int) -> DataProblem:
-    return DataProblem(f"rank {rank} took no part in that save", ", so its random generators are not restored.")
+    return DataProblem(
+        f"rank {rank} did not take part in saving the checkpoint", ", so its random generators are not restored."
+    )

@@ -11,21 +11,21 @@ from guardtrain.resume.records import FitRecord
 
 
 def other_start(record: FitRecord, folder: str, differences: list[ChangedValue]) -> str:
-    reason = f"differs in {in_words(differences)}" if differences else "is of another job"
+    reason = f"differs in {in_words(differences)}" if differences else "belongs to another job"
     return (
-        f"an interrupted fit in {folder} {reason}, so this one starts anew. "
-        f"To carry that one on all the same, use resume={record.job!r}."
+        f"an interrupted fit in {folder} {reason}, so this fit starts from scratch. "
+        f"To resume the interrupted fit anyway, use resume={record.job!r}."
     )
 
 
 def starts_anew(name: str, folder: str) -> str:
-    return f"the job {name!r} has no checkpoint of its first fit in {folder}, so that starts from its beginning."
+    return f"the job {name!r} has no checkpoint of its first fit in {folder}, so it starts from scratch."
 
 
 def left_alone(record: FitRecord, folder: str) -> str:
     return (
-        f"an interrupted job in {folder} is left alone, and this one starts anew. "
-        f"To carry that one on, use: guardtrain run --name {shlex.quote(record.job)} -- COMMAND"
+        f"an interrupted job in {folder} is left alone, and this job starts from scratch. "
+        f"To resume the interrupted job, use: guardtrain run --name {shlex.quote(record.job)} -- COMMAND"
     )
 
 
@@ -35,11 +35,11 @@ def not_this_jobs(path: str) -> str:
 
 def not_loadable(path: str, record: FitRecord, changed: list[ChangedValue]) -> str:
     since = f" Changed since: {in_words(changed)}." if changed else ""
-    return f"the job {record.job!r} cannot load its checkpoint {path}.{since} To start anew, use another name."
+    return f"the job {record.job!r} cannot load its checkpoint {path}.{since} To start over, use another name."
 
 
 def goes_back(path: str, flaw: str) -> str:
-    return f"{path} is passed over, since {flaw} An earlier checkpoint is used."
+    return f"{path} is skipped, since {flaw} An earlier checkpoint is used."
 
 
 def resumed(
@@ -68,10 +68,10 @@ def resumed(
         ("Dropped", in_words(map(ChangedValue, dict.fromkeys(dropped)))),
     ]
     if overruled:
-        rows.append(("Not used", f"the checkpoint brings back the earlier {in_words(overruled)}"))
+        rows.append(("Not used", f"the checkpoint restores the earlier {in_words(overruled)}"))
     if not has_position:
-        rows.append(("Data", "that checkpoint does not have the loader's position, so the data may start again"))
-    headline = f"carrying on this job's interrupted fit, at step {step:,}."
+        rows.append(("Data", "the checkpoint lacks the loader's place in the data, so the epoch may start again"))
+    headline = f"resuming this job's interrupted fit at step {step:,}."
     if had_finished:
         headline = f"this fit had finished at step {step:,}, so it is restored, and is not trained again."
     level = logging.WARNING if overruled else logging.INFO
@@ -87,5 +87,7 @@ def not_restored(path: str) -> str:
 
 
 def passed_over(paths: Iterable[str], *, has_earlier: bool) -> str:
-    outcome = "The one before is used" if has_earlier else "There is none before, so the fit starts anew"
-    return f"{', '.join(paths)} is damaged, or is no longer as this job wrote it. {outcome}."
+    outcome = (
+        "An earlier checkpoint is used" if has_earlier else "There is no earlier one, so the fit starts from scratch"
+    )
+    return f"{', '.join(paths)} is damaged, or has changed since this job wrote it. {outcome}."

@@ -11,7 +11,7 @@ from guardtrain.policy.reports import CannotSpill, MovedToDisk
 from guardtrain.sensing.resources import host
 
 _AFTERWARDS = (
-    "they can be used as before. But a write brings them back into memory, and torch.cat needs room for them all"
+    "the moved data works as before. But writing to it brings it back into RAM, and torch.cat needs RAM for all of it"
 )
 
 
@@ -22,8 +22,8 @@ def moved_to_disk(report: MovedToDisk, seconds_a_step: float | None) -> Message:
     headline = f"moved {total} to disk, to stay under {host.SPEC.describe_limit(report.reading)}. The job goes on."
     rows = [
         ("Moved", ", ".join(f"{path.short} {format_size(size)}" for path, size in outcome.moved)),
-        ("To", f"{outcome.folder}, in files with no name. They go when the objects are freed, or the process ends"),
-        ("Cost", f"{outcome.seconds:.2f} s. It is done again whenever memory runs short"),
+        ("To", f"{outcome.folder}, in unnamed files that vanish when the data is freed or the process ends"),
+        ("Cost", f"{outcome.seconds:.2f} s. The guard does this again whenever memory runs short"),
         ("Disk", _describe_disk(report, seconds_a_step)),
         ("Note", _AFTERWARDS),
     ]
@@ -39,9 +39,9 @@ def cannot_spill(report: CannotSpill) -> Message:
     if outcome.failure:
         return notice(f"nothing more can be moved to disk: {outcome.failure}. Nothing is lost.")
     holders = ", ".join(path.short for path in outcome.searched)
-    causes = ["they are shared, pinned or borrowed, or in use by a thread or by native code"]
+    causes = ["their memory is shared, pinned or another library's, or a thread or native code is using it"]
     if outcome.address_line:
-        causes.append(f"small ones would get new addresses, and {outcome.address_line} takes addresses")
+        causes.append(f"moving small ones would change their addresses, which {outcome.address_line} reads")
     rows = [
         ("Held by", holders),
         ("Cause", ". Or ".join(causes)),

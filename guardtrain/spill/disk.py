@@ -43,7 +43,7 @@ def find_disk(given: str | None) -> Disk:
         raise NoDisk("spilling needs Linux")
     if given is not None:
         if not _is_writable(_nearest_existing(given)):
-            raise NoDisk(f"{given} is no folder that can be written. Give spill another")
+            raise NoDisk(f"{given} is not a writable folder. Set spill to another folder")
         return Disk(given)
     mounts = psutil.disk_partitions(all=True)
     by_device: dict[int, Disk] = {}

@@ -92,7 +92,7 @@ class Mover:
                 fitting.append(plan)
         moved = self._carry_out(fitting, proofs)
         if len(fitting) < len(plans):
-            raise NoDisk(f"the disk of {self._disk.folder} is down to a tenth free")
+            raise NoDisk(f"the disk of {self._disk.folder} has only a tenth of its space left")
         return [buffer for buffer in buffers if buffer not in moved]
 
     def _plan(self, buffers: list[Buffer]) -> list[Plan]:
@@ -103,7 +103,7 @@ class Mover:
         least_in_place = _LEAST_IN_PLACE_BYTES if self._may_pack else _LEAST_UNPACKED_BYTES
         for buffer in sorted(buffers, key=lambda buffer: buffer.size.bit_length()):
             if self._mappings > _MOST_MAPPINGS_SHARE * self._most_mappings:
-                raise NoDisk("the process has half of the mappings that vm.max_map_count allows")
+                raise NoDisk("the process uses half of the mappings that vm.max_map_count allows")
             if buffer.size >= least_in_place and self._mappings < _IN_PLACE_SHARE * self._most_mappings:
                 plans.append(Plan.in_place(buffer))
                 self._mappings += 2

@@ -130,7 +130,7 @@ class JobStart:
             elif self._journal.summary().last_save is not None:
                 self._journal.move_to(self._start.home)
         except (OSError, ValueError) as error:
-            say(f"the journal of the script's files could not be put away: {error}")
+            say(f"the journal of the script's files could not be stored: {error}")
 
     def _has_checkpoints(self) -> bool:
         records = (record for folder in self._start.fit_folders for record in records_in(folder))

@@ -18,7 +18,7 @@ _MEMORY_ENDINGS = {Ending.STOP: "stopped at its memory limit", Ending.OUT_OF_MEM
 _KILLED = "was killed while its memory grew"
 _LET_IT_THROUGH = "let that error end the script. In a shell script, use `set -e -o pipefail`"
 _ONE_EACH = "give each fit a command of its own, or give the job more memory"
-_MORE_MEMORY = "mend the leak, or give the job more memory"
+_MORE_MEMORY = "fix the leak, or give the job more memory"
 
 
 class Outcome(NamedTuple):
@@ -160,15 +160,15 @@ def _obstacle(attempt: Attempt, earlier: Sequence[Attempt]) -> _Obstacle | None:
     if have_checkpoints and any(fit.is_restorable and fit.saved_step > fit.first_step for fit in attempt.fits):
         return None  # A fit has finished in this attempt, so a restart has the room that it took.
     if not stages:
-        return _Obstacle("it was in no fit that could be resumed", _MORE_MEMORY)
+        return _Obstacle("memory ran out outside any fit that could be resumed", _MORE_MEMORY)
     if any(stage.is_hopeless for stage in stages):
         advice = "give the job more memory, or make its model or its batches smaller"
-        return _Obstacle("its first steps do not fit", advice)
+        return _Obstacle("even its first steps do not fit in memory", advice)
     has_saved_alone = any(stage.checkpoint and stage.fit is None for stage in stages)
     if not has_saved_alone and not any(fit.saved_step > fit.first_step for fit in fits):
-        return _Obstacle("it saved no progress", _MORE_MEMORY)
+        return _Obstacle("it saved no new checkpoint", _MORE_MEMORY)
     if fits and earlier and not _has_resumed(attempt, earlier):
-        return _Obstacle("it did not carry on from the last checkpoint", _how_to_find_the_checkpoint(fits[0]))
+        return _Obstacle("it did not resume from the last checkpoint", _how_to_find_the_checkpoint(fits[0]))
     return None
 
 
@@ -183,14 +183,14 @@ def _inexactness(attempt: Attempt, unfinished: Sequence[FitReport]) -> _Obstacle
     for fit in unfinished:
         if _has_no_exact_progress(fit):
             reason = f"a restart would not be exact: {str(fit.flaw).removesuffix('.')}"
-            return _Obstacle(reason, f"change that. Or {_MORE_MEMORY}")
+            return _Obstacle(reason, f"remove that cause. Or {_MORE_MEMORY}")
     return None
 
 
 def _how_to_find_the_checkpoint(fit: FitReport) -> str:
     if fit.is_plain_loop:
         return f'have the loop load guardtrain.latest_checkpoint({fit.folder!r}), and save its step as "global_step"'
-    return f"see that the script leaves {fit.folder} as it is, and runs the same fits on each start"
+    return f"make sure that the script leaves {fit.folder} as it is, and runs the same fits on each start"
 
 
 def _has_no_exact_progress(fit: FitReport) -> bool:
@@ -230,7 +230,7 @@ def _hidden_ending(attempt: Attempt) -> Outcome | None:
             return _by_signal(stage.signal)
     is_stopped = any(stage.ending is Ending.STOP for stage in stages)
     if is_stopped or any(stage.ending is Ending.OUT_OF_MEMORY for stage in last):
-        headline = "the command ended with status 0, though a fit of it had stopped for lack of memory"
+        headline = "the command ended with status 0, though one of its fits had stopped for lack of memory"
         return Outcome(CANNOT_RESUME, headline, f"for a restart, {_LET_IT_THROUGH}", is_memory=True)
     if last and not any(stage.ending in (Ending.EXIT, Ending.FINISHED) for stage in last):
         return Outcome(_FAILED, "the command ended with status 0, though its last fit had failed", _LET_IT_THROUGH)

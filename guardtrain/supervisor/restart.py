@@ -59,7 +59,7 @@ class Restarter:
     def _run_attempts(self) -> Outcome:
         """Run attempts until one is the last, and return how the job has ended."""
         if obstacle := self._start.obstacle():
-            return Outcome(judge.CANNOT_RESUME, f"the job was refused: {obstacle}. Or start anew, under another name.")
+            return Outcome(judge.CANNOT_RESUME, f"the job was refused: {obstacle}. Or start over, under another name.")
         while True:
             try:
                 attempt = self._run_attempt()
@@ -118,7 +118,11 @@ class Restarter:
         has_ended_by_itself = outcome.status < SIGNALLED and not outcome.is_memory and not is_refused
         if is_restart and has_ended_by_itself and self._start.is_in_prelude():
             headline = f"the restarted script ended with status {attempt.status} before it was back in its fit"
-            return Outcome(judge.CANNOT_RESUME, headline, "if it stops at finding its own earlier output, let it go on")
+            return Outcome(
+                judge.CANNOT_RESUME,
+                headline,
+                "if the script exits when it finds its own earlier output, let it continue",
+            )
         return outcome
 
     def _why_no_restart(self, attempt: Attempt, outcome: Outcome) -> Outcome | None:
@@ -129,7 +133,7 @@ class Restarter:
         ending = str(judge.memory_ending(attempt))
         if edited := self._edited_files():
             reason = refusals.edited_source(edited).removesuffix(".")
-            advice = "undo the edit. Or, if it is meant for this job, carry on under the job's name"
+            advice = "undo the edit. Or, if it is meant for this job, resume with the job's --name"
             return judge.not_started_again(ending, reason, advice)
         if obstacle := self._start.obstacle():
             reason, _, advice = obstacle.rpartition(". ")

@@ -33,7 +33,9 @@ def summary(outcome: Outcome, attempts: Sequence[Attempt], *, can_resume: bool =
     rows: Rows = [("Restarts", f"{restarts:,}, with {format_count(steps_redone(attempts), 'step')} redone")]
     rows += _leak_rows(attempts, has_needed_help=bool(restarts) or outcome.is_memory)
     if not is_guarded:
-        rows.append(("Guard", "none ran. It needs an optimizer's step, and guardtrain in the command's own Python"))
+        rows.append(
+            ("Guard", "none ran. The guard needs an optimizer step, and guardtrain installed in the command's Python")
+        )
     if any(stage.has_leaked for stage in watched):  # The command has also trained with no guard.
         rows += _log_rows(watched)
     rows.append(("Next", outcome.advice))
@@ -94,4 +96,4 @@ def _how_to_resume(attempts: Sequence[Attempt]) -> str | None:
     if fit is None:
         return None
     flags = ["--name", fit.job, "--dirpath", fit.folder]  # The script may name a new folder on each start.
-    return f"from step {saved[fit.name]:,}, by the same command with: guardtrain run {shlex.join(flags)}"
+    return f"from step {saved[fit.name]:,}, by running the same command with: guardtrain run {shlex.join(flags)}"

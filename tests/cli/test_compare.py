@@ -191,7 +191,7 @@ def test_a_child_that_exits_gives_its_last_words(tmp_path):
     [
         (["compared.py"], "'compared.py' does not name a function"),
         (["missing.py:build"], "there is no file 'missing.py'"),
-        (["compared.py:build", "--rungs", " ,"], "names no rung"),
+        (["compared.py:build", "--rungs", " ,"], "names no compile setting"),
         (["compared.py:build", "--timeout", "nan"], "--timeout=nan is not a time limit"),
         (["compared.py:build"], "compared.py:build returned a value of type int. Return (module, example_inputs)"),
     ],
@@ -255,8 +255,8 @@ def row(name, step_ms, growth=0.0):
         ([row("eager", 10), row("a", 9.9)], "Compiling does not pay off", "MemoryGuard()"),
         ([row("eager", 10, 64), row("a", 8, 65), row("b", 5, 320)], "leaks in eager too", 'MemoryGuard(compile="a")'),
         ([row("a", 8), row("b", 9)], "a is the fastest without a leak", 'MemoryGuard(compile="a")'),
-        ([row("a", 8, 256)], "a leaks 256 KiB a step", "Every rung that ran leaks."),
-        ([RungResult("a", error="\x1b[2Jgone")], "a failed: \\x1b[2Jgone", "No rung ran."),
+        ([row("a", 8, 256)], "a leaks 256 KiB a step", "Every setting that ran leaks."),
+        ([RungResult("a", error="\x1b[2Jgone")], "a failed: \\x1b[2Jgone", "No compile setting ran."),
     ],
 )
 def test_the_advice_is_the_fastest_rung_that_adds_no_leak(rows, advice, last_line):

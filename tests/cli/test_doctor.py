@@ -34,7 +34,7 @@ def run_doctor(**environment):
 
 def test_slurms_variables_are_shown_if_no_limit_follows_from_them(monkeypatch):
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "4G")
-    assert dict(doctor._limits())["Slurm"].startswith("no limit follows from SLURM_MEM_PER_NODE='4G'")
+    assert dict(doctor._limits())["Slurm"].startswith("no limit can be read from SLURM_MEM_PER_NODE='4G'")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="spilling needs Linux")
@@ -113,7 +113,7 @@ def test_torchs_own_libraries_are_not_strays(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "version", "fault"),
     [
-        ("triton", "2.0.0", "mended in Triton 2.0.0.post1"),
+        ("triton", "2.0.0", "fixed in Triton 2.0.0.post1"),
         ("triton", "2.0.0.dev20221202", "leaks host memory on each kernel launch"),
         ("triton", "2.0.0.post1", None),
         ("triton", "3.2.0", None),

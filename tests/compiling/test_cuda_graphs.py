@@ -84,7 +84,7 @@ def test_a_gradient_that_there_is_no_room_to_copy_costs_one_notice(monkeypatch):
     fit(model, guard, steps=10)
     fit(eager, steps=10)
     assert kinds(guard) == ["notice"]
-    assert "no room" in guard.events[0].message
+    assert "too little free memory" in guard.events[0].message
     assert_same_weights(model, eager)
 
 

@@ -219,7 +219,7 @@ def test_a_resumed_job_keeps_its_compile_state_unless_the_ladder_changed():
     changed = MemoryGuard(compile={"backend": backend}, fallback="eager")
     fit(Model(), changed, steps=155, ckpt_path="saved.ckpt")
     assert changed.rung == "leaky"
-    assert "dropped, since ladder changed" in changed.events[0].message
+    assert "is not applied, since the fallback list changed" in changed.events[0].message
 
 
 def test_a_trial_that_is_under_way_is_not_saved():

@@ -149,7 +149,7 @@ def test_a_cache_behind_an_attribute_has_the_users_line_the_library_and_its_meth
     model.vocabulary = library.Vocabulary()
     guard = diagnose(model)
     assert guard.diagnoses[0].location == line_of(encodes)
-    assert "inside textlib.Vocabulary, behind self.vocabulary in Model" in card(guard)
+    assert "inside textlib.Vocabulary, reached through self.vocabulary in Model" in card(guard)
     assert "clear_cache()" in guard.diagnoses[0].advice
 
 
@@ -437,7 +437,7 @@ def test_a_trained_parameter_that_grows_is_no_leak_while_there_is_room():
     model.points = nn.Parameter(block(0.5))
     guard = diagnose(model, epoch=20)
     (points,) = (each for each in guard.diagnoses if each.holder == "model.points")
-    assert "leak" not in kinds(guard) and points.advice.startswith("nothing is wrong if the method")
+    assert "leak" not in kinds(guard) and points.advice.startswith("nothing is wrong if that is intended")
 
 
 def test_a_hook_that_a_library_registers_is_that_librarys(library):

@@ -277,7 +277,7 @@ def test_a_list_that_the_user_has_put_on_a_stock_module_is_not_the_librarys():
 def test_a_list_that_a_librarys_module_keeps_is_the_librarys():
     model = Model(lambda model, _: model.recorder(block(0.5)))
     model.recorder = RecordingObserver()
-    assert diagnose(model).diagnoses[0].advice.startswith("torch.RecordingObserver keeps this itself")
+    assert diagnose(model).diagnoses[0].advice.startswith("torch.RecordingObserver keeps this data internally")
 
 
 @pytest.mark.libraries

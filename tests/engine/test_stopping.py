@@ -94,7 +94,7 @@ saver, guard = ModelCheckpoint("mine", every_n_train_steps=20), MemoryGuard(spil
 fit(model, guard, saver, steps=1000, enable_checkpointing=True)
 """
     told = run_forked("-c", program, check=False).stderr  # in a process of its own, since a peak shows only as a record
-    assert re.search(r"after step \d*[13579]8: .* A jump of \d\d MiB is due", told)
+    assert re.search(r"after step \d*[13579]8: .* A jump of \d\d MiB is expected", told)
 
 
 def test_runs_that_are_flat_or_will_finish_are_not_stopped():

@@ -46,7 +46,7 @@ def test_a_card_with_no_room_for_eager_stays_compiled_and_is_stopped(card):
     with pytest.raises(MemoryLimitReached, match="cuda:0 memory") as caught:
         fit(model, guard, steps=1000, **card.options)
     assert "fallback" not in kinds(guard) and "checkpoint" in kinds(guard)
-    assert any("no room for eager" in event.message for event in guard.events)
+    assert any("will not fall back to eager" in event.message for event in guard.events)
     assert len(kept) == model.batches_run
     assert Path(caught.value.checkpoint).exists()
     del ballast
@@ -155,7 +155,9 @@ def test_a_step_down_from_cuda_graphs_to_eager_never_runs_out(card, share):
     guard = MemoryGuard(compile="reduce-overhead", fallback="eager", max_growth="48MiB")
     model = Wide(None, card, share)
     assert fit(model, guard, steps=120, **card.options).global_step == 120
-    assert guard.rung == "eager" or (share > 0.3 and any("no room for eager" in each.message for each in guard.events))
+    assert guard.rung == "eager" or (
+        share > 0.3 and any("will not fall back to eager" in each.message for each in guard.events)
+    )
 
 
 def test_cuda_graphs_that_multiply_end_on_the_same_mode_without_them(card):

@@ -89,7 +89,7 @@ def test_each_chart_of_the_layout_matches_curves_that_exist():
     assert matched == {
         "Host: used (MiB)": [USED],
         "Host: used against limit (MiB)": ["memory/host/limit_mib", USED],
-        "Compile: rung and graphs": ["compile/graphs", "compile/rung"],
+        "Compile: place in the fallback list, and graphs": ["compile/graphs", "compile/rung"],
     }
 
 

@@ -84,7 +84,7 @@ def test_a_rank_that_is_late_once_delays_the_action_by_a_step():
 def test_one_that_is_late_twice_ends_the_agreement_on_all():
     job = SimulatedRanks(3, 10, gap=1, requesters={(0, 4)}, stalled={(1, 5), (1, 6)}).run()
     assert not assert_acted_alike(job)
-    assert len(job.ends) == 3 and all("did not come" in why for why in job.ends.values())
+    assert len(job.ends) == 3 and all("did not reach the step" in why for why in job.ends.values())
 
 
 @pytest.mark.slow
@@ -108,7 +108,7 @@ def test_each_run_on_the_same_store_has_keys_of_its_own():
 def test_a_rank_waits_for_as_long_as_another_sends_heartbeats():
     store, clock = PlainStore(), [0.0]
     polls = Polls(store, 0, 2, now=lambda: clock[0])
-    with pytest.raises(AgreementEnded, match="no sign of life"):
+    with pytest.raises(AgreementEnded, match="stopped responding"):
         for pause in polls.all_reduce("save", None, first_of):
             clock[0] += pause
             store.ask("add", polls.heartbeat, int(clock[0] < 100))

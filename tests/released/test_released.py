@@ -46,7 +46,7 @@ def test_a_checkpoint_resumes_with_its_job_and_on_its_rung(is_same_torch, monkey
         assert "starting on 'eager', where this job fell back to before" in guard.events[0].message
         assert (guard.rung, kinds(guard), guard.state_dict()) == ("eager", ["notice"], state | {"attempt": ANY})
     else:
-        assert "verdict on compilation is dropped, since torch changed" in guard.events[0].message
+        assert "checkpoint records is not applied, since torch changed" in guard.events[0].message
     assert [part["resumed"] for part in report_json(FOLDER)["parts"]] == [False, True]
 
 

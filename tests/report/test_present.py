@@ -85,7 +85,9 @@ def test_a_detected_limit_is_told_apart_from_the_scope_that_the_cards_name():
     fit(Model(), MemoryGuard(), steps=3, logger=True)
     view = view_of(".")
     limit = chart_of(view, "host")["lines"][-1]["label"].removeprefix("limit: ")
-    assert re.search(rf"; the limit is {limit}, which is what others leave of the .* limit$", view["facts"][1][1])
+    assert re.search(
+        rf"; the limit is {limit}, which is what other processes leave of the .* limit$", view["facts"][1][1]
+    )
 
 
 @pytest.mark.slow

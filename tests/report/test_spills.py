@@ -61,7 +61,7 @@ def test_the_report_says_the_most_that_was_spilled_and_counts_it_as_growth_but_n
     assert "Spilled:  up to 9.77 GiB was on disk, not in memory" in report("log")[1]
     told = report_json("log")
     assert (told["most_spilled_mib"], told["curves"][USED]["peak"]) == (10_000, 892)
-    assert told["verdict"].endswith("did not fit, and was spilled to disk.")
+    assert told["verdict"].endswith("did not fit in RAM, and was spilled to disk.")
     cells = view_of("log")["cells"]
     assert cells["Peak"] == "892 MiB" and cells["Growth"].startswith("+7.9")
 

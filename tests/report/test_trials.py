@@ -136,7 +136,7 @@ def test_a_log_that_cannot_be_read_has_a_row_that_says_why(damage, monkeypatch):
     content = path.read_bytes()
     damaged = {"zeros": bytes(len(content)), "cut": content[:100], "empty start": content[:40], "empty": b""}
     path.write_bytes(damaged.get(damage, content))
-    why = "Upgrade guardtrain" if damage == "later format" else "It is damaged, or was cut"
+    why = "Upgrade guardtrain" if damage == "later format" else "It is damaged, or the job was killed"
     catalogue = Catalogue({"logs": ""})
     sound, bad = catalogue.table()["runs"]
     assert (sound["cells"]["Run"], bad["cells"]["Run"], bad["cells"]["State"]) == ("sound", "bad", "unreadable")

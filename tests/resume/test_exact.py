@@ -259,7 +259,7 @@ def test_a_fit_whose_best_model_has_been_deleted_is_refused():
     with pytest.raises(MemoryLimitReached):
         train(tight_guard(resume=True))
     shutil.rmtree("best")
-    with pytest.raises(JobRefused, match=r"its best model, .* has gone"):
+    with pytest.raises(JobRefused, match=r"its best model, .* is missing"):
         train(MemoryGuard(resume=True))
 
 
@@ -286,7 +286,7 @@ class Shuffled(IterableDataset):
 
 
 def test_a_stream_that_cannot_be_replayed_is_refused_and_the_checkpoint_is_kept():
-    with pytest.raises(JobRefused, match="the data comes differently"):
+    with pytest.raises(JobRefused, match="the loader yields other batches"):
         restarted(lambda: DataLoader(Shuffled(), batch_size=2), {7})
     assert "state_dict" in torch.load(latest_checkpoint("guardtrain"), weights_only=True)
 
@@ -315,7 +315,7 @@ class Cycles(L.Callback):
 def test_what_cannot_be_saved_is_told_at_the_first_save_and_at_the_stop_and_refused():
     guard = tight_guard(resume=True)
     saver = callbacks.ModelCheckpoint()
-    with pytest.raises(MemoryLimitReached, match=r"Cycles\.unlabelled \(a generator\) is under way"):
+    with pytest.raises(MemoryLimitReached, match=r"Cycles\.unlabelled \(a generator\) is partly consumed"):
         start(shuffled(), Cycles(), saver, guard, stops={8}, enable_checkpointing=True)
     assert kinds(guard) == ["notice", "stop"]
     new_process()

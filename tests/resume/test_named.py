@@ -36,7 +36,7 @@ def test_an_edited_job_is_told_what_changed_and_what_the_checkpoint_overrules(mo
     model.hparams.update(width=3)
     trainer = fit(model, guard, steps=9)
     (card,) = (event.message for event in guard.events)
-    assert "Changed:  hparams.width" in card and "brings back the earlier optimizer.lr (0.1, now 0.5)" in card
+    assert "Changed:  hparams.width" in card and "restores the earlier optimizer.lr (0.1, now 0.5)" in card
     assert (model.batches_run, trainer.optimizers[0].param_groups[0]["initial_lr"]) == (8, 0.1)
 
 
@@ -46,7 +46,7 @@ def test_a_job_whose_layers_no_longer_fit_says_so_and_loses_nothing(capsys):
     model.extra = torch.nn.Linear(1, 1)
     with pytest.raises(RuntimeError, match="Missing key"):
         steps_run(model, resume="job")
-    assert "Changed since: the layers. To start anew, use another name" in capsys.readouterr().err
+    assert "Changed since: the layers. To start over, use another name" in capsys.readouterr().err
     new_process()
     assert steps_run(resume="job") == 8
 
@@ -141,7 +141,7 @@ def test_a_new_run_leaves_an_interrupted_job_alone_and_says_how_to_carry_it_on(m
     first.end()
     Run(monkeypatch, "second")
     assert steps_run(resume=False) == 9
-    assert "To carry that one on, use: guardtrain run --name first --" in capsys.readouterr().err
+    assert "To resume the interrupted job, use: guardtrain run --name first --" in capsys.readouterr().err
     Run(monkeypatch, "third", name="first")
     assert steps_run(resume=False) == 8
 

@@ -70,7 +70,7 @@ def test_also_with_no_stop_where_the_users_checkpoints_lie_in_the_guards_folder(
 def test_lightnings_own_resume_takes_the_guards_later_checkpoint_unless_a_path_is_given(slurm):
     hpc = run_to_the_time_limit(5)
     later = stop_at_once()
-    assert resumed_from() == (later, [f"resuming from {later}, which has come further than Lightning's {hpc}."])
+    assert resumed_from() == (later, [f"resuming from {later}, which is at a later step than Lightning's {hpc}."])
     assert resumed_from(hpc) == resumed_from("hpc") == (hpc, [])
 
 

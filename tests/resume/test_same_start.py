@@ -35,7 +35,7 @@ def test_it_carries_on_and_once_it_has_finished_leaves_nothing_and_starts_anew()
 
 def test_a_fit_that_was_stopped_without_the_option_goes_on_only_from_an_explicit_path(capsys):
     path = interrupt(resume=False)
-    with pytest.raises(JobRefused, match="its state is missing"):
+    with pytest.raises(JobRefused, match="state file is missing"):
         steps_run()
     assert steps_run(ckpt_path=path) == 8
     assert "pending gradients are not restored" in capsys.readouterr().err
@@ -104,7 +104,7 @@ def test_another_model_starts_anew_says_what_differs_and_leaves_the_first_its_pr
     first, second = PAIRS[difference]
     interrupt(first())
     assert steps_run(second()) == 9
-    assert f"differs in {difference}, so this one starts anew" in capsys.readouterr().err
+    assert f"differs in {difference}, so this fit starts from scratch" in capsys.readouterr().err
     new_process()
     assert steps_run(first()) == 8
 
@@ -153,7 +153,7 @@ def test_edited_source_is_another_fit(monkeypatch, capsys):
     finally:
         monkeypatch.undo()
         del sys.modules["augmentation"]
-    assert "augmentation.py, so this one starts anew" in capsys.readouterr().err
+    assert "augmentation.py, so this fit starts from scratch" in capsys.readouterr().err
 
 
 def test_no_text_of_the_scripts_is_in_the_record(monkeypatch):

@@ -68,7 +68,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(damage, resume):
 def test_with_none_intact_it_starts_anew_and_says_so(capsys):
     DAMAGE["zeros in a tensor"](interrupt(resume="job"))
     assert steps_run(resume="job") == 9
-    assert "There is none before, so the fit starts anew" in capsys.readouterr().err
+    assert "There is no earlier one, so the fit starts from scratch" in capsys.readouterr().err
 
 
 def test_an_edited_copy_among_the_users_checkpoints_is_not_loaded():

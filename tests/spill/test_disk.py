@@ -48,5 +48,5 @@ def test_a_given_folder_is_taken_wherever_it_is_and_is_not_made_yet(mount, tmp_p
 
 def test_a_folder_below_a_file_is_refused(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(disk.NoDisk, match="no folder that can be written"):
+    with pytest.raises(disk.NoDisk, match="not a writable folder"):
         disk.find_disk(str(tmp_path / "file" / "folder"))

@@ -71,7 +71,7 @@ def test_an_attempt_that_gets_no_further_is_the_last():
     assert judge(first, []).status == judge(attempt_of(("a", 30, 60, "stop")), [first]).status == 75
     for name in "ab":
         outcome = judge(attempt_of((name, 0, 31, "stop")), [first])
-        assert outcome.status == 70 and "did not carry on" in outcome.headline
+        assert outcome.status == 70 and "did not resume" in outcome.headline
     assert judge(attempt_of(("a", 0, 1, "stop"), is_hopeless=True), []).status == 70
 
 

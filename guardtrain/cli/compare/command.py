@@ -27,17 +27,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a function that returns (module, example_inputs), or (LightningModule, DataLoader)",
     )
     parser.add_argument(
-        "--rungs", metavar="a,b,c", help="default: eager, three modes, and other backends that work here"
+        "--rungs",
+        metavar="a,b,c",
+        help="the modes and backends to compare (default: eager, inductor's modes, and other backends that work here)",
     )
-    parser.add_argument("--device", metavar="D", help="default: cuda if there is one, else cpu")
+    parser.add_argument("--device", metavar="D", help="the device to run on (default: cuda if there is one, else cpu)")
     parser.add_argument("--forward-only", action="store_true", help="run in eval mode, without gradients")
-    parser.add_argument("--json", action="store_true", help="print a list of rows in place of the table")
+    parser.add_argument("--json", action="store_true", help="print JSON instead of the table")
     parser.add_argument(
         "--timeout",
         type=float,
         default=_DEFAULT_TIMEOUT_SECONDS,
         metavar="SECONDS",
-        help="the time limit of each rung (default: %(default)g)",
+        help="the time limit for each setting (default: %(default)g)",
     )
 
 
@@ -49,7 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise CommandError(f"--timeout={arguments.timeout:g} is not a time limit. Give a number of seconds above 0.")
     plan = _plan({**target, "rungs": rungs, "device": arguments.device}, arguments.timeout)
     results = []
-    with tqdm(plan["rungs"], unit="rung", file=sys.stderr, leave=False) as bar:
+    with tqdm(plan["rungs"], unit="setting", file=sys.stderr, leave=False) as bar:
 
         def refresh_clock() -> None:
             if sys.stderr.isatty():  # a log would get a line each second
@@ -108,5 +110,5 @@ def _parse_rungs(text: str | None) -> list[str] | None:
         return None
     names = [name.strip() for name in text.split(",") if name.strip()]
     if not names:
-        raise CommandError(f"--rungs={text!r} names no rung. Use a list such as eager,default,aot_eager.")
+        raise CommandError(f"--rungs={text!r} names no compile setting. Use a list such as eager,default,aot_eager.")
     return list(dict.fromkeys(names))

@@ -9,7 +9,7 @@ from guardtrain.profiling.tables import Table
 
 _LEAST_GAIN = 0.03  # a smaller gain in step time is noise, and no reason to compile
 _SAME_LEAK_FACTOR = 1.25  # a rung that grows by at most this times eager's growth adds no leak of its own
-_HEADER = ["rung", "compile s", "step ms", "peak MiB", "growth KiB/step", "leaks", "pays off after"]
+_HEADER = ["setting", "compile s", "step ms", "peak MiB", "growth KiB/step", "leaks", "pays off after"]
 
 
 @dataclass(frozen=True)
@@ -69,13 +69,13 @@ def _payoff_steps(result: RungResult, eager: RungResult) -> int | None:
 def _advice(ran: list[RungResult], eager: RungResult | None) -> list[str]:
     """Return the lines that name the leaks, and recommend the fastest rung that adds none."""
     if not ran:
-        return ["No rung ran."]
+        return ["No compile setting ran."]
     lines = []
     models_growth = 0.0
     if eager is not None and eager.leaks:
         models_growth = eager.growth_kib_per_step or 0.0
         lines.append(
-            "The model leaks in eager too, so no rung will cure it. MemoryGuard will name what holds the memory."
+            "The model leaks in eager too, so no setting will fix it. MemoryGuard will name what holds the memory."
         )
     sound = []
     for result in ran:
@@ -85,7 +85,7 @@ def _advice(ran: list[RungResult], eager: RungResult | None) -> list[str]:
         else:
             sound.append(result)
     if not sound:
-        return [*lines, "Every rung that ran leaks. Compare with eager, to see if compiling is the cause."]
+        return [*lines, "Every setting that ran leaks. Compare with eager, to see if compiling is the cause."]
     fastest = min(sound, key=lambda result: result.step_ms or 0)
     return lines + _recommendation(fastest, eager, has_compiled=len(ran) > 1)
 
@@ -96,7 +96,7 @@ def _recommendation(fastest: RungResult, eager: RungResult | None, *, has_compil
     if eager is None:
         reason = f"{fastest.rung} is the fastest without a leak. Compare with eager, to see when it pays off."
     elif (steps := _payoff_steps(fastest, eager)) is None:
-        reason = "Compiling does not pay off here." if has_compiled else "No compiled rung ran."
+        reason = "Compiling does not pay off here." if has_compiled else "Only eager ran."
         code = "MemoryGuard()"
     else:
         speed = (eager.step_ms or 0) / (fastest.step_ms or 1)

@@ -26,11 +26,11 @@ _ALLOCATOR_SETTINGS = ("LD_PRELOAD", "MALLOC_ARENA_MAX", "PYTORCH_ALLOC_CONF", "
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "The exit status is 1 if there is a fault."
+    parser.epilog = "The exit status is 1 if a known fault is found."
 
 
 def run(arguments: argparse.Namespace) -> int:
-    """Print the facts and the known faults, and return 1 if there is a fault."""
+    """Print the facts and the known faults, and return 1 if a known fault is found."""
     sections = {"Versions": _versions(), "Devices": [], "Limits": _limits(), "Allocator": _allocator(), "Compiling": []}
     torch_error = None
     try:
@@ -121,8 +121,8 @@ def _unused_slurm_limit() -> Facts:
     given = [f"{name}={os.environ[name]!r}" for name in SLURM_VARIABLES if name in os.environ]
     if not given:
         return []
-    needs = "whole MiB for the node, or for a CPU along with the count of CPUs"
-    return [(SLURM, f"no limit follows from {', '.join(given)}. That takes {needs}")]
+    needs = "whole MiB per node, or per CPU together with the number of CPUs"
+    return [(SLURM, f"no limit can be read from {', '.join(given)}. The guard needs {needs}")]
 
 
 def _allocator() -> Facts:

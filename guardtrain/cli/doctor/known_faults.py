@@ -31,7 +31,7 @@ def find_faults(torch_error: str | None) -> list[str]:
     if torch_error is not None:
         fault = f"torch does not import: {torch_error}"
         if not strays:  # a stray library is the likelier cause, and has its own fix
-            fault += ". Install it afresh: pip install --force-reinstall torch"
+            fault += ". Reinstall it: pip install --force-reinstall torch"
         faults.append(fault)
     return [*faults, *strays, *_leaky_triton(), *_old_torch()]
 
@@ -65,7 +65,7 @@ def _leaky_triton() -> Iterator[str]:
         if re.fullmatch(r"2\.0\.0(\.dev\d+|a\d+)?(\+.*)?", version):
             yield (
                 f"{name} {version} leaks host memory on each kernel launch, so compiled models grow without end. "
-                "It is mended in Triton 2.0.0.post1: upgrade. See https://github.com/triton-lang/triton/pull/1359"
+                "It is fixed in Triton 2.0.0.post1: upgrade. See https://github.com/triton-lang/triton/pull/1359"
             )
 
 

@@ -26,10 +26,11 @@ _SAMPLE_CACHE = Words(
 )
 _TRAINED = Words(
     "a trained parameter is replaced by larger ones, as when a method adds points or rows",
-    "nothing is wrong if the method means to. To use less memory, end its growth at a smaller size",
+    "nothing is wrong if that is intended. To use less memory, end its growth at a smaller size",
 )
 _BOUNDED = Words(
-    "a holder that has a bound is filling up", "nothing is wrong if it fits. To use less memory, lower its bound"
+    "a container with a size limit is filling up",
+    "nothing is wrong if it fits. To use less memory, lower its size limit",
 )
 _BETWEEN_FITS = Words(
     "what earlier fits made is still held",

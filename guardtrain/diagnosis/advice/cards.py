@@ -59,7 +59,7 @@ def _holder_words(finding: Finding) -> str | None:
     known_as = finding.details.get("known_as")
     owner = None if finding.details.get("is_attached") else finding.details.get("library_owner")
     if owner and known_as:
-        return f"{finding.holder}\ninside {owner}, behind {known_as}"
+        return f"{finding.holder}\ninside {owner}, reached through {known_as}"
     if owner:
         return f"{finding.holder}\ninside {owner}"
     where = "in an installed package" if kept.is_filled_by_installed_code(finding) else "in your code"

@@ -27,7 +27,7 @@ _RULED_OUT = {
 _INSIDE_TORCH = {
     "autocast": Words(
         "an autocast block stays open. Until it ends, autocast keeps each new leaf tensor that it has cast",
-        "enter autocast anew in each step, around the forward pass. Or give it cache_enabled=False",
+        "enter autocast again in each step, around the forward pass. Or give it cache_enabled=False",
     ),
     "collectives": Words(
         "nothing waits for these collectives, so torch keeps their tensors",
@@ -44,12 +44,12 @@ SELF_OWNING_CALLS = {
     "ctx.": "in an autograd Function, keep tensors with ctx.save_for_backward, and not as attributes of ctx",
     "register_hook": "let the hook refer only weakly (weakref) to its tensor, or to an object that has that tensor",
 }
-_LOOK_AT_THE_LINE = "see what this line hands its tensors to, since that keeps them"
+_LOOK_AT_THE_LINE = "look at the call that this line passes its tensors to, since that call keeps them"
 _FEWER_CPU_KERNELS = (
     "pad batches to a few fixed shapes, or set ONEDNN_PRIMITIVE_CACHE_CAPACITY=16 and LRU_CACHE_CAPACITY=16"
 )
 _FEWER_CUDA_KERNELS = (
-    "pad batches to a few fixed shapes. For attention, torch.backends.cuda.enable_cudnn_sdp(False) does as well"
+    "pad batches to a few fixed shapes. For attention, torch.backends.cuda.enable_cudnn_sdp(False) also works"
 )
 
 SEGMENTS_ADVICE = "set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or pad batches to a few fixed shapes"
@@ -292,7 +292,7 @@ def _unknown(finding: Finding) -> Words:
             f"{fix}. torch.compile keeps recompiling because {reason}",
         )
     if finding.details.get("in_compiled_code"):
-        advice = "compiled code is the suspect. Run it in eager to see, unless the guard does so by itself"
+        advice = "compiled code is the suspect. Run it in eager to check, unless the guard falls back by itself"
     elif not finding.details.get("has_memray", True):
         advice = "pip install memray and run again, to get the line and the library"
     elif counted := finding.details.get("counted"):

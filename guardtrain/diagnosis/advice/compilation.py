@@ -1,6 +1,6 @@
 """The words for growth that is inside compiled code, before and after a lower rung has ended it."""
 
-from guardtrain.compiling.words import describe_parts, describe_rungs
+from guardtrain.compiling.words import describe_label, describe_parts, describe_rungs
 from guardtrain.diagnosis.advice.words import Words
 from guardtrain.policy.findings import Cure, Finding, Recompiles
 
@@ -32,7 +32,7 @@ def describe(finding: Finding) -> Words:
         explanation = f"the CUDA graphs of {culprit} keep taking memory{where}. Each new shape may record one"
         return Words(explanation, _WITHOUT_CUDA_GRAPHS)
     advice = f"use {describe_rungs(cure.sound)} from the start, or update torch and Triton (see `guardtrain doctor`)"
-    return Words(f"{culprit} leaks as it runs{where}, and {cure.sound[0].label!r} does not", advice)
+    return Words(f"{culprit} leaks as it runs{where}, and {describe_label(cure.sound[0].label)} does not", advice)
 
 
 def _describe_measured(finding: Finding) -> Words:

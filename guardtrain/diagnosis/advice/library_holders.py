@@ -88,7 +88,7 @@ ROWS = {
     ),
     "loggers": LibraryHolder(
         r"\.manager\.loggerDict$",
-        "logging keeps each logger for good. Give logging.getLogger a fixed name, and put what varies in the message",
+        "logging keeps each logger forever. Give logging.getLogger a fixed name, and put what varies in the message",
         call="getLogger",
     ),
     "cycle": LibraryHolder(
@@ -175,8 +175,8 @@ def _advise_on_owner(finding: Finding, owner: str) -> str:
         undo = "Remove its hooks when you have used it, or give it a copy of the model"
         return f"{owner} has left a hook on the model, and keeps what passes through that. {undo}"
     if method := finding.details.get("emptied_by"):
-        return f"{owner} keeps this itself. Call its {method}() now and then, or make a new one"
-    return f"{owner} keeps this itself. Switch that off if it has a setting for it, or make a new one now and then"
+        return f"{owner} keeps this data internally. Call its {method}() now and then, or make a new one"
+    return f"{owner} keeps this data internally. Switch that off if it has a setting, or make a new one now and then"
 
 
 def _advise_on_graphs(finding: Finding, owner: str) -> str:
@@ -196,7 +196,7 @@ def _advise_on_functions(finding: Finding, library: str) -> str:
     adds = f"{library} adds its functions here again and again, and never removes them"
     if finding.line is not None:
         return f"{adds}. Run this line once, and not in a loop, or undo it after each use"
-    return f"{adds}. Leave out the callback or the option of {library} that does so, or try another release"
+    return f"{adds}. Leave out the callback or the option of {library} that does so, or try another version"
 
 
 def _row_for(finding: Finding) -> LibraryHolder | None:

@@ -34,7 +34,9 @@ ROWS = {
         "spacy", "spacy", "spaCy keeps each new word in its vocabulary. Work within `with nlp.vocab.memory_zone():`"
     ),
     "vsimem": NativeCall(
-        "rasterio", "/vsimem/", "a file in /vsimem/ outlasts its closing. Remove it with rasterio.shutil.delete(path)"
+        "rasterio",
+        "/vsimem/",
+        "a file in /vsimem/ stays in memory after it is closed. Remove it with rasterio.shutil.delete(path)",
     ),
     "database": NativeCall("sqlite3", ":memory:", "a :memory: database keeps every row. Connect to a file"),
     "trace": NativeCall(
@@ -65,7 +67,7 @@ def advise(finding: Finding) -> str:
     library = finding.details.get("library")
     if known := advice_of_row(finding, library):
         return known
-    release = f". Or try another release of {library}" if library else ""
+    release = f". Or try another version of {library}" if library else ""
     if receiver := finding.details.get("receiver"):
         renew = f"replace {receiver}, and what it was built from, with a new one now and then"
         return f"{renew}, since it lasts from step to step. Close the old one if it can be closed{release}"

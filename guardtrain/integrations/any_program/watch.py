@@ -65,7 +65,7 @@ class Watch:
             on_failure.callback(self._session.close)
             self._session.start()
             on_failure.pop_all()
-        self._tell(f"watching the training{_at_users_line()}. {_CANNOT_SAVE}")
+        self._tell(f"monitoring the training{_at_users_line()}. {_CANNOT_SAVE}")
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
         """Take in a call of an optimizer's `step`, from within its hook."""

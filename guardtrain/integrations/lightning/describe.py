@@ -28,8 +28,8 @@ if TYPE_CHECKING:
 
 _DEFAULT_EPOCHS = 1000  # Lightning's `max_epochs` where the script gives no end
 _LOG_FOLDER = "log_folder"  # a key in the job's store
-_UNDER_RUN = "the job's next start carries on from there"
-_RESTART = "start the job again, and it carries on from there"
+_UNDER_RUN = "the job's next start resumes from there"
+_RESTART = "start the job again, and it resumes from there"
 _PASS_IT = "trainer.fit(..., ckpt_path=guardtrain.latest_checkpoint({folder!r}))"
 
 

@@ -147,7 +147,7 @@ class StageLog:
         return {
             "running": f"is running{phase}, {step}",
             "killed": f"was killed{phase} {step}",
-            "silent": f"fell silent{phase} {step} (it was killed, or is in a long step)",
+            "silent": f"stopped logging{phase} {step} (it was killed, or is in a long step)",
             "crashed": f"crashed with {self.error or 'an error'}{unusual_phase} {step}",
             "interrupted": f"was interrupted {step}",
             "stopped": f"was stopped by the guard {step}",

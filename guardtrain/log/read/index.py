@@ -172,7 +172,7 @@ class Index:
         if file.stretch is not None:
             self._extend(file.stretch, path, size)
         elif not file.is_too_new and self._is_damaged_log(path, size):
-            self._fail(path, "has no record that can be read. It is damaged, or was cut as it began.")
+            self._fail(path, "has no record that can be read. It is damaged, or the job was killed as it began.")
 
     def _is_damaged_log(self, path: str, size: int) -> bool:
         """Tell whether a file with no record is a log of the guard's, and not one of its files with curves alone."""
@@ -223,7 +223,7 @@ class Index:
             self.too_new = max(self.too_new or too_new, too_new)
             return None
         except ValueError as error:
-            self._note(path, f"A record in {path} was passed over: {error}.")
+            self._note(path, f"A record in {path} was skipped: {error}.")
             return None
         return _FoundRecord(old_logs.upgrade(fields), event.step, event.wall_time)
 
@@ -238,7 +238,7 @@ class Index:
             try:
                 records.apply(stretch.owner, record.fields, record.step, record.time)
             except ValueError as error:
-                self._note(stretch.path, f"A record in {stretch.path} was passed over: {error}.")
+                self._note(stretch.path, f"A record in {stretch.path} was skipped: {error}.")
         stretch.owner.events.sort(key=lambda event: event.step)
 
     def _owner_of(self, stretch: _Stretch, first: _FoundRecord) -> StageLog:

@@ -90,7 +90,7 @@ def rung_changes(stage: StageLog, *, has_graphs: bool) -> list[tuple[int, str]]:
         return []
     is_change = np.diff(places.values, prepend=-1) != 0
     changes = zip(places.steps[is_change].tolist(), places.values[is_change].tolist(), strict=True)
-    return [(step, f"rung {place:.0f}") for step, place in changes]
+    return [(step, f"backend {place + 1:.0f} of the fallback list") for step, place in changes]
 
 
 class RecordSearch:

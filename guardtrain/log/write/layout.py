@@ -24,7 +24,7 @@ def _our_category(tags: Collection[str]) -> Any:
     for device in devices(tags)[1:]:
         charts[f"{device.upper()}: allocated against reserved (MiB)"] = f"memory/{device}/(allocated|reserved)_mib"
         charts[f"{device.upper()}: peak against limit (MiB)"] = f"memory/{device}/(peak|limit)_mib"
-    charts["Compile: rung and graphs"] = "compile/(rung|graphs)"
+    charts["Compile: place in the fallback list, and graphs"] = "compile/(rung|graphs)"
     category = layout_pb2.Category(title=_TITLE)
     for title, pattern in charts.items():
         category.chart.add(title=title).multiline.tag.append(f"^{pattern}$")

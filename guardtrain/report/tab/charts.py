@@ -1,9 +1,11 @@
 """A run's charts, as the data that the page draws."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
+from guardtrain.common.cards import USERS_SETTINGS
 from guardtrain.common.sizes import MIB, format_size
 from guardtrain.common.text import terminal_text
 from guardtrain.log.format.curves import (
@@ -150,7 +152,7 @@ class Charts:
             )
             for attempt, until in self._last_unrepeated_steps().items()
         }
-        title = self._on_rank(f"What the {_memory_name(device)} is")
+        title = self._on_rank(f"What the {_memory_name(device)} is made of")
         return {"key": f"{device} stack", "title": title, "isStacked": True, "lines": stacks.stack_lines(by_attempt)}
 
     def _last_unrepeated_steps(self) -> dict[int, float]:
@@ -204,7 +206,7 @@ class Charts:
                 changes = old_logs.rung_changes(stage, has_graphs=bool(self._summary.peak(GRAPHS).value))
             ends = [step for step, _ in changes[1:]] + [stage.last_step]
             for (step, label), end in zip(changes, ends, strict=False):
-                yield {"attempt": attempt, "first": step, "last": end, "label": terminal_text(label)}
+                yield {"attempt": attempt, "first": step, "last": end, "label": _band_label(label)}
 
     # Over the batches of a validation or of a later stage
 
@@ -233,7 +235,7 @@ class Charts:
             return None
         return {
             "key": f"{device} validation stack",
-            "title": self._on_rank(f"What the {_memory_name(device)} is in the last validation"),
+            "title": self._on_rank(f"What the {_memory_name(device)} is made of in the last validation"),
             "axis": _BY_BATCH,
             "background": {},
             "isStacked": True,
@@ -290,6 +292,11 @@ def _held_to_the_end(summary: RunSummary, tag: str) -> Pieces:
 
 def _main_name(device: str) -> str:
     return "used" if device == "host" else "allocated"
+
+
+def _band_label(label: str) -> str:
+    """Return the text of a rung's band. A log has "user" for what the user has compiled."""
+    return terminal_text(re.sub(r"(?:^|(?<= and ))user(?= |$)", USERS_SETTINGS, label))
 
 
 def _memory_name(device: str) -> str:

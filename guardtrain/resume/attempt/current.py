@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from guardtrain.resume.attempt.script_files import ScriptFiles
 
 _UNWATCHED = (
-    "the script's Python did not load the guard's start-up code, so a restart would not start alike. "
+    "the script's Python did not load the guard's start-up code, so a restart would not be exact. "
     "Add to PYTHONPATH and do not replace it, as in PYTHONPATH=.:$PYTHONPATH, and leave out python's -E, -I and -S"
 )
 

@@ -41,7 +41,7 @@ def fingerprint(database: str) -> str:
 def used_up_input(line: str | None) -> str:
     return (
         f"the script has read from a pipe or a terminal{_at(line)}, and that input is used up. "
-        "Put it in a file, and give that by its name or with <"
+        "Put it in a file, and pass the file by name or with <"
     )
 
 
@@ -54,7 +54,7 @@ def written_between_fits(change: FileChange) -> str:
 
 def open_encoded_file(path: str) -> str:
     return (
-        f"the script keeps {shown(path)} open while it trains, and such a file cannot be continued. "
+        f"the script keeps {shown(path)} open while it trains, and a file of that format cannot be appended to. "
         "Close it after each write, or write a plain file"
     )
 
@@ -74,7 +74,7 @@ def cannot_go_back(change: FileChange) -> str:
 
 
 def cannot_keep_track(error: Exception) -> str:
-    return f"the guard could not keep track of the script's files ({error}). See that its folder can be written"
+    return f"the guard could not keep track of the script's files ({error}). Check that dirpath is writable"
 
 
 def _changed_database(note: Note) -> str:

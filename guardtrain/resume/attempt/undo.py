@@ -54,7 +54,9 @@ class Undo:
         """
         saves = {at: mark for at, mark in self._marks.items() if mark.token in tokens}
         if not saves:
-            raise FilesDiffer("the script's files have gone back to before this checkpoint. Resume an earlier one")
+            raise FilesDiffer(
+                "the script's files have been rolled back to before this checkpoint. Resume an earlier one"
+            )
         last = max(saves)
         sizes = {path: size for mark in saves.values() for path, size in mark.sizes.items()}
         histories = self._histories_after(last, spares_checkpoints=not saves[last].is_guards)

@@ -146,7 +146,7 @@ def _leak(visit: Visit, weight: float, room: float) -> Leak:
     restored_share = min(1, _NEWEST_RESTORED * max(0, room) / weight)
     newest = int(length * restored_share)
     reason = (
-        f"{readable(visit.path)} is read, but the restart left {format_size(weight)} of it behind, since it kept "
+        f"{readable(visit.path)} is read, but {format_size(weight)} of it was not restored, since it kept "
         "growing and would have filled the memory again. Keep less in it, or give the job more memory."
     )
     return Leak(visit.node, length - newest, reason)

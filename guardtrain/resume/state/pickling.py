@@ -237,8 +237,8 @@ class Pickler(pickle.Pickler):
         is_iterator = hasattr(type(value), "__next__") and not self._nodes.is_machinery(value)
         if is_iterator and id(value) not in self._sources.replayed:
             advice = "Keep an index in its place, or give its loader to the Trainer"
-            raise CannotSave(f"{what} is under way, and cannot be saved. {advice}.")
-        return _stand_in, (f"{what} is used, but it could not be saved. Make it anew where it is used.",)
+            raise CannotSave(f"{what} is partly consumed, and cannot be saved. {advice}.")
+        return _stand_in, (f"{what} is used, but it could not be saved. Create it where it is used.",)
 
 
 class Unpickler(pickle.Unpickler):
@@ -278,7 +278,7 @@ def _from_checkpoint(checkpoint: Any, key: Key, size: int) -> Buffer:
     for step in key:
         found = found[step]
     if found.nbytes != size or found.untyped_storage().nbytes() != size:
-        raise ValueError(f"the checkpoint's {key} is not as the fit had it")
+        raise ValueError(f"the checkpoint's {key} differs from what the fit saved")
     return Buffer(found.untyped_storage())
 
 

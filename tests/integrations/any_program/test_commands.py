@@ -40,7 +40,7 @@ def test_a_script_that_a_shell_starts_is_watched_to_its_exception_with_the_same_
 
 def test_a_healthy_script_is_silent_and_its_helpers_are_left_alone():
     done = run_forked(*RUN, JOB, env={"MODE": "helpers"})
-    assert re.findall(r"^guardtrain.*?: (\w+ \w+)", done.stderr, re.M) == ["watching the", "the command"]
+    assert re.findall(r"^guardtrain.*?: (\w+ \w+)", done.stderr, re.M) == ["monitoring the", "the command"]
     (told,) = report_json("guardtrain", "--all")
     assert (told["ended"], told["events"], told["last_step"]) == ("finished", [], 149)
 

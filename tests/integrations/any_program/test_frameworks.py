@@ -42,7 +42,7 @@ def bare_weights(program):
 @pytest.mark.parametrize(("program", "epochs"), [(fine_tune, [39, 79]), (two_ranks, [79, 159])])
 def test_a_healthy_program_is_silent(program, epochs):
     done = run_python(*RUN, *program("none"), env=STEADY_HEAP)
-    assert re.findall(r"guardtrain[^:\n]*: (\w+ \w+)", done.stderr) == ["watching the", "the command"]
+    assert re.findall(r"guardtrain[^:\n]*: (\w+ \w+)", done.stderr) == ["monitoring the", "the command"]
     assert weights_in(done) == bare_weights(program)
     assert report("guardtrain", "--check")[0] == 0 and report_json("guardtrain")["ended"] == "finished"
     assert read_summary("guardtrain").decisive.series.epochs == epochs

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 from lightning.pytorch.loggers import CSVLogger
 
 from guardtrain import MemoryGuard
@@ -35,6 +36,16 @@ def test_a_fit_has_its_epochs_validations_card_and_limit_and_at_its_end_no_forec
     assert list(lines_of(view, "host validation")["used"]) == list(range(2 + 4 * 3))
     assert (view["charts"][0]["forecast"], view["outlook"]) == (None, None) and "Outlook" not in str(view["events"])
     assert view["present"] == "The fit finished after step 79."
+
+
+@pytest.mark.slow
+def test_the_users_own_compilation_has_words_on_its_band_and_its_cards():
+    model, guard = Model(), MemoryGuard(fallback="eager", max_growth="16MiB")
+    model.net = torch.compile(model.net, backend=leaking_backend())
+    fit(model, guard, steps=120, logger=True)
+    (fallback,) = [each.message for each in guard.events if each.kind == "fallback"]
+    assert "on your torch.compile settings. The job tries 'eager'" in fallback
+    assert [band["label"] for band in view_of(".")["background"]["rungs"]] == ["your torch.compile settings", "eager"]
 
 
 @pytest.mark.slow
@@ -170,7 +181,7 @@ def test_a_log_of_the_first_release_shows_all_that_it_has():
     assert view["cells"]["Verdict"] == "Memory leaked: model.rows (bytearray)."
     assert [each["kind"] for each in view["events"] if each["stands"]] == ["leak"] and len(view["events"]) == 7
     assert len(lines_of(view, "host")["used"]) == 303 and lines_of(view, "host")["limit"]
-    assert view["background"]["rungs"][-1]["label"] == "rung 1"
+    assert view["background"]["rungs"][-1]["label"] == "backend 2 of the fallback list"
 
 
 def test_the_table_keeps_the_curves_of_few_runs_and_reads_each_once(monkeypatch):

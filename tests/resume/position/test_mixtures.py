@@ -43,7 +43,7 @@ def test_a_stream_of_mappings_that_has_changed_is_told_of():
         start(chained, tight_guard(), stops={3})
     guard = MemoryGuard()
     start(partial(chained, first=100), guard, ckpt_path=stop.value.checkpoint)
-    assert "comes differently" in guard.events[0].message
+    assert "yields other batches" in guard.events[0].message
 
 
 def test_an_earlier_versions_checkpoint_of_a_stream_resumes_at_its_sample():

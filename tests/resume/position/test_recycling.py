@@ -73,7 +73,7 @@ def test_without_resume_each_sample_comes_once_and_no_random_number_twice():
     rows = torch.tensor([each[2][0] for each in model.trail if each[0] == 0])
     assert sorted(rows[:, 0].tolist()) == list(range(LENGTH)) and len(rows[:, 1].unique()) == LENGTH
     released = [each for each in guard.events if each.kind == "release"]
-    assert len(released) >= 2 and "random streams start anew" in released[0].message
+    assert len(released) >= 2 and "random streams start over" in released[0].message
 
 
 @in_a_small_process

@@ -285,7 +285,7 @@ class InBuckets(InPlace):
 @pytest.mark.parametrize("sampler", [InPlace, InBuckets])
 def test_an_order_that_cannot_be_replayed_is_told_of(sampler):
     start(sampled(sampler), guard := MemoryGuard(), ckpt_path=stopped(sampled(sampler)))
-    assert kinds(guard) == ["notice"] and "comes differently" in guard.events[0].message
+    assert kinds(guard) == ["notice"] and "yields other batches" in guard.events[0].message
 
 
 def test_another_split_is_told_of():
@@ -364,7 +364,7 @@ def test_a_stream_that_leaks_is_not_read_forward_into_the_limit(length):
     else:
         with pytest.raises(MemoryLimitReached, match="this epoch would never end"):
             start(data, guard, ckpt_path=path, **length)
-    assert "Reading up to the saved position would not fit" in guard.events[0].message
+    assert "Reading up to the checkpoint's batch would not fit" in guard.events[0].message
 
 
 def test_a_callback_can_read_and_pickle_the_loader_in_mid_fit(monkeypatch):

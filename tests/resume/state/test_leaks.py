@@ -52,7 +52,7 @@ READS = {
 @pytest.mark.parametrize("name", READS)
 def test_any_read_is_refused_and_names_it(name):
     restored = after_a_leak()
-    with refused(r"root\.kept is read, but the restart left 50 MiB of it behind"):
+    with refused(r"root\.kept is read, but 50 MiB of it was not restored"):
         READS[name](restored.kept)
 
 

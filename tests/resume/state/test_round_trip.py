@@ -289,7 +289,7 @@ def test_an_iterator_that_has_moved_and_cannot_be_saved_is_named(make):
     first = Program(Box(batches=make()))
     first.save()
     next(first.root.batches)
-    with pytest.raises(CannotSave, match=r"root\.batches.* is under way"):
+    with pytest.raises(CannotSave, match=r"root\.batches.* is partly consumed"):
         first.save()
 
 

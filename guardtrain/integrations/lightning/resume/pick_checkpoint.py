@@ -187,7 +187,7 @@ class CheckpointPicker:
             return None
         later = self._faults.isolate(Feature.CHOOSING_CHECKPOINT, find.later_of_the_same_job, str(path), job.folder)
         if later:
-            self._tell(f"resuming from {later}, which has come further than Lightning's {path}.")
+            self._tell(f"resuming from {later}, which is at a later step than Lightning's {path}.")
         return later
 
     def _compare_ranks(self, path: Any) -> None:

@@ -211,7 +211,9 @@ class FitResumer:
         try:
             position = read_position(state["position"])
         except ValueError as error:
-            self._features.tell(f"the checkpoint's position {error}, so the data starts again from its first batch.")
+            self._features.tell(
+                f"the checkpoint's place in the data {error}, so the data starts again from its first batch."
+            )
             return
         if position.is_guards or self.job.resumes:
             self._restore_position(position, stops_if_endless=self.job.resumes and self._stops)
@@ -363,7 +365,9 @@ class FitResumer:
                 return None
             return f"a restart goes back to an earlier checkpoint, or is refused, since {flaw.removesuffix('.')}"
         if not self._can_hook:
-            return "the guard cannot follow the data in this version, so it will start again from its first batch"
+            return (
+                "the guard cannot track the loader in this version, so the data will start again from its first batch"
+            )
         if self._loses_batches():
             return "the loader has moved past the batches of the unfinished step, so their gradients are lost"
         is_over = loops.is_last_batch(self._trainer) and not counters.is_step_unfinished(self._trainer)

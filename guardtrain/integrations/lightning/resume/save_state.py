@@ -135,7 +135,7 @@ class StateSaver:
         try:
             self._write()
         except OSError as error:
-            text = f"a restart cannot carry on from your latest checkpoint, since its state was not saved: {error}"
+            text = f"a restart cannot resume from your latest checkpoint, since its state was not saved: {error}"
             self._features.tell(text)
 
     def _write(self) -> None:
