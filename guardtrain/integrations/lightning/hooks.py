@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from guardtrain.integrations.lightning.stage import Stage
 
 _BOUND_TO_THE_MODEL = ("log", "log_dict")  # Lightning gives these methods of the module to every callback
+_UNUSED_IN_A_STEP = ("on_before_zero_grad", "on_before_backward", "on_after_backward")
 
 
 class SessionCallback(ShowsResults, Callback):
@@ -79,6 +80,7 @@ class SessionCallback(ShowsResults, Callback):
             is_added=self._gives_way,
         )
         self._stage.set_up()
+        self._switch_off_unused_hooks(trainer)
 
     def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         if self._stage is not None:
@@ -113,10 +115,24 @@ class SessionCallback(ShowsResults, Callback):
             self._saved_state = self._stage.saved_state
         self._stage = self._outer_stages.pop() if self._outer_stages else None
         self._forget_model()
+        self._switch_on_unused_hooks()
 
     def _forget_model(self) -> None:
         for name in _BOUND_TO_THE_MODEL:
             vars(self).pop(name, None)
+
+    def _switch_off_unused_hooks(self, trainer: "Trainer") -> None:
+        """Spare each step the calls of empty hooks. Lightning profiles each call, and passes over a hook of None."""
+        if not any(callback is self for callback in loops.callbacks_of(trainer)):
+            return  # another callback passes its own calls on, and expects methods
+        for name in _UNUSED_IN_A_STEP:
+            if getattr(type(self), name) is getattr(Callback, name):
+                vars(self).setdefault(name, None)
+
+    def _switch_on_unused_hooks(self) -> None:
+        for name in _UNUSED_IN_A_STEP:
+            if getattr(self, name) is None:
+                delattr(self, name)
 
     def _refuse_overlap(self, trainer: "Trainer") -> None:
         mine = self._options

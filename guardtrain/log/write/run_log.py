@@ -7,7 +7,8 @@ phase and a leap to a new height are written at once, so that a kill costs none 
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from guardtrain.log.format import records
@@ -19,7 +20,7 @@ from guardtrain.log.write.growing_file import UPLOAD_SECONDS
 from guardtrain.log.write.layout import LAYOUT_TAG, layout_to_write
 from guardtrain.log.write.point_buffer import Point
 from guardtrain.log.write.series_buffer import SeriesBuffer
-from guardtrain.log.write.writers import EventFile, image_event, record_event, scalars_event, string_event
+from guardtrain.log.write.writers import EventFile, image_event, point_events, record_event, string_event
 from guardtrain.sensing.limits import is_address_space_limited
 
 TEXT_TAG = "guard/events/text_summary"
@@ -160,10 +161,9 @@ class RunLog(SeriesBuffer):
             if len(self._for_the_summary) > _POINTS_KEPT:
                 self._add_to_the_summary()
             progress = self._take_progress(used, writes_anyway=bool(points or queued))
-        events = [scalars_event(*point, self._prefix) for point in points] + progress + queued
-        if not events:
+        if not (points or progress or queued):
             return
-        self._write(events)
+        self._write(chain(point_events(points, self._prefix), progress, queued))
         has_steps = any(not tag.startswith(VALIDATION) for _, _, scalars in points for tag in scalars)
         if has_steps and not self._has_layout:
             self._keep_layout()
@@ -179,10 +179,10 @@ class RunLog(SeriesBuffer):
         series.resting = fields.get("resting", series.resting)
         return [record_event(self._stage.last_step, "progress", fields, records.SERIES_TAG)]
 
-    def _write(self, events: list[Any]) -> None:
+    def _write(self, events: Iterable[Any]) -> None:
         if self._file is not None and self._file.is_full:
             self._file = None
-            events = [record_event(self._stage.last_step, "continued", {"job": self._stage.job}), *events]
+            events = chain([record_event(self._stage.last_step, "continued", {"job": self._stage.job})], events)
         if self._file is None:  # opening touches the disk, so it too is left to this thread
             self._file = EventFile(self._folder, is_beside_logger=self._is_beside_logger)
         self._file.write(events)

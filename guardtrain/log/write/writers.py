@@ -4,7 +4,8 @@ import os
 import posixpath
 import socket
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
@@ -13,6 +14,7 @@ from guardtrain.common.sizes import MIB
 from guardtrain.log.format import records
 from guardtrain.log.format.event_files import frame_all
 from guardtrain.log.write.growing_file import GrowingFile
+from guardtrain.log.write.point_buffer import Point
 
 _LARGEST_UPLOAD = 2 * MIB  # each write to a URL sends the whole file
 
@@ -43,9 +45,9 @@ class EventFile:
         return self.is_remote and self._file.size > _LARGEST_UPLOAD
 
     def write(self, events: Iterable[Any]) -> None:
-        """Return once the events are in the file."""
+        """Return once the events are in the file. Each is serialised before the next is taken."""
         if not self._file.size:
-            events = [event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2"), *events]
+            events = chain([event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2")], events)
         self._file.append(frame_all(event.SerializeToString() for event in events))
 
 
@@ -56,6 +58,18 @@ def scalars_event(wall_time: float, step: int, scalars: Mapping[str, float], pre
     for tag, value in scalars.items():
         add(tag=prefix + tag, simple_value=value)
     return event
+
+
+def point_events(points: Iterable[Point], prefix: str) -> Iterator[Any]:
+    """Yield the event for each point. Points with the same values share one, so use each before taking the next."""
+    values = None
+    for wall_time, step, scalars in points:
+        if scalars is not values:
+            event = scalars_event(wall_time, step, scalars, prefix)
+            values = scalars
+        event.wall_time = wall_time
+        event.step = step
+        yield event
 
 
 def string_event(tag: str, plugin: str, step: int, content: str | bytes) -> Any:

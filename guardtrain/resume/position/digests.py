@@ -5,33 +5,44 @@ value makes a digest fail. What is of an unknown kind, or cannot be read, counts
 """
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
+BatchSample = list[list[object]]  # for each of a batch's one or two digests, the plain data that goes into it
+
 _MOST_VALUES = 256  # in one digest, and also the characters that count of one text
 _DEPTH = 3  # of containers within containers
 _TOO_LONG_TO_PRINT = 10**4300  # Python refuses to write an integer of more digits
 _LARGE_PRIME = 2**61 - 1
 _SEPARATOR = "+"
-
-
 _SAMPLED = 64  # About so many members of a container are read. Stored digests depend on it.
 
 
 def digest(value: object) -> str:
     """Return a digest of the numbers and texts in a value, and in the plain lists, tuples and dicts within it."""
-    return _hash(_texts(value, _DEPTH, _plain_members))
+    return _hash(_collect([], value, _DEPTH, _plain_members))
 
 
 def batch_digest(batch: object) -> str:
     """Return the batch's `digest`. A second one follows if there is more in other containers, such as a `UserDict`."""
+    return digest_of_sample(sample_batch(batch))
+
+
+def sample_batch(batch: object) -> BatchSample:
+    """Copy what goes into the `batch_digest`. Hashing takes most of the time, and is needed only for a checkpoint."""
+    plain = _collect([], batch, _DEPTH, _plain_members)
     if not _has_other_container(batch, _DEPTH):
-        return digest(batch)
-    return digest(batch) + _SEPARATOR + _hash(_texts(batch, _DEPTH, members))
+        return [plain]
+    return [plain, _collect([], batch, _DEPTH, members)]
+
+
+def digest_of_sample(sample: BatchSample) -> str:
+    """Return the `batch_digest` that the batch had when it was sampled."""
+    return _SEPARATOR.join(map(_hash, sample))
 
 
 def differ(now: str | None, stored: str | None) -> bool:
@@ -42,9 +53,16 @@ def differ(now: str | None, stored: str | None) -> bool:
     return any(one != other for one, other in pairs)
 
 
-def _hash(texts: Iterator[str]) -> str:
-    listed = ", ".join(islice(texts, _MOST_VALUES))
+def _hash(samples: list[object]) -> str:
+    listed = ", ".join(filter(None, map(_text_of, samples)))
     return hashlib.sha256(f"[{listed}]".encode()).hexdigest()[:12]
+
+
+def _text_of(sample: object) -> str | None:
+    try:
+        return ascii(sample)
+    except ValueError:  # it holds an integer of more digits than Python will write
+        return None
 
 
 def _is_plain_container(value: object) -> bool:
@@ -57,26 +75,29 @@ def _plain_members(value: object) -> list[Any]:
 
 
 def _has_other_container(value: object, depth: int) -> bool:
-    inner = members(value) if depth else []
-    if inner and not _is_plain_container(value):
+    inner = members(value) if depth and type(value) is not torch.Tensor else []
+    if not inner:
+        return False
+    if not _is_plain_container(value):
         return True
     return any(_has_other_container(member, depth - 1) for member in inner)
 
 
-def _texts(value: object, depth: int, members_of: Callable[[object], list[Any]]) -> Iterator[str]:
-    if text := _text_of(value):
-        yield text
-    elif depth:
-        for member in members_of(value):
-            yield from _texts(member, depth - 1, members_of)
-
-
-def _text_of(value: object) -> str | None:
+def _collect(
+    samples: list[object], value: object, depth: int, members_of: Callable[[object], list[Any]]
+) -> list[object]:
+    """Add a sample of the value, or of each thing within it, to the list. Return that list."""
     try:
         sample = _sample_of(value)
-        return None if sample is None else ascii(sample)
     except Exception:  # torch, for one, has many tensors whose numbers it cannot list
-        return None
+        sample = None
+    if sample is not None:
+        samples.append(sample)
+    elif depth:
+        for member in members_of(value):
+            if len(samples) < _MOST_VALUES:
+                _collect(samples, member, depth - 1, members_of)
+    return samples
 
 
 def _sample_of(value: Any) -> object:
@@ -85,7 +106,10 @@ def _sample_of(value: Any) -> object:
     if kind is torch.Tensor:
         is_dense = value.layout is torch.strided and not value.is_nested and not value.is_quantized
         if value.is_cpu and is_dense and value.is_contiguous():
-            return value.detach().view(-1)[evenly_spread(value.numel())].tolist()
+            # This is `evenly_spread` in one operator, as it runs for each batch of a stream.
+            length = value.numel()
+            stride = length // _SAMPLED or 1
+            return value.as_strided([(length + stride - 1) // stride], [stride]).tolist()
     elif kind is np.ndarray and value.dtype.kind in "biufU":
         return value.flat[evenly_spread(value.size)].tolist()
     elif kind is str or kind is bytes:

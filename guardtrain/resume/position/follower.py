@@ -17,13 +17,15 @@ from guardtrain.resume.position.workers import ValidationWorkers, WorkerStates
 from guardtrain.torch_internals import dataloader
 
 ValidatorStates = dict[int, dict[int, Encoded]]  # by the validation loader's index, and then by the worker's
+# What is noted before a fetch: the batches taken so far, and the makings of a `_Moment`. A plain tuple is cheapest.
+_Fetch = tuple[int, Callable[[], States], dict[TrackedLoader, WorkerStates]]
 
 
 class _Moment(NamedTuple):
     """The states of the generators at one moment: this process's, and those of each followed loader's workers."""
 
     states: States
-    workers: list[WorkerStates]
+    workers: dict[TrackedLoader, WorkerStates]
 
 
 def is_stateful(loader: object) -> bool:
@@ -59,7 +61,8 @@ class DataFollower(ABC):
         self.at_loading: States = {}
         self.left_out = 0
         self.before_pass: Callable[[TrackedLoader, bool], None] | None = None
-        self._before_fetch: deque[tuple[int, _Moment]] = deque()
+        self._before_fetch: deque[_Fetch] = deque()
+        self._with_workers: list[TrackedLoader] = []
         self._before_validation: States = {}
         self._validators: dict[int, ValidationWorkers] = {}
         self._validators_before_validation: ValidatorStates = {}
@@ -140,6 +143,8 @@ class DataFollower(ABC):
             tracker.close()
         self.loaders = []
         self.iterables = []
+        self._with_workers = []
+        self._before_fetch.clear()
 
     def _is_left_to_itself(self, loader: object) -> bool:
         """Tell whether a loader's own state is relied on from the start.
@@ -175,6 +180,7 @@ class DataFollower(ABC):
         return tracker
 
     def _watch_fetches(self) -> None:
+        self._with_workers = [tracker for tracker in self.tracked if tracker.worker_count]
         draws_here = any(tracker.is_stream and not tracker.worker_count for tracker in self.tracked)
         if self.tracked and (self._is_thorough or draws_here):
             self.tracked[0].before_fetch = self._note_fetch
@@ -186,7 +192,17 @@ class DataFollower(ABC):
             kept.clear()
         if len(kept) > self._batches_a_step() + 1:
             kept.popleft()
-        kept.append((taken, _Moment(self.generators.read(), [tracker.worker_states() for tracker in self.tracked])))
+        workers = {}
+        for tracker in self._with_workers:
+            workers[tracker] = tracker.worker_states()
+        kept.append((taken, self.generators.read_later(), workers))
+
+    def _moment_before_fetch(self, taken: int) -> _Moment | None:
+        """Return the generators' states as the batch after so many was fetched, if they are still known."""
+        for noted, read_states, workers in self._before_fetch:
+            if noted == taken:
+                return _Moment(read_states(), workers)
+        return None
 
     # The position
 
@@ -203,17 +219,17 @@ class DataFollower(ABC):
         """Describe the data and the generators as they were at the place, which may lie a few batches back."""
         taken = place.batches - self.left_out
         is_over = place.is_last or place.is_between_epochs
-        now = _Moment(self.generators.read(), [tracker.worker_states(is_over=is_over) for tracker in self.tracked])
-        earlier = {} if is_over else dict(self._before_fetch)
-        at_fetch = earlier.get(taken, now)
-        # A loop that fetches ahead runs a batch only once it has fetched the next.
-        at_place = earlier.get(taken + 1, now) if fetches_ahead else at_fetch
+        workers = {tracker: tracker.worker_states(is_over=is_over) for tracker in self._with_workers}
+        now = _Moment(self.generators.read(), workers)
+        at_fetch = now if is_over else self._moment_before_fetch(taken) or now
+        at_place = at_fetch
+        if fetches_ahead and not is_over:  # such a loop runs a batch only once it has fetched the next
+            at_place = self._moment_before_fetch(taken + 1) or now
         states = at_place.states
         if place.next == "validation" and is_validating:
             states = self._before_validation
-        workers = dict(zip(self.tracked, at_fetch.workers, strict=True))
         passes = [
-            tracker.stored(taken, workers[tracker]) if tracker is not None and is_replayable else None
+            tracker.stored(taken, at_fetch.workers.get(tracker, {})) if tracker is not None and is_replayable else None
             for tracker in self.loaders
         ]
         validators = enumerate(self.validation_loaders())
@@ -232,7 +248,7 @@ class DataFollower(ABC):
 
     def before_last_fetch(self, place: Place) -> Encoded:
         """Return the generators' states as the last batch that is done was fetched, if they are still known."""
-        moment = dict(self._before_fetch).get(place.batches - self.left_out - 1)
+        moment = self._moment_before_fetch(place.batches - self.left_out - 1)
         return encode(moment.states) if moment else {}
 
     # The validation loaders

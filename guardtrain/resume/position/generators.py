@@ -1,5 +1,6 @@
 """Reading and setting the random generators that decide a job's data and its dropout."""
 
+import _random
 import base64
 import contextlib
 import ctypes
@@ -31,13 +32,24 @@ _COLLECTIONS = tuple(f"{name}s" for name in _COMPONENTS)  # such as the `dataset
 _COUNTER = re.compile(r"_?(epoch|current_epoch|seed)")  # as `set_epoch` leaves on a sampler
 _MOST_ATTRIBUTES = 200  # An object with more of them is a table of data.
 _MT19937_BYTES = 4 * (624 + 1)  # its words, and its place among them
+_SPARE_NORMAL = 2  # its index in the state of a `random.Random`
 
 
 class _Generator(NamedTuple):
-    """The functions that read and set the state of one generator."""
+    """The functions that read and set the state of one generator.
 
-    read: Callable[[], Any]
+    Attributes:
+        copy: Takes a copy of the state, in the cheapest way. It may be called before every batch.
+        state_of: Turns such a copy into what `write` takes.
+    """
+
+    copy: Callable[[], Any]
     write: Callable[[Any], object]
+    state_of: Callable[[Any], Any] = lambda copy: copy
+
+    def read(self) -> Any:
+        """Return the present state."""
+        return self.state_of(self.copy())
 
 
 class Generators:
@@ -57,9 +69,9 @@ class Generators:
     ) -> None:
         self._all = {
             "entropy": _Generator(current.entropy_state, current.set_entropy_state),
-            "python": _of_python(random),
-            "numpy": _Generator(_NumpyReader(), np.random.set_state),
-            "torch": _of_torch(torch.get_rng_state, torch.set_rng_state),
+            "python": _of_python(random.getstate.__self__),  # type: ignore[attr-defined]
+            "numpy": _Generator(_NumpyReader().read, np.random.set_state),
+            "torch": _of_torch_generator(torch.default_generator),
         }
         module = getattr(torch, device.type, None) if device else None
         if module is not None and hasattr(module, "get_rng_state"):
@@ -71,12 +83,18 @@ class Generators:
 
     def look_in(self, owners: Mapping[str, object]) -> None:
         """Take the generators that the owners have now, in place of any earlier ones of those names."""
+        self._all = dict(self._all)  # what `read_later` has returned keeps the earlier ones
         for name, owner in owners.items():
             self._all.update(_own_generators(name, owner, with_numbers=self._with_numbers))
+        self._copiers = [generator.copy for generator in self._all.values()]
 
     def read(self) -> States:
         """Return the state of each generator."""
-        return {name: generator.read() for name, generator in self._all.items()}
+        return self.read_later()()
+
+    def read_later(self) -> Callable[[], States]:
+        """Return a function that gives the states as they are now. This is cheap enough to do before every batch."""
+        return partial(_states_of, self._all, [copy() for copy in self._copiers])
 
     def write(self, states: States) -> None:
         """Set the generators that `states` names, and leave the others as they are."""
@@ -95,6 +113,11 @@ class Generators:
     def _is_unchanged(self, name: str, state: Any) -> bool:
         """Tell whether a generator of torch's still has this state. A write to CUDA's reseeds cuDNN's RNN dropout."""
         return isinstance(state, bytes) and self._all[name].read() == state
+
+
+def _states_of(generators: Mapping[str, _Generator], copies: list[Any]) -> States:
+    pairs = zip(generators.items(), copies, strict=True)
+    return {name: generator.state_of(copy) for (name, generator), copy in pairs}
 
 
 def encode(states: States) -> Encoded:
@@ -181,7 +204,7 @@ def _attributes(owner: object) -> list[tuple[str, Any]]:
 def _as_generator(value: Any) -> _Generator | None:
     kind = type(value)
     if kind is torch.Generator:
-        return _of_torch(value.get_state, value.set_state)
+        return _of_torch_generator(value)
     if kind is random.Random:
         return _of_python(value)
     if kind is np.random.RandomState:
@@ -191,37 +214,87 @@ def _as_generator(value: Any) -> _Generator | None:
     return None
 
 
-def _of_python(source: Any) -> _Generator:
+def _memory_at(address: int, size: int) -> memoryview:
+    """Return a view of memory, by which to see cheaply that a state has not changed. Keep its owner alive."""
+    return memoryview((ctypes.c_char * size).from_address(address))
+
+
+def _fields_of(native: object, kind: type) -> memoryview:
+    """Return a view of the fields that a class written in C keeps within an object."""
+    header = object.__basicsize__  # it holds the reference count, which changes
+    return _memory_at(id(native) + header, kind.__basicsize__ - header)
+
+
+class _PythonReader:
+    """Reads a `random.Random`. `getstate` is slow, so its result is used again until the generator changes."""
+
+    def __init__(self, source: random.Random) -> None:
+        self._source: Any = source
+        self._fields = _fields_of(source, _random.Random)
+        self._seen = bytearray()
+        self._state: Any = None
+
+    def read(self) -> Any:
+        if self._seen != self._fields or self._source.gauss_next != self._state[_SPARE_NORMAL]:
+            self._seen[:] = self._fields
+            self._state = self._source.getstate()
+        return self._state
+
+
+def _of_python(source: random.Random) -> _Generator:
     def write(state: Any) -> None:
         version, words, spare_normal = state
         source.setstate((version, tuple(words), spare_normal))  # JSON has made a list of the words.
 
-    return _Generator(source.getstate, write)
+    return _Generator(_PythonReader(source).read, write)
 
 
 class _NumpyReader:
-    """Reads NumPy's global generator. `get_state` is slow, so its result is used again until something is drawn."""
+    """Reads NumPy's global generator. `get_state` is slow, so its result is used again until the generator changes."""
 
     def __init__(self) -> None:
-        self._words: bytes | None = None
+        source = np.random.get_state.__self__  # type: ignore[attr-defined]
+        # They hold the spare normal number, and the address of the bit generator, which has the rest of the state.
+        self._fields = _fields_of(source, np.random.RandomState)
+        self._seen_fields = bytearray()
+        self._bit_generator: Any = None
+        self._words: memoryview | None = None
+        self._seen_words = bytearray()
         self._state: Any = None
 
-    def __call__(self) -> Any:
-        source = np.random.get_bit_generator()  # type: ignore[attr-defined]
-        is_usual = type(source) is np.random.MT19937
-        words = ctypes.string_at(source.ctypes.state_address, _MT19937_BYTES) if is_usual else None
-        # Drawing a spare normal number changes none of the words.
-        if words is None or words != self._words or self._state["has_gauss"]:
-            self._state = np.random.get_state(legacy=False)
-            self._words = words
+    def read(self) -> Any:
+        if self._seen_fields != self._fields:
+            self._seen_fields[:] = self._fields
+            self._find_words()
+        elif self._seen_words == self._words:
+            return self._state
+        self._seen_words[:] = self._words or b""
+        self._state = np.random.get_state(legacy=False)
         return self._state
+
+    def _find_words(self) -> None:
+        self._bit_generator = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        is_usual = type(self._bit_generator) is np.random.MT19937
+        self._words = _memory_at(self._bit_generator.ctypes.state_address, _MT19937_BYTES) if is_usual else None
+
+
+def _of_torch_generator(source: torch.Generator) -> _Generator:
+    as_tensor = _of_torch(source.get_state, source.set_state)
+    if source.device.type != "cpu":
+        return as_tensor
+    # A clone takes a fraction of the time of a tensor.
+    return as_tensor._replace(copy=source.clone_state, state_of=lambda clone: _as_bytes(clone.get_state()))
 
 
 def _of_torch(read: Callable[[], torch.Tensor], write: Callable[[torch.Tensor], object]) -> _Generator:
     return _Generator(
-        read=lambda: read().numpy().tobytes(),
+        copy=lambda: _as_bytes(read()),
         write=lambda state: write(torch.frombuffer(bytearray(state), dtype=torch.uint8)),
     )
+
+
+def _as_bytes(state: torch.Tensor) -> bytes:
+    return state.numpy().tobytes()
 
 
 def _of_attribute(owner: object, name: str) -> _Generator:

@@ -42,7 +42,7 @@ from typing import Any, Literal
 
 from torch.utils.data import DataLoader
 
-from guardtrain.resume.position.digests import batch_digest, differ
+from guardtrain.resume.position.digests import BatchSample, batch_digest, differ, digest_of_sample, sample_batch
 from guardtrain.resume.position.driver import LoaderDriver
 from guardtrain.resume.position.generators import GLOBAL_GENERATORS, Generators, States, decode, encode
 from guardtrain.resume.position.indices import KEPT_BEHIND
@@ -70,7 +70,7 @@ class _Pass:
         workers: The states of the workers' own generators as it began.
         at_first: The generators' states just before its first batch, unless it has workers.
         first: A digest of its first batch, or of that batch's indices.
-        latest: Digests of a stream's latest batches, by their number in the pass.
+        latest: Samples of a stream's latest batches, by their number in the pass.
         given: How many batches it has given.
         has_drawn: Whether making its iterator drew from a global generator.
     """
@@ -81,7 +81,7 @@ class _Pass:
     workers: WorkerStates
     at_first: States = field(default_factory=dict)
     first: str | None = None
-    latest: dict[int, str] = field(default_factory=dict)
+    latest: dict[int, BatchSample] = field(default_factory=dict)
     given: int = 0
     has_drawn: bool = False
 
@@ -90,7 +90,7 @@ class TrackedLoader:
     """A stand-in for a loader, which follows its passes. The loader gives and draws exactly what it would have.
 
     Args:
-        is_thorough: Whether to keep the states of the workers' generators too. Of a stream without workers, a digest
+        is_thorough: Whether to keep the states of the workers' generators too. Of a stream without workers, a sample
             of each batch is kept instead.
 
     Attributes:
@@ -142,7 +142,8 @@ class TrackedLoader:
             current.has_drawn = self._has_drawn_since(current.at_start)
         return _Batches(self)
 
-    def __next__(self) -> Any:
+    def fetch(self) -> Any:
+        """Return the pass's next batch, or raise `StopIteration`."""
         current = self._passes[-1]
         if self.before_fetch is not None:
             self.before_fetch(self.taken)
@@ -152,7 +153,7 @@ class TrackedLoader:
         if not current.given:
             self._note_first_batch(current, batch)
         if self._keeps_digests:
-            current.latest[current.given] = batch_digest(batch)
+            current.latest[current.given] = sample_batch(batch)
             current.latest.pop(current.given - KEPT_BEHIND, None)
         current.given += 1
         self.taken += 1
@@ -267,7 +268,8 @@ class TrackedLoader:
         """Return the digest of the batch with that number in a pass, if it is still known."""
         indices = self._driver.indices
         if self.is_stream or indices is None:
-            return of_pass.latest.get(batch)
+            sample = of_pass.latest.get(batch)
+            return None if sample is None else digest_of_sample(sample)
         return indices.digest_of(batch) if of_pass is self._passes[-1] else None
 
     # Replaying
@@ -339,7 +341,7 @@ class TrackedLoader:
                 has_drifted = self._has_drifted(stored, at_last)
                 self.generators.write(at_last)
             try:
-                next(self)
+                self.fetch()
             except StopIteration:
                 return "ends"
             if at_last is not None and current.given == 1 and differ(current.first, stored.first):
@@ -382,7 +384,7 @@ class _Batches:
         self._tracked = tracked
 
     def __next__(self) -> Any:
-        return next(self._tracked)
+        return self._tracked.fetch()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle as None, as Lightning does with a DataLoader's iterator."""

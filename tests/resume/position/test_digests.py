@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from guardtrain.resume.position.digests import batch_digest, differ, digest
+from guardtrain.resume.position.digests import batch_digest, differ, digest, digest_of_sample, sample_batch
 from tests.resume.position.odd_values import ODD_NAMES, odd_value
 
 Pair = namedtuple("Pair", ["first", "second"])
@@ -60,6 +60,20 @@ def test_what_cannot_be_read_does_not_hide_the_rest(name, container):
 
     assert batch_digest(batch(1)) == batch_digest(batch(1))
     assert differ(batch_digest(batch(1)), batch_digest(batch(2)))
+
+
+@given(st.integers(0, 1000), st.integers(0, 3), st.booleans())
+def test_a_tensor_is_sampled_as_an_array_is(length, offset, requires_grad):
+    tensor = torch.arange(2.0 * length + offset, requires_grad=requires_grad)[offset:].view(length, 2)
+    assert digest(tensor) == digest(tensor.detach().numpy())
+
+
+def test_a_sample_does_not_change_with_its_batch():
+    batch = [torch.arange(4), UserDict(ids=torch.arange(4))]
+    sample, expected = sample_batch(batch), batch_digest(batch)
+    batch[0].zero_()
+    batch[1].clear()
+    assert digest_of_sample(sample) == expected
 
 
 def test_integers_that_are_too_long_to_print_are_told_apart():

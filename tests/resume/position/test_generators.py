@@ -33,6 +33,50 @@ def test_the_same_numbers_follow(earlier):
     assert [draw() for draw in DRAWS] == expected
 
 
+def read_afresh():
+    return encode(Generators({"loader": SimpleNamespace(sampler=OWN)}).read())
+
+
+@given(st.lists(st.sampled_from([*DRAWS, "go back"]), max_size=12))
+def test_a_cheap_reading_is_the_state_of_its_moment_whatever_comes_before_or_after(acts):
+    generators = Generators({"loader": SimpleNamespace(sampler=OWN)})
+    readings = [(generators.read_later(), read_afresh())]
+    for act in acts:
+        if act == "go back":
+            generators.write(decode(readings[max(0, len(readings) - 2)][1]))
+        else:
+            act()
+        readings.append((generators.read_later(), read_afresh()))
+    assert [encode(read()) for read, _ in readings] == [truth for _, truth in readings]
+
+
+@pytest.mark.parametrize("draw", [np.random.randn, lambda: random.gauss(0, 1), lambda: torch.randn(()).item()])
+@pytest.mark.parametrize("earlier", [0, 1])
+def test_a_spare_normal_number_that_was_put_back_is_seen(draw, earlier):
+    generators = Generators({})
+    for _ in range(earlier):
+        draw()
+    with generators.kept():
+        expected = draw()
+        generators.read()
+    states = generators.read()
+    draw()
+    generators.write(states)
+    assert draw() == expected
+
+
+def test_another_bit_generator_for_numpy_is_followed():
+    generators, usual = Generators({}), np.random.get_bit_generator()
+    generators.read()
+    np.random.set_bit_generator(np.random.PCG64(1))
+    try:
+        for _ in range(2):
+            np.random.rand()
+            assert generators.read()["numpy"] == np.random.get_state(legacy=False)
+    finally:
+        np.random.set_bit_generator(usual)
+
+
 class CudaGenerator:
     """This stands in for CUDA's, after any write to which cuDNN seeds the dropout of an LSTM or a GRU anew."""
 
