@@ -212,9 +212,10 @@ def test_a_cure_tells_its_cost_and_leaves_a_text_for_an_upstream_issue(capsys):
         assert "your torch.compile can be used again in model.decoder" in card
     text = Path(re.search(r"Report: +(.+)", guard.events[-1].message)[1]).read_text()
     assert f"torch {torch.__version__}" in text and "decoder (Block)" in text
-    before, after = re.findall(r"'(\w+)'[^:\n]*: ([\d.]+) (\w+) a step", text)
-    assert (before[0], float(before[1]), before[2]) == ("user", pytest.approx(0.5, abs=0.1), "MiB")
-    assert after[0] == "aot_eager" and after[2] != "MiB"
+    before, after = re.findall(r"(your [\w. ]+|'\w+')[^:\n]*: ([\d.]+) (\w+) a step", text)
+    assert before[0] == "your torch.compile settings"
+    assert (float(before[1]), before[2]) == (pytest.approx(0.5, abs=0.1), "MiB")
+    assert after[0] == "'aot_eager'" and after[2] != "MiB"
 
 
 def test_the_time_of_a_step_leaves_out_compiling_and_diagnosing(monkeypatch):
