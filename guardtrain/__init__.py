@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from guardtrain.profiling.lines import profile_lines
     from guardtrain.profiling.tracing import trace
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "AutoCompile",
     "Diagnosis",
