@@ -97,7 +97,7 @@ def render(report: reports.Report, now: Observation) -> Message:
         case reports.Withdrawn(account, reason):
             where = f" about {account.finding.holder}" if account.finding.holder else ""
             since = _WITHDRAWN_SINCE[reason].format(resource=_title(account))
-            text = f"{since}, so the guard takes back its leak warning{where}."
+            text = f"{since}, so the leak warning{where} is withdrawn."  # the manual promises the last word
             return Message("notice", Card(text), diagnosis_of(account), level=logging.INFO, verdict="withdrawn")
         case reports.KeptInCheck(release, None):
             text = f"{release} frees what still builds up. The guard calls it again for as long as that works."

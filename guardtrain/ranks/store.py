@@ -73,7 +73,7 @@ class JobStore:
         """Call a method of the store on one of the guard's own keys.
 
         Raises:
-            RanksApart: If the store fails, or has failed before.
+            AgreementEnded: If the store fails, or has failed before.
         """
         name = [_PREFIX + key] if method == "check" else _PREFIX + key
         return self._query(method, name, *arguments)

@@ -98,7 +98,7 @@ class Ranks:
             is_last: Whether the run is over, so that a rank that does not come needs no notice.
 
         Raises:
-            RanksApart: On all ranks, or on none.
+            AgreementEnded: On all ranks, or on none.
         """
         return own
 

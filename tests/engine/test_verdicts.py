@@ -139,7 +139,7 @@ def test_an_ignored_holder_is_forecast_but_no_leak():
 def test_a_leak_that_levels_off_is_withdrawn():
     guard = guarded(Archiving(steps=90), steps=250)
     assert (kinds(guard), guard.diagnoses) == (["growth", "leak", "notice"], [])
-    assert "takes back its leak warning" in guard.events[-1].message
+    assert "is withdrawn" in guard.events[-1].message
 
 
 @pytest.mark.parametrize("hook", ["on_train_epoch_end", "on_validation_end"])

@@ -41,7 +41,7 @@ def leak(step=50, holder="model.kept", *, rank=0, device="cpu"):
 
 
 def withdrawal(step=80, holder="model.kept", *, rank=0):
-    card = Card(f"host memory has levelled off, so the guard takes back its leak warning about {holder}.")
+    card = Card(f"host memory has levelled off, so the leak warning about {holder} is withdrawn.")
     return logged("notice", step, card, diagnosis(holder, steps_left=None), rank=rank, verdict="withdrawn")
 
 

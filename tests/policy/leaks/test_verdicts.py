@@ -81,7 +81,7 @@ def test_a_buffer_that_is_flushed_in_mid_epoch_is_withdrawn():
 def test_a_leak_that_levels_off_is_withdrawn():
     job = Job([Holder("kept", 0.5, end=90)], 250).run()
     assert (job.kinds, job.diagnoses, job.controller.is_idle) == (["growth", "leak", "notice"], [], True)
-    assert "takes back its leak warning" in job.told[-1][1].text
+    assert "is withdrawn" in job.told[-1][1].text
 
 
 @pytest.mark.parametrize("step", range(25, 60, 3))
