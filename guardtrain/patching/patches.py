@@ -41,7 +41,7 @@ class Patches:
         """Have one object's method call `around`, with the usual method as its first argument."""
         _check_listed(method)
         wrapper = _Wrapper(owner, method, around)
-        vars(owner)[method] = wrapper
+        _store(owner, method, wrapper)
         return self.on_removal(wrapper.remove)
 
     def replace(self, owner: object, name: str, value: object) -> Undo:
@@ -86,6 +86,18 @@ def _store(owner: object, name: str, value: object) -> None:
         setattr(owner, name, value)
     else:
         vars(owner)[name] = value  # A module or a DataLoader would step in on `setattr`.
+        _keep_attributes_fast(owner)
+
+
+def _keep_attributes_fast(owner: object) -> None:
+    """Undo the slowdown that `vars` causes on Python 3.11 and 3.12, which a Trainer's loops would feel in each step.
+
+    `vars` gives an object a dictionary that shares its keys with the class, and the interpreter has no fast path for
+    reading attributes from that. `popitem` gives the dictionary keys of its own.
+    """
+    attributes = vars(owner)
+    attributes[__name__] = None
+    attributes.popitem()
 
 
 def _put_back(owner: object, name: str, value: object, earlier: object) -> None:

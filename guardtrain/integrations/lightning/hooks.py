@@ -11,6 +11,7 @@ from guardtrain.events import Results, ShowsResults
 from guardtrain.integrations.any_program import hook
 from guardtrain.integrations.lightning.base import Callback, join_loaded_namespaces
 from guardtrain.integrations.lightning.batches import shapes_of
+from guardtrain.integrations.lightning.hook_switch import HookSwitch
 from guardtrain.integrations.lightning.internals import loops, signals
 from guardtrain.integrations.lightning.spawn_results import SpawnResults
 from guardtrain.integrations.supervised import options_under_run
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from guardtrain.integrations.lightning.stage import Stage
 
 _BOUND_TO_THE_MODEL = ("log", "log_dict")  # Lightning gives these methods of the module to every callback
-_UNUSED_IN_A_STEP = ("on_before_zero_grad", "on_before_backward", "on_after_backward")
 
 
 class SessionCallback(ShowsResults, Callback):
@@ -39,6 +39,7 @@ class SessionCallback(ShowsResults, Callback):
         self._saved_state: Any = None  # as the last stage has left it
         self._stage: Stage | None = None
         self._outer_stages: list[Stage] = []  # a hook of a fit may call `trainer.test`
+        self._hook_switch = HookSwitch()
 
     @property
     def _session(self) -> "Session | None":
@@ -52,8 +53,9 @@ class SessionCallback(ShowsResults, Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle as the options and the results. A model that is copied in mid-run may bring the callback along."""
-        kept = {name: value for name, value in vars(self).items() if name not in _BOUND_TO_THE_MODEL}
-        return {**kept, "_stage": None, "_outer_stages": []}
+        left_out = (*_BOUND_TO_THE_MODEL, *self._hook_switch.names)
+        kept = {name: value for name, value in vars(self).items() if name not in left_out}
+        return {**kept, "_stage": None, "_outer_stages": [], "_hook_switch": HookSwitch()}
 
     # A stage
 
@@ -80,7 +82,7 @@ class SessionCallback(ShowsResults, Callback):
             is_added=self._gives_way,
         )
         self._stage.set_up()
-        self._switch_off_unused_hooks(trainer)
+        self._hook_switch.take_over(self, SessionCallback, loops.callbacks_of(trainer))
 
     def teardown(self, trainer: "Trainer", pl_module: "LightningModule", stage: str) -> None:
         if self._stage is not None:
@@ -115,24 +117,11 @@ class SessionCallback(ShowsResults, Callback):
             self._saved_state = self._stage.saved_state
         self._stage = self._outer_stages.pop() if self._outer_stages else None
         self._forget_model()
-        self._switch_on_unused_hooks()
+        self._hook_switch.give_back()
 
     def _forget_model(self) -> None:
         for name in _BOUND_TO_THE_MODEL:
             vars(self).pop(name, None)
-
-    def _switch_off_unused_hooks(self, trainer: "Trainer") -> None:
-        """Spare each step the calls of empty hooks. Lightning profiles each call, and passes over a hook of None."""
-        if not any(callback is self for callback in loops.callbacks_of(trainer)):
-            return  # another callback passes its own calls on, and expects methods
-        for name in _UNUSED_IN_A_STEP:
-            if getattr(type(self), name) is getattr(Callback, name):
-                vars(self).setdefault(name, None)
-
-    def _switch_on_unused_hooks(self) -> None:
-        for name in _UNUSED_IN_A_STEP:
-            if getattr(self, name) is None:
-                delattr(self, name)
 
     def _refuse_overlap(self, trainer: "Trainer") -> None:
         mine = self._options
@@ -156,6 +145,7 @@ class SessionCallback(ShowsResults, Callback):
         # Not sooner: the model summary runs under a dispatch mode, which would leave compiled code eager for good.
         if self._stage is not None and self._stage.may_open:
             self._stage.start()
+        self._hook_switch.switch_batch_start(is_on=True)  # the Tuner trains several times in one stage
 
     def on_train_epoch_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
         if self._session is not None:
@@ -193,6 +183,7 @@ class SessionCallback(ShowsResults, Callback):
         if not session.end_calm_step(step):
             due = session.end_step(step)
             session.note_batch(batch)
+            self._hook_switch.switch_batch_start(is_on=session.watches_batches)
             if between_steps is not None:
                 between_steps.end_step(due)
         if stage.loggers is not None:

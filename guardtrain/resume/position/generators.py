@@ -258,7 +258,7 @@ class _NumpyReader:
         self._fields = _fields_of(source, np.random.RandomState)
         self._seen_fields = bytearray()
         self._bit_generator: Any = None
-        self._words: memoryview | None = None
+        self._words: Any = None  # None, unless the bit generator is the usual one
         self._seen_words = bytearray()
         self._state: Any = None
 
