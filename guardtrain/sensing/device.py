@@ -60,7 +60,7 @@ class DeviceSensor:
 
     def read(self, *, exact: bool = False) -> None:
         """Read torch's counters, and ask the driver too if that is due or the reading has to be `exact`."""
-        stats = self._backend.memory_stats_as_nested_dict(self.device)
+        stats = self._backend.memory_stats_as_nested_dict(self.device.index)  # a number takes torch less time
         if not stats:
             return
         self.stats = stats

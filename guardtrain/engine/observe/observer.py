@@ -119,6 +119,9 @@ class Observer:
         self._add_point = _DISCARD
         self._own_usage = process.own_usage
         self._page_faults = -1  # their count at the last reading, if that reading may stand for the next
+        self._peak_kib = 0  # the highest RSS by then
+        self._used = 0.0  # that reading
+        self._may_repeat = False  # whether the host's memory is all that a calm step has to note
         self._logged = math.nan  # the last step's `used`, if another step with the same needs no more than its point
 
         self._save_cost = _save_cost_of(loop) if options.intervenes else None
@@ -160,6 +163,7 @@ class Observer:
         self._add_point = series.add_calm_point if series else _DISCARD
         self._ladder = ladder
         self._timer = timer
+        self._may_repeat = self.device is None and not ladder.is_in_use
         self._page_faults = -1
         self._logged = math.nan
 
@@ -168,26 +172,28 @@ class Observer:
         if not self._calm_steps_left:
             return False
         usage = self._own_usage()
-        used = self._logged
-        if usage.ru_minflt != self._page_faults:
+        # A process grows by page faults, or by what a device's driver maps, which shows in the peak.
+        may_have_grown = usage.ru_minflt != self._page_faults or usage.ru_maxrss != self._peak_kib
+        if may_have_grown:
             try:
-                used = self._host_memory.sensor.read_own(usage)
+                self._used = self._host_memory.sensor.read_own(usage)
             except Exception:
                 return False  # the full reading meets the fault too, and tells of it
-            if not self._ladder.is_unchanged:
-                return False
-        if used == self._logged:
+            self._page_faults = usage.ru_minflt or -1  # a sandbox may count none
+            self._peak_kib = usage.ru_maxrss
+        used = self._used
+        is_repeat = used == self._logged
+        if (may_have_grown or not is_repeat) and not self._ladder.is_unchanged:
+            return False
+        if is_repeat:
             self.steps_run += 1
         elif self._take_in_if_calm(used):
-            may_repeat = self.device is None and self._most_used == used
-            self._logged = used if may_repeat and not self._ladder.is_in_use else math.nan
+            self._logged = used if self._may_repeat and self._most_used == used else math.nan
             self._count_step()
             if self._timer is not None:
                 self._timer.end_step(is_slowed=False)
         else:
             return False
-        # With no page fault the process cannot have grown, so the next step need not read. A sandbox may count none.
-        self._page_faults = usage.ru_minflt if used == self._logged and usage.ru_minflt else -1
         self._calm_steps_left -= 1
         self._events.step = step
         self._add_point((time(), step, self.dense))
