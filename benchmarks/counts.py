@@ -1,7 +1,8 @@
-"""What each part of the guard adds to a healthy step, in instructions and system calls. Unlike times, these repeat.
+"""What each part of the guard adds to a healthy step, in instructions, system calls and page faults.
 
-The job of `small_job` runs under valgrind's callgrind, first with the whole guard and then with less and less of it.
-Valgrind is slow, so the model is made narrow and the guard's clock goes by the steps. It needs valgrind and gcc.
+Unlike times, these counts hardly change from run to run. The job of `small_job` runs under valgrind's callgrind, first
+with the whole guard and then with less and less of it. Valgrind is slow, so the model is made narrow and the guard's
+clock goes by the steps. Page faults are counted in a run without valgrind. It needs valgrind and gcc.
 """
 
 import ctypes
@@ -9,13 +10,16 @@ import itertools
 import multiprocessing
 import os
 import re
+import resource
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
-from benchmarks.guard_parts import LESS_AND_LESS, ROWS
-from benchmarks.small_job import Variant, prepare_to_fork, train
+from benchmarks.guard_parts import LESS_AND_LESS, rows_of
+from benchmarks.small_job import prepare_to_fork, train
 from guardtrain.log.write import background_writer, run_log
 from guardtrain.sensing import pacing
 
@@ -23,7 +27,7 @@ WARM_UP_STEPS = 512
 COUNTED_STEPS = 256  # the guard's routine work comes round once in this many
 SECONDS_A_STEP = 0.001
 SECONDS_A_READING = 0.00005
-JOBS = [*LESS_AND_LESS, Variant()]
+FAULT_STEPS = 3000
 
 
 class CountedSteps:
@@ -65,18 +69,39 @@ class CountedSteps:
             writer.send()
 
 
-def run_job(folder, index):
+class CountedFaults:
+    """Counts the page faults of a stretch of steps."""
+
+    def __init__(self):
+        self._steps = 0
+        self.faults = 0
+
+    def end_step(self):
+        self._steps += 1
+        if self._steps in (WARM_UP_STEPS, WARM_UP_STEPS + FAULT_STEPS):
+            self.faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - self.faults
+        return self._steps < WARM_UP_STEPS + FAULT_STEPS
+
+
+def faults_a_step(index):
+    counter = CountedFaults()
+    train(LESS_AND_LESS[index], counter)
+    return counter.faults / FAULT_STEPS
+
+
+def run_under_callgrind(folder, index):
     switch = ctypes.PyDLL(f"{folder}/switch.so")
-    train(JOBS[index], CountedSteps(switch, f"job {index}"), width=4)
+    train(LESS_AND_LESS[index], CountedSteps(switch, f"job {index}"), width=4)
 
 
-def run_all_jobs(folder):
-    """Run each job in a fork of this process, which is under callgrind."""
+def for_each_job(action):
+    """Call `action` with the index of each job, in a new fork each time. Return what it returns."""
     prepare_to_fork()
-    for index in range(len(JOBS)):
-        process = multiprocessing.get_context("fork").Process(target=run_job, args=(folder, index))
-        process.start()
-        process.join()
+    results = []
+    for index in range(len(LESS_AND_LESS)):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            results.append(pool.submit(action, index).result())
+    return results
 
 
 def count():
@@ -89,20 +114,21 @@ def count():
         subprocess.run(["valgrind", *command], env={**os.environ, "PYTHONHASHSEED": "0"}, check=True)
         text = "".join(path.read_text() for path in Path(folder).glob("counts.*.1"))
     found = sorted(re.findall(r"Client Request: job (\d).*?^summary: (\d+) ?(\d*)", text, re.M | re.S))
-    return [(int(instructions) / COUNTED_STEPS, int(calls or 0) / COUNTED_STEPS) for _, instructions, calls in found]
+    instructions = [int(counted) / COUNTED_STEPS for _, counted, _ in found]
+    calls = [int(counted or 0) / COUNTED_STEPS for _, _, counted in found]
+    return instructions, calls
 
 
 def main():
-    counts = count()
-    whole, bare = counts[0], counts[-1]
-    rows = [*zip(ROWS, counts[:-1], counts[1:], strict=True), ("the whole guard", whole, bare)]
-    print(f"{'':40} instructions  system calls")
-    for name, more, less in [*rows, ("a bare step", bare, (0, 0))]:
-        print(f"{name:40} {more[0] - less[0]:12,.0f} {more[1] - less[1]:13.2f}")
+    columns = [*count(), for_each_job(faults_a_step)]
+    instructions, calls, faults = ({**rows_of(column), "a bare step": column[-1]} for column in columns)
+    print(f"{'':40} instructions  system calls  page faults")
+    for name in instructions:
+        print(f"{name:40} {instructions[name]:12,.0f} {calls[name]:13.2f} {faults[name]:12.3f}")
 
 
 if __name__ == "__main__":
-    if len(sys.argv) > 1:
-        run_all_jobs(sys.argv[1])
+    if len(sys.argv) > 1:  # `count` has started this process
+        for_each_job(partial(run_under_callgrind, sys.argv[1]))
     else:
         main()

@@ -1,7 +1,9 @@
 """Taking the guard's parts away one after another, to see what each of them costs in a healthy step."""
 
 import contextlib
+import itertools
 import math
+from collections import deque
 from functools import partial
 from unittest.mock import patch
 
@@ -15,7 +17,7 @@ from guardtrain.integrations.lightning.hooks import SessionCallback
 from guardtrain.integrations.lightning.resume.follow_data import TrainerDataFollower
 from guardtrain.log.write.point_buffer import PointBuffer
 
-STEP_HOOKS = ("on_train_batch_start", "on_before_optimizer_step", "on_train_batch_end")
+STEP_HOOKS = ("on_before_optimizer_step", "on_train_batch_end")  # all that a healthy step calls
 SETTLED_STEP = 150  # by then the guard has warmed up, and the measuring has not begun
 
 
@@ -31,7 +33,7 @@ def without_full_readings():
         if step < SETTLED_STEP:
             return usual(session, step)
         session._observer._calm_steps_left = math.inf
-        session._observer._add_point = [].count
+        session._observer._add_point = deque(maxlen=0).append
         session.watches_batches = False
         return Due.NOTHING
 
@@ -39,7 +41,8 @@ def without_full_readings():
 
 
 def without_hooks():
-    return patch.multiple(SessionCallback, **{name: getattr(L.Callback, name) for name in STEP_HOOKS})
+    empty = {name: getattr(L.Callback, name) for name in STEP_HOOKS}
+    return patch.multiple(SessionCallback, on_train_batch_start=None, **empty)
 
 
 def without_following():
@@ -68,7 +71,23 @@ def without_first(count):
         yield
 
 
-# The whole guard, and then the guard without the first part, without the first two, and so on.
-LESS_AND_LESS = [Variant(MemoryGuard, partial(without_first, count)) for count in range(len(PARTS) + 1)]
-# What the difference between each of them and the next is. A bare Trainer follows the last.
-ROWS = [*PARTS, "being a callback at all"]
+class Inert(L.Callback):
+    """A callback of which Lightning calls nothing in a step."""
+
+    on_before_zero_grad = on_before_backward = on_after_backward = None
+    on_train_batch_start = on_before_optimizer_step = on_train_batch_end = None
+
+
+# The whole guard, the guard without the first part, without the first two, and so on down to a bare Trainer.
+LESS_AND_LESS = [
+    *(Variant(MemoryGuard, partial(without_first, count)) for count in range(len(PARTS) + 1)),
+    Variant(Inert),
+    Variant(),
+]
+ROWS = [*PARTS, "the rest of having been set up", "being in Lightning's list of callbacks"]
+
+
+def rows_of(figures):
+    """Given a figure for each of `LESS_AND_LESS`, return what each part adds to it, and what the whole guard does."""
+    parts = {name: more - less for name, (more, less) in zip(ROWS, itertools.pairwise(figures), strict=True)}
+    return {**parts, "the whole guard": figures[0] - figures[-1]}

@@ -20,6 +20,7 @@ import sys
 import tempfile
 from functools import partial
 
+from benchmarks.guard_parts import LESS_AND_LESS, rows_of
 from benchmarks.small_job import VARIANTS, prepare_to_fork, train
 from benchmarks.turns import alternate
 
@@ -94,28 +95,29 @@ def hardware_of(accelerator):
     return "stand-in" if os.environ.get("STAND_IN_CARD") else "gpu"
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("variants", nargs="*", default=list(VARIANTS))
-    parser.add_argument("--rounds", type=int, default=8, help="pairs for each variant")
-    parser.add_argument("--steps", type=int, help="of each of a pair (3,000; on a GPU 500)")
-    parser.add_argument("--accelerator", default="cpu", choices=["cpu", "cuda"])
-    args = parser.parse_args()
-    hardware = hardware_of(args.accelerator)
-    steps = args.steps or (500 if hardware == "gpu" else 3000)
-    names = [name for name in args.variants if name != "TraceML" or importlib.util.find_spec("traceml_ai")]
-    prepare_to_fork()
+def time_parts(hardware, steps, rounds):
+    """Print what each part of the guard adds."""
+    tables = []
+    for _ in range(rounds):
+        added = [measure(variant, hardware, steps)[1] for variant in LESS_AND_LESS[:-1]]
+        tables.append(rows_of([*added, 0.0]))
+    for name in tables[0]:
+        mean, error = mean_and_error([table[name] for table in tables])
+        print(f"  {name:40} {mean * 1e6:7.1f} ± {error * 1e6:.1f} µs")
 
+
+def time_variants(names, hardware, steps, rounds):
+    """Print what each variant adds, and return whether a target is missed."""
     results = {name: [] for name in names}
-    for _ in range(args.rounds):
+    for _ in range(rounds):
         for name in names:
             fewer = 4 if name == "DeviceStatsMonitor" else 1  # it is large enough to show in a shorter run
             results[name].append(measure(VARIANTS[name], hardware, steps // fewer))
 
     costs = {BARE_STEP: statistics.mean(bare for bare, _ in results[names[0]])}
-    print(f"A bare step takes {costs[BARE_STEP] * 1e6:,.0f} µs. Added to it, over {args.rounds} rounds:")
-    for name, rounds in results.items():
-        costs[name], error = mean_and_error([added for _, added in rounds])
+    print(f"A bare step takes {costs[BARE_STEP] * 1e6:,.0f} µs. Added to it, over {rounds} rounds:")
+    for name, pairs in results.items():
+        costs[name], error = mean_and_error([added for _, added in pairs])
         print(f"  {name:20} {costs[name] * 1e6:7.1f} ± {error * 1e6:.1f} µs")
     has_missed = False
     for (name, other), most in TARGETS[hardware].items():
@@ -124,6 +126,23 @@ def main():
             has_missed |= share > most
             print(f"{name} / {other}: {share:.4f} (at most {most})")
     return has_missed
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("variants", nargs="*", default=list(VARIANTS))
+    parser.add_argument("--rounds", type=int, default=8, help="pairs for each variant")
+    parser.add_argument("--steps", type=int, help="of each of a pair (3,000; on a GPU 500)")
+    parser.add_argument("--accelerator", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--parts", action="store_true", help="time each part of the guard, in place of the variants")
+    args = parser.parse_args()
+    hardware = hardware_of(args.accelerator)
+    steps = args.steps or (500 if hardware == "gpu" else 3000)
+    prepare_to_fork()
+    if args.parts:
+        return time_parts(hardware, steps, args.rounds)
+    names = [name for name in args.variants if name != "TraceML" or importlib.util.find_spec("traceml_ai")]
+    return time_variants(names, hardware, steps, args.rounds)
 
 
 if __name__ == "__main__":
