@@ -1,7 +1,7 @@
 """What is read, and when.
 
 **Every batch** reads this process's own memory and peak, and torch's counters for the device. A step with no page
-fault cannot have grown, so of the host it reads only the count of faults. A step that reads no more than this is *calm*.
+fault cannot have grown, so of the host it reads only the count of faults. A step that reads no more is *calm*.
 
 **A full reading** also takes each reading of the table below that is due. Every batch has one while anything grows,
 near a limit, and under a ulimit. Otherwise the gap widens to `MOST_UNREAD_STEPS` or `MOST_UNREAD_SECONDS`. A new peak,
