@@ -58,7 +58,7 @@ def measure(name):
         command = [sys.executable, "-m", "guardtrain", "run", "--config=guard.yaml", "--", *script]
         output = run(command, guarded, leaks, kills=2 * (name == "killed"))
     is_same = bool(weights(whole)) and weights(output) == weights(whole)
-    restarts, redone = re.search(r"Restarts: (\d+), with (\d+)", output).groups()
+    restarts, redone = re.search(r"Restarts: (\d+)(?:, with (\d+))?", output).groups(default="0")
     killed, seen = output.count("was killed while"), re.search(r"^seen (\d+) (\d+)", output, re.M).groups()
     samples = f", {seen[0]} samples of which {seen[1]} differ" if restarts == "0" else ""
     print(f"{name}: {restarts} restarts ({killed} kills), {redone} steps redone{samples}, ", end="")

@@ -49,6 +49,7 @@ class CheckpointBackend:
         writer: How the loop is saved. It is None if the loop cannot be, for the reason `why_no_writer`.
         saves_anyway: Whether the user saves checkpoints too, which Lightning builds in memory.
         resume_hint: The text that tells the user how to resume, with a field for the folder.
+        why_no_resume: Returns why the job will not resume from here, or None. It is shown instead of `resume_hint`.
         resume_caveat: Returns what a resume from here would not restore, or None.
         pointer: Where the job's other checkpoints are.
         note_saved: Called with each checkpoint that this rank has finished. If it raises, the save has failed.
@@ -59,6 +60,7 @@ class CheckpointBackend:
     why_no_writer: str = "no `save` was given"
     saves_anyway: bool = False
     resume_hint: str = "load guardtrain.latest_checkpoint({folder!r})"
+    why_no_resume: Callable[[], str | None] = lambda: None
     resume_caveat: Callable[[], str | None] = lambda: None
     pointer: Pointer = field(default_factory=Pointer)
     note_saved: Callable[[str], None] = lambda path: None

@@ -265,6 +265,8 @@ class SaveCoordinator:
     def _resume_point(self, result: SaveResult) -> ResumePoint:
         if result.path is None:
             return self.without_saving(f"the save failed ({result.failure})")
+        if reason := self._backend.why_no_resume():
+            return ResumePoint(result.path, [("Saved", result.path), ("Resume", reason)], is_new=True)
         rows = [("Saved", result.path), self._resume_row(), ("But", self._backend.resume_caveat())]
         return ResumePoint(result.path, rows, is_new=True)
 

@@ -195,8 +195,9 @@ class Runs:
         else:
             why = ": it has no event file"
         message = (
-            f"no guard data in {self._path}{why}. Train with MemoryGuard() or GUARDTRAIN=1. Then give the "
-            "TensorBoardLogger's folder, or else the guard's dirpath (default_root_dir/guardtrain, unless you set it)."
+            f"no guard data in {self._path}{why}. The guard's log is in the TensorBoardLogger's folder. With any "
+            "other logger, it is in ./guardtrain, unless you set dirpath or default_root_dir: try `guardtrain report "
+            "guardtrain`. If the run had no guard, train with MemoryGuard() or GUARDTRAIN=1."
         )
         notes = [note for in_folder in self._index.notes.values() for note in in_folder]
         notes = [log.why for log in self.unread] + notes

@@ -28,6 +28,10 @@ class NameUnavailable(JobRefused):
     """Another live job has this job's name, or it cannot be told whether one has."""
 
 
+# This follows advice that helps only a new job, because the refused job has already done what cannot be repeated.
+THEN_START_OVER = "Then start over, under another name if the job has one"
+
+
 # Refusals while the fit and its checkpoint are chosen
 
 
@@ -185,7 +189,6 @@ _GIVE_IT_A_STATE = (
 )
 _SEED_ITS_ORDER = "Draw its order from a seeded generator of its own, or give the loader a state_dict"
 
-LOADER_CHANGED = DataProblem("the dataset's length or the loader has changed since the checkpoint", EPOCH_RESTARTS)
 DATA_ENDS_EARLY = DataProblem(
     "the data ends before the place that the checkpoint had reached", DATA_RESTARTS, _GIVE_IT_A_STATE
 )
@@ -211,6 +214,11 @@ ENDLESS_EPOCH = f"{STREAM_LEAKS.what}, so this epoch would never end. {_GIVE_IT_
 
 def world_size_changed(before: int, now: int, outcome: str) -> DataProblem:
     return DataProblem(f"the checkpoint is from a world size of {before}, not {now}", outcome)
+
+
+def sizes_changed(changes: str) -> DataProblem:
+    advice = "To resume, first undo the change to the dataset, the batch size or the loader"
+    return DataProblem(f"the training data differs from the checkpoint's in {changes}", EPOCH_RESTARTS, advice)
 
 
 def rank_took_no_part(rank: int) -> DataProblem:

@@ -18,6 +18,10 @@ def other_start(record: FitRecord, folder: str, differences: list[ChangedValue])
     )
 
 
+def new_job(name: str, folder: str) -> str:
+    return f"a new job named {name!r} starts from scratch, because no job of that name is unfinished in {folder}."
+
+
 def starts_anew(name: str, folder: str) -> str:
     return f"the job {name!r} has no checkpoint of its first fit in {folder}, so it starts from scratch."
 

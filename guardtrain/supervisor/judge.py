@@ -29,12 +29,14 @@ class Outcome(NamedTuple):
         headline: What has happened, as a sentence without its full stop.
         advice: What the user can do about it.
         is_memory: Whether memory has ended it.
+        is_refusal: Whether the guard has refused to resume it, so that the same command would be refused again.
     """
 
     status: int
     headline: str
     advice: str | None = None
     is_memory: bool = False
+    is_refusal: bool = False
 
 
 class _Obstacle(NamedTuple):
@@ -241,7 +243,7 @@ def _by_refusal(attempt: Attempt, fit: FitReport) -> Outcome:
     headline = f"the job was refused: {str(fit.refusal).removesuffix('.')}"
     if fit.is_name_unavailable:  # That has nothing to do with memory or with exactness.
         return Outcome(attempt.status or _FAILED, headline)
-    return Outcome(CANNOT_RESUME, headline)
+    return Outcome(CANNOT_RESUME, headline, is_refusal=True)
 
 
 def _by_signal(number: int) -> Outcome:

@@ -59,7 +59,9 @@ class Restarter:
     def _run_attempts(self) -> Outcome:
         """Run attempts until one is the last, and return how the job has ended."""
         if obstacle := self._start.obstacle():
-            return Outcome(judge.CANNOT_RESUME, f"the job was refused: {obstacle}. Or start over, under another name.")
+            is_lasting = obstacle == self._start.lasting_obstacle()
+            advice = refusals.THEN_START_OVER if is_lasting else "Or start over, under another name"
+            return Outcome(judge.CANNOT_RESUME, f"the job was refused: {obstacle}. {advice}.")
         while True:
             try:
                 attempt = self._run_attempt()
@@ -111,7 +113,7 @@ class Restarter:
     def _judge(self, attempt: Attempt) -> Outcome:
         """Judge the latest attempt, by its reports and by the file journal. This changes nothing."""
         if refusal := self._start.refusal():
-            return Outcome(judge.CANNOT_RESUME, f"the job was refused: {refusal}")
+            return Outcome(judge.CANNOT_RESUME, f"the job was refused: {refusal}", is_refusal=True)
         outcome = judge.judge(attempt, self._attempts)
         is_restart = bool(self._attempts)
         is_refused = any(fit.refusal for fit in attempt.fits)
@@ -137,6 +139,8 @@ class Restarter:
             return judge.not_started_again(ending, reason, advice)
         if obstacle := self._start.obstacle():
             reason, _, advice = obstacle.rpartition(". ")
+            if obstacle == self._start.lasting_obstacle():
+                advice += f". {refusals.THEN_START_OVER}"
             return judge.not_started_again(ending, reason, advice[0].lower() + advice[1:])
         if len(self._attempts) > self._max_restarts:
             reason = f"--max-restarts is {self._max_restarts}"

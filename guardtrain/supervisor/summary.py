@@ -30,7 +30,7 @@ def summary(outcome: Outcome, attempts: Sequence[Attempt], *, can_resume: bool =
     watched = attempts[-1].watched
     if watched and not is_guarded:
         return Card.of(f"{outcome.headline}.", _watched_rows(attempts[-1]))
-    rows: Rows = [("Restarts", f"{restarts:,}, with {format_count(steps_redone(attempts), 'step')} redone")]
+    rows: Rows = [("Restarts", _describe_restarts(attempts))]
     rows += _leak_rows(attempts, has_needed_help=bool(restarts) or outcome.is_memory)
     if not is_guarded:
         rows.append(
@@ -40,8 +40,21 @@ def summary(outcome: Outcome, attempts: Sequence[Attempt], *, can_resume: bool =
         rows += _log_rows(watched)
     rows.append(("Next", outcome.advice))
     if outcome.status and can_resume:
-        rows.append(("Resume", _how_to_resume(attempts)))
+        rows.append(("Resume", _how_to_resume(attempts, is_refused=outcome.is_refusal)))
     return Card.of(f"{outcome.headline}.", rows)
+
+
+def _describe_restarts(attempts: Sequence[Attempt]) -> str:
+    """Count this command's restarts. What an earlier command of the job has lost after its checkpoint is not known."""
+    restarts = len(attempts) - 1
+    text = f"{restarts:,}"
+    if restarts:
+        text += f", with {format_count(steps_redone(attempts), 'step')} redone"
+    resumed = [fit for fit in attempts[0].fits if fit.has_resumed and fit.first_step and not fit.refusal]
+    if resumed:
+        step = resumed[-1].first_step
+        text += f". This command resumed the job at step {step:,}, and does not count what earlier commands lost"
+    return text
 
 
 def _leak_rows(attempts: Sequence[Attempt], *, has_needed_help: bool) -> Rows:
@@ -74,7 +87,8 @@ def _watched_rows(attempt: Attempt) -> Rows:
 def _diagnosis_rows(stage: StageReport, name: str) -> Rows:
     # A growth that was cured has no steps left, and may be the largest.
     found = next((found for found in stage.diagnoses if found.steps_left is not None), stage.diagnoses[0])
-    what = f"{format_size(found.bytes_per_step)} a step in {found.holder or found.cause.replace('_', ' ')}"
+    cause = "native code" if found.cause == "native" else found.cause.replace("_", " ")
+    what = f"{format_size(found.bytes_per_step)} a step in {found.holder or cause}"
     if found.location:
         what += f", at {found.location}"
     return [(name, what), ("Fix", found.advice)]
@@ -87,7 +101,7 @@ def _log_rows(watched: Sequence[StageReport]) -> Rows:
     return [("Log", f"guardtrain report {shlex.quote(shown(folder))}") for folder in written]
 
 
-def _how_to_resume(attempts: Sequence[Attempt]) -> str | None:
+def _how_to_resume(attempts: Sequence[Attempt], *, is_refused: bool) -> str | None:
     """Give the flags that resume the latest fit which has a checkpoint, and has not finished."""
     fits = [fit for attempt in attempts for fit in attempt.fits if fit.folder]
     finished = {fit.name for fit in fits if fit.is_finished}
@@ -96,4 +110,11 @@ def _how_to_resume(attempts: Sequence[Attempt]) -> str | None:
     if fit is None:
         return None
     flags = ["--name", fit.job, "--dirpath", fit.folder]  # The script may name a new folder on each start.
-    return f"from step {saved[fit.name]:,}, by running the same command with: guardtrain run {shlex.join(flags)}"
+    step = saved[fit.name]
+    start = f"from step {step:,}"
+    if step:
+        start += f" (the steps up to {step - 1:,} are saved)"
+    command = f"guardtrain run {shlex.join(flags)}"
+    if is_refused:
+        return f"{start}, but only if you first undo what caused the refusal. Then run your command with: {command}"
+    return f"{start}, by running the same command with: {command}"

@@ -303,6 +303,7 @@ def test_new_fields_and_kinds_are_passed_over_and_a_new_format_is_named(monkeypa
         ([""], "PATH is empty"),
         (["empty"], "no guard data in empty: it has no event file"),
         (["lightning_logs", "--check"], "no guard data in lightning_logs: its 1 event file(s) have none"),
+        (["empty"], "With any other logger, it is in ./guardtrain"),
         (["notes.txt"], "no guard data in notes.txt"),
         (["nope://bucket"], "nope://bucket cannot be opened"),
         (["log", "--html", "empty"], "--html empty cannot be written"),

@@ -304,3 +304,12 @@ def test_the_checkpoint_that_lightning_saved_for_another_slurm_job_is_loaded_onl
     assert steps_run(resume="job") == 9
     assert "hpc_ckpt_1.ckpt is not known to be this job's" in capsys.readouterr().err
     assert steps_run(resume="job", ckpt_path=os.path.abspath("hpc_ckpt_1.ckpt")) == 6
+
+
+def test_the_name_of_a_finished_job_starts_a_new_job_and_says_so(capsys):
+    steps_run(resume="job")
+    new_process()
+    capsys.readouterr()
+    crash(Model(), 2, resume="job")
+    told = capsys.readouterr().err
+    assert "a new job named 'job' starts from scratch, because no job of that name is unfinished" in told

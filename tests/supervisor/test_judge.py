@@ -136,3 +136,23 @@ def test_a_leak_that_was_withdrawn_is_not_in_the_summary(tmp_path):
     client.note_event(Event("notice", 9, 0, "", found), withdraws_leak=True)
     client.close(None, is_out_of_memory=False)
     assert "Leak" not in summary(Outcome(0, "the command finished"), [Attempt(0, 0, read_stages(tmp_path))]).text
+
+
+def test_the_summary_counts_redone_steps_only_for_its_own_restarts():
+    finished = Outcome(0, "the command finished")
+    assert summary(finished, [attempt_of(("a", 0, 90, "finished"))]).text.endswith("Restarts: 0")
+    resumed = with_facts(attempt_of(("a", 80, 90, "finished")), {"has_resumed": True})
+    text = summary(finished, [resumed]).text
+    assert "Restarts: 0. This command resumed the job at step 80, and does not count" in text and "redone" not in text
+
+
+def test_the_summary_of_a_refusal_does_not_offer_the_same_command():
+    attempt = with_facts(attempt_of(("a", 12, 12, "error")), {"refusal": "the data differs."})
+    text = summary(judge(attempt, []), [attempt]).text
+    assert "from step 12 (the steps up to 11 are saved), but only if you first undo what caused the refusal" in text
+    assert "the same command" not in text
+
+
+def test_the_summary_names_native_code():
+    attempt = Attempt(0, 0, [StageReport(diagnoses=[replace(diagnosis(None), cause="native")], has_leaked=True)])
+    assert "a step in native code" in summary(Outcome(0, "the command finished"), [attempt]).text

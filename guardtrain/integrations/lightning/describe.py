@@ -70,7 +70,12 @@ def describe(
         return loop
     return replace(
         loop,
-        checkpoints=replace(checkpoints, resume_caveat=resumer.caveat, note_saved=resumer.note_own_checkpoint),
+        checkpoints=replace(
+            checkpoints,
+            why_no_resume=resumer.why_no_resume,
+            resume_caveat=resumer.caveat,
+            note_saved=resumer.note_own_checkpoint,
+        ),
         can_recycle=resumer.data.can_recycle,
         recycle=resumer.data.recycle,
         fit_name=resumer.name,

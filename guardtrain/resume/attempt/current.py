@@ -42,6 +42,12 @@ def before_choosing() -> None:
         _files.before_choosing()
 
 
+def begin_sanity_check() -> None:
+    """Note that a fit is about to run its sanity check."""
+    if _files is not None:
+        _files.begin_sanity_check()
+
+
 def begin_training() -> None:
     """Note that a fit is about to train, after any `put_back_files`."""
     if _files is not None:
@@ -106,6 +112,11 @@ def set_entropy_state(state: int) -> None:
     """Set the count that `entropy_state` returns."""
     if _entropy is not None:
         _entropy.count = state
+
+
+def lasting_obstacle() -> str | None:
+    """Say why every later start of the job would be refused and what to change, if that is known already."""
+    return None if _files is None else _files.lasting_obstacle()
 
 
 def restart_obstacle() -> str | None:

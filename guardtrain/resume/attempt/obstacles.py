@@ -48,7 +48,16 @@ def used_up_input(line: str | None) -> str:
 def written_between_fits(change: FileChange) -> str:
     return (
         f"the script has written {shown(change.path)} between two fits{_at(change.line)}, and would do so again. "
-        "Give each fit a command of its own, or write that file after the last fit"
+        "Write that file after the last fit, save each fit's model with a ModelCheckpoint instead, "
+        "or give each fit a command of its own"
+    )
+
+
+def written_in_sanity_check(change: FileChange) -> str:
+    return (
+        f"the script has written {shown(change.path)} in the sanity check of a fit that follows another"
+        f"{_at(change.line)}, and would do so again. "
+        "Give the Trainer num_sanity_val_steps=0, or do not write the file while trainer.sanity_checking is true"
     )
 
 

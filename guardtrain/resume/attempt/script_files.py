@@ -8,7 +8,7 @@ from typing import Any
 
 from guardtrain.resume.attempt import obstacles
 from guardtrain.resume.attempt.copies import Copies
-from guardtrain.resume.attempt.entries import Act, Mark, Moment, Note, Topic
+from guardtrain.resume.attempt.entries import Act, FileChange, Mark, Moment, Note, Topic
 from guardtrain.resume.attempt.handles import Handles, open_for_writing
 from guardtrain.resume.attempt.journal import FileJournal
 from guardtrain.resume.attempt.obstacles import FilesDiffer
@@ -32,14 +32,22 @@ class ScriptFiles:
         self._saves = deque[int](maxlen=_SAVES_KEPT)  # how many marks there were with each
         # A restart passes through a fit that had finished without training, and stays in its prelude meanwhile.
         self._is_passing_finished_fit = False
+        # This counts the script's changes from the last fit's end to this fit's sanity check, if it has had one.
+        self._changes_before_sanity_check: int | None = None
 
     def before_choosing(self) -> None:
         """Bring back the files that the prelude has deleted, since the checkpoints may be among them."""
         self._recorder.outdated.clear()
+        self._changes_before_sanity_check = None
         with self._refusing_at_faults(), self._journal.locked():
             if self._journal.summary().is_replaying:
                 Undo(self._journal).bring_back_deleted()
                 self._go_home()
+
+    def begin_sanity_check(self) -> None:
+        """Note where the sanity check begins, so that a message can tell its changes from those between two fits."""
+        with self._noting_faults():
+            self._changes_before_sanity_check = len(self._journal.summary().between_fits)
 
     def begin_training(self) -> None:
         """Mark the beginning of training, which ends the prelude."""
@@ -49,9 +57,7 @@ class ScriptFiles:
         self._recorder.is_training = True
         with self._noting_faults(), self._journal.locked():
             summary = self._journal.summary()
-            written = next((change for change in summary.between_fits if os.path.isfile(change.path)), None)
-            if written is not None:
-                self._note_obstacle(obstacles.written_between_fits(written))
+            self._note_written_files(summary.between_fits)
             appended = [path for path, change in summary.since_mark.items() if change.act is Act.APPEND]
             self._mark(Moment.BEGIN, also_measured=appended)
             os.close(os.open(self._setting.training_flag(self._process), os.O_CREAT, 0o600))
@@ -116,6 +122,12 @@ class ScriptFiles:
             return self._setting.fault() or obstacles.first_obstacle(self._journal.summary())
         return self._setting.fault()
 
+    def lasting_obstacle(self) -> str | None:
+        """Say why every later start of the job would be refused, if that is known already."""
+        with self._noting_faults():
+            return obstacles.lasting_obstacle(self._journal.summary())
+        return None
+
     def _serve_requests(self, *, is_finished_fit: bool) -> None:
         """Go back to the marks that the ranks have requested, unless another rank has done so already."""
         summary = self._journal.summary()
@@ -146,6 +158,16 @@ class ScriptFiles:
             mark = Mark(moment, new_token(), self._process, sizes, is_guards=is_guards, label=label)
             self._journal.append(mark)
         return mark
+
+    def _note_written_files(self, changes: list[FileChange]) -> None:
+        """Note the first file that the script has written since the last fit ended, as an obstacle to a restart."""
+        first = next((index for index, change in enumerate(changes) if os.path.isfile(change.path)), None)
+        if first is None:
+            return
+        if self._changes_before_sanity_check is not None and first >= self._changes_before_sanity_check:
+            self._note_obstacle(obstacles.written_in_sanity_check(changes[first]))
+        else:
+            self._note_obstacle(obstacles.written_between_fits(changes[first]))
 
     def _note_encoded_files(self) -> None:
         for path in open_for_writing().values():

@@ -290,7 +290,9 @@ class Chooser:
         others = [record for record, _ in found if record.checkpoints and record.order == start.order]
         others = [record for record in others if not Claim(job.folder, record.job, "").seems_live()]
         if job.given_name and start.order == 0:
-            console.show(words.starts_anew(job.given_name, job.folder), logging.INFO)
+            is_unfinished = any(record.job == job.given_name for record, _ in found)
+            describe = words.starts_anew if is_unfinished else words.new_job
+            console.show(describe(job.given_name, job.folder), logging.INFO)
         elif job.takes_same_start and others:
             nearest = min(others, key=lambda record: len(self._differences(record)))
             console.show(words.other_start(nearest, job.folder, self._differences(nearest)), logging.INFO)

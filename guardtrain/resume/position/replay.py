@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from guardtrain.common.faults import Faults, Feature
 from guardtrain.resume import refusals
+from guardtrain.resume.identity import ChangedValue, in_words
 from guardtrain.resume.position.follower import DataFollower
 from guardtrain.resume.position.generators import States, decode
 from guardtrain.resume.position.loader import ReplayOutcome, TrackedLoader
@@ -13,6 +14,8 @@ from guardtrain.resume.position.stored import Position, StoredPass
 from guardtrain.resume.refusals import DataProblem, JobRefused
 
 MayReadOn = Callable[[int, int], bool]  # is given the batches that have been read, and those to go
+_BATCHES = "the number of batches"
+_SIZE_NAMES = ("the dataset's length", _BATCHES, "the stream's num_workers")  # as in `TrackedLoader.size`
 
 
 class DataReplay:
@@ -51,15 +54,19 @@ class DataReplay:
             return None
         return refusals.world_size_changed(before, self._world_size, outcome)
 
-    def has_other_sizes(self) -> bool:
-        """Tell whether a dataset's length or a loader has changed since the save."""
+    def changed_sizes(self) -> str | None:
+        """Name the sizes of the datasets and loaders that have changed since the save, if any have."""
         sizes = self._data.sizes
         stored = self.stored.sizes
         if not sizes or not stored or not self.is_own:
-            return False
+            return None
         if len(sizes) != len(stored):
-            return True
-        return any(None not in (now, before) and now != before for now, before in zip(sizes, stored, strict=True))
+            return str(ChangedValue("the number of loaders", str(len(stored)), str(len(sizes))))
+        changes = []
+        for index, (before, now) in enumerate(zip(stored, sizes, strict=True)):
+            if before is not None and now is not None:
+                changes += _changed_sizes(before, now, f" of loader {index}" if len(sizes) > 1 else "")
+        return in_words(changes) or None
 
     @property
     def has_all_passes(self) -> bool:
@@ -127,6 +134,19 @@ class DataReplay:
 
     def _for_this_rank(self, stored: StoredPass) -> StoredPass:
         return stored if self.is_own else replace(stored, workers=None)
+
+
+def _changed_sizes(before: list[int | None], now: list[int | None], which: str) -> list[ChangedValue]:
+    """List the differences in one loader's `TrackedLoader.size`. `which` names the loader, if there are several."""
+    if len(before) != len(now):
+        return [ChangedValue(f"the type{which or ' of the loader'}")]
+    names = _SIZE_NAMES if len(now) > 1 else (_BATCHES,)
+    sizes = zip(names, before, now, strict=True)
+    return [ChangedValue(name + which, _size_text(old), _size_text(new)) for name, old, new in sizes if old != new]
+
+
+def _size_text(size: int | None) -> str:
+    return "unknown" if size is None else str(size)
 
 
 def _is_raised_by_the_guard(error: Exception) -> bool:

@@ -17,6 +17,8 @@ from guardtrain.resume.state.variables import Variable, Variables
 _MOST_NODES = 200_000  # From there on, every container of data is taken as one value, which keeps a walk fast.
 _MODULE_TABLE = re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]")
 _INTERNAL_STEPS = re.compile(r"<(data|value|bytes|class|view|random state|pickle|items|keys)>(#\d+)?|#\d+$")
+# A walk adds primes to a path that is taken. A dict's key is matched as a whole, since its quotes have to stay.
+_KEY_OR_PRIMES = re.compile(r"""(\[(['"])(?:\\.|(?!\2).)*\2\])|'+(?=[.\[<#]|$)""")
 _NOT_WALKED = (Buffer, PickledState, OpaqueValues)  # These fields hold no node.
 
 
@@ -141,7 +143,8 @@ def step_of(label: str) -> str:
 
 def readable(path: str) -> str:
     """Return a path as the user would type it, as far as that is possible."""
+    path = _KEY_OR_PRIMES.sub(r"\1", path)
     path = _MODULE_TABLE.sub(r".\1", path)
-    path = _INTERNAL_STEPS.sub("", path).rstrip("'")
+    path = _INTERNAL_STEPS.sub("", path)
     path = re.sub(r"<(\w+)>", r".\1", path)
     return re.sub(r"#(\d+)", r"[\1]", path)

@@ -21,6 +21,17 @@ SWEEP = """
         fit(number=number, stops=(2,) if number else ())
         print(number, file=open("scores.csv", "a"), flush=True)
 """
+SANITY_CHECK = """
+    import lightning.pytorch as L
+    from guardtrain import MemoryGuard
+    from tests.training import QUIET, Model, batches
+    class Validating(Model):
+        def validation_step(self, *_):
+            Path("val.txt").write_text("scores")
+    L.Trainer(**QUIET, max_steps=2).fit(Model(), batches(4))
+    {}
+    L.Trainer(**QUIET, max_steps=4, callbacks=[MemoryGuard(host_limit="2MiB")]).fit(Validating(), *[batches(4)] * 2)
+"""
 DELETED_THREE_SAVES_AGO = """
     from guardtrain.resume.attempt import current
     Path("shard").write_text("samples")
@@ -51,9 +62,12 @@ def test_it_is_not_started_again(script, options, words):
 
 
 def test_a_later_run_under_the_name_is_refused_too():
-    assert "Resume:" not in run_script(SWEEP, "--name=job").stderr
+    first = run_script(SWEEP, "--name=job").stderr
+    assert "Resume:" not in first and "a command of its own. Then start over, under another name" in first
     done = run_script(SWEEP, "--name=job")
     assert done.returncode == 70 and "between two fits" in done.stderr and Path("scores.csv").read_text() == "0\n"
+    assert "with a ModelCheckpoint" in done.stderr and "Then start over" in done.stderr
+    assert "Or start over" not in done.stderr
 
 
 def test_a_file_that_cannot_go_back_is_named():
@@ -71,3 +85,17 @@ def test_a_file_on_stdin_is_rewound():
         ids.readline()
         done = run_script("print(sys.stdin.read())\nfit()", stdin=ids)
     assert (done.returncode, done.stdout) == (0, "1 2 3\n" * 3)
+
+
+@pytest.mark.parametrize(
+    ("between", "words"),
+    [
+        ("pass", "val.txt in the sanity check of a fit that follows another at train.py"),
+        ("Path('fold.txt').write_text('0')", "fold.txt between two fits"),
+    ],
+)
+def test_a_file_of_the_sanity_check_is_told_from_one_between_two_fits(between, words):
+    done = run_script(SANITY_CHECK.format(between), "--name=job")
+    assert done.returncode == 70 and words in done.stderr, done.stderr
+    assert ("num_sanity_val_steps=0" in done.stderr) == (between == "pass")
+    assert "Resume:   not possible, since" in done.stderr and "resumes from there" not in done.stderr

@@ -253,7 +253,8 @@ def test_without_resume_new_workers_give_the_same_samples_and_repeat_no_random_n
 
 def test_another_length_begins_the_epoch_again_and_says_so():
     model = start(shuffled(20), guard := MemoryGuard(), ckpt_path=stopped(shuffled()))
-    assert sorted(numbers(model, 1)) == list(range(20)) and "dataset's length" in guard.events[0].message
+    assert sorted(numbers(model, 1)) == list(range(20))
+    assert "the dataset's length (12, now 20), the number of batches (6, now 10), so this" in guard.events[0].message
     assert model.trail[-1] == ("validated", 9 + 10 + 9)
 
 

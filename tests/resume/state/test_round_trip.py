@@ -26,6 +26,7 @@ from torch.nn.utils import parametrize, prune
 from torch.utils.data import DataLoader
 
 from guardtrain.resume.state.pickling import CannotSave
+from guardtrain.resume.state.walk import readable
 from tests.resume.position.odd_values import ODD_NAMES, odd_value
 from tests.resume.state.support import PATH, Box, Program, carried_over, refused
 
@@ -345,3 +346,10 @@ def test_no_value_that_stays_as_it_is_makes_the_guard_fail_or_call_its_methods(n
     first.save()
     second = Program(build())
     assert second.differences() == [] or name == "jagged"  # whose size has a number that counts through the process
+
+
+@pytest.mark.parametrize(
+    ("path", "shown"), [("a'.lr", "a.lr"), ("a''", "a"), ("a'['b'].c", "a['b'].c"), ("a[\"b'.\"]'", 'a["b\'."]')]
+)
+def test_a_message_leaves_out_the_primes_that_keep_two_paths_apart(path, shown):
+    assert readable(path) == shown

@@ -120,9 +120,10 @@ class PositionRestorer:
     def _what_has_changed(self) -> DataProblem | None:
         if problem := self._replay.world_size_problem(refusals.EPOCH_RESTARTS):
             return problem
-        if self._on_any_rank("changed", self._replay.has_other_sizes()):
-            return refusals.LOADER_CHANGED
-        return None
+        changes = self._replay.changed_sizes()
+        if self._features.session is not None:
+            changes = self._features.session.first_not_none("changed", changes)
+        return None if changes is None else refusals.sizes_changed(changes)
 
     def _restore(self, move_data: Callable[[], None]) -> None:
         # A generator that the checkpoint does not have is best left where the replay takes it.

@@ -229,6 +229,10 @@ class FitResumer:
             stops_if_endless=stops_if_endless,
         )
 
+    def begin_sanity_check(self) -> None:
+        """Note that the sanity check begins, so that a refusal can name it as the writer of a file."""
+        current.begin_sanity_check()
+
     def _before_first_epoch(self) -> None:
         state = self._state
         if state is not None:
@@ -357,13 +361,22 @@ class FitResumer:
             state_files.write_flaw(keeper.state_path(path, step, rank=0), self._trainer.world_size, self._unsupported)
             keeper.note_state(step, self._unsupported)
 
+    def why_no_resume(self) -> str | None:
+        """Say why the job's next start will not resume from the latest checkpoint, if that is known."""
+        if not self.job.resumes:
+            return None
+        if obstacle := current.lasting_obstacle():
+            return f"not possible, since {obstacle}. {refusals.THEN_START_OVER}"
+        flaw = self._state_saver.flaw if self._state_saver else self._unsupported
+        if flaw is None:
+            return None
+        return f"not from there, since {flaw} The next start goes back to an earlier checkpoint, or is refused"
+
     def caveat(self) -> str | None:
-        """Say what a resume from the latest checkpoint would not restore, or why it would be refused."""
+        """Say what a resume from the latest checkpoint would not restore, or why this run will not restart the job."""
         if self.job.resumes:
-            flaw = self._state_saver.flaw if self._state_saver else self._unsupported
-            if flaw is None:
-                return None
-            return f"a restart goes back to an earlier checkpoint, or is refused, since {flaw.removesuffix('.')}"
+            obstacle = current.restart_obstacle()
+            return None if obstacle is None else f"this run will not restart the job, since {obstacle}"
         if not self._can_hook:
             return (
                 "the guard cannot track the loader in this version, so the data will start again from its first batch"

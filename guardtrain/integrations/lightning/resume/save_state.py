@@ -150,12 +150,13 @@ class StateSaver:
             state_files.write_flaw(path, trainer.world_size, self.flaw)
         state_files.prune(path)
         self._keeper.note_state(dump.step, self.flaw)
-        if self.flaw is None and (obstacle := current.restart_obstacle()):
-            self.flaw = f"{obstacle}."
+        reason = self.flaw
+        if reason is None and (obstacle := current.restart_obstacle()):
+            reason = f"{obstacle}."
         is_lasting = not counters.is_in_step(trainer) and not state_files.is_finished(dump.path)
-        if self.flaw is not None and is_lasting and not self._has_told:
+        if reason is not None and is_lasting and not self._has_told:
             self._has_told = True
-            self._features.tell(f"a restart from here would be refused, since {self.flaw}")
+            self._features.tell(f"a restart from here would be refused, since {reason}")
 
     def _save(self, path: str, dump: _Dump) -> str | None:
         """Write the state file. Return the flaw instead, if there is one."""
