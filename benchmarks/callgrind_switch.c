@@ -1,7 +1,9 @@
 /* Lets a Python that runs under callgrind say which of its steps are counted. */
 #include <valgrind/callgrind.h>
 
-void begin(void) { CALLGRIND_START_INSTRUMENTATION; }
+void instrument(void) { CALLGRIND_START_INSTRUMENTATION; }
+
+void begin(void) { CALLGRIND_ZERO_STATS; }
 
 void end(const char *label) {
   CALLGRIND_DUMP_STATS_AT(label);

@@ -23,6 +23,7 @@ from benchmarks.small_job import prepare_to_fork, train
 from guardtrain.log.write import background_writer, run_log
 from guardtrain.sensing import pacing
 
+INSTRUMENTED_FROM = 128  # callgrind then takes memory, and the guard needs time to see that this growth has ended
 WARM_UP_STEPS = 512
 COUNTED_STEPS = 256  # the guard's routine work comes round once in this many
 SECONDS_A_STEP = 0.001
@@ -45,7 +46,9 @@ class CountedSteps:
 
     def end_step(self):
         self._steps += 1
-        if self._steps == WARM_UP_STEPS:
+        if self._steps == INSTRUMENTED_FROM:
+            self._switch.instrument()
+        elif self._steps == WARM_UP_STEPS:
             self._write_log()
             self._switch.begin()
         elif self._steps == WARM_UP_STEPS + COUNTED_STEPS:

@@ -1,6 +1,5 @@
 """Reading and setting the random generators that decide a job's data and its dropout."""
 
-import _random
 import base64
 import contextlib
 import ctypes
@@ -230,7 +229,7 @@ class _PythonReader:
 
     def __init__(self, source: random.Random) -> None:
         self._source: Any = source
-        self._fields = _fields_of(source, _random.Random)
+        self._fields = _fields_of(source, random.Random.__bases__[0])
         self._seen = bytearray()
         self._state: Any = None
 
