@@ -426,6 +426,30 @@ TABLE = (
         sets="_open_zipfile_writer",
     ),
     Row(
+        "lightning.fabric.loggers.csv_logs:CSVLogger",
+        "Under `guardtrain run`, give a logger its earlier version. This lasts as long as the process.",
+        (Feature.LOGGER_RUN,),
+        sets="_get_next_version",
+    ),
+    Row(
+        "lightning.fabric.loggers.tensorboard:TensorBoardLogger",
+        "Under `guardtrain run`, give a logger its earlier version. This lasts as long as the process.",
+        (Feature.LOGGER_RUN,),
+        sets="_get_next_version",
+    ),
+    Row(
+        "lightning.pytorch.loggers.tensorboard:TensorBoardLogger",
+        "Under `guardtrain run`, give a logger its earlier version. This lasts as long as the process.",
+        (Feature.LOGGER_RUN,),
+        sets="_get_next_version",
+    ),
+    Row(
+        "lightning.fabric.loggers.csv_logs:_ExperimentWriter",
+        "Under `guardtrain run`, have a writer see an earlier attempt's rows. This lasts as long as the process.",
+        (Feature.LOGGER_RUN,),
+        sets="_check_log_dir_exists",
+    ),
+    Row(
         "lightning.pytorch.loggers.csv_logs:CSVLogger",
         "Keep the logger in one run across restarts.",
         (Feature.LOGGER_RUN,),

@@ -26,6 +26,7 @@ Start reading at `current`, which has all that a fit calls.
     watcher                  turns audit events into acts on files
     callers, paths           tell who is acting, and whether the file is one of the script's
     recorder, pairing        record an act, and link a new name to an earlier attempt's
+    log_folders              gives a logger the version that it had in an earlier attempt
     entries, journal, copies the journal's entries, its file, and the content that it keeps
     undo, handles            go back to a mark, with files that may be open
     obstacles                says why a restart is refused

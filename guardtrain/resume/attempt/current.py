@@ -103,6 +103,17 @@ def written_paths() -> list[str]:
     return [] if _files is None else _files.written_paths()
 
 
+def is_made_again(folder: str) -> bool:
+    """Tell whether the script is in its prelude, and an earlier attempt has made this folder."""
+    return _files is not None and _files.is_made_again(folder)
+
+
+def before_shortening_log(path: str) -> None:
+    """Keep a logger's file as it is, so that a later fit of this prelude brings it back."""
+    if _files is not None and "://" not in path:
+        _files.before_shortening_log(path)
+
+
 def entropy_state() -> int:
     """Count the generators that were made without a seed, and have got one from the job's."""
     return 0 if _entropy is None else _entropy.count

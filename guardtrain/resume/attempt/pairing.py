@@ -35,15 +35,7 @@ class NamePairs:
 
     def link(self, new: FileChange) -> str | None:
         """Make a new name a symlink to the earlier one that it stands for, and return that. The caller has the lock."""
-        summary = self._journal.summary()
-        if not self._may_be_linked(new, summary):
-            return None
-
-        def was_there(path: str) -> bool:
-            return os.path.exists(path) or path in summary.since_mark  # The prelude may have removed it.
-
-        earlier = (old for old in summary.made.values() if self._awaits_its_turn(old, summary))
-        target = counterpart(new, earlier, exists=was_there)
+        target = self.earlier_name(new)
         if target is None or not os.path.isdir(os.path.dirname(new.path)):
             return None
         self._journal.append(Note(Topic.LINK, text=target, path=new.path))
@@ -53,6 +45,18 @@ class NamePairs:
         self.links[new.path] = target
         self.met |= {new.path, target}
         return target
+
+    def earlier_name(self, new: FileChange) -> str | None:
+        """Return the earlier attempt's path that a new name stands for, if any. The caller has the lock."""
+        summary = self._journal.summary()
+        if not self._may_be_linked(new, summary):
+            return None
+
+        def was_there(path: str) -> bool:
+            return os.path.exists(path) or path in summary.since_mark  # The prelude may have removed it.
+
+        earlier = (old for old in summary.made.values() if self._awaits_its_turn(old, summary))
+        return counterpart(new, earlier, exists=was_there)
 
     def _may_be_linked(self, new: FileChange, summary: JournalSummary) -> bool:
         if not self._is_enabled or not new.site:

@@ -73,6 +73,12 @@ class FileRecorder:
             with self._journal.locked():
                 self._record(FileChange(path, act, author), is_exclusive=is_exclusive)
 
+    def record_loggers_rewrite(self, path: str) -> None:
+        """Record how a logger's file is, just before the guard rewrites it on the logger's behalf."""
+        if self.is_followed(path):
+            with self._journal.locked():
+                self._record(FileChange(path, Act.REWRITE, Author.LOGGER), is_exclusive=False)
+
     def record_move(self, source: str, target: str) -> None:
         """Record a rename, which takes the source away and replaces the target. Call this just before it."""
         self.give_way(source)
@@ -120,6 +126,18 @@ class FileRecorder:
                 return self._pairs.link(new) is not None
         self._pairs.met.add(path)
         return summary.was_made_earlier(path) and os.path.isdir(path)
+
+    def earlier_folder(self, path: str) -> str | None:
+        """Return the earlier attempt's folder for which a logger's new one would stand, and make neither."""
+        with self._journal.locked():
+            if not self._journal.summary().is_replaying:
+                return None
+            return self._pairs.earlier_name(self._with_origin(FileChange(path, Act.MAKE_FOLDER, Author.LOGGER)))
+
+    def is_made_again(self, path: str) -> bool:
+        """Tell whether the script is in its prelude, and an earlier attempt has made this folder."""
+        summary = self._journal.summary()
+        return summary.is_replaying and summary.was_made_earlier(path)
 
     def check_read(self, path: str) -> None:
         """Raise `FilesDiffer` if the script would not read what it read in the attempt that ran this line first."""

@@ -57,6 +57,8 @@ class ScriptFiles:
         self._recorder.is_training = True
         with self._noting_faults(), self._journal.locked():
             summary = self._journal.summary()
+            if summary.is_replaying:  # The fit has not been restored.
+                Undo(self._journal).keep_displaced_logs()
             self._note_written_files(summary.between_fits)
             appended = [path for path, change in summary.since_mark.items() if change.act is Act.APPEND]
             self._mark(Moment.BEGIN, also_measured=appended)
@@ -115,6 +117,18 @@ class ScriptFiles:
         with self._noting_faults(), self._journal.locked():
             return list(filter(os.path.lexists, self._journal.summary().made))
         return []
+
+    def is_made_again(self, path: str) -> bool:
+        """Tell whether the script is in its prelude, and an earlier attempt has made this folder."""
+        with self._noting_faults():
+            return self._recorder.is_made_again(os.path.realpath(path))
+        return False
+
+    def before_shortening_log(self, path: str) -> None:
+        """Keep a logger's file as it is, so that a later fit of this prelude brings it back."""
+        with self._noting_faults():
+            if self._journal.summary().is_replaying:
+                self._recorder.record_loggers_rewrite(os.path.realpath(path))
 
     def obstacle(self) -> str | None:
         """Say why a restart would be refused, if that is known already."""

@@ -12,6 +12,7 @@ import re
 from guardtrain.resume.attempt import current, obstacles
 from guardtrain.resume.attempt.entropy import Entropy
 from guardtrain.resume.attempt.journal import FileJournal
+from guardtrain.resume.attempt.log_folders import LogFolders
 from guardtrain.resume.attempt.recorder import FileRecorder
 from guardtrain.resume.attempt.script_files import ScriptFiles
 from guardtrain.resume.attempt.setting import PARENT_VARIABLE, Setting, read_setting, short_digest
@@ -45,6 +46,7 @@ def _install(setting: Setting, name: str) -> None:
     os.register_at_fork(after_in_child=journal.forget_locks)
     recorder = FileRecorder(journal, setting, name)
     FileWatcher(journal, recorder, setting).install()
+    LogFolders(recorder).install()
     current.take_over(ScriptFiles(journal, recorder, setting, name), entropy)
 
 

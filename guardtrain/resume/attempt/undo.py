@@ -8,6 +8,7 @@ A *shared* file is one to which others may write too. Their lines must stay, so 
 """
 
 import contextlib
+import itertools
 import os
 from collections.abc import Sequence
 
@@ -72,13 +73,31 @@ class Undo:
         self._undo(self._histories_after(self._start))
 
     def bring_back_deleted(self) -> None:
-        """Bring back the files of earlier attempts that this one has deleted or moved, and has not made again."""
+        """Bring back the files of earlier attempts that this one has deleted or moved, and has not made again.
+
+        A table that a logger has deleted stays away, since its writer cannot add to rows that it does not know.
+        """
         deleted = {
             path: changes
             for path, changes in self._histories_after(self._start).items()
-            if not os.path.lexists(path) and any(map(self._copies.has, changes.values()))
+            if not os.path.lexists(path)
+            and any(self._copies.has(change) and change.author is not Author.LOGGER for change in changes.values())
         }
         self._undo(deleted)
+
+    def keep_displaced_logs(self) -> None:
+        """Keep, under another name, each table that a logger has deleted in this prelude and that a save has seen.
+
+        Call it for a fit that starts from scratch. If the script has skipped a finished fit, the rows are that one's.
+        """
+        last_save = max(self._places_of(Moment.SAVE), default=-1)
+        for path, changes in self._histories_after(self._start).items():
+            first = next(iter(changes.values()))
+            is_displaced = first.act is Act.REMOVE and first.author is Author.LOGGER and self._copies.has(first)
+            if is_displaced and min(self._changes[path]) < last_save:
+                names = (f"{path}.earlier-{number}" for number in itertools.count(1))
+                free = next(name for name in names if not os.path.lexists(name))
+                self._copies.bring_back(first._replace(path=free))
 
     def has_fit_after(self, tokens: Sequence[str]) -> bool:
         """Tell whether another fit has begun since this save."""

@@ -17,6 +17,7 @@ from typing import Any
 
 from guardtrain.common.file_tree import absolute, exists, is_local, list_files, locate, remove_file
 from guardtrain.common.job_names import new_name
+from guardtrain.resume.attempt import current
 from guardtrain.resume.job import Job
 from guardtrain.resume.loggers import private_names
 from guardtrain.resume.loggers.base import LoggerRun, LoggingRank, State
@@ -32,6 +33,11 @@ class _FolderRun(LoggerRun):
     """A run that is a folder of files."""
 
     _second: str | None = None  # the folder that the logger has left, if that is to go
+
+    def __init__(self, logger: Any, job: Job, rank: LoggingRank) -> None:
+        super().__init__(logger, job, rank)
+        # A script that skips a finished fit opens that fit's folder for the next, and it must outlast the move.
+        self._is_an_earlier_run = self._writes and current.is_made_again(self._log_dir)
 
     def state(self) -> State:
         address = private_names.address_of(self._logger)
@@ -50,7 +56,8 @@ class _FolderRun(LoggerRun):
         system, path = locate(self._log_dir)
         system.makedirs(path, exist_ok=True)
         self._go_back_to(earlier, is_latest=is_latest)
-        if second and os.path.realpath(second) != os.path.realpath(self._log_dir) and self._repeats(earlier):
+        is_spare = self._repeats(earlier) and not self._is_an_earlier_run
+        if second and is_spare and os.path.realpath(second) != os.path.realpath(self._log_dir):
             self._second = second
             for name in ("hparams.yaml", "guard_metrics.csv", "guard_events.csv", *self._own_files(second)):
                 remove_file(posixpath.join(second, name))
@@ -134,6 +141,8 @@ class CsvRun(_FolderRun):
         self._displaced = None
         if not is_latest and (rows := displaced or _packed(self._path)):
             _displaced_rows[self._path] = rows
+            # A later fit undoes what the script logs next, as in a test, and then the earlier attempt's rows are due.
+            current.before_shortening_log(self._path)
         columns: list[str] = []
         if earlier["rows"] is None:
             remove_file(self._path)
