@@ -6,6 +6,7 @@ import sys
 import sysconfig
 from collections.abc import Iterable
 from types import FrameType
+from typing import Any
 
 import guardtrain
 
@@ -20,6 +21,9 @@ _PUBLISHED |= {"transformers", "datasets", "diffusers", "peft", "timm", "webdata
 _PUBLISHED |= {"accelerate", "trl", "sentence_transformers", "deepspeed"}
 _PUBLISHED |= {"numpy", "pandas", "h5py", "pyarrow", "typing_extensions"}
 _PUBLISHED |= {"optuna", "optuna_integration", "ray", "wandb"}
+
+# Most of the thousands of modules that a job imports are within these packages, and none of those is the user's.
+_LARGE_PACKAGES = tuple(f"{name}." for name in (*_FRAMEWORKS, "guardtrain", "numpy", "sympy", "networkx"))
 
 _FILES_REMEMBERED = 2**16  # a census asks of every module in turn, so a cache that is too small never has the answer
 
@@ -45,6 +49,11 @@ def homes_of(module_names: Iterable[str]) -> set[str]:
                 depth += 1
             homes.add(filename.rsplit(os.sep, depth)[0] + os.sep if depth else filename)
     return homes
+
+
+def possible_user_modules() -> list[tuple[str, Any]]:
+    """List the imported modules with their names, less those whose name alone shows that they are not the user's."""
+    return [(name, module) for name, module in sys.modules.copy().items() if not name.startswith(_LARGE_PACKAGES)]
 
 
 @functools.lru_cache(maxsize=_FILES_REMEMBERED)

@@ -164,7 +164,7 @@ class Program:
         adopt_code_of(users_objects)
 
         tiers = [[root] for root in named]
-        tiers.append([root for root in user_globals(modules) if root.value is not self.framework])
+        tiers.append([root for root in user_globals() if root.value is not self.framework])
         variables = [root for root in user_locals(is_routine=is_routine) if root.value is not self.framework]
         passing = loop_variables()
         tiers.append([root for root in variables if root.label not in passing])

@@ -11,7 +11,7 @@ from typing import Any
 
 import psutil
 
-from guardtrain.common.user_code import is_user_file
+from guardtrain.common.user_code import is_user_file, possible_user_modules
 
 _EDITED_SINCE_IMPORT = "edited since it was imported"
 _CACHE_HEADER = struct.Struct("<4xIII")  # a .pyc file's flags, and its source's time and size
@@ -21,7 +21,7 @@ def imported_files(known: Mapping[str, str]) -> dict[str, str]:
     """Add the user's modules that have been imported since `known` was taken."""
     digests = dict(known)
     home = _scripts_folder()
-    for module in list(sys.modules.values()):
+    for _, module in possible_user_modules():
         names = _names_in(module)
         path = names.get("__file__")
         if type(path) is not str or not is_user_file(path):

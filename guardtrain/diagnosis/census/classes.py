@@ -11,6 +11,7 @@ from guardtrain.common.user_code import is_user_file
 
 _CONTAINERS = (OrderedDict, dict, list, tuple, deque, set, frozenset)
 _DESCRIPTORS = (types.GetSetDescriptorType, types.MemberDescriptorType)
+_MODULE_DICT = vars(types.ModuleType)["__dict__"]
 _SEALED_FLAGS = 1 << 7 | 1 << 8  # not instantiable, or immutable: no class statement makes either
 _COLLECTED_FLAG = 1 << 14
 _INTERPRETERS_OWN = frozenset(map(id, [*vars(builtins).values(), *vars(types).values(), type(iter(range(0)))]))
@@ -72,7 +73,7 @@ def module_globals(module: object) -> dict[str, Any]:
     """Return a module's names, without waking a lazy module. Anything that is not a module has none."""
     if not issubclass(type(module), types.ModuleType):
         return {}
-    names: dict[str, Any] = class_attributes(types.ModuleType)["__dict__"].__get__(module)
+    names: dict[str, Any] = _MODULE_DICT.__get__(module)
     return names
 
 

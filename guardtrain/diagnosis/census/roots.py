@@ -59,13 +59,13 @@ def variables_of(kind: type, *, is_routine: bool) -> list[Any]:
 
 def user_variables(*, is_routine: bool) -> list[Root]:
     """List the user's globals, and then their locals. `is_routine` is passed on to `user_locals`."""
-    return [*user_globals(list(sys.modules.items())), *user_locals(is_routine=is_routine)]
+    return [*user_globals(), *user_locals(is_routine=is_routine)]
 
 
-def user_globals(modules: list[tuple[str, Any]]) -> list[Root]:
-    """List the globals of those modules that are the user's."""
+def user_globals() -> list[Root]:
+    """List the globals of the user's modules."""
     roots: list[Root] = []
-    for name, module in modules:
+    for name, module in user_code.possible_user_modules():
         if classes.is_user_module(name):
             names = classes.module_globals(module)
             scope = VariableScope(names.get("__file__") or "")

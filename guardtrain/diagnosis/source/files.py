@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from guardtrain.common.frames import callers
-from guardtrain.common.user_code import format_location, is_user_file
+from guardtrain.common.user_code import format_location, is_user_file, possible_user_modules
 from guardtrain.diagnosis.census import classes
 from guardtrain.policy.findings import SourceLine
 
@@ -25,7 +25,7 @@ class Site(NamedTuple):
 
 def user_files() -> dict[str, dict[str, Any]]:
     """Return the globals of each of the user's files and notebook cells, by file name."""
-    modules = [module for name, module in list(sys.modules.items()) if classes.is_user_module(name)]
+    modules = [module for name, module in possible_user_modules() if classes.is_user_module(name)]
     namespaces = list(map(classes.module_globals, modules))
     files = {names["__file__"]: names for names in namespaces if names.get("__file__")}
     for names in namespaces:
