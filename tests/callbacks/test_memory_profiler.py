@@ -15,6 +15,7 @@ from guardtrain import MemoryProfiler
 from guardtrain.common.faults import Feature
 from guardtrain.patching import lookup
 from guardtrain.patching.table import Row
+from tests.installed import need_module
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 Block = runpy.run_path(str(EXAMPLES / "trace_block.py"))["Block"]
@@ -60,7 +61,7 @@ def cells(table):
 
 @pytest.mark.parametrize("namespace", ["lightning.pytorch", "pytorch_lightning"])
 def test_the_chosen_steps_are_logged_with_the_reference_figures(namespace):
-    pytest.importorskip(namespace)
+    need_module(namespace)
     fit(MemoryProfiler(steps=[3, 0]), namespace=namespace)
     tables = texts("logs", "by_module")
     assert list(tables) == [0, 3]

@@ -1,6 +1,5 @@
 """A save needs no room, and a kill in the midst of one loses nothing."""
 
-import ctypes.util
 import signal
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import torch
 from lightning.pytorch.plugins.io import AsyncCheckpointIO, CheckpointIO
 
 from guardtrain import MemoryGuard, MemoryLimitReached, latest_checkpoint
+from tests.installed import need_library
 from tests.processes import run_forked, run_python
 from tests.training import MIB, ROOT, Model, fit
 
@@ -32,7 +32,7 @@ def test_a_save_adds_next_to_nothing_to_the_process(way):
 
 @pytest.mark.parametrize("name", ["jemalloc", "tcmalloc_minimal"])
 def test_nor_under_another_malloc(name):
-    library = ctypes.util.find_library(name) or pytest.skip(f"{name} is not installed")
+    library = need_library(name)
     assert int(run_python(JOB, "default", env={"LD_PRELOAD": library}).stdout.split()[0]) < 5 * MIB
 
 

@@ -17,6 +17,7 @@ from guardtrain.cli.compare import measure_rung
 from guardtrain.cli.compare.table import RungResult, render
 from guardtrain.cli.compare.workload import load, moved, tensors_within
 from guardtrain.cli.errors import CommandError
+from tests.installed import need_module
 from tests.processes import run_forked
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -145,7 +146,7 @@ def test_default_rungs_are_the_modes_what_works_and_what_the_file_registers():
     [("lightning.pytorch", "leaky", False, 256), ("pytorch_lightning", "eager", True, 128)],
 )
 def test_a_lightning_module_runs_in_its_own_trainer(namespace, rung, forward_only, kib):
-    pytest.importorskip(namespace)
+    need_module(namespace)
     path = write(LEAKY + LIGHTNING.format(namespace=namespace))
     request = {"path": path, "function": "lit", "rung": rung, "device": "cpu", "forward_only": forward_only}
     result = call_in_fork("guardtrain.cli.compare.measure_rung:measure", request)

@@ -16,6 +16,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from guardtrain import Guard, MemoryGuard, torch_internals
+from tests.installed import need_module
 from tests.training import (
     Model,
     assert_same_weights,
@@ -200,7 +201,7 @@ def test_the_users_profiler_counts_every_call():
 
 
 def test_the_users_memray_records_every_step():
-    memray = pytest.importorskip("memray")
+    memray = need_module("memray")
 
     def each_step(model, output):
         model.kept.append(bytearray(b"x") * 500_001)

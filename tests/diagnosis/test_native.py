@@ -1,7 +1,7 @@
 """Memory that no Python object accounts for."""
 
 import contextlib
-import ctypes.util
+import ctypes
 import io
 import json
 import mmap
@@ -18,6 +18,7 @@ from guardtrain.diagnosis.probes import allocations
 from guardtrain.sensing import heap
 from guardtrain.sensing.host import HostSensor
 from guardtrain.sensing.pools import resident_by_pool
+from tests.installed import need_library
 from tests.processes import run_python
 from tests.training import MIB, Model, diagnose, leak_natively, line_of
 
@@ -69,8 +70,7 @@ def test_a_profiler_that_is_left_recording_is_named():
 
 @pytest.mark.parametrize("malloc", ["c", "jemalloc", "tcmalloc_minimal"])
 def test_the_line_that_calls_in_and_the_library_under_each_malloc(malloc):
-    if (library := ctypes.util.find_library(malloc)) is None:
-        pytest.skip(f"lib{malloc} is not installed")
+    library = need_library(malloc)
     seen = json.loads(run_python("-m", "tests.jobs.fills_sqlite", env={"LD_PRELOAD": library}).stdout.splitlines()[-1])
     assert seen["malloc"] == {"c": "glibc", "tcmalloc_minimal": "tcmalloc"}.get(malloc, malloc)
     assert (seen["cause"], seen["location"]) == ("native", seen["line"])

@@ -1,10 +1,9 @@
-import ctypes.util
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from guardtrain.common.sizes import MIB
+from tests.installed import need_library
 from tests.processes import run_python
 from tests.spill import twins
 
@@ -26,8 +25,7 @@ def test_a_spilled_world_never_differs_from_its_twin():
 
 @pytest.mark.parametrize("malloc", ["jemalloc", "tcmalloc_minimal"])
 def test_nor_under_another_malloc(malloc):
-    if (library := ctypes.util.find_library(malloc)) is None:
-        pytest.skip(f"lib{malloc} is not installed")
+    library = need_library(malloc)
     name, moved = run_python("-m", "tests.spill.twins", 0, 8, env={"LD_PRELOAD": library}).stdout.split()
     assert malloc.startswith(name)
     assert int(moved) > 30 * MIB
