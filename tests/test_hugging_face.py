@@ -19,16 +19,13 @@ def test_the_guard_is_silent_when_healthy():
 
 
 def test_a_heap_that_the_logits_fragment_is_trimmed_and_is_no_leak():
+    """Whether this heap fragments is luck, and the guard has to be right either way. tests/jobs has one that does."""
     done = run_python(EXAMPLE)
     assert "guardtrain:" not in done.stdout + done.stderr
     told = report_json("lightning_logs")
     assert told["ended"] == "finished"
-    if not told["events"]:
-        pytest.skip("the guard saw no growth: whether the heap fragments depends on its luck")
-    assert {(event["kind"], event["diagnosis"]["cause"]) for event in told["events"]} == {
-        ("growth", "allocator"),
-        ("release", "allocator"),
-    }
+    events = {(event["kind"], event["diagnosis"]["cause"]) for event in told["events"]}
+    assert events in (set(), {("growth", "allocator"), ("release", "allocator")})
 
 
 def test_the_planted_leak_is_named():
