@@ -21,6 +21,7 @@ M_MMAP_THRESHOLD, IS_MMAPPED, HOLE_BYTES = -3, 2, 256 * 1024
 os.environ["GUARDTRAIN_STRICT"] = "1"
 os.environ["OMP_NUM_THREADS"] = "1"  # torch is not imported yet, and xdist's own process never needs it
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "0"  # or inductor spends 15 s on finding out which vector code compiles
+TOOLS = {"pytest", "_pytest", "pluggy", "xdist", "execnet", "hypothesis", "moto"}
 TESTS = Path(__file__).parent
 os.environ["PYTHONPATH"] = os.pathsep.join([str(TESTS.parent), str(TESTS / "children")])
 
@@ -39,6 +40,8 @@ def pytest_collection_finish():
     if registry := sys.modules.get("lightning.fabric.utilities.registry"):
         registry.entry_points = functools.cache(registry.entry_points)  # each Trainer would read every package's again
     gc.set_threshold(700, 10, 10)  # Python's own, which children/sitecustomize.py has raised in xdist's workers
+    if roots := sys.modules.get("guardtrain.diagnosis.census.roots"):
+        roots._UNSEARCHED |= TOOLS  # no job has them, and they would be a third of each wide census
     ours = {name: module for name, module in sys.modules.items() if name.startswith("tests.")}
     definitions = ((name, each) for name, module in ours.items() for each in vars(module).values() if callable(each))
     shared = {each.__module__ for name, each in definitions if getattr(each, "__module__", name) != name}
