@@ -1,26 +1,36 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+LIGHTNING ?= lightning==2.6.6 pytorch-lightning==2.6.6
 VENV ?= .venv
+OLDEST_PYTHON ?= $(PYTHON)
+OLDEST_VENV ?= .venv-oldest
+NEWEST_PYTHON ?= $(PYTHON)
+NEWEST_VENV ?= .venv-newest
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 STACKS := $(VENV)-stacks
 CARD := .venv-card
 CARD_TORCH := torch==2.14.1
 ON_CARD := tests/gpu/stand_in/run $(CARD)/bin/python
+# These are the lower bounds of pyproject.toml.
+OLDEST := PYTHON=$(OLDEST_PYTHON) VENV=$(OLDEST_VENV) TORCH=torch==2.6.0 \
+	LIGHTNING='lightning==2.6.0 pytorch-lightning==2.6.0'
+NEWEST := PYTHON=$(NEWEST_PYTHON) VENV=$(NEWEST_VENV) TORCH=torch LIGHTNING='lightning pytorch-lightning'
 BIOME := npx --yes @biomejs/biome@2.6.12
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 # A third of the installed source, which the tests hardly import.
 SELDOM_IMPORTED := /(tests?|testing/_internal|pip|debugpy|textual|fontTools|mypyc?|jedi|lexers|sympy/(physics|stats))/
 
 .PHONY: setup demo test test-gpu test-card test-browser test-hub test-loggers test-libraries lint lint-js score recordings \
-	bench bench-gpu bench-card bench-tab bench-compile bench-restarts bench-stacks private-names quick
+	bench bench-gpu bench-card bench-tab bench-compile bench-restarts bench-stacks private-names quick \
+	test-wheel test-versions test-oldest test-newest setup-oldest setup-newest
 
 setup: $(READY)
 
 $(READY): pyproject.toml requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --no-compile '$(TORCH)'
-	$(BIN)/pip install --quiet --no-compile -r requirements-dev.txt -e '.[all]'
+	@# It is one command, since a second one would replace an old torch to suit the other packages.
+	$(BIN)/pip install --quiet --no-compile '$(TORCH)' $(LIGHTNING) -r requirements-dev.txt -e '.[all]'
 	@# pip would compile on one core. A few files are for other Pythons, and fail.
 	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '$(SELDOM_IMPORTED)' $(VENV)/lib || true
 	touch $@
@@ -31,11 +41,33 @@ demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 test: $(READY)
-	$(BIN)/python -m compileall -q guardtrain
+	$(BIN)/python -m compileall -q -x '/test_' guardtrain tests
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 quick: $(READY)
-	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not (slow or gpu or browser or hub or loggers or libraries)'
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not (slow or gpu or browser or hub or loggers or libraries or wheel)'
+
+# It packs only the files that git tracks.
+test-wheel: $(READY)
+	$(BIN)/pytest -q -m wheel tests/test_wheel.py
+
+# It goes on after a failure. Each environment has a CUDA build of torch, which takes 6 GB.
+test-versions:
+	$(MAKE) --jobs=1 --keep-going test-oldest test-newest
+
+test-oldest: setup-oldest
+	$(MAKE) test $(OLDEST)
+
+test-newest: setup-newest
+	$(MAKE) test $(NEWEST)
+
+setup-oldest:
+	$(MAKE) setup $(OLDEST)
+
+# An environment that is there already may be behind. Naming the package keeps pip within its ranges.
+setup-newest:
+	$(MAKE) setup $(NEWEST)
+	$(NEWEST_VENV)/bin/pip install --quiet --upgrade torch lightning pytorch-lightning -e .
 
 test-gpu: $(READY)
 	$(BIN)/pytest -q -m gpu

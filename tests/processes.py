@@ -14,12 +14,18 @@ import psutil
 PATIENCE_SECONDS = 600
 SERVER = multiprocessing.get_context("forkserver")
 LIBRARIES = ["lightning.pytorch", "torch.distributed.run", "torch._functorch.aot_autograd"]
+LIBRARIES += ["torch.utils.tensorboard", "tensorboard.compat.tensorflow_stub"]  # a logger would import them
 SERVER.set_forkserver_preload([*LIBRARIES, "guardtrain.integrations.lightning.stage"])
 
 
 def run_python(*arguments, check=True, env=None):
     """In a fresh interpreter."""
-    command, environment = [sys.executable, *map(str, arguments)], {**os.environ, **(env or {})}
+    return run_command(sys.executable, *arguments, check=check, env=env)
+
+
+def run_command(*words, check=True, env=None):
+    """Run any program, and end it with its children if it hangs."""
+    command, environment = list(map(str, words)), {**os.environ, **(env or {})}
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as child:
         try:
             output = child.communicate(timeout=PATIENCE_SECONDS)
