@@ -137,6 +137,8 @@ def is_importable(value: Any) -> bool:
     found = sys.modules.get(module_of(value))
     for name in value.__qualname__.split("."):
         found = getattr(found, "__dict__", {}).get(name)
+    if type(found) is staticmethod:
+        found = found.__func__
     return found is value
 
 

@@ -318,6 +318,19 @@ def test_native_state_that_has_changed_and_cannot_be_saved_is_named(make, use):
         first.save()
 
 
+class Schedule:
+    @staticmethod
+    def anneal(step):
+        return step
+
+
+@pytest.mark.parametrize("function", [Schedule.anneal, torch.optim.swa_utils.SWALR._cosine_anneal])
+def test_a_static_method_comes_back_as_itself(function):
+    """A copy could not be pickled into the next checkpoint."""
+    _, restored = carried_over(Box, lambda root: vars(root).update(anneal=function))
+    assert restored.anneal is function
+
+
 def test_what_belongs_to_a_process_ends_the_job_only_if_it_is_used():
     _, restored = carried_over(Box, lambda root: vars(root).update(thread=threading.Thread(), lock=threading.Lock()))
     with restored.lock, refused(r"root\.thread \(a Thread\) is used"):
