@@ -50,6 +50,11 @@ def pytest_collection_finish():
             del sys.modules[name]
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("traced") and sys.version_info < (3, 11):
+        pytest.skip("on Python 3.10 a diagnosis traces no lines, since that would keep the program's values alive")
+
+
 @pytest.fixture(autouse=True)
 def only_its_own_module(request, monkeypatch):
     """The others would be the user's code too, which each census walks and each diagnosis reads."""

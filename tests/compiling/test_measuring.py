@@ -25,10 +25,11 @@ class LeaksBetweenGraphs(nn.Module):
     def __init__(self, rest):
         super().__init__()
         self.first, self.rest = nn.Linear(16, 16), rest
+        self.leak = torch.compiler.disable(leak_natively)  # torch 2.6 would recompile for a new one in each step
 
     def forward(self, batch):
         batch = self.first(batch)
-        torch.compiler.disable(leak_natively)(0.5)
+        self.leak(0.5)
         return self.rest(batch)
 
 
@@ -68,6 +69,7 @@ def test_growth_inside_is_measured_under_a_malloc_that_gives_no_account(monkeypa
     assert (guard.diagnoses[0].cause, guard.rung) == ("compile", "aot_eager")
 
 
+@pytest.mark.traced
 def test_growth_inside_is_not_lost_beside_a_larger_holder():
     model, guard = Model(lambda model, _: model.kept.append(block(1))), MemoryGuard(host_limit="16GiB")
     model.net = torch.compile(model.net, backend=leaking_backend(leak=lambda: leak_natively(0.5)))

@@ -19,6 +19,7 @@ import torch
 import torch._dynamo
 import torch._inductor
 import torch.utils._python_dispatch
+import torch.utils.flop_counter  # Lightning imports it, and it uses one of these names
 
 torch.compiler.list_backends()  # it imports modules of torch that use these names too
 assert "guardtrain.torch_internals" not in sys.modules

@@ -114,9 +114,11 @@ def test_a_part_whose_leak_cannot_be_measured_is_found_by_trying_each_in_turn():
         run = backend(graph, inputs)
 
         def run_and_keep(*args):
-            outputs = (*run(*args), block(0.5))
-            kept.extend(outputs[1:] if "torch.tanh(" in graph.code else ())
-            return outputs
+            first, *others = run(*args)
+            storage = torch.cat([first.flatten(), block(0.5)])
+            if "torch.tanh(" in graph.code:
+                kept.append(storage.detach())
+            return storage[: first.numel()].view_as(first), *others
 
         return run_and_keep
 

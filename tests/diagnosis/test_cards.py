@@ -106,6 +106,7 @@ def card(guard):
 # The line
 
 
+@pytest.mark.traced
 def test_a_store_in_a_lambda_has_its_own_line_and_not_the_overridden_one():
     class Base(Model):
         def on_train_batch_end(self, *args):
@@ -119,6 +120,7 @@ def test_a_store_in_a_lambda_has_its_own_line_and_not_the_overridden_one():
     assert diagnose(Derived(stores)).diagnoses[0].location == line_of(stores, 0)
 
 
+@pytest.mark.traced
 def test_a_line_of_the_source_that_never_runs_gives_way_to_the_store_that_was_seen():
     def unused(model):
         model.kept.append(None)
@@ -130,6 +132,7 @@ def test_a_line_of_the_source_that_never_runs_gives_way_to_the_store_that_was_se
     assert diagnose(stores).diagnoses[0].location == line_of(stores, 2)
 
 
+@pytest.mark.traced
 def test_a_line_of_the_source_that_never_runs_gives_way_to_the_call_that_stores(library):
     def normalizes(model, output):
         model.norm(output)
@@ -141,6 +144,7 @@ def test_a_line_of_the_source_that_never_runs_gives_way_to_the_call_that_stores(
     assert diagnose(model).diagnoses[0].location == line_of(normalizes)
 
 
+@pytest.mark.traced
 def test_a_cache_behind_an_attribute_has_the_users_line_the_library_and_its_method(library):
     def encodes(model, output):
         model.vocabulary.encode(model.global_step)
@@ -153,6 +157,7 @@ def test_a_cache_behind_an_attribute_has_the_users_line_the_library_and_its_meth
     assert "clear_cache()" in guard.diagnoses[0].advice
 
 
+@pytest.mark.traced
 def test_a_store_in_a_librarys_thread_has_the_line_that_leads_there_and_not_the_one_that_ran_meanwhile(library):
     def uploads(model, output):
         model.uploader.send(may_go := threading.Event())
@@ -171,6 +176,7 @@ def test_a_store_in_a_librarys_thread_has_the_line_that_leads_there_and_not_the_
     assert (top.holder.split()[0], top.location) == ("model.uploader._sent", line_of(uploads))
 
 
+@pytest.mark.traced
 def test_a_list_whose_append_is_handed_to_a_thread_has_the_line_that_hands_it_over():
     def submits(model, output):
         future = model.pool.submit(block, 0.5)
@@ -299,6 +305,7 @@ def test_a_default_argument_is_called_one():
     assert "the default of history in" in card(diagnose(remembers))
 
 
+@pytest.mark.traced
 def test_hooks_on_a_parameter_are_a_holder():
     def masks(model, output):
         mask = block(0.5)
@@ -309,6 +316,7 @@ def test_hooks_on_a_parameter_are_a_holder():
     assert top.advice.startswith("register the hook once")
 
 
+@pytest.mark.traced
 def test_an_iterator_that_only_a_for_loop_has_is_found():
     def train(guard):
         for _ in zip(range(200), itertools.cycle(block(0.5) for _ in itertools.count()), strict=False):
@@ -321,6 +329,7 @@ def test_an_iterator_that_only_a_for_loop_has_is_found():
     assert top.advice.startswith("itertools.cycle keeps")
 
 
+@pytest.mark.traced
 def test_a_global_of_a_library_that_is_too_large_to_search_is_found(monkeypatch):
     def keeps(model, output):
         np.kept.append(np.ones(MIB // 16))
@@ -330,6 +339,7 @@ def test_a_global_of_a_library_that_is_too_large_to_search_is_found(monkeypatch)
     assert (top.holder, top.location) == ("numpy.kept (ndarray)", line_of(keeps))
 
 
+@pytest.mark.traced
 def test_a_librarys_object_that_is_written_in_c_is_told_its_own_method():
     model = Model(lambda model, _: model.pickler.dump(np.ones(MIB // 32)))
     with open(os.devnull, "wb") as file:
@@ -337,6 +347,7 @@ def test_a_librarys_object_that_is_written_in_c_is_told_its_own_method():
         assert diagnose(model).diagnoses[0].advice.startswith("call clear_memo() on self.pickler")
 
 
+@pytest.mark.traced
 def test_a_module_that_gains_numbered_submodules_is_the_holder():
     def tracks(model, output):
         if model.global_step % 4 == 0:
@@ -379,6 +390,7 @@ class Posterior:
         self.weights.grad_fn.register_prehook(functools.partial(print, self))
 
 
+@pytest.mark.traced
 def test_an_object_that_only_its_own_graphs_hook_has_is_named():
     assert diagnose(lambda *_: Posterior().watch()).diagnoses[0].holder == "Posterior"
 
@@ -440,6 +452,7 @@ def test_a_trained_parameter_that_grows_is_no_leak_while_there_is_room():
     assert "leak" not in kinds(guard) and points.advice.startswith("nothing is wrong if that is intended")
 
 
+@pytest.mark.traced
 def test_a_hook_that_a_library_registers_is_that_librarys(library):
     def watches(model, output):
         library.watch(model.net)

@@ -60,6 +60,7 @@ def concatenates(model, output):
         (pins_an_intermediate, "autograd_graph", "model.kept", 0.5),
     ],
 )
+@pytest.mark.traced
 def test_cause_holder_line_and_rate(each_step, cause, holder, mib):
     model = Model(each_step)
     model.scores = []
@@ -73,6 +74,7 @@ def test_cause_holder_line_and_rate(each_step, cause, holder, mib):
     assert about_it == ["growth", "leak"]
 
 
+@pytest.mark.traced
 def test_the_card_quotes_the_line_and_path_has_its_file():
     guard = diagnose(keeps_tensors)
     assert guard.diagnoses[0].path == __file__
@@ -80,6 +82,7 @@ def test_the_card_quotes_the_line_and_path_has_its_file():
     assert "model.kept.append(torch.ones(MIB // 8))" in guard.events[-1].message
 
 
+@pytest.mark.traced
 def test_the_line_is_the_one_that_stores_even_where_the_source_does_not_show_it():
     def stores_by_proxy(model, output):
         made = block(0.5)
@@ -88,6 +91,7 @@ def test_the_line_is_the_one_that_stores_even_where_the_source_does_not_show_it(
     assert diagnose(stores_by_proxy).diagnoses[0].location == line_of(stores_by_proxy, 2)
 
 
+@pytest.mark.traced
 def test_of_two_lines_that_could_fill_a_holder_the_one_that_runs_is_named():
     def stores(model, output):
         if model.global_step < 0:
@@ -119,6 +123,7 @@ def test_a_container_of_constant_length_whose_entries_get_heavier():
     assert "copy an entry" in top.advice
 
 
+@pytest.mark.traced
 def test_a_container_that_gains_entries_while_its_old_ones_get_heavier():
     def registers(model, output):
         captured = []
@@ -143,6 +148,7 @@ def test_a_kept_exception_that_is_raised_again_and_again():
     assert (top.cause, top.holder, top.location) == ("python_objects", "model.failure", line_of(looks_up))
 
 
+@pytest.mark.traced
 def test_submodules_that_one_line_adds_all_over_a_model_are_one_holder():
     def adapts(model, output):
         for table in (table for layer in model.policy for table in layer.values()):

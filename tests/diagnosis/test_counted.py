@@ -11,6 +11,7 @@ from tests.training import Model, diagnose, line_of
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit", "usual_file_limit")]
 
 
+@pytest.mark.traced
 def test_files_that_are_kept_open():
     def opens(model, output):
         model.kept.append(open(os.devnull, "rb", buffering=0))  # noqa: SIM115
@@ -22,6 +23,7 @@ def test_files_that_are_kept_open():
     assert "open files" in guard.events[-1].message
 
 
+@pytest.mark.traced
 def test_a_descriptor_that_no_object_has_gets_the_line_that_opened_it():
     def opens(model, output):
         os.close(os.open(os.devnull, os.O_RDONLY))
@@ -33,6 +35,7 @@ def test_a_descriptor_that_no_object_has_gets_the_line_that_opened_it():
     assert (top.holder, top.location) == (None, line_of(opens, 2))
 
 
+@pytest.mark.traced
 def test_threads_get_their_holder(clock):
     def starts(model, output):
         model.kept.append(ThreadPoolExecutor(1))

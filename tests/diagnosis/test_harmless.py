@@ -113,6 +113,7 @@ def test_a_diagnosed_run_is_bit_identical(function):
 
 
 @pytest.mark.parametrize("is_plain_loop", [False, True])
+@pytest.mark.traced
 def test_inductor_with_dropout_is_bit_identical_and_compiles_no_new_graph(is_plain_loop):
     def train(*, is_guarded):
         torch.compiler.reset()
@@ -163,6 +164,7 @@ def keeps_and_runs_a_line_once_watched(model, output):
         model.was_watched = True
 
 
+@pytest.mark.traced
 def test_coverage_sees_the_lines_that_run_while_they_are_watched_and_after():
     measurement, model = coverage.Coverage(data_file=None, include=__file__), Model(keeps_and_runs_a_line_once_watched)
     with measurement.collect():
@@ -176,6 +178,7 @@ def test_coverage_sees_the_lines_that_run_while_they_are_watched_and_after():
     assert guard.diagnoses[0].location == line_of(model.each_step)
 
 
+@pytest.mark.traced
 def test_a_debugger_stops_at_its_breakpoint_on_every_step():
     class Debugger(bdb.Bdb):
         stops = 0

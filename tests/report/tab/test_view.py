@@ -19,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("as_the_first_fit")
 
 
 @pytest.mark.slow
+@pytest.mark.traced
 def test_a_fit_has_its_epochs_validations_card_and_limit_and_at_its_end_no_forecast():
     guard = MemoryGuard(max_growth="12MiB", host_limit=(limit := used_now() // MIB + 500) * MIB)
     fit(Model(keep_a_block), guard, steps=80, epoch=20, validation=3, logger=True)
