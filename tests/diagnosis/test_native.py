@@ -69,6 +69,7 @@ def test_a_profiler_that_is_left_recording_is_named():
 
 
 @pytest.mark.parametrize("malloc", ["c", "jemalloc", "tcmalloc_minimal"])
+@pytest.mark.traced
 def test_the_line_that_calls_in_and_the_library_under_each_malloc(malloc):
     library = need_library(malloc)
     seen = json.loads(run_python("-m", "tests.jobs.fills_sqlite", env={"LD_PRELOAD": library}).stdout.splitlines()[-1])
@@ -92,7 +93,11 @@ def test_a_small_holder_beside_native_growth_gets_no_card():
     assert [(each.cause, each.holder) for each in diagnose(leaks).diagnoses] == [("native", None)]
 
 
-@pytest.mark.parametrize(("flags", "causes"), [(MAP_NORESERVE, ["native"]), (0, [])], ids=["pool", "array"])
+@pytest.mark.parametrize(
+    ("flags", "causes"),
+    [pytest.param(MAP_NORESERVE, ["native"], marks=pytest.mark.traced), (0, [])],
+    ids=["pool", "array"],
+)
 def test_a_librarys_pool_that_fills_is_growth_but_the_first_touch_of_an_array_is_not(flags, causes):
     def fills(model, output):
         model.space.write(model.row)

@@ -97,6 +97,7 @@ def trace(is_mended):
 def rows():
     are_installed = ("sqlite3", "torch")
     marks = {name: () if row.library in are_installed else pytest.mark.libraries for name, row in ROWS.items()}
+    marks["database"] = pytest.mark.traced  # only the tracer sees which library a line calls
     return [pytest.param(name, marks=marks[name]) for name in ROWS]
 
 

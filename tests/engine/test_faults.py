@@ -62,9 +62,10 @@ FAULTS = {
     "bug in a diagnosis": (StoreLookout, "__call__", KeyError("bug")),
     "bug in a census": (Program, "census", KeyError("bug")),
 }
+MARKS = {"bug in a diagnosis": pytest.mark.traced}  # only the tracer calls a lookout
 
 
-@pytest.mark.parametrize("fault", [*FAULTS, "on_event"])
+@pytest.mark.parametrize("fault", [pytest.param(name, marks=MARKS.get(name, ())) for name in (*FAULTS, "on_event")])
 def test_a_fault_costs_one_notice_and_no_weight(fault, monkeypatch):
     monkeypatch.delenv("GUARDTRAIN_STRICT")
     if fault in FAULTS:
@@ -143,6 +144,7 @@ def interrupt_while_watching(how):
     [failing(KeyboardInterrupt()), failing(ValueError("the user's")), lambda: os.kill(os.getpid(), signal.SIGTERM)],
     ids=["ctrl-c", "exception", "sigterm"],
 )
+@pytest.mark.traced
 def test_an_interrupted_diagnosis_leaves_nothing_behind(how):
     fit(Model(), MemoryGuard(compile="aot_eager", dirpath="log"), steps=1)
     model, before, handler = Model(interrupt_while_watching(how)), installed(), signal.getsignal(signal.SIGINT)

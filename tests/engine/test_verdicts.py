@@ -31,6 +31,7 @@ def test_a_healthy_run_is_silent(caplog, capsys):
     assert "guardtrain" not in capsys.readouterr().err
 
 
+@pytest.mark.traced
 def test_growth_that_outlives_an_epoch_gets_one_warning_with_the_card(caplog, capsys):
     seen = []
     guard = guarded(Model(keep_a_block), MemoryGuard(max_growth="12MiB", on_event=seen.append), steps=240, epoch=80)

@@ -29,6 +29,9 @@ from tests.training import used_now
 pytestmark = pytest.mark.usefixtures("as_the_first_fit")
 
 SIZES = pytest.mark.parametrize("size", [4 * KIB, 2 * MIB], ids=["packed", "in_place"])
+needs_saved_tensors = pytest.mark.skipif(
+    not hasattr(torch._C._autograd.SavedTensor, "data"), reason="this torch does not show what a graph has saved"
+)
 
 
 def tensor(size):
@@ -65,7 +68,11 @@ MOVABLE = {
 
 
 @SIZES
-@pytest.mark.parametrize("make", MOVABLE.values(), ids=MOVABLE)
+@pytest.mark.parametrize(
+    "make",
+    [pytest.param(make, marks=needs_saved_tensors if make is with_a_graph else ()) for make in MOVABLE.values()],
+    ids=list(MOVABLE),
+)
 def test_it_moves_once_and_its_file_goes_with_it(make, size):
     keeper = Keeper([make(size) for _ in range(3)])
     assert moved_by(spill(keeper)) == 3 * size
@@ -124,6 +131,7 @@ def test_what_two_containers_have_moves_in_batches(monkeypatch):
     assert moved_by(spill(keeper)) == 400 * KIB
 
 
+@needs_saved_tensors
 def test_a_chain_of_graphs_moves_in_batches(monkeypatch):
     monkeypatch.setattr(gathering, "_BATCH_RECORDS", 20)
     keeper = Keeper(sum(with_a_graph(KIB) for _ in range(100)))
