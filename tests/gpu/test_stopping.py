@@ -136,7 +136,11 @@ class ResetsThePeak(L.Callback):
         self.reset()
 
 
-@pytest.mark.parametrize("reset", [torch.cuda.reset_peak_memory_stats, torch.accelerator.reset_peak_memory_stats])
+# torch 2.6 has only the first.
+RESETS = [getattr(module, "reset_peak_memory_stats", None) for module in (torch.cuda, torch.accelerator)]
+
+
+@pytest.mark.parametrize("reset", list(filter(None, RESETS)))
 @pytest.mark.parametrize("limit", [None, "75%"])
 def test_a_reset_of_the_peak_counter_hides_no_swing(card, reset, limit):
     mib, resets, usual = card.total / MIB, ResetsThePeak(reset), torch._C._cuda_resetPeakMemoryStats
