@@ -134,7 +134,7 @@ def module_of(value: Any) -> str:
 
 def is_importable(value: Any) -> bool:
     """Tell whether another process finds this class or function by its name."""
-    found = sys.modules.get(module_of(value))
+    found: Any = sys.modules.get(module_of(value))
     for name in value.__qualname__.split("."):
         found = getattr(found, "__dict__", {}).get(name)
     if type(found) is staticmethod:
