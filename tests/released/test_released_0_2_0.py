@@ -31,7 +31,9 @@ def samples_of(model):
 
 def is_the_stored_run(whole):
     """Dropout draws other numbers in torch 2.6, so a run on it shuffles its second epoch otherwise."""
-    return samples_of(whole)[STEPS_DONE:][: len(REST_OF_EPOCH)] == REST_OF_EPOCH
+    is_same = samples_of(whole)[STEPS_DONE:][: len(REST_OF_EPOCH)] == REST_OF_EPOCH
+    assert is_same or torch.__version__ < (2, 13)  # that torch has written the files
+    return is_same
 
 
 def assert_carries_on(resumed, whole):
