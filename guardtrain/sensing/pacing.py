@@ -58,7 +58,7 @@ DETAIL = Rule(large_move=LARGE_MOVE, can_be_busy=True)
 LIMIT = Rule(large_move=0, large_share=1 / 32)
 # The RSS of each worker. It is also read whenever a worker starts or ends.
 WORKERS = Rule(can_be_busy=True)
-# The pages that workers share with their parent. The two exceptions at the end of this table can put it off.
+# The pages that workers share with their parent. The exceptions that follow this table can move it.
 SHARED_PAGES = Rule(can_be_busy=True)
 # The mapped files, under gVisor, whose statm does not tell them apart. It waits until RSS has moved.
 SANDBOX_FILES = Rule(can_be_busy=True)
@@ -79,6 +79,8 @@ FREE_SPACE = Rule(large_move=4 * MIB, large_share=0.02, is_for_log=True)
 
 # Time that passes with few batches, as on a busy machine, does not show that the workers have stopped copying pages.
 BATCHES_TO_SHOW_CALM = 24
+# While the workers of a small process copy pages, those are counted this often even if the budget does not allow it.
+MOST_BATCHES_BETWEEN_COUNTS = 24
 
 
 class LargeProcessGate:

@@ -64,8 +64,9 @@ class Workers:
         self._rss_pacer = pacing.Pacer(pacing.WORKERS)
         self._count_pacer = pacing.Pacer(pacing.SHARED_PAGES)
         self._copied = 0  # since the counts last showed a move
-        # These three count calls of `read`, of which there is one a batch.
+        # These four count calls of `read`, of which there is one a batch.
         self._batches = 0
+        self._counted_at = 0
         self._moved_at = 0
         self._count_waits_until = 0
         # These two are as of the last count, in a large process.
@@ -99,7 +100,7 @@ class Workers:
         if has_changed:
             has_forks_of_server = self._follow(list(children), parent_anonymous, parent_used)
             exact = exact or has_forks_of_server
-        is_count_due = now >= self._count_pacer.due_at and self._batches >= self._count_waits_until
+        is_count_due = self._is_count_due(now, parent_used)
         follows_copying = is_count_due and not self.is_calm
         if exact or has_changed or follows_copying or now >= self._rss_pacer.due_at:
             self._read_rss()
@@ -115,6 +116,13 @@ class Workers:
         while self._workers:
             _, worker = self._workers.popitem()
             worker.memory.close()
+
+    def _is_count_due(self, now: float, parent_used: int) -> bool:
+        """Tell whether the shared pages may be counted. Fast steps must not leave too few counts to show a rise."""
+        if self._batches < self._count_waits_until:
+            return False
+        is_overdue = self._batches - self._counted_at >= pacing.MOST_BATCHES_BETWEEN_COUNTS
+        return now >= self._count_pacer.due_at or (is_overdue and not self.is_calm and parent_used < LARGE)
 
     def _follow(self, children: list[Any], parent_anonymous: int, parent_used: int) -> bool:
         """Take up the new children, and drop those that have ended.
@@ -179,6 +187,7 @@ class Workers:
 
     def _count_shared_pages(self, parent_used: int, now: float) -> None:
         self._count_pacer.begin()
+        self._counted_at = self._batches
         try:
             # What the parent shares with its workers is already in its own figure.
             shared = self._parent.lent(parent_used) / len(self._workers)

@@ -132,3 +132,33 @@ def test_time_that_passes_with_few_batches_does_not_put_off_the_count_of_shared_
     ours.send(False)
     worker.join()
     assert sensor.workers > 80 * MIB
+
+
+def copy_a_part_on_request(pipe, inherited):
+    for part in np.split(inherited, 8):
+        pipe.recv()
+        part += 1
+        pipe.send(None)
+    pipe.recv()
+
+
+def test_fast_steps_do_not_put_off_the_counts_while_a_worker_copies(clock, monkeypatch):
+    monkeypatch.setattr("guardtrain.sensing.workers.LARGE", math.inf)
+    ours, theirs = multiprocessing.Pipe()
+    inherited = np.ones(96 * MIB, dtype=np.uint8)
+    worker = multiprocessing.get_context("fork").Process(target=copy_a_part_on_request, args=(theirs, inherited))
+    worker.start()
+    clock.cpu_seconds_a_look = 100  # no budget allows a second count within the test
+    levels = []
+    with contextlib.closing(HostSensor()) as sensor:
+        sensor.read()
+        for part in range(8):
+            ours.send(None)
+            ours.recv()
+            sensor.read(exact=part == 0)  # that one shows that the worker copies
+            for _ in range(24):
+                sensor.read()
+            levels.append(sensor.workers)
+    ours.send(None)
+    worker.join()
+    assert min(np.diff(levels)) > 8 * MIB
