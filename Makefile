@@ -16,6 +16,8 @@ ON_CARD := tests/gpu/stand_in/run $(CARD)/bin/python
 OLDEST := PYTHON=$(OLDEST_PYTHON) VENV=$(OLDEST_VENV) TORCH=torch==2.6.0 \
 	LIGHTNING='lightning==2.6.0 pytorch-lightning==2.6.0'
 NEWEST := PYTHON=$(NEWEST_PYTHON) VENV=$(NEWEST_VENV) TORCH=torch LIGHTNING='lightning pytorch-lightning'
+# The tests with these marks have targets of their own.
+SEPARATE := gpu or browser or hub or loggers or libraries or wheel
 BIOME := npx --yes @biomejs/biome@2.6.12
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 # A third of the installed source, which the tests hardly import.
@@ -40,12 +42,13 @@ demo: $(READY)
 	$(BIN)/guardtrain run --config examples/small_budget.yaml -- $(BIN)/python examples/native_leak.py
 	$(BIN)/python examples/demo.py
 
+# With LONG=1, the tests that are marked long run too.
 test: $(READY)
 	$(BIN)/python -m compileall -q -x '/test_' guardtrain tests
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not ($(SEPARATE)$(if $(LONG),, or long))'
 
 quick: $(READY)
-	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not (slow or gpu or browser or hub or loggers or libraries or wheel)'
+	$(BIN)/pytest -q -n 2 --dist worksteal -m 'not ($(SEPARATE) or long or slow)'
 
 # It packs only the files that git tracks.
 test-wheel: $(READY)
@@ -56,10 +59,10 @@ test-versions:
 	$(MAKE) --jobs=1 --keep-going test-oldest test-newest
 
 test-oldest: setup-oldest
-	$(MAKE) test $(OLDEST)
+	$(MAKE) test LONG=1 $(OLDEST)
 
 test-newest: setup-newest
-	$(MAKE) test $(NEWEST)
+	$(MAKE) test LONG=1 $(NEWEST)
 
 setup-oldest:
 	$(MAKE) setup $(OLDEST)
@@ -124,6 +127,8 @@ private-names: $(READY)
 bench: $(READY)
 	-$(BIN)/pip install --quiet '$(TORCH)' traceml-ai
 	-$(BIN)/python -m benchmarks.overhead
+	$(BIN)/python -m benchmarks.overhead --parts
+	$(BIN)/python -m benchmarks.counts
 	$(BIN)/python benchmarks/scale.py
 	$(BIN)/python -m benchmarks.ranks
 	$(BIN)/python benchmarks/report.py
@@ -161,12 +166,13 @@ bench-gpu: $(READY)
 	status=0; \
 	$(BIN)/pytest -q -m gpu || status=1; \
 	$(BIN)/python benchmarks/scenarios/score.py --root benchmarks/scenarios/cuda --accelerator cuda || status=1; \
-	$(BIN)/python -m benchmarks.overhead --accelerator cuda || status=1; \
+	$(BIN)/python -m benchmarks.overhead --accelerator cuda 'empty callback' MemoryGuard || status=1; \
 	exit $$status
 
 bench-card:
 	$(MAKE) setup VENV=$(CARD) TORCH=$(CARD_TORCH)
 	$(ON_CARD) -m tests.gpu.made_up_jobs 0 200
+	$(ON_CARD) -m benchmarks.overhead --accelerator cuda MemoryGuard DeviceStatsMonitor
 
 # Needs Chromium, as test-browser does.
 bench-tab: $(READY)

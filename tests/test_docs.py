@@ -144,7 +144,7 @@ def gist(card):
     return re.sub(r"  Outlook:.*\n|(?<![:\d])\d[\d.,]*", "", card).strip()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.usefixtures("as_the_first_fit")
 def test_the_quick_start_names_its_leak_and_mends_it(reader, caplog, capsys):
     def cards():

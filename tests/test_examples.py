@@ -10,6 +10,7 @@ from tests.training import ROOT
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.long
 def test_the_demo_meets_recompiles_and_goes_on_with_dynamic_shapes():
     output = run_forked(ROOT / "examples/demo.py").stdout
     assert "Finished 260 steps on 'aot_eager'" in output
@@ -21,6 +22,7 @@ def test_the_plain_loop_names_its_own_variable():
     assert "held by: train.features" in run_forked(ROOT / "examples/plain_loop.py").stdout
 
 
+@pytest.mark.long
 def test_the_long_job_is_stopped_and_still_finishes():
     launch = [
         "-m",

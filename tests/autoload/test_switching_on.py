@@ -65,6 +65,7 @@ def guards(trainer):
     return [each for each in trainer.callbacks if isinstance(each, SessionCallback)]
 
 
+@pytest.mark.long
 def test_an_unedited_script_that_is_killed_gives_a_report_that_names_the_holder():
     Path("train.py").write_text(UNEDITED)
     with (
@@ -141,6 +142,7 @@ def test_a_list_of_callbacks_that_several_trainers_share_has_one_guard_each_time
         assert len(guards(trainer)) == 1 and len(report_json(fold)["parts"]) == 1
 
 
+@pytest.mark.long
 def test_every_rank_decides_alike():
     Path("train.py").write_text(TWO_RANKS)
     run_forked("train.py")

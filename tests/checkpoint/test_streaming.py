@@ -30,6 +30,7 @@ def test_a_save_adds_next_to_nothing_to_the_process(way):
     assert (step, has_note) == ("1", str(way.startswith("own")))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["jemalloc", "tcmalloc_minimal"])
 def test_nor_under_another_malloc(name):
     library = need_library(name)

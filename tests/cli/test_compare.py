@@ -103,7 +103,7 @@ def returning(value):
     return write(f"import torch\nfrom torch import nn\ndef build():\n    return {value}\n")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_leak_a_failure_and_a_crash_are_each_a_row(capsys):
     path = write(LEAKY + FAULTY_BACKENDS)
     assert main(["compare", f"{path}:build", "--rungs", "aot_eager, leaky,broken,crashing", "--json"]) == 0
@@ -119,7 +119,7 @@ def test_a_leak_a_failure_and_a_crash_are_each_a_row(capsys):
     assert "/4 [" in output.err
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_example_gives_a_table_and_a_line_to_paste(capsys):
     assert main(["compare", f"{EXAMPLES}/compare_models.py:cnn", "--rungs", "eager", "--forward-only"]) == 0
     lines = capsys.readouterr().out.splitlines()

@@ -47,7 +47,7 @@ def test_the_spill_folder_is_shown_with_its_room_or_why_there_is_none(monkeypatc
     assert dict(doctor._limits())["spill folder"].startswith(shown.format(tmp_path))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_report_covers_versions_limits_and_compilers(monkeypatch, capsys):
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "2")
     monkeypatch.setenv("CXX", "no-such-compiler")

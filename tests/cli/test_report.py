@@ -104,7 +104,7 @@ def test_a_run_is_told_while_it_runs():
     assert [event["kind"] for event in seen[-1]["events"]] == kinds(guard) == ["growth", "leak"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("log", ["new version", "same version", "no logger"])
 def test_a_stopped_and_resumed_job_is_one_run_on_one_axis(log):
     def options():

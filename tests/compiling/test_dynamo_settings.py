@@ -76,6 +76,7 @@ def test_an_error_that_the_user_asks_for_is_raised(name):
             fit(Model(call_with_another_shape), MemoryGuard(compile="aot_eager", fallback=[]), steps=3)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", STRICT)
 def test_a_step_down_is_no_recompilation_of_the_users(name):
     model, guard = compiled_by_user(backend=leaking_backend()), MemoryGuard(max_growth="12MiB")
@@ -84,6 +85,7 @@ def test_a_step_down_is_no_recompilation_of_the_users(name):
     assert (model.batches_run, guard.rung) == (130, "aot_eager")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("stance", [{"stance": "fail_on_recompile"}, {"skip_guard_eval_unsafe": True}])
 def test_a_step_down_works_under_a_stance_that_is_set_after_the_warm_up(stance):
     def end_warm_up(model, output):

@@ -46,6 +46,7 @@ def test_a_backend_that_keeps_python_objects_is_still_to_blame():
     assert (guard.rung, guard.diagnoses[0].cause) == ("aot_eager", "compile")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("max_growth", "mib"), [("32MiB", 32), ("256MiB", 256), ("0.5%", 48)])
 def test_the_first_step_down_comes_before_a_quarter_more_than_max_growth(max_growth, mib):
     backend = leaking_backend(leak=lambda: leak_natively(mib / 100))
@@ -141,6 +142,7 @@ def raises_in_backward(graph, inputs):
     return aot_autograd(fw_compiler=lambda forward, _: forward.forward, bw_compiler=raises)(graph, inputs)
 
 
+@pytest.mark.long
 @pytest.mark.filterwarnings("ignore:.*boxed")
 @pytest.mark.parametrize("callback", [MemoryGuard, AutoCompile])
 @pytest.mark.parametrize(
@@ -159,6 +161,7 @@ def test_a_rung_that_fails_to_compile_is_left_without_running_a_batch_twice(call
     assert_same_weights(model, eager, 1e-6)
 
 
+@pytest.mark.long
 def test_without_a_cpp_compiler_inductor_gives_way(tmp_path):
     program = """
 from guardtrain import MemoryGuard
@@ -247,6 +250,7 @@ def keeps_each_graph(graph, inputs):
 STORM = {"compile": {"backend": keeps_each_graph, "dynamic": False}, "fallback": "eager"}
 
 
+@pytest.mark.long
 def test_garbage_does_not_clear_a_storm_of_recompiles():
     def make_garbage(model, output):
         cycle = [block(2)]
@@ -262,6 +266,7 @@ def test_garbage_does_not_clear_a_storm_of_recompiles():
     assert (guard.rung, kinds(guard)[-2:], guard.diagnoses[0].cause) == ("eager", ["leak", "release"], "compile")
 
 
+@pytest.mark.long
 def test_the_rate_of_a_storm_leaves_out_what_is_never_touched():
     def keeps_padded_graph(graph, inputs):
         padding.append(libc.malloc(3 * MIB))

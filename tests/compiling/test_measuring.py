@@ -33,6 +33,7 @@ class LeaksBetweenGraphs(nn.Module):
         return self.rest(batch)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("where", ["in the step", "between two graphs"])
 def test_growth_outside_compiled_code_gets_no_trial_and_changes_no_weight(where):
     def run(*callbacks):
@@ -50,6 +51,7 @@ def test_growth_outside_compiled_code_gets_no_trial_and_changes_no_weight(where)
     assert_same_weights(guarded, run())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("inside", "every", "outside"), [(1, 1, 0), (3, 3, 0), (0.5, 1, 0.5)])
 def test_growth_inside_is_named_with_its_rate_at_default_options_and_with_no_trial(inside, every, outside):
     model, guard = Model(lambda *_: outside and leak_natively(outside)), MemoryGuard(host_limit="16GiB")
@@ -78,6 +80,7 @@ def test_growth_inside_is_not_lost_beside_a_larger_holder():
     assert rates == pytest.approx({"retained_tensors": 1, "compile": 0.5}, rel=0.25)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("by_backend", [True, False])
 def test_a_list_on_the_model_is_blamed_on_compiled_code_only_if_a_graph_fills_it(by_backend):
     class Keeps(nn.Linear):
@@ -114,6 +117,7 @@ class KeepsItsOutputs(nn.Linear):
         return output
 
 
+@pytest.mark.long
 def test_outputs_that_the_users_compiled_function_keeps_get_no_trial():
     model, guard = Model(), MemoryGuard(max_growth="12MiB")
     model.net = torch.compile(KeepsItsOutputs(16, 16), backend="aot_eager")
@@ -136,6 +140,7 @@ def many_recompiles():
         yield
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("many_recompiles")
 def test_what_compilations_keep_is_named_before_any_trial():
     guard = MemoryGuard(compile={"backend": keeps_each_graph, "dynamic": False}, fallback=[], max_growth="16MiB")
@@ -145,6 +150,7 @@ def test_what_compilations_keep_is_named_before_any_trial():
     assert 1 <= top.bytes_per_step / MIB < 2
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("many_recompiles")
 @pytest.mark.parametrize("cause", ["reference_cycles", "native"])
 def test_recompiles_that_keep_little_are_not_blamed_for_what_grows_beside_them(cause):
@@ -165,6 +171,7 @@ def test_recompiles_that_keep_little_are_not_blamed_for_what_grows_beside_them(c
     assert (guard.diagnoses[0].cause, "fallback" in kinds(guard)) == (cause, False)
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("many_recompiles")
 def test_dynamic_shapes_outlast_a_later_step_down_and_a_reset():
     def leaks_later():

@@ -51,7 +51,7 @@ print(json.dumps([[guard.rung, [(event.kind, event.message) for event in guard.e
 """
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_job_trains_in_eager_with_one_notice_on_compiling():
     output = run_python("-c", PROGRAM, env={"GUARDTRAIN_STRICT": "0"}).stdout
     results = json.loads(output.splitlines()[-1])

@@ -92,6 +92,7 @@ def rungs(top, **lower):
     return dict.fromkeys(OPERATORS, top) | lower
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("leaky", "in_backward"), [(["encoder"], False), (["decoder"], True), (["decoder", "teacher"], False)]
 )
@@ -128,6 +129,7 @@ def test_a_part_whose_leak_cannot_be_measured_is_found_by_trying_each_in_turn():
     assert kinds(guard) == ["growth", "fallback", "restore", "restore", "restore", "leak"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("leaky", ["encoder", "decoder"])
 def test_a_part_that_the_user_compiled_steps_down_alone_and_is_left_as_it_was(leaky):
     backend = Backend(leaky)
@@ -203,6 +205,7 @@ def test_a_malformed_arrangement_in_a_checkpoint_is_refused(index):
         read_state(state(index))
 
 
+@pytest.mark.long
 def test_a_cure_tells_its_cost_and_leaves_a_text_for_an_upstream_issue(capsys):
     guard = MemoryGuard(max_growth="12MiB", dirpath="log")
     fit(compile_by_hand(Distilled(), Backend("decoder")), guard, steps=80)
@@ -244,6 +247,7 @@ def raised_recompile_limit():
         yield
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("raised_recompile_limit")
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_a_storm_of_shapes_ends_on_the_same_backend_with_dynamic_shapes(by_hand):
@@ -258,6 +262,7 @@ def test_a_storm_of_shapes_ends_on_the_same_backend_with_dynamic_shapes(by_hand)
     assert not torch._dynamo.callback_handler.start_callbacks
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("raised_recompile_limit")
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_only_the_part_that_recompiles_on_a_counter_steps_down_and_the_value_is_named(by_hand):

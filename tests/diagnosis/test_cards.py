@@ -240,6 +240,7 @@ def closure():
     return lambda: weights
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("make", "through", "advice"),
     [
@@ -439,6 +440,7 @@ def test_a_bounded_holder_is_not_told_to_get_a_bound():
     assert kinds(guard) == ["growth"] and guard.diagnoses[0].advice.startswith("nothing is wrong if it fits")
 
 
+@pytest.mark.long
 def test_a_trained_parameter_that_grows_is_no_leak_while_there_is_room():
     class Cloud(Model):
         def on_train_batch_end(self, *args):

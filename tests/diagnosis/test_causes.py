@@ -50,6 +50,7 @@ def concatenates(model, output):
     model.all_outputs = torch.cat([getattr(model, "all_outputs", torch.ones(0)), torch.ones(MIB // 8)])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("each_step", "cause", "holder", "mib"),
     [
@@ -274,6 +275,7 @@ def test_a_running_generator():
     assert guard.diagnoses[0].holder.endswith(".seen")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("make", "fill"),
     [
@@ -383,6 +385,7 @@ def keep_on_request(pipe):
         pipe.send(True)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_child_process_is_not_taken_for_a_dataloader_worker(workers):
     ours, theirs = multiprocessing.Pipe()

@@ -99,6 +99,7 @@ def keep_and_leak(model, output):
     leak_natively(0.5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("function", [every_operator, under_autocast, under_checkpointing, under_torch_func])
 def test_a_diagnosed_run_is_bit_identical(function):
     def train(each_step, *callbacks):
@@ -112,6 +113,7 @@ def test_a_diagnosed_run_is_bit_identical(function):
     assert {each.cause for each in guard.diagnoses} == {"retained_tensors", "native"}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_plain_loop", [False, True])
 @pytest.mark.traced
 def test_inductor_with_dropout_is_bit_identical_and_compiles_no_new_graph(is_plain_loop):
@@ -196,6 +198,7 @@ def test_a_debugger_stops_at_its_breakpoint_on_every_step():
     assert (debugger.stops, guard.diagnoses[0].location) == (70, line_of(keep_a_block))
 
 
+@pytest.mark.long
 def test_the_users_profiler_counts_every_call():
     with cProfile.Profile() as profile:
         guard = diagnose(keep_and_leak)
@@ -203,6 +206,7 @@ def test_the_users_profiler_counts_every_call():
     assert len(guard.diagnoses) == 2
 
 
+@pytest.mark.long
 def test_the_users_memray_records_every_step():
     memray = need_module("memray")
 

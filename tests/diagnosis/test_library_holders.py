@@ -259,6 +259,7 @@ def threads(is_mended):
             thread.join()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("row", ROWS)
 def test_the_leak_gets_the_rows_advice(row):
     guard = globals()[row.replace(" ", "_")](is_mended=False)

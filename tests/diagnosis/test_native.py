@@ -26,6 +26,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("as_the_first_fit")]
 MAP_NORESERVE = 0x4000
 
 
+@pytest.mark.long
 def test_the_owner_of_native_memory_and_its_library():
     def keeps_compressors(model, output):
         model.kept.append(zlib.compressobj(memLevel=9))
@@ -58,6 +59,7 @@ def test_a_librarys_function_that_a_thread_is_given_has_the_line_that_gives_it()
     assert (top.cause, top.location) == ("native", line_of(submits))
 
 
+@pytest.mark.long
 def test_a_profiler_that_is_left_recording_is_named():
     def computes(model, output):
         for _ in range(40):
@@ -68,6 +70,7 @@ def test_a_profiler_that_is_left_recording_is_named():
     assert (top.cause, top.advice.split()[:3]) == ("native", ["stop", "the", "profiler"])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("malloc", ["c", "jemalloc", "tcmalloc_minimal"])
 @pytest.mark.traced
 def test_the_line_that_calls_in_and_the_library_under_each_malloc(malloc):

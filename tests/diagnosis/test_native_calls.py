@@ -101,6 +101,7 @@ def rows():
     return [pytest.param(name, marks=marks[name]) for name in ROWS]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("row", rows())
 def test_the_leak_gets_the_rows_advice(row):
     assert ROWS[row].advice in [each.advice for each in globals()[row](is_mended=False).diagnoses]

@@ -61,6 +61,7 @@ def test_an_installed_packages_bound_is_seen(installed):
     assert kinds(diagnose(model, epoch=20)) == ["growth"]
 
 
+@pytest.mark.long
 def test_a_leak_in_a_real_jupyter_kernel_gets_its_cell_and_line(tmp_path, monkeypatch):
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
     manager, client = start_new_kernel(startup_timeout=PATIENCE_SECONDS)

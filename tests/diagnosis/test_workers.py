@@ -60,12 +60,14 @@ def train(dataset, *, epochs=1, model=None, **options):
     return guard
 
 
+@pytest.mark.long
 def test_pages_that_workers_copy():
     top = train(Documents(), batch_size=128, collate_fn=lambda texts: make_batch(0), num_workers=1).diagnoses[0]
     assert (top.cause, top.holder) == ("dataloader_workers", "dataset.texts")
     assert "not in lists or dicts of Python objects" in top.advice
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("start", "is_persistent"),
     [("fork", False), ("fork", True), ("spawn", False), ("spawn", True), ("forkserver", True)],
@@ -78,6 +80,7 @@ def test_the_holder_and_the_line_inside_a_worker(start, is_persistent):
     assert (top.location, top.path) == (line_of(Logged.__getitem__), __file__)
 
 
+@pytest.mark.long
 def test_a_worker_that_is_diagnosed_gives_the_same_batches():
     guard = train(Logged(300), model=(model := Model()), num_workers=2, shuffle=True)
     make_trainer(max_epochs=1).fit(bare := Model(), DataLoader(Logged(300), None, shuffle=True, num_workers=2))
@@ -85,6 +88,7 @@ def test_a_worker_that_is_diagnosed_gives_the_same_batches():
     assert_same_weights(model, bare)
 
 
+@pytest.mark.long
 def test_a_cache_is_told_from_copying_and_is_no_leak_if_it_fits_and_is_read_again():
     guard = train(Cached(300), epochs=2, num_workers=1, persistent_workers=True)
     assert kinds(guard) == ["growth"]
@@ -101,6 +105,7 @@ class Collator:
         return make_batch(index)
 
 
+@pytest.mark.long
 def test_a_collate_fn_is_named_through_the_wrapper_that_resuming_puts_around_it():
     guard = MemoryGuard(max_growth="24MiB", resume=True)
     loader = DataLoader(range(300), batch_size=None, collate_fn=Collator(), num_workers=1)
@@ -108,6 +113,7 @@ def test_a_collate_fn_is_named_through_the_wrapper_that_resuming_puts_around_it(
     assert guard.diagnoses[0].holder == "collate_fn.log (ndarray)"
 
 
+@pytest.mark.long
 def test_a_worker_that_cannot_import_the_guard_works_on(monkeypatch):
     monkeypatch.setattr(ask_worker, "_START", ask_worker._START.replace("in_worker", "not_there"))
     top = train(Logged(300), model=(model := Model()), num_workers=1).diagnoses[0]

@@ -182,6 +182,7 @@ def test_a_learning_rate_finder_inside_the_fit_does_not_end_the_guarding():
     assert "leak" in kinds(guard)
 
 
+@pytest.mark.long
 def test_twenty_compiled_fits_keep_no_model_alive():
     guard, weights = MemoryGuard(compile="aot_eager"), []
     for _ in range(20):
@@ -225,6 +226,7 @@ def test_a_set_up_that_fails_leaves_nothing_behind(place, in_a_loop, monkeypatch
     assert installed() == before
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("place", [(Diagnoser, "_perform"), (Trial, "weigh")], ids=["diagnosis", "decisions"])
 def test_a_fault_in_mid_trial_puts_the_job_back_on_its_rung(place, monkeypatch):
     def each_step(model, output):

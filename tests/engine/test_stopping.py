@@ -218,6 +218,7 @@ class StopsAt(Traced):
         return super().training_step(batch, batch_idx)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_stateful", [True, False])
 @pytest.mark.parametrize("length", [{"max_epochs": 3}, {"max_steps": 18}])
 @pytest.mark.parametrize(
@@ -319,6 +320,7 @@ def test_state_of_format_1_opens_and_a_later_format_is_set_aside():
         )
 
 
+@pytest.mark.long
 def test_a_parent_kills_the_unguarded_job_and_not_the_guarded_one(request):
     output = run_forked(request.config.rootpath / "benchmarks/kill_at_cap.py", "steady_10_", "--repeats", "1").stdout
     assert "steady_10_mib" in output and "stopped" in output and "doomed jobs saved: 1 of 1" in output

@@ -123,6 +123,7 @@ class Windows(Model):
         self.bank = torch.cat([block(0.5)[None], self.bank])[:80].detach()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("remember", [Windows.slice_a_list, Windows.wrap_an_index, Windows.slice_a_tensor])
 def test_nor_is_one_that_is_sliced_or_wraps_around(remember):
     model = Windows(remember)

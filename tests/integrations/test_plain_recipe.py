@@ -76,6 +76,7 @@ def follow_recipe(*, seed, workers, stop_in=None, fail_in=None):
     return model
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
     "attempts",
@@ -109,6 +110,7 @@ def load_example():
     return train
 
 
+@pytest.mark.long
 def test_the_example_is_exact_after_a_stop(monkeypatch):
     class Stopping(Guard):
         def __init__(self, model, **options):

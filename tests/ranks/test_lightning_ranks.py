@@ -20,6 +20,7 @@ torchrun = partial(launchers.torchrun, JOB)
 needs_fsdp2 = pytest.mark.skipif(torch.__version__ < (2, 7), reason="FSDP2 of torch 2.6 does not run on a CPU")
 
 
+@pytest.mark.long
 def test_restarts_carry_a_job_with_one_leaking_rank_to_the_uninterrupted_weights(tmp_path, monkeypatch):
     done = torchrun("restart", "--max-restarts=6")
     expected = [f"{epoch} {batch}" for epoch in range(4) for batch in range(50)]
@@ -43,17 +44,20 @@ def test_restarts_carry_a_job_with_one_leaking_rank_to_the_uninterrupted_weights
     torch.testing.assert_close(torch.load("weights.pt"), torch.load(tmp_path / "weights.pt"), rtol=0, atol=0)
 
 
+@pytest.mark.long
 def test_ranks_change_rung_together():
     torchrun("compile")
     assert [seen_by(rank)["rung"] for rank in (0, 1)] == ["aot_eager", "aot_eager"]
     assert ["fallback", 1] in seen_by(0)["events"]
 
 
+@pytest.mark.long
 def test_a_part_that_leaks_on_one_rank_steps_down_on_all():
     torchrun("parts")
     assert [seen_by(rank)["rungs"] for rank in (0, 1)] == [{"net.0": "user", "net.3": "aot_eager"}] * 2
 
 
+@pytest.mark.long
 @needs_fsdp2
 def test_fsdp2_stops_with_a_sharded_checkpoint():
     torchrun("fsdp")
@@ -66,6 +70,7 @@ def test_fsdp2_stops_with_a_sharded_checkpoint():
     assert latest_checkpoint("saved") != str(newest)
 
 
+@pytest.mark.long
 def test_after_ddp_spawn_the_parent_has_the_events():
     run_forked(JOBS / JOB, "spawn", env=ENV)
     seen = seen_by(0)
@@ -101,6 +106,7 @@ def test_a_rank_whose_vote_fails_hangs_nobody_and_saves_and_stops_alone_at_its_l
     assert any("cannot agree, since the guard failed on rank 1" in text for text in logged)
 
 
+@pytest.mark.long
 def test_two_nodes_save_and_stop_together_where_no_other_gloo_group_could_connect():
     two_nodes(JOB, "nodes")
     first, second = seen_by(0), seen_by(1)
@@ -138,6 +144,7 @@ def test_a_sharded_strategy_with_a_url_is_told_at_the_start_and_writes_no_stray_
     assert not Path("memory:").exists()
 
 
+@pytest.mark.long
 @needs_fsdp2
 def test_a_sharded_save_that_fails_on_one_rank_still_ends_in_a_stop_and_leaves_nothing():
     torchrun("fsdp_full_disk")

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.slow
 run = partial(no_launcher, "plain_ranks.py")
 
 
+@pytest.mark.long
 def test_healthy_steps_have_no_collective_and_few_requests_and_leave_no_keys():
     run("healthy", env={"SLURM_MEM_PER_NODE": "8192"})
     for seen in map(seen_by, (0, 1)):

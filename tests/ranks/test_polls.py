@@ -34,7 +34,7 @@ def assert_acted_alike(job):
     return longest
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("seed", "faults"),
     [(1, {}), (2, {"stalls": 2, "sync_every": 7}), (3, {"deaths": 3, "sync_every": 50}), (4, {"deaths": 1, "gap": 1})],

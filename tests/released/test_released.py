@@ -27,7 +27,7 @@ def stored_job():
         yield system
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_program_that_uses_every_public_name_runs():
     program.main()
 

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.usefixtures("as_the_first_fit")
 GONE = asdict(replace(HERE, started=HERE.started - 100))  # an earlier process with this id
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_job_is_alive_until_it_is_killed_in_validation_and_then_says_how_it_grew():
     with job_in_training() as kill_in_validation:
         running = report_json(".")

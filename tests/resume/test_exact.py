@@ -96,6 +96,7 @@ def until_done(train):
     raise AssertionError("it makes no progress")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", CALLBACKS)
 def test_with_a_callback_that_has_state(name, monkeypatch):
     monkeypatch.setattr(Job, "lr", 0.01, raising=False)
@@ -225,6 +226,7 @@ DATA = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", DATA)
 def test_with_data_that_has_state(name):
     model, guards = restarted(DATA[name], STOPS)
@@ -232,6 +234,7 @@ def test_with_data_that_has_state(name):
     assert model.trail == start(DATA[name]).trail
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("sanity_batches", [0, 2])
 def test_with_persistent_workers_that_augment_the_validation_data(sanity_batches, monkeypatch):
     monkeypatch.setattr(Job, "validation_step", lambda self, batch, batch_idx: self.trail.append(batch.tolist()))

@@ -45,6 +45,7 @@ def wait_until_ended():
         time.sleep(0.05)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "devices", "command"),
     [("SIGKILL", "1", [JOB]), ("SIGKILL", "2", RUN), ("SIGTERM", "1", RUN), ("SIGTERM", "2", [JOB])],
@@ -64,6 +65,7 @@ def test_it_ends_bit_identical_and_after_sigterm_redoes_no_step(name, devices, c
     assert guards_files() == []
 
 
+@pytest.mark.long
 def test_an_explicit_path_wins_in_a_spawned_rank():
     run_forked(JOBS / "rolled_back.py", env=ENV)
     assert Path("own/step=6.ckpt").exists()

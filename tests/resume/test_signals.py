@@ -36,7 +36,7 @@ def handlers():
     return [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["accumulated", "plateau", "persistent", "stateful"])
 @pytest.mark.parametrize("hook", ["on_before_backward", "on_validation_batch_start", "on_train_epoch_end"])
 def test_after_sigterm_no_step_is_redone_and_the_result_is_the_same(name, hook):

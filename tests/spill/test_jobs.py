@@ -197,6 +197,7 @@ class NotesMemory(L.Callback):
         self.own.highest = max(self.own.highest, used_now())
 
 
+@pytest.mark.long
 def test_outputs_that_were_spilled_are_resumed_onto_the_disk():
     def train(guard, *callbacks):
         model = GathersInTraining()

@@ -10,6 +10,7 @@ from tests.spill import twins
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("as_the_first_fit")
 def test_a_spilled_world_never_differs_from_its_twin():
     moved = []
@@ -23,6 +24,7 @@ def test_a_spilled_world_never_differs_from_its_twin():
     assert sum(moved) > 30 * MIB
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("malloc", ["jemalloc", "tcmalloc_minimal"])
 def test_nor_under_another_malloc(malloc):
     library = need_library(malloc)

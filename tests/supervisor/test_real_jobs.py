@@ -21,6 +21,7 @@ RUN = [ROOT / "tests/supervisor/forking_run.py", "run"]
 STOPPING = JOBS / "stopping.py"
 
 
+@pytest.mark.long
 def test_two_ranks_with_workers_end_bit_identical_after_a_kill_and_a_stop():
     job = JOBS / "unedited.py"
     whole = run_forked(job, env=ENV).stdout
@@ -45,6 +46,7 @@ def test_one_that_does_not_is_started_again_only_once(mode):
     assert "have the loop load guardtrain.latest_checkpoint(" in done.stderr
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("mode", ["trainer", "forked"])
 def test_a_planned_stop_prints_its_card_once_and_no_traceback(mode):
     done = run_python(STOPPING, env={**ENV, "MODE": mode}, check=False)
@@ -65,6 +67,7 @@ def bucket():
     server.stop()
 
 
+@pytest.mark.long
 def test_a_job_in_a_bucket_is_restarted_and_carried_on_in_a_new_container(bucket):
     env, system = bucket
     # Not forked, since s3fs has a thread.
@@ -94,6 +97,7 @@ fit(Model(each_step), steps=9)
 """
 
 
+@pytest.mark.long
 def test_the_manuals_slurm_recipe_saves_at_the_time_limit_and_carries_on():
     """Slurm is SIMULATED, by its variables, its notice, and a script in the place of scontrol."""
     recipe = re.search(r"```sh\n(.*?)```", (ROOT / "docs/how-to/slurm.md").read_text(), re.S)[1]

@@ -29,6 +29,7 @@ def log_named_in(done):
     return re.search(r"Log: +guardtrain report (.*)\n$", done.stderr)[1]
 
 
+@pytest.mark.long
 def test_a_script_that_a_shell_starts_is_watched_to_its_exception_with_the_same_weights():
     command = ["-m", "guardtrain", *RUN[1:], "sh", "-c", '"$0" "$1"; exit $(($? + 2))', sys.executable, JOB]
     done = run_python(*command, env={"MODE": "leak raises", **STEADY_HEAP}, check=False)
@@ -53,6 +54,7 @@ def test_a_script_that_is_killed_as_it_leaks_is_not_started_again():
     assert "was killed" in report(log_named_in(done))[1]
 
 
+@pytest.mark.long
 def test_two_ranks_are_each_watched_and_make_one_run_in_the_report():
     bare = "".join(rank.stdout for rank in no_launcher(JOB, ""))
     place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}", "--local-addr=127.0.0.1"]

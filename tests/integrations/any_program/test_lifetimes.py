@@ -39,6 +39,7 @@ def in_a_graph():
     return leaks
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("make_leak", [in_a_list, in_an_iterator, in_native_code, in_a_graph])
 @pytest.mark.parametrize("has_guard", [False, True], ids=["watched", "guarded"])
 def test_what_is_dropped_or_returned_from_is_freed_at_once(run, make_leak, has_guard):

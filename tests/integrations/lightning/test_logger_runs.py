@@ -103,6 +103,7 @@ def log_first(trainer, model):
     trainer.logger.log_metrics({"parameters": 5}, step=0)
 
 
+@pytest.mark.long
 @KINDS
 @pytest.mark.parametrize("before", [None, validate_first, log_first])
 @pytest.mark.parametrize("version", [None, 0])

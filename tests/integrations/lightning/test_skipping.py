@@ -129,7 +129,7 @@ def test_a_failure_within_the_update_is_not_skipped(monkeypatch):
     assert kinds(guard) == ["notice", "oom"] and guard.events[-1].checkpoint is None
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_one_of_two_ranks_fails_and_both_end_with_the_same_weights():
     no_launcher("skipping_ranks.py", "")
     first, second = seen_by(0), seen_by(1)

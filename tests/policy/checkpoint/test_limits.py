@@ -13,13 +13,13 @@ def leak(mib):
     return Part(lambda step: mib)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("seeds", SEEDS, ids=str)
 def test_every_made_up_job_that_fits_finishes(seeds):
     assert list(filter(None, map(made_up_jobs.fault_of_fitting, seeds))) == []
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("seeds", SEEDS, ids=str)
 def test_every_doomed_one_that_gave_a_sign_has_70_percent_of_its_steps_saved(seeds):
     assert list(filter(None, map(made_up_jobs.fault_of_doomed, seeds))) == []

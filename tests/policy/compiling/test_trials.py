@@ -41,7 +41,7 @@ def test_a_rung_that_ends_part_of_the_growth_is_kept_and_the_rest_is_diagnosed()
     assert (job.rung, rates) == (1, pytest.approx({"compile": 0.6, "native": 0.42}))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(("kept_in_eager", "rung"), [(0, 1), (0.04, 1), (0.1, 0)])
 def test_the_trial_of_a_storm_counts_no_garbage_whenever_python_collects_it(kept_in_eager, rung):
     for period in range(5, 120):
@@ -75,7 +75,7 @@ def test_another_ranks_trial_neither_clears_compilation_nor_holds_the_job_on_its
         assert (job.run().wish, job.rung) == (settled_on(rung), rung), start
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @given(st.floats(0.3, 8), st.sets(st.integers(0, 2)), st.floats(0, 4), st.integers(0, 1000), st.integers(20, 900))
 def test_every_trial_ends_on_a_settled_rung(mib, rungs, noise_mib, seed, fails_at):
     holder = in_compiled_code(mib, (0, *rungs))

@@ -30,7 +30,7 @@ def test_noise_alone_leads_to_no_action(seed, noise_mib, epoch):
     assert Job([], 600, epoch, max_growth_mib=64, noise_mib=noise_mib, seed=seed).run().actions == []
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @given(seeds, st.floats(0.25, 40), st.integers(0, 100), st.integers(5, 80))
 def test_a_steady_leak_gets_one_card_and_one_warning(seed, mib, start, epoch):
     job = Job([Holder("kept", mib, start)], 400, epoch, noise_mib=mib / 2, seed=seed).run()
@@ -38,7 +38,7 @@ def test_a_steady_leak_gets_one_card_and_one_warning(seed, mib, start, epoch):
     assert job.told[1][1].level == logging.WARNING
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("epochs", [2, 3])
 def test_what_each_epoch_gives_back_is_no_leak_wherever_the_diagnosis_falls(epochs):
     for epoch in range(20, 130):

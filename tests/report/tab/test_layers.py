@@ -39,6 +39,7 @@ def fill_two_holders(model, output):
     model.rows[len(model.rows)] = (bytearray(b"x" * (MIB // 2)), model)
 
 
+@pytest.mark.long
 def test_the_stack_adds_up_to_used_and_its_parts_are_within_a_tenth_of_the_truth():
     fit(Known(fill_two_holders), MemoryGuard(max_growth="24MiB"), steps=130, logger=True)
     layers = lines_of(view_of(RUN), "host stack")
@@ -57,6 +58,7 @@ def weighed_often(clock):
     clock.cpu_seconds_a_look = 1e-6
 
 
+@pytest.mark.long
 def test_a_holder_that_levels_off_or_is_emptied_is_shown_so(weighed_often):
     def each_step(model, output):
         model.kept.append(block(1))
@@ -141,6 +143,7 @@ def test_a_holder_that_grows_in_validation_has_its_layer_there(weighed_often):
     assert [kept[batch] for batch in (0, 14, 27)] == pytest.approx([108, 220, 324], rel=0.1)
 
 
+@pytest.mark.long
 def test_no_holder_is_weighed_while_some_of_it_may_lie_in_files_that_a_resume_has_restored(monkeypatch):
     monkeypatch.setitem(spilled._BY_HOLDER, spilled.RESTORED, MIB)
     fit(Known(fill_two_holders), MemoryGuard(max_growth="24MiB"), steps=80, logger=True)

@@ -54,6 +54,7 @@ def test_the_start_up_code_runs_the_hidden_sitecustomize_and_imports_no_library(
     assert rows_of(run_script("", command=[sys.executable, "-c", code])) == [["50000", "set()"]]
 
 
+@pytest.mark.long
 def test_torch_starts_alike_and_looks_unseeded_and_its_saves_are_seen():
     first, second = rows_of(
         run_script("""

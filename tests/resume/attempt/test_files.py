@@ -51,6 +51,7 @@ ALL_KINDS_OF_FILES = """
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("flags", [(), ("--dirpath", "out/guardtrain")])
 def test_files_of_all_kinds_end_as_without_restarts(flags):
     done = run_script(ALL_KINDS_OF_FILES.format(endings="stops=(1, 4), kills=(2, 5)"), *flags)

@@ -32,6 +32,7 @@ def run_twice(habits, signal, step):
     return expected, run_forked(*RUN, env=env)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("habits", "signal", "step"), [("validates", "SIGTERM", 5), ("", "SIGTERM", 5), ("", "SIGKILL", 1)]
 )
@@ -42,6 +43,7 @@ def test_each_fold_has_the_folder_and_the_rows_of_an_uninterrupted_run(habits, s
     assert "is not empty" not in resumed.stderr and not list(Path("logs").rglob("*.earlier-*"))
 
 
+@pytest.mark.long
 def test_tensorboard_has_the_folders_of_an_uninterrupted_run():
     expected, resumed = run_twice("tensorboard validates", "SIGTERM", 5)
     found = logs()
@@ -50,17 +52,20 @@ def test_tensorboard_has_the_folders_of_an_uninterrupted_run():
     assert found == expected and "is not empty" not in resumed.stderr
 
 
+@pytest.mark.long
 def test_a_version_that_is_named_by_the_time_can_be_validated_first():
     expected, resumed = run_twice("timed validates", "SIGTERM", 5)
     assert list(logs().values()) == list(expected.values())
     assert "is not empty" not in resumed.stderr
 
 
+@pytest.mark.long
 def test_a_fold_that_is_skipped_keeps_its_logs():
     expected, _ = run_twice("skips", "SIGTERM", 5)
     assert logs() == expected
 
 
+@pytest.mark.long
 def test_the_rows_of_a_skipped_fold_outlast_a_fit_that_starts_from_scratch_in_its_folder():
     expected, _ = run_twice("skips", "SIGKILL", 1)
     assert Path("logs/version_0/metrics.csv.earlier-1").read_bytes() == expected["version_0"][0]

@@ -9,6 +9,7 @@ from tests.resume.attempt.support import run_script
 pytestmark = pytest.mark.slow
 
 
+@pytest.mark.long
 def test_a_loop_that_clears_its_folder_carries_on_with_its_log():
     script = """
         import signal, torch

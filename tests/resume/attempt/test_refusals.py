@@ -87,6 +87,7 @@ def test_a_file_on_stdin_is_rewound():
     assert (done.returncode, done.stdout) == (0, "1 2 3\n" * 3)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("between", "words"),
     [

@@ -37,6 +37,7 @@ def read_afresh():
     return encode(Generators({"loader": SimpleNamespace(sampler=OWN)}).read())
 
 
+@pytest.mark.long
 @given(st.lists(st.sampled_from([*DRAWS, "go back"]), max_size=12))
 def test_a_cheap_reading_is_the_state_of_its_moment_whatever_comes_before_or_after(acts):
     generators = Generators({"loader": SimpleNamespace(sampler=OWN)})

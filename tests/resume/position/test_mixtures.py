@@ -22,7 +22,7 @@ def rows(model):
     return [row for entry in model.trail if isinstance(entry[0], int) for row in entry[2]]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     "data",
     [concatenated, partial(concatenated, num_workers=2), chained],

@@ -56,6 +56,7 @@ def guard_with_room(**options):
     return MemoryGuard(host_limit=used_now() + ROOM_MIB * MIB, **options)
 
 
+@pytest.mark.long
 @in_a_small_process
 def test_workers_that_leak_ten_times_the_room_end_as_if_they_had_not():
     options = {"max_epochs": 2, "limit_val_batches": 0}
@@ -67,6 +68,7 @@ def test_workers_that_leak_ten_times_the_room_end_as_if_they_had_not():
     assert multiprocessing.active_children() == []
 
 
+@pytest.mark.long
 @in_a_small_process
 def test_without_resume_each_sample_comes_once_and_no_random_number_twice():
     model = start(leaky(10), guard := guard_with_room(), max_epochs=1)

@@ -94,6 +94,7 @@ class Listed:
         return (torch.ones(2, 2) * at for at in random.sample(range(6), 6))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", DATA)
 def test_a_job_that_is_stopped_again_and_again_ends_as_if_it_never_was(name):
     data, options = DATA[name]
@@ -128,6 +129,7 @@ def test_a_schedule_of_accumulation_holds_in_the_resumed_epoch():
     assert_same_weights(train(MemoryGuard(), ckpt_path=stop.value.checkpoint), train())
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "when"),
     [
@@ -151,6 +153,7 @@ def test_with_resume_each_of_the_users_checkpoints_carries_on_too(name, when):
         assert_same_weights(model, whole)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("step", [2, 6])
 def test_a_metric_of_the_epoch_counts_the_batches_from_before_the_resume(step, monkeypatch):
     def step_and_log(self, batch, batch_idx, usual=Job.training_step):
@@ -208,6 +211,7 @@ def test_a_validation_that_failed_is_run_again_as_it_was(name):
     assert kinds(guard) == ["resume"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["accumulated", "stream", "workers"])
 def test_a_step_that_failed_is_run_again_as_it_was_if_steps_change_only_the_weights(name, monkeypatch):
     monkeypatch.setattr(Job, "trail", property(lambda self: [], lambda self, trail: None), raising=False)
