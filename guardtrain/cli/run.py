@@ -24,7 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--name", help="the job's name; a later run with the same name resumes it (default: a new job)")
     parser.add_argument(
-        "--host-limit", metavar="SIZE", help="the RAM that the job may use, such as 8GiB (default: the detected limit)"
+        "--host-limit",
+        metavar="SIZE",
+        help="a RAM limit, such as 8GiB. The guard acts to stay under it while a Trainer or a guarded loop runs. "
+        "Other code can pass it, and nothing kills the job there (default: the detected limit)",
     )
     parser.add_argument(
         "--config", metavar="FILE", help="a YAML file of the guard's options; not used if the script has its own guard"

@@ -213,5 +213,6 @@ def _outlook(account: Account, now: Observation) -> str | None:
     if now.seconds_a_step:
         when += f" ({format_duration(steps * now.seconds_a_step)})"
     if now.schedule.steps_to_go is not None and steps > now.schedule.steps_to_go:
-        return f"the run ends first. It would reach {when}"
+        danger = "memory runs out" if BY_NAME[account.resource].is_memory else "the limit is reached"
+        return f"the run will finish before {danger}. It would reach {when}"
     return f"reaches {when}"

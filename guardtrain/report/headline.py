@@ -38,7 +38,7 @@ class _Death(NamedTuple):
         level = self.level
         if level is None or not level.is_alarming:
             return False
-        if self.stage.state != "crashed" or level.is_near_limit or level.rise is None or level.rise.unit:
+        if self.stage.ended != "crashed" or level.is_near_limit or level.rise is None or level.rise.unit:
             return True
         return level.rise.amount >= _LARGE_JUMP_SHARE * level.level
 
@@ -132,12 +132,12 @@ def _death(summary: RunSummary) -> _Death | None:
     """Return the last death that memory may have caused; or else a kill that ended the job, which left no traceback."""
     final_kill = None
     for stage in reversed(summary.stages):
-        if stage.state not in ("killed", "silent", "crashed"):
+        if stage.state not in ("killed", "silent", "crashed", "terminated"):
             continue
         death = _Death(stage, last_level(stage))
         if death.is_alarming:
             return death
-        if stage is summary.decisive and stage.state != "crashed":
+        if stage is summary.decisive and stage.ended != "crashed":
             final_kill = death
     return final_kill
 

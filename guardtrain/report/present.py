@@ -52,7 +52,9 @@ def forecast_of_rank(stage: StageLog) -> Forecast | None:
     limit = terms.limit or _describe_limit(stage, terms.device or "host")
     if terms.last_step is not None and terms.last_step - stage.last_step < steps:
         to_go = max(0, terms.last_step - stage.last_step)
-        text = f"The run ends first, in about {about(to_go)} steps: {subject} would reach {limit} {when}."
+        danger = "the limit is reached" if terms.device is None else "memory runs out"
+        text = f"The run will finish in about {about(to_go)} steps, before {danger}: "
+        text += f"{subject} would reach {limit} {when}."
     else:
         text = f"{subject[0].upper()}{subject[1:]} reaches {limit} {when}."
     return Forecast(stage.rank, terms.device, steps, seconds, text)

@@ -44,8 +44,20 @@ def stage_rows(summary: RunSummary) -> list[tuple[str, str]]:
         name = "Resumed" if stage.is_fit and stage.resumed else stage.kind.capitalize()
         where = "" if stage.folder == summary.decisive.folder else f" in {short_path(stage.folder)}"
         ranks = f" on {stage.world_size} ranks" if stage.world_size > 1 else ""
-        rows.append((name, f"from step {stage.first_step:,}{ranks}{where}; {stage.ending} ({_period(stage)})"))
+        rows.append((name, f"from step {_first_step_run(stage):,}{ranks}{where}; {stage.ending} ({_period(stage)})"))
     return rows
+
+
+def _first_step_run(stage: StageLog) -> int:
+    """Return the first step that the stage trained.
+
+    A checkpoint may be saved before Lightning has counted the step that just ended. The log of the resumed fit then
+    starts at that step, and only its resume event has the next.
+    """
+    following = stage.first_step + 1
+    resumes = (event for event in stage.events if event.kind == "resume")
+    is_counted_late = any(event.card.headline.endswith(f" at step {following:,}.") for event in resumes)
+    return following if is_counted_late else stage.first_step
 
 
 def diagnosis_card(diagnosis: Diagnosis) -> Card:

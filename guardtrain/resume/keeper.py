@@ -117,10 +117,15 @@ class RecordKeeper:
 
     def refuse(self, reason: str) -> NoReturn:
         """End the job, on any rank and at any time. `guardtrain run` hears of it even if the script catches it."""
+        reason = self.with_checkpoint(reason)
         self.tell(refusal=reason)
         refusal = JobRefused(reason)
         console.end_without_traceback(refusal, reason)
         raise refusal
+
+    def with_checkpoint(self, refusal: str) -> str:
+        """Add the path of the chosen checkpoint to a refusal whose advice needs it."""
+        return refusals.with_checkpoint(refusal, self.choice.path if self.choice else None)
 
     @contextlib.contextmanager
     def loading(self, path: str | None) -> Iterator[None]:

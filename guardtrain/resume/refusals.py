@@ -30,6 +30,8 @@ class NameUnavailable(JobRefused):
 
 # This follows advice that helps only a new job, because the refused job has already done what cannot be repeated.
 THEN_START_OVER = "Then start over, under another name if the job has one"
+# This follows the same advice in a later run of the job, whose script may have been fixed already.
+THEN_USE_A_NEW_NAME = "Then start over under a new --name: this saved job cannot resume, even with the script fixed"
 
 
 # Refusals while the fit and its checkpoint are chosen
@@ -82,6 +84,13 @@ def inexact(flaw: str, path: str | None = None) -> str:
         f"the fit cannot resume exactly{source}, since {flaw} The checkpoint is kept. To start over, give the job "
         "another name. To continue inexactly, use another name and pass the checkpoint as ckpt_path."
     )
+
+
+def with_checkpoint(refusal: str, path: str | None) -> str:
+    """Add the checkpoint's path to a refusal that advises passing it as `ckpt_path`."""
+    if path and "as ckpt_path" in refusal:
+        return f"{refusal} The checkpoint's path is {path}."
+    return refusal
 
 
 # Refusals while the state is restored

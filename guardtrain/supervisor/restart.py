@@ -45,13 +45,13 @@ class Restarter:
         finally:
             heartbeat.stop()
             self._release_claims()
-        can_resume = self._start.lasting_obstacle() is None
         is_over = self._is_over(outcome)
+        can_resume = not is_over and self._start.lasting_obstacle() is None
         if is_over and self._attempts:
             self._remove_leftovers()
         self._start.close(self._fit_folders(), has_finished=is_over)
         if self._attempts:
-            say(summary(outcome, self._attempts, can_resume=can_resume).text)
+            say(summary(outcome, self._attempts, self._supervision, can_resume=can_resume).text)
         else:
             say(outcome.headline)
         return outcome.status
@@ -60,7 +60,7 @@ class Restarter:
         """Run attempts until one is the last, and return how the job has ended."""
         if obstacle := self._start.obstacle():
             is_lasting = obstacle == self._start.lasting_obstacle()
-            advice = refusals.THEN_START_OVER if is_lasting else "Or start over, under another name"
+            advice = refusals.THEN_USE_A_NEW_NAME if is_lasting else "Or start over, under another name"
             return Outcome(judge.CANNOT_RESUME, f"the job was refused: {obstacle}. {advice}.")
         while True:
             try:

@@ -11,8 +11,9 @@ from guardtrain.common.endings import Ending
 from guardtrain.common.sizes import format_size
 from guardtrain.common.text import terminal_text
 from guardtrain.resume.attempt.paths import shown
+from guardtrain.resume.ledger import FitReport
 from guardtrain.supervisor.judge import Attempt, Outcome, steps_redone
-from guardtrain.supervisor.protocol import StageReport
+from guardtrain.supervisor.protocol import StageReport, Supervision
 
 _SUDDEN_ENDINGS = (None, Ending.OUT_OF_MEMORY, Ending.LOST_A_PROCESS)  # A stage that was killed has told of none.
 
@@ -23,8 +24,10 @@ def say(text: str) -> None:
         print(terminal_text(f"guardtrain run: {text}"), file=sys.stderr, flush=True)
 
 
-def summary(outcome: Outcome, attempts: Sequence[Attempt], *, can_resume: bool = True) -> Card:
-    """Return the card that says how the job has ended, and what to do next."""
+def summary(
+    outcome: Outcome, attempts: Sequence[Attempt], run: Supervision | None = None, *, can_resume: bool = True
+) -> Card:
+    """Return the card that says how the job has ended, and what to do next. `run` has the command's own flags."""
     restarts = len(attempts) - 1
     is_guarded = any(attempt.stages or attempt.fits for attempt in attempts)
     watched = attempts[-1].watched
@@ -40,7 +43,7 @@ def summary(outcome: Outcome, attempts: Sequence[Attempt], *, can_resume: bool =
         rows += _log_rows(watched)
     rows.append(("Next", outcome.advice))
     if outcome.status and can_resume:
-        rows.append(("Resume", _how_to_resume(attempts, is_refused=outcome.is_refusal)))
+        rows.append(("Resume", _how_to_resume(attempts, run, is_refused=outcome.is_refusal)))
     return Card.of(f"{outcome.headline}.", rows)
 
 
@@ -52,8 +55,9 @@ def _describe_restarts(attempts: Sequence[Attempt]) -> str:
         text += f", with {format_count(steps_redone(attempts), 'step')} redone"
     resumed = [fit for fit in attempts[0].fits if fit.has_resumed and fit.first_step and not fit.refusal]
     if resumed:
-        step = resumed[-1].first_step
-        text += f". This command resumed the job at step {step:,}, and does not count what earlier commands lost"
+        has_one_fit = all(len(attempt.fits) <= 1 for attempt in attempts)  # Each fit counts its own steps.
+        where = f" at step {resumed[-1].first_step:,}" if has_one_fit else ""
+        text += f". This command resumed the job{where}, and does not count what earlier commands lost"
     return text
 
 
@@ -101,20 +105,36 @@ def _log_rows(watched: Sequence[StageReport]) -> Rows:
     return [("Log", f"guardtrain report {shlex.quote(shown(folder))}") for folder in written]
 
 
-def _how_to_resume(attempts: Sequence[Attempt], *, is_refused: bool) -> str | None:
-    """Give the flags that resume the latest fit which has a checkpoint, and has not finished."""
+def _how_to_resume(attempts: Sequence[Attempt], run: Supervision | None, *, is_refused: bool) -> str | None:
+    """Say where the job would resume, and which flags the command needs for that."""
     fits = [fit for attempt in attempts for fit in attempt.fits if fit.folder]
     finished = {fit.name for fit in fits if fit.is_finished}
+    restorable = {fit.name for fit in fits if fit.is_restorable}
     saved = {fit.name: max(fit.first_step, fit.saved_step) for fit in fits if fit.saved_step or fit.has_resumed}
     fit = next((fit for fit in reversed(fits) if fit.name in saved and fit.name not in finished), None)
-    if fit is None:
+    if fit is not None:
+        step = saved[fit.name]
+        start = f"from step {step:,}"
+        if step:
+            start += f" (the steps up to {step - 1:,} are saved)"
+    elif finished and finished <= restorable and not is_refused:
+        fit = next(fit for fit in reversed(fits) if fit.name in finished)
+        start = "after the last finished fit (no finished fit is trained again)"
+    else:
         return None
-    flags = ["--name", fit.job, "--dirpath", fit.folder]  # The script may name a new folder on each start.
-    step = saved[fit.name]
-    start = f"from step {step:,}"
-    if step:
-        start += f" (the steps up to {step - 1:,} are saved)"
-    command = f"guardtrain run {shlex.join(flags)}"
+    flags = _missing_flags(fit, run)
+    again = f"again, with these flags added after `guardtrain run`: {shlex.join(flags)}" if flags else "again"
     if is_refused:
-        return f"{start}, but only if you first undo what caused the refusal. Then run your command with: {command}"
-    return f"{start}, by running the same command with: {command}"
+        return f"{start}, but only if you first undo what caused the refusal. Then run your command {again}"
+    return f"{start}, by running the same command {again}"
+
+
+def _missing_flags(fit: FitReport, run: Supervision | None) -> list[str]:
+    """List the flags that a later command needs to find the fit, and that this command did not have."""
+    flags = []
+    if run is None or run.name != fit.job:
+        flags += ["--name", fit.job]
+    is_folder_fixed = run is not None and (run.dirpath is not None or fit.folder == run.default_dirpath)
+    if not is_folder_fixed:  # The script may name a new folder on each start.
+        flags += ["--dirpath", fit.folder]
+    return flags

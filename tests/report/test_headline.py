@@ -10,13 +10,14 @@ import pytest
 
 from guardtrain import MemoryGuard
 from guardtrain.common import liveness
+from guardtrain.common.cards import Card
 from guardtrain.common.liveness import ProcessIdentity
 from guardtrain.log.write import background_writer, progress
 from guardtrain.log.write import run_log as tensorboard
 from guardtrain.log.write.run_log import RunLog
 from guardtrain.log.write.writers import EventFile
 from guardtrain.report.headline import headline_of
-from tests.log.support import HERE, USED, leak, read_summary, report, report_json, write_run
+from tests.log.support import HERE, USED, leak, logged, read_summary, report, report_json, start_log, write_run
 from tests.report.tab.support import view_of
 from tests.training import Model, block, curves, fit
 from tests.waiting_job import job_in_training
@@ -151,6 +152,25 @@ class TrialPruned(Exception):
 
 class EarlyPruned(TrialPruned):
     pass
+
+
+@pytest.mark.parametrize(("error", "words"), [("SIGTERMException", "SIGTERM"), ("EndedBySignal", "a signal")])
+def test_a_signal_is_not_called_a_crash_but_in_the_json(error, words):
+    log = start_log("log")
+    log.add_record(21, "end", ended="crashed", error=error)
+    log.close()
+    text = report("log")[1]
+    assert f"was ended by {words} after step 21" in text and "crashed" not in text
+    assert report_json("log")["ended"] == "crashed"
+
+
+@pytest.mark.parametrize(("said", "shown"), [(22, 22), (21, 21), (42, 21)])
+def test_a_resumed_fit_starts_at_the_step_that_the_run_named(said, shown):
+    """With two optimizers, the run names a step that is not on the log's axis."""
+    resume = logged("resume", 21, Card(f"resuming this job's interrupted fit at step {said}."))
+    write_run("log", resume, steps=range(21, 44), resumed=True)
+    assert f"Resumed:  from step {shown};" in report("log")[1]
+    assert report_json("log")["parts"][0]["first_step"] == 21
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,8 @@ def test_the_file_of_a_running_job_says_when_that_was():
 
 def test_a_run_that_ends_before_its_limit_says_so():
     write_four_ranks("log", last_step=399)
-    assert view_of("log")["outlook"].startswith("The run ends first, in about 300 steps: host memory on rank 2 would")
+    said = "The run will finish in about 300 steps, before memory runs out: host memory on rank 2 would"
+    assert view_of("log")["outlook"].startswith(said)
 
 
 def test_a_kill_in_another_ranks_validation_is_that_ranks():

@@ -303,8 +303,10 @@ def test_data_that_was_built_differently_is_refused_by_its_name():
     with pytest.raises(MemoryLimitReached):
         start(with_a_row(1), tight_guard(resume="job"), stops={2})
     new_process()
-    with pytest.raises(JobRefused, match=r"has built train_dataloader\.dataset\.tensors\[0\] differently"):
+    with pytest.raises(JobRefused, match=r"has built train_dataloader\.dataset\.tensors\[0\] differently") as refusal:
         start(with_a_row(2), MemoryGuard(resume="job"))
+    (checkpoint,) = Path.cwd().rglob("*.ckpt")
+    assert str(refusal.value).endswith(f"as ckpt_path. The checkpoint's path is {checkpoint}.")
 
 
 class Cycles(L.Callback):

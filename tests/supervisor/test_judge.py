@@ -12,7 +12,7 @@ from guardtrain.events import Event, Results
 from guardtrain.resume.ledger import FitReport
 from guardtrain.supervisor.client import SupervisorClient
 from guardtrain.supervisor.judge import Attempt, Outcome, judge, memory_ending, steps_redone
-from guardtrain.supervisor.protocol import StageReport, read_stages
+from guardtrain.supervisor.protocol import StageReport, Supervision, read_stages
 from guardtrain.supervisor.summary import summary
 from tests.log.support import diagnosis
 
@@ -144,6 +144,39 @@ def test_the_summary_counts_redone_steps_only_for_its_own_restarts():
     resumed = with_facts(attempt_of(("a", 80, 90, "finished")), {"has_resumed": True})
     text = summary(finished, [resumed]).text
     assert "Restarts: 0. This command resumed the job at step 80, and does not count" in text and "redone" not in text
+
+
+def test_the_summary_of_several_fits_gives_no_step_of_the_resume():
+    attempt = attempt_of(("a", 55, 55, "finished"), ("b", 0, 55, "finished"))
+    attempt.fits[0].has_resumed = True
+    text = summary(Outcome(0, "the command finished"), [attempt]).text
+    assert "This command resumed the job, and does not count" in text and "55" not in text
+
+
+@pytest.mark.parametrize(
+    ("flags", "added"),
+    [
+        ({"name": "job", "default_dirpath": "/saved"}, None),
+        ({"name": "job", "dirpath": "/saved"}, None),
+        ({"name": "job"}, "--dirpath /saved"),
+        ({"default_dirpath": "/saved"}, "--name job"),
+        ({}, "--name job --dirpath /saved"),
+    ],
+)
+def test_the_summary_lists_only_the_flags_that_the_command_lacks(flags, added):
+    attempt = attempt_of(("a", 0, 5, "signal"))
+    text = summary(judge(attempt, []), [attempt], Supervision("run", "root", **flags)).text
+    ending = f", with these flags added after `guardtrain run`: {added}" if added else ""
+    assert text.endswith(f"by running the same command again{ending}")
+
+
+@pytest.mark.parametrize("is_restorable", [True, False])
+@pytest.mark.parametrize("later", [[], [("b", 0, 0, "signal")]])
+def test_the_summary_offers_a_resume_after_a_finished_fit_that_can_be_restored(later, is_restorable):
+    attempt = attempt_of(("a", 0, 55, "finished"), *later, signalled=15)
+    attempt.fits[0].is_restorable = is_restorable
+    text = summary(judge(attempt, []), [attempt]).text
+    assert ("Resume:   after the last finished fit" in text) == ("Resume:" in text) == is_restorable
 
 
 def test_the_summary_of_a_refusal_does_not_offer_the_same_command():

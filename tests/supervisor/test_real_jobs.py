@@ -75,7 +75,7 @@ def test_a_job_in_a_bucket_is_restarted_and_carried_on_in_a_new_container(bucket
     job = ["--", sys.executable, STOPPING]
     first = run_python(*command, "--max-restarts=1", *job, env={**env, "MODE": "trainer"}, check=False)
     assert first.returncode == 75, first.stderr
-    resume = "from step 8 (the steps up to 7 are saved), by running the same command with: guardtrain run --name job"
+    resume = "from step 8 (the steps up to 7 are saved), by running the same command again\n"
     assert f"Resume:   {resume}" in first.stderr
     second = run_python(*command, *job, env={**env, "MODE": "trainer"})
     assert second.stdout == "done 12\n" and "interrupted fit at step 8" in second.stderr

@@ -45,8 +45,8 @@ def run(*arguments, **options):
             ["SIGTERM:saved"],
             143,
             1,
-            "Resume:   from step 5 (the steps up to 4 are saved), by running the same command with: "
-            "guardtrain run --name 'my job'",
+            "Resume:   from step 5 (the steps up to 4 are saved), by running the same command again, "
+            "with these flags added after `guardtrain run`: --dirpath /",
         ),
         (["signal:saved:hidden"], 143, 1, "SIGTERM ended the job"),
         (["signal:saved:growing:hidden", "finished"], 0, 2, "got SIGTERM while its memory grew"),

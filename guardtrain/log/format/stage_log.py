@@ -10,6 +10,7 @@ from guardtrain.log.format.logged_event import LoggedEvent
 from guardtrain.log.format.series import EPOCH_END, SANITY_CHECK, TRAINING, InterimReading, Series
 
 ENDINGS = ("finished", "stopped", "crashed", "unfinished")
+_SIGNALS = {"SIGTERMException": "SIGTERM", "EndedBySignal": "a signal"}  # by the error that stands for the signal
 
 
 @dataclass(eq=False)
@@ -135,6 +136,8 @@ class StageLog:
             return {True: "running", False: "killed", None: "silent"}[self.alive]
         if self.ended == "finished" and self.error:
             return "pruned"
+        if self.ended == "crashed" and self.error in _SIGNALS:
+            return "terminated"
         return "interrupted" if self.error == "KeyboardInterrupt" else self.ended
 
     @property
@@ -149,6 +152,7 @@ class StageLog:
             "killed": f"was killed{phase} {step}",
             "silent": f"stopped logging{phase} {step} (it was killed, or is in a long step)",
             "crashed": f"crashed with {self.error or 'an error'}{unusual_phase} {step}",
+            "terminated": f"was ended by {_SIGNALS.get(self.error or '')}{unusual_phase} {step}",
             "interrupted": f"was interrupted {step}",
             "stopped": f"was stopped by the guard {step}",
             "pruned": f"was pruned by its tuner {step}",

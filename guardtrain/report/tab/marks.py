@@ -10,7 +10,7 @@ from guardtrain.log.format.stage_log import StageLog
 
 Mark = dict[str, Any]
 
-_DEATHS = ("killed", "silent", "crashed")
+_DEATHS = ("killed", "silent", "crashed", "terminated")
 
 
 class ShownEvent(NamedTuple):

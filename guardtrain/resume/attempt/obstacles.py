@@ -47,7 +47,8 @@ def used_up_input(line: str | None) -> str:
 
 def written_between_fits(change: FileChange) -> str:
     return (
-        f"the script has written {shown(change.path)} between two fits{_at(change.line)}, and would do so again. "
+        f"the script has written {shown(change.path)} between two fits{_at(change.line)}, "
+        "and the guard cannot resume a job after such a write. "
         "Write that file after the last fit, save each fit's model with a ModelCheckpoint instead, "
         "or give each fit a command of its own"
     )
@@ -56,7 +57,7 @@ def written_between_fits(change: FileChange) -> str:
 def written_in_sanity_check(change: FileChange) -> str:
     return (
         f"the script has written {shown(change.path)} in the sanity check of a fit that follows another"
-        f"{_at(change.line)}, and would do so again. "
+        f"{_at(change.line)}, and the guard cannot resume a job after such a write. "
         "Give the Trainer num_sanity_val_steps=0, or do not write the file while trainer.sanity_checking is true"
     )
 

@@ -67,7 +67,8 @@ def test_a_later_run_under_the_name_is_refused_too():
     done = run_script(SWEEP, "--name=job")
     assert done.returncode == 70 and "between two fits" in done.stderr and Path("scores.csv").read_text() == "0\n"
     assert "with a ModelCheckpoint" in done.stderr and "Then start over" in done.stderr
-    assert "Or start over" not in done.stderr
+    assert "Or start over" not in done.stderr and "would do so again" not in done.stderr
+    assert "under a new --name: this saved job cannot resume, even with the script fixed." in done.stderr
 
 
 def test_a_file_that_cannot_go_back_is_named():

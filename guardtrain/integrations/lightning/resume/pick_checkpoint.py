@@ -164,7 +164,7 @@ class CheckpointPicker:
         try:
             choice = self._chooser.choose()
             if choice.is_resume and self._unsupported is not None:
-                raise JobRefused(refusals.unsupported_version(self._unsupported))
+                raise JobRefused(refusals.with_checkpoint(refusals.unsupported_version(self._unsupported), choice.path))
         except JobRefused as refusal:
             self._keeper.note_refusal(refusal)
             return {"refusal": str(refusal)}

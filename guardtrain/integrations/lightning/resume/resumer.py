@@ -449,7 +449,7 @@ class FitResumer:
         if self._state is not None:
             self._state.loggers.close(has_failed=self._trainer.interrupted)
         if error is not None and self._state_restorer is not None and left_behind.is_caused_by_stand_in(error):
-            keeper.tell(refusal=refusals.uses_what_was_left_behind(error))
+            keeper.tell(refusal=keeper.with_checkpoint(refusals.uses_what_was_left_behind(error)))
         if isinstance(error, JobRefused):
             console.end_without_traceback(error, str(error))
         has_finished = ending_of(error) is Ending.FINISHED
