@@ -22,8 +22,9 @@ def test_the_steps_left_count_down_as_the_job_runs_and_end_with_it():
         if model.batches_run % 50 == 0:
             guard._session._events.log.flush()
             views[model.batches_run] = view_of(".")
+            mib_left[model.batches_run] = limit - used_now() / MIB  # the guard's own imports may have taken some
 
-    views = {}
+    views, mib_left = {}, {}
     fit(Model(), steps=1)
     limit = used_now() // MIB + 330
     guard = MemoryGuard(max_growth="12MiB", host_limit=limit * MIB, spill=False)
@@ -34,7 +35,7 @@ def test_the_steps_left_count_down_as_the_job_runs_and_end_with_it():
         left = re.fullmatch(
             rf"Host memory reaches its {limit} MiB limit in about (\d+) steps \(.*\)\.", view["outlook"]
         )
-        assert int(left[1]) == pytest.approx(330 - step, abs=25)
+        assert int(left[1]) == pytest.approx(mib_left[step], abs=25)
         assert view["charts"][0]["forecast"]["y"][1] == limit and "Outlook" not in str(view["events"])
     stopped = view_of(".")
     assert stopped["present"].startswith("The fit was stopped by the guard after step")
