@@ -28,7 +28,8 @@ QUIET = {
     "enable_progress_bar": False,
     "enable_model_summary": False,
 }
-HOOKS = ("on_train_batch_start", "on_before_optimizer_step", "on_train_batch_end", "on_train_epoch_end")
+# Timing on_train_batch_start would keep the guard from switching it off, as it does in a healthy step.
+HOOKS = ("on_before_optimizer_step", "on_train_batch_end", "on_train_epoch_end")
 
 
 class Model(L.LightningModule):

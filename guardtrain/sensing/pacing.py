@@ -1,7 +1,7 @@
 """What is read, and when.
 
-**Every batch** reads this process's own memory and peak, and torch's counters for the device. A step with no page
-fault cannot have grown, so of the host it reads only the count of faults. A step that reads no more is *calm*.
+**Every batch** reads this process's count of page faults and its peak, and torch's counters for the device. It reads
+the process's memory too, after a new peak or more than `MOST_UNREAD_FAULTS`. A step that reads no more is *calm*.
 
 **A full reading** also takes each reading of the table below that is due. Every batch has one while anything grows,
 near a limit, and under a ulimit. Otherwise the gap widens to `MOST_UNREAD_STEPS` or `MOST_UNREAD_SECONDS`. A new peak,
@@ -28,6 +28,7 @@ __all__ = ["Pacer", "RecordSpacing", "Rule", "cpu_time", "now"]
 CALM_BUDGET = 0.0005
 BUSY_BUDGET = 0.1
 LARGE_MOVE = 16 * MIB
+MOST_UNREAD_FAULTS = 16  # with ordinary pages, they add 64 KiB at most
 MOST_UNREAD_STEPS = 128
 MOST_UNREAD_SECONDS = 2.0  # other jobs take memory by the clock
 MOST_STEPS_BETWEEN_LOOKS = 256  # while no level moves, a rise would take thousands of steps to matter

@@ -1,12 +1,15 @@
 """A calm step reads little, and has to lose nothing by it. The device is simulated."""
 
+import math
 import mmap
 import os
+from types import SimpleNamespace
 
 import pytest
 from torch import nn
 
 from guardtrain import Guard, MemoryGuard, MemoryLimitReached
+from guardtrain.engine.observe.calm_steps import CalmSteps
 from guardtrain.policy.controller import Controller
 from guardtrain.policy.observations import Observation
 from guardtrain.sensing import host
@@ -59,6 +62,20 @@ def test_few_steps_are_read_in_full_but_each_has_its_point_and_its_samples(monke
         assert sum(len(each.samples[resource]) for each in observations()) == 3000
 
 
+@pytest.mark.parametrize(("mib", "is_followed_at_once"), [(1.5, False), (4, True)])
+def test_a_slight_rise_after_a_long_calm_does_not_start_the_readings_over(mib, is_followed_at_once):
+    rules = SimpleNamespace(unit=MIB, sudden_gain=None, least_growth=16 * MIB)
+    reader = SimpleNamespace(name="host", level=100 * MIB, room=math.inf, spec=SimpleNamespace(rules=rules))
+    plan = CalmSteps()
+    plan.allow([reader], 8, math.inf)
+    reader.level += mib * MIB
+    plan.allow([reader], 256, math.inf)
+    assert plan.length == (0 if is_followed_at_once else 31)
+    reader.level += mib * MIB
+    plan.allow([reader], 260, math.inf)
+    assert plan.length == 0
+
+
 def test_slow_steps_are_all_read_in_full(monkeypatch, clock):
     assert steps_read_in_full(monkeypatch, 200, lambda step: clock.wait(5)) >= set(range(200))
 
@@ -72,7 +89,7 @@ def test_a_jump_and_a_fall_show_in_their_own_steps():
     kept = [None]
 
     def each_step(step):
-        pages(0.1)  # a fall shows with the next page fault
+        pages(0.1)  # a fall shows after a few page faults
         if step in (600, 700):
             kept[0] = pages(3) if step == 600 else None
 

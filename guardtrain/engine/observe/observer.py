@@ -118,8 +118,8 @@ class Observer:
         self._timer: StepTimer | None = None
         self._add_point = _DISCARD
         self._own_usage = process.own_usage
-        self._page_faults = -1  # their count at the last reading, if that reading may stand for the next
-        self._peak_kib = 0  # the highest RSS by then
+        self._most_page_faults = -1  # the last reading stands until there have been more than these
+        self._peak_kib = 0  # the highest RSS at that reading
         self._used = 0.0  # that reading
         self._may_repeat = False  # whether the host's memory is all that a calm step has to note
         self._logged = math.nan  # the last step's `used`, if another step with the same needs no more than its point
@@ -164,7 +164,7 @@ class Observer:
         self._ladder = ladder
         self._timer = timer
         self._may_repeat = self.device is None and not ladder.is_in_use
-        self._page_faults = -1
+        self._most_page_faults = -1
         self._logged = math.nan
 
     def end_calm_step(self, step: int) -> bool:
@@ -173,13 +173,14 @@ class Observer:
             return False
         usage = self._own_usage()
         # A process grows by page faults, or by what a device's driver maps, which shows in the peak.
-        may_have_grown = usage.ru_minflt != self._page_faults or usage.ru_maxrss != self._peak_kib
+        may_have_grown = usage.ru_minflt > self._most_page_faults or usage.ru_maxrss != self._peak_kib
         if may_have_grown:
             try:
                 self._used = self._host_memory.sensor.read_own(usage)
             except Exception:
                 return False  # the full reading meets the fault too, and tells of it
-            self._page_faults = usage.ru_minflt or -1  # a sandbox may count none
+            counts_faults = usage.ru_minflt > 0  # a sandbox may count none
+            self._most_page_faults = usage.ru_minflt + pacing.MOST_UNREAD_FAULTS if counts_faults else -1
             self._peak_kib = usage.ru_maxrss
         used = self._used
         is_repeat = used == self._logged
@@ -201,7 +202,7 @@ class Observer:
 
     def end_batch(self) -> None:
         """Read after a training batch that ends no step."""
-        self._page_faults = -1
+        self._most_page_faults = -1
         self._logged = math.nan
         try:
             if self._calm_steps_left and self._take_in_if_calm(self._host_memory.sensor.read_own(self._own_usage())):
