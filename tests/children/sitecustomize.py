@@ -2,6 +2,12 @@
 
 import atexit
 import gc
+import sys
 
 gc.set_threshold(50_000, 10, 1000)
-atexit.register(gc.freeze)
+
+
+@atexit.register
+def skip_last_collection():
+    if "triton" not in sys.modules:  # it would print all that is left as its own leak
+        gc.freeze()

@@ -98,6 +98,7 @@ def rows():
     are_installed = ("sqlite3", "torch")
     marks = {name: () if row.library in are_installed else pytest.mark.libraries for name, row in ROWS.items()}
     marks["database"] = pytest.mark.traced  # only the tracer sees which library a line calls
+    marks["trace"] = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
     return [pytest.param(name, marks=marks[name]) for name in ROWS]
 
 

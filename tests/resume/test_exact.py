@@ -243,6 +243,7 @@ def test_with_persistent_workers_that_augment_the_validation_data(sanity_batches
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_with_a_scripted_layer_whose_buffers_python_does_not_hold(monkeypatch):
     usual = Job.__init__
 

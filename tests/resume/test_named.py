@@ -105,10 +105,11 @@ def test_each_fold_of_a_script_that_notes_the_time_gets_no_other_folds_weights(s
     def fold(number):
         return with_hparams(fold=f"fold {number}", started=time.time())
 
-    for number in (0, 1):
-        steps_run(fold(number), resume="job")
-    interrupt(fold(2), resume="job")
-    steps = [steps_run(fold(number), resume="job") for number in range(2 if skips_finished else 0, 5)]
+    for number in range(3):  # the guard tells a script's fits apart by such variables too
+        (interrupt if number == 2 else steps_run)(fold(number), resume="job")
+    steps = []
+    for number in range(2 if skips_finished else 0, 5):
+        steps.append(steps_run(fold(number), resume="job"))
     assert steps == ([9, 9, 9] if skips_finished else [9, 9, 8, 9, 9])
 
 
