@@ -69,6 +69,13 @@ def ranks_differ(difference: str) -> str:
     )
 
 
+def folder_of_skipped_fit(folder: str) -> str:
+    return (
+        f"the script has skipped a finished fit, and the next fit would overwrite its logs in {folder}. "
+        "Take out the check that skips finished fits, and run the same command again: the guard skips them by itself."
+    )
+
+
 def unsupported_version(flaw: str) -> str:
     """Word the refusal of any resume, for a flaw that `missing_names` has given."""
     return (

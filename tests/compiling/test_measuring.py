@@ -71,7 +71,6 @@ def test_growth_inside_is_measured_under_a_malloc_that_gives_no_account(monkeypa
     assert (guard.diagnoses[0].cause, guard.rung) == ("compile", "aot_eager")
 
 
-@pytest.mark.traced
 def test_growth_inside_is_not_lost_beside_a_larger_holder():
     model, guard = Model(lambda model, _: model.kept.append(block(1))), MemoryGuard(host_limit="16GiB")
     model.net = torch.compile(model.net, backend=leaking_backend(leak=lambda: leak_natively(0.5)))

@@ -20,6 +20,9 @@ class Fold(L.LightningModule):
 
     def training_step(self, batch):
         self.log("loss", self.weight.item())
+        if "appends" in HABITS:
+            with open(f"logs/version_{self.hparams.fold}/steps.txt", "a") as file:
+                print(self.global_step, file=file)
         if os.environ.get("SIGNAL_AT") == f"{self.hparams.fold} {self.global_step}":
             signal.raise_signal(signal.Signals[os.environ["SIGNAL"]])
         return self.weight.square()
@@ -50,5 +53,6 @@ def run(fold):
 
 
 for fold in range(3):
-    if "skips" not in HABITS or not Path(f"logs/version_{fold}/checkpoints/epoch=2-step=12.ckpt").exists():
+    has_finished = Path(f"logs/version_{fold}/checkpoints/epoch=2-step=12.ckpt").exists()
+    if not (has_finished and os.environ.get("SKIPS")):
         run(fold)

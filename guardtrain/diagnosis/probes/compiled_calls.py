@@ -41,19 +41,20 @@ def place_suspects(context: DiagnosisContext, meter: CompileMeter) -> Generator[
     telling = _with_known_shapes(steps) if may_be_cache else steps  # eager would fill a cache of kernels too
     is_inside = has_measured and _surely_inside(telling) >= NOTABLE_SHARE * rate
     is_outside = has_measured and inside + _outputs_kept_a_step(meter) < NOTABLE_SHARE * rate
-    if not suspects:
-        if is_inside and inside >= NOTABLE_SHARE * context.interval.rate:
-            _set_beside_holders(context, min(inside, rate))
-        return steps
     context.findings = [finding for finding in context.findings if finding not in suspects]
+    unclaimed = inside
     for suspect in sorted(suspects, key=lambda suspect: suspect.needs_proof):  # the likelier ones are served first
-        if is_inside and inside >= NOTABLE_SHARE * suspect.rate > 0:
-            context.findings += _as_inside(context, suspect, inside / suspect.rate)
-            inside -= suspect.rate
+        if is_inside and unclaimed >= NOTABLE_SHARE * suspect.rate > 0:
+            context.findings += _as_inside(context, suspect, unclaimed / suspect.rate)
+            unclaimed -= suspect.rate
         elif suspect.needs_proof or ((is_inside or is_outside) and not _has_blind_spot(context, suspect, steps)):
             context.findings.append(suspect.cleared(ruled_out="compiled_code"))
         else:
             context.findings.append(suspect)
+    # If only holders are left, and all of them are cleared, then what the calls gain is a growth of its own.
+    unplaced = _unplaced_rate(context)
+    if unplaced and is_inside and inside >= NOTABLE_SHARE * context.interval.rate:
+        _set_beside_holders(context, min(inside, unplaced))
     return steps
 
 

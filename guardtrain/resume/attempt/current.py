@@ -78,6 +78,11 @@ def files_state_with_label(label: str) -> dict[str, Any]:
     return {} if _files is None else _files.state_with_label(label)
 
 
+def files_state_of_unsaved_fit() -> dict[str, Any] | None:
+    """Return the state at which an earlier attempt began its last fit, if it has not saved since."""
+    return None if _files is None else _files.state_of_unsaved_fit()
+
+
 def put_back_files(
     state: dict[str, Any] | None, *, is_finished_fit: bool, wait_for_ranks: Callable[[], Any] = lambda: None
 ) -> None:
@@ -106,6 +111,11 @@ def written_paths() -> list[str]:
 def is_made_again(folder: str) -> bool:
     """Tell whether the script is in its prelude, and an earlier attempt has made this folder."""
     return _files is not None and _files.is_made_again(folder)
+
+
+def has_saved_logs(folder: str) -> bool:
+    """Tell whether the script is in its prelude, and a logger has written to this folder before the job's last save."""
+    return _files is not None and _files.has_saved_logs(folder)
 
 
 def before_shortening_log(path: str) -> None:

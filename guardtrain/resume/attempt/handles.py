@@ -70,16 +70,26 @@ class Handles:
                 yield file, descriptor
 
 
+def has_writer(path: str) -> bool:
+    """Tell whether a process of this machine has the file open for writing."""
+    return any(_writers_of(path))
+
+
 def has_another_writer(path: str) -> bool:
     """Tell whether a process of this machine that is not of this attempt has the file open for writing."""
     own_variable = os.fsencode(f"{VARIABLE}={os.environ.get(VARIABLE)}")
+    for pid in _writers_of(path):
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/environ", "rb") as file:
+            if pid != os.getpid() and own_variable not in file.read().split(b"\0"):
+                return True
+    return False
+
+
+def _writers_of(path: str) -> Iterator[int]:
     for pid in filter(str.isdecimal, os.listdir("/proc")):
         with contextlib.suppress(OSError):
-            if int(pid) != os.getpid() and _writes_to(pid, path):
-                with open(f"/proc/{pid}/environ", "rb") as file:
-                    if own_variable not in file.read().split(b"\0"):
-                        return True
-    return False
+            if _writes_to(pid, path):
+                yield int(pid)
 
 
 def _writes_to(pid: str, path: str) -> bool:

@@ -22,6 +22,11 @@ def left_out(root: str) -> re.Pattern[str]:
     return re.compile(rf"^({folders})(/|$)|/__pycache__(/|$)|/torchinductor_|{_JOURNAL}")
 
 
+def is_event_file(path: str) -> bool:
+    """Tell whether TensorBoard would read the file."""
+    return "tfevents" in os.path.basename(path)
+
+
 def is_guards(path: str) -> bool:
     """Tell whether the path is one of the guard's checkpoints, records or claims, or lies within one."""
     return _GUARDS.search(path) is not None

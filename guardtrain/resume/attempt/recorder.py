@@ -15,7 +15,6 @@ from guardtrain.resume.attempt.setting import Setting
 
 _IN_PLACE = (Act.APPEND, Act.REWRITE, Act.EDIT)
 _TAKING_AWAY = (Act.REMOVE, Act.MOVE, Act.REMOVE_FOLDER)
-_EVENT_FILE = "tfevents"  # TensorBoard reads a folder's event files as one log, so none of them may be linked.
 
 
 class FileRecorder:
@@ -163,7 +162,8 @@ class FileRecorder:
             return author if is_cleared else None
         if author is Author.GUARD:
             return author if act is Act.MAKE_FOLDER else None  # It may be the first to need the script's folder.
-        return Author.LOGGER if _EVENT_FILE in os.path.basename(path) else author
+        # TensorBoard reads a folder's event files as one log, so none of them may be linked.
+        return Author.LOGGER if paths.is_event_file(path) else author
 
     def _is_covered(self, summary: JournalSummary, path: str, act: Act) -> bool:
         """Tell whether the journal can already undo the act."""

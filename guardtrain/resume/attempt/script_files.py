@@ -97,6 +97,14 @@ class ScriptFiles:
         own = [mark for mark in marks if mark.label == label and mark.process == self._process]
         return {"job": self._job, "mark": own[-1].token} if own else {}
 
+    def state_of_unsaved_fit(self) -> dict[str, Any] | None:
+        """Return a `state` for where this process began to train in an earlier attempt, if no save has followed."""
+        if not self._is_replaying():
+            return None
+        with self._refusing_at_faults(), self._journal.locked():
+            token = Undo(self._journal).unsaved_beginning(self._process)
+        return None if token is None else {"job": self._job, "mark": token}
+
     def put_back(
         self, state: dict[str, Any] | None, *, is_finished_fit: bool, wait_for_ranks: Callable[[], Any]
     ) -> None:
@@ -122,6 +130,12 @@ class ScriptFiles:
         """Tell whether the script is in its prelude, and an earlier attempt has made this folder."""
         with self._noting_faults():
             return self._recorder.is_made_again(os.path.realpath(path))
+        return False
+
+    def has_saved_logs(self, folder: str) -> bool:
+        """Tell whether the script is in its prelude, and a logger has written to this folder before the last save."""
+        with self._noting_faults(), self._journal.locked():
+            return self._journal.summary().is_replaying and Undo(self._journal).has_saved_logs(os.path.realpath(folder))
         return False
 
     def before_shortening_log(self, path: str) -> None:

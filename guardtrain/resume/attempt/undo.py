@@ -16,7 +16,7 @@ from guardtrain.resume.attempt import obstacles, paths
 from guardtrain.resume.attempt.callers import Author
 from guardtrain.resume.attempt.copies import Copies
 from guardtrain.resume.attempt.entries import Act, FileChange, Mark, Moment, Topic
-from guardtrain.resume.attempt.handles import has_another_writer
+from guardtrain.resume.attempt.handles import has_another_writer, has_writer
 from guardtrain.resume.attempt.journal import FileJournal
 from guardtrain.resume.attempt.obstacles import FilesDiffer
 
@@ -46,6 +46,7 @@ class Undo:
             elif entry.topic is Topic.SHARED:
                 self._shared_at[entry.path] = at
         self._start = max(self._places_of(Moment.START), default=-1)  # the place of this attempt's start
+        self._last_save = max(self._places_of(Moment.SAVE), default=-1)
 
     def to_save(self, tokens: Sequence[str]) -> None:
         """Go back to the last of these marks, which are the ranks' of one save. No rank writes between it and the save.
@@ -88,16 +89,26 @@ class Undo:
     def keep_displaced_logs(self) -> None:
         """Keep, under another name, each table that a logger has deleted in this prelude and that a save has seen.
 
-        Call it for a fit that starts from scratch. If the script has skipped a finished fit, the rows are that one's.
+        Call it for a fit that starts from scratch. If its checkpoints are lost, those rows are all that is left of it.
         """
-        last_save = max(self._places_of(Moment.SAVE), default=-1)
         for path, changes in self._histories_after(self._start).items():
             first = next(iter(changes.values()))
             is_displaced = first.act is Act.REMOVE and first.author is Author.LOGGER and self._copies.has(first)
-            if is_displaced and min(self._changes[path]) < last_save:
+            if is_displaced and min(self._changes[path]) < self._last_save:
                 names = (f"{path}.earlier-{number}" for number in itertools.count(1))
                 free = next(name for name in names if not os.path.lexists(name))
                 self._copies.bring_back(first._replace(path=free))
+
+    def has_saved_logs(self, folder: str) -> bool:
+        """Tell whether a logger has written a file in this folder before the last save."""
+        saved = (entry for entry in self._entries[: self._last_save] if isinstance(entry, FileChange))
+        written = (change for change in saved if change.author is Author.LOGGER and change.act not in _FOLDER_ACTS)
+        return any(os.path.dirname(change.path) == folder for change in written)
+
+    def unsaved_beginning(self, process: str) -> str | None:
+        """Return the token of the mark at which that process last began to train, if no save has followed."""
+        marks = [self._marks[at] for at in self._places_of(Moment.BEGIN) if at > self._last_save]
+        return next((mark.token for mark in reversed(marks) if mark.process == process), None)
 
     def has_fit_after(self, tokens: Sequence[str]) -> bool:
         """Tell whether another fit has begun since this save."""
@@ -135,8 +146,9 @@ class Undo:
         histories = {}
         for path, changes in self._changes.items():
             first_place, first = next(iter(changes.items()))
-            if first_place > max(mark, self._start) and first.size is None and first.site:
-                continue  # It is new in this prelude, which may need it.
+            is_new_in_prelude = first_place > max(mark, self._start) and first.size is None and first.site
+            if is_new_in_prelude and not self._repeats_events(path):
+                continue  # The script may need it.
             after = max(mark, self._shared_at.get(path, -1))
             later = {at: change for at, change in changes.items() if at > after and change.author is not Author.GUARD}
             if spares_checkpoints:
@@ -144,6 +156,17 @@ class Undo:
             if later:
                 histories[path] = later
         return histories
+
+    def _repeats_events(self, path: str) -> bool:
+        """Tell whether this is an event file beside those of an earlier attempt, which has logged the same points.
+
+        TensorBoard's writer opens its file anew for each point. The file of a writer that holds it open has to stay.
+        """
+        if not paths.is_event_file(path):
+            return False
+        earlier = (other for other, changes in self._changes.items() if min(changes) < self._start)
+        folders = {os.path.dirname(other) for other in earlier if paths.is_event_file(other)}
+        return os.path.dirname(path) in folders and not has_writer(path)
 
     def _is_earlier_checkpoint(self, at: int, change: FileChange) -> bool:
         return at < self._start and change.author is Author.CHECKPOINT

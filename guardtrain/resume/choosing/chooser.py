@@ -51,6 +51,7 @@ class Choice:
         has_state: Whether the program's state is restored too, from the last of the record's checkpoints.
         origin: The checkpoint that such a fit first began from, if that is still as it was.
         flawed: The newest checkpoint from which no resume would be exact, and why.
+        finished_fits: How many of the job's fits have finished, and are kept for a restart to pass through.
     """
 
     record: FitRecord
@@ -64,6 +65,7 @@ class Choice:
     has_state: bool = False
     origin: str | None = None
     flawed: tuple[str, str] | None = None
+    finished_fits: int = 0
 
     @property
     def is_resume(self) -> bool:
@@ -112,7 +114,7 @@ class Chooser:
                 fit's checkpoints has a flaw.
         """
         try:
-            return self._choose()
+            return replace(self._choose(), finished_fits=self._count_finished_fits())
         except OSError as error:
             if self._job.given_name is None:
                 raise
@@ -138,6 +140,12 @@ class Chooser:
             return Choice(self._new_record(), is_branch=True)
         self._tell_of_others(found)
         return Choice(self._new_record())
+
+    def _count_finished_fits(self) -> int:
+        if self._job.supervised is None:
+            return 0
+        own = (record for record, _ in self._records() if self._job.owns(record) and record.checkpoints)
+        return sum(state_files.is_finished(record.checkpoints[-1].path) for record in own)
 
     def _records(self) -> list[_Found]:
         """List the records that may matter, newest first."""

@@ -30,6 +30,10 @@ class LoggerRun(ABC):
         """Look at the logger as a stage begins, before Lightning has asked for its `experiment`."""
         return
 
+    def flush(self) -> None:
+        """Wait for what the logger writes to its folder in the background."""
+        return
+
     @abstractmethod
     def state(self) -> State | None:
         """Flush the run, and describe it as plain data with no secret in it."""

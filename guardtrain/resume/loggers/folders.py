@@ -170,11 +170,15 @@ class TensorBoardRun(_FolderRun):
         super().__init__(logger, job, rank)
         self._suffix = f".{new_name()}"
 
+    def flush(self) -> None:
+        if self._writes:
+            self._logger.experiment.flush()
+
     def _extent(self) -> int:
         return len(_event_files(self._log_dir))
 
     def _written(self) -> State:
-        self._logger.experiment.flush()
+        self.flush()
         sizes = _event_files(self._log_dir)
         return {"sizes": sizes, "process": _process_mark(), "suffix": self._suffix}
 

@@ -42,6 +42,11 @@ class LoggerRuns:
                 if run := self._isolate(kind, logger, job, rank):
                     self._runs[f"{name} {number}"] = run
 
+    def flush(self) -> None:
+        """Wait until the loggers' folders have all that was logged, so that the files can be measured or put back."""
+        for run in self._runs.values():
+            self._isolate(run.flush)
+
     def state(self) -> dict[str, Any]:
         """Flush the loggers, and return where each has got to, as plain data."""
         return {key: self._isolate(run.state) for key, run in self._runs.items()}

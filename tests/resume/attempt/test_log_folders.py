@@ -21,20 +21,35 @@ def logs():
     return {name: rows(Path("logs", name)) for name in sorted(os.listdir("logs"))}
 
 
-def run_twice(habits, signal, step):
-    """Return the logs of an uninterrupted run, and the output of the start that ends an interrupted one."""
+def interrupt(habits, signal, step):
+    """Return the logs of an uninterrupted run, and then have another run interrupted."""
     env = {**ENV, "HABITS": habits}
     run_forked(JOB, env=env)
     expected = logs()
     os.rename("logs", "bare")
     stopped = run_forked(*RUN, env={**env, "SIGNAL": signal, "SIGNAL_AT": f"1 {step}"}, check=False, in_own_group=True)
     assert stopped.returncode != 0
-    return expected, run_forked(*RUN, env=env)
+    return expected
+
+
+def run_again(habits, *, skips=False, **options):
+    return run_forked(*RUN, env={**ENV, "HABITS": habits, "SKIPS": "1" if skips else ""}, **options)
+
+
+def run_twice(habits, signal, step):
+    """Return the logs of an uninterrupted run, and the output of the start that ends an interrupted one."""
+    return interrupt(habits, signal, step), run_again(habits)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("habits", "signal", "step"), [("validates", "SIGTERM", 5), ("", "SIGTERM", 5), ("", "SIGKILL", 1)]
+    ("habits", "signal", "step"),
+    [
+        ("validates", "SIGTERM", 5),
+        ("validates", "SIGKILL", 1),
+        ("tensorboard validates", "SIGTERM", 5),
+        ("tensorboard validates", "SIGKILL", 1),
+    ],
 )
 def test_each_fold_has_the_folder_and_the_rows_of_an_uninterrupted_run(habits, signal, step):
     expected, resumed = run_twice(habits, signal, step)
@@ -44,12 +59,10 @@ def test_each_fold_has_the_folder_and_the_rows_of_an_uninterrupted_run(habits, s
 
 
 @pytest.mark.long
-def test_tensorboard_has_the_folders_of_an_uninterrupted_run():
-    expected, resumed = run_twice("tensorboard validates", "SIGTERM", 5)
-    found = logs()
-    # The points that the script logs around a finished fit are repeated.
-    assert set(found.pop("version_0")[1]) == set(expected.pop("version_0")[1])
-    assert found == expected and "is not empty" not in resumed.stderr
+def test_a_fold_that_was_killed_before_its_first_checkpoint_writes_each_line_once():
+    expected, _ = run_twice("appends", "SIGKILL", 1)
+    assert Path("logs/version_1/steps.txt").read_text().split() == list(map(str, range(12)))
+    assert logs() == expected
 
 
 @pytest.mark.long
@@ -61,11 +74,27 @@ def test_a_version_that_is_named_by_the_time_can_be_validated_first():
 
 @pytest.mark.long
 def test_a_fold_that_is_skipped_keeps_its_logs():
-    expected, _ = run_twice("skips", "SIGTERM", 5)
+    expected = interrupt("", "SIGTERM", 5)
+    assert run_again("", skips=True).stdout.count("folder logs/") == 2
     assert logs() == expected
 
 
 @pytest.mark.long
-def test_the_rows_of_a_skipped_fold_outlast_a_fit_that_starts_from_scratch_in_its_folder():
-    expected, _ = run_twice("skips", "SIGKILL", 1)
-    assert Path("logs/version_0/metrics.csv.earlier-1").read_bytes() == expected["version_0"][0]
+def test_a_fit_with_no_checkpoint_is_refused_the_folder_of_a_skipped_fold_and_the_advice_works():
+    expected = interrupt("", "SIGKILL", 1)
+    refused = run_again("", skips=True, check=False)
+    assert refused.returncode == 70 and "has skipped a finished fit" in refused.stderr
+    assert logs()["version_0"] == expected["version_0"]
+    run_again("")
+    assert logs() == expected
+
+
+@pytest.mark.long
+def test_the_rows_of_a_fit_whose_checkpoints_are_lost_outlast_its_new_start():
+    expected = interrupt("", "SIGTERM", 5)
+    earlier = Path("logs/version_1/metrics.csv").read_bytes()
+    for checkpoint in [*Path().rglob("guard-step*.ckpt"), *Path("logs/version_1").rglob("*.ckpt")]:
+        checkpoint.unlink()
+    run_again("")
+    assert Path("logs/version_1/metrics.csv.earlier-1").read_bytes() == earlier
+    assert logs() == expected

@@ -9,6 +9,7 @@ from `setup` on                        `follow_data`       Puts trackers between
 as Lightning would load a checkpoint   `pick_checkpoint`   Has rank 0 choose one, by how `identify` describes the fit.
 just before the first epoch            `follow_state`      Takes the baseline of the program.
 then, if there is a state file         `restore_state`     Loads the checkpoint, and writes the program's state back.
+or, after a finished fit               `start_anew`        Undoes what an earlier start of this fit wrote to files.
 as the epoch's batches begin           `restore_position`  Replays the data, and restores the random generators.
 at each checkpoint from then on        `save_state`        Has `follow_state` write a state file beside it.
 =====================================  ==================  ============================================================

@@ -23,6 +23,7 @@ from guardtrain.integrations.lightning.resume.pick_checkpoint import CheckpointP
 from guardtrain.integrations.lightning.resume.restore_position import PositionRestorer
 from guardtrain.integrations.lightning.resume.restore_state import TrainerStateRestorer
 from guardtrain.integrations.lightning.resume.save_state import StateSaver, UsersCheckpoints
+from guardtrain.integrations.lightning.resume.start_anew import undo_earlier_start
 from guardtrain.patching.patches import Patches
 from guardtrain.resume import refusals, state_files, words
 from guardtrain.resume.attempt import current
@@ -239,7 +240,10 @@ class FitResumer:
             postponed = self._picker.postponed
             self._picker.postponed = None
             self.data.forget_sanity_check()
+            state.loggers.flush()
             if postponed is None:
+                if self._picker.ranks.has_met_all_ranks:
+                    undo_earlier_start(self._keeper, state.loggers, self._trainer.strategy.barrier)
                 state.isolate(state.take_baseline)
             else:
                 self._restore_state(state, postponed)
