@@ -57,7 +57,7 @@ def _describe_restarts(attempts: Sequence[Attempt]) -> str:
     if resumed:
         has_one_fit = all(len(attempt.fits) <= 1 for attempt in attempts)  # Each fit counts its own steps.
         where = f" at step {resumed[-1].first_step:,}" if has_one_fit else ""
-        text += f". This command resumed the job{where}, and does not count what earlier commands lost"
+        text += f". This command resumed the job{where}"
     return text
 
 

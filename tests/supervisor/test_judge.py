@@ -143,14 +143,14 @@ def test_the_summary_counts_redone_steps_only_for_its_own_restarts():
     assert summary(finished, [attempt_of(("a", 0, 90, "finished"))]).text.endswith("Restarts: 0")
     resumed = with_facts(attempt_of(("a", 80, 90, "finished")), {"has_resumed": True})
     text = summary(finished, [resumed]).text
-    assert "Restarts: 0. This command resumed the job at step 80, and does not count" in text and "redone" not in text
+    assert "Restarts: 0. This command resumed the job at step 80" in text and "redone" not in text
 
 
 def test_the_summary_of_several_fits_gives_no_step_of_the_resume():
     attempt = attempt_of(("a", 55, 55, "finished"), ("b", 0, 55, "finished"))
     attempt.fits[0].has_resumed = True
     text = summary(Outcome(0, "the command finished"), [attempt]).text
-    assert "This command resumed the job, and does not count" in text and "55" not in text
+    assert "This command resumed the job" in text and "job at step" not in text and "55" not in text
 
 
 @pytest.mark.parametrize(

@@ -138,8 +138,6 @@ class SessionCallback(ShowsResults, Callback):
     # Training. The hooks of a batch do their work in place, since each further call would slow every healthy step.
 
     def on_sanity_check_start(self, trainer: "Trainer", pl_module: "LightningModule") -> None:
-        if self._stage is not None and self._stage.resumer is not None:
-            self._stage.resumer.begin_sanity_check()
         if self._stage is not None and self._stage.may_open:
             self._stage.open_session()
 

@@ -42,12 +42,6 @@ def before_choosing() -> None:
         _files.before_choosing()
 
 
-def begin_sanity_check() -> None:
-    """Note that a fit is about to run its sanity check."""
-    if _files is not None:
-        _files.begin_sanity_check()
-
-
 def begin_training() -> None:
     """Note that a fit is about to train, after any `put_back_files`."""
     if _files is not None:

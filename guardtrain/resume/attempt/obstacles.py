@@ -54,11 +54,11 @@ def written_between_fits(change: FileChange) -> str:
     )
 
 
-def written_in_sanity_check(change: FileChange) -> str:
+def written_as_fit_starts(change: FileChange) -> str:
     return (
-        f"the script has written {shown(change.path)} in the sanity check of a fit that follows another"
+        f"the script has written {shown(change.path)} before the first epoch of a fit that follows another"
         f"{_at(change.line)}, and the guard cannot resume a job after such a write. "
-        "Give the Trainer num_sanity_val_steps=0, or do not write the file while trainer.sanity_checking is true"
+        "Open the file in on_train_epoch_start or a later hook, and not while trainer.sanity_checking is true"
     )
 
 

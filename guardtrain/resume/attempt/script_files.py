@@ -32,22 +32,16 @@ class ScriptFiles:
         self._saves = deque[int](maxlen=_SAVES_KEPT)  # how many marks there were with each
         # A restart passes through a fit that had finished without training, and stays in its prelude meanwhile.
         self._is_passing_finished_fit = False
-        # This counts the script's changes from the last fit's end to this fit's sanity check, if it has had one.
-        self._changes_before_sanity_check: int | None = None
+        self._changes_before_fit = 0  # the script's, from the last fit's end to this fit's start
 
     def before_choosing(self) -> None:
         """Bring back the files that the prelude has deleted, since the checkpoints may be among them."""
         self._recorder.outdated.clear()
-        self._changes_before_sanity_check = None
         with self._refusing_at_faults(), self._journal.locked():
             if self._journal.summary().is_replaying:
                 Undo(self._journal).bring_back_deleted()
                 self._go_home()
-
-    def begin_sanity_check(self) -> None:
-        """Note where the sanity check begins, so that a message can tell its changes from those between two fits."""
-        with self._noting_faults():
-            self._changes_before_sanity_check = len(self._journal.summary().between_fits)
+            self._changes_before_fit = len(self._journal.summary().between_fits)
 
     def begin_training(self) -> None:
         """Mark the beginning of training, which ends the prelude."""
@@ -192,8 +186,8 @@ class ScriptFiles:
         first = next((index for index, change in enumerate(changes) if os.path.isfile(change.path)), None)
         if first is None:
             return
-        if self._changes_before_sanity_check is not None and first >= self._changes_before_sanity_check:
-            self._note_obstacle(obstacles.written_in_sanity_check(changes[first]))
+        if first >= self._changes_before_fit:
+            self._note_obstacle(obstacles.written_as_fit_starts(changes[first]))
         else:
             self._note_obstacle(obstacles.written_between_fits(changes[first]))
 

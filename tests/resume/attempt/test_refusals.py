@@ -92,12 +92,13 @@ def test_a_file_on_stdin_is_rewound():
 @pytest.mark.parametrize(
     ("between", "words"),
     [
-        ("pass", "val.txt in the sanity check of a fit that follows another at train.py"),
+        ("pass", "val.txt before the first epoch of a fit that follows another at train.py"),
         ("Path('fold.txt').write_text('0')", "fold.txt between two fits"),
     ],
 )
 def test_a_file_of_the_sanity_check_is_told_from_one_between_two_fits(between, words):
     done = run_script(SANITY_CHECK.format(between), "--name=job")
     assert done.returncode == 70 and words in done.stderr, done.stderr
-    assert ("num_sanity_val_steps=0" in done.stderr) == (between == "pass")
+    assert ("sanity_checking" in done.stderr) == (between == "pass")
+    assert done.stderr.count("could not resume after an interruption") == 1
     assert "Resume:   not possible, since" in done.stderr and "resumes from there" not in done.stderr

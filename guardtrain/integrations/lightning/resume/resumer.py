@@ -230,10 +230,6 @@ class FitResumer:
             stops_if_endless=stops_if_endless,
         )
 
-    def begin_sanity_check(self) -> None:
-        """Note that the sanity check begins, so that a refusal can name it as the writer of a file."""
-        current.begin_sanity_check()
-
     def _before_first_epoch(self) -> None:
         state = self._state
         if state is not None:
@@ -271,7 +267,10 @@ class FitResumer:
         self._users_checkpoints = UsersCheckpoints(
             trainer, self._patches, around=self._saving_for_user, after=self._note_users_checkpoint
         )
+        could_resume = current.lasting_obstacle() is None
         current.begin_training()
+        if self.job.given_name and could_resume and (obstacle := current.lasting_obstacle()):
+            self._features.tell(f"this job could not resume after an interruption, since {obstacle}.")
 
     # Training
 
