@@ -36,6 +36,20 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-long-in", default="", help="folders of tests/, with commas, whose long tests are left out")
+
+
+def pytest_collection_modifyitems(config, items):
+    folders = config.getoption("--no-long-in").split(",")
+
+    def is_left_out(item):
+        return item.get_closest_marker("long") and item.path.relative_to(TESTS).parts[0] in folders
+
+    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+    items[:] = [item for item in items if not is_left_out(item)]
+
+
 def pytest_collection_finish():
     if registry := sys.modules.get("lightning.fabric.utilities.registry"):
         registry.entry_points = functools.cache(registry.entry_points)  # each Trainer would read every package's again
