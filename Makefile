@@ -166,6 +166,7 @@ bench-gpu: $(READY)
 	status=0; \
 	$(BIN)/pytest -q -m gpu || status=1; \
 	$(BIN)/python benchmarks/scenarios/score.py --root benchmarks/scenarios/cuda --accelerator cuda || status=1; \
+	$(BIN)/python benchmarks/restarts/cases.py --accelerator cuda 'no workers' 'two workers' killed || status=1; \
 	$(BIN)/python -m benchmarks.overhead --accelerator cuda 'empty callback' MemoryGuard || status=1; \
 	exit $$status
 

@@ -48,9 +48,9 @@ def weights(output):
     return dict(re.findall(r"^fold (\d+) (\w+)$", output, re.M))
 
 
-def measure(name):
+def measure(name, accelerator):
     flags, leaks = CASES[name]
-    script = [sys.executable, str(SCRIPT), *flags]
+    script = [sys.executable, str(SCRIPT), f"--accelerator={accelerator}", *flags]
     with tempfile.TemporaryDirectory() as plain, tempfile.TemporaryDirectory() as guarded:
         whole = run(script, plain, {})
         limit = int(re.search(r"^used (\d+)", whole, re.M)[1]) + ROOM_MIB * 2**20
@@ -69,5 +69,7 @@ def measure(name):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="CASE", default=list(CASES), help=", ".join(CASES))
-    outcomes = [measure(name) for name in parser.parse_args().names]
+    parser.add_argument("--accelerator", default="cpu")
+    args = parser.parse_args()
+    outcomes = [measure(name, args.accelerator) for name in args.names]
     sys.exit(not all(outcomes))

@@ -59,6 +59,7 @@ def main():
     for flag, default in (("--workers", 0), ("--devices", 1), ("--folds", 1), ("--epochs", 3)):
         parser.add_argument(flag, type=int, default=default)
     parser.add_argument("--stream", action="store_true")
+    parser.add_argument("--accelerator", default="cpu")
     args = parser.parse_args()
     L.seed_everything(0)
     for fold in range(args.folds):
@@ -66,7 +67,7 @@ def main():
         data = Subset(data, range(fold, SAMPLES, args.folds)) if args.folds > 1 else data
         loader = DataLoader(data, batch_size=4, shuffle=not args.stream, num_workers=args.workers)
         options = {"accumulate_grad_batches": 2, "enable_progress_bar": False, "enable_model_summary": False}
-        trainer = L.Trainer(accelerator="cpu", devices=args.devices, max_epochs=args.epochs, **options)
+        trainer = L.Trainer(accelerator=args.accelerator, devices=args.devices, max_epochs=args.epochs, **options)
         trainer.fit(model := Model(), loader, DataLoader(Subset(Augmented(), range(16)), batch_size=4))
         weights = hashlib.sha256(b"".join(each.numpy().tobytes() for each in model.state_dict().values()))
         trainer.print(f"fold {fold} {weights.hexdigest()[:12]}", flush=True)
