@@ -50,6 +50,7 @@ def run(fold):
     logger.log_metrics({"fold": fold}, step=0)
     trainer.fit(model, data, data)
     trainer.test(model, data, verbose=False)
+    print("event files elsewhere", list(Path("guardtrain").rglob("copies/*/*tfevents*")))
 
 
 for fold in range(3):

@@ -87,6 +87,7 @@ class Copies:
 
         _, place = self._new_place("aside")
         name = os.path.basename(path)[-_LONGEST_NAME:].replace(".", "_")  # so that no search by suffix finds it
+        name = name.replace("tfevents", "events")  # or TensorBoard would show the shelf as a run
         shutil.move(path, f"{place}-{name}")
 
     def drop_shelves_before(self, number: int) -> None:

@@ -55,6 +55,7 @@ def test_each_fold_has_the_folder_and_the_rows_of_an_uninterrupted_run(habits, s
     expected, resumed = run_twice(habits, signal, step)
     assert re.findall(r"folder logs/(\w+)", resumed.stdout) == ["version_0", "version_1", "version_2"]
     assert logs() == expected
+    assert resumed.stdout.count("event files elsewhere []") == 3
     assert "is not empty" not in resumed.stderr and not list(Path("logs").rglob("*.earlier-*"))
 
 
